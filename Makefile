@@ -1,0 +1,54 @@
+# Needs only Python 3.11 or later and make. Pass flags with ARGS, as in: make run ARGS="--workload smoke"
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := execubench flows tasks schemas
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
+
+.PHONY: run test lint bench setup locks schemas clean
+
+run: .venv/main.stamp
+	@$(BIN)/python -m compileall -q $(SOURCES)
+	@$(BIN)/execubench run $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+# mypy does not follow setuptools' package-dir mapping, so it reads a copy laid out like the wheel.
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@rm -rf build/typecheck && mkdir -p build/typecheck && cp -R execubench build/typecheck/
+	@cp -R $(filter-out execubench,$(SOURCES)) scripts benchmarks build/typecheck/execubench/
+	cd build/typecheck && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p execubench
+
+bench: .venv/main.stamp
+	@$(BIN)/python -m compileall -q $(SOURCES)
+	@$(BIN)/python -m benchmarks $(ARGS)
+
+setup: .venv/dev.stamp
+	@$(BIN)/python -m compileall -q $(SOURCES)
+
+locks: setup
+	$(BIN)/python scripts/lock.py $(ARGS)
+
+schemas: setup
+	$(BIN)/python scripts/write_schemas.py
+
+clean:
+	rm -rf .venv build *.egg-info
+
+.venv/uv.stamp: requirements/uv.lock
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
+	@echo "Setting up .venv" >&2
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --require-hashes -r $<
+	@touch $@
+
+.venv/main.stamp: .venv/uv.stamp requirements/main.lock pyproject.toml
+	@$(INSTALL) --require-hashes -r requirements/main.lock
+	@$(INSTALL) --no-deps --no-build-isolation --editable .
+	@touch $@
+
+.venv/dev.stamp: .venv/main.stamp requirements/dev.lock
+	@$(INSTALL) --require-hashes -r requirements/dev.lock
+	@touch $@

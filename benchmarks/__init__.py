@@ -1,0 +1,1 @@
+"""Speed and memory targets, each a ratio taken within one run."""

@@ -1,0 +1,1 @@
+"""Pins and standards that ship with execubench."""

@@ -1,0 +1,3 @@
+"""Benchmarks compiled ExecuTorch models."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,3 @@
+from execubench.cli import main
+
+main()

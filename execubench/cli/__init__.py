@@ -1,0 +1,62 @@
+"""The command line. A command imports what it needs when it runs, so that ``--help`` answers at once."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from execubench import __version__
+from execubench.cli import models
+from execubench.cli.common import debug_option, debugging
+from execubench.errors import ExecubenchError
+
+INTERRUPTED = 130
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(__version__, prog_name="execubench")
+@debug_option
+def execubench() -> None:
+    """Benchmark compiled ExecuTorch models: will it fit, how fast is it, and is it still right?
+
+    Exit codes: 0 done; 1 bad input or a failure; 2 evidence incomplete or altered; 3 a gate said no; 4 undecided.
+    """
+
+
+for command in (models.models,):
+    execubench.add_command(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(_exit_code(arguments))
+
+
+def _exit_code(arguments: Sequence[str] | None) -> int:
+    try:
+        return int(execubench.main(arguments, prog_name="execubench", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        # click's own code for bad usage is 2, which here means altered evidence.
+        error.show()
+        return 1
+    except (click.Abort, KeyboardInterrupt):
+        click.echo("Interrupted.", err=True)
+        return INTERRUPTED
+    except Exception as error:
+        if debugging():
+            raise
+        click.echo(f"Error: {_in_words(error)}", err=True)
+        return error.exit_code if isinstance(error, ExecubenchError) else 1
+
+
+def _in_words(error: Exception) -> str:
+    from execubench.text import printable
+
+    if isinstance(error, ExecubenchError):
+        return printable(str(error))
+    if isinstance(error, OSError) and error.strerror:
+        where = f": {error.filename}" if error.filename else ""
+        return printable(f"{error.strerror}{where}. Check the path, its permissions and the free disk space.")
+    return printable(f"Unexpected {type(error).__name__}: {error}. Run again with --debug for the traceback.")

@@ -1,0 +1,62 @@
+"""Options and output that commands share."""
+
+import json
+import logging
+import sys
+from pathlib import Path
+
+import click
+
+from execubench.text import printable
+
+log = logging.getLogger("execubench")
+
+
+class _Progress(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(printable(prefix + record.getMessage()), file=sys.stderr, flush=True)
+
+
+def _set_up_logging(_context: click.Context, _parameter: click.Parameter, debug: bool) -> None:
+    if not any(isinstance(handler, _Progress) for handler in log.handlers):
+        log.addHandler(_Progress())
+        log.setLevel(logging.INFO)
+        log.propagate = False
+    if debug:
+        log.setLevel(logging.DEBUG)
+
+
+def debugging() -> bool:
+    return log.level == logging.DEBUG
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2, allow_nan=False))
+
+
+def say(text: str) -> None:
+    """Print a result. Progress goes through ``logging``, to stderr."""
+    click.echo(printable(text))
+
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+
+debug_option = click.option(
+    "--debug", is_flag=True, expose_value=False, is_eager=True, callback=_set_up_logging, help="Show tracebacks."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON on stdout.")
+runtime_option = click.option("--runtime", metavar="VERSION", help="ExecuTorch version. [default: the pinned one]")
+store_option = click.option(
+    "--store",
+    type=click.Path(file_okay=False, path_type=Path),
+    envvar="EXECUBENCH_STORE",
+    default="execubench-store",
+    show_default=True,
+    show_envvar=True,
+    help="Folder for raw files and results.",
+)
+data_dir_option = click.option(
+    "--data-dir", type=FOLDER, envvar="EXECUBENCH_DATA_DIR", show_envvar=True, help="Folder with local dataset files."
+)

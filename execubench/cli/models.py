@@ -1,0 +1,8 @@
+"""``execubench models``"""
+
+import click
+
+
+@click.group()
+def models() -> None:
+    """Export models."""

@@ -1,0 +1,1 @@
+"""Python environments for heavy or conflicting packages, and child processes that run in them."""

@@ -1,0 +1,81 @@
+"""Builds an environment from a hash-pinned lock, once, in the cache."""
+
+import logging
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from execubench.errors import ExecubenchError, TransientError
+from execubench.files import exclusive
+from execubench.hashing import sha256_file, sha256_json
+from execubench.locations import cache_dir, packaged
+
+log = logging.getLogger(__name__)
+
+BUILD_TIMEOUT_S = 3600
+NETWORK_TROUBLE = re.compile(r"timed out|connection (reset|closed)|server error \(5\d\d|429 Too Many", re.IGNORECASE)
+URL_SECRETS = re.compile(r"(?<=://)[^/@\s]+@|(?<=\S)\?\S+")
+
+
+@dataclass(frozen=True)
+class Environment:
+    folder: Path
+
+    @property
+    def python(self) -> Path:
+        return self.folder / "bin" / "python"
+
+    def install(self, *arguments: str, env: Mapping[str, str] | None = None) -> None:
+        _uv("pip", "install", "--python", str(self.python), "--compile-bytecode", *arguments, env=env)
+
+
+def lock_file(name: str) -> Path:
+    return packaged("requirements", f"{name}.lock")
+
+
+def ensure_environment(
+    name: str, *, variant: str = "", finish: Callable[[Environment], None] | None = None
+) -> Environment:
+    """The environment that holds exactly ``requirements/<name>.lock``.
+
+    Args:
+        name: The lock's name.
+        variant: Anything besides the lock that decides what the environment holds.
+        finish: Runs once after the lock is installed, to add to the environment or to check it.
+    """
+    lock = lock_file(name)
+    recipe = sha256_json([sha256_file(lock), variant, sys.implementation.cache_tag])
+    environment = Environment(cache_dir("environments") / f"{name}-{recipe[:12]}")
+    # Written last, so that a build that was cut short starts over.
+    complete = environment.folder / "complete"
+    with exclusive(Path(f"{environment.folder}.lock"), f"building the {name} environment", BUILD_TIMEOUT_S):
+        if not (complete.exists() and environment.python.exists()):
+            log.info("Building the %s environment (once)", name)
+            shutil.rmtree(environment.folder, ignore_errors=True)
+            _uv("venv", "--no-project", "--python", sys.executable, str(environment.folder))
+            environment.install("--require-hashes", "--no-deps", "--requirement", str(lock))
+            if finish:
+                finish(environment)
+            complete.touch()
+    return environment
+
+
+def _uv(*arguments: str, env: Mapping[str, str] | None = None) -> None:
+    command = [find_uv_bin(), "--quiet", "--color", "never", *arguments]
+    try:
+        done = subprocess.run(
+            command, env={**os.environ, **(env or {})}, capture_output=True, text=True, timeout=BUILD_TIMEOUT_S
+        )
+    except subprocess.TimeoutExpired:
+        raise TransientError(f"uv did not finish in {BUILD_TIMEOUT_S} s. Check the network and run again.") from None
+    if done.returncode:
+        said = URL_SECRETS.sub("", done.stderr.strip())
+        kind = TransientError if NETWORK_TROUBLE.search(said) else ExecubenchError
+        raise kind(f"Can't build an environment. Check the package index and free disk space. uv said:\n{said}")

@@ -1,0 +1,76 @@
+"""A child process that never outlives its parent."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+LAUNCHER = Path(__file__).with_name("launch.py")
+STOP_GRACE_S = 15
+
+Stream = int | IO[bytes]
+
+
+@contextmanager
+def child(
+    python: Path,
+    module: str,
+    arguments: Sequence[str | Path] = (),
+    *,
+    env: Mapping[str, str] | None = None,
+    stdin: Stream = subprocess.DEVNULL,
+    stdout: Stream = subprocess.DEVNULL,
+    stderr: Stream = subprocess.STDOUT,
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Run ``module`` under ``python`` for the length of the block, with ``env`` added to this process's variables.
+
+    The child has a session of its own, so Ctrl-C reaches only the parent, which then closes things in order.
+    """
+    child_end, lifeline = os.pipe()
+    try:
+        with subprocess.Popen(
+            [python, "-I", "-u", "-X", "utf8", LAUNCHER, str(child_end), module, *arguments],
+            env={**os.environ, **(env or {})},
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            pass_fds=[child_end],
+            start_new_session=True,
+        ) as process:
+            try:
+                yield process
+            finally:
+                _stop(process)
+    finally:
+        os.close(child_end)
+        os.close(lifeline)
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is not None:
+        return
+    try:
+        os.killpg(process.pid, signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(STOP_GRACE_S)
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def describe_exit(code: int) -> str:
+    """How a process ended, to follow its name in a sentence."""
+    if code == -signal.SIGKILL:
+        return "was killed (SIGKILL: by someone, or by the system for lack of memory)"
+    if code < 0:
+        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with code {code}"
+
+
+def log_tail(log_file: Path, lines: int = 8) -> str:
+    """The end of a child's log, indented to stand in an error message."""
+    tail = log_file.read_text(errors="replace").strip().splitlines()[-lines:]
+    return "\n".join(f"  {line[:300]}" for line in tail)

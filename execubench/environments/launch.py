@@ -1,0 +1,41 @@
+"""Entry point of every child process: ``python launch.py LIFELINE_FD MODULE [ARG...]``.
+
+It makes execubench importable without the rest of the parent's site-packages, which may conflict with this
+environment's. The parent holds the other end of the lifeline pipe, so the child ends even if the parent is killed.
+"""
+
+import importlib.util
+import os
+import runpy
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+GRACE_S = 10
+
+
+def end_with_parent(lifeline: int) -> None:
+    os.read(lifeline, 1)
+    os.killpg(0, signal.SIGTERM)
+    time.sleep(GRACE_S)
+    os.killpg(0, signal.SIGKILL)
+
+
+def expose_execubench() -> None:
+    spec = importlib.util.spec_from_file_location("execubench", Path(__file__).parents[1] / "__init__.py")
+    assert spec and spec.loader
+    sys.modules["execubench"] = package = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+
+
+def main() -> None:
+    lifeline, module = int(sys.argv.pop(1)), sys.argv.pop(1)
+    threading.Thread(target=end_with_parent, args=[lifeline], daemon=True).start()
+    expose_execubench()
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    main()

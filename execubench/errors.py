@@ -1,0 +1,45 @@
+"""Failures that a user can act on. Each says what was wrong and what to do next."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ExecubenchError(Exception):
+    """Bad input, or a failure that trying again will not mend."""
+
+    exit_code = 1
+
+
+class TransientError(ExecubenchError):
+    """A failure that may pass by itself. It is the only kind that is retried."""
+
+
+class UnavailableError(ExecubenchError):
+    """A model or dataset can't be had from here."""
+
+
+class EvidenceError(ExecubenchError):
+    """Raw files or results are incomplete or were altered."""
+
+    exit_code = 2
+
+
+class GateError(ExecubenchError):
+    """A gate said no."""
+
+    exit_code = 3
+
+
+class UndecidedError(ExecubenchError):
+    """The evidence allows no verdict."""
+
+    exit_code = 4
+
+
+def choices_hint(given: str, valid: Iterable[str]) -> str:
+    """Name the nearest valid spelling, or all of them where none is near."""
+    names = sorted(valid)
+    by_folded = {name.casefold(): name for name in names}
+    if near := get_close_matches(given.casefold(), by_folded, n=1):
+        return f"Did you mean {by_folded[near[0]]!r}?"
+    return f"Choose from: {', '.join(names)}."

@@ -1,0 +1,1 @@
+"""Turns one job spec into one raw folder."""

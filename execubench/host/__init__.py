@@ -1,0 +1,1 @@
+"""ExecuTorch on this machine: its environments, the server and the exporter."""

@@ -1,0 +1,80 @@
+"""The ExecuTorch runtime on this machine: one pinned environment for each version."""
+
+import json
+import subprocess
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+import yaml
+from pydantic import BaseModel
+
+from execubench.environments.build import Environment, ensure_environment
+from execubench.environments.child import child, describe_exit, log_tail
+from execubench.errors import ExecubenchError, choices_hint
+from execubench.host.torch_build import install_torch
+from execubench.locations import packaged
+
+SELF_CHECK_TIMEOUT_S = 300
+
+
+class RuntimePin(BaseModel):
+    torch: str
+
+
+class RuntimePins(BaseModel):
+    default: str
+    versions: dict[str, RuntimePin]
+
+
+@dataclass(frozen=True)
+class HostRuntime:
+    """A built environment, and what it said of itself when it was checked."""
+
+    python: Path
+    executorch: str
+    torch: str
+    backends: list[str]
+
+
+@cache
+def runtime_pins() -> RuntimePins:
+    return RuntimePins.model_validate(yaml.safe_load(packaged("data", "runtime.yaml").read_text()))
+
+
+def pinned_version(version: str | None) -> str:
+    """The version asked for, or the default."""
+    pins = runtime_pins()
+    if version is not None and version not in pins.versions:
+        hint = choices_hint("", pins.versions)
+        raise ExecubenchError(f"There is no pinned environment for ExecuTorch {version!r}. {hint}")
+    return version or pins.default
+
+
+def ensure_runtime(version: str | None = None) -> HostRuntime:
+    version = pinned_version(version)
+    torch = runtime_pins().versions[version].torch
+    environment = ensure_environment(f"executorch-{version}", variant=torch, finish=partial(_finish, torch=torch))
+    return HostRuntime(environment.python, **json.loads(_facts_file(environment).read_text()))
+
+
+def _facts_file(environment: Environment) -> Path:
+    return environment.folder / "runtime.json"
+
+
+def _finish(environment: Environment, torch: str) -> None:
+    install_torch(environment, torch)
+    log_file = environment.folder / "self-check.log"
+    with (
+        log_file.open("wb") as output,
+        child(environment.python, "execubench.host.server.native", [_facts_file(environment)], stdout=output) as check,
+    ):
+        try:
+            outcome = check.wait(SELF_CHECK_TIMEOUT_S) and describe_exit(check.returncode)
+        except subprocess.TimeoutExpired:
+            outcome = f"took over {SELF_CHECK_TIMEOUT_S} s"
+    if outcome:
+        raise ExecubenchError(
+            f"ExecuTorch was installed but does not load here: its check {outcome}. Try another --runtime.\n"
+            + log_tail(log_file)
+        )

@@ -1,0 +1,132 @@
+"""Files from the Hugging Face Hub, kept in the cache. Authentication is left to huggingface_hub."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import httpx2
+from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, OfflineModeIsEnabled
+
+from execubench.errors import ExecubenchError, TransientError, UnavailableError
+from execubench.hashing import sha256_file
+from execubench.locations import cache_dir
+
+log = logging.getLogger(__name__)
+
+METADATA_TIMEOUT_S = 30
+COMMIT = re.compile(r"[0-9a-f]{40}")
+HF_URL = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>[^/]+))?(/(?P<path>.+))?")
+
+
+@dataclass(frozen=True)
+class HubFile:
+    repo: str
+    revision: str
+    path: str
+    sha256: str | None = None
+    repo_type: Literal["model", "dataset"] = "model"
+
+    def __str__(self) -> str:
+        kind = "datasets/" if self.repo_type == "dataset" else ""
+        return f"hf://{kind}{self.repo}@{self.revision}/{self.path}".rstrip("/")
+
+    def sibling(self, path: str, sha256: str | None = None) -> "HubFile":
+        return HubFile(self.repo, self.revision, path, sha256, self.repo_type)
+
+
+class NotInRepoError(UnavailableError):
+    """The Hub answered that there is no such repository, revision or file."""
+
+
+def parse_hf_url(url: str) -> HubFile:
+    """Read ``hf://owner/repo@revision/file``. The revision defaults to ``main``, and the file may be left out."""
+    if not (match := HF_URL.fullmatch(url)):
+        raise ExecubenchError(f"{url!r} is not a Hub address. Write it as hf://owner/repo@revision/file.")
+    return HubFile(match["repo"], match["revision"] or "main", match["path"] or "")
+
+
+def resolve_revision(file: HubFile) -> HubFile:
+    """The same file at a commit, so that what is fetched beside it can't come from a later state of a branch."""
+    if COMMIT.fullmatch(file.revision):
+        return file
+    with _in_words(file):
+        info = HfApi().repo_info(
+            file.repo, revision=file.revision, repo_type=file.repo_type, timeout=METADATA_TIMEOUT_S
+        )
+    return HubFile(file.repo, str(info.sha), file.path, file.sha256, file.repo_type)
+
+
+def list_files(repo: HubFile) -> list[str]:
+    with _in_words(repo):
+        info = HfApi().repo_info(
+            repo.repo, revision=repo.revision, repo_type=repo.repo_type, timeout=METADATA_TIMEOUT_S
+        )
+    return [sibling.rfilename for sibling in info.siblings or []]
+
+
+def fetch(file: HubFile) -> Path:
+    """The file's place in the cache. A copy that is there with the right hash costs no request.
+
+    Raises:
+        UnavailableError: The Hub refuses the file, or this machine has no way to the Hub.
+        TransientError: The Hub was busy or the transfer broke.
+    """
+    cached = _cached(file)
+    if cached and file.sha256 in (None, sha256_file(cached)):
+        return cached
+    if cached:
+        log.warning("The cached copy of %s is damaged; fetching it again", file.path)
+    with _in_words(file):
+        path = Path(
+            hf_hub_download(
+                file.repo,
+                file.path,
+                revision=file.revision,
+                repo_type=file.repo_type,
+                cache_dir=cache_dir("hub"),
+                force_download=cached is not None,
+                etag_timeout=METADATA_TIMEOUT_S,
+            )
+        )
+    if file.sha256 and (found := sha256_file(path)) != file.sha256:
+        raise ExecubenchError(f"{file} has sha256 {found}, not the pinned {file.sha256}. Don't use it; check the pin.")
+    return path
+
+
+def _cached(file: HubFile) -> Path | None:
+    if not COMMIT.fullmatch(file.revision):
+        return None
+    with _in_words(file):
+        found = try_to_load_from_cache(file.repo, file.path, cache_dir("hub"), file.revision, file.repo_type)
+    return Path(found) if isinstance(found, str) else None
+
+
+@contextmanager
+def _in_words(file: HubFile) -> Iterator[None]:
+    """The client's own messages may quote a signed URL, so none is passed on."""
+    try:
+        yield
+    except HFValidationError:
+        raise ExecubenchError(f"{file.repo!r} is not a repository name. Write it as owner/repo.") from None
+    except (HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled, httpx2.HTTPError, ValueError) as error:
+        raise _translate(error, file) from None
+
+
+def _translate(error: BaseException, file: HubFile) -> ExecubenchError:
+    while isinstance(error, LocalEntryNotFoundError | ValueError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, HfHubHTTPError | httpx2.HTTPStatusError):
+        status = error.response.status_code
+        if status in (408, 429) or status >= 500:
+            return TransientError(f"The Hub is busy (HTTP {status}) and did not give {file}. Try again later.")
+        if status == 404:
+            return NotInRepoError(f"The Hub has no {file} (HTTP 404).")
+        return UnavailableError(f"The Hub refuses {file} (HTTP {status}).")
+    if isinstance(error, httpx2.TransportError) and not isinstance(error, httpx2.ConnectError | httpx2.ProxyError):
+        return TransientError(f"The transfer of {file} broke ({type(error).__name__}). Try again.")
+    return UnavailableError(f"The Hub can't be reached from here, and {file} is not in the cache.")

@@ -1,0 +1,1 @@
+"""Reads .pte files without ExecuTorch."""

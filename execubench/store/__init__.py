@@ -1,0 +1,1 @@
+"""Where raw folders and results are kept."""

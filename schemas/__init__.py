@@ -1,0 +1,1 @@
+"""The records that execubench reads and writes."""

@@ -1,0 +1,45 @@
+"""What all records share."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+FORMAT_VERSION = 1
+
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Text = Annotated[str, Field(min_length=1)]
+# Bounded so that every count fits a 64-bit column.
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Positive = Annotated[int, Field(gt=0, lt=2**63)]
+Duration = Annotated[float, Field(ge=0)]
+Rate = Annotated[float, Field(gt=0)]
+Celsius = Annotated[float, Field(ge=-40, le=150)]
+Provenance = Literal["measured", "reported", "published", "derived", "unknown"]
+
+
+class Model(BaseModel):
+    """Immutable, with no unknown keys, NaN or infinity."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Record(Model):
+    """A document or line that is stored by itself."""
+
+    format_version: Literal[1] = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_newer_formats(cls, data: Any) -> Any:
+        version = data.get("format_version") if isinstance(data, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise ValueError(
+                f"format_version {version} is newer than this execubench reads ({FORMAT_VERSION}). Upgrade execubench"
+            )
+        return data
+
+
+def require(condition: object, problem: str) -> None:
+    """For validators: pydantic turns the error into one that names the record's field."""
+    if not condition:
+        raise ValueError(problem)

@@ -1,0 +1,31 @@
+"""Write the hash-pinned locks in requirements/. Existing pins are kept unless --upgrade is given."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+from uv import find_uv_bin
+
+ROOT = Path(__file__).resolve().parents[1]
+COMPILE = ["pip", "compile", "--quiet", "--universal", "--generate-hashes", "--no-header", "--no-annotate"]
+
+
+def lock(name: str, *arguments: str, requirements: str = "") -> None:
+    output = ["--python-version", "3.11", "--output-file", f"requirements/{name}.lock"]
+    command = [find_uv_bin(), *COMPILE, *output, *arguments, *sys.argv[1:]]
+    subprocess.run(command, input=requirements, text=True, cwd=ROOT, check=True, timeout=600)
+
+
+def main() -> None:
+    lock("dev", "pyproject.toml", "--group", "dev")
+    same_as_dev = ["--constraint", "requirements/dev.lock"]
+    lock("main", "pyproject.toml", "-", *same_as_dev, requirements="setuptools")
+    lock("uv", "-", *same_as_dev, requirements="uv")
+    for version in yaml.safe_load((ROOT / "data/runtime.yaml").read_text())["versions"]:
+        sources = ["-", "requirements/runtime.in", "--excludes", "requirements/runtime-excludes.in"]
+        lock(f"executorch-{version}", *sources, requirements=f"executorch=={version}")
+
+
+if __name__ == "__main__":
+    main()
