@@ -1,0 +1,36 @@
+"""Judges an export's logits. docs/export.md has the measurements behind the limits."""
+
+from execubench.host.exporter.job import Figures, Outcome
+from execubench.models.checkpoint_config import NotExportableError
+from execubench.schemas.export_report import Agreement, Limits, LogitCheck, Quantization
+
+# KL sees errors among the likely tokens. The cosine also works for a model that finds no token likely.
+SOURCE_LIMITS: dict[Quantization, Limits] = {
+    "fp32": Limits(max_mean_kl=1e-6, min_mean_cosine=0.999999),
+    "8da8w": Limits(max_mean_kl=0.25, min_mean_cosine=0.95),
+    "8da4w": Limits(max_mean_kl=1.0, min_mean_cosine=0.8),
+}
+# Rounding weights to four bits moves the logits as far as a subtle fault does. With the same rounding on both sides,
+# only that of the activations is left, and the limits can be tight.
+ROUNDED_SOURCE_LIMITS = Limits(max_mean_kl=0.1, min_mean_cosine=0.97)
+
+
+def judge(outcome: Outcome, quantization: Quantization) -> LogitCheck:
+    """The check's record, if the file passes."""
+    rounded = outcome.rounded_source and _within(
+        outcome.rounded_source, ROUNDED_SOURCE_LIMITS, "the source model with the same rounded weights", quantization
+    )
+    source = _within(outcome.source, SOURCE_LIMITS[quantization], "the source model", quantization)
+    return LogitCheck(positions=outcome.positions, tokens=outcome.tokens, source=source, rounded_source=rounded)
+
+
+def _within(figures: Figures, limits: Limits, reference: str, quantization: Quantization) -> Agreement:
+    agreement = Agreement(**figures.model_dump(), limits=limits)
+    if not agreement.passed:
+        finer = {"8da4w": "--quantization 8da8w", "8da8w": "--quantization fp32", "fp32": "another --runtime"}
+        raise NotExportableError(
+            f"The exported file's logits are too far from those of {reference}: mean KL {figures.mean_kl:.3g} "
+            f"(at most {limits.max_mean_kl:g}), mean cosine {figures.mean_cosine:.6f} "
+            f"(at least {limits.min_mean_cosine:g}). No file was kept. Try {finer[quantization]}."
+        )
+    return agreement
