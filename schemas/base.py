@@ -1,5 +1,7 @@
 """What all records share."""
 
+import hashlib
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -43,3 +45,13 @@ def require(condition: object, problem: str) -> None:
     """For validators: pydantic turns the error into one that names the record's field."""
     if not condition:
         raise ValueError(problem)
+
+
+def digest(model: BaseModel) -> str:
+    """The sha256 of a model's values.
+
+    Fields at their default are left out, so that a field added later changes no stored hash. A default must
+    therefore never change.
+    """
+    values = model.model_dump(mode="json", exclude_defaults=True)
+    return hashlib.sha256(json.dumps(values, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

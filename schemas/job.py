@@ -1,0 +1,97 @@
+"""A job: what was asked for, and how it went."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AwareDatetime, Field, model_validator
+
+from execubench.schemas.base import Count, Duration, Model, Positive, Record, Sha256, Text, digest, require
+from execubench.schemas.device import DeviceRecord
+from execubench.schemas.protocol import Protocol
+from execubench.schemas.workload import WorkloadSpec
+
+JobId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,199}$")]
+TimingSource = Literal["native_monotonic", "runner_wall_clock"]
+
+
+class ModelIdentity(Model):
+    name: Text
+    origin: Text
+    sha256: Sha256
+    bytes: Positive
+    tokenizer_sha256: Sha256
+    chat_template_sha256: Sha256 | None
+    window: Positive
+    backends: list[str]
+
+
+class RuntimeIdentity(Model):
+    executorch: Text
+    torch: Text | None
+    engine: Text
+    engine_sha256: Sha256
+    threads: Positive | None
+    timing_source: TimingSource
+    cache_mode: Literal["conversation", "off"]
+
+
+class JobSpec(Model):
+    model: ModelIdentity
+    device_id: Text
+    runtime: RuntimeIdentity
+    protocol: Protocol
+    workloads: Annotated[list[WorkloadSpec], Field(min_length=1)]
+    replicate: Positive
+
+    def work_key(self) -> str:
+        """Equal for the replicates of a job. A model's name and origin are labels: only its bytes count."""
+        unlabelled = self.model.model_copy(update={"name": "-", "origin": "-"})
+        return digest(self.model_copy(update={"model": unlabelled, "replicate": 1}))
+
+    def cache_key(self) -> str:
+        return f"{self.work_key()}-r{self.replicate}"
+
+
+class Load(Model):
+    load_ms: Duration
+    """From opening the file until its method can run."""
+    baseline_rss_kib: Positive | None
+    """The engine's resident memory before it opened the tokenizer and the model."""
+
+
+class Cooldown(Model):
+    started_ns: Count
+    waited_s: Duration
+    outcome: Literal["cool", "timed_out", "no_sensor"]
+
+
+class JobRecord(Record):
+    """``job.json``"""
+
+    job_id: JobId
+    cache_key: Text
+    execubench: Text
+    state: Literal["running", "complete", "failed", "interrupted"]
+    failure: Text | None = None
+    started: AwareDatetime
+    ended: AwareDatetime | None = None
+    device: DeviceRecord | None = None
+    runtime: RuntimeIdentity | None = None
+    """As the running engine reported it."""
+    load: Load | None = None
+    cooldowns: list[Cooldown] = Field(default_factory=list)
+    missing_sensors: dict[str, Text] = Field(default_factory=dict)
+    """For each reading that is null in the samples, why."""
+    rows_finished: Count = 0
+    """Rows run in the spec's order, so this many from the start were taken to their end."""
+    spec: JobSpec
+
+    @model_validator(mode="after")
+    def _state_is_possible(self) -> Self:
+        planned = sum(len(workload.rows) for workload in self.spec.workloads)
+        require(self.rows_finished <= planned, "more rows finished than were planned")
+        require((self.ended is None) == (self.state == "running"), "a job has an end exactly when it is not running")
+        require((self.failure is None) == (self.state in ("running", "complete")), "only a job cut short has a failure")
+        if self.state == "complete":
+            require(self.device and self.runtime and self.load, "a complete job needs its device, runtime and load")
+            require(self.rows_finished == planned, "a complete job has finished every row")
+        return self

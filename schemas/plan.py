@@ -1,0 +1,83 @@
+"""What to measure. The same model reads plan files, takes flags and gives the Prefect UI its form."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from execubench.schemas.base import Model, Record, Text
+from execubench.schemas.protocol import Protocol
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("a number is needed here")
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _folded(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+NotSwitch = BeforeValidator(_not_a_switch)
+OneOrMore = BeforeValidator(_as_list)
+Amount = Annotated[int, Field(ge=1, le=1_000_000), NotSwitch]
+Replicates = Annotated[int, Field(ge=1, le=1000), NotSwitch]
+
+
+class _Entry(Model):
+    """May be written as a bare string, which is then its first field."""
+
+    shorthand: ClassVar[str]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_shorthand(cls, data: Any) -> Any:
+        return {cls.shorthand: data} if isinstance(data, str) else data
+
+
+class ModelEntry(_Entry):
+    shorthand = "model"
+
+    model: Text
+    """A path, an inventory name, or hf://repo@revision/file."""
+    tokenizer: Text | None = None
+    """Needed if no tokenizer.json lies beside the model."""
+    chat_template: Text | None = None
+    """A Jinja file or a tokenizer_config.json."""
+
+
+class WorkloadEntry(_Entry):
+    shorthand = "name"
+
+    name: Text
+    rows: Amount | None = None
+    """How many rows of each bucket; for speed, how many repetitions. By default, the whole workload."""
+    replicates: Replicates | None = None
+    """Overrides the plan's."""
+    max_tokens: Amount | None = None
+    """Overrides the output cap. Results under another cap are cells of their own."""
+    prompt_tokens: Annotated[list[Amount], Field(min_length=1), OneOrMore] | None = None
+    """For speed: the prompt lengths."""
+    steps: Annotated[list[Amount], Field(min_length=1), OneOrMore] | None = None
+    """For speed: the numbers of decode steps."""
+    tool_format: Annotated[Literal["native", "prompted"], BeforeValidator(_folded)] | None = None
+    """How tools are offered: through the chat template (the default), or in a system prompt."""
+
+
+class Plan(Record):
+    models: Annotated[list[ModelEntry], Field(min_length=1), OneOrMore]
+    workloads: Annotated[list[WorkloadEntry], Field(min_length=1), OneOrMore]
+    devices: Annotated[list[Text], Field(min_length=1), OneOrMore] = Field(default=["host"])
+    runtimes: Annotated[list[Text], OneOrMore] = Field(default=[])
+    """ExecuTorch versions. By default, the pinned one."""
+    threads: Annotated[int, Field(ge=1, le=1024), NotSwitch] | None = None
+    """By default, one for each physical core that this process may use."""
+    replicates: Replicates = 1
+    """Jobs for each workload. A median gets its interval from five up."""
+    protocol: Protocol = Protocol()
+    max_device_minutes: Annotated[float, Field(ge=0), NotSwitch] | None = None
+    """The ceiling for paid devices."""

@@ -1,0 +1,40 @@
+"""How a job measures. Results taken under different protocols never pool."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from execubench.schemas.base import Celsius, Count, Duration, Model
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Period = Annotated[int, Field(ge=10, le=60_000)]
+
+
+class Protocol(Model):
+    warmups: Annotated[int, Field(ge=0, le=100)] = 3
+    """Requests that are sent first and left out of every figure."""
+    cooldown: Literal["each", "once", "never"] = "each"
+    """Cool down before each repetition of the speed workload, once a job (sustained speed), or never."""
+    cooldown_limit_s: Duration = 300.0
+    """The longest wait for a device to cool."""
+    max_skin_c: Celsius = 35.0
+    max_battery_c: Celsius = 35.0
+    sample_period_ms: Period | None = 250
+    """How often memory and clocks are read. With null, they are read only at both ends of a request."""
+    heat_period_ms: Period = 1000
+    cache_mode: Literal["conversation", "off"] = "conversation"
+    """Whether the later turns of a conversation reuse the KV cache. A first turn never does."""
+    request_timeout_s: Annotated[float, Field(gt=0, le=86_400)] = 600.0
+    seed: Count = 0
+    """Seeds the choice of rows and the generated tasks."""
+    min_prefill_ms: Duration = 50.0
+    """With a millisecond clock, a shorter prefill gives no rate."""
+    min_decode_ms: Duration = 250.0
+    """With a millisecond clock, a shorter decode gives no rate."""
+    min_decode_steps: Count = 16
+    """With a millisecond clock, fewer steps give no rate."""
+    clock_tolerance_ms: Duration = 5.0
+    """The runner's clock and the monotonic one may differ by this, plus clock_tolerance_share of the stage."""
+    clock_tolerance_share: Share = 0.01
+    clock_drop_share: Share = 0.15
+    clock_capped_share: Share = 0.15

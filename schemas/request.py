@@ -1,0 +1,110 @@
+"""One request to an engine: a line of ``requests.jsonl``."""
+
+from typing import Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from execubench.schemas.base import Count, Duration, Model, Positive, Rate, Record, Sha256, Text, require
+from execubench.schemas.job import JobId, RuntimeIdentity
+
+Status = Literal["ok", "overflow", "timeout", "error"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+Message = dict[str, JsonValue]
+
+NEEDED_FOR_SUCCESS = (
+    "model_sha256",
+    "runtime",
+    "protocol_sha256",
+    "prompt",
+    "finish_reason",
+    "prompt_tokens",
+    "cached_tokens",
+    "sampled_tokens",
+)
+
+
+class ToolCall(Model):
+    name: str
+    arguments: dict[str, JsonValue]
+
+
+class Exchange(Model):
+    """What was asked of an engine, and what came back."""
+
+    status: Status
+    error: Text | None = None
+
+    max_tokens: Positive
+    reuse_cache: bool
+    ignore_eos: bool = False
+    messages: list[Message] | None = None
+    """Null for a raw prompt."""
+    notes: dict[str, JsonValue] = Field(default_factory=dict)
+    """What the workload keeps for grading."""
+
+    started_ns: Count
+    """On the harness's monotonic clock, from the start of the job, like the times of samples."""
+    first_text_ns: Count | None = None
+    ended_ns: Count
+
+    prompt: str | None = None
+    """As rendered."""
+    reply: str = ""
+    """Untouched, without the end token. After a failure, what had arrived."""
+    finish_reason: FinishReason | None = None
+    prompt_tokens: Positive | None = None
+    cached_tokens: Count | None = None
+    sampled_tokens: Positive | None = None
+    engine_stats: dict[str, JsonValue] = Field(default_factory=dict)
+    """Verbatim."""
+
+    @model_validator(mode="after")
+    def _values_are_possible(self) -> Self:
+        first_text = self.started_ns if self.first_text_ns is None else self.first_text_ns
+        require(self.started_ns <= first_text <= self.ended_ns, "times must run from start to first text to end")
+        require((self.error is None) == (self.status == "ok"), "exactly the requests that failed have an error")
+        require((self.cached_tokens or 0) <= (self.prompt_tokens or 0), "more tokens cached than the prompt has")
+        require((self.sampled_tokens or 0) <= self.max_tokens, "more tokens sampled than the cap allows")
+        return self
+
+
+class Derived(Model):
+    """Computed from the record's other fields, for whoever reads the raw file. Analysis computes them again."""
+
+    prompt_sha256: Sha256 | None = None
+    ttft_ms: Duration | None = None
+    prefill_tps: Rate | None = None
+    decode_steps: Count | None = None
+    decode_tps: Rate | None = None
+    client_ttft_ms: Duration | None = None
+    e2e_ms: Duration | None = None
+    clock_disagreement: bool = False
+
+
+class Placement(Record):
+    """Where a request stands in its job, and what it ran on."""
+
+    job_id: JobId
+    phase: Literal["warmup", "measure"]
+    workload: Text
+    bucket: Text
+    row: Text
+    step: Count
+    """How many requests of this conversation came before."""
+    model_sha256: Sha256 | None = None
+    runtime: RuntimeIdentity | None = None
+    protocol_sha256: Sha256 | None = None
+
+
+class RequestRecord(Exchange, Derived, Placement):
+    calls: list[ToolCall] | None = None
+    """The tool calls found in the reply, where tools were offered."""
+
+    @model_validator(mode="after")
+    def _success_is_traceable(self) -> Self:
+        if self.status == "ok":
+            lacking = [name for name in NEEDED_FOR_SUCCESS if getattr(self, name) is None]
+            require(not lacking, f"a successful request needs {', '.join(lacking)}")
+        else:
+            require(not (self.ttft_ms or self.prefill_tps or self.decode_tps), "a failed request has no speed")
+        return self

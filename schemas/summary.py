@@ -1,0 +1,125 @@
+"""The numbers of a run."""
+
+from typing import Literal, Self
+
+from pydantic import AwareDatetime, Field, model_validator
+
+from execubench.schemas.base import Count, Model, Provenance, Record, Sha256, Text, require
+from execubench.schemas.device import DeviceRecord
+from execubench.schemas.grid import Place
+from execubench.schemas.job import JobId, ModelIdentity, RuntimeIdentity
+from execubench.schemas.workload import BucketKind, DatasetIdentity, Ineligible
+
+Better = Literal["higher", "lower", "neither"]
+CellState = Literal["planned", "measured", "partial", "failed", "not_applicable", "not_run"]
+Flag = Literal["clock_disagreement", "thermal_event", "clock_drop", "clock_capped", "degenerate"]
+
+
+class Interval(Model):
+    """A 95% interval."""
+
+    low: float
+    high: float
+    method: Literal["wilson", "bootstrap_over_jobs", "bootstrap_over_rows"]
+
+    @model_validator(mode="after")
+    def _is_ordered(self) -> Self:
+        require(self.low <= self.high, "an interval's low end exceeds its high end")
+        return self
+
+
+class Estimate(Model):
+    value: float | None
+    reason: Text | None = None
+    """Why the value is null."""
+    n: Count
+    interval: Interval | None = None
+
+    @model_validator(mode="after")
+    def _null_has_a_reason(self) -> Self:
+        require((self.value is None) != (self.reason is None), "exactly the null values have a reason")
+        require(self.value is None or self.n > 0, "a value needs at least one observation")
+        require(self.value is not None or self.interval is None, "a null value has no interval")
+        return self
+
+
+class Metric(Estimate):
+    statistic: Literal["median", "max", "mean"]
+    unit: Text
+    better: Better
+    provenance: Provenance
+    percentiles: dict[str, float | None] = Field(default_factory=dict)
+    """Null where n is too small."""
+    by_job: dict[str, float] = Field(default_factory=dict)
+    """The same statistic within each job."""
+    unflagged: Estimate | None = None
+    """The view without flagged requests, where there are any."""
+
+    @model_validator(mode="after")
+    def _value_fits_its_unit(self) -> Self:
+        if self.value is not None:
+            require(self.unit != "share" or 0 <= self.value <= 1, "a share lies between 0 and 1")
+            require(self.unit not in ("ms", "tok/s", "tokens") or self.value >= 0, f"{self.unit} can't be negative")
+        return self
+
+
+class CellKey(Model):
+    """Requests pool only if all of this is equal."""
+
+    model_sha256: Sha256
+    tokenizer_sha256: Sha256
+    chat_template_sha256: Sha256 | None
+    device_id: Text
+    workload: Text
+    bucket: Text
+    dataset_sha256: Sha256 | None
+    method_sha256: Sha256
+    protocol_sha256: Sha256
+    runtime: RuntimeIdentity
+
+
+class Cell(Place):
+    id: Text
+    bucket: Text | None = None
+    state: CellState
+    reason: Text | None = None
+    kind: BucketKind | None = None
+    key: CellKey | None = None
+    dataset: DatasetIdentity | None = None
+    rows_planned: Count = 0
+    rows_finished: Count = 0
+    ineligible: list[Ineligible] = Field(default_factory=list)
+    jobs: list[JobId] = Field(default_factory=list)
+    units: Count = 0
+    days: Count = 0
+    flags: dict[Flag, Count] = Field(default_factory=dict)
+    left_out: dict[str, Count] = Field(default_factory=dict)
+    """Requests that give no speed, counted by reason."""
+    headline: str | None = None
+    """The metric to cite first."""
+    metrics: dict[str, Metric] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _state_is_explained(self) -> Self:
+        require(self.state in ("planned", "measured") or self.reason, f"a cell that is {self.state} needs a reason")
+        require(self.rows_finished <= self.rows_planned, "more rows finished than were planned")
+        require(not self.metrics or (self.key and self.jobs), "numbers need a key and the jobs behind them")
+        return self
+
+
+class Source(Model):
+    job_id: JobId
+    manifest_sha256: Sha256
+
+
+class Summary(Record):
+    """``summary.json``"""
+
+    run_id: JobId
+    created: AwareDatetime
+    sources: list[Source]
+    rejected: dict[JobId, Text]
+    """Jobs of the grid that gave no usable raw folder, and why."""
+    models: list[ModelIdentity]
+    devices: list[DeviceRecord]
+    cells: list[Cell]

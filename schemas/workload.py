@@ -1,0 +1,65 @@
+"""The work of a job, written out in full: a job needs no dataset, and grading needs only the raw folder."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from execubench.schemas.base import Count, Model, Positive, Sha256, Text, require
+
+BucketKind = Literal["speed", "quality", "check"]
+
+
+class DatasetIdentity(Model):
+    name: Text
+    sha256: Sha256
+    origin: Text
+    """The pinned address, the name of a known alternative, or that it is some other file."""
+    licence: Text
+
+
+class Row(Model):
+    """One conversation to have."""
+
+    id: Text
+    bucket: Text
+    data: dict[str, Any]
+    """What the workload needs to ask and to grade."""
+    cluster: str | None = None
+    """Rows of one cluster are not independent, and are resampled together."""
+    cool_first: bool = False
+
+
+class Ineligible(Model):
+    row: Text
+    prompt_tokens: Count
+
+
+class Bucket(Model):
+    """The part of a workload whose requests pool into one cell."""
+
+    name: Text
+    kind: BucketKind
+    max_tokens: Positive
+    method_sha256: Sha256
+    """Hash of the prompt's wording, the cap and whatever else shapes the requests."""
+    dataset: DatasetIdentity | None = None
+    ineligible: list[Ineligible] = Field(default_factory=list)
+    """Chosen rows whose prompt plus cap exceeds the window."""
+    not_applicable: Text | None = None
+    """Why the bucket has no rows."""
+
+
+class WorkloadSpec(Model):
+    name: Text
+    uses_chat_template: bool
+    buckets: list[Bucket]
+    rows: list[Row]
+    """In the order in which they run."""
+
+    @model_validator(mode="after")
+    def _rows_fit_their_buckets(self) -> Self:
+        runnable = {bucket.name for bucket in self.buckets if not bucket.not_applicable}
+        require(len({bucket.name for bucket in self.buckets}) == len(self.buckets), "bucket names repeat")
+        require({row.bucket for row in self.rows} == runnable, "exactly the applicable buckets must have rows")
+        require(len({(row.bucket, row.id) for row in self.rows}) == len(self.rows), "row ids repeat within a bucket")
+        return self
