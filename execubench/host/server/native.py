@@ -1,6 +1,7 @@
 """Loads ExecuTorch's native code. Run as a program, it writes what this environment holds to a JSON file."""
 
 import json
+import os
 import sys
 import warnings
 from functools import cache
@@ -17,10 +18,12 @@ KERNEL_LIBRARIES = {
 @cache
 def bindings() -> Any:
     """ExecuTorch's Python bindings, with the LLM and quantized kernels registered."""
+    # torch's own threads would compete with ExecuTorch's pool, and by more on some versions than on others.
+    # set_num_threads alone holds only for the calling thread.
+    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     import executorch
     import torch
 
-    # torch's own threads would compete with ExecuTorch's pool, and by more on some versions than on others.
     torch.set_num_threads(1)
     with warnings.catch_warnings(action="ignore"):
         from executorch.extension.pybindings import portable_lib
