@@ -1,0 +1,118 @@
+"""This machine."""
+
+import json
+import os
+import platform
+import re
+import secrets
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from execubench.devices.base import device_id, unit_hash
+from execubench.devices.host_sensors import HostSensors
+from execubench.errors import ExecubenchError
+from execubench.files import MIB, exclusive, write_text
+from execubench.hashing import sha256_file, sha256_json
+from execubench.locations import cache_dir
+from execubench.schemas.device import DeviceRecord, Fact
+from execubench.schemas.job import JobSpec
+
+DUMP = "host.json"
+# An allow-list: on some boards /proc/cpuinfo also holds a serial number.
+CPUINFO_LINE = re.compile(r"^(model name|cpu family|model|flags|Features|CPU implementer|CPU part)\s*: (.+)$", re.M)
+
+
+class Host:
+    def probe(self, dumps: Path | None = None) -> DeviceRecord:
+        cpuinfo = _cpuinfo()
+        facts = {
+            "cpu": cpuinfo.get("model name") or _mac_cpu(),
+            "architecture": platform.machine(),
+            "kernel": platform.release(),
+            "cores": psutil.cpu_count(logical=False),
+            "usable_cpus": _usable_cpus(),
+            "memory_mib": psutil.virtual_memory().total // MIB,
+        }
+        system, version = _operating_system()
+        dump = {**facts, "os": system, "os_version": version, "cpuinfo": cpuinfo}
+        if dumps:
+            dumps.mkdir(exist_ok=True)
+            write_text(dumps / DUMP, json.dumps(dump, indent=2) + "\n")
+        # The kernel's count of memory moves by a few pages from boot to boot.
+        fingerprint = sha256_json({**dump, "memory_mib": round(psutil.virtual_memory().total / 2**30)})
+        model = str(facts["cpu"] or f"{platform.machine()} host")
+        return DeviceRecord(
+            id=device_id(model, version, fingerprint),
+            kind="host",
+            model=model,
+            os=system,
+            os_version=version,
+            fingerprint_sha256=fingerprint,
+            unit=unit_hash(_salt(), platform.node()),
+            facts={name: _fact(value) for name, value in facts.items()},
+        )
+
+    def stage(self, file: Path, sha256: str) -> Path:
+        if sha256_file(file) != sha256:
+            raise ExecubenchError(f"{file.name} has changed since the run was planned. Run again.")
+        return file
+
+    def sensors(self, pid: int) -> HostSensors:
+        return HostSensors(pid)
+
+    def billed_minutes(self, spec: JobSpec) -> float:
+        return 0.0
+
+
+def default_threads() -> int:
+    """One for each physical core that this process may use: a second thread on a core only slows XNNPACK."""
+    return min(_usable_cpus(), psutil.cpu_count(logical=False) or _usable_cpus())
+
+
+def _usable_cpus() -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # A container's quota; "max" where there is none.
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return max(1, min(cpus, quota // period))
+    return cpus
+
+
+def _fact(value: object) -> Fact:
+    if isinstance(value, int | str):
+        return Fact(value=value, provenance="reported", source=f"probe/{DUMP}")
+    return Fact(value=None, provenance="unknown", source="the system does not report it")
+
+
+def _cpuinfo() -> dict[str, str]:
+    try:
+        lines = CPUINFO_LINE.findall(Path("/proc/cpuinfo").read_text())
+    except OSError:
+        return {}
+    return {key: ", ".join(sorted({value for other, value in lines if other == key})) for key, _ in lines}
+
+
+def _mac_cpu() -> str | None:
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip() or None
+    return None
+
+
+def _operating_system() -> tuple[str, str]:
+    if mac_version := platform.mac_ver()[0]:
+        return "macOS", f"macos {mac_version}"
+    with suppress(OSError):
+        release = platform.freedesktop_os_release()
+        return platform.system(), f"{release['ID']} {release.get('VERSION_ID', '')}".strip()
+    return platform.system(), platform.release()
+
+
+def _salt() -> str:
+    path = cache_dir() / "unit-salt"
+    with exclusive(path.with_suffix(".lock"), "writing the unit salt", 60):
+        if not path.exists():
+            write_text(path, secrets.token_hex(16))
+    return path.read_text()

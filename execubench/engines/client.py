@@ -1,0 +1,178 @@
+"""Talks to an OpenAI-compatible server that speaks the benchmark contract."""
+
+import http.client
+import json
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import ValidationError
+
+from execubench.engines.base import Ask, Clock
+from execubench.errors import ExecubenchError
+from execubench.schemas.request import Exchange, Message, Status
+
+CONTROL_TIMEOUT_S = 30
+MAX_EVENT_BYTES = 32 * 2**20
+THINKING_OFF = {"chat_template_kwargs": {"enable_thinking": False}}
+
+
+class ServerError(ExecubenchError):
+    def __init__(self, message: str, status: Status = "error") -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass
+class _Stream:
+    """What has arrived of one reply."""
+
+    pieces: list[str] = field(default_factory=list)
+    first_text_ns: int | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    def take(self, event: dict[str, Any], now_ns: int) -> None:
+        if event.get("error"):
+            raise ServerError(f"The server failed in mid-reply: {event['error'].get('message')}")
+        for choice in event.get("choices", []):
+            if piece := choice.get("text") or choice.get("delta", {}).get("content"):
+                self.pieces.append(piece)
+                self.first_text_ns = self.first_text_ns or now_ns
+            if choice.get("finish_reason"):
+                self.facts["finish_reason"] = choice["finish_reason"]
+        if usage := event.get("usage"):
+            self.facts["prompt_tokens"] = usage.get("prompt_tokens")
+        if stats := event.get("x_execuserve"):
+            counts = {name: stats.get(name) for name in ("cached_tokens", "sampled_tokens")}
+            self.facts.update(counts, prompt=stats.pop("prompt_text", None), engine_stats=stats)
+
+
+@dataclass(frozen=True)
+class ServerClient:
+    url: str
+    key: str = field(repr=False)
+    model: str | None = None
+
+    def generate(self, ask: Ask, timeout_s: float, clock: Clock) -> Exchange:
+        raw = isinstance(ask.prompt, str)
+        stream, started_ns = _Stream(), clock()
+        outcome: dict[str, Any] = {"status": "ok"}
+        try:
+            for event in self._events("/v1/completions" if raw else "/v1/chat/completions", self._body(ask), timeout_s):
+                stream.take(event, clock())
+        except ServerError as error:
+            outcome = {"status": error.status, "error": str(error)}
+        asked = {name: getattr(ask, name) for name in ("max_tokens", "reuse_cache", "ignore_eos", "notes")}
+        known = {
+            **asked,
+            "prompt" if raw else "messages": ask.prompt,
+            "started_ns": started_ns,
+            "first_text_ns": stream.first_text_ns,
+            "ended_ns": clock(),
+            "reply": "".join(stream.pieces),
+        }
+        try:
+            return Exchange.model_validate({**known, **stream.facts, **outcome})
+        except ValidationError as error:
+            problem = f"The server's answer is impossible: {error.errors()[0]['msg']}"
+            return Exchange.model_validate({**known, "status": "error", "error": problem})
+
+    def render(self, messages: Sequence[Message]) -> str:
+        body = {"model": self.model, "messages": messages, **THINKING_OFF}
+        return str(self._json("/apply-template", body).get("prompt"))
+
+    def status(self) -> dict[str, Any]:
+        return self._json("/v1/execuserve/status")
+
+    def capabilities(self) -> dict[str, Any]:
+        return dict(self._json("/v1/execuserve/capabilities").get("benchmark") or {})
+
+    def models(self) -> list[dict[str, Any]]:
+        return list(self._json("/v1/models").get("data", []))
+
+    def window(self) -> int:
+        for entry in self.models():
+            if self.model in (None, entry.get("id")) and entry.get("context_length"):
+                return int(entry["context_length"])
+        raise ServerError("The server lists no context_length for this model. Check the model's id.")
+
+    def _body(self, ask: Ask) -> dict[str, Any]:
+        prompt = {"prompt": ask.prompt} if isinstance(ask.prompt, str) else {"messages": ask.prompt, **THINKING_OFF}
+        extension = {"cache": "on" if ask.reuse_cache else "off", **({"ignore_eos": True} if ask.ignore_eos else {})}
+        return {
+            "model": self.model,
+            **prompt,
+            **({"tools": ask.tools} if ask.tools else {}),
+            "max_tokens": ask.max_tokens,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "x_execuserve": extension,
+        }
+
+    def _json(self, route: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        with self._open(route, body, CONTROL_TIMEOUT_S) as lines:
+            return dict(json.loads(b"".join(lines)))
+
+    def _events(self, route: str, body: dict[str, Any], timeout_s: float) -> Iterator[dict[str, Any]]:
+        with self._open(route, body, timeout_s) as lines:
+            for line in lines:
+                if line.startswith(b"data:"):
+                    if line[5:].strip() == b"[DONE]":
+                        return
+                    yield dict(json.loads(line[5:]))
+            raise ConnectionResetError
+
+    @contextmanager
+    def _open(self, route: str, body: dict[str, Any] | None, timeout_s: float) -> Iterator[Iterator[bytes]]:
+        """The lines of the answer, under one deadline for the whole. Closing the connection cancels the request."""
+        deadline, connection = time.monotonic() + timeout_s, self._connection(timeout_s)
+        headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
+        try:
+            connection.request("POST" if body else "GET", route, json.dumps(body) if body else None, headers)
+            wire, response = connection.sock, connection.getresponse()
+            if response.status != 200:
+                raise _refusal(route, response.status, response.read(MAX_EVENT_BYTES))
+
+            def next_line() -> bytes:
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise TimeoutError
+                if response.isclosed():
+                    return b""
+                wire.settimeout(left)
+                return response.readline(MAX_EVENT_BYTES)
+
+            with response:
+                yield iter(next_line, b"")
+        except TimeoutError:
+            raise ServerError(f"The server did not finish within {timeout_s:g} s.", "timeout") from None
+        except ConnectionRefusedError:
+            raise ServerError("The server refused the connection. Check that it is running.") from None
+        except (OSError, http.client.HTTPException) as error:
+            raise ServerError(f"The connection to the server broke ({type(error).__name__}).") from None
+        except (ValueError, TypeError):
+            raise ServerError(f"The server's answer to {route} is not the JSON that the API defines.") from None
+        finally:
+            connection.close()
+
+    def _connection(self, timeout_s: float) -> http.client.HTTPConnection:
+        kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+        try:
+            address = urlsplit(self.url)
+            return kinds[address.scheme](address.hostname or "", address.port, timeout=timeout_s)
+        except (KeyError, ValueError, http.client.InvalidURL):
+            raise ExecubenchError("That is not a server's address. Write it as http://127.0.0.1:PORT.") from None
+
+
+def _refusal(route: str, status: int, body: bytes) -> ServerError:
+    try:
+        error = json.loads(body)["error"]
+        code, message = error["code"], error["message"]
+    except (ValueError, KeyError, TypeError):
+        code, message = None, "no explanation"
+    overflow = status == 400 and code == "context_overflow"
+    said = f"HTTP {status} {code}" if code else f"HTTP {status}"
+    return ServerError(f"{route} answered {said}: {message}", "overflow" if overflow else "error")

@@ -1,0 +1,75 @@
+"""From an engine's clock readings to speeds. The harness records these, and analysis computes them again."""
+
+from typing import Any, NamedTuple
+
+from execubench.hashing import sha256_text
+from execubench.schemas.job import TimingSource
+from execubench.schemas.protocol import Protocol
+from execubench.schemas.request import Derived, Exchange
+
+NS_PER_MS = 1e6
+
+
+class Stages(NamedTuple):
+    prefill_ms: float
+    decode_ms: float
+
+
+def monotonic_stages(exchange: Exchange) -> Stages | None:
+    marks = ("call_start_ns", "first_sampled_token_ns", "call_end_ns")
+    return _stages(exchange.engine_stats.get("monotonic"), marks, NS_PER_MS)
+
+
+def runner_stages(exchange: Exchange) -> Stages | None:
+    marks = ("inference_start_ms", "prompt_eval_end_ms", "inference_end_ms")
+    return _stages(exchange.engine_stats.get("runner_stats"), marks, 1)
+
+
+def _stages(readings: Any, marks: tuple[str, str, str], per_ms: float) -> Stages | None:
+    if not isinstance(readings, dict) or not all(isinstance(readings.get(mark), int) for mark in marks):
+        return None
+    start, first, end = (readings[mark] for mark in marks)
+    return Stages((first - start) / per_ms, (end - first) / per_ms)
+
+
+def clocks_disagree(exchange: Exchange, protocol: Protocol) -> bool:
+    """The runner's clock is the wall clock, which can be stepped in mid-request."""
+    steady, wall = monotonic_stages(exchange), runner_stages(exchange)
+    if any(stage < 0 for stage in (*(steady or ()), *(wall or ()))):
+        return True
+    pairs = zip(steady, wall, strict=True) if steady and wall else ()
+    return any(abs(a - b) > protocol.clock_tolerance_ms + protocol.clock_tolerance_share * a for a, b in pairs)
+
+
+def token_times_ns(exchange: Exchange) -> list[int]:
+    times = exchange.engine_stats.get("token_times_ns")
+    return [time for time in times if isinstance(time, int)] if isinstance(times, list) else []
+
+
+def derive(exchange: Exchange, source: TimingSource, protocol: Protocol) -> Derived:
+    first_text = exchange.first_text_ns
+    values: dict[str, Any] = {
+        "prompt_sha256": None if exchange.prompt is None else sha256_text(exchange.prompt),
+        "client_ttft_ms": None if first_text is None else (first_text - exchange.started_ns) / NS_PER_MS,
+        "e2e_ms": (exchange.ended_ns - exchange.started_ns) / NS_PER_MS,
+    }
+    if exchange.status == "ok" and exchange.sampled_tokens and exchange.prompt_tokens:
+        steps, disagree = exchange.sampled_tokens - 1, clocks_disagree(exchange, protocol)
+        values.update(decode_steps=steps, clock_disagreement=disagree)
+        fine = source == "native_monotonic"
+        if not disagree and (stages := monotonic_stages(exchange) if fine else runner_stages(exchange)):
+            prefilled = exchange.prompt_tokens - (exchange.cached_tokens or 0)
+            prefill_resolved = fine or stages.prefill_ms >= protocol.min_prefill_ms
+            decode_resolved = fine or (
+                stages.decode_ms >= protocol.min_decode_ms and steps >= protocol.min_decode_steps
+            )
+            values.update(
+                ttft_ms=stages.prefill_ms,
+                prefill_tps=_rate(prefilled, stages.prefill_ms) if prefill_resolved else None,
+                decode_tps=_rate(steps, stages.decode_ms) if decode_resolved else None,
+            )
+    return Derived(**values)
+
+
+def _rate(tokens: int, milliseconds: float) -> float | None:
+    return tokens / milliseconds * 1000 if tokens and milliseconds else None

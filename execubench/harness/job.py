@@ -1,0 +1,132 @@
+"""One job: identify, stage, load, cool down, warm up, run the workloads, close."""
+
+import logging
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from execubench import __version__
+from execubench.devices.base import Device
+from execubench.engines.base import Ask, Engine, ModelFiles
+from execubench.errors import ExecubenchError
+from execubench.harness.cooldown import cool_down
+from execubench.harness.recorder import RecordedSession, Recorder
+from execubench.harness.sampler import Sampler
+from execubench.schemas.base import digest
+from execubench.schemas.job import JobRecord, JobSpec
+from execubench.schemas.request import Placement
+from execubench.schemas.workload import WorkloadSpec
+from execubench.store.raw import JOB, PROBE, REQUESTS, SAMPLES, SERVER_LOG
+from execubench.store.records import Journal, journal, write_record
+from execubench.workloads.registry import find_workload
+
+log = logging.getLogger(__name__)
+
+WARMUP = Ask("Light that passes through a prism falls on the wall in a band of", max_tokens=16, ignore_eos=True)
+PROGRESS_EVERY_S = 15
+
+
+def run_job(spec: JobSpec, folder: Path, files: ModelFiles, device: Device, engine: Engine) -> JobRecord:
+    """Fill a new raw folder, ready to be sealed.
+
+    A failure of the model, the engine or the device is a result: the record says what it was. Anything else, Ctrl-C
+    included, is recorded too and then raised again.
+    """
+    folder.mkdir(parents=True)
+    job = _Job(spec, folder)
+    try:
+        with journal(folder / REQUESTS) as requests, journal(folder / SAMPLES) as samples:
+            job.run(files, device, engine, requests, samples)
+    except ExecubenchError as error:
+        return job.close("failed", str(error))
+    except Exception as error:
+        job.close("failed", f"{type(error).__name__}: {error}")
+        raise
+    except BaseException:
+        job.close("interrupted", "The job was interrupted. Finished requests are kept.")
+        raise
+    return job.close("complete")
+
+
+class _Job:
+    def __init__(self, spec: JobSpec, folder: Path) -> None:
+        self.spec = spec
+        self.folder = folder
+        self.origin_ns = time.monotonic_ns()
+        self.progress_at = time.monotonic()
+        self.facts: dict[str, Any] = {"started": datetime.now(UTC), "cooldowns": [], "rows_finished": 0}
+        self._write(state="running")
+
+    def clock(self) -> int:
+        return time.monotonic_ns() - self.origin_ns
+
+    def run(self, files: ModelFiles, device: Device, engine: Engine, requests: Journal, samples: Journal) -> None:
+        self.facts["device"] = found = device.probe(self.folder / PROBE)
+        if found.id != self.spec.device_id:
+            raise ExecubenchError(f"The job was planned for {self.spec.device_id}, and this is {found.id}. Run again.")
+        staged = replace(
+            files,
+            pte=device.stage(files.pte, self.spec.model.sha256),
+            tokenizer=device.stage(files.tokenizer, self.spec.model.tokenizer_sha256),
+        )
+        with ExitStack() as stack:
+            running = stack.enter_context(engine.start(staged, self.spec.runtime, self.folder / SERVER_LOG))
+            sensors = device.sensors(running.pid)
+            self.facts.update(runtime=running.runtime, load=running.load, missing_sensors=sensors.missing)
+            self._write(state="running")
+            sampler = Sampler(sensors, samples, self.spec.protocol, self.clock)
+            stack.enter_context(sampler.ticking())
+            recorder = Recorder(running, sampler, requests, self.spec.protocol, self.clock)
+            if self.spec.protocol.cooldown != "never":
+                self._cool_down(sampler)
+            self._warm_up(recorder)
+            for workload in self.spec.workloads:
+                self._run_workload(workload, recorder)
+
+    def close(self, state: str, failure: str | None = None) -> JobRecord:
+        return self._write(state=state, failure=failure, ended=datetime.now(UTC))
+
+    def _cool_down(self, sampler: Sampler) -> None:
+        self.facts["cooldowns"].append(cool_down(lambda: sampler.take("cooldown"), self.spec.protocol, self.clock))
+
+    def _warm_up(self, recorder: Recorder) -> None:
+        for number in range(self.spec.protocol.warmups):
+            record = recorder.send(WARMUP, self._placement("warmup", "warmup", "warmup", str(number)))
+            recorder.require_working_engine()
+            if record.status not in ("ok", "overflow"):
+                raise ExecubenchError(f"The model loaded, but its warm-up failed: {record.error}")
+
+    def _run_workload(self, spec: WorkloadSpec, recorder: Recorder) -> None:
+        workload, buckets = find_workload(spec.name), {bucket.name: bucket for bucket in spec.buckets}
+        for number, row in enumerate(spec.rows, 1):
+            if row.cool_first and self.spec.protocol.cooldown == "each":
+                self._cool_down(recorder.sampler)
+            session = RecordedSession(recorder, self._placement("measure", spec.name, row.bucket, row.id))
+            workload.converse(row, buckets[row.bucket], session)
+            self.facts["rows_finished"] += 1
+            recorder.require_working_engine()
+            if time.monotonic() - self.progress_at > PROGRESS_EVERY_S:
+                log.info("  %s: %d of %d rows", spec.name, number, len(spec.rows))
+                self.progress_at = time.monotonic()
+
+    def _placement(self, phase: Literal["warmup", "measure"], workload: str, bucket: str, row: str) -> Placement:
+        return Placement(
+            job_id=self.folder.name,
+            phase=phase,
+            workload=workload,
+            bucket=bucket,
+            row=row,
+            step=0,
+            model_sha256=self.spec.model.sha256,
+            runtime=self.facts["runtime"],
+            protocol_sha256=digest(self.spec.protocol),
+        )
+
+    def _write(self, **state: Any) -> JobRecord:
+        identity = {"job_id": self.folder.name, "cache_key": self.spec.cache_key(), "execubench": __version__}
+        record = JobRecord.model_validate({**identity, "spec": self.spec, **self.facts, **state})
+        write_record(self.folder / JOB, record)
+        return record

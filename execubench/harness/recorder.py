@@ -1,0 +1,73 @@
+"""Sends a job's requests, and writes each one down as it ends."""
+
+from dataclasses import dataclass, replace
+
+from execubench.engines.base import Ask, Clock, Endpoint, RunningEngine
+from execubench.engines.timing import derive
+from execubench.errors import ExecubenchError
+from execubench.harness.sampler import Sampler
+from execubench.schemas.protocol import Protocol
+from execubench.schemas.request import Exchange, Placement, RequestRecord
+from execubench.store.records import Journal
+from execubench.workloads.base import CallReader
+
+# More failures in a row than this mean a broken engine, and going on would only spend device time.
+MAX_FAILURES_IN_A_ROW = 5
+
+
+@dataclass
+class Recorder:
+    engine: RunningEngine
+    sampler: Sampler
+    requests: Journal
+    protocol: Protocol
+    clock: Clock
+    _failures_in_a_row: int = 0
+    _fatal: str | None = None
+
+    def send(self, ask: Ask, placement: Placement, read_calls: CallReader | None = None) -> RequestRecord:
+        self.require_working_engine()
+        ask = replace(ask, reuse_cache=ask.reuse_cache and self.protocol.cache_mode != "off")
+        self.sampler.take("request_start")
+        exchange = self._judge(self.engine.endpoint.generate(ask, self.protocol.request_timeout_s, self.clock))
+        try:
+            self.sampler.take("request_end")
+        finally:
+            derived = derive(exchange, self.engine.runtime.timing_source, self.protocol)
+            calls = list(read_calls(exchange.reply)) if read_calls and exchange.status == "ok" else None
+            record = RequestRecord(**dict(placement), **dict(derived), **dict(exchange), calls=calls)
+            self.requests.append(record)
+        return record
+
+    def require_working_engine(self) -> None:
+        if self._fatal:
+            raise ExecubenchError(f"{self._fatal} Finished requests are kept; server.log may say more.")
+
+    def _judge(self, exchange: Exchange) -> Exchange:
+        if exchange.status in ("ok", "overflow"):
+            self._failures_in_a_row = 0
+            return exchange
+        if death := self.engine.death():
+            self._fatal = f"{death} in mid-request."
+            return exchange.model_copy(update={"error": self._fatal})
+        self._failures_in_a_row += 1
+        if self._failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
+            self._fatal = f"{self._failures_in_a_row} requests in a row failed, the last with: {exchange.error}"
+        return exchange
+
+
+@dataclass
+class RecordedSession:
+    """One conversation's view of the recorder."""
+
+    recorder: Recorder
+    placement: Placement
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return self.recorder.engine.endpoint
+
+    def ask(self, ask: Ask, read_calls: CallReader | None = None) -> Exchange:
+        record = self.recorder.send(ask, self.placement, read_calls)
+        self.placement = self.placement.model_copy(update={"step": self.placement.step + 1})
+        return record

@@ -1,0 +1,82 @@
+"""GSM8K (Cobbe et al. 2021): grade-school word problems."""
+
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+from pathlib import Path
+
+from execubench.engines.base import Ask
+from execubench.errors import ExecubenchError
+from execubench.schemas.plan import WorkloadEntry
+from execubench.schemas.workload import Bucket, Row, WorkloadSpec
+from execubench.workloads.base import Conversation, Score, ScoreDefinition, Session, Subject, Verdict, Workload, user
+from execubench.workloads.reasoning import answer_of
+from execubench.workloads.selection import eligible, first_rows, new_bucket, workload_spec
+from execubench.workloads.sources import Source, find_source
+
+MAX_TOKENS = 1024
+PROMPT = '{question}\n\nSolve this step by step. End with a line that holds "#### " and then only the final number.'
+MARKED = re.compile(r"#### (-?[0-9.,]+)")
+NUMBER = r"(?:(?<![\w)])-)?[0-9]+(?:,[0-9]{3}(?![0-9]))*(?:\.[0-9]+)?"
+# A marker whose line holds one number and no words before it; "#### 1. Add" is a Markdown heading.
+LOOSELY_MARKED = re.compile(rf"(?:####|\\boxed\{{)[ \t$*\\]*({NUMBER})(?![0-9]|[.,][0-9]|[.):][ \t*]+\w)")
+
+
+class Gsm8k(Workload):
+    scores = {
+        "accuracy": ScoreDefinition("replies whose first `#### ` number, without commas, equals the answer / rows"),
+        "accuracy_lenient": ScoreDefinition(
+            "replies whose marked, boxed or else last number has the right value / rows"
+        ),
+        "missing_marker": ScoreDefinition("replies with no `#### ` number / rows", better="lower"),
+    }
+
+    def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
+        subject.require_template()
+        source = find_source("gsm8k", subject.data_dir)
+        bucket = new_bucket("test", entry.max_tokens or MAX_TOKENS, PROMPT, source.identity)
+        rows = first_rows(read_rows(source), entry.rows, subject.seed)
+        return workload_spec("gsm8k", [eligible(bucket, rows, _ask, subject)])
+
+    def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
+        session.ask(_ask(row, bucket))
+
+    def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
+        return [grade_reply(each.reply() or "", each.row.data["answer"]) for each in conversations]
+
+
+def read_rows(source: Source) -> list[Row]:
+    """A row's id is its place in the file, from 0."""
+    rows = []
+    for index, record in enumerate(source.records(["question", "answer"])):
+        answer = marked_number(str(record["answer"]))
+        if answer is None or not re.fullmatch(NUMBER, answer):
+            raise ExecubenchError(f"{source.path}: the answer of row {index + 1} has no `#### ` number. Is it GSM8K?")
+        rows.append(Row(id=str(index), bucket="test", data={"question": record["question"], "answer": answer}))
+    return rows
+
+
+def _ask(row: Row, bucket: Bucket) -> Ask:
+    return Ask([user(PROMPT.format(question=row.data["question"]))], bucket.max_tokens)
+
+
+def grade_reply(reply: str, answer: str) -> Verdict:
+    text = answer_of(reply)
+    marked = marked_number(text)
+    scores = {
+        "accuracy": Score(marked == answer),
+        "accuracy_lenient": Score(marked == answer or _lenient_number(text) == Decimal(answer)),
+        "missing_marker": Score(marked is None),
+    }
+    return Verdict(scores, f"expected {answer}, marked {marked or 'nothing'}")
+
+
+def marked_number(text: str) -> str | None:
+    """The authors' rule. It compares strings, so `18.` and `18.00` are not 18."""
+    match = MARKED.search(text)
+    return match[1].replace(",", "") if match else None
+
+
+def _lenient_number(text: str) -> Decimal | None:
+    candidates = LOOSELY_MARKED.findall(text)[:1] or re.findall(NUMBER, text)[-1:]
+    return Decimal(candidates[0].replace(",", "")) if candidates else None

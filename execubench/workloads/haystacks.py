@@ -1,0 +1,84 @@
+"""Seeded long-context tasks in the manner of RULER (Hsieh et al. 2024), at any size."""
+
+import re
+from bisect import bisect
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from random import Random
+
+FILLER = (
+    "The tide comes in.",
+    "Gulls circle the harbour.",
+    "A bell rings on the quay.",
+    "The boats rock at their moorings.",
+    "The tide goes out.",
+)
+CONSONANTS, VOWELS = "bdfgklmnprstvz", "aeiou"
+RARE_WORDS = 200
+
+
+@dataclass(frozen=True)
+class Task:
+    prompt: str
+    expected: list[str]
+
+
+# Only Random.random() is used: it alone gives the same sequence in every Python version.
+def _below(random: Random, bound: int) -> int:
+    return int(random.random() * bound)
+
+
+def _words(random: Random, count: int) -> list[str]:
+    """Distinct made-up words of one length, so that none is part of another."""
+    words: dict[str, None] = {}
+    while len(words) < count:
+        words["".join(letters[_below(random, len(letters))] for letters in (CONSONANTS, VOWELS) * 3)] = None
+    return list(words)
+
+
+def _code(random: Random) -> str:
+    return str(1_000_000 + _below(random, 9_000_000))
+
+
+def _fact(key: str, code: str) -> str:
+    return f"The access code for {key} is {code}."
+
+
+def _hide(random: Random, size: int, distractors: bool) -> Task:
+    depth, code = random.random(), _code(random)
+    key, *others = _words(random, 1 + size if distractors else 1)
+    lines = [_fact(other, _code(random)) for other in others] or [FILLER[i % len(FILLER)] for i in range(size)]
+    lines.insert(int(depth * (size + 1)), _fact(key, code))
+    return Task(f"Read this text.\n\n{' '.join(lines)}\n\nWhat is the access code for {key}?", [code])
+
+
+def one_needle(random: Random, size: int) -> Task:
+    return _hide(random, size, distractors=False)
+
+
+def several_keys(random: Random, size: int) -> Task:
+    return _hide(random, size, distractors=True)
+
+
+def aggregation(random: Random, size: int) -> Task:
+    """Three words make up a fifth, a seventh and a tenth of the list, and every other is rarer."""
+    frequent_and_rare = _words(random, 3 + RARE_WORDS)
+    frequent, rare = frequent_and_rare[:3], frequent_and_rare[3:]
+    counts = [size // share + 2 for share in (5, 7, 10)]
+    ends = list(accumulate(counts))
+    words = [frequent[bisect(ends, i)] if i < ends[-1] else rare[i % RARE_WORDS] for i in range(size + 6)]
+    listed = " ".join(sorted(words, key=lambda _: random.random()))
+    return Task(f"Read this list.\n\n{listed}\n\nWhich three words occur most often in the list?", frequent)
+
+
+def found(expected: list[str], answer: str) -> int:
+    """RULER's rule, in any letter case, except that a code inside a longer number is not found."""
+    return sum(bool(re.search(rf"(?<!\d){re.escape(text)}(?!\d)", answer, re.IGNORECASE)) for text in expected)
+
+
+TASKS: dict[str, Callable[[Random, int], Task]] = {
+    "needle": one_needle,
+    "keys": several_keys,
+    "aggregation": aggregation,
+}

@@ -1,0 +1,60 @@
+"""Twenty easy prompts that show whether an export still makes sense. They rank no models."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from execubench.engines.base import Ask
+from execubench.hashing import sha256_file
+from execubench.locations import packaged
+from execubench.schemas.plan import WorkloadEntry
+from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
+from execubench.workloads.base import (
+    Conversation,
+    Score,
+    ScoreDefinition,
+    Session,
+    Subject,
+    Verdict,
+    Workload,
+    hold_chat,
+    user,
+)
+from execubench.workloads.reasoning import answer_of
+from execubench.workloads.selection import eligible, first_rows, new_bucket, workload_spec
+
+MAX_TOKENS = 64
+
+
+class Smoke(Workload):
+    scores = {"accuracy": ScoreDefinition("rows in which every checked reply holds an accepted word / rows")}
+
+    def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
+        path = packaged("data", "workloads", "smoke.jsonl")
+        dataset = DatasetIdentity(name="smoke", sha256=sha256_file(path), origin="execubench", licence="Apache-2.0")
+        bucket = new_bucket("all", entry.max_tokens or MAX_TOKENS, "as written", dataset)
+        lines = map(json.loads, path.read_text(encoding="utf-8").splitlines())
+        rows = (Row(id=line["id"], bucket=bucket.name, data={"turns": line["turns"]}) for line in lines)
+        return workload_spec("smoke", [eligible(bucket, first_rows(rows, entry.rows, subject.seed), _opening, subject)])
+
+    def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
+        hold_chat([turn["prompt"] for turn in row.data["turns"]], bucket.max_tokens, session)
+
+    def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
+        return [Verdict({"accuracy": Score(_is_right(conversation))}) for conversation in conversations]
+
+
+def _opening(row: Row, bucket: Bucket) -> Ask:
+    return Ask([user(row.data["turns"][0]["prompt"])], bucket.max_tokens)
+
+
+def _is_right(conversation: Conversation) -> bool:
+    turns = enumerate(conversation.row.data["turns"])
+    return all(holds_any(conversation.reply(step), turn["accept"]) for step, turn in turns if "accept" in turn)
+
+
+def holds_any(reply: str | None, accepted: Sequence[str]) -> bool:
+    """As a whole word or a whole number, in any letter case: 42 is not found in 420, 4.42 or 42.5."""
+    words = "|".join(map(re.escape, accepted))
+    return bool(re.search(rf"(?<!\w)(?<!\d[.,])({words})(?!\w|[.,]\d)", answer_of(reply or ""), re.IGNORECASE))

@@ -1,0 +1,81 @@
+"""Prefill and decode speed, on prompts of exact lengths cut from one pinned text."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from execubench.engines.base import Ask
+from execubench.hashing import sha256_text
+from execubench.locations import packaged
+from execubench.models.tokenizer import Tokenizer
+from execubench.schemas.plan import WorkloadEntry
+from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
+from execubench.workloads.base import Conversation, Session, Subject, Verdict, Workload
+from execubench.workloads.selection import Selection, new_bucket, not_applicable
+
+PROMPT_TOKENS = (128, 512, 1024, 2048, 4096)
+STEPS = (64, 256)
+REPETITIONS = 10
+# For windows too small for any of the above, in order of preference.
+SMALL_SHAPES = ((64, 64), (64, 32), (32, 16), (8, 16))
+MAX_START_SHIFTS = 50
+
+
+class Speed(Workload):
+    settings = frozenset({"prompt_tokens", "steps"})
+
+    def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
+        text = packaged("data", "workloads", "opticks.txt").read_text(encoding="utf-8")
+        lengths, steps = sorted(set(entry.prompt_tokens or PROMPT_TOKENS)), sorted(set(entry.steps or STEPS))
+        shapes = [(length, count) for length in lengths for count in steps]
+        if not any(_fits(shape, subject.window) for shape in shapes):
+            shapes[:0] = [shape for shape in SMALL_SHAPES if _fits(shape, subject.window)][:1]
+        selections = [_select(text, shape, subject) for shape in shapes]
+        rows = _alternate([row for selection in selections for row in selection.rows], entry.rows or REPETITIONS)
+        return WorkloadSpec(name="speed", uses_chat_template=False, buckets=[s.bucket for s in selections], rows=rows)
+
+    def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
+        session.ask(Ask(row.data["prompt"], bucket.max_tokens, ignore_eos=True))
+
+    def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
+        return [Verdict({}) for _ in conversations]
+
+
+def _fits(shape: tuple[int, int], window: int) -> bool:
+    return sum(shape) + 1 <= window
+
+
+def _select(text: str, shape: tuple[int, int], subject: Subject) -> Selection:
+    length, steps = shape
+    source = DatasetIdentity(
+        name="opticks", sha256=sha256_text(text), origin="Newton, Opticks", licence="public domain"
+    )
+    prompt = cut_prompt(text, length, subject.tokenizer) if _fits(shape, subject.window) else None
+    # The first token comes from prefill, so n steps take a cap of n + 1.
+    bucket = new_bucket(f"p{length}-d{steps}", steps + 1, prompt, source, kind="speed")
+    if not _fits(shape, subject.window):
+        return not_applicable(bucket, f"It does not fit the window of {subject.window} tokens.")
+    if prompt is None:
+        return not_applicable(bucket, f"No cut of the text has exactly {length} tokens. Choose another length.")
+    return Selection(bucket, [Row(id="0", bucket=bucket.name, data={"prompt": prompt, "prompt_tokens": length})])
+
+
+def cut_prompt(text: str, length: int, tokenizer: Tokenizer) -> str | None:
+    """Exactly ``length`` tokens, any start token included. A cut can merge differently, so each is counted again."""
+    text *= 1 + length * 8 // len(text)
+    own_tokens = length - (len(tokenizer.encode_raw("a")) - len(tokenizer.encode("a")))
+    for _ in range(MAX_START_SHIFTS if own_tokens > 0 else 0):
+        ends = tokenizer.token_ends(text[: 16 * length])
+        prompt = text[: ends[min(own_tokens, len(ends)) - 1]]
+        if len(tokenizer.encode_raw(prompt)) == length:
+            return prompt
+        text = text.partition(" ")[2]
+    return None
+
+
+def _alternate(one_round: list[Row], repetitions: int) -> list[Row]:
+    """Every other round runs backwards, so that warming up over a round favours no cell."""
+    return [
+        row.model_copy(update={"id": str(repetition), "cool_first": position == 0})
+        for repetition in range(repetitions)
+        for position, row in enumerate(one_round[::-1] if repetition % 2 else one_round)
+    ]
