@@ -9,12 +9,21 @@ from uv import find_uv_bin
 
 ROOT = Path(__file__).resolve().parents[1]
 COMPILE = ["pip", "compile", "--quiet", "--universal", "--generate-hashes", "--no-header", "--no-annotate"]
+COMPILE += ["--python-version", "3.11"]
 
 
 def lock(name: str, *arguments: str, requirements: str = "") -> None:
-    output = ["--python-version", "3.11", "--output-file", f"requirements/{name}.lock"]
+    output = ["--output-file", f"requirements/{name}.lock"]
     command = [find_uv_bin(), *COMPILE, *output, *arguments, *sys.argv[1:]]
     subprocess.run(command, input=requirements, text=True, cwd=ROOT, check=True, timeout=600)
+
+
+def resolved(source: str) -> str:
+    """A list of requirements with all that they depend on, held to the pins of the graders' lock."""
+    current = ROOT / "requirements/graders.lock"
+    keep = ["--constraint", str(current)] if current.exists() and "--upgrade" not in sys.argv else []
+    command = [find_uv_bin(), *COMPILE, "--no-generate-hashes", *keep, f"requirements/{source}"]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, cwd=ROOT, check=True, timeout=600).stdout
 
 
 def main() -> None:
@@ -22,6 +31,7 @@ def main() -> None:
     same_as_dev = ["--constraint", "requirements/dev.lock"]
     lock("main", "pyproject.toml", "-", *same_as_dev, requirements="setuptools")
     lock("uv", "-", *same_as_dev, requirements="uv")
+    lock("graders", "-", "--no-deps", "requirements/graders.in", requirements=resolved("graders-deps.in"))
     for version in yaml.safe_load((ROOT / "data/runtime.yaml").read_text())["versions"]:
         sources = ["-", "requirements/runtime.in", "--excludes", "requirements/runtime-excludes.in"]
         lock(f"executorch-{version}", *sources, requirements=f"executorch=={version}")

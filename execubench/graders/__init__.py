@@ -1,0 +1,1 @@
+"""The datasets' official grading code, run in an environment of its own."""
