@@ -13,6 +13,8 @@ WORKLOADS = {
     "smoke": "execubench.workloads.smoke:Smoke",
     "long-context": "execubench.workloads.long_context:LongContext",
     "gsm8k": "execubench.workloads.gsm8k:Gsm8k",
+    "bfcl": "execubench.workloads.bfcl:Bfcl",
+    "retrievalqa": "execubench.workloads.retrievalqa:RetrievalQa",
     "contract": "execubench.workloads.contract:Contract",
 }
 COMMON_SETTINGS = frozenset({"name", "rows", "replicates"})
