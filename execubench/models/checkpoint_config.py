@@ -19,7 +19,7 @@ class NotExportableError(ExecubenchError):
 class SpecialIds(BaseModel):
     """As config.json and generation_config.json give them."""
 
-    model_config = ConfigDict(strict=True)
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
     bos_token_id: NonNegativeInt | None = None
     eos_token_id: NonNegativeInt | list[NonNegativeInt] | None = None

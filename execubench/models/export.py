@@ -113,6 +113,7 @@ def _export(checkpoint: Checkpoint, source: ExportSource, recipe: Recipe, versio
             log.info("  Fetching the weights")
         checkpoint.lay_out(job.checkpoint)
         outcome = run_exporter(python, job, draft.parent, Path(f"{pte.parent}.log"))
+        check = judge(outcome, recipe.quantization)
         for name, text in checkpoint.companions.items():
             write_text(draft / name, text)
         report = ExportReport(
@@ -121,10 +122,10 @@ def _export(checkpoint: Checkpoint, source: ExportSource, recipe: Recipe, versio
             recipe=recipe,
             files=[describe_file(draft / name) for name in (pte.name, *sorted(checkpoint.companions))],
             metadata=ExportMetadata.model_validate(outcome.metadata),
-            check=judge(outcome, recipe.quantization),
+            check=check,
         )
         write_text(report_path(job.pte), report.model_dump_json(indent=2) + "\n")
-    found = report.check.source
+    found = check.source
     log.info("  Passed: mean KL %.2g from the source, same top token at %.0f%%", found.mean_kl, 100 * found.top1)
 
 

@@ -12,25 +12,26 @@ SOURCE_LIMITS: dict[Quantization, Limits] = {
 }
 # Rounding weights to four bits moves the logits as far as a subtle fault does. With the same rounding on both sides,
 # only that of the activations is left, and the limits can be tight.
-ROUNDED_SOURCE_LIMITS = Limits(max_mean_kl=0.1, min_mean_cosine=0.97)
+ROUNDED_SOURCE_LIMITS = Limits(max_mean_kl=0.05, min_mean_cosine=0.985)
+NEXT_TRY = {"8da4w": "--quantization 8da8w", "8da8w": "--quantization fp32", "fp32": "another --runtime"}
 
 
 def judge(outcome: Outcome, quantization: Quantization) -> LogitCheck:
     """The check's record, if the file passes."""
-    rounded = outcome.rounded_source and _within(
-        outcome.rounded_source, ROUNDED_SOURCE_LIMITS, "the source model with the same rounded weights", quantization
-    )
-    source = _within(outcome.source, SOURCE_LIMITS[quantization], "the source model", quantization)
+    rounded = None
+    if figures := outcome.rounded_source:
+        reference = "the source model with the same rounded weights"
+        rounded = _within(figures, ROUNDED_SOURCE_LIMITS, reference, "--quantization fp32")
+    source = _within(outcome.source, SOURCE_LIMITS[quantization], "the source model", NEXT_TRY[quantization])
     return LogitCheck(positions=outcome.positions, tokens=outcome.tokens, source=source, rounded_source=rounded)
 
 
-def _within(figures: Figures, limits: Limits, reference: str, quantization: Quantization) -> Agreement:
+def _within(figures: Figures, limits: Limits, reference: str, next_try: str) -> Agreement:
     agreement = Agreement(**figures.model_dump(), limits=limits)
     if not agreement.passed:
-        finer = {"8da4w": "--quantization 8da8w", "8da8w": "--quantization fp32", "fp32": "another --runtime"}
         raise NotExportableError(
             f"The exported file's logits are too far from those of {reference}: mean KL {figures.mean_kl:.3g} "
             f"(at most {limits.max_mean_kl:g}), mean cosine {figures.mean_cosine:.6f} "
-            f"(at least {limits.min_mean_cosine:g}). No file was kept. Try {finer[quantization]}."
+            f"(at least {limits.min_mean_cosine:g}). No file was kept. Try {next_try}."
         )
     return agreement

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import LlamaForCausalLM
 
 from execubench.errors import ExecubenchError
@@ -11,14 +12,19 @@ from execubench.errors import ExecubenchError
 
 def load_source(checkpoint: Path) -> Any:
     """transformers would fill in missing weights at random and drop extra ones, so both are refused."""
-    model, loading = LlamaForCausalLM.from_pretrained(
-        checkpoint,
-        dtype=torch.float32,
-        use_safetensors=True,
-        local_files_only=True,
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-    )
+    try:
+        model, loading = LlamaForCausalLM.from_pretrained(
+            checkpoint,
+            dtype=torch.float32,
+            use_safetensors=True,
+            local_files_only=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    except SafetensorError as error:
+        raise ExecubenchError(
+            f"Its weights can't be read ({error}). Fetch them again; in a Git clone, with git lfs pull."
+        ) from error
     problems = {
         "are missing": loading["missing_keys"],
         "are not part of a Llama model of this configuration": loading["unexpected_keys"],
