@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 FORMAT_VERSION = 1
 
@@ -16,6 +16,7 @@ Positive = Annotated[int, Field(gt=0, lt=2**63)]
 Duration = Annotated[float, Field(ge=0)]
 Rate = Annotated[float, Field(gt=0)]
 Celsius = Annotated[float, Field(ge=-40, le=150)]
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Provenance = Literal["measured", "reported", "published", "derived", "unknown"]
 
 

@@ -2,10 +2,11 @@
 
 from typing import Literal
 
-from pydantic import AwareDatetime
+from pydantic import AwareDatetime, Field
 
 from execubench.schemas.base import Model, Positive, Record, Text
 from execubench.schemas.job import JobId
+from execubench.schemas.workload import Ineligible
 
 
 class Place(Model):
@@ -20,7 +21,6 @@ class Place(Model):
 class GridJob(Place):
     job_id: JobId
     replicate: Positive
-    buckets: list[str]
     origin: Literal["new", "cached", "earlier"]
     """To be measured; asked for and already in the store; or a further replicate in the store, which is pooled."""
 
@@ -30,6 +30,8 @@ class Gap(Place):
 
     state: Literal["not_applicable", "not_run", "failed"]
     reason: Text
+    bucket: Text | None = None
+    ineligible: list[Ineligible] = Field(default_factory=list)
 
 
 class Grid(Record):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from execubench.schemas.base import Model, Record, Text
+from execubench.schemas.base import AnyCase, Model, Record, Text
 from execubench.schemas.protocol import Protocol
 
 
@@ -16,10 +16,6 @@ def _not_a_switch(value: Any) -> Any:
 
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
-
-
-def _folded(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
 
 
 NotSwitch = BeforeValidator(_not_a_switch)
@@ -64,7 +60,7 @@ class WorkloadEntry(_Entry):
     """For speed: the prompt lengths."""
     steps: Annotated[list[Amount], Field(min_length=1), OneOrMore] | None = None
     """For speed: the numbers of decode steps."""
-    tool_format: Annotated[Literal["native", "prompted"], BeforeValidator(_folded)] | None = None
+    tool_format: Annotated[Literal["native", "prompted"], AnyCase] | None = None
     """How tools are offered: through the chat template (the default), or in a system prompt."""
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from execubench.schemas.base import Celsius, Count, Duration, Model
+from execubench.schemas.base import AnyCase, Celsius, Count, Duration, Model
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Period = Annotated[int, Field(ge=10, le=60_000)]
@@ -13,7 +13,7 @@ Period = Annotated[int, Field(ge=10, le=60_000)]
 class Protocol(Model):
     warmups: Annotated[int, Field(ge=0, le=100)] = 3
     """Requests that are sent first and left out of every figure."""
-    cooldown: Literal["each", "once", "never"] = "each"
+    cooldown: Annotated[Literal["each", "once", "never"], AnyCase] = "each"
     """Cool down before each repetition of the speed workload, once a job (sustained speed), or never."""
     cooldown_limit_s: Duration = 300.0
     """The longest wait for a device to cool."""
@@ -22,7 +22,7 @@ class Protocol(Model):
     sample_period_ms: Period | None = 250
     """How often memory and clocks are read. With null, they are read only at both ends of a request."""
     heat_period_ms: Period = 1000
-    cache_mode: Literal["conversation", "off"] = "conversation"
+    cache_mode: Annotated[Literal["conversation", "off"], AnyCase] = "conversation"
     """Whether the later turns of a conversation reuse the KV cache. A first turn never does."""
     request_timeout_s: Annotated[float, Field(gt=0, le=86_400)] = 600.0
     seed: Count = 0

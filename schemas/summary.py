@@ -20,7 +20,7 @@ class Interval(Model):
 
     low: float
     high: float
-    method: Literal["wilson", "bootstrap_over_jobs", "bootstrap_over_rows"]
+    method: Literal["wilson", "bootstrap_over_jobs", "bootstrap_over_rows", "bonett_price"]
 
     @model_validator(mode="after")
     def _is_ordered(self) -> Self:
@@ -107,6 +107,20 @@ class Cell(Place):
         return self
 
 
+class Agreement(Model):
+    """The same rows of one model on two devices or runtimes."""
+
+    a: Text
+    b: Text
+    """Cell ids."""
+    metric: Text
+    rows: Count
+    texts_differ: Count
+    verdicts_differ: Count
+    difference: Estimate
+    """b minus a."""
+
+
 class Source(Model):
     job_id: JobId
     manifest_sha256: Sha256
@@ -123,3 +137,4 @@ class Summary(Record):
     models: list[ModelIdentity]
     devices: list[DeviceRecord]
     cells: list[Cell]
+    agreements: list[Agreement]

@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 from execubench import __version__
-from execubench.cli import models
+from execubench.cli import datasets, evidence, grade, host, models, run
 from execubench.cli.common import debug_option, debugging
 from execubench.errors import ExecubenchError
 
@@ -25,7 +25,9 @@ def execubench() -> None:
     """
 
 
-for command in (models.models,):
+COMMANDS = (run.run, evidence.report, evidence.verify, evidence.trace, evidence.validate, grade.grade)
+GROUPS = (datasets.datasets, host.host, models.models)
+for command in (*COMMANDS, *GROUPS):
     execubench.add_command(command)
 
 

@@ -42,8 +42,7 @@ class ChatTemplate:
 
     @property
     def sha256(self) -> str:
-        used = {name: token for name, token in self.special_tokens.items() if name in self.source}
-        return sha256_json([self.source, used])
+        return sha256_json([self.source.removesuffix("\n"), self.special_tokens])
 
     def render(
         self,
@@ -60,6 +59,9 @@ class ChatTemplate:
                 return _bounded_text(compiled.generate(context))
         except Exception as error:  # A template can raise whatever Python's operators raise.
             raise ChatTemplateError(f"The chat template can't render these messages: {error}") from error
+
+    def check_syntax(self) -> None:
+        _ = self._compiled
 
     @cached_property
     def _compiled(self) -> Template:

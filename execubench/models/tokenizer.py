@@ -16,12 +16,16 @@ MAX_PADDING_ROWS = 2048
 MAX_PADDING_SHARE = 0.25
 
 
+def tokenizer_text(path: Path) -> str:
+    return read_user_text(path, MAX_TOKENIZER_BYTES)
+
+
 class Tokenizer:
     def __init__(self, path: Path) -> None:
         self.name = path.name
         if path.suffix.lower() in (".model", ".bin"):
             raise ExecubenchError(f"{path.name} is not a tokenizer.json. Pass the source model's with --tokenizer.")
-        text = read_user_text(path, MAX_TOKENIZER_BYTES)
+        text = tokenizer_text(path)
         self.sha256 = sha256_file(path)
         try:
             self._inner = tokenizers.Tokenizer.from_str(text)
@@ -49,6 +53,10 @@ class Tokenizer:
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self._inner.token_to_id(token)
+        return found
+
+    def token(self, token_id: int) -> str | None:
+        found: str | None = self._inner.id_to_token(token_id) if 0 <= token_id < 2**32 else None
         return found
 
     def token_ends(self, text: str) -> list[int]:

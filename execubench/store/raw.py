@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from execubench.errors import ExecubenchError
 from execubench.hashing import sha256_file
 from execubench.schemas.job import JobRecord
 from execubench.schemas.request import RequestRecord
@@ -39,3 +40,14 @@ class RawJob:
     @property
     def manifest_sha256(self) -> str:
         return sha256_file(self.folder / MANIFEST)
+
+
+def raw_jobs_under(folder: Path) -> list[RawJob]:
+    """Of a store, of its ``raw`` folder, or the one job whose folder it is."""
+    folder = (folder / "raw" if (folder / "raw").is_dir() else folder).resolve()
+    if any((folder / name).exists() for name in (JOB, REQUESTS)):
+        return [RawJob(folder)]
+    jobs = sorted(folder.glob("*/"))
+    if not any((job / name).exists() for job in jobs for name in (JOB, REQUESTS, MANIFEST)):
+        raise ExecubenchError(f"{folder} holds no raw folders. Give a store, or a folder under its raw/.")
+    return [RawJob(job) for job in jobs]

@@ -1,0 +1,96 @@
+"""Every metric's unit, direction and formula. Scores are defined beside their graders."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from execubench.schemas.base import Provenance
+from execubench.schemas.summary import Better
+from execubench.workloads.registry import find_workload
+
+
+@dataclass(frozen=True)
+class Definition:
+    formula: str
+    unit: str
+    better: Better = "lower"
+    statistic: Literal["median", "max", "mean"] = "median"
+    provenance: Provenance = "measured"
+    from_samples: bool = False
+    sensor: str | None = None
+    """The entry of a job's ``missing_sensors`` that explains a null."""
+
+
+def _highest(sensor: str, unit: str) -> Definition:
+    formula = f"the highest {sensor} among the request's samples" + (", / 1024" if unit == "MiB" else "")
+    return Definition(formula, unit, statistic="max", from_samples=True, sensor=sensor)
+
+
+PER_REQUEST = {
+    "ttft_ms": Definition("(first_sampled_token_ns - call_start_ns) / 1e6", "ms"),
+    "prefill_tps": Definition(
+        "(prompt_tokens - cached_tokens) / ((first_sampled_token_ns - call_start_ns) / 1e9)",
+        "tok/s",
+        "higher",
+        provenance="derived",
+    ),
+    "decode_tps": Definition(
+        "(sampled_tokens - 1) / ((call_end_ns - first_sampled_token_ns) / 1e9)", "tok/s", "higher", provenance="derived"
+    ),
+    "client_ttft_ms": Definition("(first_text_ns - started_ns) / 1e6", "ms"),
+    "e2e_ms": Definition("(ended_ns - started_ns) / 1e6", "ms"),
+    "longest_gap_ms": Definition("the largest step between successive token_times_ns, / 1e6", "ms"),
+    "prompt_tokens": Definition("prompt_tokens", "tokens", "neither"),
+    "decode_steps": Definition("sampled_tokens - 1", "tokens", "neither"),
+    "rss_mean_mib": Definition(
+        "the time-weighted mean of rss_kib over the request's samples (trapezoids), / 1024",
+        "MiB",
+        provenance="derived",
+        from_samples=True,
+        sensor="rss_kib",
+    ),
+    "rss_mib": _highest("rss_kib", "MiB"),
+    "anon_mib": _highest("anon_kib", "MiB"),
+    "file_mib": _highest("file_kib", "MiB"),
+    "swap_mib": _highest("swap_kib", "MiB"),
+    "pss_mib": _highest("pss_kib", "MiB"),
+    "soc_c": _highest("soc_c", "C"),
+    "skin_c": _highest("skin_c", "C"),
+    "battery_c": _highest("battery_c", "C"),
+    "thermal_status": _highest("thermal_status", "level"),
+    "clock_mhz": Definition(
+        "the median current_khz of the fastest clock domain during decode, / 1000",
+        "MHz",
+        "neither",
+        from_samples=True,
+        sensor="clocks",
+    ),
+}
+PER_JOB = {
+    "load_ms": Definition("load.load_ms", "ms"),
+    "peak_rss_mib": Definition(
+        "the job's highest hwm_kib (or rss_kib, where there is none), / 1024", "MiB", statistic="max", sensor="rss_kib"
+    ),
+    "model_memory_mib": Definition(
+        "(the job's highest hwm_kib - load.baseline_rss_kib of job.json) / 1024",
+        "MiB",
+        statistic="max",
+        provenance="derived",
+        sensor="hwm_kib",
+    ),
+}
+PER_CELL = {
+    "kept": Definition(
+        "requests that ran as planned and gave a speed / requests", "share", "higher", "mean", "derived"
+    ),
+    "eligible": Definition("chosen rows that fit the window / chosen rows", "share", "higher", "mean", "derived"),
+    "truncated": Definition("rows with a reply that the cap cut off / rows", "share", "lower", "mean", "derived"),
+    "errors": Definition(
+        "rows with a request that failed, timed out or overflowed / rows", "share", "lower", "mean", "derived"
+    ),
+}
+
+
+def definition(workload: str, name: str) -> Definition:
+    if score := find_workload(workload).scores.get(name):
+        return Definition(score.formula, score.unit, score.better, "mean", "derived")
+    return (PER_REQUEST | PER_JOB | PER_CELL)[name]

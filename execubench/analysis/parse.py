@@ -1,0 +1,70 @@
+"""A raw folder to tables of requests and samples. Speeds are computed afresh from the clock readings."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+
+from execubench.analysis.flags import clock_capped, clock_dropped, is_degenerate
+from execubench.analysis.readings import span, summarise_samples
+from execubench.analysis.tables import TableRow, write_table
+from execubench.engines.timing import NS_PER_MS, derive, token_times_ns
+from execubench.schemas.request import Derived, RequestRecord
+from execubench.schemas.workload import Row
+from execubench.store.raw import RawJob
+
+
+def parse_job(raw: RawJob, tables: Path) -> None:
+    write_table(tables, "requests", list(_request_rows(raw)))
+    write_table(
+        tables, "samples", [{"line": line, **sample.model_dump()} for line, sample in enumerate(raw.samples, 1)]
+    )
+
+
+def _request_rows(raw: RawJob) -> Iterator[TableRow]:
+    spec = raw.job.spec
+    speed_buckets = {
+        (each.name, bucket.name) for each in spec.workloads for bucket in each.buckets if bucket.kind == "speed"
+    }
+    rows = {(each.name, row.bucket, row.id): row for each in spec.workloads for row in each.rows}
+    first_clock_mhz: dict[tuple[str, str], float] = {}
+    for line, request in enumerate(raw.requests, 1):
+        if request.phase == "warmup":
+            continue
+        cell, lines = (request.workload, request.bucket), span(raw.samples, request)
+        samples = raw.samples[lines.start : lines.stop]
+        derived = derive(request, (raw.job.runtime or spec.runtime).timing_source, spec.protocol)
+        readings = summarise_samples(samples, request)
+        if clock_mhz := readings["clock_mhz"]:
+            first_clock_mhz.setdefault(cell, clock_mhz)
+        seen = {
+            "clock_disagreement": derived.clock_disagreement,
+            "thermal_event": bool(readings["thermal_status"]),
+            "clock_drop": clock_dropped(clock_mhz, first_clock_mhz.get(cell), spec.protocol),
+            "clock_capped": clock_capped(samples, request, spec.protocol),
+            "degenerate": is_degenerate(request.reply),
+        }
+        gaps = [later - earlier for earlier, later in pairwise(token_times_ns(request))]
+        yield {
+            **dict(request),
+            **dict(derived),
+            **readings,
+            "line": line,
+            "first_sample_line": lines.start + 1,
+            "last_sample_line": lines.stop,
+            "longest_gap_ms": max(gaps) / NS_PER_MS if gaps else None,
+            "flags": [flag for flag, raised in seen.items() if raised],
+            "left_out": _left_out(request, derived, rows.get((*cell, request.row)) if cell in speed_buckets else None),
+        }
+
+
+def _left_out(request: RequestRecord, derived: Derived, speed_row: Row | None) -> str | None:
+    """Why a request is no part of its cell's timings. A speed request must have run exactly as planned."""
+    if request.status != "ok":
+        return request.status
+    if speed_row is None:
+        return None
+    if request.sampled_tokens != request.max_tokens:
+        return "early_stop"
+    if request.prompt_tokens != speed_row.data.get("prompt_tokens") or request.cached_tokens:
+        return "prompt_length"
+    return "clock_disagreement" if derived.clock_disagreement else None

@@ -1,0 +1,79 @@
+"""Which requests belong together."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from execubench.analysis.grade import finished_rows
+from execubench.analysis.tables import TableRow, read_table
+from execubench.schemas.base import digest
+from execubench.schemas.grid import GridJob
+from execubench.schemas.job import JobRecord
+from execubench.schemas.summary import CellKey
+from execubench.schemas.workload import Bucket, WorkloadSpec
+from execubench.store.raw import RawJob
+from execubench.text import slug
+
+
+@dataclass(frozen=True)
+class Share:
+    """One job's part of one cell."""
+
+    key: CellKey
+    place: GridJob
+    job: JobRecord
+    bucket: Bucket
+    rows_planned: int
+    rows_finished: int
+    requests: list[TableRow]
+    scores: list[TableRow]
+    peak_sample: TableRow | None
+    """The sample with the job's highest memory."""
+
+
+def shares_of(place: GridJob, raw: RawJob, tables: Path) -> Iterator[Share]:
+    requests, scores = _by_bucket(read_table(tables, "requests")), _by_bucket(read_table(tables, "scores"))
+    memory = [sample for sample in read_table(tables, "samples", ["line", "rss_kib", "hwm_kib"]) if sample["rss_kib"]]
+    peak = max(memory, key=lambda sample: sample["hwm_kib"] or sample["rss_kib"], default=None)
+    finished = [(workload, row.bucket) for workload, row in finished_rows(raw)]
+    for workload in raw.job.spec.workloads:
+        for bucket in workload.buckets:
+            name = (workload.name, bucket.name)
+            planned = sum(row.bucket == bucket.name for row in workload.rows)
+            key = _cell_key(raw.job, workload, bucket)
+            yield Share(key, place, raw.job, bucket, planned, finished.count(name), requests[name], scores[name], peak)
+
+
+def pool(shares: Iterable[Share]) -> list[list[Share]]:
+    cells: dict[CellKey, list[Share]] = defaultdict(list)
+    for share in shares:
+        cells[share.key].append(share)
+    return list(cells.values())
+
+
+def cell_id(key: CellKey) -> str:
+    return f"{slug(key.workload)}-{slug(key.bucket)}-{digest(key)[:8]}"
+
+
+def _cell_key(job: JobRecord, workload: WorkloadSpec, bucket: Bucket) -> CellKey:
+    model = job.spec.model
+    return CellKey(
+        model_sha256=model.sha256,
+        tokenizer_sha256=model.tokenizer_sha256,
+        chat_template_sha256=model.chat_template_sha256 if workload.uses_chat_template else None,
+        device_id=job.spec.device_id,
+        workload=workload.name,
+        bucket=bucket.name,
+        dataset_sha256=bucket.dataset.sha256 if bucket.dataset else None,
+        method_sha256=bucket.method_sha256,
+        protocol_sha256=digest(job.spec.protocol),
+        runtime=job.runtime or job.spec.runtime,
+    )
+
+
+def _by_bucket(rows: list[TableRow]) -> dict[tuple[str, str], list[TableRow]]:
+    grouped = defaultdict(list)
+    for row in rows:
+        grouped[row["workload"], row["bucket"]].append(row)
+    return grouped

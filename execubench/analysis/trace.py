@@ -1,0 +1,82 @@
+"""The files, lines and formula behind one number."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from execubench.analysis.estimates import estimate_metric
+from execubench.analysis.metrics import definition
+from execubench.analysis.observations import Observation, collect
+from execubench.analysis.pooling import Share, shares_of
+from execubench.analysis.rebuild import make_tables
+from execubench.analysis.validate import require_none
+from execubench.analysis.verify import differences, source_problems
+from execubench.errors import ExecubenchError, choices_hint
+from execubench.hashing import sha256_file
+from execubench.schemas.grid import Grid
+from execubench.schemas.summary import Cell, Summary
+from execubench.store.local import GRID, SUMMARY, store_of
+from execubench.store.raw import RawJob
+from execubench.store.records import read_record
+
+NEXT_STEP = "Run `execubench verify` on these results."
+
+
+def trace(results: Path, cell_name: str, metric: str, data_dir: Path | None = None) -> dict[str, Any]:
+    """The number is computed again from the lines shown, so a trace never vouches for an altered one."""
+    summary, store = read_record(results / SUMMARY, Summary), store_of(results)
+    cell = find_cell(summary, cell_name)
+    if metric not in cell.metrics:
+        hint = choices_hint(metric, cell.metrics) if cell.metrics else f"It is {cell.state}: {cell.reason}"
+        raise ExecubenchError(f"The cell {cell.id} has no metric {metric!r}. {hint}")
+    sources = [source for source in summary.sources if source.job_id in cell.jobs]
+    require_none([problem for source in sources for problem in source_problems(store, source)], NEXT_STEP)
+    evidence, defined = collect(list(_shares(results, cell, data_dir)))[metric], definition(cell.workload, metric)
+    stated = cell.metrics[metric].model_dump(mode="json")
+    wrong = differences(stated, estimate_metric(metric, defined, evidence).model_dump(mode="json"), metric)
+    require_none([f"{results / SUMMARY}: {difference}" for difference in wrong], NEXT_STEP)
+    files: dict[Path, list[Observation]] = {}
+    for observation in evidence.observations:
+        files.setdefault(store.raw(observation.job_id) / observation.file, []).append(observation)
+    sourced = [_source(path, observations) for path, observations in files.items()]
+    return {"cell": cell.id, "metric": metric, "formula": defined.formula, **stated, "sources": sourced}
+
+
+def find_cell(summary: Summary, name: str) -> Cell:
+    """By its id, or by any part of it that only one cell has."""
+    matches = [cell for cell in summary.cells if cell.id == name]
+    matches = matches or [cell for cell in summary.cells if name.lower() in cell.id]
+    if len(matches) != 1:
+        listed = "".join(f"\n  {cell.id}  ({cell.model}, {cell.executorch})" for cell in matches or summary.cells)
+        raise ExecubenchError(f"{name!r} names {len(matches) or 'no'} cells. Choose one of:{listed}")
+    return matches[0]
+
+
+def _shares(results: Path, cell: Cell, data_dir: Path | None) -> Iterator[Share]:
+    store = store_of(results)
+    with tempfile.TemporaryDirectory(prefix="execubench-trace-") as name:
+        for job in read_record(results / GRID, Grid).jobs:
+            if job.job_id in cell.jobs:
+                make_tables(store, job.job_id, Path(name).joinpath, data_dir)
+                shares = shares_of(job, RawJob(store.raw(job.job_id)), Path(name, job.job_id))
+                yield from (share for share in shares if share.key == cell.key)
+
+
+def _source(path: Path, observations: list[Observation]) -> dict[str, Any]:
+    lines = path.read_bytes().splitlines()
+    described = [
+        {
+            **{name: getattr(each, name) for name in ("value", "of", "row", "detail")},
+            "flags": list(each.flags),
+            "lines": list(each.lines),
+            "records": [json.loads(lines[number - 1]) for number in each.lines] or [_job_facts(path)],
+        }
+        for each in observations
+    ]
+    return {"file": str(path), "sha256": sha256_file(path), "observations": described}
+
+
+def _job_facts(path: Path) -> dict[str, Any]:
+    return {"load": json.loads(path.read_bytes())["load"]}

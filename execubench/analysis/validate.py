@@ -1,0 +1,132 @@
+"""What a schema can't see: whether a job's records agree with each other. Nothing derived is taken on trust."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+from execubench.analysis.grade import finished_rows
+from execubench.devices.base import device_id
+from execubench.engines.timing import derive, monotonic_stages, token_times_ns
+from execubench.errors import EvidenceError
+from execubench.schemas.base import digest
+from execubench.schemas.job import JobRecord
+from execubench.schemas.request import RequestRecord
+from execubench.store.raw import JOB, REQUESTS, SAMPLES, RawJob
+from execubench.store.seal import seal_problems
+
+MAX_PROBLEMS_SHOWN = 10
+
+
+def raw_problems(raw: RawJob) -> list[str]:
+    """Everything wrong with a raw folder, each with its file."""
+    return seal_problems(raw.folder) + (record_problems(raw) if raw.folder.is_dir() else [])
+
+
+def record_problems(raw: RawJob) -> list[str]:
+    try:
+        return [
+            *(f"{raw.folder / JOB}: {problem}" for problem in _job_problems(raw)),
+            *(f"{raw.folder / REQUESTS}:{line}: {problem}" for line, problem in _request_problems(raw)),
+            *(f"{raw.folder / SAMPLES}:{line}: {problem}" for line, problem in _sample_problems(raw)),
+        ]
+    except EvidenceError as error:
+        return [str(error)]
+
+
+def require_none(problems: list[str], next_step: str) -> None:
+    if problems:
+        more = [f"and {len(problems) - MAX_PROBLEMS_SHOWN} more"] * (len(problems) > MAX_PROBLEMS_SHOWN)
+        raise EvidenceError("\n".join([*problems[:MAX_PROBLEMS_SHOWN], *more, next_step]))
+
+
+def same(stored: Any, computed: Any) -> bool:
+    """Equal, but for the last digits of a float, which can differ between machines."""
+    if isinstance(stored, float) and isinstance(computed, float):
+        return math.isclose(stored, computed, rel_tol=1e-12, abs_tol=1e-15)
+    return bool(stored == computed)
+
+
+def _differences(*checks: tuple[str, Any, Any]) -> Iterator[str]:
+    for name, stored, computed in checks:
+        if not same(stored, computed):
+            yield f"{name} is {stored!r:.200}, but the evidence gives {computed!r:.200}"
+
+
+def _job_problems(raw: RawJob) -> Iterator[str]:
+    job = raw.job
+    yield from _differences(("job_id", job.job_id, raw.folder.name), ("cache_key", job.cache_key, job.spec.cache_key()))
+    if job.state == "running":
+        yield "the job has not ended"
+    if device := job.device:
+        yield from _differences(
+            ("device.id", device.id, device_id(device.model, device.os_version, device.fingerprint_sha256))
+        )
+    if job.device and job.runtime:
+        yield from _differences(
+            ("spec.device_id", job.spec.device_id, job.device.id),
+            ("spec.runtime.executorch", job.spec.runtime.executorch, job.runtime.executorch),
+        )
+    asked = {(request.workload, request.bucket, request.row) for request in raw.requests}
+    for workload, row in finished_rows(raw):
+        if (workload, row.bucket, row.id) not in asked:
+            yield f"row {row.id!r} of {workload} {row.bucket} counts as finished, but has no request"
+
+
+def _request_problems(raw: RawJob) -> Iterator[tuple[int, str]]:
+    planned = {(workload.name, row.bucket, row.id) for workload in raw.job.spec.workloads for row in workload.rows}
+    steps: Counter[tuple[str, str, str]] = Counter()
+    previous_end, protocol_sha256 = 0, digest(raw.job.spec.protocol)
+    for line, request in enumerate(raw.requests, 1):
+        row = (request.workload, request.bucket, request.row)
+        problems = [*_differences(("step", request.step, steps[row])), *_derived_problems(request, raw.job)]
+        if request.status == "ok":
+            problems += _identity_problems(request, raw.job, protocol_sha256)
+            problems += _engine_problems(request, raw.job)
+        if request.phase == "measure" and row not in planned:
+            problems.append("its row is not in the job's spec")
+        if request.started_ns < previous_end:
+            problems.append("it starts before the request above it has ended")
+        steps[row] += 1
+        previous_end = request.ended_ns
+        yield from ((line, problem) for problem in problems)
+
+
+def _derived_problems(request: RequestRecord, job: JobRecord) -> Iterator[str]:
+    derived = derive(request, (job.runtime or job.spec.runtime).timing_source, job.spec.protocol)
+    return _differences(*((name, getattr(request, name), value) for name, value in derived))
+
+
+def _identity_problems(request: RequestRecord, job: JobRecord, protocol_sha256: str) -> Iterator[str]:
+    return _differences(
+        ("job_id", request.job_id, job.job_id),
+        ("model_sha256", request.model_sha256, job.spec.model.sha256),
+        ("protocol_sha256", request.protocol_sha256, protocol_sha256),
+        ("runtime", request.runtime, job.runtime),
+    )
+
+
+def _engine_problems(request: RequestRecord, job: JobRecord) -> Iterator[str]:
+    stats, times = request.engine_stats, token_times_ns(request)
+    counts = ("cached_tokens", "sampled_tokens")
+    yield from _differences(*((name, getattr(request, name), stats[name]) for name in counts if name in stats))
+    if isinstance(runner := stats.get("runner_stats"), dict) and "prompt_tokens" in runner:
+        prefilled = (request.prompt_tokens or 0) - (request.cached_tokens or 0)
+        yield from _differences(("prompt_tokens less cached_tokens", prefilled, runner["prompt_tokens"]))
+    if times and (len(times) != request.sampled_tokens or times != sorted(times)):
+        yield "token_times_ns must hold one rising time for each sampled token"
+    if request.cached_tokens and not request.reuse_cache:
+        yield "tokens were cached although the cache was switched off"
+    if (request.prompt_tokens or 0) + (request.sampled_tokens or 0) > job.spec.model.window:
+        yield "its prompt and reply exceed the model's window"
+    # A phone's clock and the host's drift apart a little, hence the tolerance.
+    seen_ms = (request.ended_ns - request.started_ns) / 1e6 * (1 + job.spec.protocol.clock_tolerance_share)
+    if sum(monotonic_stages(request) or ()) > seen_ms + job.spec.protocol.clock_tolerance_ms:
+        yield "the engine's time exceeds the time that the harness saw"
+
+
+def _sample_problems(raw: RawJob) -> Iterator[tuple[int, str]]:
+    for line, (before, sample) in enumerate(pairwise(raw.samples), 2):
+        if sample.t_ns < before.t_ns:
+            yield line, "its time lies before that of the sample above it"

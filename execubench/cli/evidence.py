@@ -1,0 +1,108 @@
+"""``execubench report``, ``verify``, ``trace`` and ``validate``: all that follows from raw folders."""
+
+from pathlib import Path
+
+import click
+
+from execubench.cli.common import FOLDER, data_dir_option, debug_option, json_option, print_json, say, store_option
+from execubench.errors import ExecubenchError
+
+
+@click.command()
+@click.argument("runs", metavar="[RUN]...", nargs=-1)
+@store_option
+@data_dir_option
+@json_option
+@debug_option
+def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, as_json: bool) -> None:
+    """Regrade and summarise stored runs, with no model loaded.
+
+    A RUN is a results folder, a run id or `latest`. Without any, every sealed job of the store is taken.
+    """
+    from execubench.analysis.rebuild import merged_grid, rebuild
+    from execubench.analysis.validate import require_none
+    from execubench.report.results import HTML, write_grid, write_results
+    from execubench.report.terminal import print_summary
+    from execubench.store.local import Store, store_of
+
+    folders = [Store(store).find_results(run) for run in runs]
+    place, *others = dict.fromkeys(map(store_of, folders)) or [Store(store.absolute())]
+    if others:
+        raise ExecubenchError("These runs lie in different stores. Copy their raw and results folders into one.")
+    grid = merged_grid(place, folders)
+    summary = rebuild(grid, place, data_dir)
+    write_grid(grid, place)
+    results = write_results(summary, place)
+    if as_json:
+        print_json({"results": str(results), "rejected": summary.rejected})
+    else:
+        print_summary(summary)
+        say(f"Report: {results / HTML}")
+    require_none(list(summary.rejected.values()), "Those jobs are left out of the report.")
+
+
+@click.command()
+@click.argument("results")
+@store_option
+@data_dir_option
+@json_option
+@debug_option
+def verify(results: str, store: Path, data_dir: Path | None, as_json: bool) -> None:
+    """Recompute every number of a run from its raw bytes.
+
+    RESULTS is a results folder, a run id or `latest`. Exits 2 if anything is missing or was altered.
+    """
+    from execubench.analysis.validate import require_none
+    from execubench.analysis.verify import results_problems
+    from execubench.store.local import Store
+
+    folder = Store(store).find_results(results)
+    problems = results_problems(folder, data_dir)
+    if as_json:
+        print_json({"results": str(folder), "verified": not problems, "problems": problems})
+    require_none(problems, "Don't cite these results. Restore the files, or run the plan again.")
+    if not as_json:
+        say(f"Verified {folder.name}: every hash holds, and every number follows from the raw files.")
+
+
+@click.command()
+@click.argument("results")
+@click.argument("cell")
+@click.argument("metric")
+@store_option
+@data_dir_option
+@json_option
+@debug_option
+def trace(results: str, cell: str, metric: str, store: Path, data_dir: Path | None, as_json: bool) -> None:
+    """Show the files, lines and formula behind one number.
+
+    CELL is a cell's id, or any part of it that no other has, as in: execubench trace latest p128-d64 decode_tps
+    """
+    from execubench.analysis.trace import trace as follow
+    from execubench.report.trace_text import trace_lines
+    from execubench.store.local import Store
+
+    traced = follow(Store(store).find_results(results), cell, metric.lower(), data_dir)
+    if as_json:
+        print_json(traced)
+    else:
+        say("\n".join(trace_lines(traced)))
+
+
+@click.command()
+@click.option("--runs", type=FOLDER, help="A store, its raw/ folder, or one job's folder.")
+@json_option
+@debug_option
+def validate(runs: Path | None, as_json: bool) -> None:
+    """Check the shipped data, or raw folders, against the schemas and each other."""
+    from execubench.analysis.shipped import shipped_problems
+    from execubench.analysis.validate import raw_problems, require_none
+    from execubench.store.raw import raw_jobs_under
+
+    checked = {raw.folder.name: raw_problems(raw) for raw in raw_jobs_under(runs)} if runs else shipped_problems()
+    problems = [problem for found in checked.values() for problem in found]
+    if as_json:
+        print_json({"checked": list(checked), "valid": not problems, "problems": problems})
+    require_none(problems, "Restore those files, or measure again." if runs else "Install execubench again.")
+    if not as_json:
+        say(f"Valid: {len(checked)} {'raw folders' if runs else 'shipped items'}.")

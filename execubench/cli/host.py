@@ -1,0 +1,126 @@
+"""``execubench host``"""
+
+import json
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from execubench.cli.common import FILE, debug_option, json_option, print_json, runtime_option, say
+from execubench.errors import ExecubenchError, GateError, UndecidedError
+
+if TYPE_CHECKING:
+    from execubench.schemas.plan import ModelEntry
+
+log = logging.getLogger(__name__)
+
+KEY_VARIABLE = "EXECUBENCH_API_KEY"
+
+
+@click.group()
+def host() -> None:
+    """Run or serve a model on this machine."""
+
+
+def model_arguments(command: Callable[..., None]) -> Callable[..., None]:
+    for decorate in (
+        debug_option,
+        json_option,
+        click.option("--threads", type=click.IntRange(1, 1024), help="[default: one for each physical core]"),
+        runtime_option,
+        click.option("--chat-template", type=FILE, help="A Jinja file or a tokenizer_config.json."),
+        click.option("--tokenizer", "tokenizer_flag", type=FILE, help="The same as TOKENIZER."),
+        click.option("--model", help="The same as PTE."),
+        click.argument("tokenizer", type=FILE, required=False),
+        click.argument("pte", required=False),
+    ):
+        command = decorate(command)
+    return command
+
+
+def _entry(given: dict[str, Any]) -> "ModelEntry":
+    from execubench.schemas.plan import ModelEntry
+
+    tokenizer, template = given["tokenizer"] or given["tokenizer_flag"], given["chat_template"]
+    model = given["pte"] or given["model"] or "default"
+    return ModelEntry(model=model, tokenizer=tokenizer and str(tokenizer), chat_template=template and str(template))
+
+
+@host.command()
+@model_arguments
+@click.option("--prompt", default="What is the capital of France?", show_default=True)
+@click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
+@click.option("--max-tokens", type=click.IntRange(1), help="[default: 128, or a quarter of a small window]")
+@click.option("--ignore-eos", is_flag=True, help="Go on past the end token.")
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Write the full record as JSON.")
+def run(prompt: str, raw: bool, max_tokens: int | None, ignore_eos: bool, out: Path | None, **given: Any) -> None:
+    """Answer one prompt. PTE is a file, an inventory name or an hf:// address; by default, the default model."""
+    from execubench.files import write_text
+    from execubench.host.local import local_model
+
+    with local_model(_entry(given), given["runtime"], given["threads"]) as model:
+        record = model.generate(prompt, max_tokens, raw, ignore_eos)
+    if out:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_text(out, json.dumps(record, indent=2) + "\n")
+    if given["as_json"]:
+        print_json(record)
+        return
+    say(record["reply"])
+    names = ("prompt_tokens", "decode_steps", "ttft_ms", "prefill_tps", "decode_tps", "peak_rss_mib")
+    figures = ", ".join(f"{name} {record[name]:.4g}" for name in names if record[name] is not None)
+    log.info("%s (one request with no warm-up; `execubench run` measures)", figures)
+
+
+@host.command()
+@model_arguments
+@click.option("--port", type=click.IntRange(0, 65535), default=8080, show_default=True, help="0 takes a free one.")
+@click.option("--key", envvar=KEY_VARIABLE, show_envvar=True, help="The API key. [default: a new one, printed]")
+def serve(port: int, key: str | None, **given: Any) -> None:
+    """Serve a model on loopback over OpenAI's API, until Ctrl-C."""
+    from execubench.host.local import local_model
+
+    if key is not None and not (key.isascii() and key.isprintable() and key == key.strip() and key):
+        raise ExecubenchError("The key must be printable ASCII with no space at its ends. Choose another.")
+    with local_model(_entry(given), given["runtime"], given["threads"], port=port, key=key) as model:
+        # A key that the user chose is not repeated.
+        address = {"url": f"{model.client.url}/v1", "model": model.client.model} | (
+            {} if key else {"key": model.client.key}
+        )
+        say(
+            json.dumps(address)
+            if given["as_json"]
+            else "\n".join(f"{name}: {value}" for name, value in address.items())
+        )
+        with suppress(KeyboardInterrupt):
+            model.serve_until_stopped()
+
+
+@host.command()
+@click.argument("url")
+@click.option("--key", envvar=KEY_VARIABLE, show_envvar=True, required=True, help="The server's API key.")
+@click.option("--model", help="The model's id on that server. [default: its first]")
+@json_option
+@debug_option
+def check(url: str, key: str, model: str | None, as_json: bool) -> None:
+    """Run the contract's acceptance checks against any server.
+
+    Exits 3 if one fails, and 4 if the model did not let one be decided.
+    """
+    from execubench.engines.client import ServerClient
+    from execubench.harness.acceptance import check_server
+
+    results = []
+    for each in check_server(ServerClient(url, key, model)):
+        results.append(each)
+        if not as_json:
+            say(f"{each.check:<16} {each.result:<10} {each.detail or ''}".rstrip())
+    if as_json:
+        print_json({"checks": [vars(each) for each in results]})
+    if failed := [each.check for each in results if each.result == "failed"]:
+        raise GateError(f"The server does not meet contract 1: {', '.join(failed)} failed. Don't cite its timings.")
+    if any(each.result == "undecided" for each in results):
+        raise UndecidedError("No check failed, but this model leaves some undecided. Try an instruction-tuned one.")

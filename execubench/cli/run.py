@@ -1,0 +1,93 @@
+"""``execubench run``"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from execubench.cli.common import (
+    FILE,
+    data_dir_option,
+    debug_option,
+    debugging,
+    json_option,
+    print_json,
+    say,
+    store_option,
+)
+
+if TYPE_CHECKING:
+    from execubench.plans.outcome import Outcome
+
+
+@click.command()
+@click.argument("plan_name", metavar="[PLAN]", required=False)
+@click.option("--model", "models", multiple=True, help="A .pte file, an inventory name, or hf://repo@revision/file.")
+@click.option("--tokenizer", type=FILE, help="The model's tokenizer.json, if none lies beside it.")
+@click.option("--chat-template", type=FILE, help="A Jinja file or a tokenizer_config.json.")
+@click.option("--device", "devices", multiple=True, help="Where to measure. [default: host]")
+@click.option("--workload", "workloads", multiple=True, help="Such as speed, smoke, gsm8k, or a file of your own.")
+@click.option("--rows", type=int, help="Rows of each workload; for speed, repetitions. [default: all]")
+@click.option("--replicates", type=int, help="Jobs for each workload. A median gets its interval from five up.")
+@click.option("--runtime", "runtimes", multiple=True, metavar="VERSION", help="ExecuTorch version. [default: pinned]")
+@click.option("--threads", type=int, help="[default: one for each physical core]")
+@click.option("--max-device-minutes", type=float, help="The ceiling for paid devices.")
+@click.option("--dry-run", is_flag=True, help="Show the grid and what is cached, and measure nothing.")
+@click.option("--fresh", is_flag=True, help="Measure one more replicate of what is cached.")
+@store_option
+@data_dir_option
+@json_option
+@debug_option
+def run(
+    plan_name: str | None, store: Path, data_dir: Path | None, fresh: bool, dry_run: bool, as_json: bool, **flags: Any
+) -> None:
+    """Benchmark models, and write a report.
+
+    PLAN is a YAML file or the name of a shipped plan; without one, a small plan measures SmolLM2-135M. Flags replace
+    what the plan says. --model, --device, --workload and --runtime can be repeated.
+    """
+    from execubench.flows.settings import configure_prefect
+    from execubench.plans.load import DEFAULT_PLAN, checked_plan, load_plan, with_flags
+
+    plan = with_flags(
+        load_plan(plan_name or DEFAULT_PLAN),
+        models=flags.pop("models"),
+        workloads=flags.pop("workloads"),
+        keep_settings=plan_name is not None,
+        every_model={name: (path := flags.pop(name)) and str(path) for name in ("tokenizer", "chat_template")},
+        every_workload={name: flags.pop(name) for name in ("rows", "replicates")},
+        settings=flags,
+    )
+    checked_plan(plan)
+    configure_prefect(verbose=debugging())
+    from execubench.flows.benchmark import IncompleteRunError, benchmark
+    from execubench.flows.server import prefect_server
+
+    with prefect_server():
+        try:
+            _show(benchmark(plan, store.absolute(), data_dir and data_dir.absolute(), fresh, dry_run), as_json)
+        except IncompleteRunError as error:
+            _show(error.outcome, as_json)
+            raise
+
+
+def _show(outcome: "Outcome", as_json: bool) -> None:
+    from collections import Counter
+
+    from execubench.report.overview import Table
+    from execubench.report.terminal import print_summary, print_table
+
+    if as_json:
+        print_json(outcome.as_json())
+        return
+    if outcome.summary:
+        print_summary(outcome.summary)
+    else:
+        columns = ["model", "device", "executorch", "workload", "replicate", "state", "reason"]
+        listed = outcome.jobs + outcome.as_json()["not_run"]
+        print_table(Table("Grid", columns, [[str(job.get(name) or "") for name in columns] for job in listed]))
+        say(f"Paid device minutes, at worst: {outcome.device_minutes:g}")
+    states = Counter(job["state"].replace("_", " ") for job in outcome.jobs)
+    say(f"Jobs: {', '.join(f'{count} {state}' for state, count in states.items()) or 'none'}")
+    if outcome.results:
+        say(f"Report: {outcome.results / 'report.html'}")

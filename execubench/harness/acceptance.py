@@ -1,0 +1,72 @@
+"""Aims the contract's acceptance checks at any running server."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from execubench.engines.base import Ask
+from execubench.engines.client import ServerClient, ServerError
+from execubench.errors import ExecubenchError
+from execubench.schemas.protocol import Protocol
+from execubench.schemas.request import Exchange
+from execubench.workloads.base import CallReader, Conversation, Score
+from execubench.workloads.contract import Contract, contract_spec
+
+REQUIRED_FEATURES = (
+    "cache_off",
+    "native_max_new_tokens",
+    "capacity_guard",
+    "raw_runner_stats",
+    "native_monotonic",
+    "prompt_echo",
+)
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    check: str
+    result: str
+    detail: str | None = None
+
+
+@dataclass
+class _Session:
+    endpoint: ServerClient
+    exchanges: list[Exchange] = field(default_factory=list)
+
+    def ask(self, ask: Ask, read_calls: CallReader | None = None) -> Exchange:
+        self.exchanges.append(self.endpoint.generate(ask, Protocol().request_timeout_s, time.monotonic_ns))
+        return self.exchanges[-1]
+
+
+def check_server(client: ServerClient) -> Iterator[CheckResult]:
+    """Each check ends as passed, failed or undecided. Without a model's id, the server's first is taken."""
+    models = client.models()
+    if not models:
+        raise ExecubenchError("The server lists no model. Install one on it first.")
+    client = replace(client, model=client.model or models[0].get("id"))
+    yield _capabilities(client)
+    spec = contract_spec()
+    for row, bucket in zip(spec.rows, spec.buckets, strict=True):
+        session = _Session(client)
+        try:
+            Contract().converse(row, bucket, session)
+        except ServerError as error:
+            yield CheckResult(bucket.name, "failed", str(error))
+            continue
+        (verdict,) = Contract().grade([Conversation(row, session.exchanges)], None)
+        score = verdict.scores["passed"]
+        result = "undecided" if not isinstance(score, Score) else "passed" if score.hits else "failed"
+        yield CheckResult(bucket.name, result, verdict.detail)
+
+
+def _capabilities(client: ServerClient) -> CheckResult:
+    try:
+        offered = client.capabilities()
+    except ServerError as error:
+        return CheckResult("capabilities", "failed", str(error))
+    lacking = ["contract 1"] * (offered.get("contract") != 1)
+    lacking += [feature for feature in REQUIRED_FEATURES if feature not in offered.get("features", [])]
+    if lacking:
+        return CheckResult("capabilities", "failed", f"it does not offer {', '.join(lacking)}")
+    return CheckResult("capabilities", "passed")

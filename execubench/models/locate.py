@@ -1,0 +1,112 @@
+"""From a model's spelling in a plan to files on this machine."""
+
+import json
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+from execubench.errors import ExecubenchError, UnavailableError, choices_hint
+from execubench.hub import HubFile, NotInRepoError, fetch, parse_hf_url, resolve_revision
+from execubench.models.export import ensure_export
+from execubench.models.inventory import DEFAULT_MODEL, pin_named, shipped_inventory
+from execubench.schemas.export_report import Recipe
+from execubench.schemas.inventory import ModelPin
+
+log = logging.getLogger(__name__)
+
+DEFAULT = "default"
+
+
+@dataclass(frozen=True)
+class Located:
+    pte: Path
+    origin: str
+    beside: Callable[[str], Path | None]
+    """Finds a companion file by name, in the model's folder or the one above."""
+    source: HubFile | None = None
+    """The repository of the model that it was exported from."""
+
+
+def locate(spelling: str) -> Located:
+    if spelling.startswith("hf://"):
+        return _on_hub(spelling)
+    path = Path(spelling).expanduser()
+    if path.is_file():
+        return _on_disk(path.absolute(), "local file")
+    if spelling.casefold() == DEFAULT:
+        return _default_model()
+    if pin := pin_named(spelling):
+        return _pinned(pin)
+    if path.is_dir() or path.suffix.lower() == ".pte" or "/" in spelling:
+        problem = "is a folder" if path.is_dir() else "does not exist"
+        raise ExecubenchError(f"{spelling} {problem}. Give the path of a .pte file, or hf://owner/repo@revision/file.")
+    hint = choices_hint(spelling, [DEFAULT, *(pin.name for pin in shipped_inventory().files)])
+    raise ExecubenchError(f"{spelling!r} is neither a file nor a name in the inventory. {hint}")
+
+
+def source_of(pin: ModelPin) -> HubFile | None:
+    return HubFile(pin.source_model, pin.source_revision, "") if pin.source_model and pin.source_revision else None
+
+
+def fetch_if_there(file: HubFile) -> Path | None:
+    with suppress(NotInRepoError):
+        return fetch(file)
+    return None
+
+
+def _default_model() -> Located:
+    pin = pin_named(DEFAULT_MODEL)
+    assert pin
+    try:
+        return _pinned(pin)
+    except UnavailableError as error:
+        log.info(
+            "%s\nUsing a local export of %s instead. It is another file, with its own results.", error, pin.source_model
+        )
+    source = str(source_of(pin))
+    return _on_disk(ensure_export(source, Recipe(window=pin.window)), f"local export of {source}")
+
+
+def _on_disk(pte: Path, origin: str) -> Located:
+    def beside(name: str) -> Path | None:
+        # The Hub's layout keeps the tokenizer above the backend's folder.
+        above = [pte.parent.parent] if name == "tokenizer.json" else []
+        places = [(pte.parent, f"{pte.stem}.{name}"), *((folder, name) for folder in (pte.parent, *above))]
+        found = (path for folder, wanted in places for path in folder.glob("*") if path.name.lower() == wanted.lower())
+        return next(found, None)
+
+    return Located(pte, origin, beside)
+
+
+def _pinned(pin: ModelPin) -> Located:
+    file = HubFile(pin.repo, pin.revision, pin.file, pin.sha256)
+    tokenizer = fetch(file.sibling(pin.tokenizer, pin.tokenizer_sha256))
+    return Located(fetch(file), str(file), {"tokenizer.json": tokenizer}.get, source_of(pin))
+
+
+def _on_hub(url: str) -> Located:
+    file = parse_hf_url(url)
+    if not file.path.lower().endswith(".pte"):
+        raise ExecubenchError(f"{url} names no .pte file. Write it as hf://owner/repo@revision/file.pte.")
+    file = resolve_revision(file)
+    folder = PurePosixPath(file.path).parent
+
+    def beside(name: str) -> Path | None:
+        found = (fetch_if_there(file.sibling(path)) for path in dict.fromkeys([str(folder / name), name]))
+        return next(filter(None, found), None)
+
+    located = Located(fetch(file), str(file), beside)
+    return replace(located, source=_source_in_index(beside("config.json"), PurePosixPath(file.path).name))
+
+
+def _source_in_index(index_file: Path | None, name: str) -> HubFile | None:
+    """A published folder's config.json names the source model. Other repositories' files of that name don't."""
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        index = json.loads(index_file.read_bytes() if index_file else b"{}")
+        variant = next((each for each in index.get("variants", []) if each.get("file") == name), index)
+        revision = variant.get("source_revision") or index["source_revision"]
+        if isinstance(index["source_model"], str) and isinstance(revision, str):
+            return HubFile(index["source_model"], revision, "")
+    return None

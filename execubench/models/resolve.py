@@ -1,0 +1,110 @@
+"""A model made ready for a job: its files found, hashed and checked against each other."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from execubench.engines.base import ModelFiles
+from execubench.errors import ExecubenchError, UnavailableError
+from execubench.hashing import sha256_file, sha256_text
+from execubench.host.runtime import HostRuntime
+from execubench.hub import HubFile
+from execubench.models.chat_template import ChatTemplate, read_chat_template
+from execubench.models.export import read_report
+from execubench.models.inventory import pin_with_hash
+from execubench.models.locate import Located, fetch_if_there, locate, source_of
+from execubench.models.tokenizer import Tokenizer, tokenizer_text
+from execubench.pte.llm import llm_metadata, require_backends
+from execubench.pte.program import Program, read_program
+from execubench.schemas.job import ModelIdentity
+from execubench.schemas.plan import ModelEntry
+
+log = logging.getLogger(__name__)
+
+TEMPLATE, CONFIG = "chat_template.jinja", "tokenizer_config.json"
+
+
+@dataclass(frozen=True)
+class ResolvedModel:
+    identity: ModelIdentity
+    files: ModelFiles
+    tokenizer: Tokenizer
+
+
+def resolve_model(entry: ModelEntry, runtime: HostRuntime) -> ResolvedModel:
+    located = locate(entry.model)
+    pte, program = located.pte, read_program(located.pte)
+    require_backends(program.backends, runtime.backends, pte.name)
+    metadata, sha256 = llm_metadata(program, pte.name), sha256_file(pte)
+    tokenizer_file = _tokenizer_file(entry, located)
+    tokenizer = Tokenizer(tokenizer_file)
+    tokenizer.check_fits(metadata, pte.name)
+    _warn_if_not_its_own(tokenizer_file, pte, sha256)
+    if not located.source and (pin := pin_with_hash(sha256)):
+        located = replace(located, source=source_of(pin))
+    if template := _chat_template(entry, located):
+        template = _with_special_tokens(template, program, tokenizer)
+        template.check_syntax()
+    identity = ModelIdentity(
+        name=pte.stem,
+        origin=located.origin,
+        sha256=sha256,
+        bytes=pte.stat().st_size,
+        tokenizer_sha256=tokenizer.sha256,
+        chat_template_sha256=template.sha256 if template else None,
+        window=metadata.window,
+        backends=program.backends,
+    )
+    return ResolvedModel(identity, ModelFiles(pte.stem, pte, tokenizer_file, template), tokenizer)
+
+
+def _tokenizer_file(entry: ModelEntry, located: Located) -> Path:
+    found = Path(entry.tokenizer).expanduser().absolute() if entry.tokenizer else located.beside("tokenizer.json")
+    if found is None:
+        raise ExecubenchError(f"No tokenizer.json lies beside {located.pte.name}. Pass one with --tokenizer.")
+    return found
+
+
+def _warn_if_not_its_own(tokenizer: Path, pte: Path, sha256: str) -> None:
+    """A tokenizer of the right size can still be another model's. Only a pin or an export report can tell."""
+    expected = pin.tokenizer_sha256 if (pin := pin_with_hash(sha256)) else None
+    with suppress(OSError, ValueError):
+        exported = {file.path: file.sha256 for file in read_report(pte).files}
+        expected = exported.get("tokenizer.json") if sha256 in exported.values() else expected
+    if expected not in (None, sha256_file(tokenizer), sha256_text(tokenizer_text(tokenizer))):
+        log.warning(
+            "%s is not the tokenizer that %s was exported with. Check that you mean it.", tokenizer.name, pte.name
+        )
+
+
+def _chat_template(entry: ModelEntry, located: Located) -> ChatTemplate | None:
+    if entry.chat_template:
+        given = Path(entry.chat_template).expanduser()
+        is_config = given.suffix.lower() == ".json"
+        template = read_chat_template(None, given) if is_config else read_chat_template(given, located.beside(CONFIG))
+        if template is None:
+            raise ExecubenchError(f"{given} holds no chat template. Pass a Jinja file or a {CONFIG} that has one.")
+        return template
+    return read_chat_template(located.beside(TEMPLATE), located.beside(CONFIG)) or _source_template(located.source)
+
+
+def _source_template(source: HubFile | None) -> ChatTemplate | None:
+    if source is None:
+        return None
+    try:
+        config = fetch_if_there(source.sibling(CONFIG))
+        return read_chat_template(None, config) or read_chat_template(fetch_if_there(source.sibling(TEMPLATE)), config)
+    except UnavailableError as error:
+        log.warning("The source model's chat template can't be had. %s If it is gated, run `hf auth login`.", error)
+        return None
+
+
+def _with_special_tokens(template: ChatTemplate, program: Program, tokenizer: Tokenizer) -> ChatTemplate:
+    """Without a tokenizer_config.json, `bos_token` would render as nothing. The export knows its id."""
+    tokens = dict(template.special_tokens)
+    for name, method in (("bos_token", "get_bos_id"), ("eos_token", "get_eos_ids")):
+        token_id = next(iter(program.metadata.get(method, [])), None)
+        if name in template.source and isinstance(token_id, int) and (token := tokenizer.token(token_id)):
+            tokens.setdefault(name, token)
+    return ChatTemplate(template.source, tokens)

@@ -1,0 +1,103 @@
+"""The jobs that a plan comes to, and the gaps where it comes to none."""
+
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+from execubench.devices.host import default_threads
+from execubench.devices.registry import open_device
+from execubench.engines.base import ModelFiles
+from execubench.engines.host_server import HostServer
+from execubench.errors import ExecubenchError, TransientError, UnavailableError
+from execubench.models.resolve import ResolvedModel
+from execubench.schemas.grid import Gap, Grid, GridJob, Place
+from execubench.schemas.job import JobSpec
+from execubench.schemas.plan import Plan, WorkloadEntry
+from execubench.schemas.workload import WorkloadSpec
+from execubench.store.local import Store, new_job_id, new_run_id
+from execubench.workloads.base import NotApplicableError, Subject
+from execubench.workloads.registry import find_workload
+
+
+@dataclass(frozen=True)
+class PlannedJob:
+    entry: GridJob
+    spec: JobSpec
+    files: ModelFiles
+    engine: HostServer
+
+
+def choose_rows(entry: WorkloadEntry, model: ResolvedModel, seed: int, data_dir: Path | None) -> WorkloadSpec:
+    subject = Subject(model.tokenizer, model.files.chat_template, model.identity.window, seed, data_dir)
+    return find_workload(entry.name).plan(entry, subject)
+
+
+@dataclass
+class GridBuilder:
+    plan: Plan
+    store: Store
+    fresh: bool
+    _jobs: dict[str, PlannedJob] = field(default_factory=dict)
+    _gaps: list[Gap] = field(default_factory=list)
+    _hash_of_name: dict[str, str] = field(default_factory=dict)
+
+    def named_apart(self, model: ResolvedModel) -> ResolvedModel:
+        """Two files of one name, from different folders, must not look like one model."""
+        name, sha256 = model.identity.name, model.identity.sha256
+        if self._hash_of_name.setdefault(name, sha256) == sha256:
+            return model
+        return replace(model, identity=model.identity.model_copy(update={"name": f"{name}@{sha256[:8]}"}))
+
+    def add_gap(self, model: str, executorch: str, workload: str, error: ExecubenchError) -> None:
+        state: Literal["not_applicable", "not_run", "failed"] = "failed"
+        if isinstance(error, NotApplicableError):
+            state = "not_applicable"
+        elif isinstance(error, UnavailableError | TransientError):
+            state = "not_run"
+        for device in self.plan.devices:
+            place = Place(model=model, device=device, executorch=executorch, workload=Path(workload).name)
+            self._gaps.append(Gap(**dict(place), state=state, reason=str(error)))
+
+    def add_work(self, model: ResolvedModel, engine: HostServer, entry: WorkloadEntry, work: WorkloadSpec) -> None:
+        runtime = engine.identity(self.plan.threads or default_threads(), self.plan.protocol)
+        for device in self.plan.devices:
+            place = Place(model=model.identity.name, device=device, executorch=runtime.executorch, workload=work.name)
+            if not work.rows:
+                self._add_empty_buckets(place, work)
+                continue
+            spec = JobSpec(
+                model=model.identity,
+                device_id=open_device(device).probe().id,
+                runtime=runtime,
+                protocol=self.plan.protocol,
+                workloads=[work],
+                replicate=1,
+            )
+            for job, replicate in self._replicates(place, spec, entry.replicates or self.plan.replicates):
+                self._jobs.setdefault(replicate.cache_key(), PlannedJob(job, replicate, model.files, engine))
+
+    def finish(self) -> tuple[Grid, list[PlannedJob]]:
+        """Replicates take turns, so that a busy minute on the device does not fall on all those of one cell."""
+        jobs = sorted(self._jobs.values(), key=lambda job: job.spec.replicate)
+        created = datetime.now(UTC)
+        grid = Grid(run_id=new_run_id(created), created=created, jobs=[job.entry for job in jobs], gaps=self._gaps)
+        return grid, [job for job in jobs if job.entry.origin != "earlier"]
+
+    def _add_empty_buckets(self, place: Place, work: WorkloadSpec) -> None:
+        for bucket in work.buckets:
+            why = {"reason": bucket.not_applicable, "bucket": bucket.name, "ineligible": bucket.ineligible}
+            self._gaps.append(Gap.model_validate({**dict(place), **why, "state": "not_applicable"}))
+
+    def _replicates(self, place: Place, first: JobSpec, count: int) -> list[tuple[GridJob, JobSpec]]:
+        stored = self.store.complete_replicates(first)
+        wanted = set(range(1, count + 1))
+        if self.fresh:
+            wanted = (wanted - stored.keys()) or {max(stored) + 1}
+        jobs = []
+        for number in sorted(wanted | stored.keys()):
+            spec = first.model_copy(update={"replicate": number})
+            origin = "new" if number not in stored else "cached" if number in wanted else "earlier"
+            about = {"job_id": stored.get(number) or new_job_id(spec), "replicate": number, "origin": origin}
+            jobs.append((GridJob.model_validate({**dict(place), **about}), spec))
+        return jobs

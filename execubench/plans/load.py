@@ -1,0 +1,126 @@
+"""Plans from files and from flags."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from execubench.devices.registry import open_device
+from execubench.errors import ExecubenchError, choices_hint
+from execubench.host.runtime import pinned_version
+from execubench.locations import packaged
+from execubench.plans.located_yaml import Document, Location, read_yaml
+from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
+from execubench.schemas.protocol import Protocol
+from execubench.workloads.registry import checked_entry
+
+DEFAULT_PLAN = "quick"
+SECTIONS: dict[str | int, type[BaseModel]] = {"models": ModelEntry, "workloads": WorkloadEntry, "protocol": Protocol}
+
+
+def shipped_plans() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(packaged("data", "plans").glob("*.yaml"))}
+
+
+def load_plan(name: str) -> Plan:
+    """A file, or the name of a shipped plan. Paths in a plan start from its own folder."""
+    path = Path(name) if Path(name).is_file() else shipped_plans().get(name.lower())
+    if path is None:
+        hint = "Name a model with --model." if name.lower().endswith(".pte") else choices_hint(name, shipped_plans())
+        raise ExecubenchError(f"{name!r} is neither a plan file nor a shipped plan. {hint}")
+    document = read_yaml(path)
+    plan = _anchored(_validated(document), path.absolute().parent)
+    for location, check in _name_checks(plan):
+        try:
+            check()
+        except ExecubenchError as error:
+            raise document.error(location, str(error)) from None
+    return plan
+
+
+def checked_plan(plan: Plan) -> Plan:
+    """The plan with every name known, spelled as records spell it, and given once."""
+    for _, check in _name_checks(plan):
+        check()
+    runtimes = list(dict.fromkeys(plan.runtimes)) or [pinned_version(None)]
+    devices = list(dict.fromkeys(name.strip().lower() for name in plan.devices))
+    workloads = [checked_entry(entry) for entry in plan.workloads]
+    return plan.model_copy(update={"runtimes": runtimes, "devices": devices, "workloads": workloads})
+
+
+def with_flags(
+    plan: Plan,
+    *,
+    models: Sequence[str] = (),
+    workloads: Sequence[str] = (),
+    keep_settings: bool = True,
+    every_model: Mapping[str, Any],
+    every_workload: Mapping[str, Any],
+    settings: Mapping[str, Any],
+) -> Plan:
+    """Flags replace what the plan says; a flag that was not given is None or empty.
+
+    With ``keep_settings``, a workload that the plan lists keeps the plan's settings.
+    """
+    listed = {checked_entry(entry).name: entry for entry in plan.workloads} if keep_settings else {}
+    named = [checked_entry(WorkloadEntry(name=name)) for name in workloads]
+    model_entries = [ModelEntry(model=name) for name in models] or plan.models
+    workload_entries = [listed.get(entry.name, entry) for entry in named] or plan.workloads
+    values = {
+        **dict(plan),
+        **_given(settings),
+        "models": [dict(entry) | _given(every_model) for entry in model_entries],
+        "workloads": [dict(entry) | _given(every_workload) for entry in workload_entries],
+    }
+    try:
+        return Plan.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        flag = next(part for part in reversed(first["loc"]) if isinstance(part, str))
+        raise ExecubenchError(f"--{flag.replace('_', '-')}: {_problem(first)}") from None
+
+
+def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value not in (None, ())}
+
+
+def _validated(document: Document) -> Plan:
+    data = {key: value for key, value in document.data.items() if value is not None}
+    if str(data.get("format_version")).isdecimal():
+        data["format_version"] = int(data["format_version"])
+    try:
+        return Plan.model_validate(data)
+    except ValidationError as error:
+        # A misspelt key also leaves the right one missing, and the misspelling is the one to name.
+        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        raise document.error(first["loc"], _problem(first)) from None
+
+
+def _problem(error: ErrorDetails) -> str:
+    if error["type"] == "extra_forbidden":
+        section = SECTIONS.get(error["loc"][0], Plan) if len(error["loc"]) > 1 else Plan
+        return f"there is no such key. {choices_hint(str(error['loc'][-1]), section.model_fields)}"
+    if error["type"] == "missing":
+        return "this key is needed. Add it."
+    given = f", not {error['input']!r:.80}" if isinstance(error["input"], str | int | float) else ""
+    return f"{error['msg'].removeprefix('Value error, ')}{given}."
+
+
+def _name_checks(plan: Plan) -> Iterator[tuple[Location, Callable[[], object]]]:
+    yield from ((("workloads", i), partial(checked_entry, entry)) for i, entry in enumerate(plan.workloads))
+    yield from ((("devices", i), partial(open_device, name)) for i, name in enumerate(plan.devices))
+    yield from ((("runtimes", i), partial(pinned_version, version)) for i, version in enumerate(plan.runtimes))
+
+
+def _anchored(plan: Plan, folder: Path) -> Plan:
+    def anchor(spelling: str | None) -> str | None:
+        path = folder / Path((spelling or "").replace("\\", "/")).expanduser()
+        is_path = spelling and not spelling.startswith("hf://") and (path.is_file() or path.suffix.lower() == ".pte")
+        return str(path) if is_path else spelling
+
+    models = [entry.model_copy(update={key: anchor(value) for key, value in entry}) for entry in plan.models]
+    workloads = [entry.model_copy(update={"name": anchor(entry.name)}) for entry in plan.workloads]
+    return plan.model_copy(update={"models": models, "workloads": workloads})

@@ -1,0 +1,59 @@
+"""How a run went, job by job."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from execubench.errors import EvidenceError
+from execubench.schemas.grid import Grid, GridJob
+from execubench.schemas.summary import Summary
+from execubench.store.local import Store
+from execubench.store.raw import RawJob
+
+
+@dataclass(frozen=True)
+class Outcome:
+    grid: Grid
+    store: Store
+    device_minutes: float
+    summary: Summary | None = None
+    """None after a dry run."""
+
+    @property
+    def results(self) -> Path | None:
+        return self.store.results(self.grid.run_id) if self.summary else None
+
+    @property
+    def jobs(self) -> list[dict[str, Any]]:
+        """The jobs that the plan asked for, and the work that could become no job."""
+        asked = [self._job(job) for job in self.grid.jobs if job.origin != "earlier"]
+        gaps = [gap.model_dump(exclude={"ineligible"}) | {"raw": None} for gap in self.grid.gaps]
+        return asked + [gap for gap in gaps if gap["state"] != "not_run"]
+
+    @property
+    def exit_code(self) -> int:
+        if self.summary and any(self.store.raw(job_id).exists() for job_id in self.summary.rejected):
+            return EvidenceError.exit_code
+        nothing_ran = not self.grid.jobs and any(gap.state == "not_run" for gap in self.grid.gaps)
+        return int(nothing_ran or any(job["state"] == "failed" for job in self.jobs))
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "results": str(self.results) if self.results else None,
+            "jobs": self.jobs,
+            "not_run": [gap.model_dump(exclude={"ineligible"}) for gap in self.grid.gaps if gap.state == "not_run"],
+            "earlier_replicates": [
+                str(self.store.raw(job.job_id)) for job in self.grid.jobs if job.origin == "earlier"
+            ],
+            "device_minutes": self.device_minutes,
+        }
+
+    def _job(self, job: GridJob) -> dict[str, Any]:
+        folder, reason = self.store.raw(job.job_id), None
+        if self.summary:
+            reason = self.summary.rejected.get(job.job_id) or RawJob(folder).job.failure
+        state = (
+            "failed" if reason else "cached" if job.origin == "cached" else "measured" if self.summary else "planned"
+        )
+        raw = str(folder) if folder.exists() else None
+        return job.model_dump(exclude={"origin"}) | {"state": state, "reason": reason, "raw": raw}

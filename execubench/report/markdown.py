@@ -1,0 +1,21 @@
+"""The overview as Markdown, for Prefect's UI."""
+
+from collections.abc import Sequence
+
+from execubench.report.overview import legend, sections
+from execubench.schemas.summary import Summary
+from execubench.text import for_markdown
+
+
+def markdown(summary: Summary) -> str:
+    found, blocks = sections(summary), []
+    for section in found:
+        blocks.append(f"## {for_markdown(section.title)}")
+        for table in section.tables:
+            blocks.append("\n".join([_row(table.columns), "|---" * len(table.columns) + "|", *map(_row, table.rows)]))
+        blocks += [f"- {for_markdown(note)}" for note in section.notes]
+    return "\n\n".join([*blocks, for_markdown(legend(found))])
+
+
+def _row(cells: Sequence[str]) -> str:
+    return "| " + " | ".join(map(for_markdown, cells)) + " |"

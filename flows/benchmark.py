@@ -1,0 +1,113 @@
+"""The main flow: from a plan to a report."""
+
+import logging
+from pathlib import Path
+
+from prefect import flow
+
+from execubench.engines.host_server import HostServer
+from execubench.errors import ExecubenchError
+from execubench.plans.budget import worst_case_minutes
+from execubench.plans.grid import GridBuilder, PlannedJob
+from execubench.plans.load import checked_plan
+from execubench.plans.outcome import Outcome
+from execubench.report.results import write_grid
+from execubench.schemas.grid import Grid
+from execubench.schemas.plan import ModelEntry, Plan
+from execubench.store.local import Store
+from execubench.tasks.analyse import grade, parse, summarise_run, validate
+from execubench.tasks.budget import budget_gate
+from execubench.tasks.inventory import inventory, prepare_runtime, select_rows
+from execubench.tasks.report import report
+from execubench.tasks.run import run_harness, seal_raw
+
+log = logging.getLogger(__name__)
+
+
+class IncompleteRunError(ExecubenchError):
+    """Marks the flow run as failed. The results of the other jobs are written all the same."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        reasons = [job["reason"] for job in outcome.jobs if job["state"] == "failed"]
+        super().__init__("\n".join(dict.fromkeys(reasons or [gap.reason for gap in outcome.grid.gaps])))
+        self.outcome = outcome
+        self.exit_code = outcome.exit_code
+
+
+@flow(name="benchmark", persist_result=False)
+def benchmark(
+    plan: Plan, store: Path, data_dir: Path | None = None, fresh: bool = False, dry_run: bool = False
+) -> Outcome:
+    """Measure a plan, and report on it.
+
+    Args:
+        plan: What to measure.
+        store: The folder for raw files and results.
+        data_dir: A folder with local dataset files.
+        fresh: Measure one more replicate of what is already in the store.
+        dry_run: Only work out the grid.
+    """
+    place = Store(Path(store).expanduser().absolute())
+    grid, jobs = _grid(GridBuilder(checked_plan(plan), place, fresh), data_dir)
+    if dry_run:
+        outcome = Outcome(grid, place, worst_case_minutes(jobs))
+    else:
+        minutes = budget_gate(jobs, plan.max_device_minutes)
+        write_grid(grid, place)
+        for number, job in enumerate(jobs, 1):
+            _measure(job, place, f"[{number}/{len(jobs)}]")
+        problems = {job.job_id: _analyse(job.job_id, place, data_dir) for job in grid.jobs}
+        summary = summarise_run(grid, place, {job_id: problem for job_id, problem in problems.items() if problem})
+        report(summary, place)
+        outcome = Outcome(grid, place, minutes, summary)
+    if outcome.exit_code:
+        raise IncompleteRunError(outcome)
+    return outcome
+
+
+def _grid(builder: GridBuilder, data_dir: Path | None) -> tuple[Grid, list[PlannedJob]]:
+    for version in builder.plan.runtimes:
+        engine = HostServer(prepare_runtime(version))
+        for entry in builder.plan.models:
+            _add_model(builder, entry, engine, data_dir)
+    return builder.finish()
+
+
+def _add_model(builder: GridBuilder, entry: ModelEntry, engine: HostServer, data_dir: Path | None) -> None:
+    plan, version = builder.plan, engine.runtime.executorch
+    try:
+        model = builder.named_apart(inventory(entry, engine.runtime))
+    except ExecubenchError as error:
+        for workload in plan.workloads:
+            # Unlike a dataset, a model that can't be had is a failure.
+            builder.add_gap(Path(entry.model).name or entry.model, version, workload.name, ExecubenchError(error))
+        return
+    for workload in plan.workloads:
+        try:
+            builder.add_work(model, engine, workload, select_rows(workload, model, plan.protocol.seed, data_dir))
+        except ExecubenchError as error:
+            builder.add_gap(model.identity.name, version, workload.name, error)
+
+
+def _measure(job: PlannedJob, store: Store, position: str) -> None:
+    entry = job.entry
+    doing = (
+        f"measuring {sum(len(each.rows) for each in job.spec.workloads)} rows" if entry.origin == "new" else "cached"
+    )
+    log.info("%s %s of %s, replicate %d: %s", position, entry.workload, entry.model, entry.replicate, doing)
+    state = run_harness(job, store, return_state=True)
+    if state.is_failed():
+        log.warning("%s", state.result(raise_on_failure=False))
+    if store.raw(entry.job_id).exists():
+        seal_raw(entry.job_id, store)
+
+
+def _analyse(job_id: str, store: Store, data_dir: Path | None) -> str | None:
+    """Why the job can't be used, if it can't."""
+    try:
+        parse(job_id, store)
+        validate(job_id, store)
+        grade(job_id, store, data_dir)
+    except ExecubenchError as error:
+        return str(error)
+    return None

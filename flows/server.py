@@ -1,0 +1,149 @@
+"""A Prefect server for one command: the configured one if it answers, else a private one.
+
+Prefect's own temporary server is not used. It gives up on a slow first start, loses the last task runs, and prints
+tracebacks as it stops.
+"""
+
+import logging
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import TaskRunFilter, TaskRunFilterId
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
+    PREFECT_API_URL,
+    PREFECT_CLIENT_MAX_RETRIES,
+    get_current_settings,
+    temporary_settings,
+)
+
+from execubench.environments.child import child, describe_exit, log_tail
+from execubench.errors import ExecubenchError
+from execubench.files import exclusive
+from execubench.flows.settings import NO_ANALYTICS
+from execubench.locations import cache_dir
+from execubench.tasks.stage import ended_task_runs
+
+log = logging.getLogger(__name__)
+
+START_TIMEOUT_S = 180
+HISTORY_TIMEOUT_S = 30
+PAGE = 200
+# Their polling would take processor time from the model that is being measured.
+IDLE_SERVICES = (
+    "CANCELLATION_CLEANUP",
+    "CLEANUP_RECONCILER",
+    "FOREMAN",
+    "LATE_RUNS",
+    "PAUSE_EXPIRATIONS",
+    "REPOSSESSOR",
+    "SCHEDULER",
+    "TRIGGERS",
+)
+
+
+@contextmanager
+def prefect_server() -> Iterator[None]:
+    if get_current_settings().api.url:
+        if _answers():
+            yield
+            return
+        log.warning("The configured Prefect server does not answer, so a private one is used")
+    with _private_server():
+        try:
+            yield
+        finally:
+            _await_history()
+
+
+@contextmanager
+def _private_server() -> Iterator[None]:
+    home, password = cache_dir("prefect"), f"execubench:{secrets.token_hex(16)}"
+    with ExitStack() as stack:
+        # Two servers that migrate one new database at once corrupt it.
+        with exclusive(home / "start.lock", "starting its Prefect server", 2 * START_TIMEOUT_S):
+            port, log_file = _free_port(), home / "server.log"
+            url = f"http://127.0.0.1:{port}/api"
+            env = _server_variables(home) | {"PREFECT_API_URL": url, "PREFECT_SERVER_API_AUTH_STRING": password}
+            arguments = ["server", "start", "--host", "127.0.0.1", "--port", str(port), "--no-ui"]
+            output = stack.enter_context(log_file.open("wb"))
+            log.info("Starting a private Prefect server")
+            process = stack.enter_context(child(Path(sys.executable), "prefect", arguments, env=env, stdout=output))
+            stack.enter_context(temporary_settings({PREFECT_API_URL: url, PREFECT_API_AUTH_STRING: password}))
+            _await_start(process, port, log_file)
+        yield
+
+
+def _server_variables(home: Path) -> dict[str, str]:
+    return {
+        **NO_ANALYTICS,
+        **{f"PREFECT_SERVER_SERVICES_{service}_ENABLED": "false" for service in IDLE_SERVICES},
+        "PREFECT_HOME": str(home),
+        "PREFECT_PROFILES_PATH": str(home / "profiles.toml"),
+        "PREFECT_PROFILE": "ephemeral",
+        "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{home / 'prefect.db'}",
+        "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",
+    }
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _await_start(process: subprocess.Popen[bytes], port: int, log_file: Path) -> None:
+    def listening() -> bool:
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    if (
+        not _until(lambda: process.poll() is not None or (listening() and _answers()), START_TIMEOUT_S)
+        or process.poll() is not None
+    ):
+        ended = f"did not start in {START_TIMEOUT_S} s" if process.poll() is None else describe_exit(process.returncode)
+        raise ExecubenchError(
+            f"The private Prefect server {ended}. Deleting {log_file.parent} resets it and loses no results. "
+            f"Its log ends:\n{log_tail(log_file)}"
+        )
+
+
+def _answers() -> bool:
+    with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):
+        try:
+            with get_client(httpx_settings={"timeout": 10}, sync_client=True) as client:
+                return client.api_healthcheck() is None
+        except Exception:  # noqa: BLE001
+            return False
+
+
+def _await_history() -> None:
+    APILogWorker.drain_all(timeout=HISTORY_TIMEOUT_S, at_exit=False)
+    EventsWorker.drain_all(timeout=HISTORY_TIMEOUT_S, at_exit=False)
+    with get_client(sync_client=True) as client:
+
+        def recorded() -> bool:
+            awaited = TaskRunFilter(id=TaskRunFilterId(any_=list(ended_task_runs)[:PAGE]))
+            runs = client.read_task_runs(task_run_filter=awaited, limit=PAGE)
+            ended_task_runs.difference_update(run.id for run in runs if run.state and run.state.is_final())
+            return not ended_task_runs
+
+        if ended_task_runs and not _until(recorded, HISTORY_TIMEOUT_S):
+            log.warning("Prefect's history lacks %d task runs. The results don't depend on it.", len(ended_task_runs))
+
+
+def _until(condition: Callable[[], bool], timeout_s: float) -> bool:
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True

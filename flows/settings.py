@@ -1,0 +1,30 @@
+"""Prefect reads its settings when it is imported, so they are set here first. This module must not import it."""
+
+import os
+from pathlib import Path
+
+from execubench.locations import cache_dir
+
+NO_ANALYTICS = {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    "PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS": "false",
+}
+
+
+def configure_prefect(verbose: bool = False) -> None:
+    """The user's own variables win, and the user's profile still says which server to use."""
+    own_home = {
+        "PREFECT_HOME": str(cache_dir("prefect")),
+        "PREFECT_PROFILES_PATH": str(Path.home() / ".prefect/profiles.toml"),
+    }
+    logs = {
+        # The command line prints its own progress and errors. The server still gets every log line.
+        "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "INFO" if verbose else "CRITICAL",
+        "PREFECT_LOGGING_EXTRA_LOGGERS": "execubench",
+        "PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW": "ignore",
+    }
+    for name, value in (NO_ANALYTICS | logs | ({} if "PREFECT_HOME" in os.environ else own_home)).items():
+        os.environ.setdefault(name, value)

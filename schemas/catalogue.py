@@ -1,0 +1,26 @@
+"""Every stored record, by the name of its JSON Schema and of its example."""
+
+from execubench.schemas.base import Record
+from execubench.schemas.device import DeviceRecord
+from execubench.schemas.export_report import ExportReport
+from execubench.schemas.grid import Grid
+from execubench.schemas.inventory import Inventory
+from execubench.schemas.job import JobRecord
+from execubench.schemas.manifest import Manifest
+from execubench.schemas.plan import Plan
+from execubench.schemas.request import RequestRecord
+from execubench.schemas.sample import SampleRecord
+from execubench.schemas.summary import Summary
+
+RECORDS: dict[str, type[Record]] = {
+    "device": DeviceRecord,
+    "export-report": ExportReport,
+    "grid": Grid,
+    "inventory": Inventory,
+    "job": JobRecord,
+    "manifest": Manifest,
+    "plan": Plan,
+    "request": RequestRecord,
+    "sample": SampleRecord,
+    "summary": Summary,
+}

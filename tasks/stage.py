@@ -1,0 +1,49 @@
+"""What every task shares."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+from uuid import UUID
+
+from prefect import Task, task
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State, TaskRun
+
+from execubench.errors import TransientError
+
+log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+RETRY_DELAYS_S = [2.0, 10.0]
+
+# Task runs reach the server later, as events. A private server is stopped only once it has all of these.
+ended_task_runs: set[UUID] = set()
+
+
+def _is_transient(_task: Task[..., Any], _run: TaskRun, state: State[Any]) -> bool:
+    if transient := isinstance(state.data, TransientError):
+        log.warning("%s", state.data)
+    return transient
+
+
+def _note_end(_task: Task[..., Any], run: TaskRun, _state: State[Any]) -> None:
+    ended_task_runs.add(run.id)
+
+
+def stage(name: str, run_name: str | None = None, **options: Any) -> Callable[[Callable[P, R]], Task[P, R]]:
+    """A task that is retried for transient errors alone, and is not cached unless ``options`` say so."""
+    settings: dict[str, Any] = {
+        "name": name,
+        "task_run_name": run_name or name,
+        "retries": len(RETRY_DELAYS_S),
+        "retry_delay_seconds": RETRY_DELAYS_S,
+        "retry_condition_fn": _is_transient,
+        "on_completion": [_note_end],
+        "on_failure": [_note_end],
+        "cache_policy": NO_CACHE,
+        "persist_result": False,
+    }
+    decorator: Callable[[Callable[P, R]], Task[P, R]] = task(**settings | options)
+    return decorator
