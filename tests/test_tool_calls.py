@@ -1,0 +1,168 @@
+import ast
+import json
+from keyword import iskeyword
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from execubench.schemas.request import ToolCall
+from execubench.workloads.base import Score, Unscored
+from execubench.workloads.bfcl_guard import admitted
+from execubench.workloads.tool_calls import MAX_CALLS, Call, Reading, read_reply, recorded_calls
+from execubench.workloads.tool_literals import MAX_CHARACTERS
+from execubench.workloads.tool_schema import validity
+
+
+def as_json(calls, key):
+    return [json.dumps({"name": name, key: arguments}) for name, arguments in calls]
+
+
+def as_python(calls):
+    written = (f"{name}({', '.join(f'{k}={v!r}' for k, v in arguments.items())})" for name, arguments in calls)
+    return f"[{', '.join(written)}]"
+
+
+def as_qwen(calls):
+    return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in as_json(calls, "arguments"))
+
+
+SYNTAXES = {
+    "qwen2.5": lambda calls: f"I'll check.\n{as_qwen(calls)}",
+    "qwen3": lambda calls: f"<think>\n{as_qwen([('draft', {})])}\n</think>\n\n{as_qwen(calls)}",
+    "llama, commas": lambda calls: ", \n  ".join(as_json(calls, "parameters")),
+    "llama, semicolons": lambda calls: f"<|python_tag|>{'; '.join(as_json(calls, 'parameters'))}<|eom_id|>",
+    "lfm2.5": lambda calls: f"<|tool_call_start|>{as_python(calls)}<|tool_call_end|>I'm checking (wait).",
+    "smollm2": lambda calls: f"<tool_call>[{', '.join(as_json(calls, 'arguments'))}]</tool_call>",
+    "python": as_python,
+    "python, in backticks": lambda calls: f"```\n{as_python(calls)}\n```",
+}
+words = st.from_regex(r"[a-z_][a-z0-9_]{0,6}", fullmatch=True).filter(lambda word: not iskeyword(word))
+texts = st.text() | st.text("'\"\\[](){},;#\n `")
+scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | texts
+values = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(texts, inner), max_leaves=5)
+names = st.lists(words, min_size=1, max_size=2).map(".".join)
+call_lists = st.lists(st.tuples(names, st.dictionaries(words, values, max_size=3)), min_size=1, max_size=3)
+PIECES = ["<tool_call>", "</tool_call>", "<|tool_call_start|>", '{"name": "f", "arguments": ', "f(", "x=", "g()"]
+soup = st.lists(st.sampled_from([*PIECES, *"[](){},;'\"\\\n-*.1", '"\\ud800"', "1e999", "f(x=1)", '{"x": 1}'])).map(
+    "".join
+)
+
+
+@given(call_lists)
+def test_calls_survive_every_syntax(calls):
+    for syntax, write in SYNTAXES.items():
+        assert read_reply(write(calls)) == Reading(tuple(Call(*call) for call in calls)), syntax
+
+
+@given(call_lists, st.data())
+def test_a_list_cut_short_is_an_attempt_and_no_call(calls, data):
+    text = as_python(calls)
+    cut = data.draw(st.integers(text.index("(") + 1, len(text) - 1))
+    assert read_reply(text[:cut]) == Reading(broken=True)
+
+
+@given(soup | st.text())
+def test_any_text_gives_calls_that_a_record_can_hold(text):
+    for call in recorded_calls(text):
+        assert ToolCall.model_validate_json(call.model_dump_json()) == call
+
+
+@given(st.dictionaries(words | texts, values, max_size=3))
+def test_the_guard_lets_out_one_offered_call_with_the_same_literals(arguments):
+    (call,) = read_reply(json.dumps({"name": "f", "parameters": arguments})).calls
+    assert admitted(call, ["g"]) is None
+    if (source := admitted(call, ["f"])) is not None:
+        node = ast.parse(source, mode="eval").body
+        assert (node.func.id, node.args) == ("f", [])
+        assert {keyword.arg: ast.literal_eval(keyword.value) for keyword in node.keywords} == arguments
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "",
+        "[]",
+        "None of these functions can do that (sorry).",
+        "The function f() takes no city, and sqrt(x) is not on offer.",
+        '{"name": "Ada", "age": 36}',
+        "[1, 2, 3]",
+        "[Ada](https://example.org) wrote it.",
+        "<think>\n[f(x=1)]\n</think>\n\nNo function fits.",
+        '<think>\n<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>',
+    ],
+)
+def test_prose_and_reasoning_hold_no_call(reply):
+    assert read_reply(reply, ["f"]) == Reading()
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '<tool_call>\n{"name": "f", "arguments": {"x": 1}\n</tool_call>',
+        '<tool_call>\n{"name": "f"}\n</tool_call>',
+        '{"name": "f", "parameters": {"x": "1}}',
+        '{"name": "f", "parameters": {"x": NaN}}',
+        '{"name": "f", "parameters": {"x": "\\ud800"}}',
+        'You could try {"name": "f", "parameters": {"x": 1}} next.',
+        "I would call f(x=1) here.",
+        "[f(x=1, x=2)]",
+        "[f(x=1)], [f(x=",
+        "[f(x=" + "[" * 30 + "]" * 30 + ")]",
+        "[f(x=" + "-" * 50_000 + "1)]",
+        "[f(x=0x" + "f" * 20_000 + ")]",
+        "[f(x='" + "a" * MAX_CHARACTERS + "')]",
+        "[" + "f(), " * (MAX_CALLS + 1) + "]",
+        "<tool_call>" * 100_000,
+    ],
+    ids=lambda reply: reply[:40],
+)
+def test_a_broken_or_oversized_call_is_an_attempt(reply):
+    assert read_reply(reply, ["f"]) == Reading(broken=True)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>',
+        '<tool_call>\n{"name": "f", "arguments": {"x": 1}}',
+        '{"name": "f", "arguments": "{\\"x\\": 1}"}',
+        "```python\n[f(x=1)]\n```",
+        "[f(x=1)]I'm checking.",
+    ],
+)
+def test_loose_framing_is_read_and_marked(reply):
+    assert read_reply(reply) == Reading((Call("f", {"x": 1}, loose=True),))
+
+
+def test_a_broken_block_leaves_the_others():
+    assert read_reply(as_qwen([("f", {})]) + '\n<tool_call>\n{"name": "g') == Reading((Call("f", {}),), broken=True)
+
+
+def test_expressions_are_kept_as_text_and_not_evaluated():
+    (call,) = read_reply("f('a', x=2**3, y=true, z=(1, -2.5))").calls
+    assert call == Call("f", {"x": "2 ** 3", "y": True, "z": (1, -2.5)}, ("a",), literal=False)
+    assert call.record().arguments == {"#1": "a", "x": "2 ** 3", "y": True, "z": [1, -2.5]}
+
+
+@pytest.mark.parametrize(
+    ("reply", "valid"),
+    [
+        ("[f(n=1)]", True),
+        ("[f(n=1, xs=[1, 2.5])]", True),
+        ("[f(n=1), g(n=1)]", False),
+        ("[f()]", False),
+        ("[f(n=1, other=1)]", False),
+        ("[f(n='1')]", False),
+        ("[f(n=1.0)]", False),
+        ("[f(n=True)]", False),
+        ("[f(n=1, xs=['1'])]", False),
+        ("[f(2, n=1)]", False),
+        ("[f(n=1", False),
+    ],
+)
+def test_validity(reply, valid):
+    properties = {"n": {"type": "integer"}, "xs": {"type": "array", "items": {"type": "number"}}}
+    functions = [{"name": "f", "parameters": {"type": "object", "properties": properties, "required": ["n"]}}]
+    assert validity([read_reply(reply), read_reply("Done.")], functions) == Score(valid, 1)
+    assert isinstance(validity([read_reply("Done.")], functions), Unscored)
