@@ -40,3 +40,15 @@ retrievalqa:
   alternatives:
     96b0811e12df9baba02384f53dd77851cb154bcfd7d726db2fd36ca0820c18b1: >-
       the authors' 250-row sample in github.com/hyintell/RetrievalQA at f26134cb, data/retrievalqa_gpt4.jsonl
+# NLTK's English sentence model, which two IFEval checkers need. It is not on the Hub, and no other copy is accepted.
+punkt:
+  urls:
+    - https://raw.githubusercontent.com/nltk/nltk_data/gh-pages/packages/tokenizers/punkt_tab.zip
+    # The same archive at a commit, for when NLTK replaces the one above.
+    - https://raw.githubusercontent.com/nltk/nltk_data/4f15a3d89eefe9748ec1c05be495d91289197155/packages/tokenizers/punkt_tab.zip
+  sha256: e57f64187974277726a3417ca6f181ec5403676c717672eef6a748a7b20e0106
+  files:
+    abbrev_types.txt: 92a3e070f43d9b4c5534758ca40ad7343b04e7e29bfe0c2eb658a39445a4f779
+    collocations.tab: 8e2da1225e4dd2cc9dba261ee231ccb134859e21b46006e7f472c5ee269af0cf
+    ortho_context.tab: 4bbcca25ed3d3f06c02402abf8419b9f033b8adc06e7b482eca4e45f81a5dc4c
+    sent_starters.txt: f3f8535483e1dba487241b764945168123bca3209a9645e59acd1225dc76edac

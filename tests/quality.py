@@ -25,7 +25,9 @@ os.environ["EXECUBENCH_PUNKT_URL"] = "http://127.0.0.1:9/punkt_tab.zip"
 
 def execubench(*arguments, env=None):
     command = [sys.executable, "-m", "execubench", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, env={**os.environ, **(env or {})})
+    # Offline, or the Hub's client would spend 23 s on each file that the dead endpoint does not give.
+    env = {**os.environ, "HF_HUB_OFFLINE": "1", **(env or {})}
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=env)
 
 
 def parse_lines(text):

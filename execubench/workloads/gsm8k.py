@@ -1,9 +1,10 @@
 """GSM8K (Cobbe et al. 2021): grade-school word problems."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 from execubench.engines.base import Ask
 from execubench.errors import ExecubenchError
@@ -11,11 +12,13 @@ from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, Row, WorkloadSpec
 from execubench.workloads.base import Conversation, Score, ScoreDefinition, Session, Subject, Verdict, Workload, user
 from execubench.workloads.reasoning import answer_of
+from execubench.workloads.replies import known_row, response_of
 from execubench.workloads.selection import eligible, first_rows, new_bucket, workload_spec
 from execubench.workloads.sources import Source, find_source
 
 MAX_TOKENS = 1024
 PROMPT = '{question}\n\nSolve this step by step. End with a line that holds "#### " and then only the final number.'
+NO_MARKER = "[invalid]"  # The authors' word for it.
 MARKED = re.compile(r"#### (-?[0-9.,]+)")
 NUMBER = r"(?:(?<![\w)])-)?[0-9]+(?:,[0-9]{3}(?![0-9]))*(?:\.[0-9]+)?"
 # A marker whose line holds one number and no words before it; "#### 1. Add" is a Markdown heading.
@@ -65,7 +68,7 @@ def grade_reply(reply: str, answer: str) -> Verdict:
     marked = marked_number(text)
     scores = {
         "accuracy": Score(marked == answer),
-        "accuracy_lenient": Score(marked == answer or _lenient_number(text) == Decimal(answer)),
+        "accuracy_lenient": Score(_has_right_value(text, answer)),
         "missing_marker": Score(marked is None),
     }
     return Verdict(scores, f"expected {answer}, marked {marked or 'nothing'}")
@@ -77,6 +80,35 @@ def marked_number(text: str) -> str | None:
     return match[1].replace(",", "") if match else None
 
 
-def _lenient_number(text: str) -> Decimal | None:
+def _has_right_value(text: str, answer: str) -> bool:
+    return marked_number(text) == answer or stated_number(text) == Decimal(answer)
+
+
+def stated_number(text: str) -> Decimal | None:
+    """The first marked or boxed number, or else the last one."""
     candidates = LOOSELY_MARKED.findall(text)[:1] or re.findall(NUMBER, text)[-1:]
     return Decimal(candidates[0].replace(",", "")) if candidates else None
+
+
+def grade_replies(lines: Sequence[Mapping[str, Any]], data_dir: Path | None) -> list[dict[str, Any]]:
+    answers = {row.id: row.data["answer"] for row in read_rows(find_source("gsm8k", data_dir))}
+    results = []
+    for line in lines:
+        answer, text = known_row(line, answers, "gsm8k"), answer_of(response_of(line))
+        marked = marked_number(text)
+        verdict = {"correct": marked == answer, "extracted": NO_MARKER if marked is None else marked}
+        results.append({"verdict": verdict, "extra": {"correct_lenient": _has_right_value(text, answer)}})
+    return results
+
+
+def dataset_stats(data_dir: Path | None) -> dict[str, Any]:
+    source = find_source("gsm8k", data_dir)
+    answers = [row.data["answer"] for row in read_rows(source)]
+    written = [MARKED.findall(str(record["answer"]))[0] for record in source.records(["answer"])]
+    return {
+        **source.described(),
+        "rows": len(answers),
+        "answers_with_commas": sum("," in answer for answer in written),
+        "negative_answers": sum(answer.startswith("-") for answer in answers),
+        "answers_with_decimals": sum("." in answer for answer in answers),
+    }

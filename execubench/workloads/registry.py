@@ -2,6 +2,7 @@
 
 from functools import cache
 from pkgutil import resolve_name
+from typing import cast
 
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.schemas.plan import WorkloadEntry
@@ -13,16 +14,31 @@ WORKLOADS = {
     "smoke": "execubench.workloads.smoke:Smoke",
     "long-context": "execubench.workloads.long_context:LongContext",
     "gsm8k": "execubench.workloads.gsm8k:Gsm8k",
+    "ifeval": "execubench.workloads.ifeval:IfEval",
+    "multi-if": "execubench.workloads.multi_if:MultiIf",
     "bfcl": "execubench.workloads.bfcl:Bfcl",
     "retrievalqa": "execubench.workloads.retrievalqa:RetrievalQa",
     "contract": "execubench.workloads.contract:Contract",
 }
 COMMON_SETTINGS = frozenset({"name", "rows", "replicates"})
+# What records call every workload that came from a user's file, so that they hold no path.
+USER_FILE = "file"
+
+
+def names_a_file(name: str) -> bool:
+    """No workload's own name has a dot or a slash."""
+    return "." in name or "/" in name
+
+
+def recorded_name(name: str) -> str:
+    return USER_FILE if names_a_file(name) else name
 
 
 @cache
 def find_workload(name: str) -> Workload:
-    """By ``name`` or ``name:part``."""
+    """By ``name`` or ``name:part``, or by the path of a user's file, which need not exist."""
+    if recorded_name(name) == USER_FILE:
+        return cast(Workload, resolve_name("execubench.workloads.user_file:UserFile")())
     base, colon, part = name.partition(":")
     if base not in WORKLOADS:
         raise ExecubenchError(f"There is no workload {base!r}. {choices_hint(base, WORKLOADS)}")
@@ -34,9 +50,9 @@ def find_workload(name: str) -> Workload:
 
 
 def checked_entry(entry: WorkloadEntry) -> WorkloadEntry:
-    """The entry with its name in the one spelling that records use."""
+    """The entry with its name in the one spelling that records use. A path is left as it is."""
     base, colon, part = entry.name.strip().lower().partition(":")
-    name = base.replace("_", "-") + colon + part
+    name = entry.name if names_a_file(entry.name) else base.replace("_", "-") + colon + part
     allowed = find_workload(name).settings | COMMON_SETTINGS
     if stray := sorted(entry.model_dump(exclude_none=True).keys() - allowed):
         raise ExecubenchError(f"The workload {name} takes no {stray[0]!r}. It takes: {', '.join(sorted(allowed))}.")

@@ -1,7 +1,7 @@
 """Dataset files: pinned on the Hub, or supplied in a local folder."""
 
-import json
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -11,10 +11,13 @@ import yaml
 from pydantic import BaseModel
 
 from execubench.errors import ExecubenchError, TransientError, UnavailableError
-from execubench.files import MIB, read_user_text
+from execubench.files import MIB
 from execubench.hashing import sha256_file, sha256_text
 from execubench.locations import packaged
 from execubench.schemas.workload import DatasetIdentity
+from execubench.workloads.rowfiles import Numbered, csv_table, json_rows, read_text
+
+log = logging.getLogger(__name__)
 
 MAX_DATASET_BYTES = 256 * MIB
 UNKNOWN_FILE = "a local file that is neither the pinned one nor a known copy"
@@ -40,28 +43,50 @@ class Source:
     identity: DatasetIdentity
 
     def records(self, required: Sequence[str]) -> list[dict[str, Any]]:
-        """The rows of a Parquet or JSON Lines file, each with the required fields."""
-        numbered = _parquet_rows(self.path) if self.path.suffix.lower() == ".parquet" else _json_lines(self.path)
+        """The rows of a Parquet, CSV or JSON Lines file, each with the required fields."""
+        return [record for _, record in self.numbered(required)]
+
+    def numbered(self, required: Sequence[str]) -> Numbered:
+        """The same, each with its line."""
+        numbered = self._read(required)
         for number, record in numbered:
-            if lacking := [key for key in required if not isinstance(record, dict) or record.get(key) is None]:
+            if lacking := [key for key in required if record.get(key) is None]:
                 raise ExecubenchError(f"{self.path}:{number}: {lacking[0]!r} is missing. Is it {self.identity.name}?")
         if not numbered:
             raise ExecubenchError(f"{self.path} has no rows. Fetch the file again.")
-        return [record for _, record in numbered]
+        return numbered
+
+    def described(self) -> dict[str, str]:
+        """Which file a dataset's figures were counted in."""
+        return self.identity.model_dump(exclude={"name"})
+
+    def _read(self, required: Sequence[str]) -> Numbered:
+        if self.path.suffix.lower() == ".parquet":
+            return _parquet_rows(self.path)
+        text = read_text(self.path, MAX_DATASET_BYTES)
+        if self.path.suffix.lower() == ".csv":
+            return csv_table(text, self.path, set(required).issubset, f"the columns {', '.join(required)}").rows
+        return json_rows(text, self.path)
+
+
+def read_pins() -> dict[str, Any]:
+    return dict(yaml.safe_load(packaged("data", "datasets.yaml").read_text(encoding="utf-8")))
 
 
 @cache
 def source_pins() -> dict[str, SourcePin]:
-    pins = yaml.safe_load(packaged("data", "datasets.yaml").read_text(encoding="utf-8"))
-    return {name: SourcePin.model_validate(pin) for name, pin in pins.items()}
+    """The sources that are on the Hub."""
+    return {name: SourcePin.model_validate(pin) for name, pin in read_pins().items() if name != "punkt"}
 
 
 def find_source(name: str, data_dir: Path | None) -> Source:
     pin = source_pins()[name]
-    local = (_find_any_case(data_dir, relative) for relative in pin.local) if data_dir else ()
+    local = (find_any_case(data_dir, relative) for relative in pin.local) if data_dir else ()
     path = next(filter(None, local), None) or _download(pin)
     sha256 = _identify(path, pin)
     origin = pin.origins.get(sha256, UNKNOWN_FILE)
+    if origin == UNKNOWN_FILE:
+        log.warning("%s is not the pinned %s file or a known copy, so its results stand apart", path, name)
     return Source(path, DatasetIdentity(name=name, sha256=sha256, origin=origin, licence=pin.licence))
 
 
@@ -74,7 +99,7 @@ def _download(pin: SourcePin) -> Path:
         raise type(error)(f"{error} To supply it, pass --data-dir DIR with the file at DIR/{pin.local[0]}.") from None
 
 
-def _find_any_case(folder: Path, relative: str) -> Path | None:
+def find_any_case(folder: Path, relative: str) -> Path | None:
     for part in relative.split("/"):
         matches = sorted(path for path in folder.glob("*") if path.name.casefold() == part.casefold())
         if not matches:
@@ -88,23 +113,16 @@ def _identify(path: Path, pin: SourcePin) -> str:
     exact = sha256_file(path)
     if exact in pin.origins or path.suffix.lower() == ".parquet":
         return exact
-    body = read_user_text(path, MAX_DATASET_BYTES).strip("\n")
-    hashes = [sha256_text(body.replace("\n", end) + last) for end in ("\n", "\r\n") for last in (end, "")]
+    hashes = [sha256_text(text) for text in ways_to_save(read_text(path, MAX_DATASET_BYTES))]
     return next((found for found in hashes if found in pin.origins), hashes[0])
 
 
-def _json_lines(path: Path) -> list[tuple[int, Any]]:
-    rows = []
-    for number, line in enumerate(read_user_text(path, MAX_DATASET_BYTES).split("\n"), 1):
-        try:
-            if line.strip():
-                rows.append((number, json.loads(line)))
-        except (ValueError, RecursionError) as error:
-            raise ExecubenchError(f"{path}:{number}: not JSON ({error}). Each line must hold one object.") from None
-    return rows
+def ways_to_save(text: str) -> Iterator[str]:
+    body = text.strip("\n")
+    return (body.replace("\n", end) + last for end in ("\n", "\r\n") for last in (end, ""))
 
 
-def _parquet_rows(path: Path) -> list[tuple[int, Any]]:
+def _parquet_rows(path: Path) -> Numbered:
     import pyarrow.parquet  # The harness must run without pyarrow.
 
     try:
