@@ -37,6 +37,7 @@ SAVED = {
     "joined.csv": CLEAN.replace("café\n", "café\nprompt,answer\n"),
     "point.csv": CLEAN.replace("-1200", "-1200.0"),
     "exponent.csv": CLEAN.replace("-1200", "-1.2E+03"),
+    "full width.csv": CLEAN.replace("-1200", "\uff0d\uff11\uff12\uff10\uff10\uff0e\uff10"),
     "groups.csv": CLEAN.replace("-1200", '"\N{MINUS SIGN}1,200"'),
     "index.csv": ',prompt,answer\n0,"Say ""café"",\nonce",café\n1,A dozen hundreds less 2400?,-1200\n',
     "lines.jsonl": "\r\n\r\n".join(map(json.dumps, OBJECTS)).encode("utf-8-sig"),

@@ -33,6 +33,8 @@ ALIASES = {
 FURTHER_ANSWER = re.compile(r"answer_?[0-9]+")
 DECIMAL_COMMA = re.compile(r"-?[0-9][0-9. ]*,[0-9]+")
 ACCOUNTING = re.compile(r"\([0-9][0-9.,]*\)|[0-9][0-9.,]*-")
+# Full-width forms, and the typographic minus.
+TO_ASCII = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | {0x2212: ord("-")}
 SAVED_NUMBER = re.compile(r"-?(?!0[\d,])(\d+|\d{1,3}(,\d{3})+)(\.\d+)?([eE][+-]\d{1,2})?")
 WANTED = "a 'prompt' (or question, input) and an 'answer' (or answers, expected, target)"
 
@@ -142,7 +144,7 @@ def _refuse_unclear_cell(text: str, delimiter: str) -> None:
 
 def _one_spelling(answer: str) -> str:
     """Spreadsheets write one number as 1200, 1200.0, 1,200 or 1.2E+03. A leading zero makes it a code, as in 007."""
-    text = answer.replace("\N{MINUS SIGN}", "-")
+    text = answer.translate(TO_ASCII)
     if not SAVED_NUMBER.fullmatch(text):
         return answer
     digits = f"{Decimal(text.replace(',', '')):f}"
