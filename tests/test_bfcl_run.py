@@ -2,6 +2,7 @@
 
 import ast
 import json
+import sys
 
 import pytest
 
@@ -95,6 +96,16 @@ def test_a_runaway_call_is_stopped_and_the_state_is_kept(multi_turn, tmp_path):
     assert after.notes["outcomes"] == ["stopped", "ran"]
     assert "took too long" in after.messages[-2]["content"]
     assert len(after.messages[-1]["content"]) == MAX_RESULT_CHARACTERS
+    assert graded("bfcl", [conversation])[0]["accuracy"] == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits address space")
+def test_a_call_that_wants_gigabytes_gets_an_error(multi_turn, tmp_path):
+    row = next(row for row in multi_turn.rows if "MathAPI" in row.data["scenario"]["involved_classes"])
+    script = in_order("[square_root(number=2, precision=3000000000)]", *reference_replies(row))
+    (conversation,) = run_scripted(only(multi_turn, row.id), script, tmp_path)
+    after = conversation.exchanges[1]
+    assert after.notes["outcomes"] == ["ran"] and after.messages[-1]["content"].startswith("Error")
     assert graded("bfcl", [conversation])[0]["accuracy"] == 1
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from execubench.schemas.request import ToolCall
@@ -115,7 +116,8 @@ def _tries_a_call(text: str, offered: Collection[str]) -> bool:
 
 
 def _calls_in(text: str) -> list[Call]:
-    return [call for item in split_items(text) for call in _calls_of_item(item)]
+    """Reading stops just past the limit on calls."""
+    return list(islice((call for item in split_items(text) for call in _calls_of_item(item)), MAX_CALLS + 1))
 
 
 def _calls_of_item(item: str) -> Iterator[Call]:
