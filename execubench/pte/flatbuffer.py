@@ -1,82 +1,137 @@
 """Reads FlatBuffers tables from a file that can't be trusted: every offset and length is checked."""
 
 import struct
-from collections.abc import Iterator
-from dataclasses import dataclass
-from mmap import mmap
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+from execubench.pte.source import Source
+
+Item = TypeVar("Item")
+
+PAGE_BYTES = 2**16
+MAX_PAGES = 256
+MAX_ELEMENTS = 2**20
+MAX_READS = 2**24
+MAX_SLOTS = 16
+SCALARS = {code: struct.Struct(f"<{code}") for code in "?bBhHiIqQfds"}
 
 
 class MalformedError(Exception):
-    """An offset or a length points outside the buffer."""
+    """The file contradicts its format or itself."""
 
 
 class Buffer:
-    """Allows reads in proportion to its size, so that tables that point at each other can't make reading endless."""
+    """A stretch of a file, fetched a page at a time. Offsets count from the start of the file.
 
-    def __init__(self, data: bytes | mmap, size: int) -> None:
-        self._data = data
-        self._size = size
-        self._reads_left = 1000 + 4 * size
+    It allows reads in proportion to its size, so that tables that point at each other can't make reading endless.
+    """
 
-    def unpack(self, code: str, offset: int, count: int = 1) -> tuple[Any, ...]:
-        self._reads_left -= 1 + count // 8
-        if self._reads_left < 0:
-            raise MalformedError("its tables refer to each other without end")
-        if offset < 0 or offset + count * struct.calcsize(code) > self._size:
-            raise MalformedError(f"offset {offset} lies outside the program")
-        return struct.unpack_from(f"<{count}{code}", self._data, offset)
+    def __init__(self, source: Source, start: int, end: int) -> None:
+        self._source, self._start, self._end = source, start, end
+        self._pages: dict[int, bytes] = {}
+        self._vtables: dict[int, tuple[int, ...]] = {}
+        self._reads_left = min(2000 + (end - start) // 2, MAX_READS)
+
+    def root(self, start: int) -> "Table":
+        return Table(self, self.follow(start))
 
     def follow(self, offset: int) -> int:
-        return offset + int(self.unpack("I", offset)[0])
+        relative: int = self.scalar("I", offset)
+        return offset + relative
 
-    def root(self) -> "Table":
-        return Table(self, self.follow(0))
+    def scalar(self, code: str, offset: int) -> Any:
+        layout = SCALARS[code]
+        self._reads_left -= 1
+        if self._reads_left < 0 or not self._start <= offset <= self._end - layout.size:
+            self.spend(0)
+            raise MalformedError(f"offset {offset} lies outside its tables")
+        number, within = divmod(offset - self._start, PAGE_BYTES)
+        return layout.unpack_from(self._pages.get(number) or self._fetch(number), within)[0]
+
+    def scalars(self, code: str, offset: int, count: int) -> tuple[Any, ...]:
+        length = count * SCALARS[code].size
+        self.require(offset, length)
+        if count > MAX_ELEMENTS:
+            raise MalformedError(f"a list has {count:,} entries, and the limit is {MAX_ELEMENTS:,}")
+        self.spend(1 + length // 4)
+        first, within = divmod(offset - self._start, PAGE_BYTES)
+        numbers = range(first, first + (within + length + PAGE_BYTES - 1) // PAGE_BYTES)
+        pages = [self._pages.get(number) or self._fetch(number) for number in numbers]
+        data = pages[0] if len(pages) == 1 else b"".join(page[:PAGE_BYTES] for page in pages)
+        return struct.unpack_from(f"<{count}{code}", data, within if length else 0)
+
+    def vtable(self, table: int) -> tuple[int, ...]:
+        """Where each field lies in a table. Zero for an absent one."""
+        offset = table - self.scalar("i", table)
+        if offset not in self._vtables:
+            slots = min(max(self.scalar("H", offset) // 2 - 2, 0), MAX_SLOTS)
+            self._vtables[offset] = self.scalars("H", offset + 4, slots) + (0,) * (MAX_SLOTS - slots)
+        return self._vtables[offset]
+
+    def require(self, offset: int, length: int) -> None:
+        if not self._start <= offset <= self._end - length:
+            raise MalformedError(f"{length:,} bytes at offset {offset} lie outside its tables")
+
+    def spend(self, reads: int) -> None:
+        self._reads_left -= reads
+        if self._reads_left < 0:
+            raise MalformedError("its tables refer to each other without end")
+
+    def _fetch(self, number: int) -> bytes:
+        if len(self._pages) >= MAX_PAGES:
+            del self._pages[next(iter(self._pages))]
+        start = self._start + number * PAGE_BYTES
+        # Pages overlap by the widest scalar, so that none is split between two.
+        page = self._pages[number] = self._source.read(start, min(PAGE_BYTES + 8, self._end - start))
+        return page
 
 
-@dataclass(frozen=True)
 class Table:
     """Fields are named by slot. An absent field reads as zero or as empty."""
 
-    buffer: Buffer
-    offset: int
+    __slots__ = ("_fields", "_offset", "buffer")
+
+    def __init__(self, buffer: Buffer, offset: int) -> None:
+        self.buffer, self._offset, self._fields = buffer, offset, buffer.vtable(offset)
+
+    def has(self, slot: int) -> bool:
+        return bool(self._fields[slot])
 
     def scalar(self, slot: int, code: str) -> Any:
-        field = self._field(slot)
-        return self.buffer.unpack(code, field)[0] if field else 0
+        field = self._fields[slot]
+        return self.buffer.scalar(code, self._offset + field) if field else 0
 
     def table(self, slot: int) -> "Table | None":
-        field = self._field(slot)
-        return Table(self.buffer, self.buffer.follow(field)) if field else None
+        field = self._fields[slot]
+        return Table(self.buffer, self.buffer.follow(self._offset + field)) if field else None
 
     def scalars(self, slot: int, code: str) -> tuple[Any, ...]:
-        start, length = self._vector(slot)
-        return self.buffer.unpack(code, start, length)
+        start, length = self.vector(slot)
+        return self.buffer.scalars(code, start, length) if length else ()
 
     def string(self, slot: int) -> str:
-        return bytes(self.scalars(slot, "s")[0]).decode(errors="replace")
+        return b"".join(self.scalars(slot, "s")).decode(errors="replace")
 
     def length(self, slot: int) -> int:
-        return self._vector(slot)[1]
+        return self.vector(slot)[1]
 
     def tables(self, slot: int) -> Iterator["Table"]:
-        return (self.element(slot, index) for index in range(self.length(slot)))
+        start, length = self.vector(slot)
+        for index, relative in enumerate(self.buffer.scalars("I", start, length) if length else ()):
+            yield Table(self.buffer, start + 4 * index + relative)
 
-    def element(self, slot: int, index: int) -> "Table":
-        start, length = self._vector(slot)
-        if not 0 <= index < length:
-            raise MalformedError(f"index {index} lies outside a list of {length}")
-        return Table(self.buffer, self.buffer.follow(start + 4 * index))
-
-    def _field(self, slot: int) -> int:
-        vtable = self.offset - self.buffer.unpack("i", self.offset)[0]
-        if 4 + 2 * slot >= self.buffer.unpack("H", vtable)[0]:
-            return 0
-        relative: int = self.buffer.unpack("H", vtable + 4 + 2 * slot)[0]
-        return relative and self.offset + relative
-
-    def _vector(self, slot: int) -> tuple[int, int]:
-        if not (field := self._field(slot)):
+    def vector(self, slot: int) -> tuple[int, int]:
+        """Where its elements start, and how many there are."""
+        if not (field := self._fields[slot]):
             return 0, 0
-        start = self.buffer.follow(field)
-        return start + 4, self.buffer.unpack("I", start)[0]
+        start = self.buffer.follow(self._offset + field)
+        length = self.buffer.scalar("I", start)
+        self.buffer.require(start + 4, length)
+        return start + 4, length
+
+
+def pick(items: Sequence[Item], index: int, what: str) -> Item:
+    """An entry that the file names by its index."""
+    if not 0 <= index < len(items):
+        raise MalformedError(f"it refers to {what} {index} and has {len(items)}")
+    return items[index]

@@ -1,0 +1,63 @@
+"""Tells a .pte and a .ptd from each other, and from what people get in their place."""
+
+import codecs
+import re
+
+from execubench.errors import ExecubenchError
+from execubench.pte.codes import INVALID_PROGRAM, describe_code
+from execubench.pte.source import Source
+
+HEAD_BYTES = 256
+PTE, PTD = ".pte", ".ptd"
+IDENTIFIERS = {b"ET12": PTE, b"FT01": PTD}
+BINARY_LOOKALIKES = {
+    rb"GGUF": "a GGUF file, for llama.cpp. Export the source model with ExecuTorch",
+    rb"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Unpack it, or export it with ExecuTorch",
+    rb"\x1f\x8b\x08": "a gzip archive. Unpack it",
+    rb"....TFL3": "a LiteRT (TensorFlow Lite) model. Export the source model with ExecuTorch",
+    rb'....\0\0\0\0\{"': "a safetensors checkpoint. Export it with ExecuTorch",
+    rb"....ET\d\d": "a program in another format than ET12. Export it with a supported version of ExecuTorch",
+}
+TEXT_LOOKALIKES = {
+    r"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
+    r"(<.*)?<(!doctype html|html|head|body)|<!--": "an HTML page, probably a download's error page. Download it again",
+    r"<\?xml": "an XML document, probably a download's error page. Download it again",
+    r'\{\s*"': "JSON, such as a tokenizer or a download's error message. Check the path, or download it again",
+}
+
+
+def read_head(source: Source) -> bytes:
+    return source.read(0, min(HEAD_BYTES, source.size))
+
+
+def kind_of(head: bytes) -> str | None:
+    return IDENTIFIERS.get(head[4:8])
+
+
+def require_kind(name: str, head: bytes, wanted: str) -> None:
+    if (kind := kind_of(head)) == wanted:
+        return
+    if kind:
+        raise ExecubenchError(f"{name} is not a {wanted} file but a {kind}. A .pte is the program, a .ptd its weights.")
+    if lookalike := _lookalike(head):
+        raise ExecubenchError(f"{name} is not a {wanted} file but {lookalike}.")
+    raise invalid(name, f"is not a {wanted} file" if head else "is empty", wanted)
+
+
+def invalid(name: str, problem: str, kind: str) -> ExecubenchError:
+    if kind == PTD:
+        return ExecubenchError(f"{name} {problem}. Download or export it again.")
+    return ExecubenchError(f"{name} {problem}. Loading it would end in {describe_code(INVALID_PROGRAM)}")
+
+
+def require_bytes(source: Source, needed: int, kind: str) -> None:
+    if needed > source.size:
+        raise invalid(source.name, f"is truncated: it has {source.size:,} bytes and needs at least {needed:,}", kind)
+
+
+def _lookalike(head: bytes) -> str | None:
+    encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    text = head.decode(encoding, errors="replace").lstrip().lower()
+    found = [kind for start, kind in BINARY_LOOKALIKES.items() if re.match(start, head, re.DOTALL)]
+    found += [kind for pattern, kind in TEXT_LOOKALIKES.items() if re.match(pattern, text, re.DOTALL)]
+    return next(iter(found), None)

@@ -1,0 +1,117 @@
+"""How far a process's memory grows when it loads and runs a program, derived from the file alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from execubench.pte.kv_cache import KvCache
+from execubench.pte.method import Method
+from execubench.pte.program import Program
+from execubench.pte.xnnpack import XNNPACK, XnnpackGraph
+
+# The two fitted figures. docs/memory.md says to which files.
+RUNTIME_BYTES = 8 * 2**20
+TOKENIZER_FACTOR = 7
+
+FORMULA = "tables + constants + planned + packed_weights + runtime + tokenizer + max(loading, running)"
+TERMS = {
+    "tables": "the program's own tables",
+    "constants": "weights that no delegate took",
+    "planned": "planned memory, with the KV cache",
+    "packed_weights": "XNNPACK's packed copy of its weights",
+    "runtime": "kernel code and bookkeeping (fitted)",
+    "tokenizer": f"{TOKENIZER_FACTOR} x the size of tokenizer.json (fitted)",
+    "loading": "weights held twice while they are packed",
+    "running": "XNNPACK's workspace, inputs and outputs",
+}
+BACKEND_NAMES = {
+    "QnnBackend": "QNN",
+    "VulkanBackend": "Vulkan",
+    "NeuropilotBackend": "MediaTek NeuroPilot",
+    "CoreMLBackend": "Core ML",
+    "MLXBackend": "MLX",
+}
+
+
+@dataclass(frozen=True)
+class Prediction:
+    peak_bytes: int | None
+    lower_bound_bytes: int
+    """The file's data and the planned memory."""
+    formula: str
+    reason: str | None
+    """Why there is no peak."""
+    terms: dict[str, int]
+    """The formula's terms in bytes. Empty where there is no peak."""
+
+
+def predict_peak(
+    program: Program, tokenizer_bytes: int | None = None, methods: Sequence[Method] | None = None
+) -> Prediction:
+    """The growth of peak RSS over a process that has the runtime imported.
+
+    Args:
+        program: The file.
+        tokenizer_bytes: The size of the tokenizer.json that the process also loads, if any.
+        methods: Those that are loaded, each with planned memory of its own. By default, all.
+    """
+    loaded = list(program.methods.values()) if methods is None else methods
+    planned = sum(method.planned_bytes for method in loaded)
+    if reason := _why_unknown(program, loaded):
+        return Prediction(None, _stored_bytes(program, loaded) + planned, FORMULA, reason, {})
+    graphs = [graph for method in loaded for graph in program.graphs_of(method)]
+    held = {
+        "tables": program.account.program,
+        "constants": program.account.constants + sum(sum(method.external_tensors.values()) for method in loaded),
+        "planned": planned,
+        "packed_weights": sum(graph.weight_bytes for graph in graphs),
+    }
+    fitted = {"runtime": RUNTIME_BYTES, "tokenizer": TOKENIZER_FACTOR * (tokenizer_bytes or 0)}
+    passing = {"loading": _loading_bytes(graphs), "running": _running_bytes(graphs, loaded)}
+    peak = sum(held.values()) + sum(fitted.values()) + max(passing.values())
+    return Prediction(
+        peak, min(_stored_bytes(program, loaded) + planned, sum(held.values())), FORMULA, None, held | fitted | passing
+    )
+
+
+def window_change_bytes(caches: Sequence[KvCache], window: int) -> int:
+    """What an export with another window would add to each figure of a prediction, or take from it."""
+    return sum(cache.bytes_per_token * (window - cache.tokens) for cache in caches)
+
+
+def opaque_backends(methods: Sequence[Method]) -> list[str]:
+    """The backends that allocate memory of which the file says nothing."""
+    return sorted({backend for method in methods for backend in method.delegates} - {XNNPACK})
+
+
+def _why_unknown(program: Program, loaded: Sequence[Method]) -> str | None:
+    if opaque := opaque_backends(loaded):
+        names = " and ".join(BACKEND_NAMES.get(backend, backend) for backend in opaque)
+        return f"The file does not record the memory that {names} will allocate for itself."
+    if any(partition.blob not in program.graphs for method in loaded for partition in method.partitions):
+        return "An XNNPACK blob is damaged, or in a format that execubench does not know."
+    if any(method.unbounded_tensors for method in loaded):
+        return "Some tensors have no upper bound, so their memory depends on the input."
+    return None
+
+
+def _stored_bytes(program: Program, loaded: Sequence[Method]) -> int:
+    parts = program.account
+    blobs = sum(blob.size for blob in {partition.blob for method in loaded for partition in method.partitions})
+    # Which method uses which named data is known for XNNPACK only, so it counts only if all are loaded.
+    named = parts.named_data + sum(program.external_data.values()) if len(loaded) == len(program.methods) else 0
+    return parts.program + parts.constants + blobs + named
+
+
+def _loading_bytes(graphs: Sequence[XnnpackGraph]) -> int:
+    """A partition's weights are released once all of them are packed. By then the later ones are not yet there."""
+    excess = later = 0
+    for graph in reversed(graphs):
+        excess = max(excess, graph.weight_bytes - later)
+        later += graph.weight_bytes
+    return excess
+
+
+def _running_bytes(graphs: Sequence[XnnpackGraph], loaded: Sequence[Method]) -> int:
+    """Partitions share one workspace. The caller holds the inputs, and a copy of the outputs."""
+    workspace = max((graph.workspace_bytes for graph in graphs), default=0)
+    return workspace + max((sum(value.bytes for value in (*each.inputs, *each.outputs)) for each in loaded), default=0)
