@@ -32,7 +32,7 @@ locks: setup
 	$(BIN)/python scripts/lock.py $(ARGS)
 
 schemas: setup
-	$(BIN)/python scripts/write_schemas.py
+	$(BIN)/python scripts/write_schemas.py $(ARGS)
 
 clean:
 	rm -rf .venv build *.egg-info

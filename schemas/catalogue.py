@@ -1,5 +1,7 @@
 """Every stored record, by the name of its JSON Schema and of its example."""
 
+from typing import Any
+
 from execubench.schemas.base import Record
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.export_report import ExportReport
@@ -24,3 +26,7 @@ RECORDS: dict[str, type[Record]] = {
     "sample": SampleRecord,
     "summary": Summary,
 }
+
+
+def json_schema(name: str) -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **RECORDS[name].model_json_schema()}

@@ -26,10 +26,11 @@ class ModelIdentity(Model):
 
 class RuntimeIdentity(Model):
     executorch: Text
-    torch: Text | None
+    torch: Text | None = None
     engine: Text
     engine_sha256: Sha256
-    threads: Positive | None
+    threads: Positive | None = None
+    """Null where the engine chooses and does not say."""
     timing_source: TimingSource
     cache_mode: Literal["conversation", "off"]
 

@@ -11,9 +11,9 @@ Trigger = Literal["tick", "request_start", "request_end", "cooldown"]
 
 class Clock(Model):
     domain: Text
-    current_khz: Positive | None
-    ceiling_khz: Positive | None
-    hardware_max_khz: Positive | None
+    current_khz: Positive | None = None
+    ceiling_khz: Positive | None = None
+    hardware_max_khz: Positive | None = None
 
 
 class SampleRecord(Record):

@@ -1,4 +1,6 @@
+import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,8 +11,16 @@ settings.load_profile("seeded")
 
 # No test may reach the real Hub: port 9 of loopback refuses at once. Tests that need one start their own.
 os.environ.update(HF_ENDPOINT="http://127.0.0.1:9", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
+os.environ["EXECUBENCH_PUNKT_URL"] = "http://127.0.0.1:9/punkt_tab.zip"
 for variable in ("PREFECT_API_URL", "EXECUBENCH_STORE", "EXECUBENCH_DATA_DIR", "HF_TOKEN"):
     os.environ.pop(variable, None)
+
+# huggingface_hub reads those variables as it is imported.
+from execubench.host.local import local_model  # noqa: E402
+from execubench.host.runtime import ensure_runtime  # noqa: E402
+from execubench.models.resolve import resolve_model  # noqa: E402
+from execubench.schemas.plan import ModelEntry  # noqa: E402
+from tests.support import SMALL_PLAN, TINY, Cli, running_prefect  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -21,3 +31,47 @@ def third_party_data():
         refuse = pytest.fail if os.environ.get("EXECUBENCH_TEST_NO_SKIP") else pytest.skip
         refuse("set EXECUBENCH_TEST_DATA to a folder with the third-party test data")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def runtime():
+    return ensure_runtime()
+
+
+@pytest.fixture(scope="session")
+def tiny(runtime):
+    return resolve_model(ModelEntry(model=str(TINY)), runtime)
+
+
+@pytest.fixture(scope="session")
+def served(runtime):
+    with local_model(ModelEntry(model=str(TINY)), None, threads=1) as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
+def prefect_api(tmp_path_factory):
+    """A running Prefect server, as an operator would have."""
+    with running_prefect(tmp_path_factory.mktemp("prefect")) as api:
+        yield api
+
+
+@pytest.fixture
+def cli(tmp_path, prefect_api, runtime):
+    return Cli(tmp_path, prefect_api.url)
+
+
+@pytest.fixture(scope="session")
+def _first_run(tmp_path_factory, prefect_api, runtime):
+    cli = Cli(tmp_path_factory.mktemp("first-run"), prefect_api.url)
+    (cli.folder / "plan.yaml").write_text(SMALL_PLAN)
+    return cli, cli.json("run", "plan.yaml")
+
+
+@pytest.fixture
+def finished(_first_run, cli):
+    """A private copy of one finished run of SMALL_PLAN, with the JSON that it printed."""
+    original, outcome = _first_run
+    shutil.copytree(original.store, cli.store)
+    shutil.copy(original.folder / "plan.yaml", cli.folder)
+    return json.loads(json.dumps(outcome).replace(str(original.store), str(cli.store)))

@@ -1,7 +1,10 @@
-# What `execubench run` does unless told otherwise: a few minutes on two cores.
+# What `execubench run` does unless told otherwise: under three minutes on two cores.
 models: [default]
 workloads:
   # Five launches, since a median gets its interval from five jobs up.
   - {name: speed, prompt_tokens: [128, 512], steps: [64], rows: 2, replicates: 5}
   - smoke
-  - {name: gsm8k, rows: 8}
+  # A taste of each. So few rows give wide intervals; the `quality` plan has more.
+  - {name: gsm8k, rows: 5}
+  - {name: ifeval, rows: 3}
+  - {name: "bfcl:simple_python", rows: 4, tool_format: prompted}

@@ -7,7 +7,7 @@ from functools import partial
 
 from pydantic import ValidationError
 
-from execubench.analysis.validate import record_problems
+from execubench.analysis.validate import derived_problems
 from execubench.environments.build import lock_file
 from execubench.errors import ExecubenchError
 from execubench.host.runtime import runtime_pins
@@ -15,7 +15,8 @@ from execubench.locations import packaged
 from execubench.models.inventory import DEFAULT_MODEL, pin_named
 from execubench.plans.load import load_plan, shipped_plans
 from execubench.schemas.catalogue import RECORDS
-from execubench.store.raw import RawJob
+from execubench.schemas.job import JobRecord
+from execubench.schemas.request import RequestRecord
 from execubench.store.records import read_record
 from execubench.workloads.sources import source_pins
 
@@ -39,8 +40,13 @@ def _checks() -> Iterator[tuple[str, Check]]:
     yield "dataset pins", _dataset_problems
     yield from ((f"plan {name}", partial(_plan_problems, str(path))) for name, path in shipped_plans().items())
     yield from ((f"schema {name}", partial(_schema_problems, name)) for name in RECORDS)
-    for folder in packaged("schemas", "examples", "raw").iterdir():
-        yield "example job", partial(record_problems, RawJob(folder))
+    yield "example request", _example_problems
+
+
+def _example_problems() -> list[str]:
+    request, job = (packaged("schemas", "examples", f"{name}.json") for name in ("request", "job"))
+    found = derived_problems(read_record(request, RequestRecord), read_record(job, JobRecord))
+    return [f"{request}: {problem}" for problem in found]
 
 
 def _runtime_problems() -> list[str]:

@@ -21,10 +21,10 @@ MAX_PROBLEMS_SHOWN = 10
 
 def raw_problems(raw: RawJob) -> list[str]:
     """Everything wrong with a raw folder, each with its file."""
-    return seal_problems(raw.folder) + (record_problems(raw) if raw.folder.is_dir() else [])
+    return seal_problems(raw.folder) + (_record_problems(raw) if raw.folder.is_dir() else [])
 
 
-def record_problems(raw: RawJob) -> list[str]:
+def _record_problems(raw: RawJob) -> list[str]:
     try:
         return [
             *(f"{raw.folder / JOB}: {problem}" for problem in _job_problems(raw)),
@@ -80,7 +80,7 @@ def _request_problems(raw: RawJob) -> Iterator[tuple[int, str]]:
     previous_end, protocol_sha256 = 0, digest(raw.job.spec.protocol)
     for line, request in enumerate(raw.requests, 1):
         row = (request.workload, request.bucket, request.row)
-        problems = [*_differences(("step", request.step, steps[row])), *_derived_problems(request, raw.job)]
+        problems = [*_differences(("step", request.step, steps[row])), *derived_problems(request, raw.job)]
         if request.status == "ok":
             problems += _identity_problems(request, raw.job, protocol_sha256)
             problems += _engine_problems(request, raw.job)
@@ -93,7 +93,7 @@ def _request_problems(raw: RawJob) -> Iterator[tuple[int, str]]:
         yield from ((line, problem) for problem in problems)
 
 
-def _derived_problems(request: RequestRecord, job: JobRecord) -> Iterator[str]:
+def derived_problems(request: RequestRecord, job: JobRecord) -> Iterator[str]:
     derived = derive(request, (job.runtime or job.spec.runtime).timing_source, job.spec.protocol)
     return _differences(*((name, getattr(request, name), value) for name, value in derived))
 

@@ -71,7 +71,7 @@ def run(prompt: str, raw: bool, max_tokens: int | None, ignore_eos: bool, out: P
         return
     say(record["reply"])
     names = ("prompt_tokens", "decode_steps", "ttft_ms", "prefill_tps", "decode_tps", "peak_rss_mib")
-    figures = ", ".join(f"{name} {record[name]:.4g}" for name in names if record[name] is not None)
+    figures = ", ".join(f"{name} {round(record[name], 1):g}" for name in names if record[name] is not None)
     log.info("%s (one request with no warm-up; `execubench run` measures)", figures)
 
 

@@ -17,6 +17,10 @@ from execubench.schemas.request import Exchange, Message, Status
 
 CONTROL_TIMEOUT_S = 30
 MAX_EVENT_BYTES = 32 * 2**20
+CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
+    "http": http.client.HTTPConnection,
+    "https": http.client.HTTPSConnection,
+}
 THINKING_OFF = {"chat_template_kwargs": {"enable_thinking": False}}
 
 
@@ -159,10 +163,9 @@ class ServerClient:
             connection.close()
 
     def _connection(self, timeout_s: float) -> http.client.HTTPConnection:
-        kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
         try:
             address = urlsplit(self.url)
-            return kinds[address.scheme](address.hostname or "", address.port, timeout=timeout_s)
+            return CONNECTIONS[address.scheme](address.hostname or "", address.port, timeout=timeout_s)
         except (KeyError, ValueError, http.client.InvalidURL):
             raise ExecubenchError("That is not a server's address. Write it as http://127.0.0.1:PORT.") from None
 

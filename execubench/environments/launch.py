@@ -1,4 +1,4 @@
-"""Entry point of every child process: ``python launch.py LIFELINE_FD MODULE [ARG...]``.
+"""Entry point of every child process: ``python launch.py LIFELINE_FD MODULE_OR_FILE [ARG...]``.
 
 It makes execubench importable without the rest of the parent's site-packages, which may conflict with this
 environment's. The parent holds the other end of the lifeline pipe, so the child ends even if the parent is killed.
@@ -34,7 +34,10 @@ def main() -> None:
     lifeline, module = int(sys.argv.pop(1)), sys.argv.pop(1)
     threading.Thread(target=end_with_parent, args=[lifeline], daemon=True).start()
     expose_execubench()
-    runpy.run_module(module, run_name="__main__", alter_sys=True)
+    if module.endswith(".py"):
+        runpy.run_path(module, run_name="__main__")
+    else:
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":

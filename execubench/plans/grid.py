@@ -17,7 +17,7 @@ from execubench.schemas.plan import Plan, WorkloadEntry
 from execubench.schemas.workload import WorkloadSpec
 from execubench.store.local import Store, new_job_id, new_run_id
 from execubench.workloads.base import NotApplicableError, Subject
-from execubench.workloads.registry import find_workload
+from execubench.workloads.registry import find_workload, recorded_name
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class GridBuilder:
         elif isinstance(error, UnavailableError | TransientError):
             state = "not_run"
         for device in self.plan.devices:
-            place = Place(model=model, device=device, executorch=executorch, workload=Path(workload).name)
+            place = Place(model=model, device=device, executorch=executorch, workload=recorded_name(workload))
             self._gaps.append(Gap(**dict(place), state=state, reason=str(error)))
 
     def add_work(self, model: ResolvedModel, engine: HostServer, entry: WorkloadEntry, work: WorkloadSpec) -> None:

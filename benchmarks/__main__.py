@@ -1,0 +1,30 @@
+"""``make bench [ARGS="NAME..."]``. Run it on an idle machine. It exits 1 if a target is missed."""
+
+import logging
+import sys
+from importlib import import_module
+
+from execubench.errors import ExecubenchError, choices_hint
+
+USUAL = ("startup", "overhead", "inspect_speed", "pte_mutations")
+# It exports several models first, which takes a long time.
+ON_REQUEST = ("memory_prediction",)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("execubench").setLevel(logging.INFO)
+    missed = []
+    for name in sys.argv[1:] or USUAL:
+        if name not in USUAL + ON_REQUEST:
+            sys.exit(f"There is no benchmark {name!r}. {choices_hint(name, USUAL + ON_REQUEST)}")
+        print(f"{name}:", flush=True)
+        try:
+            missed += [] if import_module(f".{name}", __package__).main() else [name]
+        except ExecubenchError as error:
+            sys.exit(f"Error: {error}")
+    sys.exit(f"Missed: {', '.join(missed)}" if missed else 0)
+
+
+if __name__ == "__main__":
+    main()

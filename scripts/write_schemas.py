@@ -1,0 +1,61 @@
+"""Write the JSON Schemas of the records. With --examples, also take new examples from a run of the tiny test model."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from execubench.locations import packaged
+from execubench.models.export import report_path
+from execubench.models.inventory import shipped_inventory
+from execubench.plans.load import DEFAULT_PLAN, load_plan
+from execubench.schemas.catalogue import RECORDS, json_schema
+from execubench.store.raw import RawJob
+from execubench.store.records import write_record
+
+ROOT = Path(__file__).resolve().parents[1]
+TINY = ROOT / "tests/fixtures/tiny_llm/tiny.pte"
+
+
+def write_examples(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    with tempfile.TemporaryDirectory() as store:
+        command = ["run", "--model", str(TINY), "--workload", "smoke", "--rows", "2", "--store", store, "--json"]
+        outcome = json.loads(subprocess.check_output([sys.executable, "-m", "execubench", *command], timeout=900))
+        raw, results = RawJob(Path(outcome["jobs"][0]["raw"])), Path(outcome["results"])
+        folder.mkdir()
+        copied = [
+            raw.folder / "job.json",
+            raw.folder / "manifest.json",
+            results / "grid.json",
+            results / "summary.json",
+        ]
+        for path in copied:
+            shutil.copy(path, folder)
+        shutil.copy(report_path(TINY), folder / "export-report.json")
+        inventory = shipped_inventory()
+        assert raw.job.device
+        records = {
+            "device": raw.job.device,
+            "inventory": inventory.model_copy(update={"files": inventory.files[:1]}),
+            "plan": load_plan(DEFAULT_PLAN),
+            "request": raw.requests[-1],
+            "sample": raw.samples[-1],
+        }
+        for name, record in records.items():
+            write_record(folder / f"{name}.json", record)
+
+
+def main() -> None:
+    folder = packaged("schemas", "json")
+    folder.mkdir(exist_ok=True)
+    for name in RECORDS:
+        (folder / f"{name}.schema.json").write_text(json.dumps(json_schema(name), indent=2) + "\n")
+    if "--examples" in sys.argv:
+        write_examples(packaged("schemas", "examples"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from execubench.environments.build import ensure_environment
+from execubench.environments.child import child
+from execubench.errors import ExecubenchError
+from execubench.host.torch_build import install_torch, pip_settings_for_uv
+
+
+def test_an_environment_is_built_once_and_a_broken_build_starts_over(tmp_path, monkeypatch):
+    monkeypatch.setenv("EXECUBENCH_CACHE", str(tmp_path))
+    finished = []
+
+    def cut_short(environment):
+        (environment.folder / "half-done").touch()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        ensure_environment("uv", finish=cut_short)
+    first, second = (ensure_environment("uv", finish=finished.append) for _ in range(2))
+    assert finished == [first] == [second]
+    assert not (first.folder / "half-done").exists()
+
+    script = tmp_path / "look.py"
+    script.write_text("import execubench.errors, uv, importlib.util; print(importlib.util.find_spec('pydantic'))")
+    with child(first.python, str(script), stdout=subprocess.PIPE) as process:
+        assert process.communicate(timeout=60)[0] == b"None\n", "it sees execubench, but not our site-packages"
+
+
+def test_pips_settings_reach_uv(tmp_path, monkeypatch):
+    (tmp_path / "pip.conf").write_text("[global]\nindex-url = http://127.0.0.1:9/index\nfind-links = /nowhere\n")
+    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
+    monkeypatch.setenv("PIP_FIND_LINKS", f"{tmp_path} {tmp_path}/absent")
+    settings = pip_settings_for_uv()
+    assert (settings["UV_FIND_LINKS"], settings["UV_DEFAULT_INDEX"]) == (str(tmp_path), "http://127.0.0.1:9/index")
+    monkeypatch.setenv("UV_DEFAULT_INDEX", "the user's own")
+    assert "UV_DEFAULT_INDEX" not in pip_settings_for_uv()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the default build is the CPU build")
+def test_the_default_build_of_torch_comes_last_and_with_its_size(caplog):
+    class NoCpuBuild:
+        folder, tried = Path(), []
+
+        def install(self, *arguments, env=None):
+            self.tried.append(" ".join(arguments))
+            if "+cpu" in self.tried[-1]:
+                raise ExecubenchError("no such version")
+
+    install_torch(NoCpuBuild(), "2.13.0")
+    assert ["+cpu" in each for each in NoCpuBuild.tried] == [True, True, False]
+    assert "--torch-backend cpu" in NoCpuBuild.tried[1]
+    assert "3 GB" in caplog.text

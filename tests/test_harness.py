@@ -1,0 +1,163 @@
+"""The real server in a job, on a device whose /sys is a folder that the test writes."""
+
+import os
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+
+from execubench.analysis.rebuild import merged_grid, rebuild
+from execubench.devices.host import Host
+from execubench.devices.host_sensors import HostSensors
+from execubench.engines.base import RunningEngine
+from execubench.harness.cooldown import cool_down
+from execubench.harness.job import run_job
+from execubench.plans.grid import choose_rows
+from execubench.schemas.job import JobSpec, Load
+from execubench.schemas.plan import WorkloadEntry
+from execubench.schemas.protocol import Protocol
+from execubench.schemas.sample import SampleRecord
+from execubench.store.local import Store, new_job_id
+from execubench.store.seal import seal
+from execubench.workloads.base import user
+
+POLICY = "sys/devices/system/cpu/cpufreq/policy"
+SPEED = WorkloadEntry(name="speed", prompt_tokens=[32], steps=[600], rows=4)
+
+
+class Board(Host):
+    def __init__(self, root):
+        self.root = root
+        self.write(
+            {f"{POLICY}0/{name}": 2_000_000 for name in ("cpuinfo_max_freq", "scaling_max_freq", "scaling_cur_freq")}
+        )
+        self.write(
+            {f"{POLICY}4/{name}": 3_000_000 for name in ("cpuinfo_max_freq", "scaling_max_freq", "scaling_cur_freq")}
+        )
+        for number, (kind, value) in enumerate([("cpu-big", 61_500), ("cpu-little", -273_000), ("skin", 30_000)]):
+            self.write(
+                {f"sys/class/thermal/thermal_zone{number}/{name}": v for name, v in (("type", kind), ("temp", value))}
+            )
+
+    def write(self, files):
+        for name, value in files.items():
+            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.root / name).write_text(f"{value}\n")
+
+    def sensors(self, pid):
+        return HostSensors(pid, self.root)
+
+
+class Meddler:
+    """The session's server as an engine, with a hook before and after each request."""
+
+    def __init__(self, served, before=lambda number, ask: ask, after=lambda number, exchange: exchange):
+        self.served, self.before, self.after, self.sent = served, before, after, 0
+
+    @contextmanager
+    def start(self, files, runtime, log):
+        yield RunningEngine(
+            self, self.served.process.pid, runtime, Load(load_ms=1, baseline_rss_kib=None), lambda: None
+        )
+
+    def generate(self, ask, timeout_s, clock):
+        self.sent += 1
+        return self.after(self.sent, self.served.client.generate(self.before(self.sent, ask), timeout_s, clock))
+
+
+@pytest.fixture
+def measure(tmp_path, served, tiny):
+    store = Store(tmp_path / "store")
+
+    def run(entry, engine, device=None, runtime=None, **protocol):
+        device = device or Host()
+        spec = JobSpec(
+            model=tiny.identity,
+            device_id=device.probe().id,
+            runtime=served.runtime.model_copy(update=runtime),
+            protocol=Protocol(warmups=0, **protocol),
+            workloads=[choose_rows(entry, tiny, 0, None)],
+            replicate=1,
+        )
+        folder = store.raw(new_job_id(spec))
+        run_job(spec, folder, tiny.files, device, engine)
+        seal(folder)
+        return rebuild(merged_grid(store, []), store, None)
+
+    return run
+
+
+def test_a_throttled_device_is_flagged(measure, served, tmp_path):
+    board = Board(tmp_path / "board")
+
+    def throttle(number, ask):
+        if number == 3:
+            board.write({f"{POLICY}4/scaling_cur_freq": 2_500_000})
+        if number == 4:
+            board.write({f"{POLICY}4/scaling_max_freq": 2_500_000})
+        return ask
+
+    (cell,) = measure(SPEED, Meddler(served, throttle), board, sample_period_ms=10).cells
+    assert (cell.flags["clock_drop"], cell.flags["clock_capped"]) == (2, 1)
+    assert (cell.metrics["soc_c"].value, cell.metrics["skin_c"].value) == (61.5, 30)
+    # The board has no /proc, like macOS.
+    assert cell.metrics["peak_rss_mib"].value > 0
+    assert (cell.metrics["anon_mib"].value, cell.metrics["anon_mib"].reason) == (None, "this system has no /proc")
+
+
+def test_a_system_with_no_sensors_gives_reasons_and_no_zeros(tmp_path):
+    sensors = HostSensors(os.getpid(), tmp_path)
+    assert (sensors.memory() | sensors.pss() | sensors.clocks() | sensors.heat()).keys() == {"rss_kib"}
+    assert sensors.missing.keys() == SampleRecord.model_fields.keys() - {"format_version", "t_ns", "trigger", "rss_kib"}
+
+
+def test_an_early_stop_leaves_the_speed_cell(measure, served):
+    def stop_early(number, ask):
+        return replace(ask, prompt=[user("Say hello.")], ignore_eos=False) if number == 2 else ask
+
+    (cell,) = measure(SPEED, Meddler(served, stop_early)).cells
+    assert (cell.left_out, cell.metrics["kept"].value, cell.metrics["decode_tps"].n) == ({"early_stop": 1}, 0.75, 3)
+
+
+def failing(when):
+    return lambda number, exchange: exchange.model_copy(
+        update={"status": "timeout", "error": "slow"} if when(number) else {}
+    )
+
+
+def test_a_failed_row_is_wrong_and_the_job_goes_on(measure, served):
+    (cell,) = measure(WorkloadEntry(name="smoke"), Meddler(served, after=failing(lambda number: number == 1))).cells
+    assert (cell.state, cell.metrics["errors"].value, cell.metrics["accuracy"].n) == ("measured", 0.05, 20)
+    assert cell.metrics["accuracy"].value == 0.75
+
+
+def test_a_broken_engine_ends_the_job_and_later_rows_are_not_run(measure, served):
+    (cell,) = measure(WorkloadEntry(name="smoke"), Meddler(served, after=failing(lambda number: number > 3))).cells
+    assert cell.state == "partial" and "5 requests in a row failed" in cell.reason
+    assert cell.metrics["accuracy"].n == cell.rows_finished < cell.rows_planned
+
+
+def test_two_runtimes_never_pool_and_their_agreement_is_given(measure, served):
+    def reword(number, exchange):
+        return exchange.model_copy(update={"reply": exchange.reply.replace("Paris", "Lyon").replace("Tokyo", "TOKYO")})
+
+    measure(WorkloadEntry(name="smoke"), Meddler(served))
+    summary = measure(WorkloadEntry(name="smoke"), Meddler(served, after=reword), runtime={"executorch": "1.6.0"})
+    assert [cell.metrics["accuracy"].value for cell in summary.cells] == [0.8, 0.75]
+    (agreement,) = summary.agreements
+    assert (agreement.rows, agreement.texts_differ, agreement.verdicts_differ) == (20, 2, 1)
+    assert (agreement.difference.value, agreement.difference.interval.method) == (-0.05, "bonett_price")
+
+
+@pytest.mark.parametrize(
+    ("readings", "outcome", "waited_s"),
+    [
+        ([{}], "no_sensor", 0),
+        ([{"thermal_status": 1}, {"thermal_status": 0, "skin_c": 36}, {"thermal_status": 0, "skin_c": 34}], "cool", 2),
+        ([{"battery_c": 40}] * 9, "timed_out", 5),
+    ],
+)
+def test_cooling_waits_up_to_its_limit(readings, outcome, waited_s):
+    samples, slept = (SampleRecord(t_ns=0, trigger="cooldown", **each) for each in readings), []
+    found = cool_down(samples.__next__, Protocol(cooldown_limit_s=5), lambda: int(sum(slept) * 1e9), slept.append)
+    assert (found.outcome, found.waited_s) == (outcome, waited_s)
