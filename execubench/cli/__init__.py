@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 from execubench import __version__
-from execubench.cli import datasets, evidence, grade, host, models, run
+from execubench.cli import datasets, evidence, grade, host, inspect, models, run
 from execubench.cli.common import debug_option, debugging
 from execubench.errors import ExecubenchError
 
@@ -25,7 +25,7 @@ def execubench() -> None:
     """
 
 
-COMMANDS = (run.run, evidence.report, evidence.verify, evidence.trace, evidence.validate, grade.grade)
+COMMANDS = (run.run, inspect.inspect, evidence.report, evidence.verify, evidence.trace, evidence.validate, grade.grade)
 GROUPS = (datasets.datasets, host.host, models.models)
 for command in (*COMMANDS, *GROUPS):
     execubench.add_command(command)

@@ -1,0 +1,80 @@
+"""From a path, a Hub address or an inventory name to a file that can be read. Only the last two load the Hub client."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+
+from execubench.errors import ExecubenchError, UnavailableError, choices_hint
+from execubench.pte.source import Source, open_file
+
+if TYPE_CHECKING:
+    from execubench.hub import HubFile
+
+TOKENIZER = "tokenizer.json"
+
+
+@dataclass(frozen=True)
+class Opened:
+    address: str
+    source: Source
+    tokenizer_bytes: Callable[[], int | None]
+    """Looks for the tokenizer that a run would take."""
+
+
+@contextmanager
+def open_address(spelling: str) -> Iterator[Opened]:
+    path = Path(spelling).expanduser()
+    if spelling.lower().startswith("hf://"):
+        yield _on_hub(f"hf://{spelling[5:]}")
+    elif path.exists():
+        with open_file(path) as source:
+            yield Opened(str(path), source, lambda: _local_tokenizer_bytes(path.absolute()))
+    elif "://" in spelling:
+        raise ExecubenchError("Web addresses can't be inspected. Write it as hf://owner/repo@revision/file.pte.")
+    elif path.suffix.lower() in (".pte", ".ptd") or "/" in spelling:
+        raise ExecubenchError(f"{spelling} does not exist. Give the path of a file, or hf://owner/repo@revision/file.")
+    else:
+        yield _in_inventory(spelling)
+
+
+def _local_tokenizer_bytes(pte: Path) -> int | None:
+    places = [(pte.parent, f"{pte.stem}.{TOKENIZER}"), (pte.parent, TOKENIZER), (pte.parent.parent, TOKENIZER)]
+    found = (path for folder, name in places for path in folder.glob("*") if path.name.lower() == name.lower())
+    return next((path.stat().st_size for path in found if path.is_file()), None)
+
+
+def _on_hub(url: str) -> Opened:
+    from execubench.hub import parse_hf_url, resolve_revision
+
+    file = parse_hf_url(url)
+    if not file.path:
+        raise ExecubenchError(f"{url} names no file. Write it as hf://owner/repo@revision/file.pte.")
+    return _remote(resolve_revision(file), [str(PurePosixPath(file.path).with_name(TOKENIZER)), TOKENIZER])
+
+
+def _in_inventory(name: str) -> Opened:
+    from execubench.hub import HubFile
+    from execubench.models.inventory import pin_named, shipped_inventory
+
+    if not (pin := pin_named(name)):
+        hint = choices_hint(name, (pin.name for pin in shipped_inventory().files))
+        raise ExecubenchError(f"{name!r} is neither a file nor a name in the inventory. {hint}")
+    opened = _remote(HubFile(pin.repo, pin.revision, pin.file), [pin.tokenizer])
+    if opened.source.size != pin.bytes:
+        sizes = f"{opened.source.size:,} bytes, not the pinned {pin.bytes:,}"
+        raise ExecubenchError(f"{opened.address} has {sizes}. Check the pin with `execubench models pins`.")
+    return opened
+
+
+def _remote(file: "HubFile", tokenizers: list[str]) -> Opened:
+    from execubench.pte.remote import RemoteFile
+
+    def tokenizer_bytes() -> int | None:
+        for path in dict.fromkeys(tokenizers):
+            with suppress(UnavailableError):
+                return RemoteFile(file.sibling(path)).size
+        return None
+
+    return Opened(str(file), RemoteFile(file), tokenizer_bytes)
