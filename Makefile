@@ -37,7 +37,7 @@ schemas: setup
 clean:
 	rm -rf .venv build *.egg-info
 
-.venv/uv.stamp: requirements/uv.lock
+.venv/uv.stamp: requirements/bootstrap.lock
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
 	@echo "Setting up .venv" >&2
 	@$(PYTHON) -m venv .venv

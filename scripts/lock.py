@@ -30,7 +30,7 @@ def main() -> None:
     lock("dev", "pyproject.toml", "--group", "dev")
     same_as_dev = ["--constraint", "requirements/dev.lock"]
     lock("main", "pyproject.toml", "-", *same_as_dev, requirements="setuptools")
-    lock("uv", "-", *same_as_dev, requirements="uv")
+    lock("bootstrap", "-", *same_as_dev, requirements="uv")
     lock("graders", "-", "--no-deps", "requirements/graders.in", requirements=resolved("graders-deps.in"))
     for version in yaml.safe_load((ROOT / "data/runtime.yaml").read_text())["versions"]:
         sources = ["-", "requirements/runtime.in", "--excludes", "requirements/runtime-excludes.in"]

@@ -20,8 +20,8 @@ def test_an_environment_is_built_once_and_a_broken_build_starts_over(tmp_path, m
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        ensure_environment("uv", finish=cut_short)
-    first, second = (ensure_environment("uv", finish=finished.append) for _ in range(2))
+        ensure_environment("bootstrap", finish=cut_short)
+    first, second = (ensure_environment("bootstrap", finish=finished.append) for _ in range(2))
     assert finished == [first] == [second]
     assert not (first.folder / "half-done").exists()
 
