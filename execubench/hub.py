@@ -1,5 +1,6 @@
 """Files from the Hugging Face Hub, kept in the cache. Authentication is left to huggingface_hub."""
 
+import hashlib
 import logging
 import re
 from collections.abc import Iterator
@@ -54,7 +55,7 @@ def resolve_revision(file: HubFile) -> HubFile:
     """The same file at a commit, so that what is fetched beside it can't come from a later state of a branch."""
     if COMMIT.fullmatch(file.revision):
         return file
-    with _in_words(file):
+    with _in_words(file, unreachable=f"so {file} can't be looked up. A cached file is found by its commit"):
         info = HfApi().repo_info(
             file.repo, revision=file.revision, repo_type=file.repo_type, timeout=METADATA_TIMEOUT_S
         )
@@ -66,7 +67,7 @@ def list_files(repo: HubFile) -> list[str]:
         info = HfApi().repo_info(
             repo.repo, revision=repo.revision, repo_type=repo.repo_type, timeout=METADATA_TIMEOUT_S
         )
-    return [sibling.rfilename for sibling in info.siblings or []]
+    return [sibling.rfilename for sibling in getattr(info, "siblings", None) or []]
 
 
 def fetch(file: HubFile) -> Path:
@@ -77,8 +78,10 @@ def fetch(file: HubFile) -> Path:
         TransientError: The Hub was busy or the transfer broke.
     """
     cached = _cached(file)
-    if cached and file.sha256 in (None, sha256_file(cached)):
+    if cached and _is_sound(cached, file.sha256):
         return cached
+    if cached and file.sha256 and _hub_hash(cached) and _is_sound(cached, None):
+        raise _wrong_pin(file, sha256_file(cached))
     if cached:
         log.warning("The cached copy of %s is damaged; fetching it again", file.path)
     with _in_words(file):
@@ -94,8 +97,29 @@ def fetch(file: HubFile) -> Path:
             )
         )
     if file.sha256 and (found := sha256_file(path)) != file.sha256:
-        raise ExecubenchError(f"{file} has sha256 {found}, not the pinned {file.sha256}. Don't use it; check the pin.")
+        raise _wrong_pin(file, found)
     return path
+
+
+def git_blob_id(data: bytes) -> str:
+    """The hash by which the Hub knows a file that is not in LFS."""
+    return hashlib.sha1(b"blob %d\0" % len(data) + data, usedforsecurity=False).hexdigest()
+
+
+def _wrong_pin(file: HubFile, found: str) -> ExecubenchError:
+    return ExecubenchError(f"{file} has sha256 {found}, not the pinned {file.sha256}. Don't use it; check the pin.")
+
+
+def _is_sound(cached: Path, pinned: str | None) -> bool:
+    if not (expected := pinned or _hub_hash(cached)):
+        return True
+    return expected == (git_blob_id(cached.read_bytes()) if COMMIT.fullmatch(expected) else sha256_file(cached))
+
+
+def _hub_hash(cached: Path) -> str | None:
+    """The cache links each file to a blob that is named by the Hub's hash of it."""
+    name = cached.readlink().name if cached.is_symlink() else ""
+    return name if re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", name) else None
 
 
 def _cached(file: HubFile) -> Path | None:
@@ -103,30 +127,35 @@ def _cached(file: HubFile) -> Path | None:
         return None
     with _in_words(file):
         found = try_to_load_from_cache(file.repo, file.path, cache_dir("hub"), file.revision, file.repo_type)
-    return Path(found) if isinstance(found, str) else None
+    if isinstance(found, str):
+        return Path(found)
+    if found is not None:  # The cache also remembers what a commit lacks, so that this is known offline.
+        raise NotInRepoError(f"The Hub has no {file} (HTTP 404).")
+    return None
 
 
 @contextmanager
-def _in_words(file: HubFile) -> Iterator[None]:
+def _in_words(file: HubFile, unreachable: str | None = None) -> Iterator[None]:
     """The client's own messages may quote a signed URL, so none is passed on."""
     try:
         yield
     except HFValidationError:
         raise ExecubenchError(f"{file.repo!r} is not a repository name. Write it as owner/repo.") from None
     except (HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled, httpx2.HTTPError, ValueError) as error:
-        raise _translate(error, file) from None
+        raise translate(error, str(file), unreachable or f"and {file} is not in the cache") from None
 
 
-def _translate(error: BaseException, file: HubFile) -> ExecubenchError:
+def translate(error: BaseException, what: str, unreachable: str) -> ExecubenchError:
+    """Our error for one of the client's. ``unreachable`` ends the sentence that says there is no way to the Hub."""
     while isinstance(error, LocalEntryNotFoundError | ValueError) and error.__cause__:
         error = error.__cause__
     if isinstance(error, HfHubHTTPError | httpx2.HTTPStatusError):
         status = error.response.status_code
         if status in (408, 429) or status >= 500:
-            return TransientError(f"The Hub is busy (HTTP {status}) and did not give {file}. Try again later.")
+            return TransientError(f"The Hub is busy (HTTP {status}) and did not give {what}. Try again later.")
         if status == 404:
-            return NotInRepoError(f"The Hub has no {file} (HTTP 404).")
-        return UnavailableError(f"The Hub refuses {file} (HTTP {status}).")
+            return NotInRepoError(f"The Hub has no {what} (HTTP 404).")
+        return UnavailableError(f"The Hub refuses {what} (HTTP {status}).")
     if isinstance(error, httpx2.TransportError) and not isinstance(error, httpx2.ConnectError | httpx2.ProxyError):
-        return TransientError(f"The transfer of {file} broke ({type(error).__name__}). Try again.")
-    return UnavailableError(f"The Hub can't be reached from here, and {file} is not in the cache.")
+        return TransientError(f"The transfer of {what} broke ({type(error).__name__}). Try again.")
+    return UnavailableError(f"The Hub can't be reached from here, {unreachable}.")

@@ -76,7 +76,7 @@ def _grid(builder: GridBuilder, data_dir: Path | None) -> tuple[Grid, list[Plann
 def _add_model(builder: GridBuilder, entry: ModelEntry, engine: HostServer, data_dir: Path | None) -> None:
     plan, version = builder.plan, engine.runtime.executorch
     try:
-        model = builder.named_apart(inventory(entry, engine.runtime))
+        model = builder.named_apart(inventory(entry, engine.runtime, builder.store.root))
     except ExecubenchError as error:
         for workload in plan.workloads:
             # Unlike a dataset, a model that can't be had is a failure.

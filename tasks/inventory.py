@@ -16,8 +16,8 @@ def prepare_runtime(version: str) -> HostRuntime:
 
 
 @stage("inventory", "inventory {entry.model}")
-def inventory(entry: ModelEntry, runtime: HostRuntime) -> ResolvedModel:
-    return resolve_model(entry, runtime)
+def inventory(entry: ModelEntry, runtime: HostRuntime, store: Path | None = None) -> ResolvedModel:
+    return resolve_model(entry, runtime, store)
 
 
 @stage("select_rows", "rows of {entry.name} for {model.identity.name}")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from execubench.cli.common import FILE, debug_option, json_option, print_json, runtime_option, say
+from execubench.cli.common import FILE, debug_option, json_option, print_json, runtime_option, say, store_option
 from execubench.errors import ExecubenchError, GateError, UndecidedError
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ def model_arguments(command: Callable[..., None]) -> Callable[..., None]:
     for decorate in (
         debug_option,
         json_option,
+        store_option,
         click.option("--threads", type=click.IntRange(1, 1024), help="[default: one for each physical core]"),
         runtime_option,
         click.option("--chat-template", type=FILE, help="A Jinja file or a tokenizer_config.json."),
@@ -61,7 +62,7 @@ def run(prompt: str, raw: bool, max_tokens: int | None, ignore_eos: bool, out: P
     from execubench.files import write_text
     from execubench.host.local import local_model
 
-    with local_model(_entry(given), given["runtime"], given["threads"]) as model:
+    with local_model(_entry(given), given["runtime"], given["threads"], store=given["store"]) as model:
         record = model.generate(prompt, max_tokens, raw, ignore_eos)
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -85,7 +86,9 @@ def serve(port: int, key: str | None, **given: Any) -> None:
 
     if key is not None and not (key.isascii() and key.isprintable() and key == key.strip() and key):
         raise ExecubenchError("The key must be printable ASCII with no space at its ends. Choose another.")
-    with local_model(_entry(given), given["runtime"], given["threads"], port=port, key=key) as model:
+    with local_model(
+        _entry(given), given["runtime"], given["threads"], port=port, key=key, store=given["store"]
+    ) as model:
         # A key that the user chose is not repeated.
         address = {"url": f"{model.client.url}/v1", "model": model.client.model} | (
             {} if key else {"key": model.client.key}

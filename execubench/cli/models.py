@@ -5,16 +5,139 @@ from typing import TYPE_CHECKING
 
 import click
 
-from execubench.cli.common import debug_option, json_option, print_json, runtime_option, say
+from execubench.cli.common import (
+    FILE,
+    debug_option,
+    debugging,
+    json_option,
+    print_json,
+    runtime_option,
+    say,
+    store_option,
+)
 from execubench.errors import ExecubenchError
 
 if TYPE_CHECKING:
+    from execubench.models.inventory import Entry
+    from execubench.models.scan_outcome import ScanOutcome
     from execubench.schemas.export_report import Recipe
 
 
 @click.group()
 def models() -> None:
-    """Export models."""
+    """List, pin and export models."""
+
+
+inventory_option = click.option("--inventory", type=FILE, help="Read this file alone, not the store and shipped pins.")
+
+
+@models.command("list")
+@click.argument("words", nargs=-1)
+@click.option("--backend", help="Such as xnnpack, vulkan, qnn or mtk.")
+@inventory_option
+@store_option
+@json_option
+@debug_option
+def list_models(
+    words: tuple[str, ...], backend: str | None, inventory: Path | None, store: Path, as_json: bool
+) -> None:
+    """Show the names that --model takes, or those that hold all WORDS. Needs no network."""
+    from execubench.models.inventory_text import entries_table
+    from execubench.report.terminal import print_table
+
+    entries = _entries(words, inventory, store)
+    entries = [entry for entry in entries if not backend or entry.pin.backend == backend.strip().lower()]
+    if as_json:
+        print_json({"models": [entry.as_json() for entry in entries]})
+    elif entries:
+        print_table(entries_table(entries))
+    else:
+        say("No pinned model matches. `execubench models scan` pins what is published.")
+
+
+@models.command()
+@click.argument("words", nargs=-1)
+@inventory_option
+@store_option
+@json_option
+@debug_option
+def pins(words: tuple[str, ...], inventory: Path | None, store: Path, as_json: bool) -> None:
+    """Check that pins still resolve on the Hub: all, or those whose names hold all WORDS.
+
+    Exits 2 if one is missing or has other bytes, and 4 if one could not be checked.
+    """
+    from execubench.models.inventory_check import check_pins, require_resolving
+    from execubench.report.overview import Table
+    from execubench.report.terminal import print_table
+
+    if not (entries := _entries(words, inventory, store)):
+        raise ExecubenchError("No pinned model matches. `execubench models list` shows the names.")
+    checks = check_pins(entries)
+    if as_json:
+        print_json({"pins": [check.as_json() for check in checks]})
+    else:
+        rows = [[check.entry.name, check.state, check.reason or ""] for check in checks]
+        print_table(Table("Pins", ["name", "state", "reason"], rows))
+    require_resolving(checks)
+
+
+def _entries(words: tuple[str, ...], inventory: Path | None, store: Path) -> list["Entry"]:
+    from execubench.models.inventory import entries_in, known_entries
+
+    entries = entries_in(inventory) if inventory else known_entries(store)
+    return [entry for entry in entries if all(word.casefold() in entry.name.casefold() for word in words)]
+
+
+@models.command()
+@click.option("--org", "organisation", metavar="NAME", help="Hub organisation or user. [default: experimentalmachines]")
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Update this file, and not the store.")
+@click.option("--allow-removed", is_flag=True, help="Drop the pins of exports that are no longer published.")
+@click.option("--skip", multiple=True, metavar="REPO", help="Leave this repository's pins as they are. Repeatable.")
+@click.option("--fresh", is_flag=True, help="Also read the repositories that have not changed.")
+@store_option
+@json_option
+@debug_option
+def scan(
+    organisation: str | None,
+    out: Path | None,
+    allow_removed: bool,
+    skip: tuple[str, ...],
+    fresh: bool,
+    store: Path,
+    as_json: bool,
+) -> None:
+    """Pin every export of a Hub organisation, and print what changed. Downloads no weights.
+
+    Writes nothing and exits 2 if the scan is empty, partial or contradicts itself, or 3 if it would remove a pin.
+    """
+    from execubench.flows.settings import configure_prefect
+    from execubench.models.inventory import DEFAULT_ORGANISATION, checked_organisation
+    from execubench.models.scan_outcome import ScanRefusedError
+
+    name = checked_organisation(DEFAULT_ORGANISATION if organisation is None else organisation)
+    configure_prefect(verbose=debugging())
+    from execubench.flows.scan import scan as scan_flow
+    from execubench.flows.server import prefect_server
+
+    with prefect_server():
+        try:
+            outcome = scan_flow(store.absolute(), name, out and out.absolute(), allow_removed, list(skip), fresh)
+        except ScanRefusedError as error:
+            _show_scan(error.outcome, as_json)
+            raise
+        _show_scan(outcome, as_json)
+
+
+def _show_scan(outcome: "ScanOutcome", as_json: bool) -> None:
+    from execubench.models.scan_text import changes_table, closing_lines
+    from execubench.report.terminal import print_table
+
+    if as_json:
+        print_json(outcome.as_json())
+        return
+    if (table := changes_table(outcome)).rows:
+        print_table(table)
+    say("\n".join(closing_lines(outcome)))
 
 
 @models.command()

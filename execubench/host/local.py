@@ -61,10 +61,16 @@ class LocalModel:
 
 @contextmanager
 def local_model(
-    entry: ModelEntry, version: str | None, threads: int | None, *, port: int = 0, key: str | None = None
+    entry: ModelEntry,
+    version: str | None,
+    threads: int | None,
+    *,
+    port: int = 0,
+    key: str | None = None,
+    store: Path | None = None,
 ) -> Iterator[LocalModel]:
     engine, threads = HostServer(ensure_runtime(version)), threads or default_threads()
-    model = resolve_model(entry, engine.runtime)
+    model = resolve_model(entry, engine.runtime, store)
     with (
         tempfile.NamedTemporaryFile(prefix="execubench-server-", suffix=".log") as log,
         engine.serve(model.files, threads, Path(log.name), port=port, key=key) as (client, process),

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
@@ -10,13 +10,15 @@ from pathlib import Path, PurePosixPath
 from execubench.errors import ExecubenchError, UnavailableError, choices_hint
 from execubench.hub import HubFile, NotInRepoError, fetch, parse_hf_url, resolve_revision
 from execubench.models.export import ensure_export
-from execubench.models.inventory import DEFAULT_MODEL, pin_named, shipped_inventory
+from execubench.models.inventory import DEFAULT, DEFAULT_MODEL, known_entries, pin_named
+from execubench.pte.llm import require_backends
 from execubench.schemas.export_report import Recipe
 from execubench.schemas.inventory import ModelPin
 
 log = logging.getLogger(__name__)
 
-DEFAULT = "default"
+INDEX = "config.json"
+DELEGATES = {"xnnpack": "XnnpackBackend", "vulkan": "VulkanBackend", "qnn": "QnnBackend"}
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,11 @@ class Located:
     """Finds a companion file by name, in the model's folder or the one above."""
     source: HubFile | None = None
     """The repository of the model that it was exported from."""
+    pin: ModelPin | None = None
 
 
-def locate(spelling: str) -> Located:
+def locate(spelling: str, store: Path | None = None, backends: Collection[str] | None = None) -> Located:
+    """Names are looked up in ``store`` first. A pinned export for none of ``backends`` is refused unfetched."""
     if spelling.startswith("hf://"):
         return _on_hub(spelling)
     path = Path(spelling).expanduser()
@@ -37,12 +41,14 @@ def locate(spelling: str) -> Located:
         return _on_disk(path.absolute(), "local file")
     if spelling.casefold() == DEFAULT:
         return _default_model()
-    if pin := pin_named(spelling):
+    if pin := pin_named(spelling, store):
+        _require_runnable(pin, backends)
         return _pinned(pin)
     if path.is_dir() or path.suffix.lower() == ".pte" or "/" in spelling:
         problem = "is a folder" if path.is_dir() else "does not exist"
         raise ExecubenchError(f"{spelling} {problem}. Give the path of a .pte file, or hf://owner/repo@revision/file.")
-    hint = choices_hint(spelling, [DEFAULT, *(pin.name for pin in shipped_inventory().files)])
+    hint = choices_hint(spelling, {DEFAULT, *(entry.name for entry in known_entries(store))})
+    hint = hint if len(hint) < 200 else "`execubench models list` shows the names."
     raise ExecubenchError(f"{spelling!r} is neither a file nor a name in the inventory. {hint}")
 
 
@@ -80,10 +86,22 @@ def _on_disk(pte: Path, origin: str) -> Located:
     return Located(pte, origin, beside)
 
 
+def _require_runnable(pin: ModelPin, backends: Collection[str] | None) -> None:
+    if pin.parts:
+        raise ExecubenchError(
+            f"{pin.name} is one {pin.backend} export in {len(pin.all_parts)} files, and execubench runs only exports "
+            "that are a single .pte. Choose another from `execubench models list --backend xnnpack`."
+        )
+    if backends is not None and pin.backend in DELEGATES:
+        require_backends([DELEGATES[pin.backend]], backends, pin.name)
+
+
 def _pinned(pin: ModelPin) -> Located:
     file = HubFile(pin.repo, pin.revision, pin.file, pin.sha256)
     tokenizer = fetch(file.sibling(pin.tokenizer, pin.tokenizer_sha256))
-    return Located(fetch(file), str(file), {"tokenizer.json": tokenizer}.get, source_of(pin))
+    path = PurePosixPath(pin.file)
+    source = source_of(pin) or _source_in_index(fetch_if_there(file.sibling(str(path.with_name(INDEX)))), path.name)
+    return Located(fetch(file), str(file), {"tokenizer.json": tokenizer}.get, source, pin)
 
 
 def _on_hub(url: str) -> Located:
@@ -98,7 +116,7 @@ def _on_hub(url: str) -> Located:
         return next(filter(None, found), None)
 
     located = Located(fetch(file), str(file), beside)
-    return replace(located, source=_source_in_index(beside("config.json"), PurePosixPath(file.path).name))
+    return replace(located, source=_source_in_index(beside(INDEX), PurePosixPath(file.path).name))
 
 
 def _source_in_index(index_file: Path | None, name: str) -> HubFile | None:

@@ -32,16 +32,17 @@ class ResolvedModel:
     tokenizer: Tokenizer
 
 
-def resolve_model(entry: ModelEntry, runtime: HostRuntime) -> ResolvedModel:
-    located = locate(entry.model)
+def resolve_model(entry: ModelEntry, runtime: HostRuntime, store: Path | None = None) -> ResolvedModel:
+    located = locate(entry.model, store, runtime.backends)
     pte, program = located.pte, read_program(located.pte)
     require_backends(program.backends, runtime.backends, pte.name)
     metadata, sha256 = llm_metadata(program, pte.name), sha256_file(pte)
     tokenizer_file = _tokenizer_file(entry, located)
     tokenizer = Tokenizer(tokenizer_file)
     tokenizer.check_fits(metadata, pte.name)
-    _warn_if_not_its_own(tokenizer_file, pte, sha256)
-    if not located.source and (pin := pin_with_hash(sha256)):
+    pin = located.pin or pin_with_hash(sha256, store)
+    _warn_if_not_its_own(tokenizer_file, pte, sha256, pin.tokenizer_sha256 if pin else None)
+    if not located.source and pin:
         located = replace(located, source=source_of(pin))
     if template := _chat_template(entry, located):
         template = _with_special_tokens(template, program, tokenizer)
@@ -66,9 +67,8 @@ def _tokenizer_file(entry: ModelEntry, located: Located) -> Path:
     return found
 
 
-def _warn_if_not_its_own(tokenizer: Path, pte: Path, sha256: str) -> None:
+def _warn_if_not_its_own(tokenizer: Path, pte: Path, sha256: str, expected: str | None) -> None:
     """A tokenizer of the right size can still be another model's. Only a pin or an export report can tell."""
-    expected = pin.tokenizer_sha256 if (pin := pin_with_hash(sha256)) else None
     with suppress(OSError, ValueError):
         exported = {file.path: file.sha256 for file in read_report(pte).files}
         expected = exported.get("tokenizer.json") if sha256 in exported.values() else expected

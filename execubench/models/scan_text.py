@@ -1,0 +1,51 @@
+"""A scan's difference in words, for the terminal and for Prefect's UI."""
+
+from collections.abc import Sequence
+
+from execubench.models.scan_outcome import KINDS, Change, ScanOutcome
+from execubench.report.overview import Table
+from execubench.schemas.inventory import ModelPin
+from execubench.text import for_markdown
+
+SHORT = 12
+
+
+def changes_table(outcome: ScanOutcome) -> Table:
+    changes = [change for kind in ("added", "replaced", "removed") for change in outcome.of(kind)]
+    rows = [[change.kind, change.pin.name, change.pin.repo, _detail(change)] for change in changes]
+    return Table("Changes", ["change", "name", "repository", "detail"], rows)
+
+
+def closing_lines(outcome: ScanOutcome) -> list[str]:
+    lines = [f"Not pinned, since no export report describes it: {file}" for file in outcome.unreported]
+    if not outcome.problems:
+        lines.append(f"Exports: {', '.join(f'{len(outcome.of(kind))} {kind}' for kind in KINDS)}")
+    return [*lines, f"Inventory: {outcome.path}" + ("" if outcome.written else " (not written)")]
+
+
+def scan_markdown(outcome: ScanOutcome) -> str:
+    blocks, table = [f"## Scan of {for_markdown(outcome.organisation)}"], changes_table(outcome)
+    if table.rows:
+        blocks.append("\n".join([_row(table.columns), "|---" * len(table.columns) + "|", *map(_row, table.rows)]))
+    lines = [*(f"Problem: {problem}" for problem in outcome.problems), *closing_lines(outcome)]
+    return "\n\n".join([*blocks, *(f"- {for_markdown(line)}" for line in lines)])
+
+
+def _row(cells: Sequence[str]) -> str:
+    return "| " + " | ".join(map(for_markdown, cells)) + " |"
+
+
+def _detail(change: Change) -> str:
+    now = _facts(change.pin)
+    if change.before is None:
+        return f"sha256 {now['sha256']}, executorch {now['executorch']}"
+    before = _facts(change.before)
+    return ", ".join(f"{key} {before[key]} -> {now[key]}" for key in now if before[key] != now[key])
+
+
+def _facts(pin: ModelPin) -> dict[str, str]:
+    return {
+        "sha256": "+".join(part.sha256[:SHORT] for part in pin.all_parts),
+        "tokenizer": pin.tokenizer_sha256[:SHORT],
+        "executorch": pin.executorch or "unknown",
+    }

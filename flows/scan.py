@@ -1,0 +1,41 @@
+"""The inventory scan: from a Hub organisation to pins."""
+
+from pathlib import Path
+
+from prefect import flow
+
+from execubench.models.inventory import DEFAULT_ORGANISATION, checked_organisation, inventory_path
+from execubench.models.scan_outcome import ScanOutcome, ScanRefusedError, previous_inventory
+from execubench.models.scan_survey import survey_organisation
+from execubench.tasks.scan import list_repositories, save_inventory, scan_repository, show_difference
+
+
+@flow(name="scan", flow_run_name="scan {organisation}", persist_result=False)
+def scan(
+    store: Path,
+    organisation: str = DEFAULT_ORGANISATION,
+    out: Path | None = None,
+    allow_removed: bool = False,
+    skip: list[str] | None = None,
+    fresh: bool = False,
+) -> ScanOutcome:
+    """Pin every export of a Hub organisation, and show what changed.
+
+    Args:
+        store: The folder whose inventory is brought up to date.
+        organisation: The Hub organisation or user.
+        out: A file to bring up to date in place of the store's.
+        allow_removed: Drop the pins of exports that are no longer published.
+        skip: Repositories that are not read, and whose pins stay as they are.
+        fresh: Also read the repositories that have not changed.
+    """
+    organisation = checked_organisation(organisation)
+    path = Path(out or inventory_path(Path(store), organisation)).expanduser().absolute()
+    survey = survey_organisation(
+        organisation, previous_inventory(path), skip or (), fresh, lister=list_repositories, scanner=scan_repository
+    )
+    outcome = save_inventory(survey, path, allow_removed)
+    show_difference(outcome)
+    if not outcome.written:
+        raise ScanRefusedError(outcome)
+    return outcome

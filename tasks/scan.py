@@ -1,0 +1,32 @@
+"""Reads a Hub organisation into an inventory, and shows the difference in Prefect."""
+
+from pathlib import Path
+
+from prefect.artifacts import create_markdown_artifact
+
+from execubench.models.scan_outcome import ScanOutcome, save_survey
+from execubench.models.scan_repository import RepoScan, scan_repo
+from execubench.models.scan_survey import Listing, Survey, list_organisation
+from execubench.models.scan_text import scan_markdown
+from execubench.tasks.stage import stage
+
+
+@stage("list_repositories", "list {organisation}")
+def list_repositories(organisation: str, pinned_repos: list[str]) -> Listing:
+    return list_organisation(organisation, pinned_repos)
+
+
+@stage("scan_repository", "scan {repo}")
+def scan_repository(repo: str, revision: str | None) -> RepoScan:
+    return scan_repo(repo, revision)
+
+
+@stage("save_inventory")
+def save_inventory(survey: Survey, path: Path, allow_removed: bool) -> ScanOutcome:
+    return save_survey(survey, path, allow_removed)
+
+
+@stage("show_difference")
+def show_difference(outcome: ScanOutcome) -> None:
+    description = f"Scan of {outcome.organisation}"
+    create_markdown_artifact(scan_markdown(outcome), key="inventory-difference", description=description)
