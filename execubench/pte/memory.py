@@ -9,19 +9,18 @@ from execubench.pte.program import Program
 from execubench.pte.xnnpack import XNNPACK, XnnpackGraph
 
 # The two fitted figures. docs/memory.md says to which files.
-RUNTIME_BYTES = 8 * 2**20
-TOKENIZER_FACTOR = 7
+FIRST_RUN_MIB = 10
+TOKENIZER_FACTOR = 8
 
-FORMULA = "tables + constants + planned + packed_weights + runtime + tokenizer + max(loading, running)"
+FORMULA = "tables + constants + planned + packed_weights + tokenizer + max(loading, running)"
 TERMS = {
     "tables": "the program's own tables",
     "constants": "weights that no delegate took",
     "planned": "planned memory, with the KV cache",
     "packed_weights": "XNNPACK's packed copy of its weights",
-    "runtime": "kernel code and bookkeeping (fitted)",
     "tokenizer": f"{TOKENIZER_FACTOR} x the size of tokenizer.json (fitted)",
     "loading": "weights held twice while they are packed",
-    "running": "XNNPACK's workspace, inputs and outputs",
+    "running": f"XNNPACK's workspace, inputs, outputs, and {FIRST_RUN_MIB} MiB of kernel code and scratch (fitted)",
 }
 BACKEND_NAMES = {
     "QnnBackend": "QNN",
@@ -65,12 +64,10 @@ def predict_peak(
         "planned": planned,
         "packed_weights": sum(graph.weight_bytes for graph in graphs),
     }
-    fitted = {"runtime": RUNTIME_BYTES, "tokenizer": TOKENIZER_FACTOR * (tokenizer_bytes or 0)}
+    lower_bound = min(_stored_bytes(program, loaded) + planned, sum(held.values()))
+    held["tokenizer"] = TOKENIZER_FACTOR * (tokenizer_bytes or 0)
     passing = {"loading": _loading_bytes(graphs), "running": _running_bytes(graphs, loaded)}
-    peak = sum(held.values()) + sum(fitted.values()) + max(passing.values())
-    return Prediction(
-        peak, min(_stored_bytes(program, loaded) + planned, sum(held.values())), FORMULA, None, held | fitted | passing
-    )
+    return Prediction(sum(held.values()) + max(passing.values()), lower_bound, FORMULA, None, held | passing)
 
 
 def window_change_bytes(caches: Sequence[KvCache], window: int) -> int:
@@ -114,4 +111,5 @@ def _loading_bytes(graphs: Sequence[XnnpackGraph]) -> int:
 def _running_bytes(graphs: Sequence[XnnpackGraph], loaded: Sequence[Method]) -> int:
     """Partitions share one workspace. The caller holds the inputs, and a copy of the outputs."""
     workspace = max((graph.workspace_bytes for graph in graphs), default=0)
-    return workspace + max((sum(value.bytes for value in (*each.inputs, *each.outputs)) for each in loaded), default=0)
+    exchanged = max((sum(value.bytes for value in (*each.inputs, *each.outputs)) for each in loaded), default=0)
+    return workspace + exchanged + FIRST_RUN_MIB * 2**20
