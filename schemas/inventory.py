@@ -6,7 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import AwareDatetime, Field, model_validator
 
-from execubench.schemas.base import Model, Positive, Record, Sha256, Text, require
+from execubench.schemas.base import AnyCase, Model, Positive, Record, Sha256, Text, require
 
 Commit = Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]
 Repo = Annotated[str, Field(pattern=r"^[\w.-]+/[\w.-]+$")]
@@ -43,7 +43,7 @@ class ModelPin(Model):
     tokenizer: Text
     tokenizer_sha256: Sha256
     window: Positive
-    backend: Text = "xnnpack"
+    backend: Annotated[Text, AnyCase] = "xnnpack"
     target: Text | None = None
     """The chip, for an NPU."""
     executorch: Text | None = None

@@ -17,6 +17,7 @@ COMMIT = re.compile(r"[0-9a-f]{40}")
 INFO = re.compile(r"/api/(?P<kind>model|dataset)s/(?P<repo>[^/]+/[^/]+)(/revision/(?P<revision>[^/]+))?")
 RESOLVE = re.compile(r"/((?P<kind>dataset)s/)?(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<path>.+)")
 RANGE = re.compile(r"bytes=(\d*)-(\d*)")
+SOURCE_COMMIT = "5" * 40
 
 
 class LoopbackHub:
@@ -72,8 +73,8 @@ class LoopbackHub:
         """Answer every request for this repository with ``status``, or as usual again after None. It stays listed."""
         self._refused[repo] = status
 
-    def fail_next(self, count, status=503, headers=None):
-        self._failures.extend([(status, headers or {}, b"")] * count)
+    def fail_next(self, count, status=503, headers=None, body=b""):
+        self._failures.extend([(status, headers or {}, body)] * count)
 
     def answer(self, method, target, headers):
         url = urlsplit(target)
@@ -169,3 +170,37 @@ def _json(value, headers):
 
 def _error(status, code):
     return status, {"X-Error-Code": code}, b""
+
+
+def export_files(name="Tiny", windows=(2048,), *, folder="xnnpack", versions=None, program=None, tokenizer=b"{}"):
+    """A repository in the published layout. ``versions`` gives the ExecuTorch version by window."""
+    backend, _, target = folder.partition("/")
+    files, variants = {"tokenizer.json": tokenizer, "README.md": b"A stand-in."}, []
+    for window in windows:
+        label, version = f"{window // 1024}k" if window >= 1024 else window, (versions or {}).get(window, "1.5.1")
+        stem = f"{name}-8da4w-{label}" if backend == "xnnpack" else f"{name}-{backend}-{label}"
+        chunks = [f"{stem}-chunk1of2.pte", f"{stem}-chunk2of2.pte"] if backend == "mtk" else []
+        parts = {part: program or f"{folder} {part} {version}".encode() for part in chunks or [f"{stem}.pte"]}
+        parts |= {f"{name}-embedding-fp32.bin": b"table"} if chunks else {}
+        hashes = {part: hashlib.sha256(data).hexdigest() for part, data in parts.items()}
+        report = {
+            "backend": backend,
+            "target": target or None,
+            "tokenizer": "tokenizer.json",
+            "source": {"id": f"maker/{name}", "sha": SOURCE_COMMIT},
+            "toolchain": {"executorch": version},
+            "recipe": {"qmode": "8da4w", "group_size": 32, "embedding_quantize": "8,0", "converter": "llama"},
+            "window": {"context": window},
+            "files": [
+                {"path": f"{folder}/{part}", "bytes": len(parts[part]), "sha256": hashes[part]} for part in parts
+            ],
+            "metadata": {"get_max_context_len": window, "get_max_seq_len": 128},
+        }
+        files |= {f"{folder}/{part}": data for part, data in parts.items()}
+        files[f"{folder}/export-report-{label}.json"] = json.dumps(report, indent=2).encode()
+        named = (
+            {"files": chunks, "sha256": hashes} if chunks else {"file": f"{stem}.pte", "sha256": hashes[f"{stem}.pte"]}
+        )
+        variants.append(named | {"size_bytes": sum(map(len, parts.values())), "context": window})
+    index = {"runtime_version": version, "source_model": f"maker/{name}", "source_revision": SOURCE_COMMIT}
+    return files | {f"{folder}/config.json": json.dumps(index | {"variants": variants}).encode()}
