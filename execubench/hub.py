@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 import httpx2
-from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, OfflineModeIsEnabled
 
 from execubench.errors import ExecubenchError, TransientError, UnavailableError
@@ -85,6 +85,7 @@ def fetch(file: HubFile) -> Path:
     if cached:
         log.warning("The cached copy of %s is damaged; fetching it again", file.path)
     with _in_words(file):
+        _require_a_connection(file)
         path = Path(
             hf_hub_download(
                 file.repo,
@@ -99,6 +100,17 @@ def fetch(file: HubFile) -> Path:
     if file.sha256 and (found := sha256_file(path)) != file.sha256:
         raise _wrong_pin(file, found)
     return path
+
+
+def _require_a_connection(file: HubFile) -> None:
+    """With no network, a download would retry for some twenty seconds. Every other outcome is left to it."""
+    url = hf_hub_url(file.repo, file.path, revision=file.revision, repo_type=file.repo_type)
+    try:
+        get_hf_file_metadata(url, timeout=METADATA_TIMEOUT_S)
+    except httpx2.ConnectError:
+        raise
+    except (HfHubHTTPError, httpx2.HTTPError):
+        return
 
 
 def git_blob_id(data: bytes) -> str:

@@ -13,6 +13,16 @@ JobId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,199}$")]
 TimingSource = Literal["native_monotonic", "runner_wall_clock"]
 
 
+class MemoryPrediction(Model):
+    """How far loading and running the model should grow a process, derived from its file."""
+
+    peak_bytes: Positive | None
+    lower_bound_bytes: Count
+    terms: dict[str, Count]
+    reason: Text | None
+    """Why there is no peak."""
+
+
 class ModelIdentity(Model):
     name: Text
     origin: Text
@@ -22,6 +32,7 @@ class ModelIdentity(Model):
     chat_template_sha256: Sha256 | None
     window: Positive
     backends: list[str]
+    memory: MemoryPrediction | None = None
 
 
 class RuntimeIdentity(Model):
@@ -44,8 +55,8 @@ class JobSpec(Model):
     replicate: Positive
 
     def work_key(self) -> str:
-        """Equal for the replicates of a job. A model's name and origin are labels: only its bytes count."""
-        unlabelled = self.model.model_copy(update={"name": "-", "origin": "-"})
+        """Equal for the replicates of a job. Of a model only the bytes count, not what is said about them."""
+        unlabelled = self.model.model_copy(update={"name": "-", "origin": "-", "memory": None})
         return digest(self.model_copy(update={"model": unlabelled, "replicate": 1}))
 
     def cache_key(self) -> str:

@@ -74,6 +74,8 @@ class Plan(Record):
     """By default, one for each physical core that this process may use."""
     replicates: Replicates = 1
     """Jobs for each workload. A median gets its interval from five up."""
+    force_fit: bool = False
+    """Run a model even if it is predicted not to fit the device's memory."""
     protocol: Protocol = Protocol()
     max_device_minutes: Annotated[float, Field(ge=0), NotSwitch] | None = None
     """The ceiling for paid devices."""

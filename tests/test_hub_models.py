@@ -174,3 +174,9 @@ def test_the_default_stays_the_shipped_pin_and_says_when_it_falls_back(hub, stor
     assert "Using a local export of HuggingFaceTB/SmolLM2-135M-Instruct instead. It is another file" in said.text
     with pytest.raises(UnavailableError):
         locate(DEFAULT_MODEL)
+
+
+def test_with_no_network_a_fetch_fails_without_waiting(monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _seconds: pytest.fail("it waited to try again"))
+    with pytest.raises(UnavailableError, match="can't be reached"):
+        fetch(HubFile("nobody/nothing", "0" * 40, "model.pte"))

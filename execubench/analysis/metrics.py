@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from execubench.pte.memory import FORMULA
 from execubench.schemas.base import Provenance
 from execubench.schemas.summary import Better
 from execubench.workloads.registry import find_workload
@@ -77,6 +78,7 @@ PER_JOB = {
         provenance="derived",
         sensor="hwm_kib",
     ),
+    "predicted_memory_mib": Definition(f"({FORMULA}) / 2^20", "MiB", statistic="max", provenance="derived"),
 }
 PER_CELL = {
     "kept": Definition(

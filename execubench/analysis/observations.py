@@ -90,6 +90,10 @@ def _job(share: Share) -> Iterator[Finding]:
     yield from ((name, job.missing_sensors.get(metric.sensor or "")) for name, metric in PER_JOB.items())
     if job.load:
         yield "load_ms", Observation(job.job_id, JOB, (), job.load.load_ms)
+    if (memory := job.spec.model.memory) and memory.peak_bytes:
+        yield "predicted_memory_mib", Observation(job.job_id, JOB, (), memory.peak_bytes / 2**20)
+    else:
+        yield "predicted_memory_mib", memory.reason if memory else "the job recorded no prediction"
     if peak:
         yield (
             "peak_rss_mib",

@@ -79,4 +79,5 @@ def _source(path: Path, observations: list[Observation]) -> dict[str, Any]:
 
 
 def _job_facts(path: Path) -> dict[str, Any]:
-    return {"load": json.loads(path.read_bytes())["load"]}
+    job = json.loads(path.read_bytes())
+    return {"load": job["load"], "memory": job["spec"]["model"].get("memory")}

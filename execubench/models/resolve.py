@@ -16,8 +16,9 @@ from execubench.models.inventory import pin_with_hash
 from execubench.models.locate import Located, fetch_if_there, locate, source_of
 from execubench.models.tokenizer import Tokenizer, tokenizer_text
 from execubench.pte.llm import llm_metadata, require_backends
+from execubench.pte.memory import predict_peak
 from execubench.pte.program import Program, read_program
-from execubench.schemas.job import ModelIdentity
+from execubench.schemas.job import MemoryPrediction, ModelIdentity
 from execubench.schemas.plan import ModelEntry
 
 log = logging.getLogger(__name__)
@@ -56,8 +57,14 @@ def resolve_model(entry: ModelEntry, runtime: HostRuntime, store: Path | None = 
         chat_template_sha256=template.sha256 if template else None,
         window=metadata.window,
         backends=program.backends,
+        memory=_prediction(program, tokenizer_file),
     )
     return ResolvedModel(identity, ModelFiles(pte.stem, pte, tokenizer_file, template), tokenizer)
+
+
+def _prediction(program: Program, tokenizer: Path) -> MemoryPrediction:
+    found = predict_peak(program, tokenizer.stat().st_size, [program.methods["forward"]])
+    return MemoryPrediction(**{name: getattr(found, name) for name in MemoryPrediction.model_fields})
 
 
 def _tokenizer_file(entry: ModelEntry, located: Located) -> Path:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from execubench.schemas.summary import Cell, Estimate, Metric, Summary
 
-LEGEND = (
-    "[low, high] is a 95% interval. (p25 to p75) is only the spread of the requests: a median gets its interval from "
-    "five jobs up. * marks each job's own median, shown where there are under five values."
-)
+LEGEND = {
+    "]": "[low, high] is a 95% interval; a median's is on the narrow side with under ten jobs.",
+    ")": "(p25 to p75) is only the spread of the requests: for an interval, run five replicates or more.",
+    "*": "* marks each job's own median, shown where there are under five values.",
+}
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def _plain(cell: Cell, name: str) -> str:
 
 
 def _memory(cell: Cell) -> str:
-    return f"{_plain(cell, 'peak_rss_mib')} / {_plain(cell, 'model_memory_mib')}"
+    return " / ".join(_plain(cell, name) for name in ("peak_rss_mib", "model_memory_mib", "predicted_memory_mib"))
 
 
 def _count(cell: Cell) -> str:
@@ -111,7 +112,7 @@ def _check_row(cell: Cell) -> list[str]:
     return [cell.id, "undecided" if passed is None else "passed" if passed == 1 else "FAILED", cell.reason or ""]
 
 
-MEMORY = "peak MiB / model's"
+MEMORY = "MiB: peak / model / predicted"
 LAYOUTS: list[tuple[str, str, list[str], Callable[[Cell], list[str]]]] = [
     ("Speed", "speed", ["cell", "TTFT ms", "prefill tok/s", "decode tok/s", MEMORY, "n / jobs"], _speed_row),
     ("Quality", "quality", ["cell", "metric", "score", "cut off", MEMORY, "n / jobs"], _quality_row),
@@ -159,7 +160,7 @@ def _agreement_table(summary: Summary) -> Table:
 
 
 def legend(found: list[Section]) -> str:
-    """Only where some figure has no plain interval."""
-    values = (text for section in found for table in section.tables for row in table.rows for text in row[1:])
-    unusual = any(text.endswith((")", "*")) for text in values)
-    return LEGEND if unusual else LEGEND.partition(" (p25")[0]
+    """Explains the forms of figure that occur, each known by its last character."""
+    texts = (text for section in found for table in section.tables for row in table.rows for text in row)
+    endings = {text[-1] for text in texts if text.lstrip("+-")[:1].isdigit()}
+    return " ".join(sentence for ending, sentence in LEGEND.items() if ending in endings)
