@@ -1,8 +1,10 @@
 """``execubench inspect``"""
 
+from pathlib import Path
+
 import click
 
-from execubench.cli.common import debug_option, json_option, print_json, say
+from execubench.cli.common import debug_option, json_option, print_json, say, store_option
 
 MAX_WINDOW = 2**31 - 1
 
@@ -11,9 +13,10 @@ MAX_WINDOW = 2**31 - 1
 @click.argument("file")
 @click.option("--data", multiple=True, metavar="PTD", help="A .ptd file with the model's weights. May be repeated.")
 @click.option("--window", type=click.IntRange(1, MAX_WINDOW), metavar="N", help="Also predict for this window.")
+@store_option
 @json_option
 @debug_option
-def inspect(file: str, data: tuple[str, ...], window: int | None, as_json: bool) -> None:
+def inspect(file: str, data: tuple[str, ...], window: int | None, store: Path, as_json: bool) -> None:
     """Show what a .pte holds, and how much memory it will need.
 
     FILE is a .pte or .ptd: a path, hf://owner/repo@revision/file or an inventory name. No weights are downloaded.
@@ -21,7 +24,7 @@ def inspect(file: str, data: tuple[str, ...], window: int | None, as_json: bool)
     from execubench.pte.describe import describe
     from execubench.pte.inspection import inspect_file
 
-    found = inspect_file(file, data, window)
+    found = inspect_file(file, data, window, store)
     if as_json:
         print_json(found)
     else:

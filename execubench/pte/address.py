@@ -24,7 +24,7 @@ class Opened:
 
 
 @contextmanager
-def open_address(spelling: str) -> Iterator[Opened]:
+def open_address(spelling: str, store: Path | None = None) -> Iterator[Opened]:
     path = Path(spelling).expanduser()
     if spelling.lower().startswith("hf://"):
         yield _on_hub(f"hf://{spelling[5:]}")
@@ -36,7 +36,7 @@ def open_address(spelling: str) -> Iterator[Opened]:
     elif path.suffix.lower() in (".pte", ".ptd") or "/" in spelling:
         raise ExecubenchError(f"{spelling} does not exist. Give the path of a file, or hf://owner/repo@revision/file.")
     else:
-        yield _in_inventory(spelling)
+        yield _in_inventory(spelling, store)
 
 
 def _local_tokenizer_bytes(pte: Path) -> int | None:
@@ -54,12 +54,12 @@ def _on_hub(url: str) -> Opened:
     return _remote(resolve_revision(file), [str(PurePosixPath(file.path).with_name(TOKENIZER)), TOKENIZER])
 
 
-def _in_inventory(name: str) -> Opened:
+def _in_inventory(name: str, store: Path | None) -> Opened:
     from execubench.hub import HubFile
-    from execubench.models.inventory import pin_named, shipped_inventory
+    from execubench.models.inventory import known_entries, pin_named
 
-    if not (pin := pin_named(name)):
-        hint = choices_hint(name, (pin.name for pin in shipped_inventory().files))
+    if not (pin := pin_named(name, store)):
+        hint = choices_hint(name, {entry.name for entry in known_entries(store)})
         raise ExecubenchError(f"{name!r} is neither a file nor a name in the inventory. {hint}")
     opened = _remote(HubFile(pin.repo, pin.revision, pin.file), [pin.tokenizer])
     if opened.source.size != pin.bytes:

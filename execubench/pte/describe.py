@@ -14,7 +14,7 @@ MAX_METADATA_CHARACTERS = 80
 
 
 def describe(found: Json) -> str:
-    sections = [_parts(found)]
+    sections: list[Iterable[str]] = [_parts(found)]
     if found["kind"] == "ptd":
         sections.append(_paragraph(found["prediction"]["reason"]))
     else:
@@ -115,7 +115,7 @@ def _unknown_peak(found: Json) -> Iterator[str]:
     yield "Predicted peak memory: unknown"
     yield from _paragraph(prediction["reason"], "  ")
     if prediction["how_to_measure"]:
-        yield "  Planned buffers of [0, 0] are expected where a backend runs a whole method. They mean unknown, not zero."
+        yield "  Planned buffers of [0, 0] are expected where a backend runs it all. They mean unknown, not zero."
     yield f"  Lower bound: {_size(prediction['lower_bound_bytes'])} (derived: the file's data + planned memory)"
     yield from _windows(prediction, "lower_bound_bytes", "at least ")
     yield from _paragraph(prediction["how_to_measure"] or "", "  ")

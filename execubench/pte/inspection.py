@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from execubench.errors import ExecubenchError
@@ -27,8 +28,8 @@ HOW_TO_MEASURE = (
 )
 
 
-def inspect_file(address: str, data: Sequence[str] = (), window: int | None = None) -> Json:
-    with open_address(address) as opened:
+def inspect_file(address: str, data: Sequence[str] = (), window: int | None = None, store: Path | None = None) -> Json:
+    with open_address(address, store) as opened:
         if kind_of(read_head(opened.source)) != PTD:
             return _of_program(opened, parse_program(opened.source), list(map(_read_data, data)), window)
         if data or window:

@@ -5,7 +5,7 @@ import time
 
 import httpx2
 from huggingface_hub import get_session, hf_hub_url
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from execubench.errors import ExecubenchError, TransientError
 from execubench.hub import METADATA_TIMEOUT_S, HubFile, _in_words
@@ -47,7 +47,7 @@ class RemoteFile:
         """The bytes, and the size of the whole file."""
         self._headers["Range"] = f"bytes={offset}-{offset + length - 1}"
         with (
-            _in_words(self.file),
+            _in_words(self.file, f"so {self.file} can't be read"),
             get_session().stream("GET", self._url, headers=self._headers, timeout=METADATA_TIMEOUT_S) as response,
         ):
             if not offset and (response.status_code == 416 or _is_empty(response)):

@@ -35,7 +35,7 @@ def _in_layout(program: Program) -> Iterator[Trap]:
     if program.account.trailing:
         yield Trap(
             "trailing_bytes",
-            f"{program.account.trailing:,} bytes follow the last segment. If you didn't add them, check the file's hash.",
+            f"{program.account.trailing:,} bytes follow the last segment. Check the file's hash.",
         )
 
 

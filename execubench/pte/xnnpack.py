@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from execubench.pte.flatbuffer import Buffer, MalformedError, Table
 from execubench.pte.layout import Extent
@@ -27,7 +28,7 @@ class XnnpackGraph:
     """Weights inside the blob, as old files have them."""
     workspace_bytes: int
 
-    @property
+    @cached_property
     def weight_bytes(self) -> int:
         return self.own_weight_bytes + sum(self.named_weights.values())
 

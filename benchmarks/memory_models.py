@@ -1,0 +1,58 @@
+"""The real files on which the prediction is checked. Each is made once, in the cache."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+from execubench.environments.child import describe_exit
+from execubench.errors import ExecubenchError
+from execubench.files import exclusive
+from execubench.host.runtime import ensure_runtime
+from execubench.hub import HubFile, fetch
+from execubench.locations import cache_dir
+from execubench.models.export import ensure_export
+from execubench.schemas.export_report import Recipe
+
+EXPORT_TIMEOUT_S = 7200
+SMOL_135M = HubFile("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac", "")
+SMOL_360M = HubFile("HuggingFaceTB/SmolLM2-360M-Instruct", "a10cc1512eabd3dde888204e902eca88bddb4951", "")
+RESNET_18 = HubFile("microsoft/resnet-18", "e24d0d0955df2f1ab4c7555e3730d4ec8f64ecde", "")
+RESNET_50 = HubFile("microsoft/resnet-50", "34c2154c194f829b11125337b98c8f5f9965ff19", "")
+
+
+def compact(source: HubFile, quantization: str, window: int) -> Path:
+    return ensure_export(str(source), Recipe.model_validate({"quantization": quantization, "window": window}))
+
+
+def by_export_llm() -> Path:
+    pte = _exported("export_llm", SMOL_135M, "SmolLM2-135M-Instruct-fp32-export_llm-2k")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(fetch(SMOL_135M.sibling(name)), pte.with_name(name))
+    return pte
+
+
+def resnet_50() -> Path:
+    return _exported("resnet", RESNET_50, "ResNet-50-fp32")
+
+
+def resnet_18() -> Path:
+    return _exported("resnet", RESNET_18, "ResNet-18-fp32")
+
+
+def run_in_runtime(module: str, *arguments: str | Path, timeout_s: float) -> str:
+    """Run a module of this folder in a fresh process of the default ExecuTorch environment, and return its output."""
+    command: list[str | Path] = [ensure_runtime().python, "-E", "-m", f"benchmarks.{module}", *arguments]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=timeout_s)
+    if done.returncode:
+        raise ExecubenchError(f"{module} {describe_exit(done.returncode)}. Its log ends:\n{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def _exported(kind: str, source: HubFile, name: str) -> Path:
+    pte = cache_dir("benchmarks", name) / f"{name}.pte"
+    with exclusive(pte.with_suffix(".lock"), f"exporting {name}", EXPORT_TIMEOUT_S):
+        if not pte.exists():
+            fetch(source.sibling("config.json"))
+            checkpoint = fetch(source.sibling("model.safetensors")).parent
+            run_in_runtime("memory_exports", kind, checkpoint, pte, timeout_s=EXPORT_TIMEOUT_S)
+    return pte
