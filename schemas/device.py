@@ -4,7 +4,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from execubench.schemas.base import Model, Provenance, Record, Sha256, Text, require
+from execubench.schemas.base import Celsius, Count, Model, Positive, Provenance, Record, Sha256, Text, require
+
+CoreClass = Literal["efficiency", "performance"]
+Implementer = Annotated[str, Field(pattern=r"^0x[0-9a-f]{2}$")]
+Part = Annotated[str, Field(pattern=r"^0x[0-9a-f]{3}$")]
 
 
 class Fact(Model):
@@ -20,6 +24,40 @@ class Fact(Model):
         return self
 
 
+class Core(Model):
+    """One CPU as the device reports it. What it does not report is null."""
+
+    cpu: Count
+    implementer: Implementer | None = None
+    part: Part | None = None
+    design: Text | None = None
+    """Looked up by implementer and part, like the class."""
+    core_class: CoreClass | None = None
+    max_khz: Positive | None = None
+    source: Text
+
+
+class ClockDomain(Model):
+    """The CPUs that share a clock: a cpufreq policy, as the device reports it."""
+
+    name: Text
+    cpus: list[Count]
+    min_khz: Positive | None = None
+    max_khz: Positive | None = None
+    governor: Text | None = None
+    source: Text
+
+
+class Temperature(Model):
+    """A sensor's reading in Android's thermal service at the time of the probe."""
+
+    name: Text
+    type: int
+    """0 CPU, 1 GPU, 2 battery, 3 skin, 4 USB, 5 power amplifier, 9 NPU, -1 unknown."""
+    celsius: Celsius
+    status: Count
+
+
 class DeviceRecord(Record):
     """A kind of device on one build of its system. Units with the same id pool."""
 
@@ -29,6 +67,12 @@ class DeviceRecord(Record):
     os: Text
     os_version: Text
     fingerprint_sha256: Sha256
-    unit: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
-    """A salted hash that tells units apart and identifies none."""
+    unit: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")] | None = None
+    """A salted hash that tells units apart and identifies none. Null in a record built from dumps."""
     facts: dict[str, Fact]
+    cores: list[Core] = []
+    clock_domains: list[ClockDomain] = []
+    """The fastest first."""
+    npu_libraries: dict[str, list[str]] = {}
+    """The runtime libraries that the device lists, by maker. They do not show that ExecuTorch can use the NPU."""
+    temperatures: list[Temperature] = []

@@ -1,0 +1,187 @@
+"""Phones by name: the shipped tiers, and the device records built into a store."""
+
+import re
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from execubench.devices.specs import GIB, chip_of, designs, product_named, read_shipped, size_holding, specs
+from execubench.errors import EvidenceError, ExecubenchError, choices_hint
+from execubench.schemas.base import Model, Rate, Text
+from execubench.schemas.device import DeviceRecord
+from execubench.store.records import read_record
+
+Tier = Literal["A", "A+", "B", "C"]
+
+MAX_NAME = 200
+
+
+class Listed(Model):
+    name: Text
+    listed_as: Text | None = None
+    maker: Text
+    model_id: Text
+    tier: Tier
+    android: Text
+    soc: Text
+    topology: Annotated[str, Field(pattern=r"^\d+(\+\d+)*$")]
+    max_mhz: Rate
+    mem_total_gib: Rate
+
+
+class Listing(Model):
+    source: Text
+    phones: list[Listed]
+
+
+@dataclass(frozen=True)
+class Phone:
+    id: str
+    """Device Farm's model id, or the id of a built record."""
+    name: str
+    tier: Tier | None
+    """None for a built record."""
+    android: str
+    soc: str | None
+    soc_name: str | None
+    topology: str | None
+    max_mhz: float | None
+    mem_total_bytes: int | None
+    marketed_gb: int | None
+    source: str
+
+
+def find_phones(name: str, store: Path | None = None) -> list[Phone]:
+    """The phones that a name, a model id, a tier, ``all`` or a built record's id stands for. Never none."""
+    bare = re.sub(r"(?i)^\s*farm\s*:", "", unicodedata.normalize("NFKC", name[:MAX_NAME])).strip()
+    known = _shipped_names()
+    if found := _match(bare, known):
+        return found
+    built = _built_names(store) if store else {}
+    if found := _match(bare, built):
+        return found
+    # What follows `adb:` may be a serial number.
+    quoted = bare.partition(":")[0]
+    raise ExecubenchError(
+        f"There is no phone named {quoted!r}. {choices_hint(quoted, known | built)} "
+        "`execubench devices table` lists the phones, and `execubench devices build` adds one."
+    )
+
+
+@cache
+def listing() -> Listing:
+    return read_shipped("phones.yaml", Listing)
+
+
+def shipped_phones() -> list[Phone]:
+    return [_listed_phone(each) for each in listing().phones]
+
+
+def built_phones(store: Path) -> list[Phone]:
+    return [_built_phone(record) for record in _built_records(store)]
+
+
+def records_folder(store: Path) -> Path:
+    return store / "devices"
+
+
+def registry_problems() -> list[str]:
+    """Where the shipped phones, specs and core designs contradict each other."""
+    keys = {
+        "phones.yaml": [_key(name) for each in listing().phones for name in (each.name, each.model_id)],
+        "specs.yaml": [name for each in specs().products for name in each.names] + [c.code for c in specs().chips],
+        "cores.yaml": [f"{each.implementer} {each.part}, variant {each.variant}" for each in designs()],
+    }
+    problems = [f"{file}: {key} is listed twice" for file in keys for key, n in Counter(keys[file]).items() if n > 1]
+    for phone in shipped_phones():
+        if not chip_of(phone.soc or "", product_named(phone.id)):
+            problems.append(f"specs.yaml: lacks the chip of the {phone.name}")
+        if phone.marketed_gb is None:
+            problems.append(f"specs.yaml: has no size of RAM that fits the MemTotal of the {phone.name}")
+    return problems
+
+
+def _key(name: str) -> str:
+    """A plus is no punctuation: tier A+ is not tier A, and a Pro+ is not a Pro."""
+    return re.sub(r"[^\w+]|_", "", name.casefold().replace("plus", "+"))
+
+
+def _match(name: str, known: dict[str, list[Phone]]) -> list[Phone]:
+    return next((phones for each, phones in known.items() if _key(name) in _spellings(each, phones)), [])
+
+
+def _spellings(name: str, phones: list[Phone]) -> set[str]:
+    """With and without the maker's name, `Galaxy` and `5G`."""
+    names = {name, name.removeprefix("Galaxy "), name.removesuffix(" 5G")}
+    makers = {each.maker for each in listing().phones if [each.model_id] == [phone.id for phone in phones]}
+    return {_key(maker + each) for maker in {"", *makers} for each in names} - {""}
+
+
+def _shipped_names() -> dict[str, list[Phone]]:
+    names = {"all": shipped_phones()}
+    for listed, phone in zip(listing().phones, names["all"], strict=True):
+        names.setdefault(f"tier-{listed.tier.lower()}", []).append(phone)
+        product = product_named(listed.model_id)
+        aliases = [listed.name, listed.model_id, listed.listed_as, product.reported_as if product else None]
+        names |= {alias: [phone] for alias in aliases if alias}
+    return names
+
+
+def _built_names(store: Path) -> dict[str, list[Phone]]:
+    names: dict[str, list[Phone]] = {}
+    for record in _built_records(store):
+        phone = _built_phone(record)
+        for name in {record.id, record.model, phone.name}:
+            names.setdefault(name, []).append(phone)
+    return names
+
+
+def _built_records(store: Path) -> list[DeviceRecord]:
+    try:
+        return [read_record(path, DeviceRecord) for path in sorted(records_folder(store).glob("[!.]*.json"))]
+    except EvidenceError as error:
+        raise EvidenceError(f"{error}. Delete that file, or run `execubench devices build` again.") from None
+
+
+def _listed_phone(listed: Listed) -> Phone:
+    product, mem_total_bytes = product_named(listed.model_id), round(listed.mem_total_gib * GIB)
+    return Phone(
+        id=listed.model_id,
+        name=listed.name,
+        tier=listed.tier,
+        android=listed.android,
+        soc=listed.soc,
+        soc_name=product.chip if product else None,
+        topology=listed.topology,
+        max_mhz=listed.max_mhz,
+        mem_total_bytes=mem_total_bytes,
+        marketed_gb=size_holding(mem_total_bytes, product.ram_gb) if product else None,
+        source=listing().source,
+    )
+
+
+def _built_phone(record: DeviceRecord) -> Phone:
+    def value(name: str, *kinds: type) -> Any:
+        fact = record.facts.get(name)
+        return fact.value if fact and type(fact.value) in kinds else None
+
+    mem_total_kib = value("mem_total_kib", int)
+    name = value("name", str) or record.model
+    return Phone(
+        id=record.id,
+        name=f"{name} (stand-in)" if record.kind == "stand-in" else name,
+        tier=None,
+        android=record.os_version,
+        soc=value("soc", str),
+        soc_name=value("soc_name", str),
+        topology=value("topology", str),
+        max_mhz=value("max_mhz", int, float),
+        mem_total_bytes=mem_total_kib * 1024 if mem_total_kib else None,
+        marketed_gb=value("marketed_ram_gb", int),
+        source=f"devices/{record.id}.json in the store",
+    )
