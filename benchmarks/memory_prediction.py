@@ -1,5 +1,7 @@
 """The predicted peak beside the growth that a fresh process shows, on real files. Linux only."""
 
+import os
+import resource
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -55,5 +57,7 @@ def _check(pte: Path, role: str) -> bool:
 
 
 def main() -> bool:
+    if os.geteuid() and resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] != resource.RLIM_INFINITY:
+        print("  Locked memory is limited, so embedding rows that are never used won't count. Raise `ulimit -l`.")
     met = [_check(make(), role) for role, files in (("fitted", FITTED), ("held out", HELD_OUT)) for make in files]
     return all(met)

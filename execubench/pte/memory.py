@@ -15,7 +15,7 @@ TOKENIZER_FACTOR = 8
 FORMULA = "tables + constants + planned + packed_weights + tokenizer + max(loading, running)"
 TERMS = {
     "tables": "the program's own tables",
-    "constants": "weights that no delegate took",
+    "constants": "weights that no delegate took; less if they are mapped and can't be locked (ulimit -l)",
     "planned": "planned memory, with the KV cache",
     "packed_weights": "XNNPACK's packed copy of its weights",
     "tokenizer": f"{TOKENIZER_FACTOR} x the size of tokenizer.json (fitted)",
