@@ -12,7 +12,7 @@ from pydantic import Field
 
 from execubench.devices.specs import GIB, chip_of, designs, product_named, read_shipped, size_holding, specs
 from execubench.errors import EvidenceError, ExecubenchError, choices_hint
-from execubench.schemas.base import Model, Rate, Text
+from execubench.schemas.base import Model, Provenance, Rate, Text
 from execubench.schemas.device import DeviceRecord
 from execubench.store.records import read_record
 
@@ -54,6 +54,7 @@ class Phone:
     mem_total_bytes: int | None
     marketed_gb: int | None
     source: str
+    marketed_provenance: Provenance = "published"
 
 
 def find_phones(name: str, store: Path | None = None) -> list[Phone]:
@@ -184,4 +185,5 @@ def _built_phone(record: DeviceRecord) -> Phone:
         mem_total_bytes=mem_total_kib * 1024 if mem_total_kib else None,
         marketed_gb=value("marketed_ram_gb", int),
         source=f"devices/{record.id}.json in the store",
+        marketed_provenance=marketed.provenance if (marketed := record.facts.get("marketed_ram_gb")) else "unknown",
     )

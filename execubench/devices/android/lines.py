@@ -1,0 +1,47 @@
+"""What the parsers share."""
+
+import re
+
+MAX_LINE = 2_000
+UNREADABLE = "<unreadable>"
+
+
+def lines(text: str) -> list[str]:
+    """Stripped, and without empty ones: adb's old shell ends a line in CR LF, or on Windows in CR CR LF."""
+    return [line for raw in re.split(r"[\r\n]+", text.lstrip("\ufeff")) if (line := raw.strip())]
+
+
+def short_lines(text: str) -> list[str]:
+    """No line that a parser wants is long, so its patterns need never see one that is."""
+    return [line for line in lines(text) if len(line) <= MAX_LINE]
+
+
+def integer(text: str | None) -> int | None:
+    return int(text) if text and re.fullmatch(r"-?[0-9]{1,15}", text) else None
+
+
+def positive(text: str | None) -> int | None:
+    number = integer(text)
+    return number if number and number > 0 else None
+
+
+def sections(text: str) -> dict[str, list[str]]:
+    """The lines under each ``== heading``."""
+    found: dict[str, list[str]] = {}
+    current: list[str] = []
+    for line in short_lines(text):
+        if line.startswith("== "):
+            current = found.setdefault(line[3:].strip(), [])
+        else:
+            current.append(line)
+    return found
+
+
+def pairs(found: list[str], separator: str) -> dict[str, str]:
+    """Whole keys with their first value. An empty or unreadable value is left out."""
+    values: dict[str, str] = {}
+    for line in found:
+        key, _, value = (part.strip() for part in line.partition(separator))
+        if value and value != UNREADABLE:
+            values.setdefault(key, value)
+    return values

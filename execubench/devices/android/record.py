@@ -1,0 +1,174 @@
+"""From a phone's dumps to its device record."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import asdict
+
+from execubench.devices.android import thermal
+from execubench.devices.android.accelerators import gles_renderer, parse_gles, parse_npu_libraries, parse_vulkan_device
+from execubench.devices.android.battery import parse_battery
+from execubench.devices.android.capabilities import parse_capabilities
+from execubench.devices.android.facts import derived, first_known, published, reported, unknown
+from execubench.devices.android.memory import parse_meminfo, ram_sizes_gb, ram_type
+from execubench.devices.android.properties import parse_getprop, parse_uname
+from execubench.devices.android.topology import Processor
+from execubench.devices.base import device_id
+from execubench.devices.specs import Product, chip_of, product_named, size_holding
+from execubench.hashing import sha256_json, sha256_text
+from execubench.schemas.device import DeviceRecord, Fact, Temperature
+
+UNNAMED = "unknown"
+PROPERTIES = {
+    "manufacturer": "ro.product.manufacturer",
+    "model": "ro.product.model",
+    "device": "ro.product.device",
+    "android": "ro.build.version.release",
+    "sdk": "ro.build.version.sdk",
+    "security_patch": "ro.build.version.security_patch",
+    "fingerprint": "ro.build.fingerprint",
+    "abilist": "ro.product.cpu.abilist",
+    "page_size": "ro.boot.hardware.cpu.pagesize",
+    "hardware": "ro.hardware",
+    "board_platform": "ro.board.platform",
+    "soc_manufacturer": "ro.soc.manufacturer",
+    "soc_model": "ro.soc.model",
+}
+# ro.board.platform is not among them: it names a family, and at times another chip.
+OLDER_CHIP_PROPERTIES = ("ro.hardware.chipname", "ro.chipname", "ro.mediatek.platform")
+CHIP_MAKER = re.compile(r"^Qualcomm Technologies, Inc\.? ")
+USUAL_RAM_GB = (1, 2, 3, 4, 6, 8, 10, 12, 16, 18, 24, 32)
+# These tell of the moment of the probe, and not of the device.
+MOMENTARY = ("thermal_status", "battery_c", "skin_c", "soc_c")
+
+
+def device_record(dumps: Mapping[str, str], unit: str | None = None) -> DeviceRecord:
+    """Any dump may be missing or damaged: what it would have told is then unknown."""
+    properties, processor = parse_getprop(dumps.get("getprop", "")), Processor(dumps)
+    product = product_named(properties.get("ro.product.model"), properties.get("ro.boot.hardware.sku"))
+    libraries = parse_npu_libraries(dumps.get("npu_libs", ""))
+    heat = thermal.parse_thermalservice(dumps.get("thermalservice", ""))
+    lasting = {
+        "name": published(product.name if product else None, product.url if product else None),
+        **_system_facts(properties, dumps.get("uname", "")),
+        **_chip_facts(properties, processor.cpuinfo.hardware, product),
+        **processor.facts(),
+        **_memory_facts(parse_meminfo(dumps.get("meminfo", "")), properties, product),
+        **_accelerator_facts(dumps, libraries),
+    }
+    model, android = (properties.get(PROPERTIES[name], UNNAMED) for name in ("model", "android"))
+    fingerprint = _fingerprint_sha256(lasting)
+    shell = asdict(parse_capabilities(dumps.get("capabilities", "")))
+    return DeviceRecord(
+        id=device_id(model, android, fingerprint),
+        kind="phone",
+        model=model,
+        os="Android",
+        os_version=android,
+        fingerprint_sha256=fingerprint,
+        unit=unit,
+        facts=lasting | {name: reported(shell[name], "capabilities") for name in shell} | _heat_facts(heat, dumps),
+        cores=processor.cores,
+        clock_domains=processor.domains,
+        npu_libraries=libraries or {},
+        temperatures=[Temperature(**asdict(sensor)) for sensor in heat.sensors],
+    )
+
+
+def _fingerprint_sha256(facts: dict[str, Fact]) -> str:
+    """Without the build's fingerprint, all else that is known keeps unlike devices apart."""
+    build = facts["fingerprint"].value
+    return sha256_text(str(build)) if build else sha256_json({name: fact.value for name, fact in facts.items()})
+
+
+def _property(properties: dict[str, str], key: str) -> Fact:
+    return reported(properties.get(key), f"getprop: {key}")
+
+
+def _system_facts(properties: dict[str, str], uname: str) -> dict[str, Fact]:
+    abis, system = properties.get(PROPERTIES["abilist"]), parse_uname(uname)
+    arm64 = "arm64-v8a" in abis.split(",") if abis else None
+    return {
+        **{name: _property(properties, key) for name, key in PROPERTIES.items()},
+        "arm64_userspace": derived(arm64, "abilist holds arm64-v8a", "the dumps don't give the abilist"),
+        **{name: reported(system.get(name), "uname") for name in ("kernel", "architecture")},
+    }
+
+
+def _chip_facts(properties: dict[str, str], hardware: str | None, product: Product | None) -> dict[str, Fact]:
+    soc = first_known(
+        _property(properties, PROPERTIES["soc_model"]),
+        reported(CHIP_MAKER.sub("", hardware) if hardware else None, "cpuinfo: Hardware"),
+        *(_property(properties, key) for key in OLDER_CHIP_PROPERTIES),
+    )
+    chip = chip_of(str(soc.value), product)
+    sheet = chip.model_dump() if chip else {}
+    as_sold = published(product.chip, product.url) if product else published(None, None)
+    return {
+        "soc": soc,
+        "soc_name": first_known(as_sold, published(sheet.get("name"), sheet.get("url"))),
+        **{name: published(sheet.get(name), sheet.get("url")) for name in ("process", "memory_supported", "npu")},
+        "bf16_tflops": unknown("no maker's page that execubench has gives it, and the device does not report it"),
+    }
+
+
+def _memory_facts(meminfo: dict[str, int], properties: dict[str, str], product: Product | None) -> dict[str, Fact]:
+    total_kib, ddr = meminfo.get("MemTotal") or None, "ro.boot.hardware.ddr"
+    return {
+        "mem_total_kib": reported(total_kib, "meminfo: MemTotal"),
+        "marketed_ram_gb": _marketed_ram(total_kib, properties, product),
+        "memory_type": first_known(
+            reported(ram_type(properties.get(ddr, "")), f"getprop: {ddr}"),
+            published(product.memory_type, product.url) if product else published(None, None),
+        ),
+        "memory_bandwidth_gb_s": unknown("it takes the width of the memory bus, which neither makers nor devices give"),
+    }
+
+
+def _marketed_ram(total_kib: int | None, properties: dict[str, str], product: Product | None) -> Fact:
+    """One model is sold in several sizes, so a size counts only if this unit's MemTotal fits it."""
+    if total_kib is None:
+        return unknown("the dumps don't give MemTotal, which tells a model's sizes apart")
+    total = total_kib * 1024
+    booted = [
+        reported(size_holding(total, ram_sizes_gb(properties.get(key, ""))), f"getprop: {key}")
+        for key in ("ro.boot.ddr_size", "ro.boot.hardware.ddr")
+    ]
+    sold = [published(size_holding(total, product.ram_gb), product.url)] if product else []
+    usual = derived(
+        size_holding(total, USUAL_RAM_GB),
+        f"the smallest of {', '.join(map(str, USUAL_RAM_GB))} GiB that holds MemTotal",
+        "MemTotal is near no usual size of RAM",
+    )
+    return next((fact for fact in (*sold, *booted) if fact.value), usual)
+
+
+def _accelerator_facts(dumps: Mapping[str, str], libraries: dict[str, list[str]] | None) -> dict[str, Fact]:
+    gles, gles_source = parse_gles(dumps.get("surfaceflinger_gles", "")), "surfaceflinger_gles: GLES"
+    makers = None if libraries is None else ", ".join(libraries) or "none found"
+    return {
+        "gpu": first_known(
+            reported(parse_vulkan_device(dumps.get("vkjson", "")), "vkjson: deviceName"),
+            reported(gles_renderer(gles or ""), gles_source),
+        ),
+        "gles": reported(gles, gles_source),
+        "npu_runtimes": derived(makers, "the makers in `npu_libraries`, from npu_libs", "the dumps list no libraries"),
+    }
+
+
+def _heat_facts(heat: thermal.Thermal, dumps: Mapping[str, str]) -> dict[str, Fact]:
+    zones = thermal.parse_thermal_zones(dumps.get("thermal_zones", ""))
+
+    def hottest(sensor_type: int) -> list[Fact]:
+        name = thermal.ZONE_TYPES[sensor_type]
+        return [
+            reported(thermal.hottest(heat.sensors, sensor_type), f"thermalservice: the hottest current {name} sensor"),
+            reported(thermal.hottest(zones, sensor_type), f"thermal_zones: the hottest with {name} in its name"),
+        ]
+
+    battery = reported(parse_battery(dumps.get("battery", "")).celsius, "battery: temperature")
+    return {
+        "thermal_status": reported(heat.status, "thermalservice: Thermal Status"),
+        "battery_c": first_known(battery, *hottest(thermal.BATTERY)),
+        "skin_c": first_known(*hottest(thermal.SKIN)),
+        "soc_c": first_known(*hottest(thermal.CPU)),
+    }

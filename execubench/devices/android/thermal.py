@@ -1,0 +1,78 @@
+"""``dumpsys thermalservice`` and the thermal zones. Only current, real temperatures get through."""
+
+import re
+from dataclasses import dataclass
+from itertools import dropwhile, takewhile
+
+from execubench.devices.android.lines import integer, pairs, short_lines
+
+CPU, GPU, BATTERY, SKIN, NPU = 0, 1, 2, 3, 9
+# The battery's voltage, current and charge come as temperatures too.
+ELECTRICAL_TYPES = (6, 7, 8)
+# Absent sensors read 0, -20 or the least float.
+COLDEST_C, HOTTEST_C = 1, 150
+
+CURRENT_HEADING = "Current temperatures from HAL:"
+ENTRY = re.compile(
+    r"Temperature\{mValue=(-?[0-9]+(?:\.[0-9]+)?(?:E-?[0-9]+)?), mType=(-?[0-9]{1,3}), "
+    r"mName=([^{}]{1,100}), mStatus=([0-6])\}"
+)
+
+ZONE = re.compile(r"(?:\S*/)?(thermal_zone[0-9]+)\s+(\S+)\s+(-?[0-9]{1,9})")
+# Zones also hold millivolts, milliamps, percent and fixed trip points. Millivolts stay under 10,000.
+NO_TEMPERATURE = re.compile(r"[iv]bat|vph|bcl|volt|curr|trip|dcvs", re.IGNORECASE)
+ZONE_MILLIDEGREES = range(10_000, HOTTEST_C * 1000 + 1)
+ZONE_TYPES = {CPU: "cpu", GPU: "gpu", BATTERY: "battery", SKIN: "skin"}
+
+
+@dataclass(frozen=True)
+class Sensor:
+    name: str
+    type: int
+    celsius: float
+    status: int = 0
+
+
+@dataclass(frozen=True)
+class Thermal:
+    status: int | None
+    """None where there is no thermal service (before Android 10), or `cmd thermalservice` has overridden it."""
+    sensors: list[Sensor]
+
+
+def parse_thermalservice(text: str) -> Thermal:
+    found = short_lines(text)
+    fields = pairs(found, ":")
+    status = integer(fields.get("Thermal Status"))
+    real = status in range(7) and fields.get("IsStatusOverride") != "true"
+    return Thermal(status if real else None, _real_readings(_current_sensors(found)))
+
+
+def parse_thermal_zones(text: str) -> list[Sensor]:
+    """From lines of zone, name and value. The type is told from the name, and is -1 for most."""
+    zones = [(match[2], int(match[3])) for line in short_lines(text) if (match := ZONE.fullmatch(line))]
+    real = [(name, value) for name, value in zones if value in ZONE_MILLIDEGREES and not NO_TEMPERATURE.search(name)]
+    return [Sensor(name, _zone_type(name), value / 1000) for name, value in real]
+
+
+def hottest(sensors: list[Sensor], sensor_type: int) -> float | None:
+    return max((sensor.celsius for sensor in sensors if sensor.type == sensor_type), default=None)
+
+
+def _current_sensors(found: list[str]) -> list[Sensor]:
+    """The cached block has the same names, and values from whenever a status last changed."""
+    after_heading = list(dropwhile(lambda line: line != CURRENT_HEADING, found))[1:]
+    entries = map(ENTRY.fullmatch, takewhile(lambda line: line.startswith("Temperature{"), after_heading))
+    return [Sensor(entry[3], int(entry[2]), float(entry[1]), int(entry[4])) for entry in entries if entry]
+
+
+def _real_readings(sensors: list[Sensor]) -> list[Sensor]:
+    real = [each for each in sensors if COLDEST_C <= each.celsius <= HOTTEST_C and each.type not in ELECTRICAL_TYPES]
+    chip = [each for each in real if each.type in (CPU, GPU, NPU)]
+    # Some thermal services give one value under all three types, and don't say of what it is.
+    repeated = {each.type for each in chip} == {CPU, GPU, NPU} and len({each.celsius for each in chip}) == 1
+    return [each for each in real if not (repeated and each.type in (CPU, GPU, NPU))]
+
+
+def _zone_type(name: str) -> int:
+    return next((number for number, word in ZONE_TYPES.items() if word in name.lower()), -1)
