@@ -2,7 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := execubench flows tasks schemas
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
+# uv does not read pip's settings, so a mirror that pip knows is passed on.
+INSTALL := index="$${UV_DEFAULT_INDEX:-$${PIP_INDEX_URL:-$$($(BIN)/pip config get global.index-url 2>/dev/null)}}"; \
+	[ -z "$$index" ] || export UV_DEFAULT_INDEX="$$index"; \
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
 
 .PHONY: run test lint bench setup locks schemas clean
 

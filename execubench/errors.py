@@ -43,3 +43,13 @@ def choices_hint(given: str, valid: Iterable[str]) -> str:
     if near := get_close_matches(given.casefold(), by_folded, n=1):
         return f"Did you mean {by_folded[near[0]]!r}?"
     return f"Choose from: {', '.join(names)}."
+
+
+def in_words(error: BaseException) -> str:
+    """For an error of any kind."""
+    if isinstance(error, ExecubenchError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        where = f": {error.filename}" if error.filename else ""
+        return f"{error.strerror}{where}. Check the path, its permissions and the free disk space."
+    return f"Unexpected {type(error).__name__}: {error}. Run again with --debug for the traceback."

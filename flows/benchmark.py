@@ -1,4 +1,7 @@
-"""The main flow: from a plan to a report."""
+"""The main flow: from a plan to a report.
+
+Whatever goes wrong with one model, workload or job is written into the results, and the others go on.
+"""
 
 import logging
 from pathlib import Path
@@ -6,7 +9,7 @@ from pathlib import Path
 from prefect import flow
 
 from execubench.engines.host_server import HostServer
-from execubench.errors import ExecubenchError
+from execubench.errors import ExecubenchError, in_words
 from execubench.plans.budget import worst_case_minutes
 from execubench.plans.grid import GridBuilder, PlannedJob
 from execubench.plans.load import checked_plan
@@ -27,11 +30,10 @@ log = logging.getLogger(__name__)
 class IncompleteRunError(ExecubenchError):
     """Marks the flow run as failed. The results of the other jobs are written all the same."""
 
-    def __init__(self, outcome: Outcome) -> None:
-        reasons = [job["reason"] for job in outcome.jobs if job["state"] == "failed"]
-        super().__init__("\n".join(dict.fromkeys(reasons or [gap.reason for gap in outcome.grid.gaps])))
+    def __init__(self, outcome: Outcome, cause: ExecubenchError) -> None:
+        super().__init__(str(cause))
         self.outcome = outcome
-        self.exit_code = outcome.exit_code
+        self.exit_code = cause.exit_code
 
 
 @flow(name="benchmark", persist_result=False)
@@ -54,14 +56,13 @@ def benchmark(
     else:
         minutes = budget_gate(jobs, plan.max_device_minutes)
         write_grid(grid, place)
-        for number, job in enumerate(jobs, 1):
-            _measure(job, place, f"[{number}/{len(jobs)}]")
-        problems = {job.job_id: _analyse(job.job_id, place, data_dir) for job in grid.jobs}
+        unstarted = {job.entry.job_id: _measure(job, place, f"[{n}/{len(jobs)}]") for n, job in enumerate(jobs, 1)}
+        problems = {job.job_id: unstarted.get(job.job_id) or _analyse(job.job_id, place, data_dir) for job in grid.jobs}
         summary = summarise_run(grid, place, {job_id: problem for job_id, problem in problems.items() if problem})
         report(summary, place)
         outcome = Outcome(grid, place, minutes, summary)
-    if outcome.exit_code:
-        raise IncompleteRunError(outcome)
+    if error := outcome.error():
+        raise IncompleteRunError(outcome, error)
     return outcome
 
 
@@ -76,30 +77,36 @@ def _grid(builder: GridBuilder, data_dir: Path | None) -> tuple[Grid, list[Plann
 def _add_model(builder: GridBuilder, entry: ModelEntry, engine: HostServer, data_dir: Path | None) -> None:
     plan, version = builder.plan, engine.runtime.executorch
     try:
-        model = builder.named_apart(inventory(entry, engine.runtime, builder.store.root))
-    except ExecubenchError as error:
+        model = builder.named(inventory(entry, engine.runtime, builder.store.root))
+    except Exception as error:  # noqa: BLE001
         for workload in plan.workloads:
             # Unlike a dataset, a model that can't be had is a failure.
-            builder.add_gap(Path(entry.model).name or entry.model, version, workload.name, ExecubenchError(error))
+            builder.add_gap(
+                Path(entry.model).name or entry.model, version, workload.name, ExecubenchError(in_words(error))
+            )
         return
     for workload in plan.workloads:
         try:
             builder.add_work(model, engine, workload, select_rows(workload, model, plan.protocol.seed, data_dir))
-        except ExecubenchError as error:
+        except Exception as error:  # noqa: BLE001
             builder.add_gap(model.identity.name, version, workload.name, error)
 
 
-def _measure(job: PlannedJob, store: Store, position: str) -> None:
+def _measure(job: PlannedJob, store: Store, position: str) -> str | None:
+    """Why the job left no raw folder, if it left none."""
     entry = job.entry
     doing = (
         f"measuring {sum(len(each.rows) for each in job.spec.workloads)} rows" if entry.origin == "new" else "cached"
     )
     log.info("%s %s of %s, replicate %d: %s", position, entry.workload, entry.model, entry.replicate, doing)
     state = run_harness(job, store, return_state=True)
-    if state.is_failed():
-        log.warning("%s", state.result(raise_on_failure=False))
-    if store.raw(entry.job_id).exists():
-        seal_raw(entry.job_id, store)
+    failure = in_words(state.data) if isinstance(state.data, BaseException) else None
+    if failure:
+        log.warning("%s", failure)
+    if not store.raw(entry.job_id).exists():
+        return failure
+    seal_raw(entry.job_id, store)
+    return None
 
 
 def _analyse(job_id: str, store: Store, data_dir: Path | None) -> str | None:
@@ -108,6 +115,6 @@ def _analyse(job_id: str, store: Store, data_dir: Path | None) -> str | None:
         parse(job_id, store)
         validate(job_id, store)
         grade(job_id, store, data_dir)
-    except ExecubenchError as error:
-        return str(error)
+    except Exception as error:  # noqa: BLE001
+        return in_words(error)
     return None

@@ -28,3 +28,7 @@ def configure_prefect(verbose: bool = False) -> None:
     }
     for name, value in (NO_ANALYTICS | logs | ({} if "PREFECT_HOME" in os.environ else own_home)).items():
         os.environ.setdefault(name, value)
+    # Otherwise a proxy would get the calls to the private server, and its password.
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    if direct != "*":
+        os.environ.update(dict.fromkeys(["no_proxy", "NO_PROXY"], ",".join(filter(None, [direct, "127.0.0.1"]))))

@@ -12,7 +12,7 @@ from execubench.schemas.workload import BucketKind, DatasetIdentity, Ineligible
 
 Better = Literal["higher", "lower", "neither"]
 CellState = Literal["planned", "measured", "partial", "failed", "not_applicable", "not_run"]
-Flag = Literal["clock_disagreement", "thermal_event", "clock_drop", "clock_capped", "degenerate"]
+Flag = Literal["clock_disagreement", "not_cooled", "thermal_event", "clock_drop", "clock_capped", "degenerate"]
 
 
 class Interval(Model):
@@ -84,6 +84,7 @@ class Cell(Place):
     state: CellState
     reason: Text | None = None
     kind: BucketKind | None = None
+    max_tokens: Count | None = None
     key: CellKey | None = None
     dataset: DatasetIdentity | None = None
     rows_planned: Count = 0
@@ -131,6 +132,8 @@ class Summary(Record):
 
     run_id: JobId
     created: AwareDatetime
+    analysis_sha256: Sha256
+    """Of the code that graded and summarised."""
     sources: list[Source]
     rejected: dict[JobId, Text]
     """Jobs of the grid that gave no usable raw folder, and why."""

@@ -75,3 +75,14 @@ def test_a_server_without_the_contracts_fields_passes_no_check_of_them(served):
 def test_a_wrong_key_is_said_at_once(served):
     with pytest.raises(ServerError, match="401 invalid_api_key"):
         next(check_server(replace(served.client, key="wrong")))
+
+
+@pytest.mark.parametrize("odd", [{"error": "text"}, {"choices": 3}, {"choices": [None]}, {"x_execuserve": [1]}])
+def test_an_event_of_another_shape_fails_a_check(served, odd):
+    results = check_server(FaultyServer(served.client.url, served.client.key, event=lambda event: event.update(odd)))
+    assert next(result for result in results if result.check == "caps").result == "failed"
+
+
+def test_the_window_check_is_undecided_without_totals(served, monkeypatch):
+    monkeypatch.setattr(ServerClient, "status", lambda self: {})
+    assert [result.check for result in check_server(served.client) if result.result == "undecided"] == ["window"]

@@ -7,8 +7,9 @@ import pytest
 
 from execubench.environments.build import ensure_environment
 from execubench.environments.child import child
-from execubench.errors import ExecubenchError
-from execubench.host.torch_build import install_torch, pip_settings_for_uv
+from execubench.environments.pip_settings import further_sources, main_index
+from execubench.errors import ExecubenchError, TransientError
+from execubench.host.torch_build import install_torch
 
 
 def test_an_environment_is_built_once_and_a_broken_build_starts_over(tmp_path, monkeypatch):
@@ -37,10 +38,10 @@ def test_pips_settings_reach_uv(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
     monkeypatch.setenv("PIP_FIND_LINKS", f"{tmp_path} {tmp_path}/absent")
-    settings = pip_settings_for_uv()
+    settings = main_index() | further_sources()
     assert (settings["UV_FIND_LINKS"], settings["UV_DEFAULT_INDEX"]) == (str(tmp_path), "http://127.0.0.1:9/index")
     monkeypatch.setenv("UV_DEFAULT_INDEX", "the user's own")
-    assert "UV_DEFAULT_INDEX" not in pip_settings_for_uv()
+    assert main_index() == {}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the default build is the CPU build")
@@ -57,3 +58,14 @@ def test_the_default_build_of_torch_comes_last_and_with_its_size(caplog):
     assert ["+cpu" in each for each in NoCpuBuild.tried] == [True, True, False]
     assert "--torch-backend cpu" in NoCpuBuild.tried[1]
     assert "3 GB" in caplog.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the default build is the CPU build")
+def test_a_busy_index_is_no_reason_to_take_the_default_build():
+    class Busy:
+        def install(self, *arguments, env=None):
+            if "+cpu" in " ".join(arguments):
+                raise TransientError("timed out")
+
+    with pytest.raises(TransientError):
+        install_torch(Busy(), "2.13.0")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from execubench.analysis.metrics import PER_JOB
 from execubench.analysis.validate import raw_problems
 from execubench.analysis.verify import results_problems
 from execubench.store.raw import RawJob
@@ -53,6 +54,16 @@ def test_a_changed_number_is_found_even_under_a_new_manifest(cli, finished, name
     path.write_text(path.read_text().replace(str(value), str(value + 1), 1))
     reseal(path.parent)
     assert f"{path}: " in cli("verify", path.parent, code=2).stderr
+
+
+def test_results_of_another_version_verify_as_far_as_they_go(finished, monkeypatch):
+    results = Path(finished["results"])
+    monkeypatch.setitem(PER_JOB, "added_later", PER_JOB["load_ms"])
+    assert "added_later" in results_problems(results)[0]
+    monkeypatch.setattr("execubench.analysis.verify.analysis_sha256", lambda: "0" * 64)
+    assert results_problems(results) == []
+    monkeypatch.setattr("execubench.workloads.smoke.holds_any", lambda reply, accepted: True)
+    assert "another version of execubench" in results_problems(results)[0]
 
 
 def test_a_raw_folder_sealed_again_is_not_the_source(finished):

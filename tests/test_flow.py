@@ -66,7 +66,7 @@ def test_a_second_run_is_cached_in_prefect_and_loads_nothing(cli, prefect_api):
     before = sorted((path, path.stat().st_mtime_ns) for path in cli.store.glob("raw/**/*"))
     second = cli("run", "--model", TINY, *SMOKE)
     assert "Jobs: 1 cached" in second.stdout
-    assert cell_of(first, "smoke")["id"] in second.stdout
+    assert f"{cell_of(first, 'smoke')['metrics']['accuracy']['value']:.1%} [" in second.stdout
     assert sorted((path, path.stat().st_mtime_ns) for path in cli.store.glob("raw/**/*")) == before
     runs = {run["name"].split()[0]: run["state_name"] for run in prefect_api.last_task_runs()}
     assert runs.pop("smoke") == "Cached"
@@ -142,6 +142,7 @@ def test_gsm8k_long_context_and_the_contract_run_through_the_flow(cli):
 
 def test_a_private_server_stops_quietly_with_its_history_whole(tmp_path, runtime):
     cli = Cli(tmp_path, "http://127.0.0.1:9/api")
+    cli.env |= {"HTTP_PROXY": "http://127.0.0.1:9", "NO_PROXY": "", "no_proxy": ""}
     done = cli("run", "--model", TINY, *SMOKE)
     assert done.stderr.splitlines() == [
         "Warning: The configured Prefect server does not answer, so a private one is used",

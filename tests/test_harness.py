@@ -6,13 +6,14 @@ from dataclasses import replace
 
 import pytest
 
-from execubench.analysis.rebuild import merged_grid, rebuild
+from execubench.analysis.rebuild import merged_grid, rebuild, rejection
 from execubench.devices.host import Host
 from execubench.devices.host_sensors import HostSensors
 from execubench.engines.base import RunningEngine
 from execubench.harness.cooldown import cool_down
 from execubench.harness.job import run_job
 from execubench.plans.grid import choose_rows
+from execubench.report.overview import sections
 from execubench.schemas.job import JobSpec, Load
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.protocol import Protocol
@@ -20,6 +21,7 @@ from execubench.schemas.sample import SampleRecord
 from execubench.store.local import Store, new_job_id
 from execubench.store.seal import seal
 from execubench.workloads.base import user
+from execubench.workloads.smoke import Smoke
 
 POLICY = "sys/devices/system/cpu/cpufreq/policy"
 SPEED = WorkloadEntry(name="speed", prompt_tokens=[32], steps=[600], rows=4)
@@ -69,10 +71,10 @@ class Meddler:
 def measure(tmp_path, served, tiny):
     store = Store(tmp_path / "store")
 
-    def run(entry, engine, device=None, runtime=None, **protocol):
+    def run(entry, engine, device=None, runtime=None, model=None, **protocol):
         device = device or Host()
         spec = JobSpec(
-            model=tiny.identity,
+            model=tiny.identity.model_copy(update=model),
             device_id=device.probe().id,
             runtime=served.runtime.model_copy(update=runtime),
             protocol=Protocol(warmups=0, **protocol),
@@ -135,6 +137,38 @@ def test_a_broken_engine_ends_the_job_and_later_rows_are_not_run(measure, served
     (cell,) = measure(WorkloadEntry(name="smoke"), Meddler(served, after=failing(lambda number: number > 3))).cells
     assert cell.state == "partial" and "5 requests in a row failed" in cell.reason
     assert cell.metrics["accuracy"].n == cell.rows_finished < cell.rows_planned
+
+
+def test_a_job_without_one_answer_has_failed_and_a_rerun_replaces_it(measure, served):
+    entry = WorkloadEntry(name="smoke", rows=2)
+    (failed,) = measure(entry, Meddler(served, after=failing(lambda number: True))).cells
+    assert (failed.state, failed.reason) == ("failed", "Every request failed, the last with: slow")
+    (cell,) = measure(entry, Meddler(served)).cells
+    assert (cell.state, cell.rows_planned, cell.metrics["errors"].value) == ("measured", 2, 0)
+
+
+def test_a_device_that_stays_warm_is_flagged(measure, served, tmp_path):
+    entry = WorkloadEntry(name="smoke", rows=2)
+    (cell,) = measure(entry, Meddler(served), Board(tmp_path / "board"), max_skin_c=25, cooldown_limit_s=0).cells
+    assert cell.flags["not_cooled"] >= 2
+
+
+def test_unlike_results_are_never_shown_alike(measure, served, monkeypatch):
+    entry, unchecked = WorkloadEntry(name="smoke", rows=1), Host()
+    monkeypatch.setattr(unchecked, "stage", lambda file, sha256: file)
+    measure(entry, Meddler(served))
+    measure(entry, Meddler(served), seed=1)
+    summary = measure(entry, Meddler(served), unchecked, model={"sha256": "f" * 64})
+    assert [model.name for model in summary.models] == ["tiny", "tiny@ffffffff"]
+    assert ["protocol" in section.title for section in sections(summary)] == [True, True, False]
+
+
+def test_a_grader_that_breaks_costs_only_its_own_job(measure, served, monkeypatch, tmp_path):
+    measure(WorkloadEntry(name="smoke", rows=1), Meddler(served))
+    monkeypatch.setattr(Smoke, "grade", lambda *arguments: 1 / 0)
+    summary = measure(WorkloadEntry(name="speed", prompt_tokens=[8], steps=[4], rows=1), Meddler(served))
+    assert [(cell.workload, cell.state) for cell in summary.cells] == [("speed", "measured"), ("smoke", "failed")]
+    assert rejection(summary, Store(tmp_path / "store")).exit_code == 1
 
 
 def test_two_runtimes_never_pool_and_their_agreement_is_given(measure, served):

@@ -79,4 +79,11 @@ def test_a_haystack_has_one_right_answer(seed, size):
 def test_answers_count_only_as_whole_words_and_numbers():
     assert holds_any("It is 42.", ["42"]) and holds_any("PARIS!", ["Paris"])
     assert not any(holds_any(reply, ["42"]) for reply in ("420", "4.42", "42.5", "<think>42</think> 7", None))
-    assert found(["1234567", "bado"], "BADO and 91234567") == 1
+
+
+@pytest.mark.parametrize("name", ["keys", "aggregation"])
+def test_copying_the_haystack_scores_little_and_the_answer_scores_fully(name):
+    tasks = [TASKS[name](Random(seed), 500) for seed in range(100)]
+    assert all(found(task, f"It is {' and '.join(task.expected).upper()}.") == len(task.expected) for task in tasks)
+    assert not any(found(task, "9".join(["", *task.expected])) for task in tasks)
+    assert sum(found(task, task.prompt) / len(task.expected) for task in tasks) < 25

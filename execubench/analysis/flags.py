@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from execubench.analysis.readings import fastest_domain
+from execubench.schemas.job import Cooldown
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Exchange
 from execubench.schemas.sample import SampleRecord
@@ -19,6 +20,12 @@ def is_degenerate(text: str) -> bool:
         if length <= len(text) and text[-1] == text[-1 - period] and text[-length:-period] == text[period - length :]:
             return True
     return False
+
+
+def not_cooled(cooldowns: Sequence[Cooldown], request: Exchange) -> bool:
+    """The last wait before the request ran out."""
+    before = [cooldown for cooldown in cooldowns if cooldown.started_ns <= request.started_ns]
+    return bool(before) and before[-1].outcome == "timed_out"
 
 
 def clock_dropped(clock_mhz: float | None, first_of_cell_mhz: float | None, protocol: Protocol) -> bool:

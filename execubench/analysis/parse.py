@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
-from execubench.analysis.flags import clock_capped, clock_dropped, is_degenerate
+from execubench.analysis.flags import clock_capped, clock_dropped, is_degenerate, not_cooled
 from execubench.analysis.readings import span, summarise_samples
 from execubench.analysis.tables import TableRow, write_table
 from execubench.engines.timing import NS_PER_MS, derive, token_times_ns
@@ -38,6 +38,7 @@ def _request_rows(raw: RawJob) -> Iterator[TableRow]:
             first_clock_mhz.setdefault(cell, clock_mhz)
         seen = {
             "clock_disagreement": derived.clock_disagreement,
+            "not_cooled": not_cooled(raw.job.cooldowns, request),
             "thermal_event": bool(readings["thermal_status"]),
             "clock_drop": clock_dropped(clock_mhz, first_clock_mhz.get(cell), spec.protocol),
             "clock_capped": clock_capped(samples, request, spec.protocol),

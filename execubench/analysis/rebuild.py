@@ -1,7 +1,8 @@
 """Results from raw folders alone, with no model loaded."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -9,8 +10,10 @@ from execubench.analysis.grade import grade_job
 from execubench.analysis.parse import parse_job
 from execubench.analysis.summarise import summarise
 from execubench.analysis.validate import raw_problems
-from execubench.errors import EvidenceError, ExecubenchError
+from execubench.errors import EvidenceError, ExecubenchError, in_words
+from execubench.models.names import ModelNames
 from execubench.schemas.grid import Grid, GridJob
+from execubench.schemas.job import JobRecord
 from execubench.schemas.summary import Summary
 from execubench.store.local import GRID, Store, new_run_id
 from execubench.store.raw import RawJob
@@ -29,52 +32,73 @@ def make_tables(store: Store, job_id: str, tables: Callable[[str], Path], data_d
 def rebuild(grid: Grid, store: Store, data_dir: Path | None) -> Summary:
     rejected = {}
     for job in grid.jobs:
-        if problems := raw_problems(RawJob(store.raw(job.job_id))):
-            rejected[job.job_id] = problems[0]
-        else:
+        try:
+            if problems := raw_problems(RawJob(store.raw(job.job_id))):
+                raise EvidenceError(problems[0])
             make_tables(store, job.job_id, store.tables, data_dir)
+        except Exception as error:
+            log.debug("%s can't be analysed", job.job_id, exc_info=True)
+            rejected[job.job_id] = in_words(error)
     return summarise(grid, store, rejected, store.tables)
+
+
+def rejection(summary: Summary, store: Store) -> ExecubenchError | None:
+    """The error for jobs that were left out. One that could not be graded still has its evidence."""
+    if not summary.rejected:
+        return None
+    folders = filter(Path.exists, map(store.raw, summary.rejected))
+    kind = EvidenceError if any(raw_problems(RawJob(folder)) for folder in folders) else ExecubenchError
+    return kind("\n".join(f"{job_id} is left out of the results. {why}" for job_id, why in summary.rejected.items()))
 
 
 def merged_grid(store: Store, runs: Sequence[Path]) -> Grid:
     """A new grid over the jobs of some runs, or with none, over every sealed job of the store."""
     grids = [read_record(run / GRID, Grid) for run in runs]
-    jobs = {job.job_id: job for grid in grids for job in grid.jobs} if runs else _stored_jobs(store)
-    covered = {(job.model, job.device, job.executorch, job.workload) for job in jobs.values()}
-    gaps = {gap.model_dump_json(): gap for grid in grids for gap in grid.gaps}.values()
+    job_ids = dict.fromkeys(job.job_id for grid in grids for job in grid.jobs) if runs else store.job_ids()
+    names = ModelNames()
+    jobs = [_grid_job(job, names) for job in _best_attempts(_sealed_jobs(store, job_ids, expected=bool(runs)))]
     if not jobs:
         raise ExecubenchError(f"There is no finished job to report on in {store.root}. Start with `execubench run`.")
+    covered = {(job.model, job.device, job.executorch, job.workload) for job in jobs}
+    gaps = {gap.model_dump_json(): gap for grid in grids for gap in grid.gaps}.values()
+    open_gaps = [gap for gap in gaps if (gap.model, gap.device, gap.executorch, gap.workload) not in covered]
     created = datetime.now(UTC)
-    return Grid(
-        run_id=new_run_id(created),
-        created=created,
-        jobs=[job.model_copy(update={"origin": "earlier"}) for job in jobs.values()],
-        gaps=[gap for gap in gaps if (gap.model, gap.device, gap.executorch, gap.workload) not in covered],
-    )
+    return Grid(run_id=new_run_id(created), created=created, jobs=jobs, gaps=open_gaps)
 
 
-def _stored_jobs(store: Store) -> dict[str, GridJob]:
-    records = []
-    for job_id in store.job_ids():
-        if not is_sealed(store.raw(job_id)):
+def _sealed_jobs(store: Store, job_ids: Iterable[str], expected: bool) -> Iterator[JobRecord]:
+    """``expected`` says that some run lists these jobs, so that a missing folder is lost evidence."""
+    for job_id in job_ids:
+        folder = store.raw(job_id)
+        if not is_sealed(folder) and (folder.exists() or not expected):
             log.warning("Leaving out %s: it is not sealed, so it is running or was killed", job_id)
             continue
         try:
-            records.append((job_id, RawJob(store.raw(job_id)).job))
+            yield RawJob(folder).job.model_copy(update={"job_id": job_id})
         except EvidenceError as error:
-            raise EvidenceError(f"{error}\nRestore that folder or move it away, or name the runs to report.") from None
-    hash_of_name: dict[str, str] = {}
-    jobs = {}
-    for job_id, job in sorted(records, key=lambda record: record[1].started):
-        model = job.spec.model
-        apart = "" if hash_of_name.setdefault(model.name, model.sha256) == model.sha256 else f"@{model.sha256[:8]}"
-        jobs[job_id] = GridJob(
-            model=model.name + apart,
-            device=job.spec.device_id,
-            executorch=job.spec.runtime.executorch,
-            workload=job.spec.workloads[0].name,
-            job_id=job_id,
-            replicate=job.spec.replicate,
-            origin="earlier",
-        )
-    return jobs
+            raise EvidenceError(f"{error}\nRestore that folder, or report without it.") from None
+
+
+def _best_attempts(jobs: Iterable[JobRecord]) -> list[JobRecord]:
+    """An attempt that was cut short must not spoil the cell that a later attempt at the same job completed."""
+    attempts, kept = defaultdict(list), []
+    for job in jobs:
+        attempts[job.cache_key].append(job)
+    for tries in attempts.values():
+        best = [job for job in tries if job.state == "complete"] or [max(tries, key=lambda job: job.rows_finished)]
+        for job_id in sorted({job.job_id for job in tries} - {job.job_id for job in best}):
+            log.info("Leaving out %s: it was cut short, and %s got further", job_id, best[0].job_id)
+        kept += best
+    return sorted(kept, key=lambda job: job.started)
+
+
+def _grid_job(job: JobRecord, names: ModelNames) -> GridJob:
+    return GridJob(
+        model=names.of(job.spec.model),
+        device="host" if job.device and job.device.kind == "host" else job.spec.device_id,
+        executorch=job.spec.runtime.executorch,
+        workload=job.spec.workloads[0].name,
+        job_id=job.job_id,
+        replicate=job.spec.replicate,
+        origin="earlier",
+    )

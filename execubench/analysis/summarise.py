@@ -10,6 +10,7 @@ from execubench.analysis.estimates import estimate_metric
 from execubench.analysis.metrics import definition
 from execubench.analysis.observations import collect
 from execubench.analysis.pooling import Share, cell_id, pool, shares_of
+from execubench.analysis.version import analysis_sha256
 from execubench.errors import ExecubenchError
 from execubench.hashing import sha256_json
 from execubench.schemas.grid import Grid, Place
@@ -31,6 +32,7 @@ def summarise(grid: Grid, store: Store, rejected: Mapping[str, str], tables: Cal
     return Summary(
         run_id=grid.run_id,
         created=grid.created,
+        analysis_sha256=analysis_sha256(),
         sources=[Source(job_id=job.job_id, manifest_sha256=raw.manifest_sha256) for job, raw in used],
         rejected=dict(rejected),
         models=list(models.values()),
@@ -59,6 +61,7 @@ def summarise_cell(shares: Sequence[Share]) -> Cell:
         state=state,
         reason=reason,
         kind=first.bucket.kind,
+        max_tokens=first.bucket.max_tokens,
         key=first.key,
         dataset=first.bucket.dataset,
         rows_planned=sum(share.rows_planned for share in shares),

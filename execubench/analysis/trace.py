@@ -12,7 +12,7 @@ from execubench.analysis.observations import Observation, collect
 from execubench.analysis.pooling import Share, shares_of
 from execubench.analysis.rebuild import make_tables
 from execubench.analysis.validate import require_none
-from execubench.analysis.verify import differences, source_problems
+from execubench.analysis.verify import source_problems, summary_differences
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.hashing import sha256_file
 from execubench.schemas.grid import Grid
@@ -20,6 +20,7 @@ from execubench.schemas.summary import Cell, Summary
 from execubench.store.local import GRID, SUMMARY, store_of
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
+from execubench.text import slug
 
 NEXT_STEP = "Run `execubench verify` on these results."
 
@@ -35,8 +36,8 @@ def trace(results: Path, cell_name: str, metric: str, data_dir: Path | None = No
     require_none([problem for source in sources for problem in source_problems(store, source)], NEXT_STEP)
     evidence, defined = collect(list(_shares(results, cell, data_dir)))[metric], definition(cell.workload, metric)
     stated = cell.metrics[metric].model_dump(mode="json")
-    wrong = differences(stated, estimate_metric(metric, defined, evidence).model_dump(mode="json"), metric)
-    require_none([f"{results / SUMMARY}: {difference}" for difference in wrong], NEXT_STEP)
+    computed = estimate_metric(metric, defined, evidence).model_dump(mode="json")
+    require_none(summary_differences(results, summary, stated, computed, metric), NEXT_STEP)
     files: dict[Path, list[Observation]] = {}
     for observation in evidence.observations:
         files.setdefault(store.raw(observation.job_id) / observation.file, []).append(observation)
@@ -47,7 +48,7 @@ def trace(results: Path, cell_name: str, metric: str, data_dir: Path | None = No
 def find_cell(summary: Summary, name: str) -> Cell:
     """By its id, or by any part of it that only one cell has."""
     matches = [cell for cell in summary.cells if cell.id == name]
-    matches = matches or [cell for cell in summary.cells if name.lower() in cell.id]
+    matches = matches or [cell for cell in summary.cells if slug(name) in cell.id]
     if len(matches) != 1:
         listed = "".join(f"\n  {cell.id}  ({cell.model}, {cell.executorch})" for cell in matches or summary.cells)
         raise ExecubenchError(f"{name!r} names {len(matches) or 'no'} cells. Choose one of:{listed}")

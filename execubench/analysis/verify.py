@@ -8,6 +8,7 @@ from typing import Any
 from execubench.analysis.rebuild import make_tables
 from execubench.analysis.summarise import summarise
 from execubench.analysis.validate import raw_problems, same
+from execubench.analysis.version import analysis_sha256
 from execubench.errors import EvidenceError
 from execubench.report.cells import CSV, PARQUET, read_csv, read_parquet, write_csv, write_parquet
 from execubench.schemas.grid import Grid
@@ -16,6 +17,11 @@ from execubench.store.local import GRID, SUMMARY, Store, store_of
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
 from execubench.store.seal import MANIFEST, seal_problems
+
+OTHER_VERSION = (
+    "another version of execubench made these results, and may have graded them differently; "
+    "`execubench report` gives this version's numbers"
+)
 
 
 def results_problems(results: Path, data_dir: Path | None = None) -> list[str]:
@@ -30,12 +36,13 @@ def results_problems(results: Path, data_dir: Path | None = None) -> list[str]:
     accounted = {source.job_id for source in summary.sources} | summary.rejected.keys()
     if accounted != {job.job_id for job in grid.jobs}:
         return [f"{results / SUMMARY}: its jobs are not those of {GRID}", *problems]
+    problems += [f"{store.raw(job_id)}: is left out of the results. {why}" for job_id, why in summary.rejected.items()]
     with tempfile.TemporaryDirectory(prefix="execubench-verify-") as name:
         scratch = Path(name)
         for source in summary.sources:
             make_tables(store, source.job_id, scratch.joinpath, data_dir)
         computed = summarise(grid, store, summary.rejected, scratch.joinpath)
-        return [*_wrong_numbers(results, summary, computed, scratch), *problems]
+        return [*_wrong_numbers(results, summary, computed), *_wrong_tables(results, summary, scratch), *problems]
 
 
 def source_problems(store: Store, source: Source) -> list[str]:
@@ -46,24 +53,36 @@ def source_problems(store: Store, source: Source) -> list[str]:
     return problems
 
 
-def _wrong_numbers(results: Path, summary: Summary, computed: Summary, scratch: Path) -> Iterator[str]:
-    found = differences(summary.model_dump(mode="json"), computed.model_dump(mode="json"))
-    yield from (f"{results / SUMMARY}: {difference}" for difference in found)
+def summary_differences(results: Path, summary: Summary, stored: Any, computed: Any, path: str = "") -> list[str]:
+    """Of results from another version, all that they state must hold, but they need not state what was added since."""
+    current = summary.analysis_sha256 == analysis_sha256()
+    found = list(_differences(stored, computed, path, current))
+    return [f"{results / SUMMARY}: {each}" for each in ([OTHER_VERSION] if found and not current else []) + found]
+
+
+def _wrong_numbers(results: Path, summary: Summary, computed: Summary) -> list[str]:
+    stored = summary.model_dump(mode="json", exclude={"analysis_sha256"}, exclude_unset=True)
+    return summary_differences(results, summary, stored, computed.model_dump(mode="json", exclude={"analysis_sha256"}))
+
+
+def _wrong_tables(results: Path, summary: Summary, scratch: Path) -> Iterator[str]:
+    current = summary.analysis_sha256 == analysis_sha256()
     for name, write, read in ((CSV, write_csv, read_csv), (PARQUET, write_parquet, read_parquet)):
-        write(scratch / name, computed)
+        write(scratch / name, summary)
         try:
-            yield from (f"{results / name}: {each}" for each in differences(read(results / name), read(scratch / name)))
+            found = _differences(read(results / name), read(scratch / name), "", current)
+            yield from (f"{results / name}: differs from {SUMMARY}: {each}" for each in found)
         except EvidenceError as error:
             yield str(error)
 
 
-def differences(stored: Any, computed: Any, path: str = "") -> Iterator[str]:
+def _differences(stored: Any, computed: Any, path: str, whole: bool) -> Iterator[str]:
     if isinstance(stored, dict) and isinstance(computed, dict):
-        for key in stored | computed:
-            yield from differences(stored.get(key), computed.get(key), f"{path}.{key}".lstrip("."))
+        for key in stored | computed if whole else stored:
+            yield from _differences(stored.get(key), computed.get(key), f"{path}.{key}".lstrip("."), whole)
     elif isinstance(stored, list) and isinstance(computed, list) and len(stored) == len(computed):
         for index, (left, right) in enumerate(zip(stored, computed, strict=True)):
             label = right.get("id", index) if isinstance(right, dict) else index
-            yield from differences(left, right, f"{path}[{label}]")
+            yield from _differences(left, right, f"{path}[{label}]", whole)
     elif not same(stored, computed):
-        yield f"{path or 'the table'} is {stored!r:.80}, but the raw files give {computed!r:.80}"
+        yield f"{path or 'the table'} is {stored!r:.80}, but should be {computed!r:.80}"

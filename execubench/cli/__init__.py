@@ -8,9 +8,10 @@ from typing import NoReturn
 import click
 
 from execubench import __version__
-from execubench.cli import datasets, evidence, grade, host, inspect, models, run
+from execubench.cli import datasets, devices, evidence, grade, host, inspect, models, run
 from execubench.cli.common import debug_option, debugging
-from execubench.errors import ExecubenchError
+from execubench.errors import ExecubenchError, in_words
+from execubench.text import printable
 
 INTERRUPTED = 130
 
@@ -26,13 +27,15 @@ def execubench() -> None:
 
 
 COMMANDS = (run.run, inspect.inspect, evidence.report, evidence.verify, evidence.trace, evidence.validate, grade.grade)
-GROUPS = (datasets.datasets, host.host, models.models)
+GROUPS = (datasets.datasets, devices.devices, host.host, models.models)
 for command in (*COMMANDS, *GROUPS):
     execubench.add_command(command)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for request_to_stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(request_to_stop) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(request_to_stop, signal.default_int_handler)
     sys.exit(_exit_code(arguments))
 
 
@@ -49,16 +52,5 @@ def _exit_code(arguments: Sequence[str] | None) -> int:
     except Exception as error:
         if debugging():
             raise
-        click.echo(f"Error: {_in_words(error)}", err=True)
+        click.echo(f"Error: {printable(in_words(error))}", err=True)
         return error.exit_code if isinstance(error, ExecubenchError) else 1
-
-
-def _in_words(error: Exception) -> str:
-    from execubench.text import printable
-
-    if isinstance(error, ExecubenchError):
-        return printable(str(error))
-    if isinstance(error, OSError) and error.strerror:
-        where = f": {error.filename}" if error.filename else ""
-        return printable(f"{error.strerror}{where}. Check the path, its permissions and the free disk space.")
-    return printable(f"Unexpected {type(error).__name__}: {error}. Run again with --debug for the traceback.")

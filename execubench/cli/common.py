@@ -15,7 +15,7 @@ log = logging.getLogger("execubench")
 class _Progress(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        print(printable(prefix + record.getMessage()), file=sys.stderr, flush=True)
+        print(printable(prefix + self.format(record)), file=sys.stderr, flush=True)
 
 
 def _set_up_logging(_context: click.Context, _parameter: click.Parameter, debug: bool) -> None:

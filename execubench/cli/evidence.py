@@ -19,8 +19,7 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, as_json: b
 
     A RUN is a results folder, a run id or `latest`. Without any, every sealed job of the store is taken.
     """
-    from execubench.analysis.rebuild import merged_grid, rebuild
-    from execubench.analysis.validate import require_none
+    from execubench.analysis.rebuild import merged_grid, rebuild, rejection
     from execubench.report.results import HTML, write_grid, write_results
     from execubench.report.terminal import print_summary
     from execubench.store.local import Store, store_of
@@ -38,7 +37,8 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, as_json: b
     else:
         print_summary(summary)
         say(f"Report: {results / HTML}")
-    require_none(list(summary.rejected.values()), "Those jobs are left out of the report.")
+    if error := rejection(summary, place):
+        raise error
 
 
 @click.command()

@@ -41,9 +41,9 @@ class _Stream:
     def take(self, event: dict[str, Any], now_ns: int) -> None:
         if event.get("error"):
             raise ServerError(f"The server failed in mid-reply: {event['error'].get('message')}")
-        for choice in event.get("choices", []):
-            if piece := choice.get("text") or choice.get("delta", {}).get("content"):
-                self.pieces.append(piece)
+        for choice in event.get("choices") or []:
+            if piece := choice.get("text") or (choice.get("delta") or {}).get("content"):
+                self.pieces.append(str(piece))
                 self.first_text_ns = self.first_text_ns or now_ns
             if choice.get("finish_reason"):
                 self.facts["finish_reason"] = choice["finish_reason"]
@@ -69,6 +69,8 @@ class ServerClient:
                 stream.take(event, clock())
         except ServerError as error:
             outcome = {"status": error.status, "error": str(error)}
+        except (AttributeError, TypeError):
+            outcome = {"status": "error", "error": "The server sent an event that is not in the API's form."}
         asked = {name: getattr(ask, name) for name in ("max_tokens", "reuse_cache", "ignore_eos", "notes")}
         known = {
             **asked,

@@ -24,7 +24,13 @@ from execubench.schemas.protocol import Protocol
 LOAD_TIMEOUT_S = 600
 PACKAGE = Path(__file__).parents[1]
 # The code that decides a reply's text or its times.
-SERVER_SOURCES = ("host/server/*.py", "models/tokenizer.py", "models/chat_template.py")
+SERVER_SOURCES = (
+    "host/server/*.py",
+    "models/tokenizer.py",
+    "models/chat_template.py",
+    "pte/llm.py",
+    "engines/client.py",
+)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+from execubench.environments.pip_settings import main_index
 from execubench.errors import ExecubenchError, TransientError
 from execubench.files import exclusive
 from execubench.hashing import sha256_file, sha256_json
@@ -33,7 +34,15 @@ class Environment:
         return self.folder / "bin" / "python"
 
     def install(self, *arguments: str, env: Mapping[str, str] | None = None) -> None:
-        _uv("pip", "install", "--python", str(self.python), "--compile-bytecode", *arguments, env=env)
+        _uv(
+            "pip",
+            "install",
+            "--python",
+            str(self.python),
+            "--compile-bytecode",
+            *arguments,
+            env={**main_index(), **(env or {})},
+        )
 
 
 def lock_file(name: str) -> Path:

@@ -23,6 +23,8 @@ def cool_down(
         sleep(min(left_s, protocol.heat_period_ms / 1000))
         cool = _is_cool(read(), protocol)
     waited_s = (clock() - started) / 1e9
+    if cool is False:
+        log.warning("The device did not cool in time. The requests that follow are flagged not_cooled.")
     if cool is None:
         return Cooldown(started_ns=started, waited_s=waited_s, outcome="no_sensor")
     return Cooldown(started_ns=started, waited_s=waited_s, outcome="cool" if cool else "timed_out")

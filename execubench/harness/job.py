@@ -11,7 +11,7 @@ from typing import Any, Literal
 from execubench import __version__
 from execubench.devices.base import Device
 from execubench.engines.base import Ask, Engine, ModelFiles
-from execubench.errors import ExecubenchError
+from execubench.errors import ExecubenchError, in_words
 from execubench.harness.cooldown import cool_down
 from execubench.harness.recorder import RecordedSession, Recorder
 from execubench.harness.sampler import Sampler
@@ -43,7 +43,7 @@ def run_job(spec: JobSpec, folder: Path, files: ModelFiles, device: Device, engi
     except ExecubenchError as error:
         return job.close("failed", str(error))
     except Exception as error:
-        job.close("failed", f"{type(error).__name__}: {error}")
+        job.close("failed", in_words(error))
         raise
     except BaseException:
         job.close("interrupted", "The job was interrupted. Finished requests are kept.")
@@ -85,6 +85,7 @@ class _Job:
             self._warm_up(recorder)
             for workload in self.spec.workloads:
                 self._run_workload(workload, recorder)
+            recorder.require_an_answer()
 
     def close(self, state: str, failure: str | None = None) -> JobRecord:
         return self._write(state=state, failure=failure, ended=datetime.now(UTC))

@@ -24,6 +24,8 @@ class Recorder:
     clock: Clock
     _failures_in_a_row: int = 0
     _fatal: str | None = None
+    _answered: bool = False
+    _last_error: str | None = None
 
     def send(self, ask: Ask, placement: Placement, read_calls: CallReader | None = None) -> RequestRecord:
         self.require_working_engine()
@@ -37,7 +39,14 @@ class Recorder:
             calls = list(read_calls(exchange.reply)) if read_calls and exchange.status == "ok" else None
             record = RequestRecord(**dict(placement), **dict(derived), **dict(exchange), calls=calls)
             self.requests.append(record)
+        self._answered |= record.phase == "measure" and record.status == "ok"
+        self._last_error = record.error or self._last_error
         return record
+
+    def require_an_answer(self) -> None:
+        """A job without one has failed, however few its rows, and must not be cached as a result."""
+        if not self._answered:
+            raise ExecubenchError(f"Every request failed, the last with: {self._last_error}")
 
     def require_working_engine(self) -> None:
         if self._fatal:

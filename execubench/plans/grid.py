@@ -1,5 +1,7 @@
 """The jobs that a plan comes to, and the gaps where it comes to none."""
 
+import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -9,7 +11,8 @@ from execubench.devices.host import default_threads
 from execubench.devices.registry import open_device
 from execubench.engines.base import ModelFiles
 from execubench.engines.host_server import HostServer
-from execubench.errors import ExecubenchError, TransientError, UnavailableError
+from execubench.errors import TransientError, UnavailableError, in_words
+from execubench.models.names import ModelNames
 from execubench.models.resolve import ResolvedModel
 from execubench.schemas.grid import Gap, Grid, GridJob, Place
 from execubench.schemas.job import JobSpec
@@ -18,6 +21,8 @@ from execubench.schemas.workload import WorkloadSpec
 from execubench.store.local import Store, new_job_id, new_run_id
 from execubench.workloads.base import NotApplicableError, Subject
 from execubench.workloads.registry import find_workload, recorded_name
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,16 +45,15 @@ class GridBuilder:
     fresh: bool
     _jobs: dict[str, PlannedJob] = field(default_factory=dict)
     _gaps: list[Gap] = field(default_factory=list)
-    _hash_of_name: dict[str, str] = field(default_factory=dict)
+    _names: ModelNames = field(default_factory=ModelNames)
 
-    def named_apart(self, model: ResolvedModel) -> ResolvedModel:
-        """Two files of one name, from different folders, must not look like one model."""
-        name, sha256 = model.identity.name, model.identity.sha256
-        if self._hash_of_name.setdefault(name, sha256) == sha256:
-            return model
-        return replace(model, identity=model.identity.model_copy(update={"name": f"{name}@{sha256[:8]}"}))
+    def named(self, model: ResolvedModel) -> ResolvedModel:
+        name = self._names.of(model.identity)
+        if not name.startswith(model.identity.name):
+            log.warning("%s is the same file as %s, and is reported under that name", model.identity.name, name)
+        return replace(model, identity=model.identity.model_copy(update={"name": name}))
 
-    def add_gap(self, model: str, executorch: str, workload: str, error: ExecubenchError) -> None:
+    def add_gap(self, model: str, executorch: str, workload: str, error: Exception) -> None:
         state: Literal["not_applicable", "not_run", "failed"] = "failed"
         if isinstance(error, NotApplicableError):
             state = "not_applicable"
@@ -57,7 +61,7 @@ class GridBuilder:
             state = "not_run"
         for device in self.plan.devices:
             place = Place(model=model, device=device, executorch=executorch, workload=recorded_name(workload))
-            self._gaps.append(Gap(**dict(place), state=state, reason=str(error)))
+            self._gaps.append(Gap(**dict(place), state=state, reason=in_words(error)))
 
     def add_work(self, model: ResolvedModel, engine: HostServer, entry: WorkloadEntry, work: WorkloadSpec) -> None:
         runtime = engine.identity(self.plan.threads or default_threads(), self.plan.protocol)
@@ -75,7 +79,8 @@ class GridBuilder:
                 replicate=1,
             )
             for job, replicate in self._replicates(place, spec, entry.replicates or self.plan.replicates):
-                self._jobs.setdefault(replicate.cache_key(), PlannedJob(job, replicate, model.files, engine))
+                once = replicate.cache_key() if job.origin == "new" else job.job_id
+                self._jobs.setdefault(once, PlannedJob(job, replicate, model.files, engine))
 
     def finish(self) -> tuple[Grid, list[PlannedJob]]:
         """Replicates take turns, so that a busy minute on the device does not fall on all those of one cell."""
@@ -89,15 +94,17 @@ class GridBuilder:
             why = {"reason": bucket.not_applicable, "bucket": bucket.name, "ineligible": bucket.ineligible}
             self._gaps.append(Gap.model_validate({**dict(place), **why, "state": "not_applicable"}))
 
-    def _replicates(self, place: Place, first: JobSpec, count: int) -> list[tuple[GridJob, JobSpec]]:
+    def _replicates(self, place: Place, first: JobSpec, count: int) -> Iterator[tuple[GridJob, JobSpec]]:
         stored = self.store.complete_replicates(first)
-        wanted = set(range(1, count + 1))
+        # Two runs at once can each have measured a replicate. One of them answers for it, and both are pooled.
+        answering, wanted = dict(stored), set(range(1, count + 1))
         if self.fresh:
-            wanted = (wanted - stored.keys()) or {max(stored) + 1}
-        jobs = []
-        for number in sorted(wanted | stored.keys()):
+            wanted = (wanted - answering.keys()) or {max(answering) + 1}
+        new = [(number, "") for number in wanted - answering.keys()]
+        for number, job_id in sorted(stored + new):
             spec = first.model_copy(update={"replicate": number})
-            origin = "new" if number not in stored else "cached" if number in wanted else "earlier"
-            about = {"job_id": stored.get(number) or new_job_id(spec), "replicate": number, "origin": origin}
-            jobs.append((GridJob.model_validate({**dict(place), **about}), spec))
-        return jobs
+            origin = (
+                "new" if not job_id else "cached" if number in wanted and job_id == answering[number] else "earlier"
+            )
+            about = {"job_id": job_id or new_job_id(spec), "replicate": number, "origin": origin}
+            yield GridJob.model_validate({**dict(place), **about}), spec

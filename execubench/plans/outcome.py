@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from execubench.errors import EvidenceError
+from execubench.analysis.rebuild import rejection
+from execubench.errors import ExecubenchError, GateError
 from execubench.schemas.grid import Grid, GridJob
 from execubench.schemas.summary import Summary
 from execubench.store.local import Store
@@ -30,12 +31,22 @@ class Outcome:
         gaps = [gap.model_dump(exclude={"ineligible"}) | {"raw": None} for gap in self.grid.gaps]
         return asked + [gap for gap in gaps if gap["state"] != "not_run"]
 
-    @property
-    def exit_code(self) -> int:
-        if self.summary and any(self.store.raw(job_id).exists() for job_id in self.summary.rejected):
-            return EvidenceError.exit_code
-        nothing_ran = not self.grid.jobs and any(gap.state == "not_run" for gap in self.grid.gaps)
-        return int(nothing_ran or any(job["state"] == "failed" for job in self.jobs))
+    def error(self) -> ExecubenchError | None:
+        """What went wrong, of the gravest kind that did."""
+        if self.summary and (lost := rejection(self.summary, self.store)):
+            return lost
+        cells = self.summary.cells if self.summary else []
+        reasons = [job["reason"] for job in self.jobs if job["state"] == "failed"]
+        reasons += [cell.reason for cell in cells if cell.state == "failed"]
+        reasons += [gap.reason for gap in self.grid.gaps if gap.state == "not_run" and not self.grid.jobs]
+        if reasons:
+            return ExecubenchError("\n".join(dict.fromkeys(reasons)))
+        checks = [(cell.bucket, cell.metrics["passed"].value) for cell in cells if "passed" in cell.metrics]
+        if failed := [str(name) for name, passed in checks if passed not in (None, 1)]:
+            return GateError(
+                f"The engine does not meet contract 1: {', '.join(failed)} failed. Don't cite its timings."
+            )
+        return None
 
     def as_json(self) -> dict[str, Any]:
         return {

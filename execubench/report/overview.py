@@ -1,15 +1,18 @@
 """The headline tables and notes, as plain text. The terminal, the HTML page and Prefect all show these."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from execubench.schemas.summary import Cell, Estimate, Metric, Summary
+from execubench.report.figures import explain, figure, number
+from execubench.schemas.summary import Cell, CellKey, Summary
 
-LEGEND = {
-    "]": "[low, high] is a 95% interval; a median's is on the narrow side with under ten jobs.",
-    ")": "(p25 to p75) is only the spread of the requests: for an interval, run five replicates or more.",
-    "*": "* marks each job's own median, shown where there are under five values.",
+SPEEDS = {"TTFT ms": "ttft_ms", "prefill tok/s": "prefill_tps", "decode tok/s": "decode_tps"}
+FOOTPRINT = {
+    "peak MiB": "peak_rss_mib",
+    "model's MiB": "model_memory_mib",
+    "predicted": "predicted_memory_mib",
+    "load ms": "load_ms",
 }
 
 
@@ -22,55 +25,74 @@ class Table:
 
 @dataclass(frozen=True)
 class Section:
-    """One model on one device and runtime."""
+    """One model on one device, runtime and protocol."""
 
     title: str
     tables: list[Table]
     notes: list[str]
 
 
-def number(value: float, unit: str) -> str:
-    if unit == "share":
-        return f"{100 * value:.1f}%"
-    if unit == "difference":
-        return f"{100 * value:+.1f} pt"
-    return f"{value:,.0f}" if abs(value) >= 100 or unit in ("tokens", "level") else f"{value:.3g}"
-
-
-def figure(estimate: Estimate | None, unit: str) -> str:
-    """A value with its uncertainty."""
-    if estimate is None:
-        return "-"
-    if estimate.value is None:
-        medians = estimate.by_job.values() if isinstance(estimate, Metric) else ()
-        return ", ".join(f"{number(value, unit)}*" for value in medians) or "-"
-    value = number(estimate.value, unit)
-    if interval := estimate.interval:
-        return f"{value} [{number(interval.low, unit)}, {number(interval.high, unit)}]"
-    quartiles = estimate.percentiles if isinstance(estimate, Metric) and estimate.statistic == "median" else {}
-    low, high = quartiles.get("p25"), quartiles.get("p75")
-    return value if low is None or high is None else f"{value} ({number(low, unit)} to {number(high, unit)})"
-
-
 def sections(summary: Summary) -> list[Section]:
-    groups = defaultdict(list)
+    titles, groups = _titles(summary), defaultdict(list)
     for cell in summary.cells:
-        groups[cell.model, cell.device, cell.executorch].append(cell)
-    found = [_section(cells, summary) for cells in groups.values()]
+        groups[titles[cell.id]].append(cell)
+    found = [_section(title, cells) for title, cells in groups.items()]
     return found + ([Section("Agreement", [_agreement_table(summary)], [])] if summary.agreements else [])
 
 
-def _section(cells: list[Cell], summary: Summary) -> Section:
-    first, keys = cells[0], [cell.key for cell in cells if cell.key]
-    devices = sorted({each.model for each in summary.devices if any(key.device_id == each.id for key in keys)})
-    threads = sorted({str(key.runtime.threads) for key in keys if key.runtime.threads})
-    title = f"{first.model} on {first.device}" + (f" ({', '.join(devices)})" if devices else "")
-    title += f", ExecuTorch {first.executorch}" + (f", threads: {', '.join(threads)}" if threads else "")
+def legend(found: list[Section]) -> str:
+    return explain(text for section in found for table in section.tables for row in table.rows for text in row)
+
+
+def _setting(key: CellKey) -> dict[str, str]:
+    """What can set apart two cells of one model's name, device name and ExecuTorch version."""
+    runtime = key.runtime
+    hashes = {"tokenizer": key.tokenizer_sha256, "engine": runtime.engine_sha256, "protocol": key.protocol_sha256}
+    named = {"threads": str(runtime.threads), "device": key.device_id, "torch": str(runtime.torch)}
+    return named | {name: sha256[:8] for name, sha256 in hashes.items()}
+
+
+def _differing(keys: Sequence[CellKey], key: CellKey) -> list[str]:
+    return [f"{name} {value}" for name, value in _setting(key).items() if any(_setting(k)[name] != value for k in keys)]
+
+
+def _titles(summary: Summary) -> dict[str, str]:
+    """By cell id. A cell that no job ran stands with the first that one did."""
+    keys_at, device_models, titles = defaultdict(list), {each.id: each.model for each in summary.devices}, {}
+    for cell in summary.cells:
+        keys_at[cell.model, cell.device, cell.executorch] += [cell.key] if cell.key else []
+    for cell in summary.cells:
+        keys, parts = keys_at[cell.model, cell.device, cell.executorch], [f"ExecuTorch {cell.executorch}"]
+        where = f"{cell.model} on {cell.device}"
+        if key := cell.key or next(iter(keys), None):
+            where += f" ({device_models[key.device_id]})" if key.device_id in device_models else ""
+            parts += dict.fromkeys([f"threads {key.runtime.threads}", *_differing(keys, key)])
+        titles[cell.id] = ", ".join([where, *parts])
+    return titles
+
+
+def _section(title: str, cells: list[Cell]) -> Section:
+    plain = {cell.id: " ".join(filter(None, [cell.workload, cell.bucket])) for cell in cells}
+    repeats = Counter(plain[cell.id] for cell in cells if cell.metrics)
+    names = {key: key if repeats[name] > 1 else name for key, name in plain.items()}
+    ran = {
+        kind: [cell for cell in cells if cell.kind == kind and cell.metrics] for kind in ("speed", "quality", "check")
+    }
+    # Memory and loading belong to a job, which all the cells of a workload share.
+    by_jobs = {tuple(cell.jobs): cell for cell in ran["speed"] + ran["quality"]}.values()
     tables = [
-        Table(name, columns, [row(cell) for cell in cells if cell.kind == kind and cell.metrics])
-        for name, kind, columns, row in LAYOUTS
+        Table(
+            "Speed",
+            ["cell", *SPEEDS, "n", "jobs"],
+            [[names[c.id], *_figures(c, SPEEDS), *_counts(c)] for c in ran["speed"]],
+        ),
+        Table(
+            "Quality", ["cell", "metric", "score", "n", "cut off"], [[names[c.id], *_score(c)] for c in ran["quality"]]
+        ),
+        Table("Checks", ["cell", "result", "detail"], [[names[c.id], *_check(c)] for c in ran["check"]]),
+        Table("Memory", ["jobs of", *FOOTPRINT], [[c.workload, *_figures(c, FOOTPRINT)] for c in by_jobs]),
     ]
-    return Section(title, [table for table in tables if table.rows], list(_notes(cells)))
+    return Section(title, [table for table in tables if table.rows], list(_notes(cells, names)))
 
 
 def _shown(cell: Cell, name: str | None) -> str:
@@ -83,84 +105,55 @@ def _plain(cell: Cell, name: str) -> str:
     return "-" if metric is None or metric.value is None else number(metric.value, metric.unit)
 
 
-def _memory(cell: Cell) -> str:
-    return " / ".join(_plain(cell, name) for name in ("peak_rss_mib", "model_memory_mib", "predicted_memory_mib"))
+def _figures(cell: Cell, columns: dict[str, str]) -> list[str]:
+    return [_shown(cell, name) for name in columns.values()]
 
 
-def _count(cell: Cell) -> str:
-    return f"{cell.metrics[cell.headline].n if cell.headline else 0} / {len(cell.jobs)}"
+def _counts(cell: Cell) -> list[str]:
+    return [str(cell.metrics[cell.headline].n if cell.headline else 0), str(len(cell.jobs))]
 
 
-def _speed_row(cell: Cell) -> list[str]:
-    speeds = (_shown(cell, name) for name in ("ttft_ms", "prefill_tps", "decode_tps"))
-    return [cell.id, *speeds, _memory(cell), _count(cell)]
+def _score(cell: Cell) -> list[str]:
+    cut_off = f"{_plain(cell, 'truncated')} at {cell.max_tokens}"
+    return [cell.headline or "-", _shown(cell, cell.headline), _counts(cell)[0], cut_off]
 
 
-def _quality_row(cell: Cell) -> list[str]:
-    return [
-        cell.id,
-        cell.headline or "-",
-        _shown(cell, cell.headline),
-        _plain(cell, "truncated"),
-        _memory(cell),
-        _count(cell),
-    ]
-
-
-def _check_row(cell: Cell) -> list[str]:
+def _check(cell: Cell) -> list[str]:
     passed = cell.metrics["passed"].value if "passed" in cell.metrics else None
-    return [cell.id, "undecided" if passed is None else "passed" if passed == 1 else "FAILED", cell.reason or ""]
+    return ["undecided" if passed is None else "passed" if passed == 1 else "FAILED", cell.reason or ""]
 
 
-MEMORY = "MiB: peak / model / predicted"
-LAYOUTS: list[tuple[str, str, list[str], Callable[[Cell], list[str]]]] = [
-    ("Speed", "speed", ["cell", "TTFT ms", "prefill tok/s", "decode tok/s", MEMORY, "n / jobs"], _speed_row),
-    ("Quality", "quality", ["cell", "metric", "score", "cut off", MEMORY, "n / jobs"], _quality_row),
-    ("Checks", "check", ["cell", "result", "detail"], _check_row),
-]
-
-
-def _notes(cells: list[Cell]) -> Iterator[str]:
+def _notes(cells: list[Cell], names: dict[str, str]) -> Iterator[str]:
     unfinished = defaultdict(list)
     for cell in cells:
         if cell.state != "measured":
-            unfinished[cell.state, cell.reason].append(" ".join(filter(None, [cell.workload, cell.bucket])))
-    for (state, reason), names in unfinished.items():
-        yield f"{', '.join(dict.fromkeys(names))}: {state.replace('_', ' ')}. {reason}"
+            unfinished[cell.state, cell.reason].append(names[cell.id])
+    for (state, reason), listed in unfinished.items():
+        yield f"{', '.join(dict.fromkeys(listed))}: {state.replace('_', ' ')}. {reason}"
     for cell in cells:
         if cell.metrics and cell.kind != "check" and (remarks := list(_remarks(cell))):
-            yield f"{cell.id}: {'; '.join(remarks)}."
+            yield f"{names[cell.id]}: {'; '.join(remarks)}."
 
 
 def _remarks(cell: Cell) -> Iterator[str]:
     if cell.ineligible:
-        yield f"{len(cell.ineligible)} rows do not fit the window"
+        yield f"rows that do not fit the window: {len(cell.ineligible)}"
     if cell.left_out:
-        kept = f" ({_plain(cell, 'kept')} kept)" if "kept" in cell.metrics else ""
-        yield "left out of the timings: " + ", ".join(f"{n} {why}" for why, n in cell.left_out.items()) + kept
+        effect = f"left out, so {_plain(cell, 'kept')} kept" if cell.kind == "speed" else "counted as wrong"
+        yield ", ".join(f"{count} {why}" for why, count in cell.left_out.items()) + f" {effect}"
     if cell.flags:
-        yield "flagged: " + ", ".join(f"{count} {flag}" for flag, count in cell.flags.items())
+        yield "flagged " + ", ".join(f"{count} {flag}" for flag, count in cell.flags.items())
     headline = cell.metrics.get(cell.headline or "")
     if headline and headline.unflagged and headline.unflagged.value is not None:
         yield f"{cell.headline} without them is {figure(headline.unflagged, headline.unit)}"
 
 
 def _agreement_table(summary: Summary) -> Table:
-    where = {cell.id: f"{cell.device}, {cell.executorch}" for cell in summary.cells}
-    rows = [
-        [
-            f"{each.a} ({where[each.a]})",
-            f"{each.b} ({where[each.b]})",
-            *map(str, (each.rows, each.texts_differ, each.verdicts_differ)),
-            figure(each.difference, "difference"),
-        ]
-        for each in summary.agreements
-    ]
-    return Table("The same rows", ["a", "b", "rows", "texts differ", "verdicts differ", "b - a"], rows)
-
-
-def legend(found: list[Section]) -> str:
-    """Explains the forms of figure that occur, each known by its last character."""
-    texts = (text for section in found for table in section.tables for row in table.rows for text in row)
-    endings = {text[-1] for text in texts if text.lstrip("+-")[:1].isdigit()}
-    return " ".join(sentence for ending, sentence in LEGEND.items() if ending in endings)
+    cells, rows = {cell.id: cell for cell in summary.cells}, []
+    for each in summary.agreements:
+        a, b = cells[each.a], cells[each.b]
+        keys = [cell.key for cell in (a, b) if cell.key]
+        sides = [", ".join([key.runtime.executorch, *_differing(keys, key)]) for key in keys]
+        counts = map(str, (each.rows, each.texts_differ, each.verdicts_differ))
+        rows.append([f"{a.model} {a.workload} {a.bucket}", *sides, *counts, figure(each.difference, "difference")])
+    return Table("The same rows", ["cell", "a", "b", "rows", "texts differ", "verdicts differ", "b - a"], rows)

@@ -8,7 +8,8 @@ from execubench.analysis.metrics import definition
 from execubench.files import write_text
 from execubench.locations import packaged
 from execubench.report.cells import CSV, PARQUET, write_csv, write_parquet
-from execubench.report.overview import figure, legend, sections
+from execubench.report.figures import figure
+from execubench.report.overview import legend, sections
 from execubench.schemas.grid import Grid
 from execubench.schemas.summary import Summary
 from execubench.store.local import GRID, SUMMARY, Store

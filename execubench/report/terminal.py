@@ -23,10 +23,11 @@ def print_summary(summary: Summary) -> None:
         out.print(Text(f"\n{printable(section.title)}", style="bold"))
         for table in section.tables:
             print_table(table)
+        if section.notes:
+            out.print()
         for note in section.notes:
             out.print(Text(f"- {printable(note)}"), soft_wrap=True)
-    if any(section.tables for section in found):
-        out.print(Text(f"\n{legend(found)}", style="dim"), soft_wrap=True)
+    out.print(Text(f"\n{legend(found)}".rstrip(), style="dim"), soft_wrap=True)
 
 
 def print_table(table: Table) -> None:
@@ -35,4 +36,4 @@ def print_table(table: Table) -> None:
         drawn.add_column(Text(column), overflow="fold")
     for row in table.rows:
         drawn.add_row(*(Text(printable(text)) for text in row))
-    console().print("", drawn, "")
+    console().print("", drawn)

@@ -1,16 +1,19 @@
 """The store as a local folder."""
 
+import logging
 import re
 import secrets
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from execubench.errors import EvidenceError, ExecubenchError
+from execubench.errors import ExecubenchError
 from execubench.schemas.job import JobSpec
 from execubench.store.raw import RawJob
-from execubench.store.seal import seal_problems
+from execubench.store.seal import is_sealed, seal_problems
 from execubench.text import slug
+
+log = logging.getLogger(__name__)
 
 GRID = "grid.json"
 SUMMARY = "summary.json"
@@ -34,17 +37,16 @@ class Store:
     def job_ids(self) -> list[str]:
         return sorted(path.name for path in self.root.glob("raw/*/"))
 
-    def complete_replicates(self, spec: JobSpec) -> dict[int, str]:
-        """The job id of each replicate of this work that ran to its end and still verifies."""
-        work_key, found = spec.work_key(), {}
-        for folder in sorted(self.root.glob(f"raw/*-{work_key[:KEY_LENGTH]}-r*/")):
-            try:
-                job = RawJob(folder).job
-            except EvidenceError:
+    def complete_replicates(self, spec: JobSpec) -> list[tuple[int, str]]:
+        """The replicate number and id of each job that did this work to its end and still verifies."""
+        work_key, found = spec.work_key(), []
+        for folder in filter(is_sealed, sorted(self.root.glob(f"raw/*-{work_key[:KEY_LENGTH]}-r*/"))):
+            if problems := seal_problems(folder):
+                log.warning("Not using a stored job. %s", problems[0])
                 continue
-            same = job.job_id == folder.name and job.spec.work_key() == work_key
-            if same and job.state == "complete" and not seal_problems(folder):
-                found[job.spec.replicate] = job.job_id
+            job = RawJob(folder).job
+            if job.state == "complete" and (job.job_id, job.spec.work_key()) == (folder.name, work_key):
+                found.append((job.spec.replicate, job.job_id))
         return found
 
     def find_results(self, name: str) -> Path:

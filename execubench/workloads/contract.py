@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from execubench.hashing import sha256_file
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, Row, WorkloadSpec
+from execubench.workloads import contract_checks
 from execubench.workloads.base import (
     Conversation,
     Score,
@@ -35,7 +37,8 @@ class Contract(Workload):
 
 
 def contract_spec() -> WorkloadSpec:
-    buckets = [new_bucket(name, LONG_CAP, "contract 1", kind="check") for name in CHECKS]
+    method = sha256_file(Path(contract_checks.__file__))
+    buckets = [new_bucket(name, LONG_CAP, method, kind="check") for name in CHECKS]
     return workload_spec("contract", [Selection(each, [Row(id="0", bucket=each.name, data={})]) for each in buckets])
 
 

@@ -128,7 +128,9 @@ def judge_window(exchanges: Exchanges) -> None:
 def _runner_totals(exchange: Exchange) -> list[Any]:
     totals = exchange.notes.get("totals_before")
     names = ("completed", "failed", "prompt_tokens")
-    return [totals.get(name) for name in names] if isinstance(totals, dict) else []
+    if not isinstance(totals, dict) or not totals.keys() >= set(names):
+        raise UndecidableError("the server's status has no totals to show that its runner was not called")
+    return [totals[name] for name in names]
 
 
 def send_split_character(session: Session) -> None:

@@ -62,19 +62,22 @@ def several_keys(random: Random, size: int) -> Task:
 
 
 def aggregation(random: Random, size: int) -> Task:
-    """Three words make up a fifth, a seventh and a tenth of the list, and every other is rarer."""
+    """Three words make up a twelfth, a sixteenth and a twenty-fourth of the list, and every other is rarer."""
     frequent_and_rare = _words(random, 3 + RARE_WORDS)
     frequent, rare = frequent_and_rare[:3], frequent_and_rare[3:]
-    counts = [size // share + 2 for share in (5, 7, 10)]
+    counts = [size // share + 2 for share in (12, 16, 24)]
     ends = list(accumulate(counts))
     words = [frequent[bisect(ends, i)] if i < ends[-1] else rare[i % RARE_WORDS] for i in range(size + 6)]
     listed = " ".join(sorted(words, key=lambda _: random.random()))
     return Task(f"Read this list.\n\n{listed}\n\nWhich three words occur most often in the list?", frequent)
 
 
-def found(expected: list[str], answer: str) -> int:
-    """RULER's rule, in any letter case, except that a code inside a longer number is not found."""
-    return sum(bool(re.search(rf"(?<!\d){re.escape(text)}(?!\d)", answer, re.IGNORECASE)) for text in expected)
+def found(task: Task, answer: str) -> int:
+    """Only the first candidates that a reply names count, so that copying the haystack is no better than a guess."""
+    haystack = re.findall(r"\w+", task.prompt.split("\n\n")[1])
+    candidates = {word for word in haystack if word.isdigit() == task.expected[0].isdigit()}
+    named = dict.fromkeys(word for word in re.findall(r"\w+", answer.lower()) if word in candidates)
+    return len(set(list(named)[: len(task.expected)]) & set(task.expected))
 
 
 TASKS: dict[str, Callable[[Random, int], Task]] = {

@@ -20,7 +20,11 @@ MIN_SIZE = 4
 
 
 class LongContext(Workload):
-    scores = {"accuracy": ScoreDefinition("expected strings found in the replies / expected strings")}
+    scores = {
+        "accuracy": ScoreDefinition(
+            "expected strings among the first candidates that the replies name / expected strings"
+        )
+    }
     parts = tuple(TASKS)
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
@@ -33,17 +37,18 @@ class LongContext(Workload):
         session.ask(Ask([user(row.data["prompt"])], bucket.max_tokens))
 
     def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
-        return [_grade(each.row.data["expected"], answer_of(each.reply() or "")) for each in conversations]
+        return [_grade(Task(**each.row.data), answer_of(each.reply() or "")) for each in conversations]
 
 
-def _grade(expected: list[str], answer: str) -> Verdict:
-    return Verdict({"accuracy": Score(found(expected, answer), len(expected))}, f"expected {', '.join(expected)}")
+def _grade(task: Task, answer: str) -> Verdict:
+    expected = task.expected
+    return Verdict({"accuracy": Score(found(task, answer), len(expected))}, f"expected {', '.join(expected)}")
 
 
 def _select(task: str, percent: int, entry: WorkloadEntry, subject: Subject) -> Selection:
     cap = entry.max_tokens or MAX_TOKENS[task]
     budget = min(subject.window * percent // 100, subject.window - cap)
-    wording = TASKS[task](Random(0), MIN_SIZE).prompt
+    wording = TASKS[task](Random(0), 64).prompt
     bucket = new_bucket(f"{task}-{percent}", cap, [wording, budget])
     rows = []
     for index in range(entry.rows or ROWS):

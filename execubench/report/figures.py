@@ -1,0 +1,41 @@
+"""Numbers as people read them."""
+
+from collections.abc import Iterable
+
+from execubench.schemas.summary import Estimate, Metric
+
+# Each form of figure is known by its last character.
+LEGEND = {
+    "]": "[low, high] is a 95% interval; a median's is on the narrow side with under ten jobs.",
+    ")": "(p25 to p75) is only the spread of the requests: for an interval, run five replicates or more.",
+    "*": "* marks each job's own median, shown where there are under five values.",
+}
+
+
+def number(value: float, unit: str) -> str:
+    if unit == "share":
+        return f"{100 * value:.1f}%"
+    if unit == "difference":
+        return f"{100 * value:+.1f} pt"
+    return f"{value:,.0f}" if abs(value) >= 100 or unit in ("tokens", "level") else f"{value:.3g}"
+
+
+def figure(estimate: Estimate | None, unit: str) -> str:
+    """A value with its uncertainty."""
+    if estimate is None:
+        return "-"
+    if estimate.value is None:
+        medians = estimate.by_job.values() if isinstance(estimate, Metric) else ()
+        return ", ".join(f"{number(value, unit)}*" for value in medians) or "-"
+    value = number(estimate.value, unit)
+    if interval := estimate.interval:
+        return f"{value} [{number(interval.low, unit)}, {number(interval.high, unit)}]"
+    quartiles = estimate.percentiles if isinstance(estimate, Metric) and estimate.statistic == "median" else {}
+    low, high = quartiles.get("p25"), quartiles.get("p75")
+    return value if low is None or high is None else f"{value} ({number(low, unit)} to {number(high, unit)})"
+
+
+def explain(texts: Iterable[str]) -> str:
+    """A sentence for each form of figure that occurs."""
+    endings = {text[-1] for text in texts if text.lstrip("+-")[:1].isdigit()}
+    return " ".join(sentence for ending, sentence in LEGEND.items() if ending in endings)
