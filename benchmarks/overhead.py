@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean, median, stdev
 from typing import NamedTuple
 
-from execubench.devices.host import Host
+from execubench.devices.host_sensors import HostSensors
 from execubench.engines.base import Ask, RunningEngine
 from execubench.engines.host_server import HostServer
 from execubench.harness.recorder import Recorder
@@ -52,7 +52,7 @@ COMPARISONS = [
 
 def main() -> bool:
     engine = HostServer(ensure_runtime())
-    model = resolve_model(ModelEntry(model="default"), engine.runtime)
+    model = resolve_model(ModelEntry(model="default"), engine.backends)
     entry = WorkloadEntry(name="speed", prompt_tokens=[PROMPT_TOKENS], steps=[STEPS], rows=1)
     ask = Ask(choose_rows(entry, model, 0, None).rows[0].data["prompt"], STEPS + 1, ignore_eos=True)
     rounds = [_round(engine, model, ask) for _ in range(ROUNDS)]
@@ -65,7 +65,7 @@ def main() -> bool:
 def _round(engine: HostServer, model: ResolvedModel, ask: Ask) -> Round:
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        server = stack.enter_context(engine.start(model.files, engine.identity(1, Protocol()), scratch / "server.log"))
+        server = stack.enter_context(engine.launch(model.files, engine.identity(1, Protocol()), scratch / "server.log"))
         runner = stack.enter_context(bare_runner(engine.runtime, model.files, scratch / "runner.log"))
         records = stack.enter_context(journal(scratch / "records.jsonl"))
 
@@ -89,7 +89,7 @@ def _round(engine: HostServer, model: ResolvedModel, ask: Ask) -> Round:
 
 
 def _harness_arm(server: RunningEngine, model: ResolvedModel, ask: Ask, records: Journal, protocol: Protocol) -> Arm:
-    sampler = Sampler(Host().sensors(server.pid), records, protocol, time.monotonic_ns)
+    sampler = Sampler(HostSensors(server.process), records, protocol, time.monotonic_ns)
     recorder = Recorder(server, sampler, records, protocol, time.monotonic_ns)
     identity = {"model_sha256": model.identity.sha256, "runtime": server.runtime, "protocol_sha256": digest(protocol)}
     placement = Placement.model_validate(

@@ -20,4 +20,4 @@ def main() -> bool:
     ours, bare = (median(times) for times in zip(*pairs, strict=True))
     verdict = "met" if ours < TARGET_S else "MISSED"
     print(f"  --help: {ours:.3f} s, {ours / bare:.1f} times an empty interpreter; target {TARGET_S} s: {verdict}")
-    return ours < TARGET_S
+    return bool(ours < TARGET_S)

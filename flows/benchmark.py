@@ -8,7 +8,6 @@ from pathlib import Path
 
 from prefect import flow
 
-from execubench.engines.host_server import HostServer
 from execubench.errors import ExecubenchError, in_words
 from execubench.plans.budget import worst_case_minutes
 from execubench.plans.grid import GridBuilder, PlannedJob
@@ -20,7 +19,7 @@ from execubench.schemas.plan import ModelEntry, Plan
 from execubench.store.local import Store
 from execubench.tasks.analyse import grade, parse, summarise_run, validate
 from execubench.tasks.budget import budget_gate
-from execubench.tasks.inventory import inventory, prepare_runtime, select_rows
+from execubench.tasks.inventory import inventory, prepare_device, select_rows
 from execubench.tasks.report import report
 from execubench.tasks.run import run_harness, seal_raw
 
@@ -50,7 +49,7 @@ def benchmark(
         dry_run: Only work out the grid.
     """
     place = Store(Path(store).expanduser().absolute())
-    grid, jobs = _grid(GridBuilder(checked_plan(plan), place, fresh), data_dir)
+    grid, jobs = _grid(checked_plan(plan), place, fresh, data_dir)
     if dry_run:
         outcome = Outcome(grid, place, worst_case_minutes(jobs))
     else:
@@ -66,30 +65,28 @@ def benchmark(
     return outcome
 
 
-def _grid(builder: GridBuilder, data_dir: Path | None) -> tuple[Grid, list[PlannedJob]]:
-    for version in builder.plan.runtimes:
-        engine = HostServer(prepare_runtime(version))
-        for entry in builder.plan.models:
-            _add_model(builder, entry, engine, data_dir)
+def _grid(plan: Plan, store: Store, fresh: bool, data_dir: Path | None) -> tuple[Grid, list[PlannedJob]]:
+    targets = [target for device in plan.devices for target in prepare_device(device, plan)]
+    builder = GridBuilder(plan, store, fresh, targets)
+    for entry in plan.models:
+        _add_model(builder, entry, data_dir)
     return builder.finish()
 
 
-def _add_model(builder: GridBuilder, entry: ModelEntry, engine: HostServer, data_dir: Path | None) -> None:
-    plan, version = builder.plan, engine.runtime.executorch
+def _add_model(builder: GridBuilder, entry: ModelEntry, data_dir: Path | None) -> None:
+    plan = builder.plan
     try:
-        model = builder.named(inventory(entry, engine.runtime, builder.store.root))
+        model = builder.named(inventory(entry, builder.backends, builder.store.root))
     except Exception as error:  # noqa: BLE001
         for workload in plan.workloads:
             # Unlike a dataset, a model that can't be had is a failure.
-            builder.add_gap(
-                Path(entry.model).name or entry.model, version, workload.name, ExecubenchError(in_words(error))
-            )
+            builder.add_gap(Path(entry.model).name or entry.model, workload.name, ExecubenchError(in_words(error)))
         return
     for workload in plan.workloads:
         try:
-            builder.add_work(model, engine, workload, select_rows(workload, model, plan.protocol.seed, data_dir))
+            builder.add_work(model, workload, select_rows(workload, model, plan.protocol.seed, data_dir))
         except Exception as error:  # noqa: BLE001
-            builder.add_gap(model.identity.name, version, workload.name, error)
+            builder.add_gap(model.identity.name, workload.name, error)
 
 
 def _measure(job: PlannedJob, store: Store, position: str) -> str | None:

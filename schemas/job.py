@@ -10,7 +10,7 @@ from execubench.schemas.protocol import Protocol
 from execubench.schemas.workload import WorkloadSpec
 
 JobId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,199}$")]
-TimingSource = Literal["native_monotonic", "runner_wall_clock"]
+TimingSource = Literal["native_monotonic", "runner_wall_clock", "execuserve_wall_clock"]
 
 
 class MemoryPrediction(Model):
@@ -37,8 +37,12 @@ class ModelIdentity(Model):
 
 class RuntimeIdentity(Model):
     executorch: Text
+    """`unknown` for a binary of which the plan does not say it."""
+    executorch_declared: bool = False
+    """The version is the plan's word, which the engine can't confirm."""
     torch: Text | None = None
     engine: Text
+    engine_version: Text | None = None
     engine_sha256: Sha256
     threads: Positive | None = None
     """Null where the engine chooses and does not say."""
@@ -76,6 +80,15 @@ class Cooldown(Model):
     outcome: Literal["cool", "timed_out", "no_sensor"]
 
 
+class PerformanceMode(Model):
+    """Each clock domain's lowest and highest allowed kHz and its governor, around Android's fixed-performance mode."""
+
+    before: list[str]
+    during: list[str]
+    after: list[str] | None = None
+    """Null if the phone was out of reach by then."""
+
+
 class JobRecord(Record):
     """``job.json``"""
 
@@ -89,7 +102,10 @@ class JobRecord(Record):
     device: DeviceRecord | None = None
     runtime: RuntimeIdentity | None = None
     """As the running engine reported it."""
+    caveats: list[Text] = Field(default_factory=list)
+    """What the engine can't vouch for."""
     load: Load | None = None
+    performance_mode: PerformanceMode | None = None
     cooldowns: list[Cooldown] = Field(default_factory=list)
     missing_sensors: dict[str, Text] = Field(default_factory=dict)
     """For each reading that is null in the samples, why."""

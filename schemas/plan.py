@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from execubench.schemas.base import AnyCase, Model, Record, Text
+from execubench.schemas.base import AnyCase, Model, Record, Sha256, Text
 from execubench.schemas.protocol import Protocol
 
 
@@ -69,9 +69,17 @@ class Plan(Record):
     workloads: Annotated[list[WorkloadEntry], Field(min_length=1), OneOrMore]
     devices: Annotated[list[Text], Field(min_length=1), OneOrMore] = Field(default=["host"])
     runtimes: Annotated[list[Text], OneOrMore] = Field(default=[])
-    """ExecuTorch versions. By default, the pinned one."""
+    """ExecuTorch versions. By default, the pinned one on this machine, and the engine's own on a phone."""
+    apk: Text | None = None
+    """An ExecuServe APK to install on phones. By default, the app that is installed there is used."""
+    apk_sha256: Annotated[Sha256, AnyCase] | None = None
+    """Refuse any other build of ExecuServe."""
+    require_contract: bool = False
+    """Refuse an engine that does not speak the benchmark contract."""
+    runner: Text | None = None
+    """ExecuTorch's llama_main, to use in place of ExecuServe. In a plan with no phone, it runs on this machine."""
     threads: Annotated[int, Field(ge=1, le=1024), NotSwitch] | None = None
-    """By default, one for each physical core that this process may use."""
+    """By default, one for each physical core that this process may use; on a phone, the engine chooses."""
     replicates: Replicates = 1
     """Jobs for each workload. A median gets its interval from five up."""
     force_fit: bool = False

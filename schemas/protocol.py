@@ -17,6 +17,8 @@ class Protocol(Model):
     """Cool down before each repetition of the speed workload, once a job (sustained speed), or never."""
     cooldown_limit_s: Duration = 300.0
     """The longest wait for a device to cool."""
+    fixed_performance: bool = False
+    """Hold Android's fixed-performance mode during the job."""
     max_skin_c: Celsius = 35.0
     max_battery_c: Celsius = 35.0
     sample_period_ms: Period | None = 250

@@ -55,6 +55,8 @@ class Exchange(Model):
     prompt_tokens: Positive | None = None
     cached_tokens: Count | None = None
     sampled_tokens: Positive | None = None
+    uncertain: list[Literal["cached_tokens", "sampled_tokens"]] | None = None
+    """Counts that the engine can't vouch for. No rate is derived from them."""
     engine_stats: dict[str, JsonValue] = Field(default_factory=dict)
     """Verbatim."""
 

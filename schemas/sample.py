@@ -31,6 +31,8 @@ class SampleRecord(Record):
     battery_c: Celsius | None = None
     skin_c: Celsius | None = None
     soc_c: Celsius | None = None
+    raw: dict[str, str] | None = None
+    """On a phone: the lines of each source that the values were read from."""
 
     @model_validator(mode="after")
     def _parts_fit_the_whole(self) -> Self:

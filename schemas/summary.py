@@ -93,6 +93,8 @@ class Cell(Place):
     jobs: list[JobId] = Field(default_factory=list)
     units: Count = 0
     days: Count = 0
+    caveats: list[Text] = Field(default_factory=list)
+    """What the engine can't vouch for."""
     flags: dict[Flag, Count] = Field(default_factory=dict)
     left_out: dict[str, Count] = Field(default_factory=dict)
     """Requests that give no speed, counted by reason."""

@@ -1,23 +1,23 @@
-"""Gathers what a plan names: runtimes, models and rows."""
+"""Gathers what a plan names: devices with their engines, models and rows."""
 
 from pathlib import Path
 
-from execubench.host.runtime import HostRuntime, ensure_runtime
 from execubench.models.resolve import ResolvedModel, resolve_model
 from execubench.plans.grid import choose_rows
-from execubench.schemas.plan import ModelEntry, WorkloadEntry
+from execubench.plans.targets import Target, find_targets
+from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
 from execubench.schemas.workload import WorkloadSpec
 from execubench.tasks.stage import stage
 
 
-@stage("prepare_runtime", "runtime {version}")
-def prepare_runtime(version: str) -> HostRuntime:
-    return ensure_runtime(version)
+@stage("prepare_device", "prepare {name}")
+def prepare_device(name: str, plan: Plan) -> list[Target]:
+    return find_targets(name, plan)
 
 
 @stage("inventory", "inventory {entry.model}")
-def inventory(entry: ModelEntry, runtime: HostRuntime, store: Path | None = None) -> ResolvedModel:
-    return resolve_model(entry, runtime, store)
+def inventory(entry: ModelEntry, backends: set[str] | None, store: Path | None = None) -> ResolvedModel:
+    return resolve_model(entry, backends, store)
 
 
 @stage("select_rows", "rows of {entry.name} for {model.identity.name}")

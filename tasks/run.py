@@ -7,18 +7,15 @@ from typing import Any
 from prefect.cache_policies import CachePolicy
 from prefect.context import TaskRunContext
 
+from execubench.devices.lock import using
 from execubench.devices.registry import open_device
 from execubench.errors import ExecubenchError
-from execubench.files import exclusive
 from execubench.harness.job import run_job
 from execubench.hashing import sha256_json
-from execubench.locations import cache_dir
 from execubench.plans.grid import PlannedJob
 from execubench.store.local import Store
 from execubench.store.seal import seal
 from execubench.tasks.stage import stage
-
-DEVICE_WAIT_S = 6 * 3600
 
 
 @dataclass
@@ -48,9 +45,10 @@ def run_harness(job: PlannedJob, store: Store) -> str:
     folder = store.raw(job.entry.job_id)
     if job.entry.origin != "new":  # The store has it, though this Prefect has not seen it.
         return folder.name
-    with exclusive(cache_dir("devices") / f"{job.spec.device_id}.lock", "measuring on this device", DEVICE_WAIT_S):
+    with using(job.target.device):
+        device = open_device(job.target.name)
         try:
-            record = run_job(job.spec, folder, job.files, open_device(job.entry.device), job.engine)
+            record = run_job(job.spec, folder, job.files, device, job.target.engine)
         except BaseException:
             with suppress(OSError):  # After Ctrl-C no further task will run.
                 seal(folder)

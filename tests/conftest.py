@@ -40,7 +40,7 @@ def runtime():
 
 @pytest.fixture(scope="session")
 def tiny(runtime):
-    return resolve_model(ModelEntry(model=str(TINY)), runtime)
+    return resolve_model(ModelEntry(model=str(TINY)), runtime.backends)
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from execubench.devices.base import Watched
 from execubench.devices.host import Host
 from execubench.engines.base import ModelFiles, RunningEngine
 from execubench.harness.job import run_job
@@ -43,8 +44,10 @@ class ScriptedEngine:
     template: ChatTemplate
 
     @contextmanager
-    def start(self, files, runtime, log):
-        yield RunningEngine(self, os.getpid(), runtime, Load(load_ms=0, baseline_rss_kib=None), lambda: None)
+    def start(self, device, files, spec, log):
+        yield RunningEngine(
+            self, Watched(os.getpid), spec.runtime, Load(load_ms=0, baseline_rss_kib=None), lambda: None
+        )
 
     def generate(self, ask, timeout_s, clock):
         now, reply = clock(), self.script(ask)

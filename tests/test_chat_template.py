@@ -57,7 +57,7 @@ def test_the_flag_wins_and_special_tokens_come_from_the_export(tmp_path, runtime
     (tmp_path / "mine.jinja").write_text("{{ messages[0].content }}{{ eos_token }}")
     (tmp_path / "mine.json").write_text(json.dumps({"chat_template": [{"name": "default", "template": "listed"}]}))
     for name, wanted in {"mine.jinja": "<b>é</b><|im_end|>", "mine.json": "listed"}.items():
-        model = resolve_model(ModelEntry(model=str(pte), chat_template=str(tmp_path / name)), runtime)
+        model = resolve_model(ModelEntry(model=str(pte), chat_template=str(tmp_path / name)), runtime.backends)
         assert model.files.chat_template.render(HELLO) == wanted
 
 

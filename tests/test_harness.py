@@ -1,12 +1,13 @@
 """The real server in a job, on a device whose /sys is a folder that the test writes."""
 
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import pytest
 
 from execubench.analysis.rebuild import merged_grid, rebuild, rejection
+from execubench.devices.base import Watched
 from execubench.devices.host import Host
 from execubench.devices.host_sensors import HostSensors
 from execubench.engines.base import RunningEngine
@@ -46,8 +47,8 @@ class Board(Host):
             (self.root / name).parent.mkdir(parents=True, exist_ok=True)
             (self.root / name).write_text(f"{value}\n")
 
-    def sensors(self, pid):
-        return HostSensors(pid, self.root)
+    def sensors(self, watched):
+        return nullcontext(HostSensors(watched, self.root))
 
 
 class Meddler:
@@ -57,9 +58,13 @@ class Meddler:
         self.served, self.before, self.after, self.sent = served, before, after, 0
 
     @contextmanager
-    def start(self, files, runtime, log):
+    def start(self, device, files, spec, log):
         yield RunningEngine(
-            self, self.served.process.pid, runtime, Load(load_ms=1, baseline_rss_kib=None), lambda: None
+            self,
+            Watched(lambda: self.served.process.pid),
+            spec.runtime,
+            Load(load_ms=1, baseline_rss_kib=None),
+            lambda: None,
         )
 
     def generate(self, ask, timeout_s, clock):
@@ -108,9 +113,15 @@ def test_a_throttled_device_is_flagged(measure, served, tmp_path):
 
 
 def test_a_system_with_no_sensors_gives_reasons_and_no_zeros(tmp_path):
-    sensors = HostSensors(os.getpid(), tmp_path)
-    assert (sensors.memory() | sensors.pss() | sensors.clocks() | sensors.heat()).keys() == {"rss_kib"}
-    assert sensors.missing.keys() == SampleRecord.model_fields.keys() - {"format_version", "t_ns", "trigger", "rss_kib"}
+    sensors = HostSensors(Watched(os.getpid), tmp_path)
+    assert (sensors.memory_and_clocks() | sensors.pss() | sensors.heat()).keys() == {"rss_kib"}
+    assert sensors.missing.keys() == SampleRecord.model_fields.keys() - {
+        "format_version",
+        "t_ns",
+        "trigger",
+        "rss_kib",
+        "raw",
+    }
 
 
 def test_an_early_stop_leaves_the_speed_cell(measure, served):
@@ -153,12 +164,11 @@ def test_a_device_that_stays_warm_is_flagged(measure, served, tmp_path):
     assert cell.flags["not_cooled"] >= 2
 
 
-def test_unlike_results_are_never_shown_alike(measure, served, monkeypatch):
-    entry, unchecked = WorkloadEntry(name="smoke", rows=1), Host()
-    monkeypatch.setattr(unchecked, "stage", lambda file, sha256: file)
+def test_unlike_results_are_never_shown_alike(measure, served):
+    entry = WorkloadEntry(name="smoke", rows=1)
     measure(entry, Meddler(served))
     measure(entry, Meddler(served), seed=1)
-    summary = measure(entry, Meddler(served), unchecked, model={"sha256": "f" * 64})
+    summary = measure(entry, Meddler(served), model={"sha256": "f" * 64})
     assert [model.name for model in summary.models] == ["tiny", "tiny@ffffffff"]
     assert ["protocol" in section.title for section in sections(summary)] == [True, True, False]
 

@@ -47,7 +47,7 @@ def spelling(request, hub):
 
 @pytest.fixture
 def resolve(runtime, store):
-    return lambda spelling: resolve_model(ModelEntry(model=spelling), runtime, store)
+    return lambda spelling: resolve_model(ModelEntry(model=spelling), runtime.backends, store)
 
 
 @pytest.fixture

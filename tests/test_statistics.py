@@ -15,7 +15,7 @@ values = st.floats(0.1, 1e4)
 
 
 def metric(name, observations, workload="smoke"):
-    return estimate_metric(name, definition(workload, name), Evidence(observations))
+    return estimate_metric(name, definition(workload, name, "native_monotonic"), Evidence(observations))
 
 
 def seen(value, job="j", row="", cluster=None, of=1, flags=()):

@@ -1,10 +1,11 @@
 """Every metric's unit, direction and formula. Scores are defined beside their graders."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from execubench.pte.memory import FORMULA
 from execubench.schemas.base import Provenance
+from execubench.schemas.job import TimingSource
 from execubench.schemas.summary import Better
 from execubench.workloads.registry import find_workload
 
@@ -27,16 +28,14 @@ def _highest(sensor: str, unit: str) -> Definition:
 
 
 PER_REQUEST = {
-    "ttft_ms": Definition("(first_sampled_token_ns - call_start_ns) / 1e6", "ms"),
+    "ttft_ms": Definition("{prefill}", "ms"),
     "prefill_tps": Definition(
-        "(prompt_tokens - cached_tokens) / ((first_sampled_token_ns - call_start_ns) / 1e9)",
+        "1000 * (prompt_tokens - cached_tokens) / {prefill}",
         "tok/s",
         "higher",
         provenance="derived",
     ),
-    "decode_tps": Definition(
-        "(sampled_tokens - 1) / ((call_end_ns - first_sampled_token_ns) / 1e9)", "tok/s", "higher", provenance="derived"
-    ),
+    "decode_tps": Definition("1000 * (sampled_tokens - 1) / {decode}", "tok/s", "higher", provenance="derived"),
     "client_ttft_ms": Definition("(first_text_ns - started_ns) / 1e6", "ms"),
     "e2e_ms": Definition("(ended_ns - started_ns) / 1e6", "ms"),
     "longest_gap_ms": Definition("the largest step between successive token_times_ns, / 1e6", "ms"),
@@ -92,7 +91,22 @@ PER_CELL = {
 }
 
 
-def definition(workload: str, name: str) -> Definition:
+# The time of prefill and of decode in milliseconds, as each timing source gives them.
+STAGES: dict[TimingSource, dict[str, str]] = {
+    "native_monotonic": {
+        "prefill": "((first_sampled_token_ns - call_start_ns) / 1e6)",
+        "decode": "((call_end_ns - first_sampled_token_ns) / 1e6)",
+    },
+    "runner_wall_clock": {
+        "prefill": "(prompt_eval_end_ms - inference_start_ms)",
+        "decode": "(inference_end_ms - prompt_eval_end_ms)",
+    },
+    "execuserve_wall_clock": {"prefill": "run.prefill_ms", "decode": "run.decode_ms"},
+}
+
+
+def definition(workload: str, name: str, source: TimingSource) -> Definition:
     if score := find_workload(workload).scores.get(name):
         return Definition(score.formula, score.unit, score.better, "mean", "derived")
-    return (PER_REQUEST | PER_JOB | PER_CELL)[name]
+    found = (PER_REQUEST | PER_JOB | PER_CELL)[name]
+    return replace(found, formula=found.formula.format_map(STAGES[source]))

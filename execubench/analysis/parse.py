@@ -16,7 +16,9 @@ from execubench.store.raw import RawJob
 def parse_job(raw: RawJob, tables: Path) -> None:
     write_table(tables, "requests", list(_request_rows(raw)))
     write_table(
-        tables, "samples", [{"line": line, **sample.model_dump()} for line, sample in enumerate(raw.samples, 1)]
+        tables,
+        "samples",
+        [{"line": line, **sample.model_dump(exclude={"raw"})} for line, sample in enumerate(raw.samples, 1)],
     )
 
 
@@ -68,4 +70,6 @@ def _left_out(request: RequestRecord, derived: Derived, speed_row: Row | None) -
         return "early_stop"
     if request.prompt_tokens != speed_row.data.get("prompt_tokens") or request.cached_tokens:
         return "prompt_length"
+    if request.uncertain:
+        return "uncertain_count"
     return "clock_disagreement" if derived.clock_disagreement else None

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from execubench.analysis.validate import derived_problems
 from execubench.devices.phones import registry_problems
+from execubench.engines.execuserve.build import releases
 from execubench.environments.build import lock_file
 from execubench.errors import ExecubenchError
 from execubench.host.runtime import runtime_pins
@@ -40,6 +41,7 @@ def _checks() -> Iterator[tuple[str, Check]]:
     yield "model inventory", lambda: [] if pin_named(DEFAULT_MODEL) else ["the inventory lacks the default model"]
     yield "dataset pins", _dataset_problems
     yield "phone registry", registry_problems
+    yield "ExecuServe releases", lambda: [] if releases() else ["no release of ExecuServe is listed"]
     yield from ((f"plan {name}", partial(_plan_problems, str(path))) for name, path in shipped_plans().items())
     yield from ((f"schema {name}", partial(_schema_problems, name)) for name in RECORDS)
     yield "example request", _example_problems

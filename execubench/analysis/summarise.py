@@ -49,7 +49,7 @@ def summarise_cell(shares: Sequence[Share]) -> Cell:
     ran = [share for share in shares if share.requests]
     requests = [request for share in ran for request in share.requests]
     metrics = {
-        name: estimate_metric(name, definition(first.key.workload, name), evidence)
+        name: estimate_metric(name, definition(first.key.workload, name, first.key.runtime.timing_source), evidence)
         for name, evidence in collect(ran).items()
     }
     state, reason = _state(shares)
@@ -70,6 +70,7 @@ def summarise_cell(shares: Sequence[Share]) -> Cell:
         jobs=[share.job.job_id for share in ran],
         units=len({share.job.device.unit for share in ran if share.job.device}),
         days=len({share.job.started.date() for share in ran}),
+        caveats=list(dict.fromkeys(caveat for share in ran for caveat in share.job.caveats)),
         flags=Counter(flag for request in requests for flag in request["flags"]),
         left_out=Counter(request["left_out"] for request in requests if request["left_out"]),
         headline=_headline(ran),

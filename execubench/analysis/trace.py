@@ -29,12 +29,13 @@ def trace(results: Path, cell_name: str, metric: str, data_dir: Path | None = No
     """The number is computed again from the lines shown, so a trace never vouches for an altered one."""
     summary, store = read_record(results / SUMMARY, Summary), store_of(results)
     cell = find_cell(summary, cell_name)
-    if metric not in cell.metrics:
+    if metric not in cell.metrics or cell.key is None:
         hint = choices_hint(metric, cell.metrics) if cell.metrics else f"It is {cell.state}: {cell.reason}"
         raise ExecubenchError(f"The cell {cell.id} has no metric {metric!r}. {hint}")
     sources = [source for source in summary.sources if source.job_id in cell.jobs]
     require_none([problem for source in sources for problem in source_problems(store, source)], NEXT_STEP)
-    evidence, defined = collect(list(_shares(results, cell, data_dir)))[metric], definition(cell.workload, metric)
+    evidence = collect(list(_shares(results, cell, data_dir)))[metric]
+    defined = definition(cell.workload, metric, cell.key.runtime.timing_source)
     stated = cell.metrics[metric].model_dump(mode="json")
     computed = estimate_metric(metric, defined, evidence).model_dump(mode="json")
     require_none(summary_differences(results, summary, stated, computed, metric), NEXT_STEP)

@@ -7,12 +7,14 @@ from itertools import pairwise
 from typing import Any
 
 from execubench.analysis.grade import finished_rows
+from execubench.devices.android.readings import parse_readings
 from execubench.devices.base import device_id
-from execubench.engines.timing import derive, monotonic_stages, token_times_ns
+from execubench.engines.timing import derive, exceeds_what_was_seen, monotonic_stages, token_times_ns
 from execubench.errors import EvidenceError
 from execubench.schemas.base import digest
 from execubench.schemas.job import JobRecord
 from execubench.schemas.request import RequestRecord
+from execubench.schemas.sample import SampleRecord
 from execubench.store.raw import JOB, REQUESTS, SAMPLES, RawJob
 from execubench.store.seal import seal_problems
 
@@ -114,15 +116,17 @@ def _engine_problems(request: RequestRecord, job: JobRecord) -> Iterator[str]:
     if isinstance(runner := stats.get("runner_stats"), dict) and "prompt_tokens" in runner:
         prefilled = (request.prompt_tokens or 0) - (request.cached_tokens or 0)
         yield from _differences(("prompt_tokens less cached_tokens", prefilled, runner["prompt_tokens"]))
+    if isinstance(run := stats.get("run"), dict):
+        yield from _differences(("sampled_tokens", request.sampled_tokens, run.get("completion_tokens")))
+    if isinstance(runner, dict) and isinstance(generated := runner.get("generated_tokens"), int):
+        yield from _differences(("sampled_tokens", request.sampled_tokens, generated + 1))
     if times and (len(times) != request.sampled_tokens or times != sorted(times)):
         yield "token_times_ns must hold one rising time for each sampled token"
     if request.cached_tokens and not request.reuse_cache:
         yield "tokens were cached although the cache was switched off"
     if (request.prompt_tokens or 0) + (request.sampled_tokens or 0) > job.spec.model.window:
         yield "its prompt and reply exceed the model's window"
-    # A phone's clock and the host's drift apart a little, hence the tolerance.
-    seen_ms = (request.ended_ns - request.started_ns) / 1e6 * (1 + job.spec.protocol.clock_tolerance_share)
-    if sum(monotonic_stages(request) or ()) > seen_ms + job.spec.protocol.clock_tolerance_ms:
+    if exceeds_what_was_seen(monotonic_stages(request), request, job.spec.protocol):
         yield "the engine's time exceeds the time that the harness saw"
 
 
@@ -130,3 +134,7 @@ def _sample_problems(raw: RawJob) -> Iterator[tuple[int, str]]:
     for line, (before, sample) in enumerate(pairwise(raw.samples), 2):
         if sample.t_ns < before.t_ns:
             yield line, "its time lies before that of the sample above it"
+    for line, sample in enumerate(raw.samples, 1):
+        if sample.raw is not None:
+            read = SampleRecord(t_ns=sample.t_ns, trigger=sample.trigger, raw=sample.raw, **parse_readings(sample.raw))
+            yield from ((line, each) for each in _differences(*((k, getattr(sample, k), v) for k, v in read)))

@@ -25,12 +25,25 @@ if TYPE_CHECKING:
 @click.option("--model", "models", multiple=True, help="A .pte file, an inventory name, or hf://repo@revision/file.")
 @click.option("--tokenizer", type=FILE, help="The model's tokenizer.json, if none lies beside it.")
 @click.option("--chat-template", type=FILE, help="A Jinja file or a tokenizer_config.json.")
-@click.option("--device", "devices", multiple=True, help="Where to measure. [default: host]")
+@click.option("--device", "devices", multiple=True, help="host, adb or adb:SERIAL. [default: host]")
+@click.option(
+    "--apk",
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True),
+    help="ExecuServe, to install on phones. [default: the one there]",
+)
+@click.option("--apk-sha256", metavar="HASH", help="Refuse any other build of ExecuServe.")
+@click.option(
+    "--runner",
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True),
+    help="ExecuTorch's llama_main, to run models with.",
+)
+@click.option("--fixed-performance", is_flag=True, default=None, help="Hold Android's fixed-performance mode.")
+@click.option("--force-fit", is_flag=True, default=None, help="Run a model that is predicted not to fit.")
 @click.option("--workload", "workloads", multiple=True, help="Such as speed, smoke, gsm8k, or a file of your own.")
 @click.option("--rows", type=int, help="Rows of each workload; for speed, repetitions. [default: all]")
 @click.option("--replicates", type=int, help="Jobs for each workload. A median gets its interval from five up.")
 @click.option("--runtime", "runtimes", multiple=True, metavar="VERSION", help="ExecuTorch version. [default: pinned]")
-@click.option("--threads", type=int, help="[default: one for each physical core]")
+@click.option("--threads", type=int, help="[default: one for each physical core; a phone's engine chooses]")
 @click.option("--max-device-minutes", type=float, help="The ceiling for paid devices.")
 @click.option("--dry-run", is_flag=True, help="Show the grid and what is cached, and measure nothing.")
 @click.option("--fresh", is_flag=True, help="Measure one more replicate of what is cached.")
@@ -56,9 +69,10 @@ def run(
         keep_settings=plan_name is not None,
         every_model={name: (path := flags.pop(name)) and str(path) for name in ("tokenizer", "chat_template")},
         every_workload={name: flags.pop(name) for name in ("rows", "replicates")},
+        protocol={"fixed_performance": flags.pop("fixed_performance")},
         settings=flags,
     )
-    checked_plan(plan)
+    plan = checked_plan(plan)  # Before Prefect keeps it as the flow's parameter.
     configure_prefect(verbose=debugging())
     from execubench.flows.benchmark import IncompleteRunError, benchmark
     from execubench.flows.server import prefect_server

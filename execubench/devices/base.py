@@ -1,40 +1,104 @@
 """The device seam."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from execubench.hashing import sha256_text
+from execubench.devices.shell import Finished, Stream
+from execubench.errors import ExecubenchError
+from execubench.hashing import sha256_file, sha256_text
 from execubench.schemas.device import DeviceRecord
-from execubench.schemas.job import JobSpec
+from execubench.schemas.job import PerformanceMode
 from execubench.text import slug
+
+COMMAND_TIMEOUT_S = 60
+
+
+@dataclass(frozen=True)
+class Watched:
+    """The process whose memory is sampled."""
+
+    pid: Callable[[], int | None]
+    """None between the launches of an engine that starts anew for each request."""
+    status: Callable[[], Mapping[str, Any]] | None = None
+    """What a server says of itself, for a device that hides /proc."""
 
 
 class Sensors(Protocol):
-    """Readings by the field names of a sample. Each source fails alone, and leaves its reason in ``missing``."""
+    """Readings by the field names of a sample. Each source fails alone, and leaves its reason in ``missing``.
+
+    ``memory_and_clocks`` is quick. The others may be slow, and are called beside it from another thread.
+    """
 
     missing: dict[str, str]
 
-    def memory(self) -> dict[str, Any]: ...
+    def memory_and_clocks(self) -> dict[str, Any]: ...
 
-    def pss(self) -> dict[str, Any]:
-        """Apart from the rest of memory, since reading it walks the process's page tables."""
-
-    def clocks(self) -> dict[str, Any]: ...
+    def pss(self) -> dict[str, Any]: ...
 
     def heat(self) -> dict[str, Any]: ...
 
 
-class Device(Protocol):
+class Device(ABC):
+    """Paths on a device are strings. Commands are for a POSIX shell: quote their words with ``shell.command``."""
+
+    name: str
+    """As a plan can spell it."""
+
+    @abstractmethod
+    def stream(self, command: str) -> AbstractContextManager[Stream]:
+        """Leaving the block ends the command, and whatever it has started."""
+
+    def run(self, command: str, timeout_s: float = COMMAND_TIMEOUT_S) -> Finished:
+        with self.stream(command) as running:
+            return running.finish(timeout_s)
+
+    @abstractmethod
+    def push(self, file: Path, to: str) -> None:
+        """Missing folders are made."""
+
+    @abstractmethod
+    def pull(self, path: str, to: Path) -> None:
+        """After a failure there is nothing at ``to``."""
+
+    @abstractmethod
+    def forward(self, port: int) -> AbstractContextManager[int]:
+        """A port of this machine's loopback that leads to one of the device's."""
+
+    @abstractmethod
+    def scratch(self) -> AbstractContextManager[str]:
+        """A new folder, removed at the end of the block."""
+
+    @abstractmethod
+    def stage(self, file: Path, sha256: str, to: str | None = None) -> str:
+        """Put a file where an engine can read it, unless it is there already, and check its hash there."""
+
+    @abstractmethod
     def probe(self, dumps: Path | None = None) -> DeviceRecord:
         """Identify the device, and keep what was read in the folder ``dumps``."""
 
-    def stage(self, file: Path, sha256: str) -> Path:
-        """Put a file where an engine can read it, and check its hash there."""
+    @abstractmethod
+    def sensors(self, watched: Watched) -> AbstractContextManager[Sensors]: ...
 
-    def sensors(self, pid: int) -> Sensors: ...
+    @abstractmethod
+    def fixed_performance(self, report: Callable[[PerformanceMode], None]) -> AbstractContextManager[None]:
+        """Hold the mode for the block. ``report`` gets what was read back, after setting and after restoring."""
 
-    def billed_minutes(self, spec: JobSpec) -> float:
-        """The most that a job can cost."""
+    @abstractmethod
+    def undo_leftovers(self) -> None:
+        """Undo what a job that was cut off has left. Only for the holder of the device's lock."""
+
+    def scrubbed(self, text: str) -> str:
+        """Without the device's own identifiers. Whatever a device printed passes through this before it is kept."""
+        return text
+
+
+def require_unchanged(file: Path, sha256: str) -> None:
+    if sha256_file(file) != sha256:
+        raise ExecubenchError(f"{file.name} has changed since the run was planned. Run again.")
 
 
 def device_id(model: str, os_version: str, fingerprint_sha256: str) -> str:

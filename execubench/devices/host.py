@@ -4,28 +4,34 @@ import json
 import os
 import platform
 import re
-import secrets
+import shutil
 import subprocess
-from contextlib import suppress
+import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 import psutil
 
-from execubench.devices.base import device_id, unit_hash
+from execubench.devices.base import Device, Sensors, Watched, device_id, require_unchanged, unit_hash
 from execubench.devices.host_sensors import HostSensors
-from execubench.errors import ExecubenchError
-from execubench.files import MIB, exclusive, write_text
-from execubench.hashing import sha256_file, sha256_json
-from execubench.locations import cache_dir
+from execubench.devices.host_shell import host_stream
+from execubench.devices.salt import unit_salt
+from execubench.devices.shell import DeviceError, Stream
+from execubench.files import MIB, replacing, write_text
+from execubench.hashing import sha256_json
 from execubench.schemas.device import DeviceRecord, Fact
-from execubench.schemas.job import JobSpec
+from execubench.schemas.job import PerformanceMode
 
+ANDROID_ONLY = "Only Android has a fixed-performance mode. Leave it out for this machine."
 DUMP = "host.json"
 # An allow-list: on some boards /proc/cpuinfo also holds a serial number.
 CPUINFO_LINE = re.compile(r"^(model name|cpu family|model|flags|Features|CPU implementer|CPU part)\s*: (.+)$", re.M)
 
 
-class Host:
+class Host(Device):
+    name = "host"
+
     def probe(self, dumps: Path | None = None) -> DeviceRecord:
         cpuinfo = _cpuinfo()
         facts = {
@@ -51,20 +57,48 @@ class Host:
             os=system,
             os_version=version,
             fingerprint_sha256=fingerprint,
-            unit=unit_hash(_salt(), platform.node()),
+            unit=unit_hash(unit_salt(), platform.node()),
             facts={name: _fact(value) for name, value in facts.items()},
         )
 
-    def stage(self, file: Path, sha256: str) -> Path:
-        if sha256_file(file) != sha256:
-            raise ExecubenchError(f"{file.name} has changed since the run was planned. Run again.")
-        return file
+    def stream(self, command: str) -> AbstractContextManager[Stream]:
+        return host_stream(command)
 
-    def sensors(self, pid: int) -> HostSensors:
-        return HostSensors(pid)
+    def push(self, file: Path, to: str) -> None:
+        _copy(file, Path(to))
 
-    def billed_minutes(self, spec: JobSpec) -> float:
-        return 0.0
+    def pull(self, path: str, to: Path) -> None:
+        _copy(Path(path), to)
+
+    def forward(self, port: int) -> AbstractContextManager[int]:
+        return nullcontext(port)
+
+    def scratch(self) -> AbstractContextManager[str]:
+        return tempfile.TemporaryDirectory(prefix="execubench-")
+
+    def stage(self, file: Path, sha256: str, to: str | None = None) -> str:
+        require_unchanged(file, sha256)
+        if to:
+            self.push(file, to)
+        return to or str(file.absolute())
+
+    def sensors(self, watched: Watched) -> AbstractContextManager[Sensors]:
+        return nullcontext(HostSensors(watched))
+
+    def fixed_performance(self, report: Callable[[PerformanceMode], None]) -> AbstractContextManager[None]:
+        raise DeviceError(ANDROID_ONLY)
+
+    def undo_leftovers(self) -> None:
+        """A job changes nothing on this machine."""
+
+
+def _copy(file: Path, to: Path) -> None:
+    try:
+        to.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(to) as draft:
+            shutil.copyfile(file, draft)
+    except OSError as error:
+        raise DeviceError(f"Can't copy {file} to {to}: {error.strerror}") from None
 
 
 def default_threads() -> int:
@@ -108,11 +142,3 @@ def _operating_system() -> tuple[str, str]:
         release = platform.freedesktop_os_release()
         return platform.system(), f"{release['ID']} {release.get('VERSION_ID', '')}".strip()
     return platform.system(), platform.release()
-
-
-def _salt() -> str:
-    path = cache_dir() / "unit-salt"
-    with exclusive(path.with_suffix(".lock"), "writing the unit salt", 60):
-        if not path.exists():
-            write_text(path, secrets.token_hex(16))
-    return path.read_text()

@@ -6,6 +6,7 @@ from typing import Any
 
 import psutil
 
+from execubench.devices.base import Watched
 from execubench.devices.procfs import MEMORY_KEYS, parse_kib
 
 ZONE_TYPES = {
@@ -19,10 +20,10 @@ PLAUSIBLE_MILLIDEGREES = range(1_000, 150_001)
 
 
 class HostSensors:
-    def __init__(self, pid: int, root: Path = Path("/")) -> None:
+    def __init__(self, watched: Watched, root: Path = Path("/")) -> None:
         self.missing = {"thermal_status": "only Android reports a thermal status"}
-        self._pid = pid
-        self._process = root / "proc" / str(pid)
+        self._pid = watched.pid
+        self._proc = root / "proc"
         self._has_proc = (root / "proc").is_dir()
         policies = sorted(root.glob("sys/devices/system/cpu/cpufreq/policy*"))
         self._policies = {policy: _number(policy / "cpuinfo_max_freq") for policy in policies}
@@ -32,23 +33,26 @@ class HostSensors:
             for name, pattern in ZONE_TYPES.items()
         }
 
-    def memory(self) -> dict[str, Any]:
+    def memory_and_clocks(self) -> dict[str, Any]:
+        return self._memory(self._pid()) | self._clocks()
+
+    def _memory(self, pid: int | None) -> dict[str, Any]:
         if self._has_proc:
-            found = parse_kib(_text(self._process / "status"), MEMORY_KEYS)
+            found = parse_kib(_text(self._proc / f"{pid}/status"), MEMORY_KEYS)
             readings = {field: found.get(key) for key, field in MEMORY_KEYS.items()}
             return self._present(readings, "/proc/PID/status did not give it; the engine may have ended")
         self._present(dict.fromkeys(set(MEMORY_KEYS.values()) - {"rss_kib"}), "this system has no /proc")
         try:
-            rss = psutil.Process(self._pid).memory_info().rss // 1024 or None
+            rss = (pid and psutil.Process(pid).memory_info().rss // 1024) or None
         except psutil.Error:
             rss = None
         return self._present({"rss_kib": rss}, "the system did not give it; the engine may have ended")
 
     def pss(self) -> dict[str, Any]:
-        pss = parse_kib(_text(self._process / "smaps_rollup"), ["Pss"]).get("Pss") or None
+        pss = parse_kib(_text(self._proc / f"{self._pid()}/smaps_rollup"), ["Pss"]).get("Pss") or None
         return self._present({"pss_kib": pss}, "/proc/PID/smaps_rollup can't be read")
 
-    def clocks(self) -> dict[str, Any]:
+    def _clocks(self) -> dict[str, Any]:
         clocks = [
             {"domain": policy.name, "hardware_max_khz": top}
             | {field: _number(policy / name) for field, name in CLOCK_FILES.items()}

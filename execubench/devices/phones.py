@@ -84,7 +84,7 @@ def shipped_phones() -> list[Phone]:
 
 
 def built_phones(store: Path) -> list[Phone]:
-    return [_built_phone(record) for record in _built_records(store)]
+    return [phone_of(record) for record in _built_records(store)]
 
 
 def records_folder(store: Path) -> Path:
@@ -136,7 +136,7 @@ def _shipped_names() -> dict[str, list[Phone]]:
 def _built_names(store: Path) -> dict[str, list[Phone]]:
     names: dict[str, list[Phone]] = {}
     for record in _built_records(store):
-        phone = _built_phone(record)
+        phone = phone_of(record)
         for name in {record.id, record.model, phone.name}:
             names.setdefault(name, []).append(phone)
     return names
@@ -166,7 +166,7 @@ def _listed_phone(listed: Listed) -> Phone:
     )
 
 
-def _built_phone(record: DeviceRecord) -> Phone:
+def phone_of(record: DeviceRecord) -> Phone:
     def value(name: str, *kinds: type) -> Any:
         fact = record.facts.get(name)
         return fact.value if fact and type(fact.value) in kinds else None
@@ -175,7 +175,7 @@ def _built_phone(record: DeviceRecord) -> Phone:
     name = value("name", str) or record.model
     return Phone(
         id=record.id,
-        name=f"{name} (stand-in)" if record.kind == "stand-in" else name,
+        name=f"{name} (stand-in)" if record.kind == "stand-in" and name != record.model else name,
         tier=None,
         android=record.os_version,
         soc=value("soc", str),

@@ -1,14 +1,17 @@
 """The engine seam."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from execubench.devices.base import Device, Watched
 from execubench.models.chat_template import ChatTemplate
-from execubench.schemas.job import Load, RuntimeIdentity
-from execubench.schemas.request import Exchange, Message
+from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
+from execubench.schemas.protocol import Protocol as MeasurementProtocol
+from execubench.schemas.request import Exchange, Message, Status
+from execubench.schemas.workload import WorkloadSpec
 
 Clock = Callable[[], int]
 
@@ -54,13 +57,41 @@ class Endpoint(Protocol):
 @dataclass(frozen=True)
 class RunningEngine:
     endpoint: Endpoint
-    pid: int
+    process: Watched
     runtime: RuntimeIdentity
     load: Load
     death: Callable[[], str | None]
     """Asked after a failed request: how the engine ended, if it has."""
+    caveats: Sequence[str] = ()
+    """What it can't vouch for."""
 
 
 class Engine(Protocol):
-    def start(self, files: ModelFiles, runtime: RuntimeIdentity, log: Path) -> AbstractContextManager[RunningEngine]:
-        """Load the model. Leaving the block stops the engine."""
+    @property
+    def backends(self) -> Collection[str] | None:
+        """Those that it can run. None if only a run can tell."""
+
+    def identity(self, threads: int | None, protocol: MeasurementProtocol) -> RuntimeIdentity: ...
+
+    def refusal(self, workload: WorkloadSpec) -> str | None:
+        """Why it can't run this workload, if it can't."""
+
+    def start(
+        self, device: Device, files: ModelFiles, spec: JobSpec, log: Path
+    ) -> AbstractContextManager[RunningEngine]:
+        """Stage the model and load it. Leaving the block stops the engine."""
+
+
+def opening(ask: Ask, started_ns: int) -> dict[str, Any]:
+    """The fields of an exchange that are known before it is answered."""
+    asked = {name: getattr(ask, name) for name in ("max_tokens", "reuse_cache", "ignore_eos", "notes")}
+    return {**asked, "prompt" if isinstance(ask.prompt, str) else "messages": ask.prompt, "started_ns": started_ns}
+
+
+def failed(ask: Ask, started_ns: int, clock: Clock, status: Status, error: str) -> Exchange:
+    return Exchange(**opening(ask, started_ns), ended_ns=clock(), status=status, error=error)
+
+
+def is_check(workload: WorkloadSpec) -> bool:
+    """It tests the engine itself, which must then get no help from the harness."""
+    return any(bucket.kind == "check" for bucket in workload.buckets)

@@ -1,4 +1,4 @@
-"""Talks to an OpenAI-compatible server that speaks the benchmark contract."""
+"""Talks to an OpenAI-compatible server, and takes the benchmark contract's fields where it gives them."""
 
 import http.client
 import json
@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
-from execubench.engines.base import Ask, Clock
+from execubench.engines.base import Ask, Clock, opening
 from execubench.errors import ExecubenchError
 from execubench.schemas.request import Exchange, Message, Status
 
@@ -21,12 +21,16 @@ CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
     "http": http.client.HTTPConnection,
     "https": http.client.HTTPSConnection,
 }
+# All that a server without the contract says of a request.
+PLAIN_STATS = ("id", "usage", "timings")
+OVERFLOW_CODES = ("context_overflow", "context_length_exceeded")
 THINKING_OFF = {"chat_template_kwargs": {"enable_thinking": False}}
 
 
 class ServerError(ExecubenchError):
-    def __init__(self, message: str, status: Status = "error") -> None:
+    def __init__(self, message: str, status: Status = "error", http_status: int | None = None) -> None:
         super().__init__(message)
+        self.http_status = http_status
         self.status = status
 
 
@@ -35,20 +39,31 @@ class _Stream:
     """What has arrived of one reply."""
 
     pieces: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
     first_text_ns: int | None = None
     facts: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def text(self) -> str:
+        """ExecuServe sends a leading <think> block apart, and without its tags."""
+        thinking = f"<think>{''.join(self.thoughts)}{'</think>' if self.pieces else ''}" if self.thoughts else ""
+        return thinking + "".join(self.pieces)
 
     def take(self, event: dict[str, Any], now_ns: int) -> None:
         if event.get("error"):
             raise ServerError(f"The server failed in mid-reply: {event['error'].get('message')}")
         for choice in event.get("choices") or []:
-            if piece := choice.get("text") or (choice.get("delta") or {}).get("content"):
-                self.pieces.append(str(piece))
-                self.first_text_ns = self.first_text_ns or now_ns
+            delta = choice.get("delta") or {}
+            said = choice.get("text") or delta.get("content")
+            for piece, kept in ((delta.get("reasoning_content"), self.thoughts), (said, self.pieces)):
+                if piece:
+                    kept.append(str(piece))
+                    self.first_text_ns = self.first_text_ns or now_ns
             if choice.get("finish_reason"):
                 self.facts["finish_reason"] = choice["finish_reason"]
         if usage := event.get("usage"):
             self.facts["prompt_tokens"] = usage.get("prompt_tokens")
+            self.facts.setdefault("engine_stats", {key: event[key] for key in PLAIN_STATS if key in event})
         if stats := event.get("x_execuserve"):
             counts = {name: stats.get(name) for name in ("cached_tokens", "sampled_tokens")}
             self.facts.update(counts, prompt=stats.pop("prompt_text", None), engine_stats=stats)
@@ -71,14 +86,11 @@ class ServerClient:
             outcome = {"status": error.status, "error": str(error)}
         except (AttributeError, TypeError):
             outcome = {"status": "error", "error": "The server sent an event that is not in the API's form."}
-        asked = {name: getattr(ask, name) for name in ("max_tokens", "reuse_cache", "ignore_eos", "notes")}
         known = {
-            **asked,
-            "prompt" if raw else "messages": ask.prompt,
-            "started_ns": started_ns,
+            **opening(ask, started_ns),
             "first_text_ns": stream.first_text_ns,
             "ended_ns": clock(),
-            "reply": "".join(stream.pieces),
+            "reply": stream.text,
         }
         try:
             return Exchange.model_validate({**known, **stream.facts, **outcome})
@@ -88,16 +100,16 @@ class ServerClient:
 
     def render(self, messages: Sequence[Message]) -> str:
         body = {"model": self.model, "messages": messages, **THINKING_OFF}
-        return str(self._json("/apply-template", body).get("prompt"))
+        return str(self.call("/apply-template", body).get("prompt"))
 
     def status(self) -> dict[str, Any]:
-        return self._json("/v1/execuserve/status")
+        return self.call("/v1/execuserve/status")
 
     def capabilities(self) -> dict[str, Any]:
-        return dict(self._json("/v1/execuserve/capabilities").get("benchmark") or {})
+        return dict(self.call("/v1/execuserve/capabilities").get("benchmark") or {})
 
     def models(self) -> list[dict[str, Any]]:
-        return list(self._json("/v1/models").get("data", []))
+        return list(self.call("/v1/models").get("data", []))
 
     def window(self) -> int:
         for entry in self.models():
@@ -119,8 +131,11 @@ class ServerClient:
             "x_execuserve": extension,
         }
 
-    def _json(self, route: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-        with self._open(route, body, CONTROL_TIMEOUT_S) as lines:
+    def call(
+        self, route: str, body: dict[str, Any] | None = None, timeout_s: float = CONTROL_TIMEOUT_S
+    ) -> dict[str, Any]:
+        """A GET, or with a body, a POST."""
+        with self._open(route, body, timeout_s) as lines:
             return dict(json.loads(b"".join(lines)))
 
     def _events(self, route: str, body: dict[str, Any], timeout_s: float) -> Iterator[dict[str, Any]]:
@@ -138,7 +153,8 @@ class ServerClient:
         deadline, connection = time.monotonic() + timeout_s, self._connection(timeout_s)
         headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
         try:
-            connection.request("POST" if body else "GET", route, json.dumps(body) if body else None, headers)
+            payload = None if body is None else json.dumps(body)
+            connection.request("POST" if payload else "GET", route, payload, headers)
             wire, response = connection.sock, connection.getresponse()
             if response.status != 200:
                 raise _refusal(route, response.status, response.read(MAX_EVENT_BYTES))
@@ -178,6 +194,6 @@ def _refusal(route: str, status: int, body: bytes) -> ServerError:
         code, message = error["code"], error["message"]
     except (ValueError, KeyError, TypeError):
         code, message = None, "no explanation"
-    overflow = status == 400 and code == "context_overflow"
+    overflow = status == 400 and code in OVERFLOW_CODES
     said = f"HTTP {status} {code}" if code else f"HTTP {status}"
-    return ServerError(f"{route} answered {said}: {message}", "overflow" if overflow else "error")
+    return ServerError(f"{route} answered {said}: {message}", "overflow" if overflow else "error", status)

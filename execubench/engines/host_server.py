@@ -5,11 +5,13 @@ import secrets
 import select
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from execubench.devices.base import Device, Watched
+from execubench.devices.host import default_threads
 from execubench.engines.base import ModelFiles, RunningEngine
 from execubench.engines.client import ServerClient
 from execubench.environments.build import lock_file
@@ -18,8 +20,9 @@ from execubench.errors import ExecubenchError
 from execubench.hashing import sha256_files
 from execubench.host.runtime import HostRuntime
 from execubench.host.server.settings import ServerSettings
-from execubench.schemas.job import Load, RuntimeIdentity
+from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
 from execubench.schemas.protocol import Protocol
+from execubench.schemas.workload import WorkloadSpec
 
 LOAD_TIMEOUT_S = 600
 PACKAGE = Path(__file__).parents[1]
@@ -37,26 +40,44 @@ SERVER_SOURCES = (
 class HostServer:
     runtime: HostRuntime
 
-    def identity(self, threads: int, protocol: Protocol) -> RuntimeIdentity:
+    @property
+    def backends(self) -> list[str]:
+        return self.runtime.backends
+
+    def refusal(self, workload: WorkloadSpec) -> None:
+        return None
+
+    def identity(self, threads: int | None, protocol: Protocol) -> RuntimeIdentity:
         sources = [path for pattern in SERVER_SOURCES for path in PACKAGE.glob(pattern)]
         return RuntimeIdentity(
             executorch=self.runtime.executorch,
             torch=self.runtime.torch,
             engine="host-server",
             engine_sha256=sha256_files([*sources, lock_file(f"executorch-{self.runtime.executorch}")]),
-            threads=threads,
+            threads=threads or default_threads(),
             timing_source="native_monotonic",
             cache_mode=protocol.cache_mode,
         )
 
+    def start(
+        self, device: Device, files: ModelFiles, spec: JobSpec, log: Path
+    ) -> AbstractContextManager[RunningEngine]:
+        device.stage(files.pte, spec.model.sha256)
+        device.stage(files.tokenizer, spec.model.tokenizer_sha256)
+        return self.launch(files, spec.runtime, log)
+
     @contextmanager
-    def start(self, files: ModelFiles, runtime: RuntimeIdentity, log: Path) -> Iterator[RunningEngine]:
+    def launch(self, files: ModelFiles, runtime: RuntimeIdentity, log: Path) -> Iterator[RunningEngine]:
         with self.serve(files, runtime.threads or 1, log) as (client, process):
             status = client.status()
             reported = {name: status[name] for name in ("executorch", "torch", "threads")}
             load = Load(load_ms=status["load_ms"], baseline_rss_kib=status["baseline_rss_kib"])
             yield RunningEngine(
-                client, process.pid, runtime.model_copy(update=reported), load, partial(_death, process)
+                client,
+                Watched(lambda: process.pid),
+                runtime.model_copy(update=reported),
+                load,
+                partial(_death, process),
             )
 
     @contextmanager

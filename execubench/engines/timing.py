@@ -1,5 +1,6 @@
 """From an engine's clock readings to speeds. The harness records these, and analysis computes them again."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from execubench.hashing import sha256_text
@@ -25,6 +26,26 @@ def runner_stages(exchange: Exchange) -> Stages | None:
     return _stages(exchange.engine_stats.get("runner_stats"), marks, 1)
 
 
+def app_stages(exchange: Exchange) -> Stages | None:
+    """A released ExecuServe's. Its own first_token_ms also counts the queue, the load and the emptying of the cache."""
+    run = exchange.engine_stats.get("run")
+    prefill, decode = (run.get("prefill_ms"), run.get("decode_ms")) if isinstance(run, dict) else (None, None)
+    return Stages(prefill, decode) if isinstance(prefill, int | float) and isinstance(decode, int | float) else None
+
+
+STAGES: dict[TimingSource, Callable[[Exchange], Stages | None]] = {
+    "native_monotonic": monotonic_stages,
+    "runner_wall_clock": runner_stages,
+    "execuserve_wall_clock": app_stages,
+}
+
+
+def exceeds_what_was_seen(stages: Stages | None, exchange: Exchange, protocol: Protocol) -> bool:
+    """A phone's clock and the host's drift apart a little, hence the tolerance."""
+    seen_ms = (exchange.ended_ns - exchange.started_ns) / NS_PER_MS * (1 + protocol.clock_tolerance_share)
+    return sum(stages or ()) > seen_ms + protocol.clock_tolerance_ms
+
+
 def _stages(readings: Any, marks: tuple[str, str, str], per_ms: float) -> Stages | None:
     if not isinstance(readings, dict) or not all(isinstance(readings.get(mark), int) for mark in marks):
         return None
@@ -34,8 +55,10 @@ def _stages(readings: Any, marks: tuple[str, str, str], per_ms: float) -> Stages
 
 def clocks_disagree(exchange: Exchange, protocol: Protocol) -> bool:
     """The runner's clock is the wall clock, which can be stepped in mid-request."""
-    steady, wall = monotonic_stages(exchange), runner_stages(exchange)
+    steady, wall = monotonic_stages(exchange), runner_stages(exchange) or app_stages(exchange)
     if any(stage < 0 for stage in (*(steady or ()), *(wall or ()))):
+        return True
+    if not steady and exceeds_what_was_seen(wall, exchange, protocol):
         return True
     pairs = zip(steady, wall, strict=True) if steady and wall else ()
     return any(abs(a - b) > protocol.clock_tolerance_ms + protocol.clock_tolerance_share * a for a, b in pairs)
@@ -57,12 +80,14 @@ def derive(exchange: Exchange, source: TimingSource, protocol: Protocol) -> Deri
         steps, disagree = exchange.sampled_tokens - 1, clocks_disagree(exchange, protocol)
         values.update(decode_steps=steps, clock_disagreement=disagree)
         fine = source == "native_monotonic"
-        if not disagree and (stages := monotonic_stages(exchange) if fine else runner_stages(exchange)):
+        if not disagree and (stages := STAGES[source](exchange)):
             prefilled = exchange.prompt_tokens - (exchange.cached_tokens or 0)
             prefill_resolved = fine or stages.prefill_ms >= protocol.min_prefill_ms
             decode_resolved = fine or (
                 stages.decode_ms >= protocol.min_decode_ms and steps >= protocol.min_decode_steps
             )
+            prefill_resolved &= "cached_tokens" not in (exchange.uncertain or ())
+            decode_resolved &= "sampled_tokens" not in (exchange.uncertain or ())
             values.update(
                 ttft_ms=stages.prefill_ms,
                 prefill_tps=_rate(prefilled, stages.prefill_ms) if prefill_resolved else None,

@@ -6,20 +6,12 @@ from dataclasses import dataclass, field, replace
 
 from execubench.engines.base import Ask
 from execubench.engines.client import ServerClient, ServerError
+from execubench.engines.contract import lacking_of_contract
 from execubench.errors import ExecubenchError
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Exchange
 from execubench.workloads.base import CallReader, Conversation, Score
 from execubench.workloads.contract import Contract, contract_spec
-
-REQUIRED_FEATURES = (
-    "cache_off",
-    "native_max_new_tokens",
-    "capacity_guard",
-    "raw_runner_stats",
-    "native_monotonic",
-    "prompt_echo",
-)
 
 
 @dataclass(frozen=True)
@@ -62,11 +54,7 @@ def check_server(client: ServerClient) -> Iterator[CheckResult]:
 
 def _capabilities(client: ServerClient) -> CheckResult:
     try:
-        offered = client.capabilities()
+        lacking = lacking_of_contract(client)
     except ServerError as error:
-        return CheckResult("capabilities", "failed", str(error))
-    lacking = ["contract 1"] * (offered.get("contract") != 1)
-    lacking += [feature for feature in REQUIRED_FEATURES if feature not in offered.get("features", [])]
-    if lacking:
-        return CheckResult("capabilities", "failed", f"it does not offer {', '.join(lacking)}")
-    return CheckResult("capabilities", "passed")
+        lacking = str(error)
+    return CheckResult("capabilities", "failed" if lacking else "passed", lacking)

@@ -3,12 +3,12 @@
 import logging
 import time
 from contextlib import ExitStack
-from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
 from execubench import __version__
+from execubench.devices.android.record import require_64_bit
 from execubench.devices.base import Device
 from execubench.engines.base import Ask, Engine, ModelFiles
 from execubench.errors import ExecubenchError, in_words
@@ -41,7 +41,7 @@ def run_job(spec: JobSpec, folder: Path, files: ModelFiles, device: Device, engi
         with journal(folder / REQUESTS) as requests, journal(folder / SAMPLES) as samples:
             job.run(files, device, engine, requests, samples)
     except ExecubenchError as error:
-        return job.close("failed", str(error))
+        return job.close("failed", device.scrubbed(str(error)))
     except Exception as error:
         job.close("failed", in_words(error))
         raise
@@ -65,17 +65,17 @@ class _Job:
 
     def run(self, files: ModelFiles, device: Device, engine: Engine, requests: Journal, samples: Journal) -> None:
         self.facts["device"] = found = device.probe(self.folder / PROBE)
+        require_64_bit(found)
         if found.id != self.spec.device_id:
             raise ExecubenchError(f"The job was planned for {self.spec.device_id}, and this is {found.id}. Run again.")
-        staged = replace(
-            files,
-            pte=device.stage(files.pte, self.spec.model.sha256),
-            tokenizer=device.stage(files.tokenizer, self.spec.model.tokenizer_sha256),
-        )
+        device.undo_leftovers()
         with ExitStack() as stack:
-            running = stack.enter_context(engine.start(staged, self.spec.runtime, self.folder / SERVER_LOG))
-            sensors = device.sensors(running.pid)
-            self.facts.update(runtime=running.runtime, load=running.load, missing_sensors=sensors.missing)
+            if self.spec.protocol.fixed_performance:
+                stack.enter_context(device.fixed_performance(lambda mode: self.facts.update(performance_mode=mode)))
+            running = stack.enter_context(engine.start(device, files, self.spec, self.folder / SERVER_LOG))
+            sensors = stack.enter_context(device.sensors(running.process))
+            self.facts.update(runtime=running.runtime, load=running.load, caveats=running.caveats)
+            self.facts["missing_sensors"] = sensors.missing
             self._write(state="running")
             sampler = Sampler(sensors, samples, self.spec.protocol, self.clock)
             stack.enter_context(sampler.ticking())

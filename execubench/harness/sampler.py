@@ -1,8 +1,9 @@
 """Reads a device's sensors in the background, and at both ends of every request."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from execubench.devices.base import Sensors
 from execubench.engines.base import Clock
@@ -10,16 +11,18 @@ from execubench.schemas.protocol import Protocol
 from execubench.schemas.sample import SampleRecord, Trigger
 from execubench.store.records import Journal
 
-STOP_TIMEOUT_S = 30
+STOP_TIMEOUT_S = 60
 
 
 class Sampler:
+    """Heat can be slow to read, so it has a thread of its own, and the next tick writes it down."""
+
     def __init__(self, sensors: Sensors, samples: Journal, protocol: Protocol, clock: Clock) -> None:
         self._sensors = sensors
         self._samples = samples
         self._protocol = protocol
         self._clock = clock
-        self._heat_due_ns = 0
+        self._unwritten_heat: list[dict[str, Any]] = []
         self._failure: Exception | None = None
         # Held from the reading of the time to the write, so that the file is in time order.
         self._lock = threading.Lock()
@@ -27,39 +30,48 @@ class Sampler:
     def take(self, trigger: Trigger) -> SampleRecord:
         if self._failure:
             raise self._failure
-        with self._lock:
-            now = self._clock()
-            readings = self._sensors.memory() | self._sensors.clocks()
-            if trigger != "tick" or now >= self._heat_due_ns:
-                readings |= self._sensors.heat()
-                # Half a tick early, or a tick that comes a moment too soon would put the reading off by a whole one.
-                wait_ms = self._protocol.heat_period_ms - (self._protocol.sample_period_ms or 0) / 2
-                self._heat_due_ns = now + int(wait_ms * 1e6)
-            if trigger == "request_end":
-                readings |= self._sensors.pss()
-            sample = SampleRecord(t_ns=now, trigger=trigger, **readings)
-            self._samples.append(sample)
-        return sample
+        slow = [self._sensors.heat(), self._sensors.pss() if trigger == "request_end" else {}]
+        return self._write(trigger, slow)
 
     @contextmanager
     def ticking(self) -> Iterator[None]:
-        stop = threading.Event()
-        thread = threading.Thread(target=self._tick_until, args=[stop], name="sampler", daemon=True)
-        thread.start()
+        stop, tick_ms = threading.Event(), self._protocol.sample_period_ms
+        # Heat is read half a tick before the tick that will carry it.
+        beats = (
+            [(self._tick, tick_ms, 0), (self._read_heat, self._protocol.heat_period_ms, tick_ms / 2)] if tick_ms else []
+        )
+        threads = [threading.Thread(target=self._repeat, args=[stop, *beat], daemon=True) for beat in beats]
+        for thread in threads:
+            thread.start()
         try:
             yield
         finally:
             stop.set()
-            thread.join(STOP_TIMEOUT_S)
+            for thread in threads:
+                thread.join(STOP_TIMEOUT_S)
 
-    def _tick_until(self, stop: threading.Event) -> None:
-        if self._protocol.sample_period_ms is None:
-            return
-        period_ns = self._protocol.sample_period_ms * 1_000_000
-        # Ticks keep to a fixed grid, so the time that a reading takes does not add up.
-        while not stop.wait((period_ns - self._clock() % period_ns) / 1e9):
+    def _repeat(self, stop: threading.Event, action: Callable[[], None], period_ms: int, early_ms: float) -> None:
+        period_ns = period_ms * 1_000_000
+        # Beats keep to a fixed grid, so the time that a reading takes does not add up.
+        while not stop.wait((period_ns - (self._clock() + early_ms * 1e6) % period_ns) / 1e9):
             try:
-                self.take("tick")
+                action()
             except Exception as error:  # noqa: BLE001
                 self._failure = error  # Raised in the job's own thread at its next sample.
                 return
+
+    def _read_heat(self) -> None:
+        self._unwritten_heat = [self._sensors.heat()]
+
+    def _tick(self) -> None:
+        heat = self._unwritten_heat
+        self._write("tick", [heat.pop()] if heat else [])
+
+    def _write(self, trigger: Trigger, slow: list[dict[str, Any]]) -> SampleRecord:
+        with self._lock:
+            now, parts = self._clock(), [*slow, self._sensors.memory_and_clocks()]
+            readings = {name: value for part in parts for name, value in part.items()}
+            readings["raw"] = {source: text for part in parts for source, text in part.get("raw", {}).items()} or None
+            sample = SampleRecord(t_ns=now, trigger=trigger, **readings)
+            self._samples.append(sample)
+        return sample

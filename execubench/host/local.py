@@ -70,7 +70,7 @@ def local_model(
     store: Path | None = None,
 ) -> Iterator[LocalModel]:
     engine, threads = HostServer(ensure_runtime(version)), threads or default_threads()
-    model = resolve_model(entry, engine.runtime, store)
+    model = resolve_model(entry, engine.backends, store)
     with (
         tempfile.NamedTemporaryFile(prefix="execubench-server-", suffix=".log") as log,
         engine.serve(model.files, threads, Path(log.name), port=port, key=key) as (client, process),

@@ -1,6 +1,7 @@
 """A model made ready for a job: its files found, hashed and checked against each other."""
 
 import logging
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,7 +9,6 @@ from pathlib import Path
 from execubench.engines.base import ModelFiles
 from execubench.errors import ExecubenchError, UnavailableError
 from execubench.hashing import sha256_file, sha256_text
-from execubench.host.runtime import HostRuntime
 from execubench.hub import HubFile
 from execubench.models.chat_template import ChatTemplate, read_chat_template
 from execubench.models.export import read_report
@@ -33,10 +33,12 @@ class ResolvedModel:
     tokenizer: Tokenizer
 
 
-def resolve_model(entry: ModelEntry, runtime: HostRuntime, store: Path | None = None) -> ResolvedModel:
-    located = locate(entry.model, store, runtime.backends)
+def resolve_model(entry: ModelEntry, backends: Collection[str] | None, store: Path | None = None) -> ResolvedModel:
+    """A model that needs other than ``backends`` is refused, where that can be told before it is downloaded."""
+    located = locate(entry.model, store, backends)
     pte, program = located.pte, read_program(located.pte)
-    require_backends(program.backends, runtime.backends, pte.name)
+    if backends is not None:
+        require_backends(program.backends, backends, pte.name)
     metadata, sha256 = llm_metadata(program, pte.name), sha256_file(pte)
     tokenizer_file = _tokenizer_file(entry, located)
     tokenizer = Tokenizer(tokenizer_file)

@@ -48,6 +48,11 @@ class Tokenizer:
         own = [token for token, source in zip(encoding.ids, encoding.sequence_ids, strict=True) if source is not None]
         return own if own[:added] == start else start + own
 
+    def with_start(self, text: str) -> str:
+        """A raw prompt with its start token spelled out, for an engine that adds none or guesses it."""
+        tokens = self.encode_raw(text)
+        return self.decode(tokens[: len(tokens) - len(self.encode(text))]) + text
+
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._inner.decode(ids, skip_special_tokens=False))
 

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable
 
-from execubench.devices.registry import open_device
 from execubench.errors import GateError
 from execubench.plans.grid import PlannedJob
 
 
 def worst_case_minutes(jobs: Iterable[PlannedJob]) -> float:
-    return sum(open_device(job.entry.device).billed_minutes(job.spec) for job in jobs if job.entry.origin == "new")
+    return sum(job.target.billed_minutes(job.spec) for job in jobs if job.entry.origin == "new")
 
 
 def require_within(minutes: float, ceiling: float | None) -> None:

@@ -7,15 +7,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from execubench.devices.host import default_threads
-from execubench.devices.registry import open_device
 from execubench.engines.base import ModelFiles
-from execubench.engines.host_server import HostServer
 from execubench.errors import TransientError, UnavailableError, in_words
 from execubench.models.names import ModelNames
 from execubench.models.resolve import ResolvedModel
+from execubench.plans.targets import Target
 from execubench.schemas.grid import Gap, Grid, GridJob, Place
-from execubench.schemas.job import JobSpec
+from execubench.schemas.job import JobSpec, ModelIdentity
 from execubench.schemas.plan import Plan, WorkloadEntry
 from execubench.schemas.workload import WorkloadSpec
 from execubench.store.local import Store, new_job_id, new_run_id
@@ -30,7 +28,7 @@ class PlannedJob:
     entry: GridJob
     spec: JobSpec
     files: ModelFiles
-    engine: HostServer
+    target: Target
 
 
 def choose_rows(entry: WorkloadEntry, model: ResolvedModel, seed: int, data_dir: Path | None) -> WorkloadSpec:
@@ -43,9 +41,16 @@ class GridBuilder:
     plan: Plan
     store: Store
     fresh: bool
+    targets: list[Target]
     _jobs: dict[str, PlannedJob] = field(default_factory=dict)
     _gaps: list[Gap] = field(default_factory=list)
     _names: ModelNames = field(default_factory=ModelNames)
+
+    @property
+    def backends(self) -> set[str] | None:
+        """Those that some target can run. None if only a run can tell."""
+        offered = [target.engine.backends for target in self.targets]
+        return None if None in offered else {backend for each in offered for backend in each or ()}
 
     def named(self, model: ResolvedModel) -> ResolvedModel:
         name = self._names.of(model.identity)
@@ -53,34 +58,36 @@ class GridBuilder:
             log.warning("%s is the same file as %s, and is reported under that name", model.identity.name, name)
         return replace(model, identity=model.identity.model_copy(update={"name": name}))
 
-    def add_gap(self, model: str, executorch: str, workload: str, error: Exception) -> None:
+    def add_gap(self, model: str, workload: str, error: Exception) -> None:
         state: Literal["not_applicable", "not_run", "failed"] = "failed"
         if isinstance(error, NotApplicableError):
             state = "not_applicable"
         elif isinstance(error, UnavailableError | TransientError):
             state = "not_run"
-        for device in self.plan.devices:
-            place = Place(model=model, device=device, executorch=executorch, workload=recorded_name(workload))
+        for target in self.targets:
+            place = _place(model, target, recorded_name(workload))
             self._gaps.append(Gap(**dict(place), state=state, reason=in_words(error)))
 
-    def add_work(self, model: ResolvedModel, engine: HostServer, entry: WorkloadEntry, work: WorkloadSpec) -> None:
-        runtime = engine.identity(self.plan.threads or default_threads(), self.plan.protocol)
-        for device in self.plan.devices:
-            place = Place(model=model.identity.name, device=device, executorch=runtime.executorch, workload=work.name)
+    def add_work(self, model: ResolvedModel, entry: WorkloadEntry, work: WorkloadSpec) -> None:
+        for target in self.targets:
+            place = _place(model.identity.name, target, work.name)
+            if reason := self._refusal(model.identity, target, work):
+                self._gaps.append(Gap(**dict(place), state="not_applicable", reason=reason))
+                continue
             if not work.rows:
                 self._add_empty_buckets(place, work)
                 continue
             spec = JobSpec(
                 model=model.identity,
-                device_id=open_device(device).probe().id,
-                runtime=runtime,
+                device_id=target.device.id,
+                runtime=target.runtime,
                 protocol=self.plan.protocol,
                 workloads=[work],
                 replicate=1,
             )
             for job, replicate in self._replicates(place, spec, entry.replicates or self.plan.replicates):
                 once = replicate.cache_key() if job.origin == "new" else job.job_id
-                self._jobs.setdefault(once, PlannedJob(job, replicate, model.files, engine))
+                self._jobs.setdefault(once, PlannedJob(job, replicate, model.files, target))
 
     def finish(self) -> tuple[Grid, list[PlannedJob]]:
         """Replicates take turns, so that a busy minute on the device does not fall on all those of one cell."""
@@ -88,6 +95,14 @@ class GridBuilder:
         created = datetime.now(UTC)
         grid = Grid(run_id=new_run_id(created), created=created, jobs=[job.entry for job in jobs], gaps=self._gaps)
         return grid, [job for job in jobs if job.entry.origin != "earlier"]
+
+    def _refusal(self, model: ModelIdentity, target: Target, work: WorkloadSpec) -> str | None:
+        backends = target.engine.backends
+        if backends is not None and (lacking := sorted(set(model.backends) - set(backends))):
+            return f"The model needs {', '.join(lacking)}, which {target.runtime.engine} can't run here."
+        if not self.plan.force_fit and (misfit := target.misfit(model)):
+            return f"The model is predicted not to fit. {misfit} To try it all the same, pass --force-fit."
+        return target.engine.refusal(work)
 
     def _add_empty_buckets(self, place: Place, work: WorkloadSpec) -> None:
         for bucket in work.buckets:
@@ -108,3 +123,7 @@ class GridBuilder:
             )
             about = {"job_id": job_id or new_job_id(spec), "replicate": number, "origin": origin}
             yield GridJob.model_validate({**dict(place), **about}), spec
+
+
+def _place(model: str, target: Target, workload: str) -> Place:
+    return Place(model=model, device=target.label, executorch=target.runtime.executorch, workload=workload)

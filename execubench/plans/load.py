@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from execubench.devices.registry import open_device
+from execubench.devices.names import checked_device, kind_of
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.host.runtime import pinned_version
 from execubench.locations import packaged
@@ -42,11 +42,13 @@ def load_plan(name: str) -> Plan:
 
 
 def checked_plan(plan: Plan) -> Plan:
-    """The plan with every name known, spelled as records spell it, and given once."""
+    """The plan with every name known, spelled as records spell it, and given once. It holds no serial number."""
     for _, check in _name_checks(plan):
         check()
-    runtimes = list(dict.fromkeys(plan.runtimes)) or [pinned_version(None)]
-    devices = list(dict.fromkeys(name.strip().lower() for name in plan.devices))
+    if plan.apk and set(map(kind_of, plan.devices)) == {"host"}:
+        raise ExecubenchError("An APK runs only on a phone. Add --device adb.")
+    runtimes = list(dict.fromkeys(plan.runtimes))
+    devices = list(dict.fromkeys(map(checked_device, plan.devices)))
     workloads = [checked_entry(entry) for entry in plan.workloads]
     return plan.model_copy(update={"runtimes": runtimes, "devices": devices, "workloads": workloads})
 
@@ -60,6 +62,7 @@ def with_flags(
     every_model: Mapping[str, Any],
     every_workload: Mapping[str, Any],
     settings: Mapping[str, Any],
+    protocol: Mapping[str, Any] | None = None,
 ) -> Plan:
     """Flags replace what the plan says; a flag that was not given is None or empty.
 
@@ -72,6 +75,7 @@ def with_flags(
     values = {
         **dict(plan),
         **_given(settings),
+        "protocol": dict(plan.protocol) | _given(protocol or {}),
         "models": [dict(entry) | _given(every_model) for entry in model_entries],
         "workloads": [dict(entry) | _given(every_workload) for entry in workload_entries],
     }
@@ -111,16 +115,29 @@ def _problem(error: ErrorDetails) -> str:
 
 def _name_checks(plan: Plan) -> Iterator[tuple[Location, Callable[[], object]]]:
     yield from ((("workloads", i), partial(checked_entry, entry)) for i, entry in enumerate(plan.workloads))
-    yield from ((("devices", i), partial(open_device, name)) for i, name in enumerate(plan.devices))
-    yield from ((("runtimes", i), partial(pinned_version, version)) for i, version in enumerate(plan.runtimes))
+    yield from ((("devices", i), partial(checked_device, name)) for i, name in enumerate(plan.devices))
+    kinds = set(map(kind_of, plan.devices))
+    # A phone's engine and a runner bring their own runtime.
+    if "host" in kinds and not (plan.runner and kinds == {"host"}):
+        yield from ((("runtimes", i), partial(pinned_version, version)) for i, version in enumerate(plan.runtimes))
+    yield ("apk",), partial(_check_one_engine, plan)
+
+
+def _check_one_engine(plan: Plan) -> None:
+    if plan.apk and plan.runner:
+        raise ExecubenchError("Both an APK and a runner are named. Name one engine for each run.")
 
 
 def _anchored(plan: Plan, folder: Path) -> Plan:
+    def beside(spelling: str) -> Path:
+        return folder / Path(spelling.replace("\\", "/")).expanduser()
+
     def anchor(spelling: str | None) -> str | None:
-        path = folder / Path((spelling or "").replace("\\", "/")).expanduser()
+        path = beside(spelling or "")
         is_path = spelling and not spelling.startswith("hf://") and (path.is_file() or path.suffix.lower() == ".pte")
         return str(path) if is_path else spelling
 
     models = [entry.model_copy(update={key: anchor(value) for key, value in entry}) for entry in plan.models]
     workloads = [entry.model_copy(update={"name": anchor(entry.name)}) for entry in plan.workloads]
-    return plan.model_copy(update={"models": models, "workloads": workloads})
+    engines = {key: str(beside(path)) for key in ("apk", "runner") if (path := getattr(plan, key))}
+    return plan.model_copy(update={"models": models, "workloads": workloads, **engines})

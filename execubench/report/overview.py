@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from execubench.report.figures import explain, figure, number
+from execubench.schemas.job import RuntimeIdentity
 from execubench.schemas.summary import Cell, CellKey, Summary
 
 SPEEDS = {"TTFT ms": "ttft_ms", "prefill tok/s": "prefill_tps", "decode tok/s": "decode_tps"}
@@ -48,7 +49,8 @@ def _setting(key: CellKey) -> dict[str, str]:
     """What can set apart two cells of one model's name, device name and ExecuTorch version."""
     runtime = key.runtime
     hashes = {"tokenizer": key.tokenizer_sha256, "engine": runtime.engine_sha256, "protocol": key.protocol_sha256}
-    named = {"threads": str(runtime.threads), "device": key.device_id, "torch": str(runtime.torch)}
+    threads = str(runtime.threads or "of the engine's choice")
+    named = {"threads": threads, "device": key.device_id, "torch": str(runtime.torch)}
     return named | {name: sha256[:8] for name, sha256 in hashes.items()}
 
 
@@ -56,9 +58,18 @@ def _differing(keys: Sequence[CellKey], key: CellKey) -> list[str]:
     return [f"{name} {value}" for name, value in _setting(key).items() if any(_setting(k)[name] != value for k in keys)]
 
 
+def _engine(runtime: RuntimeIdentity) -> Iterator[str]:
+    if runtime.executorch_declared:
+        yield "by the plan's word"
+    if runtime.engine != "host-server":
+        yield " ".join(filter(None, [runtime.engine, runtime.engine_version]))
+        yield f"timed by {runtime.timing_source}"
+
+
 def _titles(summary: Summary) -> dict[str, str]:
     """By cell id. A cell that no job ran stands with the first that one did."""
-    keys_at, device_models, titles = defaultdict(list), {each.id: each.model for each in summary.devices}, {}
+    keys_at: dict[tuple[str, str, str], list[CellKey]] = defaultdict(list)
+    device_models, titles = {each.id: each.model for each in summary.devices}, {}
     for cell in summary.cells:
         keys_at[cell.model, cell.device, cell.executorch] += [cell.key] if cell.key else []
     for cell in summary.cells:
@@ -66,7 +77,9 @@ def _titles(summary: Summary) -> dict[str, str]:
         where = f"{cell.model} on {cell.device}"
         if key := cell.key or next(iter(keys), None):
             where += f" ({device_models[key.device_id]})" if key.device_id in device_models else ""
-            parts += dict.fromkeys([f"threads {key.runtime.threads}", *_differing(keys, key)])
+            parts += dict.fromkeys(
+                [*_engine(key.runtime), f"threads {_setting(key)['threads']}", *_differing(keys, key)]
+            )
         titles[cell.id] = ", ".join([where, *parts])
     return titles
 
@@ -133,6 +146,7 @@ def _notes(cells: list[Cell], names: dict[str, str]) -> Iterator[str]:
     for cell in cells:
         if cell.metrics and cell.kind != "check" and (remarks := list(_remarks(cell))):
             yield f"{names[cell.id]}: {'; '.join(remarks)}."
+    yield from dict.fromkeys(caveat for cell in cells for caveat in cell.caveats)
 
 
 def _remarks(cell: Cell) -> Iterator[str]:

@@ -1,14 +1,16 @@
 """``dumpsys battery``"""
 
+import re
 from dataclasses import dataclass
 from itertools import takewhile
 
-from execubench.devices.android.lines import integer, pairs, positive, short_lines
+from execubench.devices.android.lines import integer, keep_lines, pairs, positive, short_lines
 from execubench.devices.android.thermal import COLDEST_C, HOTTEST_C
 
 STATES = {"2": "charging", "3": "discharging", "4": "not charging", "5": "full"}
 # After `dumpsys battery set` or `unplug`, the service repeats its last values.
 FROZEN = "UPDATES STOPPED"
+ALLOWED = re.compile(rf"^(?:\w+ powered|present|status|level|scale|voltage|temperature): [\w-]{{1,9}}$|^\W*{FROZEN}")
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,13 @@ class Battery:
     plugged_in: bool | None = None
 
 
+def filter_battery(text: str) -> str:
+    """Makers add the battery's serial number, and histories under [headings] with stale values."""
+    return keep_lines("\n".join(takewhile(lambda line: not line.startswith("["), short_lines(text))), ALLOWED)
+
+
 def parse_battery(text: str) -> Battery:
-    # Makers append histories under [headings], with stale values.
-    fields = pairs(list(takewhile(lambda line: not line.startswith("["), short_lines(text))), ":")
+    fields = pairs(short_lines(filter_battery(text)), ":")
     if FROZEN in text or fields.get("present") == "false":
         return Battery()
     celsius = (integer(fields.get("temperature")) or 0) / 10

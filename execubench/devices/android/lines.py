@@ -16,6 +16,10 @@ def short_lines(text: str) -> list[str]:
     return [line for line in lines(text) if len(line) <= MAX_LINE]
 
 
+def keep_lines(text: str, pattern: re.Pattern[str]) -> str:
+    return "".join(f"{line}\n" for line in short_lines(text) if pattern.search(line))
+
+
 def integer(text: str | None) -> int | None:
     return int(text) if text and re.fullmatch(r"-?[0-9]{1,15}", text) else None
 

@@ -12,6 +12,7 @@ ALLOWED = frozenset(
         "ro.boot.hardware.cpu.pagesize",
         "ro.boot.hardware.ddr",
         "ro.boot.hardware.sku",
+        "ro.boot.qemu",
         "ro.build.fingerprint",
         "ro.build.version.release",
         "ro.build.version.sdk",
@@ -19,6 +20,7 @@ ALLOWED = frozenset(
         "ro.chipname",
         "ro.hardware",
         "ro.hardware.chipname",
+        "ro.kernel.qemu",
         "ro.mediatek.platform",
         "ro.product.cpu.abilist",
         "ro.product.device",
@@ -42,6 +44,12 @@ def parse_getprop(text: str) -> dict[str, str]:
     """The allowed properties that have a value. Android gives `unknown` for some that a maker has not set."""
     allowed = ((key, value) for key, value in _one_line_properties(text) if key in ALLOWED)
     return {key: value for key, value in allowed if value and value != "unknown"}
+
+
+def filter_uname(text: str) -> str:
+    """The dump without the host name."""
+    found = parse_uname(text)
+    return f"Linux - {found['kernel']} {found['architecture']}\n" if found else ""
 
 
 def parse_uname(text: str) -> dict[str, str]:

@@ -14,6 +14,7 @@ from execubench.devices.android.properties import parse_getprop, parse_uname
 from execubench.devices.android.topology import Processor
 from execubench.devices.base import device_id
 from execubench.devices.specs import Product, chip_of, product_named, size_holding
+from execubench.errors import ExecubenchError
 from execubench.hashing import sha256_json, sha256_text
 from execubench.schemas.device import DeviceRecord, Fact, Temperature
 
@@ -56,11 +57,12 @@ def device_record(dumps: Mapping[str, str], unit: str | None = None) -> DeviceRe
         **_accelerator_facts(dumps, libraries),
     }
     model, android = (properties.get(PROPERTIES[name], UNNAMED) for name in ("model", "android"))
-    fingerprint = _fingerprint_sha256(lasting)
+    real = not _stands_in(properties, lasting)
+    model, fingerprint = model if real else f"Stand-in for {model}", _fingerprint_sha256(lasting)
     shell = asdict(parse_capabilities(dumps.get("capabilities", "")))
     return DeviceRecord(
         id=device_id(model, android, fingerprint),
-        kind="phone",
+        kind="phone" if real else "stand-in",
         model=model,
         os="Android",
         os_version=android,
@@ -72,6 +74,21 @@ def device_record(dumps: Mapping[str, str], unit: str | None = None) -> DeviceRe
         npu_libraries=libraries or {},
         temperatures=[Temperature(**asdict(sensor)) for sensor in heat.sensors],
     )
+
+
+def require_64_bit(record: DeviceRecord) -> None:
+    abis = record.facts["abilist"].value if "abilist" in record.facts else None
+    if abis and "64" not in str(abis):
+        raise ExecubenchError(
+            f"The {record.model} has a 32-bit system ({abis}), and ExecuTorch's Android builds need a 64-bit one. "
+            "Use another phone."
+        )
+
+
+def _stands_in(properties: dict[str, str], facts: dict[str, Fact]) -> bool:
+    """An emulator says so. Anything else that poses as a phone gives itself away by a PC's kernel."""
+    on_a_pc = "86" in str(facts["architecture"].value) and "x86" not in str(facts["abilist"].value)
+    return on_a_pc or "1" in (properties.get("ro.boot.qemu"), properties.get("ro.kernel.qemu"))
 
 
 def _fingerprint_sha256(facts: dict[str, Fact]) -> str:

@@ -40,6 +40,14 @@ class Thermal:
     sensors: list[Sensor]
 
 
+def filter_thermalservice(text: str) -> str:
+    """The status and the current temperatures."""
+    found = short_lines(text)
+    status = [line for line in found if line.startswith(("Thermal Status:", "IsStatusOverride:"))]
+    current = _current_lines(found)
+    return "".join(f"{line}\n" for line in (*status, *([CURRENT_HEADING, *current] if current else [])))
+
+
 def parse_thermalservice(text: str) -> Thermal:
     found = short_lines(text)
     fields = pairs(found, ":")
@@ -59,10 +67,14 @@ def hottest(sensors: list[Sensor], sensor_type: int) -> float | None:
     return max((sensor.celsius for sensor in sensors if sensor.type == sensor_type), default=None)
 
 
-def _current_sensors(found: list[str]) -> list[Sensor]:
+def _current_lines(found: list[str]) -> list[str]:
     """The cached block has the same names, and values from whenever a status last changed."""
     after_heading = list(dropwhile(lambda line: line != CURRENT_HEADING, found))[1:]
-    entries = map(ENTRY.fullmatch, takewhile(lambda line: line.startswith("Temperature{"), after_heading))
+    return list(takewhile(lambda line: line.startswith("Temperature{"), after_heading))
+
+
+def _current_sensors(found: list[str]) -> list[Sensor]:
+    entries = map(ENTRY.fullmatch, _current_lines(found))
     return [Sensor(entry[3], int(entry[2]), float(entry[1]), int(entry[4])) for entry in entries if entry]
 
 

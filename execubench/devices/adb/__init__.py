@@ -1,0 +1,1 @@
+"""A phone over adb."""

@@ -1,0 +1,135 @@
+"""An unrooted Android phone as a device."""
+
+import logging
+import re
+import secrets
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path, PurePosixPath
+
+from execubench.devices.adb.link import Link, choose
+from execubench.devices.adb.performance import fixed_performance
+from execubench.devices.adb.probe import take_dumps
+from execubench.devices.adb.sensors import adb_sensors
+from execubench.devices.adb.stream import adb_stream
+from execubench.devices.adb.transfer import receive_file, send_file
+from execubench.devices.adb.undo import HOME, undo_leftovers, undoing
+from execubench.devices.android.record import device_record
+from execubench.devices.base import COMMAND_TIMEOUT_S, Device, Sensors, Watched, require_unchanged, unit_hash
+from execubench.devices.salt import unit_salt
+from execubench.devices.shell import DeviceError, Stream, command
+from execubench.files import MIB, write_text
+from execubench.schemas.device import DeviceRecord
+from execubench.schemas.job import PerformanceMode
+
+log = logging.getLogger(__name__)
+
+# Android starts to refuse work, such as installing an app, before its storage is quite full.
+SPARE_BYTES = 64 * MIB
+SLOWEST_HASH_BYTES_PER_S = 10 * MIB
+# A shorter one would match ordinary text.
+MIN_SERIAL_LENGTH = 6
+FREE_SPACE = "Free some space: `execubench devices clean` removes the models that execubench has left there."
+
+
+class AdbDevice(Device):
+    def __init__(self, name: str = "adb") -> None:
+        self._salt = unit_salt()
+        phone = choose(name, self._salt)
+        self.name, self._link = phone.name, Link(phone.serial)
+        if "shell_v2" not in self._link.features():
+            raise DeviceError("The phone's adb is older than Android 7's, and gives no exit codes. Use a newer phone.")
+        # The hardware's first: over Wi-Fi, adb knows a phone by an address that changes.
+        own = self.run("getprop ro.serialno; getprop ro.boot.serialno").stdout.split()
+        self._serials = [each for each in own if each != "unknown"] + [phone.serial]
+
+    def stream(self, command: str) -> AbstractContextManager[Stream]:
+        return adb_stream(self._link, command)
+
+    def push(self, file: Path, to: str) -> None:
+        send_file(self._link, file, to)
+
+    def pull(self, path: str, to: Path) -> None:
+        receive_file(self._link, path, to)
+
+    @contextmanager
+    def forward(self, port: int) -> Iterator[int]:
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            local = unused.getsockname()[1]
+        self._link.tell_server(f"forward:norebind:tcp:{local};tcp:{port}")
+        try:
+            yield local
+        finally:
+            with suppress(DeviceError):  # The server drops the forwards of a phone that has gone.
+                self._link.tell_server(f"killforward:tcp:{local}")
+
+    @contextmanager
+    def scratch(self) -> Iterator[str]:
+        folder = f"{HOME}/scratch-{secrets.token_hex(8)}"
+        with undoing(self, f"rm -rf {folder}"):
+            self.run(f"mkdir {folder}")
+            yield folder
+
+    def stage(self, file: Path, sha256: str, to: str | None = None) -> str:
+        to, size = to or f"{HOME}/files/{sha256[:16]}/{file.name}", file.stat().st_size
+        if self.sha256(to, size) == sha256:
+            return to
+        require_unchanged(file, sha256)
+        self.run(command("rm", "-f", to))
+        self._require_room(file.name, size, to)
+        if size > 10 * MIB:
+            log.info("Copying %s to the phone (%s MiB)", file.name, f"{size // MIB:,}")
+        try:
+            self.push(file, to)
+        except DeviceError as error:
+            raise DeviceError(f"{error}. {FREE_SPACE}") if "No space" in str(error) else error from None
+        if self.sha256(to, size) != sha256:
+            self.run(command("rm", "-f", to))
+            raise DeviceError(f"{file.name} has another sha256 on the phone than here. Try another cable or port.")
+        return to
+
+    def sha256(self, path: str, size: int) -> str | None:
+        """None if there is no such file. ``size`` only sets the deadline."""
+        answer = self.run(f"sha256sum < {command(path)}", COMMAND_TIMEOUT_S + size / SLOWEST_HASH_BYTES_PER_S)
+        if answer.code == 127:
+            raise DeviceError("The phone has no sha256sum, so files can't be checked on it. Use a newer Android.")
+        return found[0] if (found := re.match("[0-9a-f]{64}", answer.stdout)) else None
+
+    def probe(self, dumps: Path | None = None) -> DeviceRecord:
+        taken = take_dumps(self)
+        record = device_record(taken, unit_hash(self._salt, self._serials[0]))
+        if record.facts["fingerprint"].value is None:
+            raise DeviceError("The phone's getprop gives no build fingerprint. Wait until Android has started.")
+        if dumps:
+            dumps.mkdir(parents=True, exist_ok=True)
+            for name, text in taken.items():
+                write_text(dumps / f"{name}.txt", text)
+        return record
+
+    def sensors(self, watched: Watched) -> AbstractContextManager[Sensors]:
+        return adb_sensors(self, watched)
+
+    def fixed_performance(self, report: Callable[[PerformanceMode], None]) -> AbstractContextManager[None]:
+        return fixed_performance(self, report)
+
+    def undo_leftovers(self) -> None:
+        undo_leftovers(self)
+
+    def scrubbed(self, text: str) -> str:
+        for serial in self._serials:
+            text = text.replace(serial, "<serial>") if len(serial) >= MIN_SERIAL_LENGTH else text
+        return text
+
+    def free_bytes(self, path: str = HOME) -> int | None:
+        """Where ``path`` lies or would lie."""
+        folders = command(path, *PurePosixPath(path).parents)
+        words = self.run(f"for d in {folders}; do stat -f -c '%a %S' \"$d\" && break; done").stdout.split()
+        return int(words[0]) * int(words[1]) if len(words) == 2 and "".join(words).isdecimal() else None
+
+    def _require_room(self, name: str, size: int, to: str) -> None:
+        if (free := self.free_bytes(to)) is not None and free < size + SPARE_BYTES:
+            raise DeviceError(
+                f"The phone's storage is full: {name} needs {(size + SPARE_BYTES) // MIB:,} MiB with room to spare, "
+                f"and {free // MIB:,} MiB are free. {FREE_SPACE}"
+            )

@@ -1,0 +1,82 @@
+"""Takes a phone's dumps. Of those that can hold an identifier, only what an allow-list names is kept."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from execubench.devices.android.accelerators import NPU_RUNTIMES
+from execubench.devices.android.battery import filter_battery
+from execubench.devices.android.lines import UNREADABLE, keep_lines
+from execubench.devices.android.properties import filter_getprop, filter_uname
+from execubench.devices.android.thermal import filter_thermalservice
+from execubench.devices.base import Device
+from execubench.devices.shell import DeviceTimeoutError
+
+DUMP_TIMEOUT_S = 20
+CPUS = "/sys/devices/system/cpu"
+CPUINFO_KEYS = (
+    r"[Pp]rocessor|model name|BogoMIPS|Features|CPU (?:implementer|architecture|variant|part|revision)|Hardware"
+)
+POLICY_FILES = (
+    "related_cpus affected_cpus cpuinfo_min_freq cpuinfo_max_freq scaling_max_freq scaling_cur_freq scaling_governor"
+)
+CPU_FILES = "regs/identification/midr_el1 cpu_capacity topology/core_siblings_list " + " ".join(
+    f"cpufreq/{name}" for name in POLICY_FILES.split()
+)
+
+
+class Dump(NamedTuple):
+    command: str
+    keep: Callable[[str], str] = str
+
+
+def _tree(folders: str, files: str) -> Dump:
+    return Dump(
+        f'for d in {folders}; do echo "== ${{d##*/}}"; for f in {files}; do '
+        f'v=; read -r v 2>/dev/null <$d/$f; print -r -- "$f=${{v:-{UNREADABLE}}}"; done; done'
+    )
+
+
+def _matching(command: str, pattern: str) -> Dump:
+    return Dump(command, lambda text: keep_lines(text, re.compile(pattern)))
+
+
+DUMPS = {
+    "getprop": Dump("getprop", filter_getprop),
+    "uname": Dump("uname -a", filter_uname),
+    "cpuinfo": _matching("cat /proc/cpuinfo", rf"^(?:{CPUINFO_KEYS})\s*:"),
+    "meminfo": _matching("cat /proc/meminfo", r"^[\w()-]+:\s*\d+ kB$"),
+    "cpus": _tree(f"{CPUS}/cpu[0-9]*", CPU_FILES),
+    "cpufreq_policies": _tree(f"{CPUS}/cpufreq/policy*", POLICY_FILES),
+    "battery": Dump("dumpsys battery", filter_battery),
+    "thermalservice": Dump("dumpsys thermalservice", filter_thermalservice),
+    "thermal_zones": _matching(
+        "for z in /sys/class/thermal/thermal_zone*; do k=; v=; "
+        '{ read -r k <$z/type; read -r v <$z/temp; } 2>/dev/null; print -r -- "${z##*/} $k $v"; done',
+        r"^thermal_zone\d+ \S+ -?\d+$",
+    ),
+    "vkjson": _matching("cmd gpu vkjson", r'^"(?:deviceName|driverVersion|apiVersion|vendorID|deviceID)"\s*:'),
+    "surfaceflinger_gles": _matching("dumpsys SurfaceFlinger | grep GLES:", "^GLES:"),
+    # libc.so stays, to tell a list with no NPU runtime from no list.
+    "npu_libs": _matching(
+        "ls /vendor/lib64 /system/lib64 /system_ext/lib64",
+        rf"(?i)^(?:libc|(?=.*(?:{'|'.join(each.pattern for each in NPU_RUNTIMES.values())}))\S+)\.so$",
+    ),
+    "capabilities": Dump(
+        'echo "== simpleperf"; simpleperf --version 2>&1; '
+        'echo "== perf_event_paranoid"; cat /proc/sys/kernel/perf_event_paranoid; echo "== id"; id'
+    ),
+}
+
+
+def take_dumps(device: Device) -> dict[str, str]:
+    """Those that gave something. The probe only reads: it changes nothing on the phone."""
+    dumps = {name: _take(device, dump) for name, dump in DUMPS.items()}
+    return {name: text for name, text in dumps.items() if text.strip()}
+
+
+def _take(device: Device, dump: Dump) -> str:
+    try:
+        return device.scrubbed(dump.keep(device.run(dump.command, DUMP_TIMEOUT_S).stdout))
+    except DeviceTimeoutError:
+        return ""

@@ -1,0 +1,138 @@
+"""A phone's sensors, through shells that stay open for the whole job and answer a line with a reading.
+
+The harness keeps the time, so the phone needs no timer, and a reading of memory and clocks starts no process there.
+`dumpsys` can take longer than a sample's period, so it has a second shell.
+"""
+
+import json
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from execubench.devices.android.lines import sections
+from execubench.devices.android.readings import KEEP, parse_readings
+from execubench.devices.base import Device, Watched
+from execubench.devices.procfs import MEMORY_KEYS
+from execubench.devices.shell import DeviceError, Stream
+from execubench.errors import ExecubenchError
+
+END = "== end of the reading"
+ANSWER_TIMEOUT_S = 20
+REOPEN_AFTER_S = 5
+# Written for mksh, whose arithmetic has 32 bits: it only copies text.
+SCRIPT = f"""exec 2>/dev/null
+show() {{ v=; IFS= read -rN-1 v <$2; print -r -- "== $1
+$v"; }}
+while read -r what pid; do
+  case $what in
+  quick)
+    show status /proc/$pid/status
+    out="== clocks"
+    for d in /sys/devices/system/cpu/cpufreq/policy*; do
+      out="$out
+${{d##*/}}"
+      for f in scaling_cur_freq scaling_max_freq cpuinfo_max_freq; do v=; read -r v <$d/$f; out="$out ${{v:--}}"; done
+    done
+    print -r -- "$out" ;;
+  pss) show smaps_rollup /proc/$pid/smaps_rollup ;;
+  meminfo) echo "== meminfo"; dumpsys meminfo $pid </dev/null ;;
+  heat) for service in thermalservice battery; do echo "
+== $service"; dumpsys $service </dev/null; done ;;
+  zones)
+    echo "== thermal_zones"
+    for z in /sys/class/thermal/thermal_zone*; do
+      k=; v=; read -r k <$z/type
+      case $k in *[Cc][Pp][Uu]*|*[Ss][Kk][Ii][Nn]*) read -r v <$z/temp; print -r -- "${{z##*/}} $k $v" ;; esac
+    done ;;
+  times) echo "== times"; times ;;
+  esac
+  echo "
+{END}"
+done"""
+WHY_MISSING = {
+    **dict.fromkeys(MEMORY_KEYS.values(), "the phone hides the engine's /proc/PID/status, or no engine was running"),
+    "pss_kib": "neither smaps_rollup nor `dumpsys meminfo` gave it, or no engine was running after the request",
+    "clocks": "the phone has no readable cpufreq policy",
+    "thermal_status": "the phone has no thermal service (before Android 10), or its status is overridden",
+    "battery_c": "the phone gives no current battery temperature",
+    "skin_c": "the phone gives no current skin temperature",
+    "soc_c": "the phone gives no current CPU temperature",
+}
+
+
+class SensorShell:
+    """One that breaks gives no readings, and is opened again a little later."""
+
+    def __init__(self, device: Device) -> None:
+        self.failure: str | None = None
+        self._device, self._stack, self._lock = device, ExitStack(), threading.Lock()
+        self._stream: Stream | None = None
+        self._reopen_at = 0.0
+
+    def ask(self, what: str, pid: int | None = None) -> dict[str, str]:
+        """The text of each source."""
+        with self._lock:
+            if self._stream is None and time.monotonic() < self._reopen_at:
+                return {}
+            try:
+                self._stream = self._stream or self._stack.enter_context(self._device.stream(SCRIPT))
+                self._stream.write(f"{what} {pid or 0}\n".encode())
+                if (answer := self._stream.read_until(END.encode(), ANSWER_TIMEOUT_S)) is None:
+                    raise DeviceError("The shell that reads the sensors was ended.")
+            except DeviceError as error:
+                self.failure, self._reopen_at = str(error), time.monotonic() + REOPEN_AFTER_S
+                self.close()
+                return {}
+            self.failure = None
+        return {name: "\n".join(lines) for name, lines in sections(answer).items()}
+
+    def close(self) -> None:
+        self._stream = None
+        self._stack.close()
+
+
+class AdbSensors:
+    def __init__(self, device: Device, watched: Watched, quick: SensorShell, slow: SensorShell) -> None:
+        self.missing: dict[str, str] = {}
+        self.quick, self.slow = quick, slow
+        self._device, self._watched = device, watched
+
+    def memory_and_clocks(self) -> dict[str, Any]:
+        raw = self._kept(self.quick.ask("quick", self._watched.pid()))
+        if "status" not in raw and self._watched.status:
+            with suppress(ExecubenchError):
+                raw |= self._kept({"server_status": json.dumps(self._watched.status())})
+        return self._readings(raw, self.quick, *MEMORY_KEYS.values(), "clocks")
+
+    def pss(self) -> dict[str, Any]:
+        pid = self._watched.pid()
+        raw = self._kept(self.slow.ask("pss", pid)) or self._kept(self.slow.ask("meminfo", pid)) if pid else {}
+        return self._readings(raw, self.slow, "pss_kib")
+
+    def heat(self) -> dict[str, Any]:
+        raw = self._kept(self.slow.ask("heat"))
+        if not {"soc_c", "skin_c"} <= parse_readings(raw).keys():
+            raw |= self._kept(self.slow.ask("zones"))
+        return self._readings(raw, self.slow, "thermal_status", "battery_c", "skin_c", "soc_c")
+
+    def _kept(self, raw: dict[str, str]) -> dict[str, str]:
+        kept = {name: self._device.scrubbed(KEEP[name](text)) for name, text in raw.items() if name in KEEP}
+        return {name: text for name, text in kept.items() if text}
+
+    def _readings(self, raw: dict[str, str], shell: SensorShell, *expected: str) -> dict[str, Any]:
+        found = parse_readings(raw)
+        for name in set(expected) - found.keys():
+            self.missing.setdefault(name, shell.failure or WHY_MISSING[name])
+        return found | {"raw": raw}
+
+
+@contextmanager
+def adb_sensors(device: Device, watched: Watched) -> Iterator[AdbSensors]:
+    with ExitStack() as stack:
+        quick, slow = SensorShell(device), SensorShell(device)
+        for shell in (quick, slow):
+            stack.callback(shell.close)
+            shell.ask("nothing")  # Opens it, so that the first sample is not late.
+        yield AdbSensors(device, watched, quick, slow)

@@ -1,0 +1,1 @@
+"""ExecuServe, the Android app that serves ExecuTorch models."""

@@ -1,0 +1,108 @@
+"""Drives the app from the phone's shell."""
+
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from execubench.devices.adb.undo import undoing
+from execubench.devices.base import Device
+from execubench.devices.procfs import parse_kib
+from execubench.devices.shell import DeviceError, command
+from execubench.engines.execuserve.build import PACKAGE, Build, installed_build
+
+log = logging.getLogger(__name__)
+
+SERVICE = f"{PACKAGE}.app.serve.ServeService"
+PORT = 8080
+INSTALL_TIMEOUT_S = 300
+FOLDER_TIMEOUT_S = 10
+POLL_S = 0.25
+INSTALL_ADVICE = {
+    "UPDATE_INCOMPATIBLE|VERSION_DOWNGRADE": "The phone has a newer build, or one signed by someone else. Run "
+    "`adb uninstall {package}`, which deletes the app's models and settings, or leave out --apk.",
+    "INSUFFICIENT_STORAGE": "The phone's storage is full. Free some space.",
+    "USER_RESTRICTED": "Allow installing over USB in the phone's developer options.",
+    "OLDER_SDK|NO_MATCHING_ABIS": "ExecuServe needs Android 12 or later on arm64. Use --runner on this phone.",
+}
+
+
+def models_folder(package: str) -> str:
+    return f"/sdcard/Android/data/{package}/files/models"
+
+
+def wait_until(condition: Callable[[], object], timeout_s: float) -> bool:
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(POLL_S)
+    return True
+
+
+@dataclass(frozen=True)
+class App:
+    device: Device
+    build: Build
+
+    def install(self) -> None:
+        """Through `pm`, since some phones refuse `adb install`."""
+        if self._is_installed():
+            return
+        if self.build.apk is None:
+            raise DeviceError("ExecuServe on the phone has changed since the run was planned. Run again.")
+        log.info("Installing ExecuServe %s", self.build.version)
+        with self.device.scratch() as folder:
+            apk = self.device.stage(self.build.apk, self.build.sha256, f"{folder}/execuserve.apk")
+            answer = self.device.run(f"pm install -r -t --user 0 {apk}", INSTALL_TIMEOUT_S)
+        if "Success" not in answer.stdout or not self._is_installed():
+            advice = next((text for codes, text in INSTALL_ADVICE.items() if re.search(codes, answer.said)), "")
+            advice = advice.format(package=self.build.package)
+            raise DeviceError(f"The phone did not install ExecuServe. It said: {answer.said} {advice}".strip())
+
+    @contextmanager
+    def awake(self) -> Iterator[None]:
+        """A new process, so that its peak memory is this job's, and its models folder. The app is stopped after."""
+        package = self.build.package
+        exempt = f",{package}," in self.device.run("cmd deviceidle whitelist").stdout
+        undo = self._intent("STOP") + ("" if exempt else f"; cmd deviceidle whitelist -{package}; true")
+        self.device.run(f"am force-stop {package}")
+        with undoing(self.device, undo):
+            # A phone that lies still with its screen off dozes.
+            self.device.run(f"cmd deviceidle whitelist +{package}")
+            self._send("KEEP_ALIVE")
+            # A folder made from the shell would belong to the shell, and the app could not read it.
+            if not wait_until(lambda: self.device.run(f"[ -d {models_folder(package)} ]").code == 0, FOLDER_TIMEOUT_S):
+                raise DeviceError("ExecuServe did not make its models folder. Open the app once on the unlocked phone.")
+            yield
+
+    def start(self, model_id: str, key: str, threads: int | None) -> None:
+        strings = ("--es", "model", model_id, "--es", "bind", "loopback", "--es", "key", key)
+        self._send("START", *strings, "--ei", "port", PORT, "--ei", "threads", threads or 0)
+
+    def pid(self) -> int | None:
+        found = self.device.run(f"pidof {self.build.package}").stdout.split()
+        return int(found[0]) if found and found[0].isdecimal() else None
+
+    def rss_kib(self, pid: int | None) -> int | None:
+        return parse_kib(self.device.run(f"cat /proc/{pid}/status").stdout, ["VmRSS"]).get("VmRSS")
+
+    def _is_installed(self) -> bool:
+        found = installed_build(self.device, self.build.package)
+        return found is not None and found.sha256 == self.build.sha256
+
+    def _intent(self, action: str, *extras: object) -> str:
+        component = f"{self.build.package}/{SERVICE}"
+        return command("am", "start-foreground-service", "-n", component, "-a", f"{PACKAGE}.action.{action}", *extras)
+
+    def _send(self, action: str, *extras: object) -> None:
+        answer = self.device.run(self._intent(action, *extras))
+        # Only this line is repeated: others can echo the key. `am` can fail and still exit 0.
+        refusal = re.search(r"^(?:Error|\S*Exception)\b.*", f"{answer.stdout}\n{answer.stderr}", re.MULTILINE)
+        if refusal or answer.code:
+            said = refusal[0][:300] if refusal else f"exit code {answer.code}"
+            raise DeviceError(
+                f"The phone did not pass {action} to ExecuServe ({said}). Unlock it, and open the app once."
+            )

@@ -1,0 +1,95 @@
+"""Where a plan measures: each of its devices, with the engine that runs there."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from execubench.devices.android.record import require_64_bit
+from execubench.devices.base import Device
+from execubench.devices.fit import fit
+from execubench.devices.host import ANDROID_ONLY
+from execubench.devices.phones import phone_of
+from execubench.devices.registry import open_device
+from execubench.engines.base import Engine
+from execubench.engines.binary import Binary
+from execubench.engines.execuserve.build import find_installed, read_apk
+from execubench.engines.execuserve.engine import ExecuServe
+from execubench.engines.host_server import HostServer
+from execubench.engines.llama_main import LlamaMain
+from execubench.errors import ExecubenchError
+from execubench.files import MIB
+from execubench.host.runtime import ensure_runtime, pinned_version
+from execubench.schemas.device import DeviceRecord
+from execubench.schemas.job import JobSpec, ModelIdentity, RuntimeIdentity
+from execubench.schemas.plan import Plan
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    """As ``open_device`` takes it."""
+    device: DeviceRecord
+    engine: Engine
+    runtime: RuntimeIdentity
+
+    @property
+    def label(self) -> str:
+        """As the grid shows it."""
+        return "host" if self.device.kind == "host" else self.device.id
+
+    def billed_minutes(self, spec: JobSpec) -> float:
+        """The most that a job can cost. This machine and a phone on the desk cost nothing."""
+        return 0.0
+
+    def misfit(self, model: ModelIdentity) -> str | None:
+        """Why the model can't load here, if its file shows that."""
+        if model.memory is None:
+            return None
+        if self.device.kind != "host":
+            verdict = fit(model.memory.peak_bytes, model.memory.lower_bound_bytes, phone_of(self.device))
+            return verdict.reason if verdict.verdict == "does not fit" else None
+        needed_mib, total_mib = model.memory.lower_bound_bytes // MIB, self.device.facts["memory_mib"].value
+        too_large = isinstance(total_mib, int) and needed_mib > total_mib
+        return f"It needs at least {needed_mib:,} MiB, and this machine has {total_mib:,}." if too_large else None
+
+
+def find_targets(name: str, plan: Plan) -> list[Target]:
+    """One for each runtime. This builds the environments that it needs, and changes nothing on a phone."""
+    device = open_device(name)
+    record = device.probe()
+    require_64_bit(record)
+    engines = _host_engines(plan) if record.kind == "host" else [phone_engine(plan, device)]
+    return [Target(device.name, record, each, each.identity(plan.threads, plan.protocol)) for each in engines]
+
+
+def _host_engines(plan: Plan) -> list[Engine]:
+    if plan.protocol.fixed_performance:
+        raise ExecubenchError(ANDROID_ONLY)
+    if plan.runner and plan.devices == ["host"]:
+        return [_llama_main(plan.runner, plan)]
+    return [HostServer(ensure_runtime(version)) for version in plan.runtimes or [pinned_version(None)]]
+
+
+def phone_engine(plan: Plan, device: Device | None) -> Engine:
+    """Without a device at hand, the plan has to bring the engine."""
+    if plan.runner:
+        return _llama_main(plan.runner, plan)
+    build = read_apk(Path(plan.apk)) if plan.apk else find_installed(device) if device else None
+    if build is None:
+        raise ExecubenchError(
+            "The phone has no engine to run models with. Install ExecuServe on it, or pass ExecuServe's APK with --apk "
+            "or ExecuTorch's llama_main with --runner. docs/phones.md says where to get them."
+        )
+    if plan.apk_sha256 not in (None, build.sha256):
+        raise ExecubenchError(
+            f"This build of ExecuServe has the sha256 {build.sha256}, and the plan pins {plan.apk_sha256}. "
+            "Pass the pinned APK, or change apk_sha256."
+        )
+    return ExecuServe.of(build, plan.runtimes, plan.require_contract)
+
+
+def _llama_main(path: str, plan: Plan) -> LlamaMain:
+    if len(plan.runtimes) > 1:
+        raise ExecubenchError("A runner binary has one ExecuTorch version. Name only that one with --runtime.")
+    if plan.require_contract:
+        raise ExecubenchError("llama_main does not speak the benchmark contract. Take require_contract out.")
+    return LlamaMain(Binary.read(Path(path)), next(iter(plan.runtimes), None))
