@@ -1,0 +1,4 @@
+"""A stand-in phone: real adbd, mksh and toybox in namespaces, answering from a phone's dumps.
+
+execubench sees an x86 kernel under an Arm system, and labels whatever it measures there as a stand-in's.
+"""

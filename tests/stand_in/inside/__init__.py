@@ -1,0 +1,1 @@
+"""What runs on the stand-in phone in place of Android programs, over the real ExecuTorch runtime."""

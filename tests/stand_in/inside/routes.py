@@ -1,0 +1,151 @@
+"""ExecuServe's routes over the host server: with contract 1, and as the released app answers, faults included."""
+
+import re
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+from execubench.errors import ExecubenchError
+from execubench.host.server import native
+from execubench.host.server.api import ApiError, ChatRequest, Extension
+from execubench.host.server.handler import Handler, Server
+from execubench.host.server.service import Service, own_memory
+from execubench.host.server.settings import ServerSettings
+from execubench.models.chat_template import read_chat_template
+
+STATE = Path("/data/stand-in")
+# The app has templates of its own. This one has the tiny model's.
+FAMILY = Path("/opt/family")
+SEVERE = 3
+QUEUE_MS = 150
+WHOLE_CHARACTERS, PIECE_CHARACTERS = 1600, 800
+
+
+def knob(name, pattern=r"(\d+)"):
+    found = re.search(pattern, file.read_text()) if (file := STATE / name).exists() else None
+    return int(found[1]) if found else 0
+
+
+def is_paused():
+    return knob("thermalservice", r"Thermal Status: (\d)") >= SEVERE
+
+
+class AppServer(Server):
+    def __init__(self, handler, models, extras):
+        native.facts()
+        self.models, self.extras, self.loaded, self.runs, self.last_exchange = models, extras, False, [], None
+        self.service = SimpleNamespace(settings=SimpleNamespace(key=extras["key"]))
+        super().__init__(("127.0.0.1", int(extras["port"])), handler)
+
+    def load(self, name):
+        if not (self.models / f"{name}.pte").exists():
+            raise ApiError(404, "No such model.", code="model_not_found")
+        settings = ServerSettings(
+            model_id=name,
+            pte=self.models / f"{name}.pte",
+            tokenizer=self.models / f"{name}.tokenizer.json",
+            chat_template=read_chat_template(FAMILY / "chat_template.jinja", FAMILY / "tokenizer_config.json"),
+            threads=int(self.extras["threads"]) or 1,
+            key=self.extras["key"],
+        )
+        try:
+            self.service, self.loaded = Service(settings), True
+        except ExecubenchError as error:
+            raise ApiError(500, str(error), code="model_load_failed") from None
+
+
+class ContractHandler(Handler):
+    def log_message(self, *_):
+        pass
+
+    def _route(self, body):
+        route = self.path.partition("?")[0]
+        self._check_access(needs_key=route != "/health")
+        if loading := re.fullmatch("/v1/execuserve/models/(.+)/load", route):
+            self.server.load(loading[1])
+        if loading or route == "/v1/execuserve/status":
+            admission = "paused_thermal" if is_paused() else "open"
+            self._send({"lane": "idle", "resident": [], "admission": admission, **self._status()})
+        elif route == "/v1/execuserve/capabilities":
+            self._capabilities()
+        elif route == "/v1/execuserve/runs":
+            self._send({"object": "list", "data": self.server.runs[::-1][:8]})
+        elif route.endswith("completions") and is_paused():
+            raise ApiError(503, "The phone is too hot.", code="server_overloaded")
+        else:
+            super()._route(body)
+
+    def _status(self):
+        return self.server.service.status() if self.server.loaded else own_memory()
+
+    def _capabilities(self):
+        self._send(Service.capabilities(None))
+
+    def text(self, piece):
+        time.sleep(knob("token_delay_ms") / 1000)
+        super().text(piece)
+
+
+class ReleasedHandler(ContractHandler):
+    def _status(self):
+        return {"resident": self.server.service.status()["resident"]} if self.server.loaded else {}
+
+    def _capabilities(self):
+        self._start(404, {"Content-Length": "0"})
+
+    def _complete(self, prompt, options):
+        server, generator = self.server, self.server.service.generator
+        chat = isinstance(options, ChatRequest)
+        if len(generator.tokenizer.encode(prompt)) + options.cap > generator.window:
+            (STATE / "overran").write_text("The released app has no guard for this.")
+        reuse = chat and server.last_exchange and prompt.startswith(server.last_exchange)
+        options.x_execuserve = Extension(cache="on" if reuse else "off")
+        time.sleep(QUEUE_MS / 1000)
+        whole_generate = server.service.generate
+
+        def generate(*arguments, **keywords):
+            self._result = result = whole_generate(*arguments, **keywords)
+            server.last_exchange = prompt + "".join(result.pieces) if chat and result.finish_reason == "stop" else None
+            return result
+
+        self._result, server.service.generate = None, generate
+        try:
+            super()._complete(prompt, options)
+        finally:
+            del server.service.generate
+
+    def _end_stream(self, *events):
+        if self._result and "x_execuserve" in events[-1]:
+            self._as_released(events[-1])
+        super()._end_stream(*events)
+
+    def _as_released(self, event):
+        result, marks = self._result, event.pop("x_execuserve")["runner_stats"]
+        prefill_ms = marks["prompt_eval_end_ms"] - marks["inference_start_ms"]
+        decode_ms = marks["inference_end_ms"] - marks["prompt_eval_end_ms"]
+        # The app has no tokenizer, so it guesses at all but the last piece of a long prompt.
+        long = len(result.prompt) > WHOLE_CHARACTERS
+        guessed = (len(result.prompt) - PIECE_CHARACTERS) // 5 if long else 0
+        event["usage"]["prompt_tokens"] = tokens = guessed + 200 if long else result.prompt_tokens
+        count = len(result.sampled)
+        if event["object"] != "text_completion":
+            event["timings"] = {
+                "queue_ms": QUEUE_MS,
+                "first_token_ms": QUEUE_MS + prefill_ms,
+                "predicted_n": count,
+                "predicted_ms": decode_ms,
+                "predicted_per_second": 1000 * count / max(decode_ms, 1),
+            }
+        run = {
+            "id": event["id"].partition("-")[2],
+            "prompt_tokens": tokens,
+            "cached_tokens": result.cached_tokens,
+            "estimated_prompt_tokens": guessed,
+            "completion_tokens": count,
+            "queue_ms": QUEUE_MS,
+            "load_ms": 0,
+            "prefill_ms": prefill_ms,
+            "first_token_ms": QUEUE_MS + prefill_ms,
+            "decode_ms": decode_ms,
+        }
+        self.server.runs.append(run)
