@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,13 @@ from execubench.host.local import local_model  # noqa: E402
 from execubench.host.runtime import ensure_runtime  # noqa: E402
 from execubench.models.resolve import resolve_model  # noqa: E402
 from execubench.schemas.plan import ModelEntry  # noqa: E402
+from tests.stand_in.lab import open_lab, why_not_here  # noqa: E402
+from tests.stand_in.phone import attached_phone  # noqa: E402
 from tests.support import SMALL_PLAN, TINY, Cli, running_prefect  # noqa: E402
+
+
+def skip(reason):
+    (pytest.fail if os.environ.get("EXECUBENCH_TEST_NO_SKIP") else pytest.skip)(reason)
 
 
 @pytest.fixture(scope="session")
@@ -28,8 +35,7 @@ def third_party_data():
     """A folder with real datasets (datasets/) and official verdicts (verdicts/), which can't be committed."""
     folder = os.environ.get("EXECUBENCH_TEST_DATA")
     if not folder or not Path(folder).is_dir():
-        refuse = pytest.fail if os.environ.get("EXECUBENCH_TEST_NO_SKIP") else pytest.skip
-        refuse("set EXECUBENCH_TEST_DATA to a folder with the third-party test data")
+        skip("set EXECUBENCH_TEST_DATA to a folder with the third-party test data")
     return Path(folder).resolve()
 
 
@@ -75,3 +81,37 @@ def finished(_first_run, cli):
     shutil.copytree(original.store, cli.store)
     shutil.copy(original.folder / "plan.yaml", cli.folder)
     return json.loads(json.dumps(outcome).replace(str(original.store), str(cli.store)))
+
+
+@pytest.fixture(scope="session")
+def _lab(tmp_path_factory, runtime):
+    if reason := why_not_here():
+        skip(reason)
+    with open_lab(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab
+
+
+@pytest.fixture
+def lab(_lab):
+    """The test runs in a network namespace with an adb server, and no phone yet."""
+    with _lab.entered():
+        yield _lab
+
+
+@pytest.fixture
+def phone(lab, runtime):
+    with attached_phone(lab, runtime) as phone:
+        yield phone
+
+
+@pytest.fixture(scope="session")
+def lab_prefect(_lab):
+    with ExitStack() as stack:
+        with _lab.entered():
+            api = stack.enter_context(running_prefect(_lab.folder / "prefect"))
+        yield api
+
+
+@pytest.fixture
+def phone_cli(lab_prefect, lab, tmp_path):
+    return Cli(tmp_path, lab_prefect.url)

@@ -15,10 +15,14 @@ def main():
     if reason := why_not_here():
         sys.exit(f"Error: {reason}.")
     runtime = ensure_runtime()
-    with tempfile.TemporaryDirectory() as folder, open_lab(Path(folder)) as lab, lab.entered():
-        with attached_phone(lab, runtime):
-            environment = os.environ | {"PATH": f"{lab.program.parent}:{os.environ['PATH']}"}
-            return subprocess.run(sys.argv[1:], env=environment, check=False).returncode
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        open_lab(Path(folder)) as lab,
+        lab.entered(),
+        attached_phone(lab, runtime),
+    ):
+        environment = os.environ | {"PATH": f"{lab.program.parent}:{os.environ['PATH']}"}
+        return subprocess.run(sys.argv[1:], env=environment, check=False).returncode
 
 
 if __name__ == "__main__":

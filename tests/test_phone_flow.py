@@ -1,0 +1,91 @@
+"""The whole flow over real adb, against the stand-in phone."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from execubench.hashing import sha256_file
+from execubench.store.raw import RawJob
+from tests.phone_dumps import SERIAL
+from tests.stand_in.phone import APKS, LLAMA_MAIN
+from tests.support import TINY, cell_of, copy_of_tiny, states, summary_of
+
+# The tiny model is too quick for the rules that guard a millisecond clock.
+PROTOCOL = {"warmups": 1, "min_prefill_ms": 0, "min_decode_ms": 0, "min_decode_steps": 0}
+SPEED = {"name": "speed", "prompt_tokens": [32], "steps": [16], "rows": 2}
+RELEASED, CONTRACT = ("--apk", APKS / "released.apk"), ("--apk", APKS / "contract.apk", "--runtime", "1.5.1")
+
+
+def plan(cli, *workloads, model=TINY, **protocol):
+    settings = {"models": [str(model)], "devices": "adb", "threads": 1, "workloads": workloads}
+    (cli.folder / "plan.yaml").write_text(json.dumps(settings | {"protocol": PROTOCOL | protocol}))
+    return "plan.yaml"
+
+
+def raw_of(outcome, workload):
+    (job,) = (job for job in outcome["jobs"] if job["workload"] == workload)
+    return RawJob(Path(job["raw"]))
+
+
+def measured(raw):
+    lines = (raw.folder / "requests.jsonl").read_text().splitlines()
+    return [request for request in map(json.loads, lines) if request["phase"] == "measure"]
+
+
+def assert_nothing_names_the_phone(cli, phone, *outputs):
+    files = [each for top in (cli.store, phone.lab.folder / "prefect") for each in top.rglob("*") if each.is_file()]
+    for text in [*(file.read_bytes() for file in files), *(output.encode() for output in outputs)]:
+        assert SERIAL.encode() not in text
+        assert phone.serial.encode() not in text
+        assert b"es-adb-" not in text
+
+
+@pytest.mark.parametrize(
+    ("engine", "timing_source"), [(CONTRACT, "native_monotonic"), (RELEASED, "execuserve_wall_clock")]
+)
+def test_execuserve_is_measured_in_both_dialects(phone_cli, phone, engine, timing_source):
+    model = copy_of_tiny(phone_cli.folder / "my models", 'it\'s $(touch ran) "tiny"')
+    arguments = ["run", plan(phone_cli, SPEED, "smoke", model=model), *engine, "--device", f"adb:{phone.serial}"]
+    done = phone_cli(*arguments, "--fixed-performance", "--json", "--debug")
+    outcome = json.loads(done.stdout)
+
+    assert states(outcome) == ["measured", "measured"]
+    phone_cli("verify", outcome["results"])
+    job = raw_of(outcome, "smoke").job
+    assert (job.device.kind, job.device.model) == ("stand-in", "Stand-in for Acme One")
+    assert (job.runtime.timing_source, job.runtime.engine_sha256) == (timing_source, sha256_file(engine[1]))
+    assert bool(job.caveats) == (engine is RELEASED)
+    assert job.performance_mode.before == job.performance_mode.after != job.performance_mode.during
+
+    requests = measured(raw_of(outcome, "smoke"))
+    assert {request["status"] for request in requests} == {"ok"}
+    assert {request["step"] for request in requests} == {0, 1}
+    assert all((request["cached_tokens"] > 0) == (request["step"] == 1) for request in requests)
+    assert "Paris" in next(request["reply"] for request in requests if request["row"] == "capital-france")
+    metrics = cell_of(outcome, "smoke")["metrics"]
+    assert metrics["peak_rss_mib"]["value"] > 50
+    assert metrics["skin_c"]["value"] == 33
+    assert metrics["pss_mib"]["value"] > 50
+
+    assert phone.leftovers() == []
+    assert len(phone.state("installs").split()) == 1
+    assert not list(phone.root.rglob("ran"))
+    assert_nothing_names_the_phone(phone_cli, phone, done.stdout, done.stderr)
+    assert states(phone_cli.json(*arguments, "--fixed-performance")) == ["cached", "cached"]
+
+
+def test_llama_main_gives_the_host_servers_text(phone_cli, phone, served):
+    (phone_cli.folder / "rows.jsonl").write_text('{"prompt": "What is the capital of France?", "answer": "Paris"}\n')
+    arguments = ["run", plan(phone_cli, SPEED | {"rows": 1}, "rows.jsonl", "contract", warmups=0)]
+    outcome = phone_cli.json(*arguments, "--runner", LLAMA_MAIN)
+
+    assert states(outcome) == ["measured", "measured", "not_applicable"]
+    phone_cli("verify", outcome["results"])
+    (timed,), (asked,) = (measured(RawJob(Path(job["raw"]))) for job in outcome["jobs"][:2])
+    assert (timed["prompt_tokens"], timed["runtime"]["timing_source"]) == (32, "runner_wall_clock")
+    assert timed["decode_steps"] == timed["engine_stats"]["runner_stats"]["generated_tokens"] > 0
+    assert (asked["finish_reason"], "Paris" in asked["reply"], "<|" in asked["reply"]) == ("stop", True, False)
+    assert phone.leftovers() == []
+    assert_nothing_names_the_phone(phone_cli, phone)
+    assert summary_of(outcome)
