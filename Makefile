@@ -7,14 +7,14 @@ INSTALL := index="$${UV_DEFAULT_INDEX:-$${PIP_INDEX_URL:-$$($(BIN)/pip config ge
 	[ -z "$$index" ] || export UV_DEFAULT_INDEX="$$index"; \
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
 
-.PHONY: run test lint bench setup locks schemas clean
+.PHONY: run test lint bench setup stand-in locks schemas clean
 
 run: .venv/main.stamp
 	@$(BIN)/python -m compileall -q $(SOURCES)
 	@$(BIN)/execubench run $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # mypy does not follow setuptools' package-dir mapping, so it reads a copy laid out like the wheel.
 lint: setup
@@ -30,6 +30,10 @@ bench: .venv/main.stamp
 
 setup: .venv/dev.stamp
 	@$(BIN)/python -m compileall -q $(SOURCES)
+
+# The tests' phone. It needs Debian 12 on x86-64, and root to run; without it, its tests skip.
+stand-in:
+	scripts/unpack_adb.sh build/adb
 
 locks: setup
 	$(BIN)/python scripts/lock.py $(ARGS)

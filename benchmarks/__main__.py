@@ -6,7 +6,7 @@ from importlib import import_module
 
 from execubench.errors import ExecubenchError, choices_hint
 
-USUAL = ("startup", "overhead", "inspect_speed", "pte_mutations")
+USUAL = ("startup", "overhead", "inspect_speed", "pte_mutations", "sampler")
 # It exports several models first, which takes a long time.
 ON_REQUEST = ("memory_prediction",)
 

@@ -10,7 +10,15 @@ from pathlib import Path
 from typing import Literal
 
 import httpx2
-from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    constants,
+    get_hf_file_metadata,
+    get_session,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, OfflineModeIsEnabled
 
 from execubench.errors import ExecubenchError, TransientError, UnavailableError
@@ -111,6 +119,16 @@ def _require_a_connection(file: HubFile) -> None:
         raise
     except (HfHubHTTPError, httpx2.HTTPError):
         return
+
+
+def require_hub() -> None:
+    """Any answer will do: whether a repository is open to this user shows when it is asked for."""
+    try:
+        get_session().head(constants.ENDPOINT, timeout=METADATA_TIMEOUT_S / 3)
+    except (httpx2.HTTPError, OfflineModeIsEnabled):
+        raise UnavailableError(
+            "The Hub can't be reached from here, so only local and cached files can be used."
+        ) from None
 
 
 def git_blob_id(data: bytes) -> str:

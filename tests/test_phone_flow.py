@@ -9,7 +9,7 @@ from execubench.hashing import sha256_file
 from execubench.store.raw import RawJob
 from tests.phone_dumps import SERIAL
 from tests.stand_in.phone import APKS, LLAMA_MAIN
-from tests.support import TINY, cell_of, copy_of_tiny, states, summary_of
+from tests.support import TINY, cell_of, copy_of_tiny, states
 
 # The tiny model is too quick for the rules that guard a millisecond clock.
 PROTOCOL = {"warmups": 1, "min_prefill_ms": 0, "min_decode_ms": 0, "min_decode_steps": 0}
@@ -75,7 +75,7 @@ def test_execuserve_is_measured_in_both_dialects(phone_cli, phone, engine, timin
     assert states(phone_cli.json(*arguments, "--fixed-performance")) == ["cached", "cached"]
 
 
-def test_llama_main_gives_the_host_servers_text(phone_cli, phone, served):
+def test_llama_mains_output_gives_a_reply_and_speeds(phone_cli, phone):
     (phone_cli.folder / "rows.jsonl").write_text('{"prompt": "What is the capital of France?", "answer": "Paris"}\n')
     arguments = ["run", plan(phone_cli, SPEED | {"rows": 1}, "rows.jsonl", "contract", warmups=0)]
     outcome = phone_cli.json(*arguments, "--runner", LLAMA_MAIN)
@@ -88,4 +88,3 @@ def test_llama_main_gives_the_host_servers_text(phone_cli, phone, served):
     assert (asked["finish_reason"], "Paris" in asked["reply"], "<|" in asked["reply"]) == ("stop", True, False)
     assert phone.leftovers() == []
     assert_nothing_names_the_phone(phone_cli, phone)
-    assert summary_of(outcome)

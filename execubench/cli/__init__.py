@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 from execubench import __version__
-from execubench.cli import datasets, devices, evidence, grade, host, inspect, models, run
+from execubench.cli import datasets, devices, doctor, evidence, grade, host, inspect, models, run
 from execubench.cli.common import debug_option, debugging
 from execubench.errors import ExecubenchError, in_words
 from execubench.text import printable
@@ -26,7 +26,8 @@ def execubench() -> None:
     """
 
 
-COMMANDS = (run.run, inspect.inspect, evidence.report, evidence.verify, evidence.trace, evidence.validate, grade.grade)
+EVIDENCE = (evidence.report, evidence.verify, evidence.trace, evidence.validate)
+COMMANDS = (run.run, inspect.inspect, grade.grade, doctor.doctor, *EVIDENCE)
 GROUPS = (datasets.datasets, devices.devices, host.host, models.models)
 for command in (*COMMANDS, *GROUPS):
     execubench.add_command(command)

@@ -9,7 +9,51 @@ from execubench.cli.common import FOLDER, debug_option, json_option, print_json,
 
 @click.group()
 def devices() -> None:
-    """List phones, and add your own from their dumps."""
+    """List phones, and probe or clean your own."""
+
+
+phone_option = click.option("--device", default="adb", show_default=True, metavar="NAME", help="adb or adb:SERIAL.")
+
+
+@devices.command()
+@phone_option
+@click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="[default: STORE/devices/ID]")
+@store_option
+@json_option
+@debug_option
+def probe(device: str, out: Path | None, store: Path, as_json: bool) -> None:
+    """Take a phone's dumps, print its record, and keep both. The dumps hold no serial, IMEI or MAC address."""
+    from execubench.devices.build import keep_record, record_path
+    from execubench.devices.registry import open_device
+    from execubench.report.devices import facts_table
+    from execubench.report.terminal import print_table
+
+    opened = open_device(device)
+    dumps = out or record_path(store, opened.probe()).with_suffix("")
+    dumps.mkdir(parents=True, exist_ok=True)
+    record = opened.probe(dumps)
+    if record.kind != "host":
+        keep_record(record, store)
+    if as_json:
+        print_json({"dumps": str(dumps), "devices": [record.model_dump(mode="json")]})
+    else:
+        say(f"{record.id}, with its dumps in {dumps}")
+        print_table(facts_table(record))
+
+
+@devices.command()
+@phone_option
+@debug_option
+def clean(device: str) -> None:
+    """Remove the models and programs that execubench has copied to a phone."""
+    from execubench.devices.adb.device import AdbDevice
+    from execubench.devices.registry import open_device
+    from execubench.engines.execuserve.clean import clean_phone
+    from execubench.errors import ExecubenchError
+
+    if not isinstance(phone := open_device(device), AdbDevice):
+        raise ExecubenchError("Only a phone keeps copies. On this machine, delete the cache folder.")
+    say(f"Freed {clean_phone(phone) / 2**20:,.1f} MiB")
 
 
 @devices.command()

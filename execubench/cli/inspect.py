@@ -13,10 +13,15 @@ MAX_WINDOW = 2**31 - 1
 @click.argument("file")
 @click.option("--data", multiple=True, metavar="PTD", help="A .ptd file with the model's weights. May be repeated.")
 @click.option("--window", type=click.IntRange(1, MAX_WINDOW), metavar="N", help="Also predict for this window.")
+@click.option(
+    "--device", "devices", multiple=True, metavar="NAME", help="Say whether it fits a phone, a tier, `all` or `adb`."
+)
 @store_option
 @json_option
 @debug_option
-def inspect(file: str, data: tuple[str, ...], window: int | None, store: Path, as_json: bool) -> None:
+def inspect(
+    file: str, data: tuple[str, ...], window: int | None, devices: tuple[str, ...], store: Path, as_json: bool
+) -> None:
     """Show what a .pte holds, and how much memory it will need.
 
     FILE is a .pte or .ptd: a path, hf://owner/repo@revision/file or an inventory name. No weights are downloaded.
@@ -25,6 +30,10 @@ def inspect(file: str, data: tuple[str, ...], window: int | None, store: Path, a
     from execubench.pte.inspection import inspect_file
 
     found = inspect_file(file, data, window, store)
+    if devices:
+        from execubench.plans.fits import fits
+
+        found["devices"] = fits(found, devices, store)
     if as_json:
         print_json(found)
     else:

@@ -18,13 +18,17 @@ def build_records(roots: Iterable[Path], store: Path) -> list[DeviceRecord]:
     """A record for each folder. Nothing is written unless every folder gives one."""
     folders = {folder.resolve(): folder for root in roots for folder in dump_folders(root)}
     records = [_record_of(folder) for folder in folders.values()]
-    records_folder(store).mkdir(parents=True, exist_ok=True)
     for record in records:
-        path = record_path(store, record)
-        if changed := _changed_facts(path, record):
-            log.warning("Replacing the record of %s, which differed in: %s", record.id, ", ".join(changed))
-        write_record(path, record)
+        keep_record(record, store)
     return records
+
+
+def keep_record(record: DeviceRecord, store: Path) -> None:
+    records_folder(store).mkdir(parents=True, exist_ok=True)
+    path = record_path(store, record)
+    if changed := _changed_facts(path, record):
+        log.warning("Replacing the record of %s, which differed in: %s", record.id, ", ".join(changed))
+    write_record(path, record)
 
 
 def record_path(store: Path, record: DeviceRecord) -> Path:

@@ -21,6 +21,8 @@ from execubench.locations import cache_dir, packaged
 log = logging.getLogger(__name__)
 
 BUILD_TIMEOUT_S = 3600
+# Written last, so that a build that was cut short starts over.
+COMPLETE = "complete"
 NETWORK_TROUBLE = re.compile(r"timed out|connection (reset|closed)|server error \(5\d\d|429 Too Many", re.IGNORECASE)
 URL_SECRETS = re.compile(r"(?<=://)[^/@\s]+@|(?<=\S)\?\S+")
 
@@ -32,6 +34,10 @@ class Environment:
     @property
     def python(self) -> Path:
         return self.folder / "bin" / "python"
+
+    @property
+    def is_complete(self) -> bool:
+        return (self.folder / COMPLETE).exists() and self.python.exists()
 
     def install(self, *arguments: str, env: Mapping[str, str] | None = None) -> None:
         _uv(
@@ -49,6 +55,12 @@ def lock_file(name: str) -> Path:
     return packaged("requirements", f"{name}.lock")
 
 
+def environment_of(name: str, variant: str = "") -> Environment:
+    """Where it is or would be built."""
+    recipe = sha256_json([sha256_file(lock_file(name)), variant, sys.implementation.cache_tag])
+    return Environment(cache_dir("environments") / f"{name}-{recipe[:12]}")
+
+
 def ensure_environment(
     name: str, *, variant: str = "", finish: Callable[[Environment], None] | None = None
 ) -> Environment:
@@ -59,20 +71,16 @@ def ensure_environment(
         variant: Anything besides the lock that decides what the environment holds.
         finish: Runs once after the lock is installed, to add to the environment or to check it.
     """
-    lock = lock_file(name)
-    recipe = sha256_json([sha256_file(lock), variant, sys.implementation.cache_tag])
-    environment = Environment(cache_dir("environments") / f"{name}-{recipe[:12]}")
-    # Written last, so that a build that was cut short starts over.
-    complete = environment.folder / "complete"
+    lock, environment = lock_file(name), environment_of(name, variant)
     with exclusive(Path(f"{environment.folder}.lock"), f"building the {name} environment", BUILD_TIMEOUT_S):
-        if not (complete.exists() and environment.python.exists()):
+        if not environment.is_complete:
             log.info("Building the %s environment (once)", name)
             shutil.rmtree(environment.folder, ignore_errors=True)
             _uv("venv", "--no-project", "--python", sys.executable, str(environment.folder))
             environment.install("--require-hashes", "--no-deps", "--requirement", str(lock))
             if finish:
                 finish(environment)
-            complete.touch()
+            (environment.folder / COMPLETE).touch()
     return environment
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import yaml
 from pydantic import BaseModel
 
-from execubench.environments.build import Environment, ensure_environment
+from execubench.environments.build import Environment, ensure_environment, environment_of
 from execubench.environments.child import child, describe_exit, log_tail
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.host.torch_build import install_torch
@@ -49,6 +49,12 @@ def pinned_version(version: str | None) -> str:
         hint = choices_hint("", pins.versions)
         raise ExecubenchError(f"There is no pinned environment for ExecuTorch {version!r}. {hint}")
     return version or pins.default
+
+
+def is_built() -> bool:
+    """Whether the default version is ready for use."""
+    pins = runtime_pins()
+    return environment_of(f"executorch-{pins.default}", pins.versions[pins.default].torch).is_complete
 
 
 def ensure_runtime(version: str | None = None) -> HostRuntime:

@@ -20,8 +20,18 @@ def describe(found: Json) -> str:
     else:
         sections += [*map(_parts, found["data_files"]), _metadata(found["metadata"]), *_methods(found["methods"])]
         sections += [_shared(found), _unknown_peak(found) if found["predicted_peak_bytes"] is None else _peak(found)]
+        sections += map(_fit, found.get("devices", []))
         sections += [_paragraph(f"Warning: {warning['message']}") for warning in found["warnings"]]
     return "\n\n".join(filter(None, ("\n".join(section) for section in sections)))
+
+
+def _fit(device: Json) -> list[str]:
+    largest = (
+        f" Of the windows above, {device['largest_window']:,} is the largest that fits."
+        if device["largest_window"]
+        else ""
+    )
+    return _paragraph(f"{device['name']}: {device['verdict']} (derived). {device['reason']}{largest}")
 
 
 def _size(count: int) -> str:

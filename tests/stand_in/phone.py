@@ -18,6 +18,7 @@ from tests.support import TINY, wait_for
 HERE = Path(__file__).parent
 LLAMA_MAIN = HERE / "runners/llama_main"
 APKS = HERE.parent / "fixtures/apk"
+PACKAGE = "org.experimentalmachines.execuserve"
 CPUS = "sys/devices/system/cpu"
 STATE = "data/stand-in"
 COOL = {**DUMPS, "thermalservice": thermal_dump(("big", 0, 41.5), ("back", 3, 33.0), status=0)}

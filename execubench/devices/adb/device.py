@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from execubench.devices.adb.link import Link, choose
 from execubench.devices.adb.performance import fixed_performance
-from execubench.devices.adb.probe import take_dumps
+from execubench.devices.adb.probe import take_dumps, write_dumps
 from execubench.devices.adb.sensors import adb_sensors
 from execubench.devices.adb.stream import adb_stream
 from execubench.devices.adb.transfer import receive_file, send_file
@@ -19,7 +19,7 @@ from execubench.devices.android.record import device_record
 from execubench.devices.base import COMMAND_TIMEOUT_S, Device, Sensors, Watched, require_unchanged, unit_hash
 from execubench.devices.salt import unit_salt
 from execubench.devices.shell import DeviceError, Stream, command
-from execubench.files import MIB, write_text
+from execubench.files import MIB
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.job import PerformanceMode
 
@@ -102,9 +102,7 @@ class AdbDevice(Device):
         if record.facts["fingerprint"].value is None:
             raise DeviceError("The phone's getprop gives no build fingerprint. Wait until Android has started.")
         if dumps:
-            dumps.mkdir(parents=True, exist_ok=True)
-            for name, text in taken.items():
-                write_text(dumps / f"{name}.txt", text)
+            write_dumps(dumps, taken)
         return record
 
     def sensors(self, watched: Watched) -> AbstractContextManager[Sensors]:

@@ -2,9 +2,10 @@
 
 import os
 import re
+import socket
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from adbutils import AdbClient, AdbConnection, AdbError, AdbTimeout
@@ -36,6 +37,13 @@ class Attached:
     def problem(self) -> str | None:
         other = f"The phone is in the state {self.state!r}. Start Android on it."
         return None if self.state == READY else ADVICE.get(self.state, other)
+
+
+def server_is_running() -> bool:
+    client = _client()
+    with suppress(OSError), socket.create_connection((client.host, client.port), SOCKET_TIMEOUT_S):
+        return True
+    return False
 
 
 def attached(salt: str) -> list[Attached]:

@@ -1,7 +1,8 @@
 """Takes a phone's dumps. Of those that can hold an identifier, only what an allow-list names is kept."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from execubench.devices.android.accelerators import NPU_RUNTIMES
@@ -11,6 +12,7 @@ from execubench.devices.android.properties import filter_getprop, filter_uname
 from execubench.devices.android.thermal import filter_thermalservice
 from execubench.devices.base import Device
 from execubench.devices.shell import DeviceTimeoutError
+from execubench.files import write_text
 
 DUMP_TIMEOUT_S = 20
 CPUS = "/sys/devices/system/cpu"
@@ -73,6 +75,16 @@ def take_dumps(device: Device) -> dict[str, str]:
     """Those that gave something. The probe only reads: it changes nothing on the phone."""
     dumps = {name: _take(device, dump) for name, dump in DUMPS.items()}
     return {name: text for name, text in dumps.items() if text.strip()}
+
+
+def write_dumps(folder: Path, dumps: Mapping[str, str]) -> None:
+    """No dump of an earlier probe stays among them."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in DUMPS:
+        if name in dumps:
+            write_text(folder / f"{name}.txt", dumps[name])
+        else:
+            (folder / f"{name}.txt").unlink(missing_ok=True)
 
 
 def _take(device: Device, dump: Dump) -> str:
