@@ -1,4 +1,4 @@
-"""The sampler on a stand-in phone, while one core there is busy: how well it keeps time, and what it costs the phone."""
+"""The sampler on a stand-in phone with one busy core: how well it keeps time, and what it costs the phone."""
 
 import re
 import tempfile

@@ -43,7 +43,7 @@ def test_heat_and_a_cap_are_flagged_and_a_pause_is_waited_out(phone_cli, phone):
         outcome, _ = finish(process, 0)
 
     cell = cell_of(outcome, "speed")
-    assert (cell["state"], cell["requests"]) == ("measured", 6)
+    assert (cell["state"], cell["rows_finished"]) == ("measured", 6)
     assert {cell["flags"][name] for name in ("thermal_event", "clock_capped", "clock_drop")} <= {2, 3}
     assert cell["flags"]["not_cooled"] == 2
     assert cell["metrics"]["skin_c"]["value"] == 46

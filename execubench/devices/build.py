@@ -39,8 +39,8 @@ def _record_of(folder: Path) -> DeviceRecord:
     record = device_record(read_dumps(folder))
     if not record.cores and all(fact.value is None for fact in record.facts.values()):
         raise ExecubenchError(
-            f"The dumps in {folder} say nothing of a phone. If they hold an error of adb, take them again; "
-            "docs/devices.md says how."
+            f"The dumps in {folder} say nothing of a phone. If they hold an error of adb, take them again "
+            "with `execubench devices probe`."
         )
     if record.facts["fingerprint"].value is None:
         log.warning("%s has no getprop dump with ro.build.fingerprint, so its id stands for no firmware", folder)
