@@ -139,7 +139,8 @@ def _fill(phone, dumps):
     for name, text in dumps.items():
         phone.set(name, text.rstrip("\n"))
     # XNNPACK has to see the processor that it really runs on.
-    phone.set("cpuinfo", f"{Path('/proc/cpuinfo').read_text()}Serial\t\t: {SERIAL}")
+    chip = "".join(re.findall(r"^Hardware.*\n", dumps.get("cpuinfo", ""), re.MULTILINE))
+    phone.set("cpuinfo", f"{Path('/proc/cpuinfo').read_text()}{chip}Serial\t\t: {SERIAL}")
     for name in ("possible", "present", "online", "kernel_max"):
         phone.write(f"{CPUS}/{name}", Path("/", CPUS, name).read_text())
     for dump, parent in (("cpus", CPUS), ("cpufreq_policies", f"{CPUS}/cpufreq")):

@@ -41,7 +41,7 @@ def dump_folders(root: Path) -> list[Path]:
     if not found:
         raise ExecubenchError(
             f"There are no dumps in {root} or up to {MAX_DEPTH} folders below it. A phone's folder holds files such "
-            "as getprop.txt, cpus.txt and meminfo.txt; docs/devices.md says how to take them."
+            "as getprop.txt, cpus.txt and meminfo.txt; `execubench devices probe` takes them."
         )
     return sorted(found)
 
