@@ -154,5 +154,5 @@ def _fill(phone, dumps):
     for zone, kind, value in re.findall(r"^(thermal_zone\d+) (\S+) (\S+)$", dumps.get("thermal_zones", ""), re.M):
         phone.write(f"sys/class/thermal/{zone}/type", f"{kind}\n")
         phone.write(f"sys/class/thermal/{zone}/temp", f"{value}\n")
-    for name in re.findall(r"[\w.+-]+\.so$", dumps.get("npu_libs", ""), re.MULTILINE):
+    for name in ["libc.so", *re.findall(r"[\w.+-]+\.so$", dumps.get("npu_libs", ""), re.MULTILINE)]:
         phone.write(f"vendor/lib64/{name}", "")
