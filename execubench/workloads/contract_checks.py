@@ -13,8 +13,8 @@ Exchanges = Sequence[Exchange]
 
 LONG_CAP = 64
 HELLO = [user("Say hello.")]
-# Four bytes that hardly any vocabulary holds as one token, and a pattern that any model continues.
-PARROTS = "🦜" * 8
+# Characters that few vocabularies hold as one token, in a pattern to continue. A small model continues only some.
+PATTERNS = ("🦜" * 8, "鬱" * 32, "ꙮ" * 32)
 UNIT = " a"
 
 
@@ -134,15 +134,17 @@ def _runner_totals(exchange: Exchange) -> list[Any]:
 
 
 def send_split_character(session: Session) -> None:
-    for cap in (1, 12):
-        session.ask(Ask(PARROTS, cap))
+    for pattern in PATTERNS:
+        if not session.ask(Ask(pattern, 1, notes={"character": pattern[0]})).reply.strip("\ufffd"):
+            session.ask(Ask(pattern, 12))
+            return
 
 
 def judge_split_character(exchanges: Exchanges) -> None:
-    one_token, whole = _answered(exchanges)
-    if one_token.reply.strip("\ufffd"):
-        raise UndecidableError("the model's first token was a whole character")
-    _expect("the first character", whole.reply[:1], PARROTS[0])
+    *_, one_token, whole = _answered(exchanges)
+    if whole.max_tokens == 1:
+        raise UndecidableError("the model's first token was always a whole character")
+    _expect("the first character", whole.reply[:1], one_token.notes["character"])
     _expect("broken characters before the cap", whole.reply.rstrip("\ufffd").count("\ufffd"), 0)
     token, text = (_stat(whole, "monotonic", name) for name in ("first_sampled_token_ns", "first_callback_ns"))
     _expect("the first token precedes the first text", bool(token and text and token < text), True)
