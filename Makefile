@@ -1,7 +1,7 @@
 # Needs only Python 3.11 or later and make. Pass flags with ARGS, as in: make run ARGS="--workload smoke"
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := execubench flows tasks schemas
+SOURCES := execubench devicefarm flows tasks schemas
 # uv does not read pip's settings, so a mirror that pip knows is passed on.
 INSTALL := index="$${UV_DEFAULT_INDEX:-$${PIP_INDEX_URL:-$$($(BIN)/pip config get global.index-url 2>/dev/null)}}"; \
 	[ -z "$$index" ] || export UV_DEFAULT_INDEX="$$index"; \

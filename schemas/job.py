@@ -50,13 +50,24 @@ class RuntimeIdentity(Model):
     cache_mode: Literal["conversation", "off"]
 
 
+class Part(Model):
+    """What a job is a part of, where work is shared among paid runs."""
+
+    of: Sha256
+    """The work key of the whole."""
+    rows: dict[str, Count]
+    """The whole's rows in each bucket."""
+
+
 class JobSpec(Model):
     model: ModelIdentity
     device_id: Text
+    """In Device Farm, the model and Android version that were ordered: the firmware shows only at the probe."""
     runtime: RuntimeIdentity
     protocol: Protocol
     workloads: Annotated[list[WorkloadSpec], Field(min_length=1)]
     replicate: Positive
+    part: Part | None = None
 
     def work_key(self) -> str:
         """Equal for the replicates of a job. Of a model only the bytes count, not what is said about them."""
@@ -89,6 +100,12 @@ class PerformanceMode(Model):
     """Null if the phone was out of reach by then."""
 
 
+class FarmOrigin(Model):
+    run: Text
+    """The run's name in the ledger."""
+    rehearsal: bool
+
+
 class JobRecord(Record):
     """``job.json``"""
 
@@ -100,6 +117,7 @@ class JobRecord(Record):
     started: AwareDatetime
     ended: AwareDatetime | None = None
     device: DeviceRecord | None = None
+    farm: FarmOrigin | None = None
     runtime: RuntimeIdentity | None = None
     """As the running engine reported it."""
     caveats: list[Text] = Field(default_factory=list)

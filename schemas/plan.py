@@ -1,10 +1,10 @@
 """What to measure. The same model reads plan files, takes flags and gives the Prefect UI its form."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from execubench.schemas.base import AnyCase, Model, Record, Sha256, Text
+from execubench.schemas.base import AnyCase, Model, Record, Sha256, Text, require
 from execubench.schemas.protocol import Protocol
 
 
@@ -64,10 +64,49 @@ class WorkloadEntry(_Entry):
     """How tools are offered: through the chat template (the default), or in a system prompt."""
 
 
+class FarmSettings(Model):
+    billing: Annotated[Literal["metered", "unmetered"], AnyCase] = "metered"
+    """Unmetered needs device slots in the account."""
+    concurrency: Annotated[int, Field(ge=1, le=250), NotSwitch] = 5
+    """The most runs to have going at once. An account starts with five metered devices."""
+    max_queue_minutes: Annotated[int, Field(ge=1, le=1440), NotSwitch] = 120
+    """A run that has not got its device by then is stopped, at no cost."""
+    model_bucket: Annotated[str, Field(pattern=r"^s3://[a-z0-9.-]{3,63}(/.*)?$")] | None = None
+    """s3://bucket/prefix, for models that are not public. Without it they travel in the test package."""
+    campaign: Text | None = None
+    """Plans with the same campaign name share their ceiling."""
+
+
+class Assumption(Model):
+    """A track's work for one model on one fast phone, for `budget` alone."""
+
+    generations: Amount | None = None
+    minutes: Annotated[float, Field(gt=0, le=1_000_000), NotSwitch] | None = None
+
+    @model_validator(mode="after")
+    def _is_one_of_the_two(self) -> Self:
+        require((self.generations is None) != (self.minutes is None), "give either generations or minutes")
+        return self
+
+
+class Track(Model):
+    """A part of a plan. What it leaves out is taken from the plan."""
+
+    name: Text
+    models: Annotated[list[ModelEntry], Field(min_length=1), OneOrMore] | None = None
+    workloads: Annotated[list[WorkloadEntry], Field(min_length=1), OneOrMore] | None = None
+    devices: Annotated[list[Text], Field(min_length=1), OneOrMore] | None = None
+    replicates: Replicates | None = None
+    protocol: Protocol | None = None
+    """Its settings that differ from the defaults replace the plan's."""
+    assume: Assumption | None = None
+
+
 class Plan(Record):
     models: Annotated[list[ModelEntry], Field(min_length=1), OneOrMore]
     workloads: Annotated[list[WorkloadEntry], Field(min_length=1), OneOrMore]
     devices: Annotated[list[Text], Field(min_length=1), OneOrMore] = Field(default=["host"])
+    """host, adb, adb:SERIAL, farm:NAME or farm:tier-a."""
     runtimes: Annotated[list[Text], OneOrMore] = Field(default=[])
     """ExecuTorch versions. By default, the pinned one on this machine, and the engine's own on a phone."""
     apk: Text | None = None
@@ -86,4 +125,7 @@ class Plan(Record):
     """Run a model even if it is predicted not to fit the device's memory."""
     protocol: Protocol = Protocol()
     max_device_minutes: Annotated[float, Field(ge=0), NotSwitch] | None = None
-    """The ceiling for paid devices."""
+    """The ceiling for paid devices. Earlier attempts at the same work count towards it."""
+    farm: FarmSettings = FarmSettings()
+    tracks: list[Track] = Field(default=[])
+    """If there are any, they are what runs, and the rest of the plan gives their defaults."""

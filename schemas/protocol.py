@@ -27,6 +27,8 @@ class Protocol(Model):
     cache_mode: Annotated[Literal["conversation", "off"], AnyCase] = "conversation"
     """Whether the later turns of a conversation reuse the KV cache. A first turn never does."""
     request_timeout_s: Annotated[float, Field(gt=0, le=86_400)] = 600.0
+    killed_after_minutes: Annotated[int, Field(ge=5, le=150)] | None = None
+    """An experiment for Device Farm: give the job this time limit, and let the service end it."""
     seed: Count = 0
     """Seeds the choice of rows and the generated tasks."""
     min_prefill_ms: Duration = 50.0

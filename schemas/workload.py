@@ -27,6 +27,8 @@ class Row(Model):
     cluster: str | None = None
     """Rows of one cluster are not independent, and are resampled together."""
     cool_first: bool = False
+    prompt_tokens: Count | None = None
+    """Of its longest first request, for estimating time."""
 
 
 class Ineligible(Model):

@@ -31,6 +31,7 @@ def main() -> None:
     same_as_dev = ["--constraint", "requirements/dev.lock"]
     lock("main", "pyproject.toml", "-", *same_as_dev, requirements="setuptools")
     lock("bootstrap", "-", *same_as_dev, requirements="uv")
+    lock("test-host", "requirements/test-host.in", *same_as_dev, "--excludes", "requirements/test-host-excludes.in")
     lock("graders", "-", "--no-deps", "requirements/graders.in", requirements=resolved("graders-deps.in"))
     for version in yaml.safe_load((ROOT / "data/runtime.yaml").read_text())["versions"]:
         sources = ["-", "requirements/runtime.in", "--excludes", "requirements/runtime-excludes.in"]

@@ -25,24 +25,32 @@ class Share:
     job: JobRecord
     bucket: Bucket
     rows_planned: int
-    rows_finished: int
+    """Of the whole, if the job is a part."""
+    finished: frozenset[str]
     requests: list[TableRow]
     scores: list[TableRow]
     peak_sample: TableRow | None
     """The sample with the job's highest memory."""
+
+    @property
+    def whole(self) -> str:
+        """Equal for the jobs that shared one replicate's rows among them."""
+        spec = self.job.spec
+        return f"{spec.part.of}-r{spec.replicate}" if spec.part else self.job.job_id
 
 
 def shares_of(place: GridJob, raw: RawJob, tables: Path) -> Iterator[Share]:
     requests, scores = _by_bucket(read_table(tables, "requests")), _by_bucket(read_table(tables, "scores"))
     memory = [sample for sample in read_table(tables, "samples", ["line", "rss_kib", "hwm_kib"]) if sample["rss_kib"]]
     peak = max(memory, key=lambda sample: sample["hwm_kib"] or sample["rss_kib"], default=None)
-    finished = [(workload, row.bucket) for workload, row in finished_rows(raw)]
+    finished, part = list(finished_rows(raw)), raw.job.spec.part
     for workload in raw.job.spec.workloads:
         for bucket in workload.buckets:
             name = (workload.name, bucket.name)
-            planned = sum(row.bucket == bucket.name for row in workload.rows)
+            planned = part.rows.get(bucket.name, 0) if part else sum(row.bucket == bucket.name for row in workload.rows)
+            done = frozenset(row.id for of, row in finished if (of, row.bucket) == name)
             key = _cell_key(raw.job, workload, bucket)
-            yield Share(key, place, raw.job, bucket, planned, finished.count(name), requests[name], scores[name], peak)
+            yield Share(key, place, raw.job, bucket, planned, done, requests[name], scores[name], peak)
 
 
 def pool(shares: Iterable[Share]) -> list[list[Share]]:
@@ -50,6 +58,15 @@ def pool(shares: Iterable[Share]) -> list[list[Share]]:
     for share in shares:
         cells[share.key].append(share)
     return list(cells.values())
+
+
+def rows_of(shares: Iterable[Share]) -> tuple[int, int]:
+    """Finished and planned."""
+    planned, finished = {}, set[tuple[str, str]]()
+    for share in shares:
+        planned[share.whole] = share.rows_planned
+        finished.update((share.whole, row) for row in share.finished)
+    return len(finished), sum(planned.values())
 
 
 def cell_id(key: CellKey) -> str:
@@ -62,7 +79,7 @@ def _cell_key(job: JobRecord, workload: WorkloadSpec, bucket: Bucket) -> CellKey
         model_sha256=model.sha256,
         tokenizer_sha256=model.tokenizer_sha256,
         chat_template_sha256=model.chat_template_sha256 if workload.uses_chat_template else None,
-        device_id=job.spec.device_id,
+        device_id=job.device.id if job.device and job.runtime else job.spec.device_id,
         workload=workload.name,
         bucket=bucket.name,
         dataset_sha256=bucket.dataset.sha256 if bucket.dataset else None,

@@ -9,7 +9,7 @@ from execubench.analysis.agreement import agreements
 from execubench.analysis.estimates import estimate_metric
 from execubench.analysis.metrics import definition
 from execubench.analysis.observations import collect
-from execubench.analysis.pooling import Share, cell_id, pool, shares_of
+from execubench.analysis.pooling import Share, cell_id, pool, rows_of, shares_of
 from execubench.analysis.version import analysis_sha256
 from execubench.errors import ExecubenchError
 from execubench.hashing import sha256_json
@@ -18,6 +18,8 @@ from execubench.schemas.summary import Cell, CellState, Source, Summary
 from execubench.store.local import Store
 from execubench.store.raw import RawJob
 from execubench.text import slug
+
+ELSEWHERE = "The other rows belong to jobs that are not among these results, or that ran on another firmware."
 
 
 def summarise(grid: Grid, store: Store, rejected: Mapping[str, str], tables: Callable[[str], Path]) -> Summary:
@@ -52,7 +54,7 @@ def summarise_cell(shares: Sequence[Share]) -> Cell:
         name: estimate_metric(name, definition(first.key.workload, name, first.key.runtime.timing_source), evidence)
         for name, evidence in collect(ran).items()
     }
-    state, reason = _state(shares)
+    (state, reason), (finished, planned) = _state(shares), rows_of(shares)
     return Cell(
         **first.place.model_dump(include={"model", "device", "executorch"}),
         workload=first.key.workload,
@@ -64,8 +66,8 @@ def summarise_cell(shares: Sequence[Share]) -> Cell:
         max_tokens=first.bucket.max_tokens,
         key=first.key,
         dataset=first.bucket.dataset,
-        rows_planned=sum(share.rows_planned for share in shares),
-        rows_finished=sum(share.rows_finished for share in shares),
+        rows_planned=planned,
+        rows_finished=finished,
         ineligible=list({row.row: row for share in shares for row in share.bucket.ineligible}.values()),
         jobs=[share.job.job_id for share in ran],
         units=len({share.job.device.unit for share in ran if share.job.device}),
@@ -88,7 +90,9 @@ def _state(shares: Sequence[Share]) -> tuple[CellState, str | None]:
     bucket, requests = shares[0].bucket, [request for share in shares for request in share.requests]
     if not any(share.rows_planned for share in shares):
         return "not_applicable", bucket.not_applicable
-    failure = next((share.job.failure for share in shares if _was_cut_short(share)), None)
+    finished, planned = rows_of(shares)
+    failure = next((share.job.failure for share in shares if _was_cut_short(share, shares)), None)
+    failure = failure or (ELSEWHERE if finished < planned else None)
     if bucket.kind == "check" and requests and not failure:
         return "measured", next(
             (score["detail"] for share in shares for score in share.scores if score["detail"]), None
@@ -97,14 +101,16 @@ def _state(shares: Sequence[Share]) -> tuple[CellState, str | None]:
         reasons = ", ".join(sorted({request["left_out"] for request in requests}))
         return "failed", failure or f"No request ran as planned ({reasons}). See requests.jsonl."
     if failure:
-        finished, planned = sum(each.rows_finished for each in shares), sum(each.rows_planned for each in shares)
         return "partial", f"{finished} of {planned} rows were run. {failure}"
     return "measured", None
 
 
-def _was_cut_short(share: Share) -> bool:
+def _was_cut_short(share: Share, shares: Sequence[Share]) -> bool:
+    if not share.job.failure:
+        return False
+    finished, planned = rows_of(each for each in shares if each.whole == share.whole)
     last_failed = bool(share.requests) and share.requests[-1]["status"] != "ok"
-    return bool(share.job.failure) and (share.rows_finished < share.rows_planned or last_failed)
+    return finished < planned or last_failed
 
 
 def _empty_cell(place: Place, **about: Any) -> Cell:

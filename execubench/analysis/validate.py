@@ -67,9 +67,11 @@ def _job_problems(raw: RawJob) -> Iterator[str]:
         )
     if job.device and job.runtime:
         yield from _differences(
-            ("spec.device_id", job.spec.device_id, job.device.id),
+            ("spec.device_id", job.spec.device_id, job.spec.device_id if job.farm else job.device.id),
             ("spec.runtime.executorch", job.spec.runtime.executorch, job.runtime.executorch),
         )
+    if job.farm and job.farm.rehearsal and job.device and job.device.kind != "stand-in":
+        yield "a rehearsal's device must be labelled as a stand-in"
     asked = {(request.workload, request.bucket, request.row) for request in raw.requests}
     for workload, row in finished_rows(raw):
         if (workload, row.bucket, row.id) not in asked:

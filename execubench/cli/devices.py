@@ -47,13 +47,15 @@ def probe(device: str, out: Path | None, store: Path, as_json: bool) -> None:
 def clean(device: str) -> None:
     """Remove the models and programs that execubench has copied to a phone."""
     from execubench.devices.adb.device import AdbDevice
+    from execubench.devices.lock import using
     from execubench.devices.registry import open_device
     from execubench.engines.execuserve.clean import clean_phone
     from execubench.errors import ExecubenchError
 
     if not isinstance(phone := open_device(device), AdbDevice):
         raise ExecubenchError("Only a phone keeps copies. On this machine, delete the cache folder.")
-    say(f"Freed {clean_phone(phone) / 2**20:,.1f} MiB")
+    with using(phone.probe()):
+        say(f"Freed {clean_phone(phone) / 2**20:,.1f} MiB")
 
 
 @devices.command()

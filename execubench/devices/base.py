@@ -105,5 +105,12 @@ def device_id(model: str, os_version: str, fingerprint_sha256: str) -> str:
     return f"{slug(model)}-{slug(os_version)}-{fingerprint_sha256[:8]}"
 
 
+def as_rehearsal(record: DeviceRecord) -> DeviceRecord:
+    """So that nothing from a rehearsal can pool with a phone's results, or pass for them."""
+    model = f"Rehearsal on {record.model}"
+    own_id = device_id(model, record.os_version, record.fingerprint_sha256)
+    return record.model_copy(update={"id": own_id, "model": model, "kind": "stand-in"})
+
+
 def unit_hash(salt: str, identifier: str) -> str:
     return sha256_text(f"{salt}\0{identifier}")[:16]

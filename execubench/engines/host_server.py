@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from execubench.devices.base import Device, Watched
 from execubench.devices.host import default_threads
@@ -39,6 +40,7 @@ SERVER_SOURCES = (
 @dataclass(frozen=True)
 class HostServer:
     runtime: HostRuntime
+    kind: Literal["host-server"] = "host-server"
 
     @property
     def backends(self) -> list[str]:

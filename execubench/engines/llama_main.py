@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 from typing import Any
 
 from execubench.devices.base import Device, Watched
@@ -38,6 +39,7 @@ class LlamaMain:
     binary: Binary
     executorch: str | None
     """The binary does not say."""
+    kind: Literal["llama_main"] = "llama_main"
     backends = None
 
     def identity(self, threads: int | None, protocol: Protocol) -> RuntimeIdentity:

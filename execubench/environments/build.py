@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from uv import find_uv_bin
 
 from execubench.environments.pip_settings import main_index
 from execubench.errors import ExecubenchError, TransientError
@@ -40,7 +39,7 @@ class Environment:
         return (self.folder / COMPLETE).exists() and self.python.exists()
 
     def install(self, *arguments: str, env: Mapping[str, str] | None = None) -> None:
-        _uv(
+        run_uv(
             "pip",
             "install",
             "--python",
@@ -76,7 +75,7 @@ def ensure_environment(
         if not environment.is_complete:
             log.info("Building the %s environment (once)", name)
             shutil.rmtree(environment.folder, ignore_errors=True)
-            _uv("venv", "--no-project", "--python", sys.executable, str(environment.folder))
+            run_uv("venv", "--no-project", "--python", sys.executable, str(environment.folder))
             environment.install("--require-hashes", "--no-deps", "--requirement", str(lock))
             if finish:
                 finish(environment)
@@ -84,7 +83,9 @@ def ensure_environment(
     return environment
 
 
-def _uv(*arguments: str, env: Mapping[str, str] | None = None) -> None:
+def run_uv(*arguments: str, env: Mapping[str, str] | None = None) -> None:
+    from uv import find_uv_bin  # A test host builds nothing, and has no uv.
+
     command = [find_uv_bin(), "--quiet", "--color", "never", *arguments]
     try:
         done = subprocess.run(

@@ -33,6 +33,7 @@ def expose_execubench() -> None:
 def main() -> None:
     lifeline, module = int(sys.argv.pop(1)), sys.argv.pop(1)
     threading.Thread(target=end_with_parent, args=[lifeline], daemon=True).start()
+    sys.path[:0] = filter(None, [os.environ.pop("EXECUBENCH_CHILD_PACKAGES", None)])
     expose_execubench()
     if module.endswith(".py"):
         runpy.run_path(module, run_name="__main__")

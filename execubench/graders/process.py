@@ -4,6 +4,7 @@ import json
 import os
 import selectors
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,8 @@ from execubench.environments.build import Environment, ensure_environment
 from execubench.environments.child import child, describe_exit, log_tail
 from execubench.errors import ExecubenchError
 
+# On a test host, the folder that holds BFCL's simulators in place of an environment.
+PACKAGED = "EXECUBENCH_PACKAGED_GRADERS"
 MAX_ANSWER_BYTES = 256 * 2**20
 
 
@@ -68,7 +71,9 @@ class GraderProcess:
 @contextmanager
 def grader_process(module: str, env: Mapping[str, str] | None = None) -> Iterator[GraderProcess]:
     """Start ``module``, which must call ``execubench.graders.serve.serve``."""
-    python, pipe = graders_environment().python, subprocess.PIPE
+    pipe, packaged = subprocess.PIPE, os.environ.get(PACKAGED)
+    python = Path(sys.executable) if packaged else graders_environment().python
+    env = {**(env or {}), "EXECUBENCH_CHILD_PACKAGES": packaged or ""}
     with (
         tempfile.NamedTemporaryFile(prefix="execubench-grader-") as log,
         child(python, module, env=env, stdin=pipe, stdout=pipe, stderr=log) as process,

@@ -9,14 +9,14 @@ from typing import Any, Literal
 
 from execubench import __version__
 from execubench.devices.android.record import require_64_bit
-from execubench.devices.base import Device
+from execubench.devices.base import Device, as_rehearsal
 from execubench.engines.base import Ask, Engine, ModelFiles
 from execubench.errors import ExecubenchError, in_words
 from execubench.harness.cooldown import cool_down
 from execubench.harness.recorder import RecordedSession, Recorder
 from execubench.harness.sampler import Sampler
 from execubench.schemas.base import digest
-from execubench.schemas.job import JobRecord, JobSpec
+from execubench.schemas.job import FarmOrigin, JobRecord, JobSpec
 from execubench.schemas.request import Placement
 from execubench.schemas.workload import WorkloadSpec
 from execubench.store.raw import JOB, PROBE, REQUESTS, SAMPLES, SERVER_LOG
@@ -29,14 +29,18 @@ WARMUP = Ask("Light that passes through a prism falls on the wall in a band of",
 PROGRESS_EVERY_S = 15
 
 
-def run_job(spec: JobSpec, folder: Path, files: ModelFiles, device: Device, engine: Engine) -> JobRecord:
+class OutOfTime(KeyboardInterrupt):
+    """Raised into a job that must end now, with the reason. The request under way is not recorded."""
+
+
+def run_job(spec: JobSpec, folder: Path, files: ModelFiles, device: Device, engine: Engine, farm: FarmOrigin | None = None) -> JobRecord:
     """Fill a new raw folder, ready to be sealed.
 
     A failure of the model, the engine or the device is a result: the record says what it was. Anything else, Ctrl-C
     included, is recorded too and then raised again.
     """
     folder.mkdir(parents=True)
-    job = _Job(spec, folder)
+    job = _Job(spec, folder, farm)
     try:
         with journal(folder / REQUESTS) as requests, journal(folder / SAMPLES) as samples:
             job.run(files, device, engine, requests, samples)
@@ -45,15 +49,17 @@ def run_job(spec: JobSpec, folder: Path, files: ModelFiles, device: Device, engi
     except Exception as error:
         job.close("failed", in_words(error))
         raise
-    except BaseException:
-        job.close("interrupted", "The job was interrupted. Finished requests are kept.")
+    except BaseException as error:
+        why = str(error) if isinstance(error, OutOfTime) else "The job was interrupted."
+        job.close("interrupted", f"{why} Finished requests are kept.")
         raise
     return job.close("complete")
 
 
 class _Job:
-    def __init__(self, spec: JobSpec, folder: Path) -> None:
+    def __init__(self, spec: JobSpec, folder: Path, farm: FarmOrigin | None) -> None:
         self.spec = spec
+        self.farm = farm
         self.folder = folder
         self.origin_ns = time.monotonic_ns()
         self.progress_at = time.monotonic()
@@ -64,9 +70,10 @@ class _Job:
         return time.monotonic_ns() - self.origin_ns
 
     def run(self, files: ModelFiles, device: Device, engine: Engine, requests: Journal, samples: Journal) -> None:
-        self.facts["device"] = found = device.probe(self.folder / PROBE)
+        found = device.probe(self.folder / PROBE)
+        self.facts["device"] = as_rehearsal(found) if self.farm and self.farm.rehearsal else found
         require_64_bit(found)
-        if found.id != self.spec.device_id:
+        if not self.farm and found.id != self.spec.device_id:
             raise ExecubenchError(f"The job was planned for {self.spec.device_id}, and this is {found.id}. Run again.")
         device.undo_leftovers()
         with ExitStack() as stack:
@@ -91,7 +98,9 @@ class _Job:
         return self._write(state=state, failure=failure, ended=datetime.now(UTC))
 
     def _cool_down(self, sampler: Sampler) -> None:
-        self.facts["cooldowns"].append(cool_down(lambda: sampler.take("cooldown"), self.spec.protocol, self.clock))
+        self.facts["cooldowns"].append(wait := cool_down(lambda: sampler.take("cooldown"), self.spec.protocol, self.clock))
+        if wait.outcome == "timed_out":  # A flag rests on it, even if the job is killed.
+            self._write(state="running")
 
     def _warm_up(self, recorder: Recorder) -> None:
         for number in range(self.spec.protocol.warmups):
@@ -128,6 +137,6 @@ class _Job:
 
     def _write(self, **state: Any) -> JobRecord:
         identity = {"job_id": self.folder.name, "cache_key": self.spec.cache_key(), "execubench": __version__}
-        record = JobRecord.model_validate({**identity, "spec": self.spec, **self.facts, **state})
+        record = JobRecord.model_validate({**identity, "spec": self.spec, "farm": self.farm, **self.facts, **state})
         write_record(self.folder / JOB, record)
         return record

@@ -79,11 +79,21 @@ def known_entries(store: Path | None = None) -> list[Entry]:
 
 
 def pin_named(name: str, store: Path | None = None) -> ModelPin | None:
-    pins = [entry.pin for entry in known_entries(store) if entry.name.casefold() == name.strip().casefold()]
+    """By its name, or as MODEL@8k or MODEL@largest for a model's XNNPACK export with that window."""
+    entries = known_entries(store)
+    pins = [entry.pin for entry in entries if entry.name.casefold() == name.strip().casefold()]
+    pins = pins or _by_window(name, [entry.pin for entry in entries if entry.name != DEFAULT])
     if len({pin.content for pin in pins}) > 1:
         addresses = ", ".join(f"hf://{pin.repo}@{pin.revision}/{pin.file}" for pin in pins)
         raise ExecubenchError(f"{name} is the name of different files. Give one of their addresses: {addresses}")
     return next(iter(pins), None)
+
+
+def _by_window(name: str, pins: list[ModelPin]) -> list[ModelPin]:
+    model, _, window = name.strip().casefold().partition("@")
+    own = [pin for pin in pins if pin.backend == "xnnpack" and pin.repo.casefold().endswith(f"/{model}-executorch")]
+    largest = max((pin.window for pin in own), default=0)
+    return [pin for pin in own if window == f"{pin.window / 1024:g}k" or (window, pin.window) == ("largest", largest)]
 
 
 def pin_with_hash(sha256: str, store: Path | None = None) -> ModelPin | None:

@@ -1,7 +1,7 @@
 """The jobs that a plan comes to, and the gaps where it comes to none."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,7 +11,7 @@ from execubench.engines.base import ModelFiles
 from execubench.errors import TransientError, UnavailableError, in_words
 from execubench.models.names import ModelNames
 from execubench.models.resolve import ResolvedModel
-from execubench.plans.targets import Target
+from execubench.plans.targets import Destination, Target
 from execubench.schemas.grid import Gap, Grid, GridJob, Place
 from execubench.schemas.job import JobSpec, ModelIdentity
 from execubench.schemas.plan import Plan, WorkloadEntry
@@ -31,6 +31,17 @@ class PlannedJob:
     target: Target
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """Work for a paid device, which becomes jobs only when it is booked."""
+
+    place: Place
+    spec: JobSpec
+    replicates: int
+    files: ModelFiles
+    target: Destination
+
+
 def choose_rows(entry: WorkloadEntry, model: ResolvedModel, seed: int, data_dir: Path | None) -> WorkloadSpec:
     subject = Subject(model.tokenizer, model.files.chat_template, model.identity.window, seed, data_dir)
     return find_workload(entry.name).plan(entry, subject)
@@ -39,9 +50,11 @@ def choose_rows(entry: WorkloadEntry, model: ResolvedModel, seed: int, data_dir:
 @dataclass
 class GridBuilder:
     plan: Plan
+    """The track that is being added."""
     store: Store
     fresh: bool
-    targets: list[Target]
+    targets: Sequence[Destination]
+    wanted: list[Wanted] = field(default_factory=list)
     _jobs: dict[str, PlannedJob] = field(default_factory=dict)
     _gaps: list[Gap] = field(default_factory=list)
     _names: ModelNames = field(default_factory=ModelNames)
@@ -79,13 +92,17 @@ class GridBuilder:
                 continue
             spec = JobSpec(
                 model=model.identity,
-                device_id=target.device.id,
+                device_id=target.device_id,
                 runtime=target.runtime,
                 protocol=self.plan.protocol,
                 workloads=[work],
                 replicate=1,
             )
-            for job, replicate in self._replicates(place, spec, entry.replicates or self.plan.replicates):
+            count = entry.replicates or self.plan.replicates
+            if not isinstance(target, Target):
+                self.wanted.append(Wanted(place, spec, count, model.files, target))
+                continue
+            for job, replicate in self._replicates(place, spec, count):
                 once = replicate.cache_key() if job.origin == "new" else job.job_id
                 self._jobs.setdefault(once, PlannedJob(job, replicate, model.files, target))
 
@@ -96,7 +113,7 @@ class GridBuilder:
         grid = Grid(run_id=new_run_id(created), created=created, jobs=[job.entry for job in jobs], gaps=self._gaps)
         return grid, [job for job in jobs if job.entry.origin != "earlier"]
 
-    def _refusal(self, model: ModelIdentity, target: Target, work: WorkloadSpec) -> str | None:
+    def _refusal(self, model: ModelIdentity, target: Destination, work: WorkloadSpec) -> str | None:
         backends = target.engine.backends
         if backends is not None and (lacking := sorted(set(model.backends) - set(backends))):
             return f"The model needs {', '.join(lacking)}, which {target.runtime.engine} can't run here."
@@ -125,5 +142,5 @@ class GridBuilder:
             yield GridJob.model_validate({**dict(place), **about}), spec
 
 
-def _place(model: str, target: Target, workload: str) -> Place:
+def _place(model: str, target: Destination, workload: str) -> Place:
     return Place(model=model, device=target.label, executorch=target.runtime.executorch, workload=workload)

@@ -1,33 +1,38 @@
 """Plans from files and from flags."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from execubench.devices.farm import farm_phones
 from execubench.devices.names import checked_device, kind_of
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.host.runtime import pinned_version
 from execubench.locations import packaged
 from execubench.plans.located_yaml import Document, Location, read_yaml
-from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
+from execubench.plans.tracks import all_devices
+from execubench.schemas.plan import Assumption, FarmSettings, ModelEntry, Plan, Track, WorkloadEntry
 from execubench.schemas.protocol import Protocol
 from execubench.workloads.registry import checked_entry
 
 DEFAULT_PLAN = "quick"
-SECTIONS: dict[str | int, type[BaseModel]] = {"models": ModelEntry, "workloads": WorkloadEntry, "protocol": Protocol}
+SECTIONS: dict[str | int, type[BaseModel]] = {"models": ModelEntry, "workloads": WorkloadEntry, "protocol": Protocol, "farm": FarmSettings, "tracks": Track, "assume": Assumption}
+
+Section = TypeVar("Section", Plan, Track)
 
 
 def shipped_plans() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(packaged("data", "plans").glob("*.yaml"))}
+    return {path.stem: path for path in sorted(packaged("data").glob("*/*.yaml")) if path.parent.name in ("plans", "pilot")}
 
 
 def load_plan(name: str) -> Plan:
     """A file, or the name of a shipped plan. Paths in a plan start from its own folder."""
-    path = Path(name) if Path(name).is_file() else shipped_plans().get(name.lower())
+    path = Path(name) if Path(name).is_file() else shipped_plans().get(re.sub(r"^data/(plans|pilot)/|\.yaml$", "", name.lower()))
     if path is None:
         hint = "Name a model with --model." if name.lower().endswith(".pte") else choices_hint(name, shipped_plans())
         raise ExecubenchError(f"{name!r} is neither a plan file nor a shipped plan. {hint}")
@@ -45,12 +50,21 @@ def checked_plan(plan: Plan) -> Plan:
     """The plan with every name known, spelled as records spell it, and given once. It holds no serial number."""
     for _, check in _name_checks(plan):
         check()
-    if plan.apk and set(map(kind_of, plan.devices)) == {"host"}:
+    if plan.apk and set(map(kind_of, all_devices(plan))) == {"host"}:
         raise ExecubenchError("An APK runs only on a phone. Add --device adb.")
-    runtimes = list(dict.fromkeys(plan.runtimes))
-    devices = list(dict.fromkeys(map(checked_device, plan.devices)))
-    workloads = [checked_entry(entry) for entry in plan.workloads]
-    return plan.model_copy(update={"runtimes": runtimes, "devices": devices, "workloads": workloads})
+    tracks = [_spelled(track) for track in plan.tracks]
+    return _spelled(plan).model_copy(update={"runtimes": list(dict.fromkeys(plan.runtimes)), "tracks": tracks})
+
+
+def _spelled(section: Section) -> Section:
+    devices = section.devices and list(dict.fromkeys(each for name in section.devices for each in _devices(name)))
+    workloads = section.workloads and [checked_entry(entry) for entry in section.workloads]
+    return section.model_copy(update={"devices": devices, "workloads": workloads})
+
+
+def _devices(name: str) -> list[str]:
+    """A tier stands for several."""
+    return [phone.spelling for phone in farm_phones(name)] if kind_of(name) == "farm" else [checked_device(name)]
 
 
 def with_flags(
@@ -63,6 +77,7 @@ def with_flags(
     every_workload: Mapping[str, Any],
     settings: Mapping[str, Any],
     protocol: Mapping[str, Any] | None = None,
+    tracks: Sequence[str] = (),
 ) -> Plan:
     """Flags replace what the plan says; a flag that was not given is None or empty.
 
@@ -72,12 +87,21 @@ def with_flags(
     named = [checked_entry(WorkloadEntry(name=name)) for name in workloads]
     model_entries = [ModelEntry(model=name) for name in models] or plan.models
     workload_entries = [listed.get(entry.name, entry) for entry in named] or plan.workloads
+    overridden = dict.fromkeys(_given({"models": tuple(models), "workloads": tuple(workloads), "devices": settings.get("devices")}))
     values = {
         **dict(plan),
         **_given(settings),
         "protocol": dict(plan.protocol) | _given(protocol or {}),
         "models": [dict(entry) | _given(every_model) for entry in model_entries],
         "workloads": [dict(entry) | _given(every_workload) for entry in workload_entries],
+        "tracks": [
+            dict(track)
+            | {"workloads": track.workloads and [dict(entry) | _given(every_workload) for entry in track.workloads]}
+            | {"models": track.models and [dict(entry) | _given(every_model) for entry in track.models]}
+            | ({"assume": None} if workloads or every_workload.get("rows") else {})
+            | overridden
+            for track in _chosen_tracks(plan, tracks)
+        ],
     }
     try:
         return Plan.model_validate(values)
@@ -85,6 +109,15 @@ def with_flags(
         first = error.errors()[0]
         flag = next(part for part in reversed(first["loc"]) if isinstance(part, str))
         raise ExecubenchError(f"--{flag.replace('_', '-')}: {_problem(first)}") from None
+
+
+def _chosen_tracks(plan: Plan, names: Sequence[str]) -> list[Track]:
+    known = {track.name.casefold(): track for track in plan.tracks}
+    for name in names:
+        if name.casefold() not in known:
+            hint = choices_hint(name, known) if known else "It has none."
+            raise ExecubenchError(f"The plan has no track {name!r}. {hint}")
+    return [known[name.casefold()] for name in names] or plan.tracks
 
 
 def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,7 +138,7 @@ def _validated(document: Document) -> Plan:
 
 def _problem(error: ErrorDetails) -> str:
     if error["type"] == "extra_forbidden":
-        section = SECTIONS.get(error["loc"][0], Plan) if len(error["loc"]) > 1 else Plan
+        section = next((SECTIONS[key] for key in reversed(error["loc"][:-1]) if key in SECTIONS), Plan)
         return f"there is no such key. {choices_hint(str(error['loc'][-1]), section.model_fields)}"
     if error["type"] == "missing":
         return "this key is needed. Add it."
@@ -114,9 +147,13 @@ def _problem(error: ErrorDetails) -> str:
 
 
 def _name_checks(plan: Plan) -> Iterator[tuple[Location, Callable[[], object]]]:
-    yield from ((("workloads", i), partial(checked_entry, entry)) for i, entry in enumerate(plan.workloads))
-    yield from ((("devices", i), partial(checked_device, name)) for i, name in enumerate(plan.devices))
-    kinds = set(map(kind_of, plan.devices))
+    sections: dict[Location, Plan | Track] = {("tracks", i): track for i, track in enumerate(plan.tracks)}
+    for at, section in (sections | {(): plan}).items():
+        for i, entry in enumerate(section.workloads or []):
+            yield (*at, "workloads", i), partial(checked_entry, entry)
+        for i, name in enumerate(section.devices or []):
+            yield (*at, "devices", i), partial(_devices, name)
+    kinds = set(map(kind_of, all_devices(plan)))
     # A phone's engine and a runner bring their own runtime.
     if "host" in kinds and not (plan.runner and kinds == {"host"}):
         yield from ((("runtimes", i), partial(pinned_version, version)) for i, version in enumerate(plan.runtimes))
@@ -137,7 +174,10 @@ def _anchored(plan: Plan, folder: Path) -> Plan:
         is_path = spelling and not spelling.startswith("hf://") and (path.is_file() or path.suffix.lower() == ".pte")
         return str(path) if is_path else spelling
 
-    models = [entry.model_copy(update={key: anchor(value) for key, value in entry}) for entry in plan.models]
-    workloads = [entry.model_copy(update={"name": anchor(entry.name)}) for entry in plan.workloads]
+    def with_paths(section: Section) -> Section:
+        models = [each.model_copy(update={key: anchor(value) for key, value in each}) for each in section.models or []]
+        workloads = [each.model_copy(update={"name": anchor(each.name)}) for each in section.workloads or []]
+        return section.model_copy(update={"models": models or None, "workloads": workloads or None})
+
     engines = {key: str(beside(path)) for key in ("apk", "runner") if (path := getattr(plan, key))}
-    return plan.model_copy(update={"models": models, "workloads": workloads, **engines})
+    return with_paths(plan).model_copy(update={"tracks": [with_paths(track) for track in plan.tracks], **engines})

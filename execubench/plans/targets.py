@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from execubench.devices.android.record import require_64_bit
 from execubench.devices.base import Device
 from execubench.devices.fit import fit
 from execubench.devices.host import ANDROID_ONLY
-from execubench.devices.phones import phone_of
+from execubench.devices.phones import Phone, phone_of
 from execubench.devices.registry import open_device
 from execubench.engines.base import Engine
 from execubench.engines.binary import Binary
@@ -19,12 +20,39 @@ from execubench.errors import ExecubenchError
 from execubench.files import MIB
 from execubench.host.runtime import ensure_runtime, pinned_version
 from execubench.schemas.device import DeviceRecord
-from execubench.schemas.job import JobSpec, ModelIdentity, RuntimeIdentity
+from execubench.schemas.job import ModelIdentity, RuntimeIdentity
 from execubench.schemas.plan import Plan
+
+
+class Destination(Protocol):
+    """A device with its engine, at hand or in Device Farm."""
+
+    @property
+    def label(self) -> str:
+        """As the grid shows it."""
+
+    @property
+    def device_id(self) -> str: ...
+
+    @property
+    def engine(self) -> Engine: ...
+
+    @property
+    def runtime(self) -> RuntimeIdentity: ...
+
+    def misfit(self, model: ModelIdentity) -> str | None:
+        """Why the model can't load there, if its file shows that."""
+
+
+def misfit_on(phone: Phone, model: ModelIdentity) -> str | None:
+    verdict = model.memory and fit(model.memory.peak_bytes, model.memory.lower_bound_bytes, phone)
+    return verdict.reason if verdict and verdict.verdict == "does not fit" else None
 
 
 @dataclass(frozen=True)
 class Target:
+    """A destination at hand."""
+
     name: str
     """As ``open_device`` takes it."""
     device: DeviceRecord
@@ -33,20 +61,17 @@ class Target:
 
     @property
     def label(self) -> str:
-        """As the grid shows it."""
         return "host" if self.device.kind == "host" else self.device.id
 
-    def billed_minutes(self, spec: JobSpec) -> float:
-        """The most that a job can cost. This machine and a phone on the desk cost nothing."""
-        return 0.0
+    @property
+    def device_id(self) -> str:
+        return self.device.id
 
     def misfit(self, model: ModelIdentity) -> str | None:
-        """Why the model can't load here, if its file shows that."""
         if model.memory is None:
             return None
         if self.device.kind != "host":
-            verdict = fit(model.memory.peak_bytes, model.memory.lower_bound_bytes, phone_of(self.device))
-            return verdict.reason if verdict.verdict == "does not fit" else None
+            return misfit_on(phone_of(self.device), model)
         needed_mib, total_mib = model.memory.lower_bound_bytes // MIB, self.device.facts["memory_mib"].value
         too_large = isinstance(total_mib, int) and needed_mib > total_mib
         return f"It needs at least {needed_mib:,} MiB, and this machine has {total_mib:,}." if too_large else None

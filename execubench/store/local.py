@@ -3,14 +3,18 @@
 import logging
 import re
 import secrets
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
+from filelock import FileLock
+
 from execubench.errors import ExecubenchError
+from execubench.files import write_text
 from execubench.schemas.job import JobSpec
 from execubench.store.raw import RawJob
-from execubench.store.seal import is_sealed, seal_problems
+from execubench.store.seal import is_sealed, seal, seal_problems
 from execubench.text import slug
 
 log = logging.getLogger(__name__)
@@ -18,6 +22,7 @@ log = logging.getLogger(__name__)
 GRID = "grid.json"
 SUMMARY = "summary.json"
 KEY_LENGTH = 12
+DOCUMENT_TIMEOUT_S = 600
 
 
 @dataclass(frozen=True)
@@ -39,15 +44,47 @@ class Store:
 
     def complete_replicates(self, spec: JobSpec) -> list[tuple[int, str]]:
         """The replicate number and id of each job that did this work to its end and still verifies."""
-        work_key, found = spec.work_key(), []
-        for folder in filter(is_sealed, sorted(self.root.glob(f"raw/*-{work_key[:KEY_LENGTH]}-r*/"))):
+        work_key = spec.work_key()
+        jobs = [(folder.name, RawJob(folder).job) for folder in self.sound_folders("raw", work_key)]
+        return [
+            (job.spec.replicate, job.job_id)
+            for name, job in jobs
+            if job.state == "complete" and (job.job_id, job.spec.work_key()) == (name, work_key)
+        ]
+
+    def sound_folders(self, kind: str, key: str, besides: Container[str] = ()) -> list[Path]:
+        """The sealed folders that bear this key in their name and still verify."""
+        mark, found = f"-{key[:KEY_LENGTH]}-r", []
+        self.fetch(kind, mark)
+        for folder in filter(is_sealed, sorted(self.root.glob(f"{kind}/*{mark}*/"))):
+            if folder.name in besides:
+                continue
             if problems := seal_problems(folder):
                 log.warning("Not using a stored job. %s", problems[0])
-                continue
-            job = RawJob(folder).job
-            if job.state == "complete" and (job.job_id, job.spec.work_key()) == (folder.name, work_key):
-                found.append((job.spec.replicate, job.job_id))
+            else:
+                found.append(folder)
         return found
+
+    def keep(self, folder: Path) -> None:
+        """Seal a folder of this store, for good."""
+        seal(folder)
+
+    def fetch(self, kind: str, containing: str = "") -> None:
+        """Bring here the sealed folders of a kind that other machines have kept. A local store has them all."""
+
+    def read_document(self, name: str) -> str | None:
+        try:
+            return (self.root / name).read_text(encoding="utf-8")
+        except FileNotFoundError:
+            return None
+
+    def update_document(self, name: str, change: Callable[[str | None], str]) -> None:
+        """No other process writes between the read and the write. ``change`` may be called again."""
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock"), DOCUMENT_TIMEOUT_S):
+            if (text := change(before := self.read_document(name))) != before:
+                write_text(path, text)
 
     def find_results(self, name: str) -> Path:
         """A results folder, from its path, the path of a file in it, a run id, or ``latest``."""
@@ -69,7 +106,7 @@ def store_of(results: Path) -> Store:
 def new_job_id(spec: JobSpec) -> str:
     """The key lets the cache find a job without opening every folder; the random end keeps attempts apart."""
     names = [slug(spec.model.name), slug(spec.workloads[0].name)]
-    return "-".join([*names, spec.work_key()[:KEY_LENGTH], f"r{spec.replicate}", secrets.token_hex(3)])
+    return "-".join([*names, (spec.part.of if spec.part else spec.work_key())[:KEY_LENGTH], f"r{spec.replicate}", secrets.token_hex(3)])
 
 
 def new_run_id(created: datetime) -> str:

@@ -21,12 +21,12 @@ def write_record(path: Path, record: Record) -> None:
 
 
 def read_record(path: Path, kind: type[R]) -> R:
-    return _parse(kind, _read(path), str(path))
+    return parse_record(kind, _read(path), str(path))
 
 
 def read_lines(path: Path, kind: type[R]) -> list[R]:
     """The record at index i stands on line i + 1."""
-    return [_parse(kind, line, f"{path}:{number}") for number, line in enumerate(_read(path).splitlines(), 1)]
+    return [parse_record(kind, line, f"{path}:{number}") for number, line in enumerate(_read(path).splitlines(), 1)]
 
 
 def _read(path: Path) -> bytes:
@@ -36,7 +36,7 @@ def _read(path: Path) -> bytes:
         raise EvidenceError(f"{path}: can't be read ({error.strerror})") from error
 
 
-def _parse(kind: type[R], data: bytes, where: str) -> R:
+def parse_record(kind: type[R], data: bytes | str, where: str) -> R:
     try:
         return kind.model_validate_json(data)
     except ValidationError as error:

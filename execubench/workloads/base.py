@@ -1,5 +1,6 @@
 """The workload seam: plan rows, hold each conversation, grade the finished ones."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -98,6 +99,18 @@ class Workload(ABC):
     """The keys of a plan's entry that it takes, besides name, rows and replicates."""
     parts: ClassVar[Sequence[str]] = ()
     """What may follow its name after a colon."""
+    sizes: ClassVar[Mapping[str, tuple[int, float]]] = {"": (100, 1)}
+    """The rows of each part, and the generations that one takes on average."""
+
+    def nominal_generations(self, entry: WorkloadEntry) -> int:
+        """For a budget, which has neither the dataset nor the model."""
+        named = entry.name.partition(":")[2].replace("_", "-") if self.parts else ""
+        chosen = [size for part, size in self.sizes.items() if named in ("", part.replace("_", "-"))]
+        return math.ceil(sum(min(entry.rows or rows, rows) * each for rows, each in chosen))
+
+    def generations(self, row: Row) -> int:
+        """How many requests to allow time for."""
+        return len(row.data.get("turns", [None]))
 
     @abstractmethod
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:

@@ -42,6 +42,11 @@ class Bfcl(Workload):
     }
     settings = frozenset({"max_tokens", "tool_format"})
     parts = PARTS
+    sizes = dict(zip(PARTS, [(400, 1), (200, 1), (200, 1), (200, 1), (240, 1), (200, 10)], strict=True))
+
+    def generations(self, row: Row) -> int:
+        """A turn of the reference conversations has under two calls, and then a reply."""
+        return 3 * len(row.data["turns"]) if row.data["part"] == MULTI_TURN else 1
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         offer = choose_offer(entry.tool_format, subject.require_template())

@@ -24,6 +24,10 @@ from execubench.workloads.selection import Selection, new_bucket, workload_spec
 class Contract(Workload):
     scores = {"passed": ScoreDefinition("times that the check held / times that it could be decided")}
     settings = frozenset()
+    sizes = {"": (1, 20)}
+
+    def generations(self, row: Row) -> int:
+        return 4
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         subject.require_template()

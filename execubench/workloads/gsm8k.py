@@ -33,6 +33,7 @@ class Gsm8k(Workload):
         ),
         "missing_marker": ScoreDefinition("replies with no `#### ` number / rows", better="lower"),
     }
+    sizes = {"": (1319, 1)}
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         subject.require_template()

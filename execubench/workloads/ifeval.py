@@ -35,6 +35,7 @@ class IfEval(Workload):
         **{name: ScoreDefinition(formula) for name, formula in FORMULAS.items()},
         "prompt_strict_corrected": ScoreDefinition(CORRECTED_FORMULA),
     }
+    sizes = {"": (541, 1)}
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         subject.require_template()

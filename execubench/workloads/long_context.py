@@ -27,6 +27,9 @@ class LongContext(Workload):
     }
     parts = tuple(TASKS)
 
+    def nominal_generations(self, entry: WorkloadEntry) -> int:
+        return len(PERCENTS) * len(MAX_TOKENS) * (entry.rows or ROWS)
+
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         subject.require_template()
         part = entry.name.partition(":")[2]

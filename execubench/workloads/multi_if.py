@@ -55,6 +55,7 @@ class MultiIf(Workload):
         **{f"turn_{n}_{name}": ScoreDefinition(f"in turn {n}, {how}") for n in TURNS for name, how in FORMULAS.items()},
         "prompt_strict_corrected": ScoreDefinition(CORRECTED_FORMULA),
     }
+    sizes = {"": (909, 3)}
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         subject.require_template()

@@ -59,6 +59,10 @@ class RetrievalQa(Workload):
     }
     settings = frozenset({"max_tokens", "tool_format"})
     parts = (*MODES, "closed_book")
+    sizes = {mode: (2785, 1 + (mode == WITH_SEARCH)) for mode in PROMPTS}
+
+    def generations(self, row: Row) -> int:
+        return 2 if row.data["mode"] == WITH_SEARCH else 1
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         """Closed-book always runs: it is what the other modes are measured against."""

@@ -41,7 +41,7 @@ def eligible(bucket: Bucket, rows: Sequence[Row], opening: Callable[[Row, Bucket
     for row in rows:
         tokens = subject.prompt_tokens(opening(row, bucket))
         if tokens + bucket.max_tokens <= subject.window:
-            kept.append(row)
+            kept.append(row.model_copy(update={"prompt_tokens": tokens}))
         else:
             ineligible.append(Ineligible(row=row.id, prompt_tokens=tokens))
     bucket = bucket.model_copy(update={"ineligible": ineligible})

@@ -29,6 +29,7 @@ MAX_TOKENS = 64
 
 class Smoke(Workload):
     scores = {"accuracy": ScoreDefinition("rows in which every checked reply holds an accepted word / rows")}
+    sizes = {"": (20, 1.2)}
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         path = packaged("data", "workloads", "smoke.jsonl")

@@ -33,6 +33,9 @@ class Speed(Workload):
         rows = _alternate([row for selection in selections for row in selection.rows], entry.rows or REPETITIONS)
         return WorkloadSpec(name="speed", uses_chat_template=False, buckets=[s.bucket for s in selections], rows=rows)
 
+    def nominal_generations(self, entry: WorkloadEntry) -> int:
+        return len(entry.prompt_tokens or PROMPT_TOKENS) * len(entry.steps or STEPS) * (entry.rows or REPETITIONS)
+
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
         session.ask(Ask(row.data["prompt"], bucket.max_tokens, ignore_eos=True))
 
@@ -56,7 +59,8 @@ def _select(text: str, shape: tuple[int, int], subject: Subject) -> Selection:
         return not_applicable(bucket, f"It does not fit the window of {subject.window} tokens.")
     if prompt is None:
         return not_applicable(bucket, f"No cut of the text has exactly {length} tokens. Choose another length.")
-    return Selection(bucket, [Row(id="0", bucket=bucket.name, data={"prompt": prompt, "prompt_tokens": length})])
+    data = {"prompt": prompt, "prompt_tokens": length}
+    return Selection(bucket, [Row(id="0", bucket=bucket.name, data=data, prompt_tokens=length)])
 
 
 def cut_prompt(text: str, length: int, tokenizer: Tokenizer) -> str | None:

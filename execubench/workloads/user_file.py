@@ -50,6 +50,9 @@ class UserFile(Workload):
         ),
     }
 
+    def nominal_generations(self, entry: WorkloadEntry) -> int:
+        return entry.rows or super().nominal_generations(entry)
+
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         """The bucket is named by the hash of the rows, so neither the file's name nor its form is part of a cell."""
         if not names_a_file(entry.name):

@@ -2,7 +2,6 @@
 
 from execubench.devices.adb.undo import HOME
 from execubench.devices.base import Device
-from execubench.devices.lock import using
 from execubench.devices.shell import DeviceError
 from execubench.engines.execuserve.app import models_folder
 from execubench.engines.execuserve.build import PACKAGES
@@ -10,12 +9,14 @@ from execubench.engines.execuserve.engine import STAGED
 
 
 def clean_phone(device: Device) -> int:
-    """Gives the bytes freed. The app stays installed, with the models that it had before."""
+    """Only for the holder of the device's lock. Gives the bytes freed.
+
+    The app stays installed, with the models that it had before.
+    """
     stems = [f"{models_folder(package)}/*-{STAGED}-{'[0-9a-f]' * 8}" for package in PACKAGES]
     ours = " ".join([HOME, *(f"{stem}.{kind}" for stem in stems for kind in ("pte", "tokenizer.json"))])
-    with using(device.probe()):
-        device.undo_leftovers()
-        sizes = device.run(f"du -sk {ours} 2>/dev/null").stdout.splitlines()
-        if (removed := device.run(f"rm -rf {ours}")).code:
-            raise DeviceError(f"The phone kept some of execubench's files: {removed.said}")
+    device.undo_leftovers()
+    sizes = device.run(f"du -sk {ours} 2>/dev/null").stdout.splitlines()
+    if (removed := device.run(f"rm -rf {ours}")).code:
+        raise DeviceError(f"The phone kept some of execubench's files: {removed.said}")
     return 1024 * sum(int(line.split()[0]) for line in sizes if line[:1].isdecimal())

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Literal
 from typing import Any
 
 from execubench.devices.base import Device, Watched
@@ -46,6 +47,7 @@ class ExecuServe:
     build: Build
     executorch: str
     require_contract: bool = False
+    kind: Literal["execuserve"] = "execuserve"
     # NPU exports can't be pushed: the app has to download those itself.
     backends = ("XnnpackBackend", "VulkanBackend")
 

@@ -1,0 +1,123 @@
+"""Takes runs from `reserved` to `pulled`, a few at a time, and stops them if anything ends the process."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from execubench.devicefarm.dispatch import Dispatcher
+from execubench.devicefarm.ledger import live_workers
+from execubench.devicefarm.steps import Steps, age_s, going
+from execubench.errors import ExecubenchError, TransientError
+from execubench.schemas.farm import Ledger, PaidRun
+from execubench.schemas.plan import FarmSettings
+
+log = logging.getLogger(__name__)
+
+STARTED = ("PREPARING", "RUNNING", "STOPPING")
+# Beyond a run's timeout: for set-up and teardown; and for a stop to take effect.
+LATE_S, STOP_S = 15 * 60, 30 * 60
+# So many paid runs in a row with no evidence at all mean that the rest would be wasted too.
+MAX_EMPTY_RUNS = 3
+
+
+@dataclass
+class Driver:
+    steps: Steps
+    names: Sequence[str]
+    dispatcher: Dispatcher | None = None
+    settings: FarmSettings = field(default_factory=FarmSettings)
+    left: dict[str, str] = field(default_factory=dict)
+    """Runs that stay open, and why this process has given up on them."""
+    _started: dict[str, float] = field(default_factory=dict)
+    _failing_since: dict[str, float] = field(default_factory=dict)
+    _empty_runs: int = 0
+
+    def wait_for(self, name: str, between: Callable[[], None] = lambda: None) -> PaidRun:
+        """All the runs move on meanwhile."""
+        while (run := self.steps.book.read().runs[name]).is_open and name not in self.left:
+            between()
+            if not self._step():
+                time.sleep(self.steps.farm.site.patience.poll)
+        return run
+
+    def _step(self) -> bool:
+        """Whether any run changed its state."""
+        ledger = before = self.steps.book.read()
+        for name in self.names:
+            if (run := ledger.runs[name]).is_open and name not in self.left and self._is_due(run, ledger):
+                self._try(run)
+                ledger = self.steps.book.read()
+        return any(ledger.runs[name].state != before.runs[name].state for name in self.names)
+
+    def _is_due(self, run: PaidRun, ledger: Ledger) -> bool:
+        if run.state == "reserved":
+            return going(ledger) < self.settings.concurrency
+        return run.owner == self.steps.worker or run.owner not in live_workers(ledger)
+
+    def _try(self, run: PaidRun) -> None:
+        try:
+            if run.state == "reserved":
+                self._send(run)
+            else:
+                self._advance(run if run.owner == self.steps.worker else self.steps.adopt(run))
+            self._failing_since.pop(run.name, None)
+        except TransientError as error:
+            since = self._failing_since.setdefault(run.name, time.monotonic())
+            if time.monotonic() - since > self.steps.farm.site.patience.outage:
+                raise ExecubenchError(f"{error} That has gone on for too long. Run again later.") from None
+            log.warning("%s", error)
+            time.sleep(self.steps.farm.site.patience.poll)
+
+    def _send(self, run: PaidRun) -> None:
+        if not (self.dispatcher and self.dispatcher.can_send(run)):
+            self.left[run.name] = "Another plan has reserved this work. Run again once that has ended."
+            return
+        try:
+            if self._empty_runs >= MAX_EMPTY_RUNS:
+                raise ExecubenchError(f"It was not sent, since {MAX_EMPTY_RUNS} paid runs in a row gave nothing.")
+            request = self.dispatcher.request(run)
+        except TransientError:
+            raise
+        except ExecubenchError as error:
+            self.steps.book.amend(run.name, "reserved", state="void", problems=[str(error)])
+        else:
+            self.steps.send(run, request, self.settings.concurrency)
+
+    def _advance(self, run: PaidRun) -> None:
+        if run.owner != self.steps.worker:
+            return
+        if run.state == "sending":
+            run = self.steps.look_up(run)
+        if run.state == "scheduled":
+            run = self._watch(*self.steps.poll(run))
+        if run.state == "settled":
+            self._note(self.steps.pull(run))
+
+    def _watch(self, run: PaidRun, status: str) -> PaidRun:
+        if run.state != "scheduled":
+            return run
+        limit_s, queue_s = 60 * run.timeout_minutes + LATE_S, 60 * self.settings.max_queue_minutes
+        running_s = time.monotonic() - self._started.setdefault(run.name, time.monotonic()) if status in STARTED else 0
+        if run.stopped_because:
+            if time.monotonic() - self._started.setdefault(f"stop {run.name}", time.monotonic()) > STOP_S:
+                self.left[run.name] = "It was stopped, and has not ended. Run `execubench devicefarm reconcile` later."
+        elif running_s > limit_s or age_s(run) > queue_s + limit_s:
+            return self.steps.stop(run, "it ran far past its timeout")
+        elif run.name not in self._started and age_s(run) > queue_s:
+            return self.steps.stop(run, f"it got no device in {self.settings.max_queue_minutes} minutes")
+        return run
+
+    def _note(self, run: PaidRun) -> None:
+        root = self.steps.book.store.root
+        kept = sum((root / claim.folder).exists() for claim in run.claims)
+        self._empty_runs = self._empty_runs + 1 if run.minutes and not kept else 0
+        log.info(
+            "%s ended %s after %.1f paid minutes, and gave %d of %d folders",
+            *(run.name, run.result, run.minutes, kept, len(run.claims)),
+        )
+        if run.is_open:
+            self.left[run.name] = (
+                f"{' '.join(run.problems)} Running again pulls it again. To pay for its work anew instead, run "
+                f"`execubench devicefarm reconcile --give-up {run.name}`."
+            )

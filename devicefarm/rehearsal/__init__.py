@@ -1,0 +1,1 @@
+"""A Device Farm on loopback, which really runs what it is sent."""

@@ -1,0 +1,118 @@
+"""The steps of a paid run. Each is written to the ledger, so a kill between any two loses nothing."""
+
+import logging
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from execubench.devicefarm.api import BusyError, Farm, Json, NotFoundError, RefusedError
+from execubench.devicefarm.ledger import LedgerBook, alter, live_workers
+from execubench.devicefarm.pull import pull_run
+from execubench.errors import TransientError
+from execubench.schemas.farm import Ledger, PaidRun
+
+log = logging.getLogger(__name__)
+
+NOT_CREATED = "Device Farm gave no clear answer to ScheduleRun, and lists no such run. Run again to schedule it anew."
+
+
+def age_s(run: PaidRun) -> float:
+    return (datetime.now(UTC) - run.sent).total_seconds() if run.sent else 0.0
+
+
+def going(ledger: Ledger) -> int:
+    """A run that nobody looks after may have ended long ago, and must not hold a place for ever."""
+    live = live_workers(ledger)
+    return sum(run.may_be_running and run.owner in live for run in ledger.runs.values())
+
+
+@dataclass(frozen=True)
+class Steps:
+    farm: Farm
+    book: LedgerBook
+    worker: str
+
+    def send(self, run: PaidRun, request: Json, concurrency: int) -> None:
+        """Only the process that moves a run from `reserved` to `sending` sends it."""
+        uploads = [request["appArn"], request["test"]["testPackageArn"], request["test"]["testSpecArn"]]
+
+        def begin(ledger: Ledger) -> bool:
+            if ledger.runs[run.name].state != "reserved" or going(ledger) >= concurrency:
+                return False
+            about = {"uploads": uploads, "project_arn": request["projectArn"], "sent": datetime.now(UTC)}
+            alter(ledger, run.name, state="sending", owner=self.worker, **about)
+            return True
+
+        if not self.book.update(begin):
+            return
+        try:
+            arn = self.farm.schedule(request)["arn"]
+        except BusyError:
+            self.book.amend(run.name, "sending", state="reserved", owner=None, sent=None)
+            raise
+        except RefusedError as error:
+            self.book.amend(run.name, "sending", state="void", sent=None, problems=[str(error)])
+        except TransientError as error:
+            log.warning("%s Looking for %s by its name.", error, run.name)
+        else:
+            self.book.amend(run.name, state="scheduled", arn=arn)
+            log.info("Scheduled %s, with a limit of %d minutes", run.name, run.timeout_minutes)
+
+    def adopt(self, run: PaidRun) -> PaidRun:
+        """Take over a run whose owner has gone."""
+
+        def change(ledger: Ledger) -> PaidRun:
+            if ledger.runs[run.name].owner not in live_workers(ledger):
+                alter(ledger, run.name, owner=self.worker)
+            return ledger.runs[run.name]
+
+        return self.book.update(change)
+
+    def look_up(self, run: PaidRun) -> PaidRun:
+        """For a run that may or may not exist."""
+        overdue = age_s(run) > self.farm.site.patience.listing_lag  # Before the listing, which takes time.
+        if found := self.farm.run_named(run.project_arn, run.name):
+            return self.book.amend(run.name, run.state, state="scheduled", arn=found["arn"], problems=[])
+        return self.book.amend(run.name, "sending", state="void", problems=[NOT_CREATED]) if overdue else run
+
+    def poll(self, run: PaidRun) -> tuple[PaidRun, str]:
+        """With Device Farm's status. A run that has ended is settled to what was metered."""
+        try:
+            found = self.farm.call("get_run", arn=run.arn)["run"]
+        except NotFoundError:
+            if age_s(run) < self.farm.site.patience.listing_lag:
+                return run, "PENDING"
+            gone = ["Device Farm no longer has this run. Its worst case stays counted."]
+            return self.book.amend(run.name, "scheduled", state="pulled", problems=gone), "COMPLETED"
+        if found.get("status") == "COMPLETED":
+            settled = {"state": "settled", "result": found.get("result"), "used_minutes": _used_minutes(found)}
+            run = self.book.amend(run.name, "scheduled", **settled)
+        return run, str(found.get("status"))
+
+    def stop(self, run: PaidRun, because: str) -> PaidRun:
+        try:
+            self.farm.call("stop_run", arn=run.arn)
+        except RefusedError:
+            if (polled := self.poll(run))[1] not in ("COMPLETED", "STOPPING"):
+                raise
+            return polled[0]
+        log.warning("Stopped %s: %s", run.name, because)
+        return self.book.amend(run.name, stopped_because=because)
+
+    def pull(self, run: PaidRun) -> PaidRun:
+        """A run stays open while pulling again could give more, so that its work is not paid for twice."""
+        assert run.arn
+        try:
+            report = pull_run(self.farm, run.arn, self.book.store, run.claims)
+        except NotFoundError:
+            return self.book.amend(run.name, "settled", state="pulled", problems=["Device Farm no longer has this run."])
+        problems = list(dict.fromkeys(report.missing.values()))
+        closing = {"state": "pulled"} if report.final else {"owner": None}
+        return self.book.amend(run.name, "settled", problems=problems, **closing)
+
+
+def _used_minutes(run: Json) -> float | None:
+    """`total` is higher than what is charged. Where nothing is stated, the worst case stays counted."""
+    minutes = run.get("deviceMinutes", {})
+    if "metered" in minutes or "unmetered" in minutes:
+        return float(minutes.get("metered", 0) + minutes.get("unmetered", 0))
+    return 0.0 if run.get("totalJobs") == 0 else None

@@ -1,0 +1,48 @@
+"""A phone in Device Farm, as a plan names it: `farm:NAME`, or `farm:NAME@ANDROID` to choose the system."""
+
+import re
+from dataclasses import dataclass
+
+from execubench.devices.phones import Phone, find_phones
+from execubench.errors import ExecubenchError
+from execubench.text import slug
+
+# Mid-range phones are taken to need three times as long as those with a fast core.
+SLOW_FACTOR = 3
+FAST_FROM_MHZ = 3000
+
+
+@dataclass(frozen=True)
+class FarmPhone:
+    model_id: str
+    android: str
+    known: Phone | None
+    """Its entry in the registry."""
+
+    @property
+    def name(self) -> str:
+        return self.known.name if self.known else self.model_id
+
+    @property
+    def spelling(self) -> str:
+        return f"farm:{self.model_id}@{self.android}"
+
+    @property
+    def slowness(self) -> int:
+        return 1 if self.known and (self.known.max_mhz or 0) >= FAST_FROM_MHZ else SLOW_FACTOR
+
+    def device_id(self, rehearsal: bool) -> str:
+        return f"{'rehearsal' if rehearsal else 'farm'}-{slug(self.name)}-{slug(self.android)}"
+
+
+def farm_phones(spelling: str) -> list[FarmPhone]:
+    """With an Android version, any model id or name of Device Farm's catalogue will do."""
+    name, _, android = (part.strip() for part in spelling.partition(":")[2].partition("@"))
+    if not name or not re.fullmatch(r"([0-9]{1,2}(\.[0-9]){0,2})?", android):
+        raise ExecubenchError("Name a phone in Device Farm as farm:pixel-10, farm:tier-a or farm:MODEL_ID@15.")
+    try:
+        return [FarmPhone(phone.id, android or phone.android, phone) for phone in find_phones(name)]
+    except ExecubenchError as error:
+        if android:
+            return [FarmPhone(name, android, None)]
+        raise ExecubenchError(f"{error} For another phone of Device Farm, add its Android: farm:MODEL_ID@15.") from None
