@@ -50,7 +50,11 @@ class Farm:
 
     def listed(self, operation: str, key: str, **request: Any) -> list[Json]:
         with errors_in_words(operation):
-            return [each for page in self._patient.get_paginator(operation).paginate(**request) for each in page.get(key, [])]
+            return [
+                each
+                for page in self._patient.get_paginator(operation).paginate(**request)
+                for each in page.get(key, [])
+            ]
 
     def schedule(self, request: Json) -> Json:
         """ScheduleRun has no client token, so a second try could be a second paid run."""
@@ -100,7 +104,10 @@ def errors_in_words(operation: str) -> Iterator[None]:
 
 
 def _answered(name: str, response: Json) -> ExecubenchError:
-    code, status = response.get("Error", {}).get("Code"), response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+    code, status = (
+        response.get("Error", {}).get("Code"),
+        response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500),
+    )
     said = f"AWS answered {name} with {masked(code)}: {masked(response.get('Error', {}).get('Message')).rstrip('.')}."
     if status >= 500 or status == 408 or code == "IdempotencyException":
         return TransientError(said)

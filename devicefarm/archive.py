@@ -40,7 +40,9 @@ def unpack(archive_file: Path, to: Path) -> None:
 
 def _require_plain(members: list[zipfile.ZipInfo]) -> None:
     if len(members) > MAX_MEMBERS or sum(member.file_size for member in members) > MAX_BYTES:
-        raise EvidenceError(f"The archive has over {MAX_MEMBERS:,} members or {MAX_BYTES // MIB:,} MiB, which no job writes.")
+        raise EvidenceError(
+            f"The archive has over {MAX_MEMBERS:,} members or {MAX_BYTES // MIB:,} MiB, which no job writes."
+        )
     for member in members:
         parts = member.orig_filename.removesuffix("/").split("/")
         odd_name = len(parts) > MAX_DEPTH or any(part in ("", ".", "..") or len(part) > 240 for part in parts)

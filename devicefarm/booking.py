@@ -51,7 +51,9 @@ def work_out(ledger: Ledger, works: Sequence[Work], site: Site, campaign: str | 
         work: {at for piece in work.pieces for at in piece} - claimed[work.key, work.replicate] - work.done()
         for work in works
     }
-    counted = {run.name: run for run in (*ours, *(r for r in ledger.runs.values() if campaign and r.campaign == campaign))}
+    counted = {
+        run.name: run for run in (*ours, *(r for r in ledger.runs.values() if campaign and r.campaign == campaign))
+    }
     new = new_runs(missing, site.project_arn or "-", campaign)
     return Booking(new, attached, sum(run.minutes for run in counted.values()))
 
@@ -66,7 +68,9 @@ def require_within(booking: Booking, ceiling: float | None) -> None:
     total = booking.committed_minutes + booking.new_minutes
     if not booking.unsent_minutes or (checked_ceiling(ceiling) is not None and total <= (ceiling or 0)):
         return
-    earlier = f", on top of {booking.committed_minutes:,.1f} used or reserved before" if booking.committed_minutes else ""
+    earlier = (
+        f", on top of {booking.committed_minutes:,.1f} used or reserved before" if booking.committed_minutes else ""
+    )
     limit = "No ceiling is set" if ceiling is None else f"The ceiling is {ceiling:,g}"
     raise GateError(
         f"This can use {booking.new_minutes:,g} paid device minutes (${booking.new_minutes * DOLLARS_PER_MINUTE:,.2f})"

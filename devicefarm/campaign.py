@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from execubench.devicefarm.booking import Booking, require_within, work_out
 from execubench.devicefarm.dispatch import Dispatcher
 from execubench.devicefarm.driver import Driver
+from execubench.devicefarm.evidence import NO_NOTE
 from execubench.devicefarm.ledger import LedgerBook
 from execubench.devicefarm.reconcile import catch_up
 from execubench.devicefarm.session import farm_session
@@ -35,8 +36,10 @@ class Campaign:
         return work_out(ledger, self.works, self.site, self.settings.campaign)
 
     @contextmanager
-    def booked(self, approve: Callable[[Booking], float] | None = None, flow_run: str | None = None) -> Iterator["Underway"]:
-        """``approve`` gives the most minutes that may be added. Leaving the block stops the runs that are still going."""
+    def booked(
+        self, approve: Callable[[Booking], float] | None = None, flow_run: str | None = None
+    ) -> Iterator["Underway"]:
+        """``approve`` gives the most minutes that may be added. Leaving the block stops what is still going."""
         require_within(preview := self.preview(), self.ceiling)
         if preview.runs:
             _ = self.site.project
@@ -58,7 +61,9 @@ class Campaign:
             works = {(work.key, work.replicate): work for work in self.works}
             dispatcher = Dispatcher(session.steps.farm, works, booking.runs, self.settings)
             dispatcher.check()
-            yield Underway(booking, Driver(session.steps, [run.name for run in booking.runs], dispatcher, self.settings))
+            yield Underway(
+                booking, Driver(session.steps, [run.name for run in booking.runs], dispatcher, self.settings)
+            )
 
 
 @dataclass(frozen=True)
@@ -76,14 +81,20 @@ class Underway:
             why = self.driver.left.get(name) or " ".join([*stopped, *run.problems]) or "It was not delivered."
             raise (ExecubenchError if run.state == "void" else EvidenceError)(why)
 
+    def require_contact(self) -> None:
+        if self.driver.failure:
+            raise self.driver.failure
+
     def shortfalls(self) -> list[str]:
-        """Runs that were paid for, and gave less than was ordered."""
+        """Runs that were paid for, and whose evidence is not all there."""
         runs = map(self.driver.steps.book.read().runs.get, (run.name for run in self.booking.runs))
         root = self.driver.steps.book.store.root
         return [
             run.name
             for run in runs
-            if run and run.state != "void" and (run.is_open or not all((root / c.folder).exists() for c in run.claims))
+            if run
+            and run.state != "void"
+            and (run.is_open or not all((root / c.folder).exists() for c in run.claims) or NO_NOTE in run.problems)
         ]
 
     def used_minutes(self) -> float:

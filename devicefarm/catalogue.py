@@ -45,7 +45,10 @@ def device_arn(phone: FarmPhone, catalogue: Sequence[Json]) -> str:
     if not pinned:
         choices = ", ".join(sorted({f"farm:{phone.model_id}@{each.get('os')}" for each in models}))
         raise ExecubenchError(f"Device Farm has the {phone.name}, but not on Android {phone.android}. Name {choices}.")
-    best = min(pinned, key=lambda each: ((*AVAILABILITY, each.get("availability")).index(each.get("availability")), each["arn"]))
+    best = min(
+        pinned,
+        key=lambda each: ((*AVAILABILITY, each.get("availability")).index(each.get("availability")), each["arn"]),
+    )
     if major_version(best) < OLDEST_ANDROID:
         raise ExecubenchError(f"The test host serves Android {OLDEST_ANDROID} and later. Choose a newer {phone.name}.")
     return str(best["arn"])

@@ -61,7 +61,9 @@ class Dispatcher:
             self._app = self._app or ensure_upload(self.farm, self.carrier, APP)
             package = self._package(self._models(run))
             with tempfile.TemporaryDirectory() as folder:
-                (spec := Path(folder, "spec")).write_text(spec_text(run.name, package.checksums_sha256, self.farm.site.native))
+                (spec := Path(folder, "spec")).write_text(
+                    spec_text(run.name, package.checksums_sha256, self.farm.site.native)
+                )
                 self._requests[run.name] = self._request(run, package.arn, ensure_upload(self.farm, spec, SPEC))
         return self._requests[run.name]
 

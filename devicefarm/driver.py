@@ -29,6 +29,8 @@ class Driver:
     settings: FarmSettings = field(default_factory=FarmSettings)
     left: dict[str, str] = field(default_factory=dict)
     """Runs that stay open, and why this process has given up on them."""
+    failure: Exception | None = None
+    """What ended a wait. It concerns every run, and not only the one that was waited for."""
     _started: dict[str, float] = field(default_factory=dict)
     _failing_since: dict[str, float] = field(default_factory=dict)
     _empty_runs: int = 0
@@ -37,25 +39,33 @@ class Driver:
         """All the runs move on meanwhile."""
         while (run := self.steps.book.read().runs[name]).is_open and name not in self.left:
             between()
-            if not self._step():
-                time.sleep(self.steps.farm.site.patience.poll)
+            try:
+                if not self._step():
+                    time.sleep(self.steps.farm.site.patience.poll)
+            except Exception as error:
+                self.failure = error
+                raise
         return run
 
     def _step(self) -> bool:
         """Whether any run changed its state."""
         ledger = before = self.steps.book.read()
+        full = going(ledger) >= self.settings.concurrency
         for name in self.names:
-            if (run := ledger.runs[name]).is_open and name not in self.left and self._is_due(run, ledger):
-                self._try(run)
-                ledger = self.steps.book.read()
+            run = ledger.runs[name]
+            if (
+                run.is_open
+                and name not in self.left
+                and (not full if run.state == "reserved" else self._is_ours(run, ledger))
+            ):
+                answered, ledger = self._try(run), self.steps.book.read()
+                full = not answered or going(ledger) >= self.settings.concurrency
         return any(ledger.runs[name].state != before.runs[name].state for name in self.names)
 
-    def _is_due(self, run: PaidRun, ledger: Ledger) -> bool:
-        if run.state == "reserved":
-            return going(ledger) < self.settings.concurrency
+    def _is_ours(self, run: PaidRun, ledger: Ledger) -> bool:
         return run.owner == self.steps.worker or run.owner not in live_workers(ledger)
 
-    def _try(self, run: PaidRun) -> None:
+    def _try(self, run: PaidRun) -> bool:
         try:
             if run.state == "reserved":
                 self._send(run)
@@ -68,6 +78,8 @@ class Driver:
                 raise ExecubenchError(f"{error} That has gone on for too long. Run again later.") from None
             log.warning("%s", error)
             time.sleep(self.steps.farm.site.patience.poll)
+            return False
+        return True
 
     def _send(self, run: PaidRun) -> None:
         if not (self.dispatcher and self.dispatcher.can_send(run)):

@@ -19,7 +19,9 @@ from execubench.store.salvage import salvage
 from execubench.store.seal import MANIFEST, is_sealed, seal_problems
 
 KINDS = ("raw", "comparisons", "probes")
-NO_NOTE = "The harness left no delivery note, so it was killed or never started. See the job's `Test spec output` in AWS."
+NO_NOTE = (
+    "The harness left no delivery note, so it was killed or never started. See the job's `Test spec output` in AWS."
+)
 
 
 @dataclass

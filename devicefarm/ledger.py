@@ -26,7 +26,7 @@ class LedgerBook:
         return self._parsed(self.store.read_document(self.name))
 
     def update(self, change: Callable[[Ledger], T]) -> T:
-        """``change`` alters the ledger's two mappings in place. It may be called again, and nothing is kept if it raises."""
+        """``change`` alters the ledger in place. It may be called again, and nothing is kept if it raises."""
         results: list[T] = []
 
         def apply(text: str | None) -> str:

@@ -86,14 +86,20 @@ def _wheels(folder: Path, native: bool) -> Iterator[tuple[str, Path]]:
     pinned = ["--require-hashes", "--no-deps", "--only-binary", ":all:", "--requirement", str(lock_file("test-host"))]
     run_uv("pip", "install", "--python", sys.executable, "--target", str(folder), *target, *pinned, env=main_index())
     # The test host has an adb of its own.
-    return ((name, file) for name, file in _tree(folder, SITE) if not name.startswith((f"{SITE}/bin/", f"{SITE}/adbutils/binaries/adb")))
+    return (
+        (name, file)
+        for name, file in _tree(folder, SITE)
+        if not name.startswith((f"{SITE}/bin/", f"{SITE}/adbutils/binaries/adb"))
+    )
 
 
 def _simulators() -> Iterator[tuple[str, Path]]:
     """They are pure Python, so the graders' environment can lend them."""
     (installed,) = graders_environment().folder.glob("lib/python*/site-packages")
     for package in SIMULATORS:
-        yield from ((name, file) for name, file in _tree(installed / package, f"{GRADERS}/{package}") if name.endswith(".py"))
+        yield from (
+            (name, file) for name, file in _tree(installed / package, f"{GRADERS}/{package}") if name.endswith(".py")
+        )
 
 
 def _tree(root: Path, prefix: str) -> Iterator[tuple[str, Path]]:

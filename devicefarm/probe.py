@@ -7,8 +7,15 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+from execubench.devicefarm.api import Json
 from execubench.devicefarm.booking import checked_ceiling
-from execubench.devicefarm.catalogue import OLDEST_ANDROID, android_devices, is_physical_android, keep_snapshot, major_version
+from execubench.devicefarm.catalogue import (
+    OLDEST_ANDROID,
+    android_devices,
+    is_physical_android,
+    keep_snapshot,
+    major_version,
+)
 from execubench.devicefarm.dispatch import CARRIER, Dispatcher
 from execubench.devicefarm.driver import Driver
 from execubench.devicefarm.session import farm_session, within
@@ -61,6 +68,15 @@ class Probed:
     records: list[DeviceRecord]
     missing: dict[str, str]
     device_minutes: float
+
+    def as_json(self) -> Json:
+        devices = [record.model_dump(mode="json") for record in self.records]
+        return {
+            "catalogue": str(self.catalogue),
+            "devices": devices,
+            "missing": self.missing,
+            "device_minutes": self.device_minutes,
+        }
 
 
 def probe_pool(

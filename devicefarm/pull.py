@@ -11,7 +11,8 @@ from pathlib import Path
 from execubench.devicefarm import archive
 from execubench.devicefarm.api import Farm, Json
 from execubench.devicefarm.evidence import Inspection, inspect_delivery
-from execubench.devicefarm.site import masked
+from execubench.devicefarm.ledger import LedgerBook
+from execubench.devicefarm.site import Site, checked_arn, masked
 from execubench.devicefarm.transfer import get
 from execubench.errors import EvidenceError, ExecubenchError, TransientError
 from execubench.schemas.farm import Claim, PullReport
@@ -37,13 +38,21 @@ def pull_run(farm: Farm, arn: str, store: Store, claims: Sequence[Claim] | None 
         raise EvidenceError(f"The run is still {run.get('status')}. Pull it once it has ended.")
     pull, jobs = _Pull(farm, store, run, claims), farm.listed("list_jobs", "jobs", arn=arn)
     if len(jobs) != run.get("totalJobs") or (claims and len(jobs) > 1):
-        pull.take(Inspection.refused("jobs", f"The run counts {run.get('totalJobs')} jobs, and {len(jobs)} are listed."))
+        pull.take(
+            Inspection.refused("jobs", f"The run counts {run.get('totalJobs')} jobs, and {len(jobs)} are listed.")
+        )
     elif not jobs:
         pull.missing["jobs"] = f"The run had no job, and ended {run.get('result')}: {_message(run)}"
     else:
         for number, job in enumerate(jobs):
             pull.job(job, f"job {number}")
     return pull.report()
+
+
+def pull_by_hand(site: Site, arn: str, store: Store) -> PullReport:
+    """If the store's ledger knows the run, what it ordered is expected."""
+    arn, runs = checked_arn(arn, "run"), LedgerBook(store, site.rehearsal).read().runs.values()
+    return pull_run(Farm(site), arn, store, next((run.claims for run in runs if run.arn == arn), None))
 
 
 def report_path(store: Store, run: str) -> Path:
@@ -76,7 +85,9 @@ class _Pull:
             if not found:
                 why = NEVER_RAN.get(str(result), f"The job ended {result}, and Device Farm lists no files of it")
                 return self.take(Inspection(missing={label: f"{why}: {_message(job)}"}, final=result in NEVER_RAN))
-            inspection = inspect_delivery(staged, self.run["name"], self.claims, passed=result == "PASSED", label=label)
+            inspection = inspect_delivery(
+                staged, self.run.get("name", ""), self.claims, passed=result == "PASSED", label=label
+            )
             for folder in list(inspection.sound):
                 self._place(staged, folder, inspection)
             return self.take(inspection)
@@ -91,7 +102,7 @@ class _Pull:
         cause = next(iter(self.missing.values()), "It was not delivered.")
         lacking = {claim.folder: cause for claim in self.claims or () if claim.folder not in self.kept}
         report = PullReport(
-            run=self.run["name"],
+            run=self.run.get("name") or "unnamed",
             service_result=self.run.get("result", "unknown"),
             kept=self.kept,
             missing=lacking | self.missing,
@@ -128,6 +139,8 @@ class _Pull:
         if not target.exists():
             new.rename(target)
         elif seal_problems(target) or (target / MANIFEST).read_bytes() != (new / MANIFEST).read_bytes():
-            inspection.reject(folder, f"Another folder of this name is in the store. Move {target} away, and pull again.")
+            inspection.reject(
+                folder, f"Another folder of this name is in the store. Move {target} away, and pull again."
+            )
             return
         self.store.keep(target)

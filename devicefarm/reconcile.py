@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Collection, Iterable, Sequence
 
-from execubench.devicefarm.api import Farm
+from execubench.devicefarm.api import Farm, Json
 from execubench.devicefarm.driver import Driver
 from execubench.devicefarm.ledger import LedgerBook, live_workers, release_unwatched
 from execubench.devicefarm.session import Session, farm_session, stop_runs
@@ -29,6 +29,18 @@ def reconcile(site: Site, store: Store, leave_running: bool = False, give_up: Se
         runs = catch_up(session, list(book.read().runs), stop=not leave_running)
         # Signing out would stop those that are meant to go on.
         return [book.amend(run.name, owner=None) for run in runs] + [book.read().runs[name] for name in give_up]
+
+
+def statement(runs: Sequence[PaidRun], site: Site, store: Store) -> Json:
+    """Without ARNs, which hold the account's number."""
+    every = LedgerBook(store, site.rehearsal).read().runs.values()
+    return {
+        "runs": [
+            run.model_dump(include={"name", "state", "result", "problems"}) | {"minutes": run.minutes} for run in runs
+        ],
+        "used_minutes": sum(run.minutes for run in every if run.state in ("settled", "pulled")),
+        "reserved_minutes": sum(run.minutes for run in every if run.state not in ("settled", "pulled")),
+    }
 
 
 def catch_up(session: Session, names: Collection[str], stop: bool) -> list[PaidRun]:

@@ -90,7 +90,9 @@ def stop_runs(steps: Steps, runs: Iterable[PaidRun], because: str) -> None:
 @contextmanager
 def _undisturbed() -> Iterator[None]:
     """A second Ctrl-C must not cut the stopping short."""
-    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    signals = (
+        (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    )
     before = {each: signal.signal(each, signal.SIG_IGN) for each in signals}
     try:
         yield

@@ -104,7 +104,9 @@ class Steps:
         try:
             report = pull_run(self.farm, run.arn, self.book.store, run.claims)
         except NotFoundError:
-            return self.book.amend(run.name, "settled", state="pulled", problems=["Device Farm no longer has this run."])
+            return self.book.amend(
+                run.name, "settled", state="pulled", problems=["Device Farm no longer has this run."]
+            )
         problems = list(dict.fromkeys(report.missing.values()))
         closing = {"state": "pulled"} if report.final else {"owner": None}
         return self.book.amend(run.name, "settled", problems=problems, **closing)

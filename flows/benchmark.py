@@ -4,26 +4,38 @@ Whatever goes wrong with one model, workload or job is written into the results,
 """
 
 import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from prefect import flow
 
+from execubench.devicefarm.campaign import Campaign, Underway, grid_jobs
+from execubench.devicefarm.site import Site
+from execubench.devicefarm.work import JobWork, job_works
 from execubench.errors import ExecubenchError, in_words
-from execubench.plans.budget import worst_case_minutes
+from execubench.flows.paid import HOOKS, booked, campaign_of, site_for
+from execubench.models.resolve import ResolvedModel
 from execubench.plans.grid import GridBuilder, PlannedJob
 from execubench.plans.load import checked_plan
 from execubench.plans.outcome import Outcome
+from execubench.plans.tracks import all_devices, tracks_of
 from execubench.report.results import write_grid
-from execubench.schemas.grid import Grid
+from execubench.schemas.grid import Grid, GridJob
 from execubench.schemas.plan import ModelEntry, Plan
 from execubench.store.local import Store
+from execubench.store.opening import open_store
 from execubench.tasks.analyse import grade, parse, summarise_run, validate
 from execubench.tasks.budget import budget_gate
+from execubench.tasks.farm import remote_job
 from execubench.tasks.inventory import inventory, prepare_device, select_rows
 from execubench.tasks.report import report
 from execubench.tasks.run import run_harness, seal_raw
 
 log = logging.getLogger(__name__)
+
+Problems = dict[str, str | None]
+"""By job id, why a job can't be used."""
 
 
 class IncompleteRunError(ExecubenchError):
@@ -35,48 +47,58 @@ class IncompleteRunError(ExecubenchError):
         self.exit_code = cause.exit_code
 
 
-@flow(name="benchmark", persist_result=False)
+@flow(name="benchmark", persist_result=False, **HOOKS)
 def benchmark(
-    plan: Plan, store: Path, data_dir: Path | None = None, fresh: bool = False, dry_run: bool = False
+    plan: Plan,
+    store: str | Path,
+    data_dir: Path | None = None,
+    fresh: bool = False,
+    dry_run: bool = False,
+    rehearse_on: str | None = None,
 ) -> Outcome:
     """Measure a plan, and report on it.
 
     Args:
         plan: What to measure.
-        store: The folder for raw files and results.
+        store: The folder or s3:// address for raw files and results.
         data_dir: A folder with local dataset files.
         fresh: Measure one more replicate of what is already in the store.
         dry_run: Only work out the grid.
+        rehearse_on: host or adb. That device plays the plan's Device Farm phones, and nothing is paid.
     """
-    place = Store(Path(store).expanduser().absolute())
-    grid, jobs = _grid(checked_plan(plan), place, fresh, data_dir)
-    if dry_run:
-        outcome = Outcome(grid, place, worst_case_minutes(jobs))
-    else:
-        minutes = budget_gate(jobs, plan.max_device_minutes)
-        write_grid(grid, place)
-        unstarted = {job.entry.job_id: _measure(job, place, f"[{n}/{len(jobs)}]") for n, job in enumerate(jobs, 1)}
-        problems = {job.job_id: unstarted.get(job.job_id) or _analyse(job.job_id, place, data_dir) for job in grid.jobs}
-        summary = summarise_run(grid, place, {job_id: problem for job_id, problem in problems.items() if problem})
-        report(summary, place)
-        outcome = Outcome(grid, place, minutes, summary)
+    plan, place = checked_plan(plan), open_store(store)
+    with site_for(rehearse_on, all_devices(plan), place) as site:
+        builder = _grid(plan, place, fresh, data_dir, site)
+        works = job_works(builder.wanted, place, fresh)
+        campaign = campaign_of(works, site, place, plan.farm, plan.max_device_minutes, bool(rehearse_on))
+        if dry_run:
+            booking = campaign.preview()
+            outcome = Outcome(builder.finish(grid_jobs(works, booking))[0], place, booking.unsent_minutes)
+        else:
+            outcome = _carry_out(builder, works, campaign, data_dir)
     if error := outcome.error():
         raise IncompleteRunError(outcome, error)
     return outcome
 
 
-def _grid(plan: Plan, store: Store, fresh: bool, data_dir: Path | None) -> tuple[Grid, list[PlannedJob]]:
-    targets = [target for device in plan.devices for target in prepare_device(device, plan)]
-    builder = GridBuilder(plan, store, fresh, targets)
-    for entry in plan.models:
-        _add_model(builder, entry, data_dir)
-    return builder.finish()
+def _grid(plan: Plan, store: Store, fresh: bool, data_dir: Path | None, site: Site) -> GridBuilder:
+    builder, models = GridBuilder(plan, store, fresh, []), dict[object, ResolvedModel]()
+    for _, track in tracks_of(plan):
+        builder.plan = track
+        builder.targets = [target for device in track.devices for target in prepare_device(device, track, site)]
+        for entry in track.models:
+            _add_model(builder, entry, models, data_dir)
+    return builder
 
 
-def _add_model(builder: GridBuilder, entry: ModelEntry, data_dir: Path | None) -> None:
+def _add_model(
+    builder: GridBuilder, entry: ModelEntry, models: dict[object, ResolvedModel], data_dir: Path | None
+) -> None:
     plan = builder.plan
     try:
-        model = builder.named(inventory(entry, builder.backends, builder.store.root))
+        model = models[entry] = models.get(entry) or builder.named(
+            inventory(entry, builder.backends, builder.store.root)
+        )
     except Exception as error:  # noqa: BLE001
         for workload in plan.workloads:
             # Unlike a dataset, a model that can't be had is a failure.
@@ -89,6 +111,22 @@ def _add_model(builder: GridBuilder, entry: ModelEntry, data_dir: Path | None) -
             builder.add_gap(model.identity.name, workload.name, error)
 
 
+def _carry_out(builder: GridBuilder, works: Sequence[JobWork], campaign: Campaign, data_dir: Path | None) -> Outcome:
+    store, minutes = builder.store, budget_gate(campaign)
+    with ExitStack() as stack:
+        underway = stack.enter_context(booked(campaign)) if works else None
+        paid = grid_jobs(works, underway.booking) if underway else []
+        grid, local = builder.finish(paid)
+        write_grid(grid, store)
+        # Jobs at hand come first, so that no upload competes with them.
+        problems = {job.entry.job_id: _measure(job, store, f"[{n}/{len(local)}]") for n, job in enumerate(local, 1)}
+        problems |= _await_paid(paid, underway) if underway else {}
+        spent, shortfall = (underway.used_minutes(), bool(underway.shortfalls())) if underway else (0, False)
+    summary = summarise_run(grid, store, _analyse_all(grid, store, problems, data_dir))
+    report(summary, store)
+    return Outcome(grid, store, minutes, summary, spent, shortfall)
+
+
 def _measure(job: PlannedJob, store: Store, position: str) -> str | None:
     """Why the job left no raw folder, if it left none."""
     entry = job.entry
@@ -96,18 +134,35 @@ def _measure(job: PlannedJob, store: Store, position: str) -> str | None:
         f"measuring {sum(len(each.rows) for each in job.spec.workloads)} rows" if entry.origin == "new" else "cached"
     )
     log.info("%s %s of %s, replicate %d: %s", position, entry.workload, entry.model, entry.replicate, doing)
-    state = run_harness(job, store, return_state=True)
-    failure = in_words(state.data) if isinstance(state.data, BaseException) else None
-    if failure:
-        log.warning("%s", failure)
+    failure = _failure(run_harness(job, store, return_state=True).data)
     if not store.raw(entry.job_id).exists():
         return failure
     seal_raw(entry.job_id, store)
     return None
 
 
+def _await_paid(jobs: Sequence[GridJob], underway: Underway) -> Problems:
+    problems = Problems()
+    for job in (job for job in jobs if job.origin == "new"):
+        label = f"{job.workload} of {job.model} on {job.device}, replicate {job.replicate}"
+        problems[job.job_id] = _failure(remote_job(underway, f"raw/{job.job_id}", label, return_state=True).data)
+        underway.require_contact()
+    return problems
+
+
+def _failure(result: object) -> str | None:
+    if isinstance(result, BaseException):
+        log.warning("%s", in_words(result))
+        return in_words(result)
+    return None
+
+
+def _analyse_all(grid: Grid, store: Store, known: Problems, data_dir: Path | None) -> dict[str, str]:
+    problems = {job.job_id: known.get(job.job_id) or _analyse(job.job_id, store, data_dir) for job in grid.jobs}
+    return {job_id: problem for job_id, problem in problems.items() if problem}
+
+
 def _analyse(job_id: str, store: Store, data_dir: Path | None) -> str | None:
-    """Why the job can't be used, if it can't."""
     try:
         parse(job_id, store)
         validate(job_id, store)

@@ -5,6 +5,7 @@ from typing import Any
 from execubench.schemas.base import Record
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.export_report import ExportReport
+from execubench.schemas.farm import Delivery, Ledger, PullReport
 from execubench.schemas.grid import Grid
 from execubench.schemas.inventory import Inventory
 from execubench.schemas.job import JobRecord
@@ -15,13 +16,16 @@ from execubench.schemas.sample import SampleRecord
 from execubench.schemas.summary import Summary
 
 RECORDS: dict[str, type[Record]] = {
+    "delivery": Delivery,
     "device": DeviceRecord,
     "export-report": ExportReport,
     "grid": Grid,
     "inventory": Inventory,
     "job": JobRecord,
+    "ledger": Ledger,
     "manifest": Manifest,
     "plan": Plan,
+    "pull-report": PullReport,
     "request": RequestRecord,
     "sample": SampleRecord,
     "summary": Summary,

@@ -55,7 +55,9 @@ class PaidRun(Model):
     @property
     def minutes(self) -> float:
         """What counts towards a ceiling."""
-        return 0.0 if self.state == "void" else self.reserved_minutes if self.used_minutes is None else self.used_minutes
+        return (
+            0.0 if self.state == "void" else self.reserved_minutes if self.used_minutes is None else self.used_minutes
+        )
 
 
 class Worker(Model):

@@ -7,13 +7,16 @@ import sys
 import tempfile
 from pathlib import Path
 
+from execubench.devicefarm.ledger import LedgerBook
 from execubench.locations import packaged
 from execubench.models.export import report_path
 from execubench.models.inventory import shipped_inventory
 from execubench.plans.load import DEFAULT_PLAN, load_plan
 from execubench.schemas.catalogue import RECORDS, json_schema
+from execubench.schemas.farm import Delivery, PullReport
+from execubench.store.local import Store
 from execubench.store.raw import RawJob
-from execubench.store.records import write_record
+from execubench.store.records import read_record, write_record
 
 ROOT = Path(__file__).resolve().parents[1]
 TINY = ROOT / "tests/fixtures/tiny_llm/tiny.pte"
@@ -22,7 +25,19 @@ TINY = ROOT / "tests/fixtures/tiny_llm/tiny.pte"
 def write_examples(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     with tempfile.TemporaryDirectory() as store:
-        command = ["run", "--model", str(TINY), "--workload", "smoke", "--rows", "2", "--store", store, "--json"]
+        command = [
+            "devicefarm",
+            "rehearse",
+            "--model",
+            str(TINY),
+            "--workload",
+            "smoke",
+            "--rows",
+            "2",
+            "--store",
+            store,
+            "--json",
+        ]
         outcome = json.loads(subprocess.check_output([sys.executable, "-m", "execubench", *command], timeout=900))
         raw, results = RawJob(Path(outcome["jobs"][0]["raw"])), Path(outcome["results"])
         folder.mkdir()
@@ -36,10 +51,19 @@ def write_examples(folder: Path) -> None:
             shutil.copy(path, folder)
         shutil.copy(report_path(TINY), folder / "export-report.json")
         inventory = shipped_inventory()
+        pulled = read_record(next(Path(store, "pulls").glob("*.json")), PullReport)
         assert raw.job.device
         records = {
             "device": raw.job.device,
             "inventory": inventory.model_copy(update={"files": inventory.files[:1]}),
+            "delivery": Delivery(
+                run=pulled.run,
+                manifests={pulled.kept[0]: raw.manifest_sha256},
+                not_done={},
+                own_seconds=pulled.own_seconds,
+            ),
+            "ledger": LedgerBook(Store(Path(store)), rehearsal=True).read(),
+            "pull-report": pulled,
             "plan": load_plan(DEFAULT_PLAN),
             "request": raw.requests[-1],
             "sample": raw.samples[-1],

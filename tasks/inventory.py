@@ -1,18 +1,26 @@
 """Gathers what a plan names: devices with their engines, models and rows."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+from execubench.devicefarm.site import Site
+from execubench.devicefarm.target import farm_targets
+from execubench.devices.names import kind_of
 from execubench.models.resolve import ResolvedModel, resolve_model
 from execubench.plans.grid import choose_rows
-from execubench.plans.targets import Target, find_targets
+from execubench.plans.targets import Destination, find_targets
 from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
 from execubench.schemas.workload import WorkloadSpec
 from execubench.tasks.stage import stage
 
 
 @stage("prepare_device", "prepare {name}")
-def prepare_device(name: str, plan: Plan) -> list[Target]:
-    return find_targets(name, plan)
+def prepare_device(name: str, plan: Plan, site: Site | None = None) -> Sequence[Destination]:
+    return (
+        farm_targets(name, plan, site or Site.from_environment())
+        if kind_of(name) == "farm"
+        else find_targets(name, plan)
+    )
 
 
 @stage("inventory", "inventory {entry.model}")

@@ -1,11 +1,14 @@
 import json
 import os
+import secrets
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
+import boto3
 import pytest
 from hypothesis import settings
+from moto.server import ThreadedMotoServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -13,7 +16,12 @@ settings.load_profile("seeded")
 # No test may reach the real Hub: port 9 of loopback refuses at once. Tests that need one start their own.
 os.environ.update(HF_ENDPOINT="http://127.0.0.1:9", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
 os.environ["EXECUBENCH_PUNKT_URL"] = "http://127.0.0.1:9/punkt_tab.zip"
-for variable in ("PREFECT_API_URL", "EXECUBENCH_STORE", "EXECUBENCH_DATA_DIR", "HF_TOKEN"):
+# Nor AWS, nor an instance's metadata service.
+for variable in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[variable]
+os.environ.update(AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test", AWS_EC2_METADATA_DISABLED="true")
+os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:9", AWS_CONFIG_FILE=os.devnull, AWS_DEFAULT_REGION="us-west-2")
+for variable in ("PREFECT_API_URL", "EXECUBENCH_PROJECT_ARN", "EXECUBENCH_STORE", "EXECUBENCH_DATA_DIR", "HF_TOKEN"):
     os.environ.pop(variable, None)
 
 # huggingface_hub reads those variables as it is imported.
@@ -21,6 +29,8 @@ from execubench.host.local import local_model  # noqa: E402
 from execubench.host.runtime import ensure_runtime  # noqa: E402
 from execubench.models.resolve import resolve_model  # noqa: E402
 from execubench.schemas.plan import ModelEntry  # noqa: E402
+from execubench.store.local import Store  # noqa: E402
+from tests.scripted_farm import scripted_farm  # noqa: E402
 from tests.stand_in.lab import open_lab, why_not_here  # noqa: E402
 from tests.stand_in.phone import attached_phone  # noqa: E402
 from tests.support import SMALL_PLAN, TINY, Cli, running_prefect  # noqa: E402
@@ -115,3 +125,25 @@ def lab_prefect(_lab):
 @pytest.fixture
 def phone_cli(lab_prefect, lab, tmp_path):
     return Cli(tmp_path, lab_prefect.url)
+
+
+@pytest.fixture
+def farm():
+    with scripted_farm() as service:
+        yield service
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store(tmp_path / "store")
+
+
+@pytest.fixture
+def s3_bucket(monkeypatch):
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
+    name = f"bucket-{secrets.token_hex(4)}"
+    boto3.client("s3").create_bucket(Bucket=name, CreateBucketConfiguration={"LocationConstraint": "us-west-2"})
+    yield name
+    server.stop()

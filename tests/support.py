@@ -61,8 +61,9 @@ class Cli:
     def __init__(self, folder, api_url=None):
         self.folder, self.store, self.cache = folder, folder / "execubench-store", folder / "cache"
         self.cache.mkdir(exist_ok=True)
-        if not (self.cache / "environments").exists():
-            (self.cache / "environments").symlink_to(cache_dir("environments"))
+        for slow in ("environments", "test-host"):
+            if not (self.cache / slow).exists():
+                (self.cache / slow).symlink_to(cache_dir(slow))
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
         self.env = inherited | {"EXECUBENCH_CACHE": str(self.cache), "PREFECT_PROFILES_PATH": str(folder / "none.toml")}
         if api_url:

@@ -18,7 +18,7 @@ def agreements(cells: Sequence[Sequence[Share]]) -> Iterator[Agreement]:
     """For every two quality cells that differ in nothing but the device or the runtime."""
     alike = defaultdict(list)
     for shares in cells:
-        fullest = max(shares, key=lambda share: share.rows_finished)
+        fullest = max(shares, key=lambda share: share.finished)
         if fullest.bucket.kind == "quality" and fullest.scores:
             alike[fullest.key.model_dump_json(exclude={"device_id", "runtime"})].append(fullest)
     for group in alike.values():

@@ -1,5 +1,7 @@
 """``execubench run``"""
 
+import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,59 +21,93 @@ from execubench.cli.common import (
 if TYPE_CHECKING:
     from execubench.plans.outcome import Outcome
 
+ENGINE_FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
+ENGINE_OPTIONS = (
+    click.option("--apk", type=ENGINE_FILE, help="ExecuServe, to install on phones. [default: the one there]"),
+    click.option("--apk-sha256", metavar="HASH", help="Refuse any other build of ExecuServe."),
+    click.option("--runner", type=ENGINE_FILE, help="ExecuTorch's llama_main or executor_runner, to run models with."),
+    click.option(
+        "--runtime", "runtimes", multiple=True, metavar="VERSION", help="ExecuTorch version. [default: pinned]"
+    ),
+)
+device_option = click.option(
+    "--device", "devices", multiple=True, help="host, adb, adb:SERIAL, farm:NAME or farm:tier-a. [default: host]"
+)
+project_option = click.option(
+    "--project-arn", envvar="EXECUBENCH_PROJECT_ARN", show_envvar=True, help="The Device Farm project."
+)
+
+
+def engine_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(ENGINE_OPTIONS):
+        command = option(command)
+    return command
+
 
 @click.command()
 @click.argument("plan_name", metavar="[PLAN]", required=False)
 @click.option("--model", "models", multiple=True, help="A .pte file, an inventory name, or hf://repo@revision/file.")
 @click.option("--tokenizer", type=FILE, help="The model's tokenizer.json, if none lies beside it.")
 @click.option("--chat-template", type=FILE, help="A Jinja file or a tokenizer_config.json.")
-@click.option("--device", "devices", multiple=True, help="host, adb or adb:SERIAL. [default: host]")
-@click.option(
-    "--apk",
-    type=click.Path(exists=True, dir_okay=False, resolve_path=True),
-    help="ExecuServe, to install on phones. [default: the one there]",
-)
-@click.option("--apk-sha256", metavar="HASH", help="Refuse any other build of ExecuServe.")
-@click.option(
-    "--runner",
-    type=click.Path(exists=True, dir_okay=False, resolve_path=True),
-    help="ExecuTorch's llama_main, to run models with.",
-)
+@device_option
+@engine_options
 @click.option("--fixed-performance", is_flag=True, default=None, help="Hold Android's fixed-performance mode.")
 @click.option("--force-fit", is_flag=True, default=None, help="Run a model that is predicted not to fit.")
 @click.option("--workload", "workloads", multiple=True, help="Such as speed, smoke, gsm8k, or a file of your own.")
 @click.option("--rows", type=int, help="Rows of each workload; for speed, repetitions. [default: all]")
 @click.option("--replicates", type=int, help="Jobs for each workload. A median gets its interval from five up.")
-@click.option("--runtime", "runtimes", multiple=True, metavar="VERSION", help="ExecuTorch version. [default: pinned]")
+@click.option("--track", "tracks", multiple=True, metavar="NAME", help="Run only this track of the plan.")
 @click.option("--threads", type=int, help="[default: one for each physical core; a phone's engine chooses]")
 @click.option("--max-device-minutes", type=float, help="The ceiling for paid devices.")
-@click.option("--dry-run", is_flag=True, help="Show the grid and what is cached, and measure nothing.")
+@project_option
+@click.option("--dry-run", is_flag=True, help="Show the grid, what is cached and the worst case; measure nothing.")
 @click.option("--fresh", is_flag=True, help="Measure one more replicate of what is cached.")
 @store_option
 @data_dir_option
 @json_option
 @debug_option
-def run(
-    plan_name: str | None, store: Path, data_dir: Path | None, fresh: bool, dry_run: bool, as_json: bool, **flags: Any
-) -> None:
+def run(project_arn: str | None, **flags: Any) -> None:
     """Benchmark models, and write a report.
 
     PLAN is a YAML file or the name of a shipped plan; without one, a small plan measures SmolLM2-135M. Flags replace
     what the plan says. --model, --device, --workload and --runtime can be repeated.
     """
+    if project_arn:  # It holds the account's number, which Prefect would keep among a flow's parameters.
+        os.environ["EXECUBENCH_PROJECT_ARN"] = project_arn
+    run_plan(**flags)
+
+
+def run_plan(
+    plan_name: str | None,
+    store: str,
+    data_dir: Path | None,
+    fresh: bool,
+    dry_run: bool,
+    as_json: bool,
+    rehearse_on: str | None = None,
+    fallback_device: str | None = None,
+    **flags: Any,
+) -> None:
+    from execubench.devices.names import checked_device, kind_of
     from execubench.flows.settings import configure_prefect
     from execubench.plans.load import DEFAULT_PLAN, checked_plan, load_plan, with_flags
+    from execubench.plans.tracks import all_devices
+    from execubench.store.opening import open_store
 
     plan = with_flags(
         load_plan(plan_name or DEFAULT_PLAN),
         models=flags.pop("models"),
         workloads=flags.pop("workloads"),
+        tracks=flags.pop("tracks"),
         keep_settings=plan_name is not None,
         every_model={name: (path := flags.pop(name)) and str(path) for name in ("tokenizer", "chat_template")},
         every_workload={name: flags.pop(name) for name in ("rows", "replicates")},
         protocol={"fixed_performance": flags.pop("fixed_performance")},
         settings=flags,
     )
+    if fallback_device and "farm" not in map(kind_of, all_devices(plan)):
+        plan = with_flags(plan, every_model={}, every_workload={}, settings={"devices": [fallback_device]})
+    rehearse_on = rehearse_on and checked_device(rehearse_on)
     plan = checked_plan(plan)  # Before Prefect keeps it as the flow's parameter.
     configure_prefect(verbose=debugging())
     from execubench.flows.benchmark import IncompleteRunError, benchmark
@@ -79,7 +115,12 @@ def run(
 
     with prefect_server():
         try:
-            _show(benchmark(plan, store.absolute(), data_dir and data_dir.absolute(), fresh, dry_run), as_json)
+            _show(
+                benchmark(
+                    plan, open_store(store).address, data_dir and data_dir.absolute(), fresh, dry_run, rehearse_on
+                ),
+                as_json,
+            )
         except IncompleteRunError as error:
             _show(error.outcome, as_json)
             raise
@@ -103,5 +144,7 @@ def _show(outcome: "Outcome", as_json: bool) -> None:
         say(f"Paid device minutes, at worst: {outcome.device_minutes:g}")
     states = Counter(job["state"].replace("_", " ") for job in outcome.jobs)
     say(f"Jobs: {', '.join(f'{count} {state}' for state, count in states.items()) or 'none'}")
+    if outcome.used_minutes:
+        say(f"Device minutes used{' in rehearsal, unpaid' * outcome.is_rehearsal}: {outcome.used_minutes:,.2f}")
     if outcome.results:
         say(f"Report: {outcome.results / 'report.html'}")

@@ -18,7 +18,9 @@ def checked_device(name: str) -> str:
     kind, which = kind_of(name), name.partition(":")[2].strip()
     if kind not in KINDS or (kind == "host" and which):
         # What was typed is not repeated: it may be a serial number.
-        raise ExecubenchError(f"There is no such kind of device. {choices_hint(kind, ['host', 'adb', 'adb:SERIAL', 'farm:NAME'])}")
+        raise ExecubenchError(
+            f"There is no such kind of device. {choices_hint(kind, ['host', 'adb', 'adb:SERIAL', 'farm:NAME'])}"
+        )
     if kind == "farm":
         return f"farm:{which}"
     if not which or re.fullmatch(f"{UNIT_PREFIX}[0-9a-f]{{16}}", which.lower()):

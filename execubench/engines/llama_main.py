@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
-from typing import Any
+from typing import Any, Literal
 
 from execubench.devices.base import Device, Watched
 from execubench.devices.shell import DeviceError, DeviceLostError, DeviceTimeoutError, Finished, command

@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-
 from execubench.environments.pip_settings import main_index
 from execubench.errors import ExecubenchError, TransientError
 from execubench.files import exclusive

@@ -33,7 +33,9 @@ class OutOfTime(KeyboardInterrupt):
     """Raised into a job that must end now, with the reason. The request under way is not recorded."""
 
 
-def run_job(spec: JobSpec, folder: Path, files: ModelFiles, device: Device, engine: Engine, farm: FarmOrigin | None = None) -> JobRecord:
+def run_job(
+    spec: JobSpec, folder: Path, files: ModelFiles, device: Device, engine: Engine, farm: FarmOrigin | None = None
+) -> JobRecord:
     """Fill a new raw folder, ready to be sealed.
 
     A failure of the model, the engine or the device is a result: the record says what it was. Anything else, Ctrl-C
@@ -98,7 +100,9 @@ class _Job:
         return self._write(state=state, failure=failure, ended=datetime.now(UTC))
 
     def _cool_down(self, sampler: Sampler) -> None:
-        self.facts["cooldowns"].append(wait := cool_down(lambda: sampler.take("cooldown"), self.spec.protocol, self.clock))
+        self.facts["cooldowns"].append(
+            wait := cool_down(lambda: sampler.take("cooldown"), self.spec.protocol, self.clock)
+        )
         if wait.outcome == "timed_out":  # A flag rests on it, even if the job is killed.
             self._write(state="running")
 

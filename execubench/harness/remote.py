@@ -33,7 +33,7 @@ DEVICE = "device.json"
 
 
 @dataclass
-class _Visit:
+class Visit:
     order: Order
     records: Path
     own_seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -86,14 +86,14 @@ def main() -> None:
     """Its arguments are the order's file and the time at which the test spec started."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     order = Order.model_validate_json(Path(sys.argv[1]).read_bytes())
-    visit, elapsed_s = _Visit(order, Path(os.environ["DEVICEFARM_LOG_DIR"], OURS)), time.time() - float(sys.argv[2])
+    visit, elapsed_s = Visit(order, Path(os.environ["DEVICEFARM_LOG_DIR"], OURS)), time.time() - float(sys.argv[2])
     visit.records.mkdir(parents=True)
     visit.own_seconds["start"] = max(elapsed_s, 0)
     os.environ["EXECUBENCH_UNIT_SALT"] = order.unit_salt
     try:
         with limited(order.stop_after_s and order.stop_after_s - elapsed_s, visit.records):
             visit.work()
-    except (Exception, OutOfTime) as error:
+    except (Exception, OutOfTime) as error:  # noqa: BLE001
         why = str(error) if isinstance(error, OutOfTime) else in_words(error)
         visit.failures.append(visit.device.scrubbed(why) if visit.device else why)
     visit.deliver(next(reversed(visit.failures), "It was not reached."))

@@ -104,13 +104,16 @@ class GridBuilder:
                 continue
             for job, replicate in self._replicates(place, spec, count):
                 once = replicate.cache_key() if job.origin == "new" else job.job_id
-                self._jobs.setdefault(once, PlannedJob(job, replicate, model.files, target))
+                if once not in self._jobs or self._jobs[once].entry.origin == "earlier":
+                    self._jobs[once] = PlannedJob(job, replicate, model.files, target)
 
-    def finish(self) -> tuple[Grid, list[PlannedJob]]:
+    def finish(self, paid: Sequence[GridJob] = ()) -> tuple[Grid, list[PlannedJob]]:
         """Replicates take turns, so that a busy minute on the device does not fall on all those of one cell."""
         jobs = sorted(self._jobs.values(), key=lambda job: job.spec.replicate)
         created = datetime.now(UTC)
-        grid = Grid(run_id=new_run_id(created), created=created, jobs=[job.entry for job in jobs], gaps=self._gaps)
+        grid = Grid(
+            run_id=new_run_id(created), created=created, jobs=[*(job.entry for job in jobs), *paid], gaps=self._gaps
+        )
         return grid, [job for job in jobs if job.entry.origin != "earlier"]
 
     def _refusal(self, model: ModelIdentity, target: Destination, work: WorkloadSpec) -> str | None:

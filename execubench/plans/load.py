@@ -21,18 +21,31 @@ from execubench.schemas.protocol import Protocol
 from execubench.workloads.registry import checked_entry
 
 DEFAULT_PLAN = "quick"
-SECTIONS: dict[str | int, type[BaseModel]] = {"models": ModelEntry, "workloads": WorkloadEntry, "protocol": Protocol, "farm": FarmSettings, "tracks": Track, "assume": Assumption}
+SECTIONS: dict[str | int, type[BaseModel]] = {
+    "models": ModelEntry,
+    "workloads": WorkloadEntry,
+    "protocol": Protocol,
+    "farm": FarmSettings,
+    "tracks": Track,
+    "assume": Assumption,
+}
 
 Section = TypeVar("Section", Plan, Track)
 
 
 def shipped_plans() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(packaged("data").glob("*/*.yaml")) if path.parent.name in ("plans", "pilot")}
+    return {
+        path.stem: path for path in sorted(packaged("data").glob("*/*.yaml")) if path.parent.name in ("plans", "pilot")
+    }
 
 
 def load_plan(name: str) -> Plan:
     """A file, or the name of a shipped plan. Paths in a plan start from its own folder."""
-    path = Path(name) if Path(name).is_file() else shipped_plans().get(re.sub(r"^data/(plans|pilot)/|\.yaml$", "", name.lower()))
+    path = (
+        Path(name)
+        if Path(name).is_file()
+        else shipped_plans().get(re.sub(r"^data/(plans|pilot)/|\.yaml$", "", name.lower()))
+    )
     if path is None:
         hint = "Name a model with --model." if name.lower().endswith(".pte") else choices_hint(name, shipped_plans())
         raise ExecubenchError(f"{name!r} is neither a plan file nor a shipped plan. {hint}")
@@ -87,7 +100,9 @@ def with_flags(
     named = [checked_entry(WorkloadEntry(name=name)) for name in workloads]
     model_entries = [ModelEntry(model=name) for name in models] or plan.models
     workload_entries = [listed.get(entry.name, entry) for entry in named] or plan.workloads
-    overridden = dict.fromkeys(_given({"models": tuple(models), "workloads": tuple(workloads), "devices": settings.get("devices")}))
+    overridden = dict.fromkeys(
+        _given({"models": tuple(models), "workloads": tuple(workloads), "devices": settings.get("devices")})
+    )
     values = {
         **dict(plan),
         **_given(settings),

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from execubench.analysis.rebuild import rejection
-from execubench.errors import ExecubenchError, GateError
+from execubench.errors import EvidenceError, ExecubenchError, GateError
 from execubench.schemas.grid import Grid, GridJob
 from execubench.schemas.summary import Summary
 from execubench.store.local import Store
@@ -17,8 +17,16 @@ class Outcome:
     grid: Grid
     store: Store
     device_minutes: float
+    """Paid minutes, at worst."""
     summary: Summary | None = None
     """None after a dry run."""
+    used_minutes: float = 0
+    shortfall: bool = False
+    """Some paid run gave less than was ordered."""
+
+    @property
+    def is_rehearsal(self) -> bool:
+        return any(job.device.startswith("rehearsal-") for job in self.grid.jobs)
 
     @property
     def results(self) -> Path | None:
@@ -34,13 +42,13 @@ class Outcome:
     def error(self) -> ExecubenchError | None:
         """What went wrong, of the gravest kind that did."""
         if self.summary and (lost := rejection(self.summary, self.store)):
-            return lost
+            return EvidenceError(str(lost)) if self.shortfall else lost
         cells = self.summary.cells if self.summary else []
         reasons = [job["reason"] for job in self.jobs if job["state"] == "failed"]
         reasons += [cell.reason for cell in cells if cell.state == "failed"]
         reasons += [gap.reason for gap in self.grid.gaps if gap.state == "not_run" and not self.grid.jobs]
         if reasons:
-            return ExecubenchError("\n".join(dict.fromkeys(reasons)))
+            return (EvidenceError if self.shortfall else ExecubenchError)("\n".join(dict.fromkeys(reasons)))
         checks = [(cell.bucket, cell.metrics["passed"].value) for cell in cells if "passed" in cell.metrics]
         if failed := [str(name) for name, passed in checks if passed not in (None, 1)]:
             return GateError(
@@ -57,12 +65,16 @@ class Outcome:
                 str(self.store.raw(job.job_id)) for job in self.grid.jobs if job.origin == "earlier"
             ],
             "device_minutes": self.device_minutes,
+            "used_device_minutes": self.used_minutes,
         }
 
     def _job(self, job: GridJob) -> dict[str, Any]:
         folder, reason = self.store.raw(job.job_id), None
         if self.summary:
-            reason = self.summary.rejected.get(job.job_id) or RawJob(folder).job.failure
+            # A stored part that was cut short counts for the rows that it finished.
+            reason = self.summary.rejected.get(job.job_id) or (
+                RawJob(folder).job.failure if job.origin == "new" else None
+            )
         state = (
             "failed" if reason else "cached" if job.origin == "cached" else "measured" if self.summary else "planned"
         )

@@ -13,7 +13,8 @@ SECRETS = {
 # Prompts and replies may hold text of these shapes, so only what a device printed is searched for them.
 IDENTIFIERS = {
     "a MAC address": rb"(?i)(?<![0-9a-f:])(?:[0-9a-f]{2}:){5}[0-9a-f]{2}(?![0-9a-f:])",
-    "a serial number or an IMEI": rb"(?im)^\W*[\w.]*(?:serial(?:no|_?number)?|imei\d?|meid|iccid|udid)\W*[:=]\W*(?!serial>)\w{4}",
+    "a serial number or an IMEI": rb"(?im)^[\[ \t]*[\w.]{0,100}(?:serial(?:no|_?number)?|imei\d?|meid|iccid|udid)"
+    rb"[\] \t]*[:=][\[ \t]*\w{4}",
 }
 BLOCK_BYTES, OVERLAP_BYTES = 2**24, 256
 

@@ -29,6 +29,10 @@ DOCUMENT_TIMEOUT_S = 600
 class Store:
     root: Path
 
+    @property
+    def address(self) -> str:
+        return str(self.root)
+
     def raw(self, job_id: str) -> Path:
         return self.root / "raw" / job_id
 
@@ -106,7 +110,14 @@ def store_of(results: Path) -> Store:
 def new_job_id(spec: JobSpec) -> str:
     """The key lets the cache find a job without opening every folder; the random end keeps attempts apart."""
     names = [slug(spec.model.name), slug(spec.workloads[0].name)]
-    return "-".join([*names, (spec.part.of if spec.part else spec.work_key())[:KEY_LENGTH], f"r{spec.replicate}", secrets.token_hex(3)])
+    return "-".join(
+        [
+            *names,
+            (spec.part.of if spec.part else spec.work_key())[:KEY_LENGTH],
+            f"r{spec.replicate}",
+            secrets.token_hex(3),
+        ]
+    )
 
 
 def new_run_id(created: datetime) -> str:

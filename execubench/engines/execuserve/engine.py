@@ -8,8 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
-from typing import Any
+from typing import Any, Literal
 
 from execubench.devices.base import Device, Watched
 from execubench.devices.shell import DeviceError, DeviceLostError

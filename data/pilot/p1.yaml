@@ -1,0 +1,38 @@
+# Six experiments to run before a campaign. `execubench pilot check p1 --apk FILE` says what still blocks it.
+models: [SmolLM2-135M-Instruct@8k]
+devices: farm:tier-a
+workloads:
+  - {name: speed, prompt_tokens: [128, 512], steps: [64], rows: 5}
+max_device_minutes: 900
+farm: {campaign: p1}
+tracks:
+  # 1. Does the engine meet the contract?
+  - name: contract
+    workloads: [contract]
+  # 2. Does fixed-performance mode steady the speeds?
+  - name: fixed-performance-off
+    models: &both [SmolLM2-135M-Instruct@8k, Qwen3-1.7B@8k]
+  - name: fixed-performance-on
+    models: *both
+    protocol: {fixed_performance: true}
+  # 3. How far do units of one model differ? Each replicate is a run, and most runs get another unit.
+  - name: units
+    replicates: 3
+  # 4. Does a phone say the same twice? Compare `text_sha256` in the two jobs' scores.parquet.
+  - name: determinism
+    models: [Qwen3-1.7B@8k]
+    devices: [farm:s25-ultra, farm:pixel-10]
+    workloads: [smoke]
+    replicates: 2
+  # 5. What does sampling cost? These share a unit with the 250 ms of fixed-performance-off.
+  - name: sampling-1s
+    devices: farm:s25-ultra
+    protocol: {sample_period_ms: 1000}
+  - name: sampling-off
+    devices: farm:s25-ultra
+    protocol: {sample_period_ms: null}
+  # 6. What survives a job that Device Farm ends at its time limit?
+  - name: time-limit
+    devices: farm:pixel-10
+    workloads: [{name: speed, rows: 100}]
+    protocol: {killed_after_minutes: 5}

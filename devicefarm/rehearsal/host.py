@@ -1,0 +1,132 @@
+"""A test host made of this machine: it unpacks the uploaded package, and runs the uploaded spec."""
+
+import json
+import logging
+import os
+import platform
+import subprocess
+import sys
+import threading
+import time
+import zipfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+from uv import find_uv_bin
+
+from execubench.devicefarm.libraries import PYTHON
+from execubench.devicefarm.rehearsal.validation import PHASES
+from execubench.devices.adb.link import choose
+from execubench.devices.lock import using
+from execubench.devices.registry import open_device
+from execubench.devices.salt import unit_salt
+from execubench.environments.child import child, log_tail
+from execubench.locations import cache_dir, packaged
+
+log = logging.getLogger(__name__)
+
+# The way to the adb server and to the internet. Nothing else of this environment is passed on.
+PASSED_ON = (
+    "ANDROID_ADB_SERVER_HOST ANDROID_ADB_SERVER_PORT REQUESTS_CA_BUNDLE SSL_CERT_FILE "
+    "http_proxy https_proxy no_proxy HTTP_PROXY HTTPS_PROXY NO_PROXY"
+)
+PRELUDE = f"""trap 'exit 130' INT TERM
+devicefarm-cli() {{ [ "$*" = "use python {PYTHON}" ] && export PATH="$HOME/python:$PATH" || echo "No such version"; }}
+"""
+
+
+@dataclass(frozen=True)
+class Task:
+    package: Path
+    spec: str
+    folder: Path
+    timeout_s: float
+    stop: threading.Event
+
+    @property
+    def log_dir(self) -> Path:
+        return self.folder / "logs"
+
+
+Executor = Callable[[Task], str]
+"""Gives the job's result."""
+
+
+def find_python() -> Path | None:
+    """One that can load the wheels of the real test host."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return None
+    found = sorted(Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv")).glob(f"versions/{PYTHON}.*/bin/python"))
+    with suppress(OSError, subprocess.SubprocessError):
+        command = [find_uv_bin(), "python", "find", "--no-project", "--system", "--offline", PYTHON]
+        found.append(
+            Path(subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout.strip())
+        )
+    return found[0].resolve() if found else None
+
+
+class LocalHost:
+    def __init__(self, device: str, python: Path | None, hidden: Sequence[Path]) -> None:
+        opened = open_device(device)
+        self._record, self._python = opened.probe(), python or Path(sys.executable).resolve()
+        self._serial = "this-machine" if opened.name == "host" else choose(opened.name, unit_salt()).serial
+        # The host server's runtime lies in the cache, so a rehearsal without a phone can't be kept from that.
+        ours = [packaged("cli").parents[1], *hidden, *([] if opened.name == "host" else [cache_dir()])]
+        self._hidden = [each.resolve() for each in ours if each.is_dir()]
+
+    def __call__(self, task: Task) -> str:
+        with using(self._record):
+            started = time.monotonic()
+            with zipfile.ZipFile(task.package) as archive:
+                archive.extractall(task.folder / "package")
+            log.debug("Unpacked the test package in %.1f s", time.monotonic() - started)
+            result = self._run(task)
+        if result == "FAILED":
+            said = log_tail(task.folder / "output.log").replace(self._serial, "<serial>")
+            log.warning("The test spec failed. Its output ends:\n%s", said)
+        return result
+
+    def _run(self, task: Task) -> str:
+        (script := task.folder / "spec.sh").write_text(_script(task.spec))
+        (task.folder / "python").mkdir()
+        (task.folder / "python/python3").symlink_to(self._python)
+        arguments = [str(script), str(task.folder / "package"), self._variables(task), self._hide(task)]
+        confine, deadline = str(Path(__file__).with_name("confine.py")), time.monotonic() + task.timeout_s
+        with (
+            (task.folder / "output.log").open("wb") as output,
+            child(Path(sys.executable), confine, [json.dumps(arguments)], stdout=output) as process,
+        ):
+            while process.poll() is None:
+                if task.stop.wait(0.05) or time.monotonic() > deadline:
+                    return "STOPPED"
+        return "FAILED" if process.returncode else "PASSED"
+
+    def _hide(self, task: Task) -> list[str]:
+        needed = (task.folder.resolve(), self._python)
+        folders = [each for each in self._hidden if not any(path.is_relative_to(each) for path in needed)]
+        return [str(each) for each in folders if not any(other in each.parents for other in folders)]
+
+    def _variables(self, task: Task) -> dict[str, str]:
+        return {
+            **{name: os.environ[name] for name in PASSED_ON.split() if name in os.environ},
+            "PATH": "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
+            "HOME": str(task.folder),
+            "TMPDIR": str(task.folder),
+            "DEVICEFARM_DEVICE_UDID": self._serial,
+            "DEVICEFARM_DEVICE_NAME": self._serial,
+            "DEVICEFARM_LOG_DIR": str(task.log_dir),
+            "DEVICEFARM_TEST_PACKAGE_PATH": str(task.folder / "package"),
+        }
+
+
+def _script(spec: str) -> str:
+    """Only a command of the `test` phase can fail the job, and the first that does ends the phase."""
+    phases, lines = yaml.safe_load(spec).get("phases", {}), [PRELUDE, "code=0"]
+    for name in PHASES:
+        if commands := phases.get(name, {}).get("commands"):
+            body = "".join(f"{command}\n" + ('[ "$?" = 0 ] || return 1\n' * (name == "test")) for command in commands)
+            lines += [f"phase() {{\n{body}}}", "phase || code=1" if name == "test" else "phase"]
+    return "\n".join([*lines, 'exit "$code"\n'])

@@ -1,0 +1,154 @@
+"""``execubench devicefarm``"""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from execubench.cli.common import FILE, debug_option, json_option, print_json, say, store_option
+from execubench.cli.run import run, run_plan
+from execubench.errors import EvidenceError, ExecubenchError
+
+ON_HELP = "The device that plays every phone: host, adb or adb:SERIAL. [default: host]"
+ANY_PHONE = "farm:pixel-10"
+
+
+@click.group()
+def devicefarm() -> None:
+    """Rehearse, probe, pull and tidy up AWS Device Farm. `run --device farm:NAME` measures there."""
+
+
+@devicefarm.command(params=[each for each in run.params if each.name != "project_arn"])
+@click.option("--on", metavar="DEVICE", help=ON_HELP)
+def rehearse(on: str | None, devices: tuple[str, ...], **flags: Any) -> None:
+    """Run a plan against a Device Farm on loopback, which really executes its package. It costs nothing.
+
+    It takes the flags of `run`. A plan that names no phone in Device Farm is given one.
+    """
+    from execubench.devices.names import kind_of
+
+    players = [*filter(None, [on]), *(name for name in devices if kind_of(name) != "farm")]
+    if len(players) > 1 or (on and kind_of(on) == "farm"):
+        raise ExecubenchError("A rehearsal has one device at hand. Name it with --on host or --on adb.")
+    paid = tuple(name for name in devices if kind_of(name) == "farm")
+    run_plan(devices=paid, rehearse_on=next(iter(players), "host"), fallback_device=ANY_PHONE, **flags)
+
+
+@devicefarm.command()
+@click.option("--on", metavar="DEVICE", default="host", help=ON_HELP)
+@debug_option
+def serve(on: str) -> None:
+    """Keep a rehearsal going, and print the variables that point other commands and workers at it."""
+    from execubench.devicefarm.rehearsal.server import rehearsal
+
+    with rehearsal(on, [], Path("execubench-store")) as (site, service):
+        for name, value in (site.as_environment() | {"POOL_ARN": service.pool_arn}).items():
+            say(f"export {name}={value}")
+        while True:
+            time.sleep(3600)
+
+
+@devicefarm.command()
+@click.argument("project_arn")
+@click.argument("pool_arn")
+@click.option("--carrier-apk", type=FILE, help="An app to send in place of the shipped one.")
+@click.option("--max-device-minutes", type=float, help="The ceiling. Each phone can use 6.")
+@store_option
+@json_option
+@debug_option
+def probe(
+    project_arn: str,
+    pool_arn: str,
+    carrier_apk: Path | None,
+    max_device_minutes: float | None,
+    store: str,
+    as_json: bool,
+) -> None:
+    """Probe every phone of a pool, and keep a dated snapshot of the catalogue."""
+    from execubench.devicefarm.probe import probe_pool
+    from execubench.devicefarm.site import Site
+    from execubench.store.opening import open_store
+
+    probed = probe_pool(
+        Site.from_environment(project_arn), pool_arn, open_store(store), max_device_minutes, carrier_apk
+    )
+    if as_json:
+        print_json(probed.as_json())
+    else:
+        say("\n".join([*(record.id for record in probed.records), f"Catalogue: {probed.catalogue}"]))
+        say(f"Paid device minutes: {probed.device_minutes:.2f}")
+    _require_nothing(probed.missing)
+
+
+@devicefarm.command()
+@click.argument("run_arn")
+@click.argument("folder", metavar="DIR")
+@json_option
+@debug_option
+def pull(run_arn: str, folder: str, as_json: bool) -> None:
+    """Bring a run's evidence into the store DIR. Exits 2, with a report in DIR/pulls, if anything is missing."""
+    from execubench.devicefarm.pull import pull_by_hand, report_path
+    from execubench.devicefarm.site import Site
+    from execubench.store.opening import open_store
+
+    report = pull_by_hand(Site.from_environment(), run_arn, store := open_store(folder))
+    if as_json:
+        print_json(report.model_dump(mode="json"))
+    else:
+        say(
+            "\n".join([*(f"Kept {each}" for each in report.kept), f"Device Farm's own result: {report.service_result}"])
+        )
+        say(f"Report: {report_path(store, report.run)}")
+    _require_nothing(report.missing)
+
+
+@devicefarm.command()
+@click.option("--leave-running", is_flag=True, help="Stop nothing, so that running the plan again can attach.")
+@click.option("--give-up", multiple=True, metavar="RUN", help="Close a run that can't be pulled, freeing its work.")
+@store_option
+@json_option
+@debug_option
+def reconcile(leave_running: bool, give_up: tuple[str, ...], store: str, as_json: bool) -> None:
+    """Stop, settle and pull the runs that a killed process has left."""
+    from execubench.devicefarm.reconcile import reconcile as settle
+    from execubench.devicefarm.reconcile import statement
+    from execubench.devicefarm.site import Site
+    from execubench.store.opening import open_store
+
+    site, place = Site.from_environment(), open_store(store)
+    found = statement(settle(site, place, leave_running, give_up), site, place)
+    if as_json:
+        print_json(found)
+    else:
+        for each in found["runs"]:
+            say(f"{each['name']}: {each['state']}, {each['minutes']:.2f} minutes. {' '.join(each['problems'])}".strip())
+        say(f"In the ledger: {found['used_minutes']:,.2f} minutes used, {found['reserved_minutes']:,g} reserved")
+    _require_nothing({each["name"]: " ".join(each["problems"]) for each in found["runs"] if each["state"] == "settled"})
+
+
+@devicefarm.command()
+@click.option("--dry-run", is_flag=True, help="Only say what would be deleted.")
+@store_option
+@json_option
+@debug_option
+def clean(dry_run: bool, store: str, as_json: bool) -> None:
+    """Delete from AWS the runs whose evidence verifies in the store, and the uploads that no open run needs."""
+    from dataclasses import asdict
+
+    from execubench.devicefarm.clean import clean as delete
+    from execubench.devicefarm.site import Site
+    from execubench.store.opening import open_store
+
+    cleaned = delete(Site.from_environment(), open_store(store), dry_run)
+    if as_json:
+        print_json(asdict(cleaned))
+    else:
+        say(f"{'Would delete' if dry_run else 'Deleted'} {len(cleaned.runs)} runs and {cleaned.uploads} uploads")
+        for name, why in cleaned.kept.items():
+            say(f"Keeping {name}. {why}")
+
+
+def _require_nothing(missing: dict[str, str]) -> None:
+    if missing:
+        raise EvidenceError("\n".join(f"{what}: {why}" for what, why in missing.items()))

@@ -1,0 +1,232 @@
+"""Scheduling, through real boto3. R1 to R13 are failures that Device Farm's users have reported."""
+
+import logging
+import signal
+import time
+
+import pytest
+
+from execubench.devicefarm.api import Farm
+from execubench.devicefarm.clean import clean
+from execubench.devicefarm.ledger import LedgerBook
+from execubench.devicefarm.reconcile import reconcile
+from execubench.devicefarm.rehearsal.service import ACCOUNT, ServiceError
+from execubench.errors import ExecubenchError
+from tests.scripted_farm import campaign_for, carry_out, fail, lose_the_reply, write_plan
+from tests.support import cell_of, states, wait_for
+
+TWO_PHONES = ["farm:pixel-10", "farm:s25-ultra"]
+
+
+def ledger_of(store):
+    return list(LedgerBook(store, rehearsal=True).read().runs.values())
+
+
+def test_runs_are_pinned_cheap_and_settled_and_nothing_is_paid_twice(farm, store):
+    plan = {"devices": ["farm:tier-a"], "replicates": 2, "farm": {"concurrency": 2}}
+    going = []
+    farm.on("ScheduleRun", lambda act: (going.append(sum(r.status != "COMPLETED" for r in farm.runs)), act())[1], 99)
+    assert carry_out(campaign_for(farm.site, store, **plan)) == []
+
+    assert (len(farm.runs), max(going) < 2, set(farm.host.rows.values())) == (8, True, {1})
+    assert {run.device["name"] for run in farm.runs} == {"Galaxy S25 Ultra", "Pixel 10", "Galaxy Tab S11", "Galaxy A56"}
+    for run in farm.runs:
+        assert run.request["executionConfiguration"] == {"jobTimeoutMinutes": 5, "videoCapture": False}
+        assert run.request["deviceSelectionConfiguration"]["maxDevices"] == 1
+    assert len(farm.uploads) == 1 + 1 + 8  # The app, one package, and a spec for each run.
+    assert sum(run.minutes for run in ledger_of(store)) == pytest.approx(sum(run.minutes for run in farm.runs))
+
+    farm.calls.clear()
+    assert (carry_out(campaign_for(farm.site, store, **plan)), farm.calls) == ([], [])
+    carry_out(campaign_for(farm.site, store, fresh=True, **plan))
+    assert (len(farm.runs), [each["type"] for each in farm.uploads.values()].count("ANDROID_APP")) == (12, 1)
+
+
+def test_an_upload_that_is_about_to_expire_is_not_used_again(farm, store):
+    carry_out(campaign_for(farm.site, store))
+    for upload in farm.uploads.values():
+        upload["created"] -= 29 * 86400
+    carry_out(campaign_for(farm.site, store, fresh=True))
+    assert len({run.request["appArn"] for run in farm.runs}) == 2
+
+
+@pytest.mark.parametrize("fault", [lose_the_reply, lambda act: (act(), fail(ServiceError("Internal", "", 500))(act))])
+def test_a_run_whose_reply_was_lost_is_found_by_its_name(farm, store, fault):
+    farm.on("ScheduleRun", fault)
+    farm.on("ListRuns", lambda act: {"runs": []}, times=2)
+    assert carry_out(campaign_for(farm.site, store)) == []
+    assert (farm.calls.count("ScheduleRun"), len(farm.runs)) == (1, 1)
+
+
+def test_a_run_that_never_arrived_is_not_sent_again_and_one_that_shows_late_is_stopped(farm, store):
+    late = []
+    farm.on("ScheduleRun", lambda act: fail(ConnectionError)(late.append(act)))
+    (problem,) = carry_out(campaign_for(farm.site, store))
+    assert ("lists no such run" in problem, farm.calls.count("ScheduleRun"), ledger_of(store)[0].minutes) == (
+        True,
+        1,
+        0,
+    )
+    farm.hold()
+    late[0]()
+    wait_for(lambda: farm.holding)
+    (run,) = reconcile(farm.site, store)
+    assert (run.state, run.result, run.minutes > 0) == ("pulled", "STOPPED", True)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=lambda stop: stop.name)
+def test_r2_an_interrupt_stops_every_run_and_only_the_rest_is_scheduled_again(cli, farm, stop):
+    farm.hold()
+    with cli.start("run", plan := write_plan(cli, farm, devices=TWO_PHONES)) as process:
+        wait_for(lambda: farm.holding and len(farm.runs) == 2)
+        process.send_signal(stop)
+        process.communicate(timeout=120)
+    assert all(run.task.stop.is_set() for run in farm.runs)
+    farm.release()
+
+    outcome = cli.json("run", plan)
+    assert sorted(states(outcome)) == ["cached", "measured", "measured"]
+    assert (len(farm.host.rows), set(farm.host.rows.values())) == (12, {1})
+    cli("verify", outcome["results"])
+    cells = cli.json("report")
+    assert cli.json("trace", cells["results"], "smoke", "accuracy")["n"] == 6
+
+
+def test_r2_a_cancellation_in_prefect_stops_the_runs(cli, farm, prefect_api):
+    farm.hold()
+    with cli.start("run", write_plan(cli, farm)) as process:
+        wait_for(lambda: farm.holding)
+        (flow_run,) = prefect_api.post("/flow_runs/filter", sort="START_TIME_DESC", limit=1)
+        prefect_api.post(f"/flow_runs/{flow_run['id']}/set_state", state={"type": "CANCELLING"}, force=True)
+        process.communicate(timeout=120)
+    assert farm.runs[0].task.stop.is_set()
+
+
+def test_r2_after_a_kill_the_plan_attaches_again_or_reconcile_stops_it(cli, farm, prefect_api):
+    def killed(*more):
+        farm.hold()
+        with cli.start("run", plan, *more):
+            wait_for(lambda: farm.holding)
+        assert farm.runs[-1].status == "RUNNING"
+
+    plan = write_plan(cli, farm)
+    killed()
+    assert [each["state"] for each in cli.json("devicefarm", "reconcile", "--leave-running")["runs"]] == ["scheduled"]
+    farm.calls.clear()
+    farm.on("GetRun", lambda act: (act(), farm.release())[0])
+    assert states(cli.json("run", plan)) == ["measured"]
+    assert "ScheduleRun" not in farm.calls
+    assert "smoke of tiny on rehearsal-pixel-10-16, replicate 1" in [
+        run["name"] for run in prefect_api.last_task_runs()
+    ]
+
+    killed("--fresh")
+    settled = cli.json("devicefarm", "reconcile")
+    assert ([each["result"] for each in settled["runs"]], settled["reserved_minutes"]) == (["STOPPED"], 0)
+    assert cell_of(cli.json("report"), "smoke")["state"] == "partial"
+
+
+def test_r2_a_crash_stops_a_run_that_was_being_sent(farm, store):
+    farm.hold()
+    farm.on("ScheduleRun", lose_the_reply)
+    with pytest.raises(ZeroDivisionError), campaign_for(farm.site, store).booked() as underway:
+        underway.await_folder(underway.booking.runs[0].claims[0].folder, lambda: 1 / ("ScheduleRun" not in farm.calls))
+    assert farm.runs[0].task.stop.is_set()
+
+
+def test_r3_a_refused_run_leaves_the_one_before_it_recorded_and_pulled(farm, store):
+    refusal = ServiceError("ArgumentException", "no")
+    farm.on("ScheduleRun", lambda act: fail(refusal)(act) if farm.runs else act(), times=2)
+    (problem,) = carry_out(campaign_for(farm.site, store, devices=TWO_PHONES))
+    assert "ArgumentException" in problem
+    assert [run.state for run in ledger_of(store)] == ["pulled"]
+
+
+def test_r4_a_put_that_breaks_is_noticed_and_made_again(farm, store):
+    farm.on("PUT", fail(ConnectionError))
+    assert carry_out(campaign_for(farm.site, store)) == []
+    assert {each["status"] for each in farm.uploads.values()} == {"SUCCEEDED"}
+
+
+def test_r5_the_wait_for_an_upload_ends(farm, store):
+    farm.uploaded = lambda file: None
+    (problem,) = carry_out(campaign_for(farm.site, store))
+    assert ("still INITIALIZED" in problem, farm.runs) == (True, [])
+
+
+def test_r6_throttling_only_slows_it_down(farm, store):
+    for operation in ("CreateUpload", "ScheduleRun", "GetRun", "ListArtifacts"):
+        farm.on(operation, fail(ServiceError("ThrottlingException", "Rate exceeded")))
+    assert (carry_out(campaign_for(farm.site, store)), len(farm.runs)) == ([], 1)
+
+
+def test_r7_a_failed_upload_shows_neither_its_address_nor_the_account(farm, store, caplog):
+    def reject(_file):
+        for upload in farm.uploads.values():
+            upload.update(status="FAILED", message=f"{upload['arn']} at {upload['url']} is no app")
+
+    farm.uploaded = reject
+    with caplog.at_level(logging.DEBUG, "execubench"):
+        said = " ".join(carry_out(campaign_for(farm.site, store))) + caplog.text
+    assert "is no app" in said
+    assert ACCOUNT not in said
+    assert "Signature" not in said
+
+
+def test_r9_unmetered_needs_slots_and_skipped_is_no_success(farm, store):
+    farm.on("GetAccountSettings", lambda act: {"accountSettings": {"unmeteredDevices": {"IOS": 1}}})
+    with pytest.raises(ExecubenchError, match="no Android slots"):
+        carry_out(campaign_for(farm.site, store, farm={"billing": "unmetered"}))
+    assert (farm.calls, ledger_of(store)) == (["GetAccountSettings"], [])
+    farm.on("ScheduleRun", lambda act: (farm.devices.clear(), act())[1])
+    (problem,) = carry_out(campaign_for(farm.site, store))
+    assert "SKIPPED" in problem
+
+
+def test_a_phone_that_has_moved_to_another_android_is_not_taken(farm, store):
+    next(each for each in farm.devices if each["name"] == "Pixel 10")["os"] = "17"
+    with pytest.raises(ExecubenchError, match=r"not on Android 16. Name farm:GLBW0@17"):
+        carry_out(campaign_for(farm.site, store, devices=TWO_PHONES))
+    assert (farm.runs, carry_out(campaign_for(farm.site, store, devices=["farm:GLBW0@17"]))) == ([], [])
+
+
+def test_a_run_that_waits_too_long_for_its_device_is_stopped(farm, store, monkeypatch):
+    farm.lane._waiting = type(farm.lane._waiting)()  # Nothing takes runs from this queue.
+    monkeypatch.setattr("execubench.devicefarm.driver.age_s", lambda run: 61)
+    monkeypatch.setattr("execubench.devicefarm.rehearsal.runs.STOP_TIMEOUT_S", 0)
+    (problem,) = carry_out(campaign_for(farm.site, store, farm={"max_queue_minutes": 1}))
+    assert ("got no device in 1 minutes" in problem, ledger_of(store)[0].minutes) == (True, 0)
+
+
+def test_a_harness_that_never_delivers_stops_the_campaign(farm, store):
+    farm.lane._executor = lambda task: "FAILED"
+    problems = carry_out(campaign_for(farm.site, store, replicates=6, farm={"concurrency": 1}))
+    assert (len(farm.runs), "in a row gave nothing" in problems[-1]) == (3, True)
+
+
+def test_clean_deletes_only_what_the_store_has_whole(farm, store):
+    carry_out(campaign_for(farm.site, store, devices=TWO_PHONES))
+    spoilt, sound = ledger_of(store)
+    (store.root / spoilt.claims[0].folder / "requests.jsonl").write_text("")
+    assert (clean(farm.site, store, dry_run=True).runs, len(farm.runs)) == ([sound.name], 2)
+    assert list(clean(farm.site, store).kept) == [spoilt.name]
+    assert ([run.arn for run in farm.runs], farm.uploads) == ([spoilt.arn], {})
+
+
+def test_the_rehearsal_refuses_what_the_service_model_does(farm):
+    with pytest.raises(ExecubenchError, match=r"CreateUpload.name is out of range; CreateUpload.type has a value"):
+        Farm(farm.site).call("create_upload", projectArn=farm.project_arn, name="x" * 999, type="BOGUS")
+
+
+def test_probe_keeps_records_and_a_dated_catalogue(cli, farm):
+    cli.env |= farm.site.as_environment()
+    del farm.devices[2:]
+    probe = ["devicefarm", "probe", farm.project_arn, farm.pool_arn]
+    cli(*probe, code=3)
+    assert farm.calls == []
+    cli(*probe, "--max-device-minutes", 11, code=3)
+    probed = cli.json(*probe, "--max-device-minutes", 12)
+    assert [each["kind"] for each in probed["devices"]] == ["stand-in"] * 2
+    assert time.strftime("%Y-%m-%d", time.gmtime()) in probed["catalogue"]
+    cli(*probe, "--max-device-minutes", 12)
+    assert len(farm.runs) == 2
