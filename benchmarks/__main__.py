@@ -6,9 +6,9 @@ from importlib import import_module
 
 from execubench.errors import ExecubenchError, choices_hint
 
-USUAL = ("startup", "overhead", "inspect_speed", "pte_mutations", "sampler")
-# It exports several models first, which takes a long time.
-ON_REQUEST = ("memory_prediction",)
+USUAL = ("startup", "overhead", "inspect_speed", "pte_mutations", "sampler", "paid_seconds")
+# Each takes a long time.
+ON_REQUEST = ("memory_prediction", "farm_faults")
 
 
 def main() -> None:

@@ -129,10 +129,10 @@ class FaultyService(Service):
 
 
 class FaultyHandler(Handler):
-    def do_PUT(self):
+    def do_PUT(self):  # noqa: N802
         self.server.service.through("PUT", super().do_PUT)
 
-    def do_GET(self):
+    def do_GET(self):  # noqa: N802
         self.server.service.through("GET", super().do_GET)
 
 

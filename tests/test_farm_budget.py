@@ -87,13 +87,13 @@ def test_of_two_processes_racing_for_the_last_minutes_one_gets_them(farm, store)
 
 
 def test_long_work_is_cut_between_rows_into_jobs_that_fit(store):
-    work = [{"name": "speed", "rows": 150}, "smoke"]
+    work = [{"name": "speed", "rows": 200}, "smoke"]
     campaign = campaign_for(Site(), store, workloads=work, devices=["farm:galaxy-a56"])
     runs, speed = campaign.preview().new, campaign.works[0]
     assert len(runs) > 1
     assert [run.timeout_minutes for run in runs[:-1]] == [150] * (len(runs) - 1)
     shards = [positions(claim) for run in runs for claim in run.claims if claim.work == speed.key]
-    assert sorted(at for shard in shards for at in shard) == list(range(150 * 6))
+    assert sorted(at for shard in shards for at in shard) == list(range(200 * 6))
     assert all(any(piece.keys() <= shard for shard in shards) for piece in speed.pieces)
     seconds = {at: each for piece in speed.pieces for at, each in piece.items()}
     assert max(sum(seconds[at] for at in shard) for shard in shards) <= 120 * 60

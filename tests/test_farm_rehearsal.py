@@ -86,7 +86,8 @@ def test_bfcls_simulators_travel_with_a_job_that_needs_them(really, farm, store)
     with zipfile.ZipFile(farm.runs[0].task.package) as package:
         package.extractall(folder := store.root / "package")
     call = {"operation": "simulate", "scenario": whole.spec.workloads[0].rows[0].data["scenario"], "call": "no_such()"}
-    code = f"""import sys, os; sys.path.insert(0, "site"); os.environ["EXECUBENCH_PACKAGED_GRADERS"] = "{folder}/graders"
+    code = f"""import sys, os; sys.path.insert(0, "site")
+os.environ["EXECUBENCH_PACKAGED_GRADERS"] = "{folder}/graders"
 from execubench.workloads.bfcl_data import bfcl_process
 with bfcl_process() as simulators: print(simulators.call({call!r}, 60))"""
     said = subprocess.check_output(
@@ -96,7 +97,7 @@ with bfcl_process() as simulators: print(simulators.call({call!r}, 60))"""
 
 
 def test_r8_a_public_model_is_downloaded_on_the_test_host_and_a_private_one_comes_through_s3(
-    really, farm, store, s3_bucket, monkeypatch
+    really, farm, store, s3_bucket, monkeypatch, tmp_path
 ):
     def travelled(campaign):
         assert carry_out(campaign) == []
@@ -109,6 +110,7 @@ def test_r8_a_public_model_is_downloaded_on_the_test_host_and_a_private_one_come
         assert "http" not in farm.runs[-1].task.spec + json.dumps(farm.runs[-1].request)
 
     with LoopbackHub() as hub:
+        monkeypatch.setattr("execubench.hub.cache_dir", lambda *parts: tmp_path)
         revision = hub.publish(
             "acme/tiny",
             {name: (TINY.parent / name).read_bytes() for name in ("tiny.pte", "tokenizer.json", "chat_template.jinja")},

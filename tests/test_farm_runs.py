@@ -12,6 +12,7 @@ from execubench.devicefarm.ledger import LedgerBook
 from execubench.devicefarm.reconcile import reconcile
 from execubench.devicefarm.rehearsal.service import ACCOUNT, ServiceError
 from execubench.errors import ExecubenchError
+from tests.farm_faults import HARMS, tally
 from tests.scripted_farm import campaign_for, carry_out, fail, lose_the_reply, write_plan
 from tests.support import cell_of, states, wait_for
 
@@ -191,9 +192,8 @@ def test_a_phone_that_has_moved_to_another_android_is_not_taken(farm, store):
 
 
 def test_a_run_that_waits_too_long_for_its_device_is_stopped(farm, store, monkeypatch):
-    farm.lane._waiting = type(farm.lane._waiting)()  # Nothing takes runs from this queue.
+    farm.lane.add = lambda run: farm.lane.runs.update({run.arn: run})  # It never gets its turn.
     monkeypatch.setattr("execubench.devicefarm.driver.age_s", lambda run: 61)
-    monkeypatch.setattr("execubench.devicefarm.rehearsal.runs.STOP_TIMEOUT_S", 0)
     (problem,) = carry_out(campaign_for(farm.site, store, farm={"max_queue_minutes": 1}))
     assert ("got no device in 1 minutes" in problem, ledger_of(store)[0].minutes) == (True, 0)
 
@@ -230,3 +230,8 @@ def test_probe_keeps_records_and_a_dated_catalogue(cli, farm):
     assert time.strftime("%Y-%m-%d", time.gmtime()) in probed["catalogue"]
     cli(*probe, "--max-device-minutes", 12)
     assert len(farm.runs) == 2
+
+
+def test_a_few_seeded_faults_do_no_harm(prefect_api):
+    found = tally(range(6), prefect_api.url)
+    assert (found["faults"], [harm for harm in HARMS if found[harm]]) == (6, [])

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import combinations
 
 from execubench.analysis.estimates import score_estimate
@@ -10,6 +11,7 @@ from execubench.analysis.pooling import Share, cell_id
 from execubench.analysis.tables import TableRow
 from execubench.schemas.summary import Agreement
 from execubench.store.raw import REQUESTS
+from execubench.workloads.selection import row_rank
 
 ROWS = 40
 
@@ -18,11 +20,22 @@ def agreements(cells: Sequence[Sequence[Share]]) -> Iterator[Agreement]:
     """For every two quality cells that differ in nothing but the device or the runtime."""
     alike = defaultdict(list)
     for shares in cells:
-        fullest = max(shares, key=lambda share: share.finished)
+        fullest = max(_wholes(shares), key=lambda share: len(share.finished))
         if fullest.bucket.kind == "quality" and fullest.scores:
             alike[fullest.key.model_dump_json(exclude={"device_id", "runtime"})].append(fullest)
     for group in alike.values():
         yield from filter(None, (_compare(a, b) for a, b in combinations(group, 2)))
+
+
+def _wholes(shares: Sequence[Share]) -> Iterator[Share]:
+    """The parts of a replicate as one share, with its scores in the order in which rows are chosen."""
+    groups = defaultdict(list)
+    for share in shares:
+        groups[share.whole].append(share)
+    for first, *rest in groups.values():
+        scores, seed = [score for part in (first, *rest) for score in part.scores], first.job.spec.protocol.seed
+        scores = sorted(scores, key=lambda score: row_rank(score["row"], seed)) if first.job.spec.part else scores
+        yield replace(first, scores=scores, finished=first.finished.union(*(part.finished for part in rest)))
 
 
 def _compare(a: Share, b: Share) -> Agreement | None:

@@ -32,7 +32,11 @@ def first_rows(rows: Iterable[Row], count: int | None, seed: int) -> list[Row]:
 
     Sorting by hash gives the same order in every Python version, and for every mode of a dataset.
     """
-    return sorted(rows, key=lambda row: sha256_text(f"{seed}:{row.id}"))[:count]
+    return sorted(rows, key=lambda row: row_rank(row.id, seed))[:count]
+
+
+def row_rank(row_id: str, seed: int) -> str:
+    return sha256_text(f"{seed}:{row_id}")
 
 
 def eligible(bucket: Bucket, rows: Sequence[Row], opening: Callable[[Row, Bucket], Ask], subject: Subject) -> Selection:

@@ -1,0 +1,163 @@
+"""One seeded fault in a paid plan, then recovery. ``python -m tests.farm_faults N`` tallies N of them."""
+
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from execubench.analysis.validate import raw_problems
+from execubench.analysis.verify import results_problems
+from execubench.devicefarm.ledger import LedgerBook
+from execubench.hashing import sha256_file
+from execubench.schemas.summary import Summary
+from execubench.store.local import Store
+from execubench.store.raw import RawJob
+from execubench.store.records import read_record
+from tests.scripted_farm import scripted_farm, write_plan
+from tests.support import Cli, running_prefect
+
+PLAN = {"devices": ["farm:pixel-10", "farm:s25-ultra"], "workloads": [{"name": "smoke", "rows": 4}]}
+ROWS, CEILING = 8, 12
+# Every request that the plan makes, with how often it is made at least. Those that can cost money count thrice.
+REQUESTS = [
+    *(("ScheduleRun", number) for number in (1, 2) * 3),
+    *((name, number) for name in ("CreateUpload", "PUT", "GetUpload", "GetRun") for number in (1, 2, 3)),
+    *((name, number) for name in ("ListJobs", "ListArtifacts", "GET") for number in (1, 2)),
+    *((name, 1) for name in ("GetAccountSettings", "ListDevices", "ListUploads")),
+]
+KINDS = ("kill before", "kill after", "kill soon after", "drop request", "drop reply")
+HARMS = ("duplicate runs", "minutes over the ceiling", "runs left going", "incomplete pulls accepted", "unfinished")
+
+
+def command(environment, folder, arguments):
+    from execubench.cli import main
+
+    os.environ.update(environment)
+    os.chdir(folder)
+    with Path("output.log").open("a") as log:
+        for descriptor in (1, 2):
+            os.dup2(log.fileno(), descriptor)
+    main(arguments)
+
+
+class Trial:
+    def __init__(self, seed, cli, farm):
+        self.random, self.cli, self.farm, self.process = random.Random(seed), cli, farm, None
+        self.point, self.kind = self.random.choice(REQUESTS), self.random.choice(KINDS)
+        self.struck, self.delivered, self.store = False, set(), Store(cli.store)
+        farm.fault, farm.host.on_request = self._fault, lambda task: time.sleep(0.06)
+        farm.host.afterwards = lambda records: self.delivered.update(
+            map(sha256_file, records.glob("raw/*/manifest.json"))
+        )
+
+    def run(self):
+        plan = write_plan(self.cli, self.farm, **PLAN, max_device_minutes=CEILING)
+        code, reconciled = self._command("run", plan), self.random.random() < 0.4
+        going = self._going() if code >= 0 else 0
+        if reconciled:
+            self._command("devicefarm", "reconcile")
+            going += self._going()
+        if code:
+            code = self._command("run", plan)
+        if code == 3:  # What a stopped run used leaves no room for the worst case of the rest.
+            over = self._over(CEILING)
+            code = self._command("run", plan, "--max-device-minutes", str(2 * CEILING))
+        else:
+            over = self._over(CEILING)
+        return Counter(
+            dict(
+                zip(
+                    HARMS,
+                    [self._duplicates(), over, going + self._going(), self._bad_pulls(), self._unfinished(code)],
+                    strict=True,
+                )
+            )
+        )
+
+    def _command(self, *arguments):
+        context = multiprocessing.get_context("forkserver")
+        self.process = context.Process(target=command, args=[self.cli.env, self.cli.folder, arguments])
+        self.process.start()
+        self.process.join(180)
+        self.process.kill()
+        return -1 if self.process.exitcode is None else self.process.exitcode
+
+    def _fault(self, operation, act):
+        if self.struck or (operation, self.farm.calls.count(operation)) != self.point:
+            return act()
+        self.struck, process = True, self.process
+        if self.kind == "kill soon after":
+            threading.Timer(self.random.uniform(0, 0.15), self._kill, [process]).start()
+            return act()
+        if self.kind in ("kill after", "drop reply"):
+            act()
+        if self.kind.startswith("kill"):
+            self._kill(process)
+        raise ConnectionError
+
+    def _kill(self, process):
+        with suppress(ProcessLookupError):
+            if process.exitcode is None:
+                os.kill(process.pid, signal.SIGKILL)
+
+    def _going(self):
+        return sum(run.status != "COMPLETED" and not run.task.stop.is_set() for run in self.farm.runs)
+
+    def _over(self, ceiling):
+        """As if every run that the service was given and that was not stopped had used its whole timeout."""
+        timeouts = [(run, run.request["executionConfiguration"]["jobTimeoutMinutes"] + 1) for run in self.farm.runs]
+        worst = sum(run.minutes if run.task.stop.is_set() else minutes for run, minutes in timeouts)
+        settled = sum(run.minutes for run in LedgerBook(self.store, True).read().runs.values())
+        unrecorded = sum(run.minutes for run in self.farm.runs) - settled
+        stopped = any(run.task.stop.is_set() for run in self.farm.runs)
+        return max(0, settled - ceiling, 0 if stopped else worst - ceiling, round(unrecorded, 6))
+
+    def _duplicates(self):
+        names = Counter(run.request["name"] for run in self.farm.runs)
+        return sum(count - 1 for count in (*names.values(), *self.farm.host.rows.values()))
+
+    def _bad_pulls(self):
+        jobs = [RawJob(self.store.raw(job_id)) for job_id in self.store.job_ids()]
+        return sum(bool(raw_problems(raw)) or raw.manifest_sha256 not in self.delivered for raw in jobs)
+
+    def _unfinished(self, code):
+        if code:
+            return 1
+        results = self.store.find_results("latest")
+        cells = read_record(results / "summary.json", Summary).cells
+        return int(bool(results_problems(results)) or sum(cell.rows_finished for cell in cells) != ROWS)
+
+
+def tally(seeds, api_url):
+    multiprocessing.set_forkserver_preload(["tests.preloaded_flow"])
+    total = Counter()
+    for seed in seeds:
+        with tempfile.TemporaryDirectory() as folder, scripted_farm() as farm:
+            cli = Cli(Path(folder), api_url)
+            os.environ["EXECUBENCH_TEST_PREFECT"] = api_url
+            harms = (trial := Trial(seed, cli, farm)).run()
+            if +harms:
+                print(
+                    f"  seed {seed}, {trial.kind} {trial.point}: {dict(+harms)}\n{(cli.folder / 'output.log').read_text()}"
+                )
+            total.update(harms + Counter({"faults": trial.struck, trial.kind.split()[0]: trial.struck}))
+    return total
+
+
+if __name__ == "__main__":
+    import tests.conftest  # noqa: F401  Its variables keep everything on loopback.
+
+    with tempfile.TemporaryDirectory() as home, running_prefect(Path(home)) as api:
+        found = tally(range(int(sys.argv[1])), api.url)
+    print(
+        f"  {found['faults']} faults ({found['kill']} kills, {found['drop']} drops): "
+        + ", ".join(f"{found[harm]:g} {harm}" for harm in HARMS)
+    )
+    sys.exit(any(found[harm] for harm in HARMS))
