@@ -144,9 +144,8 @@ def tally(seeds, api_url):
             os.environ["EXECUBENCH_TEST_PREFECT"] = api_url
             harms = (trial := Trial(seed, cli, farm)).run()
             if +harms:
-                print(
-                    f"  seed {seed}, {trial.kind} {trial.point}: {dict(+harms)}\n{(cli.folder / 'output.log').read_text()}"
-                )
+                print(f"  seed {seed}, {trial.kind} {trial.point}: {dict(+harms)}")
+                print((cli.folder / "output.log").read_text())
             total.update(harms + Counter({"faults": trial.struck, trial.kind.split()[0]: trial.struck}))
     return total
 
