@@ -7,9 +7,12 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from execubench.analysis.validate import raw_problems
+from execubench.compare.evidence import comparison_problems
 from execubench.errors import EvidenceError
+from execubench.harness.comparison import RECORD
 from execubench.harness.remote import DELIVERY, DEVICE
 from execubench.hashing import sha256_file
+from execubench.schemas.comparison import ComparisonRecord
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.farm import Claim, Delivery
 from execubench.store.identifiers import identifier_problems
@@ -83,7 +86,7 @@ def _judge(staged: Path, folder: str, claim: Claim | None, found: Inspection) ->
     try:
         if problems := identifier_problems(path) or seal_problems(path):
             raise EvidenceError(problems[0])
-        failure = {"raw": _job, "probes": _probe}[path.parent.name](path, claim)
+        failure = {"raw": _job, "comparisons": _comparison, "probes": _probe}[path.parent.name](path, claim)
     except EvidenceError as error:
         return found.reject(folder, _relative(error, staged))
     found.sound.append(folder)
@@ -100,6 +103,15 @@ def _job(path: Path, claim: Claim | None) -> str | None:
     if not raw.job.farm or (claim and (spec.part and spec.part.of, spec.replicate) != (claim.work, claim.replicate)):
         raise EvidenceError("It is not the job that was ordered.")
     return raw.job.failure
+
+
+def _comparison(path: Path, claim: Claim | None) -> str | None:
+    if problems := comparison_problems(path):
+        raise EvidenceError(problems[0])
+    record = read_record(path / RECORD, ComparisonRecord)
+    if claim and (record.spec.work_key(), record.spec.replicate) != (claim.work, claim.replicate):
+        raise EvidenceError("It is not the comparison that was ordered.")
+    return record.failure
 
 
 def _probe(path: Path, _claim: Claim | None) -> str | None:

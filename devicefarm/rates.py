@@ -25,6 +25,8 @@ LOAD_BYTES_PER_S = 150 * MIB
 DOWNLOAD_BYTES_PER_S, PUSH_BYTES_PER_S = 12 * MIB, 25 * MIB
 RUN_START_S, JOB_START_S, REQUEST_S, COOLING_S = 30, 10, 0.5, 30
 WARMUP_TOKENS = 16
+# A file does not say what an execution costs. It is taken to cost as much as prefilling this many tokens.
+EXECUTION_TOKENS = 200
 # Measured replies stand in for the cap from this many up, with this much to spare.
 MIN_REPLIES, REPLY_SPARE = 20, 1.3
 MAX_JOBS_READ = 12
@@ -91,6 +93,9 @@ def row_seconds(spec: JobSpec, work: WorkloadSpec, rates: Rates) -> list[float]:
     caps, workload = {bucket.name: bucket.max_tokens for bucket in work.buckets}, find_workload(work.name)
 
     def of(row: Row) -> float:
+        if work.is_tensor:
+            executions = spec.protocol.warmups + int(row.data["executions"])
+            return REQUEST_S + spec.model.bytes / LOAD_BYTES_PER_S + executions * EXECUTION_TOKENS / rates.prefill_tps
         cap = caps[row.bucket]
         reply = min(cap, REPLY_SPARE * rates.replies.get((work.name, row.bucket), cap))
         prompt = row.prompt_tokens or spec.model.window

@@ -1,6 +1,7 @@
 """A phone in Device Farm as a plan's destination. Finding one takes no AWS call."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from execubench.devicefarm.site import Site
 from execubench.devices.farm import FarmPhone, farm_phones
@@ -11,6 +12,7 @@ from execubench.host.runtime import ensure_runtime, runtime_pins
 from execubench.plans.targets import misfit_on, phone_engine
 from execubench.schemas.job import ModelIdentity, RuntimeIdentity
 from execubench.schemas.plan import Plan
+from execubench.schemas.workload import WorkloadSpec
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,14 @@ class FarmTarget:
     @property
     def label(self) -> str:
         return self.device_id
+
+    def serving(self, work: WorkloadSpec, plan: Plan) -> Self:
+        engine = self.engine.serving(work)
+        return (
+            self
+            if engine is self.engine
+            else replace(self, engine=engine, runtime=engine.identity(plan.threads, plan.protocol))
+        )
 
     def misfit(self, model: ModelIdentity) -> str | None:
         return misfit_on(self.phone.known, model) if self.phone.known else None

@@ -82,7 +82,7 @@ def benchmark(
 
 
 def _grid(plan: Plan, store: Store, fresh: bool, data_dir: Path | None, site: Site) -> GridBuilder:
-    builder, models = GridBuilder(plan, store, fresh, []), dict[object, ResolvedModel]()
+    builder, models = GridBuilder(plan, store, fresh, []), dict[str, ResolvedModel]()
     for _, track in tracks_of(plan):
         builder.plan = track
         builder.targets = [target for device in track.devices for target in prepare_device(device, track, site)]
@@ -92,13 +92,11 @@ def _grid(plan: Plan, store: Store, fresh: bool, data_dir: Path | None, site: Si
 
 
 def _add_model(
-    builder: GridBuilder, entry: ModelEntry, models: dict[object, ResolvedModel], data_dir: Path | None
+    builder: GridBuilder, entry: ModelEntry, models: dict[str, ResolvedModel], data_dir: Path | None
 ) -> None:
-    plan = builder.plan
+    plan, key = builder.plan, entry.model_dump_json()
     try:
-        model = models[entry] = models.get(entry) or builder.named(
-            inventory(entry, builder.backends, builder.store.root)
-        )
+        model = models[key] = models.get(key) or builder.named(inventory(entry, builder.backends, builder.store.root))
     except Exception as error:  # noqa: BLE001
         for workload in plan.workloads:
             # Unlike a dataset, a model that can't be had is a failure.

@@ -3,6 +3,7 @@
 from typing import Any
 
 from execubench.schemas.base import Record
+from execubench.schemas.comparison import ComparisonRecord, ComparisonResults
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.export_report import ExportReport
 from execubench.schemas.farm import Delivery, Ledger, PullReport
@@ -16,6 +17,8 @@ from execubench.schemas.sample import SampleRecord
 from execubench.schemas.summary import Summary
 
 RECORDS: dict[str, type[Record]] = {
+    "comparison": ComparisonRecord,
+    "comparison-results": ComparisonResults,
     "delivery": Delivery,
     "device": DeviceRecord,
     "export-report": ExportReport,

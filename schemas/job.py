@@ -10,7 +10,7 @@ from execubench.schemas.protocol import Protocol
 from execubench.schemas.workload import WorkloadSpec
 
 JobId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,199}$")]
-TimingSource = Literal["native_monotonic", "runner_wall_clock", "execuserve_wall_clock"]
+TimingSource = Literal["native_monotonic", "runner_wall_clock", "execuserve_wall_clock", "runner_log"]
 
 
 class MemoryPrediction(Model):
@@ -28,9 +28,11 @@ class ModelIdentity(Model):
     origin: Text
     sha256: Sha256
     bytes: Positive
-    tokenizer_sha256: Sha256
+    tokenizer_sha256: Sha256 | None
     chat_template_sha256: Sha256 | None
-    window: Positive
+    window: Count
+    """0 for a model that is no LLM."""
+    data_sha256: Sha256 | None = None
     backends: list[str]
     memory: MemoryPrediction | None = None
 
@@ -74,13 +76,17 @@ class JobSpec(Model):
         unlabelled = self.model.model_copy(update={"name": "-", "origin": "-", "memory": None})
         return digest(self.model_copy(update={"model": unlabelled, "replicate": 1}))
 
+    @property
+    def is_tensor(self) -> bool:
+        return self.workloads[0].is_tensor
+
     def cache_key(self) -> str:
         return f"{self.work_key()}-r{self.replicate}"
 
 
 class Load(Model):
-    load_ms: Duration
-    """From opening the file until its method can run."""
+    load_ms: Duration | None
+    """From opening the file until its method can run. Null where a runner does not say."""
     baseline_rss_kib: Positive | None
     """The engine's resident memory before it opened the tokenizer and the model."""
 

@@ -44,6 +44,12 @@ class ModelEntry(_Entry):
     """Needed if no tokenizer.json lies beside the model."""
     chat_template: Text | None = None
     """A Jinja file or a tokenizer_config.json."""
+    method: Text | None = None
+    """For the tensor workload. By default `forward`, or else the first."""
+    inputs: Annotated[list[Text], Field(min_length=1), OneOrMore] | None = None
+    """For the tensor workload: a .npy or raw file for each input. By default, seeded values."""
+    data: Text | None = None
+    """For the tensor workload: the .ptd with the weights. By default, the one of the model's name."""
 
 
 class WorkloadEntry(_Entry):
@@ -60,6 +66,10 @@ class WorkloadEntry(_Entry):
     """For speed: the prompt lengths."""
     steps: Annotated[list[Amount], Field(min_length=1), OneOrMore] | None = None
     """For speed: the numbers of decode steps."""
+    executions: Annotated[int, Field(ge=1, le=10_000), NotSwitch] | None = None
+    """For tensor: timed executions in each row."""
+    profile: bool | None = None
+    """For tensor: also keep an ETDump, from a launch of its own."""
     tool_format: Annotated[Literal["native", "prompted"], AnyCase] | None = None
     """How tools are offered: through the chat template (the default), or in a system prompt."""
 
@@ -116,7 +126,11 @@ class Plan(Record):
     require_contract: bool = False
     """Refuse an engine that does not speak the benchmark contract."""
     runner: Text | None = None
-    """ExecuTorch's llama_main, to use in place of ExecuServe. In a plan with no phone, it runs on this machine."""
+    """ExecuTorch's llama_main or executor_runner, or a folder with both. In a plan with no phone, it runs here."""
+    runner_env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str] = Field(default={})
+    """Environment variables for the runner. They are stored, so put no secret among them."""
+    reinstall: bool = False
+    """Uninstall an ExecuServe that the APK can't replace. That deletes the app's models and settings."""
     threads: Annotated[int, Field(ge=1, le=1024), NotSwitch] | None = None
     """By default, one for each physical core that this process may use; on a phone, the engine chooses."""
     replicates: Replicates = 1

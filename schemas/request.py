@@ -11,21 +11,40 @@ Status = Literal["ok", "overflow", "timeout", "error"]
 FinishReason = Literal["stop", "length", "tool_calls"]
 Message = dict[str, JsonValue]
 
-NEEDED_FOR_SUCCESS = (
-    "model_sha256",
-    "runtime",
-    "protocol_sha256",
-    "prompt",
-    "finish_reason",
-    "prompt_tokens",
-    "cached_tokens",
-    "sampled_tokens",
-)
+IDENTITY = ("model_sha256", "runtime", "protocol_sha256")
+GENERATION = ("prompt", "finish_reason", "prompt_tokens", "cached_tokens", "sampled_tokens")
 
 
 class ToolCall(Model):
     name: str
     arguments: dict[str, JsonValue]
+
+
+class Output(Model):
+    dtype: Text
+    shape: list[Count]
+    """From the method's signature, so an upper bound where the shape is dynamic."""
+    bytes: Count
+    sha256: Sha256
+
+
+class Execution(Model):
+    """A method run several times on the same inputs."""
+
+    warmups: Count
+    executions: Positive
+    latencies_ms: list[Duration]
+    """Of each execution, the warm-ups first. Empty where the runner gives only their sum."""
+    total_ms: Duration
+    outputs: list[Output]
+    """Of the last execution."""
+    peak_kib: Positive | None = None
+    """Of a process that was launched for this request alone."""
+
+    @model_validator(mode="after")
+    def _counts_agree(self) -> Self:
+        require(len(self.latencies_ms) in (0, self.warmups + self.executions), "each execution needs its latency")
+        return self
 
 
 class Exchange(Model):
@@ -59,6 +78,8 @@ class Exchange(Model):
     """Counts that the engine can't vouch for. No rate is derived from them."""
     engine_stats: dict[str, JsonValue] = Field(default_factory=dict)
     """Verbatim."""
+    execution: Execution | None = None
+    """For the tensor workload, which has no prompt and no tokens."""
 
     @model_validator(mode="after")
     def _values_are_possible(self) -> Self:
@@ -80,6 +101,7 @@ class Derived(Model):
     decode_tps: Rate | None = None
     client_ttft_ms: Duration | None = None
     e2e_ms: Duration | None = None
+    latency_ms: Duration | None = None
     clock_disagreement: bool = False
 
 
@@ -105,7 +127,8 @@ class RequestRecord(Exchange, Derived, Placement):
     @model_validator(mode="after")
     def _success_is_traceable(self) -> Self:
         if self.status == "ok":
-            lacking = [name for name in NEEDED_FOR_SUCCESS if getattr(self, name) is None]
+            needed = IDENTITY if self.execution else IDENTITY + GENERATION
+            lacking = [name for name in needed if getattr(self, name) is None]
             require(not lacking, f"a successful request needs {', '.join(lacking)}")
         else:
             require(not (self.ttft_ms or self.prefill_tps or self.decode_tps), "a failed request has no speed")

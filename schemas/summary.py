@@ -67,7 +67,7 @@ class CellKey(Model):
     """Requests pool only if all of this is equal."""
 
     model_sha256: Sha256
-    tokenizer_sha256: Sha256
+    tokenizer_sha256: Sha256 | None
     chat_template_sha256: Sha256 | None
     device_id: Text
     workload: Text
@@ -98,6 +98,8 @@ class Cell(Place):
     flags: dict[Flag, Count] = Field(default_factory=dict)
     left_out: dict[str, Count] = Field(default_factory=dict)
     """Requests that give no speed, counted by reason."""
+    outputs: list[list[Sha256]] = Field(default_factory=list)
+    """For a tensor cell, each set of output hashes that was seen. More than one means that they vary."""
     headline: str | None = None
     """The metric to cite first."""
     metrics: dict[str, Metric] = Field(default_factory=dict)

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from execubench.schemas.base import Count, Model, Positive, Sha256, Text, require
 
-BucketKind = Literal["speed", "quality", "check"]
+BucketKind = Literal["speed", "quality", "check", "tensor"]
 
 
 class DatasetIdentity(Model):
@@ -57,6 +57,10 @@ class WorkloadSpec(Model):
     buckets: list[Bucket]
     rows: list[Row]
     """In the order in which they run."""
+
+    @property
+    def is_tensor(self) -> bool:
+        return any(bucket.kind == "tensor" for bucket in self.buckets)
 
     @model_validator(mode="after")
     def _rows_fit_their_buckets(self) -> Self:

@@ -20,6 +20,7 @@ from execubench.store.records import read_record, write_record
 
 ROOT = Path(__file__).resolve().parents[1]
 TINY = ROOT / "tests/fixtures/tiny_llm/tiny.pte"
+TENSOR = ROOT / "tests/fixtures/pte/1.5.1/shared.pte"
 
 
 def write_examples(folder: Path) -> None:
@@ -50,6 +51,10 @@ def write_examples(folder: Path) -> None:
         for path in copied:
             shutil.copy(path, folder)
         shutil.copy(report_path(TINY), folder / "export-report.json")
+        command = ["compare", "run", "--a", "threads=1", "--b", "threads=2", "--model", str(TENSOR), "--looks", "4"]
+        subprocess.run([sys.executable, "-m", "execubench", *command, "--store", store], timeout=900, check=False)
+        shutil.copy(next(Path(store).glob("comparisons/*/comparison.json")), folder)
+        shutil.copy(next(Path(store).glob("results/*/compare.json")), folder / "comparison-results.json")
         inventory = shipped_inventory()
         pulled = read_record(next(Path(store, "pulls").glob("*.json")), PullReport)
         assert raw.job.device

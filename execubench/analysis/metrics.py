@@ -36,6 +36,10 @@ PER_REQUEST = {
         provenance="derived",
     ),
     "decode_tps": Definition("1000 * (sampled_tokens - 1) / {decode}", "tok/s", "higher", provenance="derived"),
+    "latency_ms": Definition(
+        "the median of execution.latencies_ms after the warm-ups; without those, total_ms / all executions", "ms"
+    ),
+    "launch_peak_mib": Definition("execution.peak_kib / 1024", "MiB", statistic="max"),
     "client_ttft_ms": Definition("(first_text_ns - started_ns) / 1e6", "ms"),
     "e2e_ms": Definition("(ended_ns - started_ns) / 1e6", "ms"),
     "longest_gap_ms": Definition("the largest step between successive token_times_ns, / 1e6", "ms"),
@@ -65,6 +69,8 @@ PER_REQUEST = {
         sensor="clocks",
     ),
 }
+TENSOR_ONLY = {"latency_ms", "launch_peak_mib"}
+LLM_ONLY = {"ttft_ms", "prefill_tps", "decode_tps", "client_ttft_ms", "longest_gap_ms", "prompt_tokens", "decode_steps"}
 PER_JOB = {
     "load_ms": Definition("load.load_ms", "ms"),
     "peak_rss_mib": Definition(
@@ -101,6 +107,7 @@ STAGES: dict[TimingSource, dict[str, str]] = {
         "prefill": "(prompt_eval_end_ms - inference_start_ms)",
         "decode": "(inference_end_ms - prompt_eval_end_ms)",
     },
+    "runner_log": {},
     "execuserve_wall_clock": {"prefill": "run.prefill_ms", "decode": "run.decode_ms"},
 }
 

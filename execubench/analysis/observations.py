@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from execubench.analysis.metrics import PER_JOB, PER_REQUEST
+from execubench.analysis.metrics import LLM_ONLY, PER_JOB, PER_REQUEST, TENSOR_ONLY
 from execubench.analysis.pooling import Share
 from execubench.store.raw import JOB, REQUESTS, SAMPLES
 
@@ -71,6 +71,8 @@ def _scores(share: Share) -> Iterator[Finding]:
 def _requests(share: Share) -> Iterator[Finding]:
     job_id = share.job.job_id
     for name, metric in PER_REQUEST.items():
+        if name in (LLM_ONLY if share.bucket.kind == "tensor" else TENSOR_ONLY):
+            continue
         yield name, share.job.missing_sensors.get(metric.sensor or "")
         for request in share.requests:
             if not request["left_out"] and request[name] is not None:
@@ -88,7 +90,7 @@ def _requests(share: Share) -> Iterator[Finding]:
 def _job(share: Share) -> Iterator[Finding]:
     job, peak = share.job, share.peak_sample
     yield from ((name, job.missing_sensors.get(metric.sensor or "")) for name, metric in PER_JOB.items())
-    if job.load:
+    if job.load and job.load.load_ms is not None:
         yield "load_ms", Observation(job.job_id, JOB, (), job.load.load_ms)
     if (memory := job.spec.model.memory) and memory.peak_bytes:
         yield "predicted_memory_mib", Observation(job.job_id, JOB, (), memory.peak_bytes / 2**20)

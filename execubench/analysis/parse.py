@@ -55,6 +55,8 @@ def _request_rows(raw: RawJob) -> Iterator[TableRow]:
             "first_sample_line": lines.start + 1,
             "last_sample_line": lines.stop,
             "longest_gap_ms": max(gaps) / NS_PER_MS if gaps else None,
+            "launch_peak_mib": run.peak_kib / 1024 if (run := request.execution) and run.peak_kib else None,
+            "outputs": [output.sha256 for output in run.outputs] if run else None,
             "flags": [flag for flag, raised in seen.items() if raised],
             "left_out": _left_out(request, derived, rows.get((*cell, request.row)) if cell in speed_buckets else None),
         }
@@ -65,7 +67,7 @@ def _left_out(request: RequestRecord, derived: Derived, speed_row: Row | None) -
     if request.status != "ok":
         return request.status
     if speed_row is None:
-        return None
+        return "clock_disagreement" if request.execution and derived.clock_disagreement else None
     if request.sampled_tokens != request.max_tokens:
         return "early_stop"
     if request.prompt_tokens != speed_row.data.get("prompt_tokens") or request.cached_tokens:

@@ -36,7 +36,7 @@ def summarise_samples(samples: Sequence[SampleRecord], request: Exchange) -> dic
 
 def fastest_domain(samples: Sequence[SampleRecord], request: Exchange) -> list[Clock]:
     """Its readings during decode. An idle core's clock says nothing, so the samples at both ends are left out."""
-    start = request.ended_ns if request.first_text_ns is None else request.first_text_ns
+    start = request.started_ns if request.execution else request.first_text_ns or request.ended_ns
     during = (sample.clocks for sample in samples if sample.clocks and start <= sample.t_ns < request.ended_ns)
     # Where several domains share the top clock (one for each core, on many PCs), the busiest stands for them.
     return [max(clocks, key=lambda clock: (clock.hardware_max_khz or 0, clock.current_khz or 0)) for clocks in during]

@@ -75,14 +75,15 @@ def summarise_cell(shares: Sequence[Share]) -> Cell:
         caveats=list(dict.fromkeys(caveat for share in ran for caveat in share.job.caveats)),
         flags=Counter(flag for request in requests for flag in request["flags"]),
         left_out=Counter(request["left_out"] for request in requests if request["left_out"]),
+        outputs=[list(each) for each in dict.fromkeys(tuple(r["outputs"]) for r in requests if r["outputs"])],
         headline=_headline(ran),
         metrics=metrics,
     )
 
 
 def _headline(ran: Sequence[Share]) -> str | None:
-    if ran and ran[0].bucket.kind == "speed":
-        return "decode_tps"
+    if ran and ran[0].bucket.kind in ("speed", "tensor"):
+        return "decode_tps" if ran[0].bucket.kind == "speed" else "latency_ms"
     return next((share.scores[0]["metric"] for share in ran if share.scores), None)
 
 

@@ -14,7 +14,14 @@ TEXT, INT, FLOAT = pa.string(), pa.int64(), pa.float64()
 CLOCK = pa.struct({"domain": TEXT, "current_khz": INT, "ceiling_khz": INT, "hardware_max_khz": INT})
 SCHEMAS = {
     "requests": pa.schema(
-        {"line": INT, "step": INT, "first_sample_line": INT, "last_sample_line": INT, "flags": pa.list_(TEXT)}
+        {
+            "line": INT,
+            "step": INT,
+            "first_sample_line": INT,
+            "last_sample_line": INT,
+            "flags": pa.list_(TEXT),
+            "outputs": pa.list_(TEXT),
+        }
         | dict.fromkeys(["workload", "bucket", "row", "status", "finish_reason", "left_out"], TEXT)
         | dict.fromkeys(PER_REQUEST, FLOAT)
     ),

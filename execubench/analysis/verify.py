@@ -56,7 +56,7 @@ def source_problems(store: Store, source: Source) -> list[str]:
 def summary_differences(results: Path, summary: Summary, stored: Any, computed: Any, path: str = "") -> list[str]:
     """Of results from another version, all that they state must hold, but they need not state what was added since."""
     current = summary.analysis_sha256 == analysis_sha256()
-    found = list(_differences(stored, computed, path, current))
+    found = list(differences(stored, computed, path, current))
     return [f"{results / SUMMARY}: {each}" for each in ([OTHER_VERSION] if found and not current else []) + found]
 
 
@@ -70,19 +70,19 @@ def _wrong_tables(results: Path, summary: Summary, scratch: Path) -> Iterator[st
     for name, write, read in ((CSV, write_csv, read_csv), (PARQUET, write_parquet, read_parquet)):
         write(scratch / name, summary)
         try:
-            found = _differences(read(results / name), read(scratch / name), "", current)
+            found = differences(read(results / name), read(scratch / name), "", current)
             yield from (f"{results / name}: differs from {SUMMARY}: {each}" for each in found)
         except EvidenceError as error:
             yield str(error)
 
 
-def _differences(stored: Any, computed: Any, path: str, whole: bool) -> Iterator[str]:
+def differences(stored: Any, computed: Any, path: str, whole: bool) -> Iterator[str]:
     if isinstance(stored, dict) and isinstance(computed, dict):
         for key in stored | computed if whole else stored:
-            yield from _differences(stored.get(key), computed.get(key), f"{path}.{key}".lstrip("."), whole)
+            yield from differences(stored.get(key), computed.get(key), f"{path}.{key}".lstrip("."), whole)
     elif isinstance(stored, list) and isinstance(computed, list) and len(stored) == len(computed):
         for index, (left, right) in enumerate(zip(stored, computed, strict=True)):
             label = right.get("id", index) if isinstance(right, dict) else index
-            yield from _differences(left, right, f"{path}[{label}]", whole)
+            yield from differences(left, right, f"{path}[{label}]", whole)
     elif not same(stored, computed):
         yield f"{path or 'the table'} is {stored!r:.80}, but should be {computed!r:.80}"

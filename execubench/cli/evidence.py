@@ -54,10 +54,11 @@ def verify(results: str, store: Path, data_dir: Path | None, as_json: bool) -> N
     """
     from execubench.analysis.validate import require_none
     from execubench.analysis.verify import results_problems
-    from execubench.store.local import Store
+    from execubench.compare.results import results_problems as comparison_problems
+    from execubench.store.local import COMPARISON, Store
 
     folder = Store(store).find_results(results)
-    problems = results_problems(folder, data_dir)
+    problems = (comparison_problems if (folder / COMPARISON).exists() else results_problems)(folder, data_dir)
     if as_json:
         print_json({"results": str(folder), "verified": not problems, "problems": problems})
     require_none(problems, "Don't cite these results. Restore the files, or run the plan again.")

@@ -127,3 +127,44 @@ def check(url: str, key: str, model: str | None, as_json: bool) -> None:
         raise GateError(f"The server does not meet contract 1: {', '.join(failed)} failed. Don't cite its timings.")
     if any(each.result == "undecided" for each in results):
         raise UndecidedError("No check failed, but this model leaves some undecided. Try an instruction-tuned one.")
+
+
+@host.command(params=[each for each in serve.params if each.name not in ("port", "key", "runtime")])
+@click.option("--a", default="1.5.1", show_default=True, metavar="VERSION")
+@click.option("--b", default="1.6.0", show_default=True, metavar="VERSION")
+@click.option("--prompt", "prompts", multiple=True, help="May be repeated. [default: five of execubench's own]")
+@click.option("--max-tokens", type=click.IntRange(1), default=96, show_default=True)
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Write every piece to this file.")
+def compare(a: str, b: str, prompts: tuple[str, ...], max_tokens: int, out: Path | None, **given: Any) -> None:
+    """Show a model's text under two runtimes, and the piece at which they part."""
+    from execubench.files import write_text
+    from execubench.host.side_by_side import described, side_by_side
+
+    found = side_by_side(_entry(given), [a, b], prompts, max_tokens, given["threads"], given["store"])
+    if out:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_text(out, json.dumps(found, ensure_ascii=False) + "\n")
+    if given["as_json"]:
+        print_json(found)
+    else:
+        say(described(found))
+
+
+@host.command()
+@click.argument("path", metavar="RAW_FOLDER", type=click.Path(exists=True, path_type=Path))
+@runtime_option
+@json_option
+@debug_option
+def profile(path: Path, runtime: str | None, as_json: bool) -> None:
+    """Show the time by operator of a job that ran with --profile, or of any ETDump file."""
+    from execubench.host.profile import read_profile
+    from execubench.report.overview import Table
+    from execubench.report.terminal import print_table
+
+    events = read_profile(path, runtime)
+    if as_json:
+        print_json({"events": events})
+    else:
+        rows = [[each["name"], str(each["calls"]), f"{each['ms']:.3f}"] for each in events]
+        print_table(Table("Profile", ["event", "calls", "ms an execution"], rows))
+        say("Events nest: Method::execute holds the rest, and a delegate's call holds its operators.")

@@ -25,7 +25,11 @@ ENGINE_FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
 ENGINE_OPTIONS = (
     click.option("--apk", type=ENGINE_FILE, help="ExecuServe, to install on phones. [default: the one there]"),
     click.option("--apk-sha256", metavar="HASH", help="Refuse any other build of ExecuServe."),
-    click.option("--runner", type=ENGINE_FILE, help="ExecuTorch's llama_main or executor_runner, to run models with."),
+    click.option(
+        "--runner",
+        type=click.Path(exists=True, resolve_path=True),
+        help="ExecuTorch's llama_main or executor_runner, to run models with.",
+    ),
     click.option(
         "--runtime", "runtimes", multiple=True, metavar="VERSION", help="ExecuTorch version. [default: pinned]"
     ),
@@ -49,9 +53,13 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--model", "models", multiple=True, help="A .pte file, an inventory name, or hf://repo@revision/file.")
 @click.option("--tokenizer", type=FILE, help="The model's tokenizer.json, if none lies beside it.")
 @click.option("--chat-template", type=FILE, help="A Jinja file or a tokenizer_config.json.")
+@click.option("--method", help="For the tensor workload. [default: forward]")
+@click.option("--input", "inputs", multiple=True, type=ENGINE_FILE, help="A .npy or raw file for each of its inputs.")
+@click.option("--profile", is_flag=True, default=None, help="Run the tensor workload, and keep an ETDump of it.")
 @device_option
 @engine_options
 @click.option("--fixed-performance", is_flag=True, default=None, help="Hold Android's fixed-performance mode.")
+@click.option("--reinstall", is_flag=True, default=None, help="Uninstall an ExecuServe that --apk can't replace.")
 @click.option("--force-fit", is_flag=True, default=None, help="Run a model that is predicted not to fit.")
 @click.option("--workload", "workloads", multiple=True, help="Such as speed, smoke, gsm8k, or a file of your own.")
 @click.option("--rows", type=int, help="Rows of each workload; for speed, repetitions. [default: all]")
@@ -94,14 +102,16 @@ def run_plan(
     from execubench.plans.tracks import all_devices
     from execubench.store.opening import open_store
 
+    profile = flags.pop("profile")
     plan = with_flags(
         load_plan(plan_name or DEFAULT_PLAN),
         models=flags.pop("models"),
-        workloads=flags.pop("workloads"),
+        workloads=flags.pop("workloads") or (["tensor"] if profile else []),
         tracks=flags.pop("tracks"),
         keep_settings=plan_name is not None,
-        every_model={name: (path := flags.pop(name)) and str(path) for name in ("tokenizer", "chat_template")},
-        every_workload={name: flags.pop(name) for name in ("rows", "replicates")},
+        every_model={name: (path := flags.pop(name)) and str(path) for name in ("tokenizer", "chat_template")}
+        | {name: flags.pop(name) for name in ("method", "inputs")},
+        every_workload={name: flags.pop(name) for name in ("rows", "replicates")} | {"profile": profile},
         protocol={"fixed_performance": flags.pop("fixed_performance")},
         settings=flags,
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from execubench.devices.base import Device, Watched
+from execubench.errors import ExecubenchError
 from execubench.models.chat_template import ChatTemplate
 from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
 from execubench.schemas.protocol import Protocol as MeasurementProtocol
@@ -28,6 +29,8 @@ class Ask:
     ignore_eos: bool = False
     notes: Mapping[str, Any] = field(default_factory=dict)
     """Kept in the request's record, for grading."""
+    executions: int = 0
+    """For a tensor engine, which runs its method this often in place of generating."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,17 @@ class ModelFiles:
 
     name: str
     pte: Path
-    tokenizer: Path
+    tokenizer: Path | None
     chat_template: ChatTemplate | None
+    inputs: Sequence[Path] = ()
+    """Raw, for the tensor workload."""
+    data: Path | None = None
+
+    @property
+    def tokenizer_file(self) -> Path:
+        if self.tokenizer is None:
+            raise ExecubenchError(f"{self.name} is no LLM export, so only the tensor workload can run it.")
+        return self.tokenizer
 
 
 class Endpoint(Protocol):
@@ -73,6 +85,9 @@ class Engine(Protocol):
 
     def identity(self, threads: int | None, protocol: MeasurementProtocol) -> RuntimeIdentity: ...
 
+    def serving(self, workload: WorkloadSpec) -> "Engine":
+        """Itself, or the engine of the same build that runs this kind of work."""
+
     def refusal(self, workload: WorkloadSpec) -> str | None:
         """Why it can't run this workload, if it can't."""
 
@@ -90,6 +105,10 @@ def opening(ask: Ask, started_ns: int) -> dict[str, Any]:
 
 def failed(ask: Ask, started_ns: int, clock: Clock, status: Status, error: str) -> Exchange:
     return Exchange(**opening(ask, started_ns), ended_ns=clock(), status=status, error=error)
+
+
+def stage_tokenizer(device: Device, files: ModelFiles, spec: JobSpec, to: str | None = None) -> str:
+    return device.stage(files.tokenizer_file, spec.model.tokenizer_sha256 or "", to)
 
 
 def is_check(workload: WorkloadSpec) -> bool:

@@ -11,6 +11,7 @@ from execubench.environments.child import describe_exit
 from execubench.errors import ExecubenchError
 from execubench.hashing import sha256_file, sha256_json
 from execubench.pte.codes import describe_failure
+from execubench.schemas.job import RuntimeIdentity, TimingSource
 
 MAX_LIBRARIES = 200
 CANNOT_EXECUTE = (126, 127)
@@ -45,6 +46,24 @@ class Binary:
         own = self.hashes[self.program]
         return sha256_json([own, others, dict(self.environment)]) if others or self.environment else own
 
+    def identity(
+        self, engine: str, executorch: str | None, threads: int | None, timing: TimingSource
+    ) -> RuntimeIdentity:
+        """A binary does not say which ExecuTorch it has."""
+        return RuntimeIdentity(
+            executorch=executorch or "unknown",
+            executorch_declared=executorch is not None,
+            engine=engine,
+            engine_sha256=self.sha256,
+            threads=threads,
+            timing_source=timing,
+            cache_mode="off",
+        )
+
+    def has_flag(self, name: str) -> bool:
+        """A program keeps the names of its flags as text."""
+        return name.encode() in self.program.read_bytes()
+
     def install(self, device: Device, folder: str) -> str:
         """Gives the start of a command that becomes the program: add its arguments. ``folder`` is a scratch folder."""
         for file, sha256 in self.hashes.items():
@@ -60,10 +79,10 @@ class Binary:
         return f"{command('export', *(f'{k}={v}' for k, v in variables.items()))} && exec {command(program)}"
 
 
-def runtime_log(device: Device, pid: int) -> str:
+def runtime_log(device: Device, pid: int, most_lines: int = LOG_LINES) -> str:
     """Android builds of ExecuTorch log to logcat and not to stderr. Other systems have none."""
     lines = device.run(f"logcat -d --pid={pid} -s ExecuTorch 2>/dev/null").stdout.splitlines(keepends=True)
-    return device.scrubbed("".join(lines[-LOG_LINES:]))
+    return device.scrubbed("".join(lines[-most_lines:]))
 
 
 def describe_crash(name: str, ended: Finished, log: str) -> str:

@@ -98,6 +98,13 @@ class ServerClient:
             problem = f"The server's answer is impossible: {error.errors()[0]['msg']}"
             return Exchange.model_validate({**known, "status": "error", "error": problem})
 
+    def pieces(self, ask: Ask, timeout_s: float) -> list[str]:
+        """A reply as it was streamed."""
+        stream, route = _Stream(), "/v1/completions" if isinstance(ask.prompt, str) else "/v1/chat/completions"
+        for event in self._events(route, self._body(ask), timeout_s):
+            stream.take(event, 0)
+        return stream.pieces
+
     def render(self, messages: Sequence[Message]) -> str:
         body = {"model": self.model, "messages": messages, **THINKING_OFF}
         return str(self.call("/apply-template", body).get("prompt"))

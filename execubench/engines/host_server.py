@@ -13,8 +13,9 @@ from typing import Literal
 
 from execubench.devices.base import Device, Watched
 from execubench.devices.host import default_threads
-from execubench.engines.base import ModelFiles, RunningEngine
+from execubench.engines.base import Engine, ModelFiles, RunningEngine, stage_tokenizer
 from execubench.engines.client import ServerClient
+from execubench.engines.host_tensor import HostTensor
 from execubench.environments.build import lock_file
 from execubench.environments.child import child, describe_exit, log_tail
 from execubench.errors import ExecubenchError
@@ -46,6 +47,9 @@ class HostServer:
     def backends(self) -> list[str]:
         return self.runtime.backends
 
+    def serving(self, workload: WorkloadSpec) -> Engine:
+        return HostTensor(self.runtime) if workload.is_tensor else self
+
     def refusal(self, workload: WorkloadSpec) -> None:
         return None
 
@@ -65,7 +69,7 @@ class HostServer:
         self, device: Device, files: ModelFiles, spec: JobSpec, log: Path
     ) -> AbstractContextManager[RunningEngine]:
         device.stage(files.pte, spec.model.sha256)
-        device.stage(files.tokenizer, spec.model.tokenizer_sha256)
+        stage_tokenizer(device, files, spec)
         return self.launch(files, spec.runtime, log)
 
     @contextmanager
@@ -89,7 +93,7 @@ class HostServer:
         settings = ServerSettings(
             model_id=files.name,
             pte=files.pte,
-            tokenizer=files.tokenizer,
+            tokenizer=files.tokenizer_file,
             chat_template=files.chat_template,
             threads=threads,
             key=key or secrets.token_urlsafe(24),

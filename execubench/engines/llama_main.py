@@ -11,8 +11,19 @@ from typing import Any, Literal
 
 from execubench.devices.base import Device, Watched
 from execubench.devices.shell import DeviceError, DeviceLostError, DeviceTimeoutError, Finished, command
-from execubench.engines.base import Ask, Clock, ModelFiles, RunningEngine, failed, is_check, opening
+from execubench.engines.base import (
+    Ask,
+    Clock,
+    Engine,
+    ModelFiles,
+    RunningEngine,
+    failed,
+    is_check,
+    opening,
+    stage_tokenizer,
+)
 from execubench.engines.binary import Binary, describe_crash, runtime_log
+from execubench.engines.executor_runner import ExecutorRunner
 from execubench.engines.prompts import Prompts
 from execubench.errors import ExecubenchError
 from execubench.pte.llm import llm_metadata
@@ -22,7 +33,6 @@ from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Exchange, Message
 from execubench.schemas.workload import WorkloadSpec
 
-UNKNOWN = "unknown"
 STATISTICS = "\nPyTorchObserver "
 FIRST_LAUNCH = Ask("Light", max_tokens=2)
 CAVEATS = (
@@ -38,28 +48,27 @@ class LlamaMain:
     binary: Binary
     executorch: str | None
     """The binary does not say."""
+    beside: Binary | None = None
+    """The executor_runner of the same build."""
     kind: Literal["llama_main"] = "llama_main"
     backends = None
 
     def identity(self, threads: int | None, protocol: Protocol) -> RuntimeIdentity:
-        return RuntimeIdentity(
-            executorch=self.executorch or UNKNOWN,
-            executorch_declared=self.executorch is not None,
-            engine="llama_main",
-            engine_sha256=self.binary.sha256,
-            threads=threads,
-            timing_source="runner_wall_clock",
-            cache_mode="off",
-        )
+        return self.binary.identity(self.kind, self.executorch, threads, "runner_wall_clock")
+
+    def serving(self, workload: WorkloadSpec) -> Engine:
+        return ExecutorRunner(self.beside, self.executorch) if workload.is_tensor and self.beside else self
 
     def refusal(self, workload: WorkloadSpec) -> str | None:
+        if workload.is_tensor:
+            return "llama_main runs only LLM workloads. Put an executor_runner beside it."
         return "llama_main is no server, so the server contract does not apply to it." if is_check(workload) else None
 
     @contextmanager
     def start(self, device: Device, files: ModelFiles, spec: JobSpec, log: Path) -> Iterator[RunningEngine]:
         flags = [
             f"--model_path={device.stage(files.pte, spec.model.sha256)}",
-            f"--tokenizer_path={device.stage(files.tokenizer, spec.model.tokenizer_sha256)}",
+            f"--tokenizer_path={stage_tokenizer(device, files, spec)}",
             "--temperature=0",
             *([f"--cpu_threads={spec.runtime.threads}"] if spec.runtime.threads else []),
         ]

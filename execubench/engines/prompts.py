@@ -15,7 +15,7 @@ class Prompts:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.files.tokenizer)
+        return Tokenizer(self.files.tokenizer_file)
 
     def text(self, ask: Ask) -> str:
         """What the host server would run, with every special token spelled out."""

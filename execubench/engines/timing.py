@@ -1,12 +1,13 @@
 """From an engine's clock readings to speeds. The harness records these, and analysis computes them again."""
 
 from collections.abc import Callable
+from statistics import median
 from typing import Any, NamedTuple
 
 from execubench.hashing import sha256_text
 from execubench.schemas.job import TimingSource
 from execubench.schemas.protocol import Protocol
-from execubench.schemas.request import Derived, Exchange
+from execubench.schemas.request import Derived, Exchange, Execution
 
 NS_PER_MS = 1e6
 
@@ -37,6 +38,7 @@ STAGES: dict[TimingSource, Callable[[Exchange], Stages | None]] = {
     "native_monotonic": monotonic_stages,
     "runner_wall_clock": runner_stages,
     "execuserve_wall_clock": app_stages,
+    "runner_log": runner_stages,
 }
 
 
@@ -76,7 +78,10 @@ def derive(exchange: Exchange, source: TimingSource, protocol: Protocol) -> Deri
         "client_ttft_ms": None if first_text is None else (first_text - exchange.started_ns) / NS_PER_MS,
         "e2e_ms": (exchange.ended_ns - exchange.started_ns) / NS_PER_MS,
     }
-    if exchange.status == "ok" and exchange.sampled_tokens and exchange.prompt_tokens:
+    if exchange.status == "ok" and (run := exchange.execution):
+        impossible = exceeds_what_was_seen(Stages(0, run.total_ms), exchange, protocol)
+        values.update(clock_disagreement=impossible, latency_ms=None if impossible else latency_ms(run))
+    elif exchange.status == "ok" and exchange.sampled_tokens and exchange.prompt_tokens:
         steps, disagree = exchange.sampled_tokens - 1, clocks_disagree(exchange, protocol)
         values.update(decode_steps=steps, clock_disagreement=disagree)
         fine = source == "native_monotonic"
@@ -94,6 +99,13 @@ def derive(exchange: Exchange, source: TimingSource, protocol: Protocol) -> Deri
                 decode_tps=_rate(steps, stages.decode_ms) if decode_resolved else None,
             )
     return Derived(**values)
+
+
+def latency_ms(run: Execution, by_mean: bool = False) -> float:
+    """The mean takes in the warm-ups. It is all that a runner gives which logs only its total."""
+    if by_mean or not run.latencies_ms:
+        return run.total_ms / (run.warmups + run.executions)
+    return median(run.latencies_ms[run.warmups :])
 
 
 def _rate(tokens: int, milliseconds: float) -> float | None:

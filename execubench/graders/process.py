@@ -34,11 +34,12 @@ def graders_environment() -> Environment:
 class GraderProcess:
     process: subprocess.Popen[bytes]
     log: Path
+    name: str = "The grader"
 
     def call(self, request: Any, timeout_s: float) -> Any:
         answer = json.loads(self._exchange(json.dumps(request).encode() + b"\n", timeout_s))
         if "error" in answer:
-            raise ExecubenchError(f"The grader failed: {answer['error']}")
+            raise ExecubenchError(f"{self.name} failed: {answer['error']}")
         return answer["result"]
 
     def _exchange(self, unsent: bytes, timeout_s: float) -> bytearray:
@@ -51,7 +52,7 @@ class GraderProcess:
             while not received.endswith(b"\n"):
                 if time.monotonic() > deadline or len(received) > MAX_ANSWER_BYTES:
                     self.process.kill()
-                    raise GraderStoppedError(f"The grader gave no answer within {timeout_s:g} s and was stopped.")
+                    raise GraderStoppedError(f"{self.name} gave no answer within {timeout_s:g} s and was stopped.")
                 for key, event in ready.select(deadline - time.monotonic()):
                     if event == selectors.EVENT_READ:
                         received += os.read(key.fd, 2**20) or self._died()
@@ -65,7 +66,7 @@ class GraderProcess:
     def _died(self) -> bytes:
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(5)
-        raise GraderStoppedError(f"The grader {describe_exit(self.process.returncode or 0)}:\n{log_tail(self.log)}")
+        raise GraderStoppedError(f"{self.name} {describe_exit(self.process.returncode or 0)}:\n{log_tail(self.log)}")
 
 
 @contextmanager

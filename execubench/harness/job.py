@@ -107,7 +107,8 @@ class _Job:
             self._write(state="running")
 
     def _warm_up(self, recorder: Recorder) -> None:
-        for number in range(self.spec.protocol.warmups):
+        # A tensor request has warm-ups of its own, since its engine may start a process for it.
+        for number in range(0 if self.spec.is_tensor else self.spec.protocol.warmups):
             record = recorder.send(WARMUP, self._placement("warmup", "warmup", "warmup", str(number)))
             recorder.require_working_engine()
             if record.status not in ("ok", "overflow"):

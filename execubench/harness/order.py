@@ -7,13 +7,16 @@ from pydantic import Field
 
 from execubench.engines.base import ModelFiles
 from execubench.engines.execuserve.engine import ExecuServe
+from execubench.engines.executor_runner import ExecutorRunner
 from execubench.engines.host_server import HostServer
+from execubench.engines.host_tensor import HostTensor
 from execubench.engines.llama_main import LlamaMain
 from execubench.schemas.base import Model, Positive, Sha256, Text
+from execubench.schemas.comparison import ComparisonSpec
 from execubench.schemas.farm import Folder
 from execubench.schemas.job import FarmOrigin, JobSpec
 
-AnyEngine = Annotated[ExecuServe | LlamaMain | HostServer, Field(discriminator="kind")]
+AnyEngine = Annotated[ExecuServe | LlamaMain | ExecutorRunner | HostServer | HostTensor, Field(discriminator="kind")]
 
 
 class Kit(Model):
@@ -22,14 +25,18 @@ class Kit(Model):
 
 
 class Errand(Model):
-    """One folder to fill. Without a spec, it is a probe."""
+    """One folder to fill. With neither a job's spec nor a comparison, it is a probe."""
 
     folder: Folder
     spec: JobSpec | None = None
+    comparison: ComparisonSpec | None = None
     kits: list[Kit] = Field(default_factory=list)
+    """One for a job, or one for each arm."""
 
     @property
     def job_specs(self) -> list[JobSpec]:
+        if self.comparison:
+            return [spec for arm in self.comparison.arms for spec in (arm.launch, *arm.quality)]
         return [self.spec] if self.spec else []
 
 

@@ -15,6 +15,7 @@ from execubench.devices.base import Device, as_rehearsal
 from execubench.devices.registry import open_device
 from execubench.engines.execuserve.clean import clean_phone
 from execubench.errors import ExecubenchError, in_words
+from execubench.harness.comparison import run_comparison
 from execubench.harness.download import download
 from execubench.harness.job import OutOfTime, run_job
 from execubench.harness.order import Errand, Order
@@ -68,6 +69,10 @@ class Visit:
         if errand.spec:
             (kit,) = errand.kits
             self.failures += filter(None, [run_job(errand.spec, folder, kit.files, device, kit.engine, origin).failure])
+        elif errand.comparison:
+            self.failures += filter(
+                None, [run_comparison(errand.comparison, folder, errand.kits, device, origin).failure]
+            )
         else:
             folder.mkdir(parents=True)
             record = device.probe(folder / PROBE)

@@ -14,12 +14,15 @@ from execubench.models.chat_template import ChatTemplate, read_chat_template
 from execubench.models.export import read_report
 from execubench.models.inventory import pin_with_hash
 from execubench.models.locate import Located, fetch_if_there, locate, source_of
+from execubench.models.tensor_inputs import chosen_method, input_file, tensor_task
 from execubench.models.tokenizer import Tokenizer, tokenizer_text
 from execubench.pte.llm import llm_metadata, require_backends
-from execubench.pte.memory import predict_peak
+from execubench.pte.memory import Prediction, predict_peak
 from execubench.pte.program import Program, read_program
 from execubench.schemas.job import MemoryPrediction, ModelIdentity
 from execubench.schemas.plan import ModelEntry
+from execubench.schemas.workload import WorkloadSpec
+from execubench.workloads.tensor import TensorTask
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +33,18 @@ TEMPLATE, CONFIG = "chat_template.jinja", "tokenizer_config.json"
 class ResolvedModel:
     identity: ModelIdentity
     files: ModelFiles
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | None
+    """None for a model that is no LLM."""
+    entry: ModelEntry
+
+    def tensor_task(self, seed: int) -> TensorTask:
+        return tensor_task(read_program(self.files.pte), self.entry, seed)
+
+    def files_for(self, work: WorkloadSpec) -> ModelFiles:
+        if not work.is_tensor:
+            return self.files
+        inputs = [input_file(each["sha256"]) for each in work.rows[0].data["inputs"]]
+        return replace(self.files, inputs=inputs, tokenizer=None, chat_template=None)
 
 
 def resolve_model(entry: ModelEntry, backends: Collection[str] | None, store: Path | None = None) -> ResolvedModel:
@@ -39,6 +53,8 @@ def resolve_model(entry: ModelEntry, backends: Collection[str] | None, store: Pa
     pte, program = located.pte, read_program(located.pte)
     if backends is not None:
         require_backends(program.backends, backends, pte.name)
+    if not {"get_max_seq_len", "get_max_context_len"} & program.metadata.keys() or entry.method or entry.inputs:
+        return _tensor_model(entry, located, program)
     metadata, sha256 = llm_metadata(program, pte.name), sha256_file(pte)
     tokenizer_file = _tokenizer_file(entry, located)
     tokenizer = Tokenizer(tokenizer_file)
@@ -59,13 +75,34 @@ def resolve_model(entry: ModelEntry, backends: Collection[str] | None, store: Pa
         chat_template_sha256=template.sha256 if template else None,
         window=metadata.window,
         backends=program.backends,
-        memory=_prediction(program, tokenizer_file),
+        memory=_recorded(predict_peak(program, tokenizer_file.stat().st_size, [program.methods["forward"]])),
     )
-    return ResolvedModel(identity, ModelFiles(pte.stem, pte, tokenizer_file, template), tokenizer)
+    return ResolvedModel(identity, ModelFiles(pte.stem, pte, tokenizer_file, template), tokenizer, entry)
 
 
-def _prediction(program: Program, tokenizer: Path) -> MemoryPrediction:
-    found = predict_peak(program, tokenizer.stat().st_size, [program.methods["forward"]])
+def _tensor_model(entry: ModelEntry, located: Located, program: Program) -> ResolvedModel:
+    pte, data = located.pte, Path(entry.data).expanduser().absolute() if entry.data else None
+    if program.external_data and not (data := data or located.beside(f"{pte.stem}.ptd")):
+        raise ExecubenchError(
+            f"{pte.name} keeps its weights in a .ptd file. Put {pte.stem}.ptd beside it, or name it as data."
+        )
+    found = predict_peak(program, None, [chosen_method(program, entry.method)])
+    identity = ModelIdentity(
+        name=pte.stem,
+        origin=located.origin,
+        sha256=sha256_file(pte),
+        bytes=pte.stat().st_size,
+        tokenizer_sha256=None,
+        chat_template_sha256=None,
+        window=0,
+        data_sha256=sha256_file(data) if data else None,
+        backends=program.backends,
+        memory=_recorded(found),
+    )
+    return ResolvedModel(identity, ModelFiles(pte.stem, pte, None, None, data=data), None, entry)
+
+
+def _recorded(found: Prediction) -> MemoryPrediction:
     return MemoryPrediction(**{name: getattr(found, name) for name in MemoryPrediction.model_fields})
 
 

@@ -19,6 +19,7 @@ from execubench.schemas.workload import WorkloadSpec
 from execubench.store.local import Store, new_job_id, new_run_id
 from execubench.workloads.base import NotApplicableError, Subject
 from execubench.workloads.registry import find_workload, recorded_name
+from execubench.workloads.tensor import TENSOR, tensor_spec
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,11 @@ class Wanted:
 
 
 def choose_rows(entry: WorkloadEntry, model: ResolvedModel, seed: int, data_dir: Path | None) -> WorkloadSpec:
+    """The speed of a model that is no LLM is that of its method, so there `speed` stands for `tensor`."""
+    if entry.name == TENSOR or (entry.name == "speed" and model.tokenizer is None):
+        return tensor_spec(entry, model.tensor_task(seed))
+    if model.tokenizer is None:
+        raise NotApplicableError("The model is no LLM export: it has no `forward` with `get_max_seq_len` metadata.")
     subject = Subject(model.tokenizer, model.files.chat_template, model.identity.window, seed, data_dir)
     return find_workload(entry.name).plan(entry, subject)
 
@@ -82,7 +88,8 @@ class GridBuilder:
             self._gaps.append(Gap(**dict(place), state=state, reason=in_words(error)))
 
     def add_work(self, model: ResolvedModel, entry: WorkloadEntry, work: WorkloadSpec) -> None:
-        for target in self.targets:
+        files = model.files_for(work)
+        for target in (each.serving(work, self.plan) for each in self.targets):
             place = _place(model.identity.name, target, work.name)
             if reason := self._refusal(model.identity, target, work):
                 self._gaps.append(Gap(**dict(place), state="not_applicable", reason=reason))
@@ -100,12 +107,12 @@ class GridBuilder:
             )
             count = entry.replicates or self.plan.replicates
             if not isinstance(target, Target):
-                self.wanted.append(Wanted(place, spec, count, model.files, target))
+                self.wanted.append(Wanted(place, spec, count, files, target))
                 continue
             for job, replicate in self._replicates(place, spec, count):
                 once = replicate.cache_key() if job.origin == "new" else job.job_id
                 if once not in self._jobs or self._jobs[once].entry.origin == "earlier":
-                    self._jobs[once] = PlannedJob(job, replicate, model.files, target)
+                    self._jobs[once] = PlannedJob(job, replicate, files, target)
 
     def finish(self, paid: Sequence[GridJob] = ()) -> tuple[Grid, list[PlannedJob]]:
         """Replicates take turns, so that a busy minute on the device does not fall on all those of one cell."""

@@ -111,8 +111,8 @@ def with_flags(
         "workloads": [dict(entry) | _given(every_workload) for entry in workload_entries],
         "tracks": [
             dict(track)
-            | {"workloads": track.workloads and [dict(entry) | _given(every_workload) for entry in track.workloads]}
-            | {"models": track.models and [dict(entry) | _given(every_model) for entry in track.models]}
+            | {"workloads": [dict(entry) | _given(every_workload) for entry in track.workloads or []] or None}
+            | {"models": [dict(entry) | _given(every_model) for entry in track.models or []] or None}
             | ({"assume": None} if workloads or every_workload.get("rows") else {})
             | overridden
             for track in _chosen_tracks(plan, tracks)
@@ -189,8 +189,14 @@ def _anchored(plan: Plan, folder: Path) -> Plan:
         is_path = spelling and not spelling.startswith("hf://") and (path.is_file() or path.suffix.lower() == ".pte")
         return str(path) if is_path else spelling
 
+    def model_with_paths(entry: ModelEntry) -> ModelEntry:
+        files = {key: anchor(getattr(entry, key)) for key in ("model", "tokenizer", "chat_template", "data")}
+        return entry.model_copy(
+            update=files | {"inputs": entry.inputs and [str(beside(each)) for each in entry.inputs]}
+        )
+
     def with_paths(section: Section) -> Section:
-        models = [each.model_copy(update={key: anchor(value) for key, value in each}) for each in section.models or []]
+        models = list(map(model_with_paths, section.models or []))
         workloads = [each.model_copy(update={"name": anchor(each.name)}) for each in section.workloads or []]
         return section.model_copy(update={"models": models or None, "workloads": workloads or None})
 

@@ -14,6 +14,8 @@ Location = tuple[str | int, ...]
 MAX_BYTES = MIB
 MAX_DEPTH = 16
 MAX_NODES = 100_000
+# The keys under these are the user's own.
+VERBATIM = (("runner_env",), ("env",))
 Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -46,7 +48,9 @@ class Document:
     def _read_mapping(self, node: yaml.MappingNode, location: Location) -> dict[str, Any]:
         mapping: dict[str, Any] = {}
         for key_node, value in node.value:
-            key = str(key_node.value).strip().lower().replace("-", "_").replace(" ", "_")[:100]
+            key = str(key_node.value).strip()[:100]
+            if location[-1:] not in VERBATIM:
+                key = key.lower().replace("-", "_").replace(" ", "_")
             read = self._read(value, (*location, key), key_node.start_mark.line + 1)
             if key in mapping:
                 raise self.error((*location, key), "this key is given twice. Keep one.")

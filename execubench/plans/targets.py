@@ -1,8 +1,8 @@
 """Where a plan measures: each of its devices, with the engine that runs there."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 from execubench.devices.android.record import require_64_bit
 from execubench.devices.base import Device
@@ -14,6 +14,7 @@ from execubench.engines.base import Engine
 from execubench.engines.binary import Binary
 from execubench.engines.execuserve.build import find_installed, read_apk
 from execubench.engines.execuserve.engine import ExecuServe
+from execubench.engines.executor_runner import ExecutorRunner
 from execubench.engines.host_server import HostServer
 from execubench.engines.llama_main import LlamaMain
 from execubench.errors import ExecubenchError
@@ -22,6 +23,9 @@ from execubench.host.runtime import ensure_runtime, pinned_version
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.job import ModelIdentity, RuntimeIdentity
 from execubench.schemas.plan import Plan
+from execubench.schemas.workload import WorkloadSpec
+
+LLAMA_MAIN, EXECUTOR_RUNNER = "llama_main", "executor_runner"
 
 
 class Destination(Protocol):
@@ -39,6 +43,9 @@ class Destination(Protocol):
 
     @property
     def runtime(self) -> RuntimeIdentity: ...
+
+    def serving(self, work: WorkloadSpec, plan: Plan) -> Self:
+        """With the engine for this kind of work."""
 
     def misfit(self, model: ModelIdentity) -> str | None:
         """Why the model can't load there, if its file shows that."""
@@ -67,6 +74,14 @@ class Target:
     def device_id(self) -> str:
         return self.device.id
 
+    def serving(self, work: WorkloadSpec, plan: Plan) -> Self:
+        engine = self.engine.serving(work)
+        return (
+            self
+            if engine is self.engine
+            else replace(self, engine=engine, runtime=engine.identity(plan.threads, plan.protocol))
+        )
+
     def misfit(self, model: ModelIdentity) -> str | None:
         if model.memory is None:
             return None
@@ -90,14 +105,14 @@ def _host_engines(plan: Plan) -> list[Engine]:
     if plan.protocol.fixed_performance:
         raise ExecubenchError(ANDROID_ONLY)
     if plan.runner and plan.devices == ["host"]:
-        return [_llama_main(plan.runner, plan)]
+        return [_runner(plan.runner, plan)]
     return [HostServer(ensure_runtime(version)) for version in plan.runtimes or [pinned_version(None)]]
 
 
 def phone_engine(plan: Plan, device: Device | None) -> Engine:
     """Without a device at hand, the plan has to bring the engine."""
     if plan.runner:
-        return _llama_main(plan.runner, plan)
+        return _runner(plan.runner, plan)
     build = read_apk(Path(plan.apk)) if plan.apk else find_installed(device) if device else None
     if build is None:
         raise ExecubenchError(
@@ -109,12 +124,31 @@ def phone_engine(plan: Plan, device: Device | None) -> Engine:
             f"This build of ExecuServe has the sha256 {build.sha256}, and the plan pins {plan.apk_sha256}. "
             "Pass the pinned APK, or change apk_sha256."
         )
-    return ExecuServe.of(build, plan.runtimes, plan.require_contract)
+    return ExecuServe.of(build, plan.runtimes, plan.require_contract, plan.reinstall)
 
 
-def _llama_main(path: str, plan: Plan) -> LlamaMain:
+def _runner(path: str, plan: Plan) -> Engine:
     if len(plan.runtimes) > 1:
         raise ExecubenchError("A runner binary has one ExecuTorch version. Name only that one with --runtime.")
     if plan.require_contract:
-        raise ExecubenchError("llama_main does not speak the benchmark contract. Take require_contract out.")
-    return LlamaMain(Binary.read(Path(path)), next(iter(plan.runtimes), None))
+        raise ExecubenchError("A runner does not speak the benchmark contract. Take require_contract out.")
+    given, version = Path(path).expanduser(), next(iter(plan.runtimes), None)
+    folder = given if given.is_dir() else given.parent
+    found = {
+        name: Binary.read(folder / name, plan.runner_env)
+        for name in (LLAMA_MAIN, EXECUTOR_RUNNER)
+        if (folder / name).is_file()
+    }
+    if not given.is_dir():
+        binary = Binary.read(given, plan.runner_env)
+        is_tensor = EXECUTOR_RUNNER in given.name or (
+            binary.has_flag("num_executions") and LLAMA_MAIN not in given.name
+        )
+        found[EXECUTOR_RUNNER if is_tensor else LLAMA_MAIN] = binary
+    if not found:
+        raise ExecubenchError(
+            f"{folder} holds neither {LLAMA_MAIN} nor {EXECUTOR_RUNNER}. Give the program's own path."
+        )
+    if LLAMA_MAIN in found:
+        return LlamaMain(found[LLAMA_MAIN], version, found.get(EXECUTOR_RUNNER))
+    return ExecutorRunner(found[EXECUTOR_RUNNER], version)

@@ -48,7 +48,11 @@ def legend(found: list[Section]) -> str:
 def _setting(key: CellKey) -> dict[str, str]:
     """What can set apart two cells of one model's name, device name and ExecuTorch version."""
     runtime = key.runtime
-    hashes = {"tokenizer": key.tokenizer_sha256, "engine": runtime.engine_sha256, "protocol": key.protocol_sha256}
+    hashes = {
+        "tokenizer": key.tokenizer_sha256 or "none",
+        "engine": runtime.engine_sha256,
+        "protocol": key.protocol_sha256,
+    }
     threads = str(runtime.threads or "of the engine's choice")
     named = {"threads": threads, "device": key.device_id, "torch": str(runtime.torch)}
     return named | {name: sha256[:8] for name, sha256 in hashes.items()}
@@ -61,7 +65,7 @@ def _differing(keys: Sequence[CellKey], key: CellKey) -> list[str]:
 def _engine(runtime: RuntimeIdentity) -> Iterator[str]:
     if runtime.executorch_declared:
         yield "by the plan's word"
-    if runtime.engine != "host-server":
+    if not runtime.engine.startswith("host-"):
         yield " ".join(filter(None, [runtime.engine, runtime.engine_version]))
         yield f"timed by {runtime.timing_source}"
 
@@ -89,10 +93,11 @@ def _section(title: str, cells: list[Cell]) -> Section:
     repeats = Counter(plain[cell.id] for cell in cells if cell.metrics)
     names = {key: key if repeats[name] > 1 else name for key, name in plain.items()}
     ran = {
-        kind: [cell for cell in cells if cell.kind == kind and cell.metrics] for kind in ("speed", "quality", "check")
+        kind: [cell for cell in cells if cell.kind == kind and cell.metrics]
+        for kind in ("speed", "tensor", "quality", "check")
     }
     # Memory and loading belong to a job, which all the cells of a workload share.
-    by_jobs = {tuple(cell.jobs): cell for cell in ran["speed"] + ran["quality"]}.values()
+    by_jobs = {tuple(cell.jobs): cell for cell in ran["speed"] + ran["tensor"] + ran["quality"]}.values()
     tables = [
         Table(
             "Speed",
@@ -102,6 +107,11 @@ def _section(title: str, cells: list[Cell]) -> Section:
         Table(
             "Quality", ["cell", "metric", "score", "n", "cut off"], [[names[c.id], *_score(c)] for c in ran["quality"]]
         ),
+        Table(
+            "Latency",
+            ["cell", "latency ms", "n", "jobs", "outputs"],
+            [[names[c.id], _shown(c, "latency_ms"), *_counts(c), _outputs(c)] for c in ran["tensor"]],
+        ),
         Table("Checks", ["cell", "result", "detail"], [[names[c.id], *_check(c)] for c in ran["check"]]),
         Table("Memory", ["jobs of", *FOOTPRINT], [[c.workload, *_figures(c, FOOTPRINT)] for c in by_jobs]),
     ]
@@ -109,6 +119,8 @@ def _section(title: str, cells: list[Cell]) -> Section:
 
 
 def _shown(cell: Cell, name: str | None) -> str:
+    if name == "peak_rss_mib" and (whole := cell.metrics.get("launch_peak_mib")) and whole.value:
+        name = "launch_peak_mib"  # Samples can miss the peak of a short launch.
     metric = cell.metrics.get(name or "")
     return figure(metric, metric.unit) if metric else "-"
 
@@ -129,6 +141,12 @@ def _counts(cell: Cell) -> list[str]:
 def _score(cell: Cell) -> list[str]:
     cut_off = f"{_plain(cell, 'truncated')} at {cell.max_tokens}"
     return [cell.headline or "-", _shown(cell, cell.headline), _counts(cell)[0], cut_off]
+
+
+def _outputs(cell: Cell) -> str:
+    if len(cell.outputs) == 1:
+        return " ".join(sha256[:12] for sha256 in cell.outputs[0][:4])
+    return f"{len(cell.outputs)} different sets" if cell.outputs else "-"
 
 
 def _check(cell: Cell) -> list[str]:

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 GRID = "grid.json"
 SUMMARY = "summary.json"
+COMPARISON = "compare.json"
 KEY_LENGTH = 12
 DOCUMENT_TIMEOUT_S = 600
 
@@ -92,11 +93,12 @@ class Store:
 
     def find_results(self, name: str) -> Path:
         """A results folder, from its path, the path of a file in it, a run id, or ``latest``."""
-        runs = sorted(self.root.glob(f"results/*/{SUMMARY}"), key=lambda summary: summary.parent.name)
+        self.fetch("results", "" if name == "latest" else Path(name).name)
+        runs = sorted(file for each in (SUMMARY, COMPARISON) for file in self.root.glob(f"results/*/{each}"))
         latest = [runs[-1].parent] if name == "latest" and runs else []
         given = Path(name).parent if Path(name).is_file() else Path(name)
         for folder in [*latest, given, self.results(name)]:
-            if (folder / GRID).exists() or (folder / SUMMARY).exists():
+            if any((folder / each).exists() for each in (GRID, SUMMARY, COMPARISON)):
                 return folder.resolve()
         raise ExecubenchError(
             f"There are no results at {name!r}. Give a folder of {self.root / 'results'}, a run id, or `latest`."

@@ -17,6 +17,8 @@ REQUESTS = "requests.jsonl"
 SAMPLES = "samples.jsonl"
 PROBE = "probe"
 SERVER_LOG = "server.log"
+OUTPUTS = "outputs"
+ETDUMP = "profile.etdump"
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from execubench.workloads.base import Workload
 # Imported when used, so that a job loads only the workload that it runs.
 WORKLOADS = {
     "speed": "execubench.workloads.speed:Speed",
+    "tensor": "execubench.workloads.tensor:Tensor",
     "smoke": "execubench.workloads.smoke:Smoke",
     "long-context": "execubench.workloads.long_context:LongContext",
     "gsm8k": "execubench.workloads.gsm8k:Gsm8k",

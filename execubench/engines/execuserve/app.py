@@ -20,9 +20,10 @@ PORT = 8080
 INSTALL_TIMEOUT_S = 300
 FOLDER_TIMEOUT_S = 10
 POLL_S = 0.25
+CANNOT_REPLACE = "UPDATE_INCOMPATIBLE|VERSION_DOWNGRADE"
 INSTALL_ADVICE = {
-    "UPDATE_INCOMPATIBLE|VERSION_DOWNGRADE": "The phone has a newer build, or one signed by someone else. Run "
-    "`adb uninstall {package}`, which deletes the app's models and settings, or leave out --apk.",
+    CANNOT_REPLACE: "The phone has a newer build, or one signed by someone else. `adb uninstall {package}` or "
+    "--reinstall removes it, with its models and settings.",
     "INSUFFICIENT_STORAGE": "The phone's storage is full. Free some space.",
     "USER_RESTRICTED": "Allow installing over USB in the phone's developer options.",
     "OLDER_SDK|NO_MATCHING_ABIS": "ExecuServe needs Android 12 or later on arm64. Use --runner on this phone.",
@@ -47,7 +48,7 @@ class App:
     device: Device
     build: Build
 
-    def install(self) -> None:
+    def install(self, reinstall: bool = False) -> None:
         """Through `pm`, since some phones refuse `adb install`."""
         if self._is_installed():
             return
@@ -56,7 +57,9 @@ class App:
         log.info("Installing ExecuServe %s", self.build.version)
         with self.device.scratch() as folder:
             apk = self.device.stage(self.build.apk, self.build.sha256, f"{folder}/execuserve.apk")
-            answer = self.device.run(f"pm install -r -t --user 0 {apk}", INSTALL_TIMEOUT_S)
+            answer = self.device.run(install := f"pm install -r -t -d --user 0 {apk}", INSTALL_TIMEOUT_S)
+            if reinstall and re.search(CANNOT_REPLACE, answer.said):
+                answer = self.device.run(f"pm uninstall {self.build.package} >/dev/null; {install}", INSTALL_TIMEOUT_S)
         if "Success" not in answer.stdout or not self._is_installed():
             advice = next((text for codes, text in INSTALL_ADVICE.items() if re.search(codes, answer.said)), "")
             advice = advice.format(package=self.build.package)

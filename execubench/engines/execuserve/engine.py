@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from execubench.devices.base import Device, Watched
 from execubench.devices.shell import DeviceError, DeviceLostError
-from execubench.engines.base import ModelFiles, RunningEngine, is_check
+from execubench.engines.base import Engine, ModelFiles, RunningEngine, is_check, stage_tokenizer
 from execubench.engines.binary import runtime_log
 from execubench.engines.client import ServerClient, ServerError
 from execubench.engines.contract import lacking_of_contract
@@ -46,12 +46,13 @@ class ExecuServe:
     build: Build
     executorch: str
     require_contract: bool = False
+    reinstall: bool = False
     kind: Literal["execuserve"] = "execuserve"
     # NPU exports can't be pushed: the app has to download those itself.
     backends = ("XnnpackBackend", "VulkanBackend")
 
     @classmethod
-    def of(cls, build: Build, runtimes: list[str], require_contract: bool) -> "ExecuServe":
+    def of(cls, build: Build, runtimes: list[str], require_contract: bool, reinstall: bool = False) -> "ExecuServe":
         """``runtimes`` are those that the plan names."""
         name, release = f"ExecuServe {build.version}", build.release
         if release and set(runtimes) - {release.executorch}:
@@ -66,7 +67,7 @@ class ExecuServe:
             )
         if require_contract and release and not release.contract:
             raise ExecubenchError(f"{name} {NO_CONTRACT}, which the plan requires. Take require_contract out.")
-        return cls(build, release.executorch if release else runtimes[0], require_contract)
+        return cls(build, release.executorch if release else runtimes[0], require_contract, reinstall)
 
     def identity(self, threads: int | None, protocol: Protocol) -> RuntimeIdentity:
         release = self.build.release
@@ -81,7 +82,12 @@ class ExecuServe:
             cache_mode=protocol.cache_mode,
         )
 
+    def serving(self, workload: WorkloadSpec) -> Engine:
+        return self
+
     def refusal(self, workload: WorkloadSpec) -> str | None:
+        if workload.is_tensor:
+            return "ExecuServe runs only LLM workloads. Pass ExecuTorch's executor_runner with --runner."
         if is_check(workload) and (release := self.build.release) and not release.contract:
             return f"ExecuServe {self.build.version} {NO_CONTRACT}, so there is nothing to check."
         return None
@@ -89,10 +95,10 @@ class ExecuServe:
     @contextmanager
     def start(self, device: Device, files: ModelFiles, spec: JobSpec, log: Path) -> Iterator[RunningEngine]:
         app, model_id, key = App(device, self.build), _model_id(spec), f"es-adb-{secrets.token_hex(20)}"
-        app.install()
+        app.install(self.reinstall)
         with app.awake():
             place = f"{models_folder(self.build.package)}/{model_id}"
-            device.stage(files.tokenizer, spec.model.tokenizer_sha256, f"{place}.tokenizer.json")
+            stage_tokenizer(device, files, spec, f"{place}.tokenizer.json")
             device.stage(files.pte, spec.model.sha256, f"{place}.pte")
             app.start(model_id, key, spec.runtime.threads)
             with device.forward(PORT) as port:
