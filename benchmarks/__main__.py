@@ -8,7 +8,7 @@ from execubench.errors import ExecubenchError, choices_hint
 
 USUAL = ("startup", "overhead", "inspect_speed", "pte_mutations", "sampler", "paid_seconds")
 # Each takes a long time.
-ON_REQUEST = ("memory_prediction", "farm_faults")
+ON_REQUEST = ("memory_prediction", "farm_faults", "verdicts", "sweep")
 
 
 def main() -> None:

@@ -16,6 +16,8 @@ def bare_runner(runtime: HostRuntime, files: ModelFiles, log: Path) -> Iterator[
     script, pipe = str(Path(__file__).with_name("text_llm_runner.py")), subprocess.PIPE
     with (
         log.open("wb") as output,
-        child(runtime.python, script, [files.pte, files.tokenizer], stdin=pipe, stdout=pipe, stderr=output) as process,
+        child(
+            runtime.python, script, [files.pte, files.tokenizer_file], stdin=pipe, stdout=pipe, stderr=output
+        ) as process,
     ):
         yield GraderProcess(process, log)

@@ -9,7 +9,7 @@ from statistics import median
 from execubench.files import MIB
 from execubench.host.runtime import ensure_runtime
 
-from .memory_models import SMOL_135M, compact
+from .models import SMOL_135M, compact
 
 RUNS = 5
 TARGET_RATIO, TARGET_MIB = 20, 80

@@ -11,7 +11,7 @@ from execubench.host.local import local_model
 from execubench.pte.inspection import inspect_file
 from execubench.schemas.plan import ModelEntry
 
-from .memory_models import SMOL_135M, SMOL_360M, by_export_llm, compact, resnet_18, resnet_50, run_in_runtime
+from .models import SMOL_135M, SMOL_360M, by_export_llm, compact, resnet_18, resnet_50, run_in_runtime
 
 TARGET_SHARE, TARGET_BYTES = 0.05, 16 * MIB
 STEPS = 16

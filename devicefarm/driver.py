@@ -2,23 +2,27 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from execubench.devicefarm.dispatch import Dispatcher
 from execubench.devicefarm.ledger import live_workers
 from execubench.devicefarm.steps import Steps, age_s, going
+from execubench.devicefarm.work import has_an_answer
 from execubench.errors import ExecubenchError, TransientError
 from execubench.schemas.farm import Ledger, PaidRun
 from execubench.schemas.plan import FarmSettings
+from execubench.store.raw import RawJob
 
 log = logging.getLogger(__name__)
 
 STARTED = ("PREPARING", "RUNNING", "STOPPING")
 # Beyond a run's timeout: for set-up and teardown; and for a stop to take effect.
 LATE_S, STOP_S = 15 * 60, 30 * 60
-# So many paid runs in a row with no evidence at all mean that the rest would be wasted too.
-MAX_EMPTY_RUNS = 3
+# So many paid runs in a row with no result mean that the rest would be wasted: of one model on one phone, or of any.
+MAX_EMPTY_ALIKE, MAX_EMPTY = 3, 8
 
 
 @dataclass
@@ -33,7 +37,7 @@ class Driver:
     """What ended a wait. It concerns every run, and not only the one that was waited for."""
     _started: dict[str, float] = field(default_factory=dict)
     _failing_since: dict[str, float] = field(default_factory=dict)
-    _empty_runs: int = 0
+    _empty: Counter[str] = field(default_factory=Counter)
 
     def wait_for(self, name: str, between: Callable[[], None] = lambda: None) -> PaidRun:
         """All the runs move on meanwhile."""
@@ -86,8 +90,8 @@ class Driver:
             self.left[run.name] = "Another plan has reserved this work. Run again once that has ended."
             return
         try:
-            if self._empty_runs >= MAX_EMPTY_RUNS:
-                raise ExecubenchError(f"It was not sent, since {MAX_EMPTY_RUNS} paid runs in a row gave nothing.")
+            if self._empty[_kind(run)] >= MAX_EMPTY_ALIKE or self._empty[""] >= MAX_EMPTY:
+                raise ExecubenchError("It was not sent, since several paid runs in a row gave nothing.")
             request = self.dispatcher.request(run)
         except TransientError:
             raise
@@ -114,6 +118,7 @@ class Driver:
         if run.stopped_because:
             if time.monotonic() - self._started.setdefault(f"stop {run.name}", time.monotonic()) > STOP_S:
                 self.left[run.name] = "It was stopped, and has not ended. Run `execubench devicefarm reconcile` later."
+                return self.steps.book.amend(run.name, owner=None)  # So that it holds no place.
         elif running_s > limit_s or age_s(run) > queue_s + limit_s:
             return self.steps.stop(run, "it ran far past its timeout")
         elif run.name not in self._started and age_s(run) > queue_s:
@@ -123,7 +128,9 @@ class Driver:
     def _note(self, run: PaidRun) -> None:
         root = self.steps.book.store.root
         kept = sum((root / claim.folder).exists() for claim in run.claims)
-        self._empty_runs = self._empty_runs + 1 if run.minutes and not kept else 0
+        useful = any(_has_a_result(root / claim.folder) for claim in run.claims)
+        for kind in ("", _kind(run)) if run.minutes else ():
+            self._empty[kind] = 0 if useful else self._empty[kind] + 1
         log.info(
             "%s ended %s after %.1f paid minutes, and gave %d of %d folders",
             *(run.name, run.result, run.minutes, kept, len(run.claims)),
@@ -133,3 +140,14 @@ class Driver:
                 f"{' '.join(run.problems)} Running again pulls it again. To pay for its work anew instead, run "
                 f"`execubench devicefarm reconcile --give-up {run.name}`."
             )
+
+
+def _kind(run: PaidRun) -> str:
+    """Its name without the random end gives its model and phone."""
+    return run.name.rpartition("-")[0]
+
+
+def _has_a_result(folder: Path) -> bool:
+    if folder.parent.name == "comparisons":
+        return any(has_an_answer(RawJob(launch)) for launch in folder.glob("*/"))
+    return folder.exists() and (folder.parent.name != "raw" or has_an_answer(RawJob(folder)))

@@ -23,7 +23,7 @@ OWN_CHECKSUMS = "package.sha256"
 FIXED = {
     # Device Farm accepts no package without these two. Neither is used.
     "requirements.txt": "pytest==8.4.2\n",
-    "tests/test_placeholder.py": '"""The test spec runs the harness, and no pytest."""\n',
+    "tests/test_placeholder.py": 'def test_placeholder():\n    """The test spec runs the harness, and no pytest."""\n',
     "start.py": f"""import os, sys
 sys.path.insert(0, os.path.abspath("{SITE}"))
 os.environ["{PACKAGED}"] = os.path.abspath("{GRADERS}")

@@ -24,10 +24,11 @@ from execubench.text import slug
 log = logging.getLogger(__name__)
 
 ATTEMPTS = 3
+SHORT_MINUTES = 2
 NEVER_RAN = {
     "SKIPPED": "Device Farm skipped the job",
     "ERRORED": "Device Farm had an error of its own, and the job gave no files",
-    "STOPPED": "The job was stopped before it wrote anything",
+    "STOPPED": "The job was stopped, and Device Farm lists no files of it",
 }
 
 
@@ -84,7 +85,9 @@ class _Pull:
                 return self.take(Inspection.refused(label, str(error)))
             if not found:
                 why = NEVER_RAN.get(str(result), f"The job ended {result}, and Device Farm lists no files of it")
-                return self.take(Inspection(missing={label: f"{why}: {_message(job)}"}, final=result in NEVER_RAN))
+                # A job that ran for long has written something, which may only be slow to be listed.
+                final = result in NEVER_RAN and job.get("deviceMinutes", {}).get("total", 0) < SHORT_MINUTES
+                return self.take(Inspection(missing={label: f"{why}: {_message(job)}"}, final=final))
             inspection = inspect_delivery(
                 staged, self.run.get("name", ""), self.claims, passed=result == "PASSED", label=label
             )

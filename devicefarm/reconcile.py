@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from execubench.devicefarm.api import Farm, Json
 from execubench.devicefarm.driver import Driver
-from execubench.devicefarm.ledger import LedgerBook, live_workers, release_unwatched
+from execubench.devicefarm.ledger import LedgerBook, alter, live_workers, release_unwatched
 from execubench.devicefarm.session import Session, farm_session, stop_runs
 from execubench.devicefarm.site import Site
 from execubench.devicefarm.steps import Steps, age_s
@@ -27,8 +27,7 @@ def reconcile(site: Site, store: Store, leave_running: bool = False, give_up: Se
         _give_up(book, give_up)
         book.update(release_unwatched)
         runs = catch_up(session, list(book.read().runs), stop=not leave_running)
-        # Signing out would stop those that are meant to go on.
-        return [book.amend(run.name, owner=None) for run in runs] + [book.read().runs[name] for name in give_up]
+        return runs + [book.read().runs[name] for name in give_up]
 
 
 def statement(runs: Sequence[PaidRun], site: Site, store: Store) -> Json:
@@ -45,6 +44,20 @@ def statement(runs: Sequence[PaidRun], site: Site, store: Store) -> Json:
 
 def catch_up(session: Session, names: Collection[str], stop: bool) -> list[PaidRun]:
     """Of these runs, collect the orphans that have ended or were stopped. Others go on, unless ``stop``."""
+    steps = session.steps
+
+    def let_go(ledger: Ledger) -> None:
+        """Whatever ends this process next, it must not stop a run that was meant to go on."""
+        for name in [run.name for run in ledger.runs.values() if run.owner == steps.worker and run.is_open]:
+            alter(ledger, name, owner=None)
+
+    try:
+        return _collect(session, names, stop)
+    finally:
+        steps.book.update(let_go)
+
+
+def _collect(session: Session, names: Collection[str], stop: bool) -> list[PaidRun]:
     steps = session.steps
     found = [*_late_arrivals(steps, names), *(steps.adopt(run) for run in _orphans(steps.book.read(), names))]
     ours = {run.name: run for run in found if run.owner == steps.worker}
@@ -93,9 +106,9 @@ def _is_ending(steps: Steps, name: str, stop: bool) -> bool:
 
 
 def _give_up(book: LedgerBook, names: Sequence[str]) -> None:
-    stuck = [run.name for run in book.read().runs.values() if run.state == "settled"]
+    stuck = [run.name for run in _orphans(ledger := book.read(), ledger.runs) if run.arn]
     for name in names:
         if name not in stuck:
             hint = choices_hint(name, stuck) if stuck else "There is none."
-            raise ExecubenchError(f"{name} is no run that has ended and can't be pulled. {hint}")
-        book.amend(name, "settled", state="pulled", problems=["It was given up."])
+            raise ExecubenchError(f"{name} is no open run that was left behind. {hint}")
+        book.amend(name, state="pulled", problems=["It was given up."])

@@ -79,7 +79,7 @@ class Steps:
         try:
             found = self.farm.call("get_run", arn=run.arn)["run"]
         except NotFoundError:
-            if age_s(run) < self.farm.site.patience.listing_lag:
+            if age_s(run) < self.farm.site.patience.listing_lag or self._is_listed(run):
                 return run, "PENDING"
             gone = ["Device Farm no longer has this run. Its worst case stays counted."]
             return self.book.amend(run.name, "scheduled", state="pulled", problems=gone), "COMPLETED"
@@ -103,13 +103,25 @@ class Steps:
         assert run.arn
         try:
             report = pull_run(self.farm, run.arn, self.book.store, run.claims)
-        except NotFoundError:
+        except NotFoundError as error:
+            if self._is_listed(run):
+                raise TransientError(str(error)) from None
             return self.book.amend(
                 run.name, "settled", state="pulled", problems=["Device Farm no longer has this run."]
             )
         problems = list(dict.fromkeys(report.missing.values()))
         closing = {"state": "pulled"} if report.final else {"owner": None}
         return self.book.amend(run.name, "settled", problems=problems, **closing)
+
+    def _is_listed(self, run: PaidRun) -> bool:
+        """Under another account's credentials a run is not found either, but then neither is its project."""
+        try:
+            return self.farm.run_named(run.project_arn, run.name) is not None
+        except NotFoundError:
+            raise RefusedError(
+                f"These AWS credentials see neither {run.name} nor its project. Use those that scheduled it, or if the "
+                f"project was deleted, run `execubench devicefarm reconcile --give-up {run.name}`."
+            ) from None
 
 
 def _used_minutes(run: Json) -> float | None:

@@ -71,13 +71,13 @@ class Whole:
         positions = {(row.bucket, row.id): at for at, row in enumerate(self.spec.workloads[0].rows)}
         for folder in self.store.sound_folders("raw", self.key, besides=self._parts):
             job, finished = (raw := RawJob(folder)).job, set[int]()
-            if job.job_id == folder.name and job.spec.part and job.spec.part.of == self.key and _has_an_answer(raw):
+            if job.job_id == folder.name and job.spec.part and job.spec.part.of == self.key and has_an_answer(raw):
                 finished = {positions[row.bucket, row.id] for row in job.spec.workloads[0].rows[: job.rows_finished]}
             self._parts[folder.name] = (job.spec.replicate, finished)
         return {job_id: part for job_id, part in self._parts.items() if part[1]}
 
 
-def _has_an_answer(raw: RawJob) -> bool:
+def has_an_answer(raw: RawJob) -> bool:
     return raw.job.state == "complete" or any(each.phase == "measure" and each.status == "ok" for each in raw.requests)
 
 

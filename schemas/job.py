@@ -76,6 +76,13 @@ class JobSpec(Model):
         unlabelled = self.model.model_copy(update={"name": "-", "origin": "-", "memory": None})
         return digest(self.model_copy(update={"model": unlabelled, "replicate": 1}))
 
+    def whole_rows(self, count: int) -> int:
+        """The most rows, up to ``count``, that leave no question with only some of its modes."""
+        ids = [row.id for workload in self.workloads for row in workload.rows]
+        while 0 < count < len(ids) and ids[count - 1] == ids[count]:
+            count -= 1
+        return count
+
     @property
     def is_tensor(self) -> bool:
         return self.workloads[0].is_tensor

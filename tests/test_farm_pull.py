@@ -10,11 +10,13 @@ from execubench.devicefarm import archive
 from execubench.devicefarm.pull import pull_by_hand
 from execubench.devicefarm.reconcile import reconcile
 from execubench.devicefarm.rehearsal.runs import INSIDE
+from execubench.engines.base import failed
 from execubench.errors import ExecubenchError
 from execubench.hashing import sha256_file
 from execubench.store.local import Store
 from execubench.store.raw import RawJob
 from execubench.store.seal import seal
+from tests.scripted_engine import ScriptedEngine
 from tests.scripted_farm import campaign_for, carry_out, write_plan
 from tests.support import cell_of, states
 from tests.test_farm_runs import ledger_of
@@ -166,3 +168,30 @@ def test_r13_a_job_without_results_fails_with_its_reason(cli, farm):
     outcome = cli.json("run", write_plan(cli, farm), code=1)
     assert (states(outcome), "lack of memory" in outcome["jobs"][0]["reason"]) == (["failed"], True)
     assert states(cli.json("run", "farm.yaml", "--dry-run")) == ["planned"]
+
+
+def test_a_long_job_whose_files_are_not_listed_yet_is_not_paid_for_again(farm, store):
+    farm.host.afterwards = lambda records: "STOPPED"
+    farm.on("ListJobs", lambda act: {"jobs": [act()["jobs"][0] | {"deviceMinutes": {"total": 150}}]})
+    farm.on("ListArtifacts", lambda act: {"artifacts": []}, times=3)
+    assert len(carry_out(campaign_for(farm.site, store))) == 1
+    assert (carry_out(campaign_for(farm.site, store)), len(store.job_ids()), len(farm.runs)) == ([], 1, 1)
+
+
+def test_rows_that_fell_with_the_engine_and_half_done_questions_run_again(farm, store, monkeypatch):
+    shapes = {"name": "long-context", "rows": 2}
+    asked, generate = [], ScriptedEngine.generate
+
+    def fail_from_the_eleventh(engine, ask, timeout_s, clock):
+        asked.append(ask)
+        return (
+            failed(ask, clock(), clock, "error", "gone") if len(asked) > 10 else generate(engine, ask, timeout_s, clock)
+        )
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ScriptedEngine, "generate", fail_from_the_eleventh)
+        carry_out(campaign_for(farm.site, store, workloads=[shapes]))
+    job = RawJob(store.raw(store.job_ids()[0])).job
+    assert (job.state, job.rows_finished, len(job.spec.workloads[0].rows)) == ("failed", 9, 18)
+    (run,) = campaign_for(farm.site, store, workloads=[shapes]).preview().new
+    assert run.claims[0].rows == [(9, 18)]

@@ -11,7 +11,9 @@ from execubench.devicefarm.clean import clean
 from execubench.devicefarm.ledger import LedgerBook
 from execubench.devicefarm.reconcile import reconcile
 from execubench.devicefarm.rehearsal.service import ACCOUNT, ServiceError
+from execubench.devices.farm import farm_phones
 from execubench.errors import ExecubenchError
+from execubench.store.local import Store
 from tests.farm_faults import HARMS, tally
 from tests.scripted_farm import campaign_for, carry_out, fail, lose_the_reply, write_plan
 from tests.support import cell_of, states, wait_for
@@ -235,3 +237,29 @@ def test_probe_keeps_records_and_a_dated_catalogue(cli, farm):
 def test_a_few_seeded_faults_do_no_harm(prefect_api):
     found = tally(range(6), prefect_api.url)
     assert (found["faults"], [harm for harm in HARMS if found[harm]]) == (6, [])
+
+
+def test_an_engine_that_never_answers_stops_its_kind_of_run(farm, store):
+    farm.host.on_request = fail(ExecubenchError("The app does not start."))
+    carry_out(campaign_for(farm.site, store, replicates=6, farm={"concurrency": 1}))
+    assert len(farm.runs) == 3
+
+
+def test_other_credentials_or_a_refusal_leave_an_earlier_run_alone(cli, farm):
+    farm.hold()
+    with cli.start("run", write_plan(cli, farm)):
+        wait_for(lambda: farm.holding)
+    store = Store(cli.store)
+    with pytest.raises(ZeroDivisionError), campaign_for(farm.site, store, replicates=2).booked(lambda booking: 1 / 0):
+        pass
+    time.sleep(farm.site.patience.listing_lag)
+    for operation in ("GetRun", "ListRuns"):
+        farm.on(operation, fail(ServiceError("NotFoundException", "no")))
+    with pytest.raises(ExecubenchError, match="Use those that scheduled it"):
+        reconcile(farm.site, store, leave_running=True)
+    assert (ledger_of(store)[0].state, farm.runs[0].status) == ("scheduled", "RUNNING")
+
+
+def test_a_plus_in_a_phones_name_makes_it_another_phone():
+    plain, plus = (farm_phones(f"farm:Galaxy S25{mark}@15")[0] for mark in ("", "+"))
+    assert plain.device_id(rehearsal=False) != plus.device_id(rehearsal=False)

@@ -49,8 +49,10 @@ def shares_of(place: GridJob, raw: RawJob, tables: Path) -> Iterator[Share]:
             name = (workload.name, bucket.name)
             planned = part.rows.get(bucket.name, 0) if part else sum(row.bucket == bucket.name for row in workload.rows)
             done = frozenset(row.id for of, row in finished if (of, row.bucket) == name)
+            # A part's unfinished rows are run again in another.
+            asked = [each for each in requests[name] if not part or each["row"] in done]
             key = _cell_key(raw.job, workload, bucket)
-            yield Share(key, place, raw.job, bucket, planned, done, requests[name], scores[name], peak)
+            yield Share(key, place, raw.job, bucket, planned, done, asked, scores[name], peak)
 
 
 def pool(shares: Iterable[Share]) -> list[list[Share]]:

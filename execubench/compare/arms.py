@@ -1,4 +1,4 @@
-"""How an arm is spelled: `1.5.1`, `app.apk`, `build/llama_main`, `other.pte`, or `runner=build,env.NAME=1,threads=4`."""
+"""How an arm is spelled: `1.5.1`, `app.apk`, `build/llama_main`, `other.pte`, or `runner=build,env.NAME=1`."""
 
 import re
 from pathlib import Path

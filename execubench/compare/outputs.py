@@ -57,7 +57,7 @@ def _difference(a: Sequence[NDArray[np.float64] | None], b: Sequence[NDArray[np.
 
 
 def text_outputs(a: Sequence[RawJob], b: Sequence[RawJob], first: TokenDifference | None) -> Outputs:
-    """``first`` is the harness's finding, since only it has the tokenizer. It is shown only if the replies bear it out."""
+    """``first`` comes from the harness, which has the tokenizer. It is shown only if the replies bear it out."""
     replies = replies_of(a), replies_of(b)
     if not (shared := len(replies[0].keys() & replies[1].keys())):
         return Outputs(state="not_comparable", detail="the arms answered no prompt in common")

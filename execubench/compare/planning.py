@@ -33,7 +33,8 @@ class Planned:
     kits: Sequence[Kit]
 
     def new_folder(self) -> str:
-        return f"{KIND}/{slug(self.model)}-{self.spec.work_key()[:KEY_LENGTH]}-r{self.spec.replicate}-{secrets.token_hex(3)}"
+        key = self.spec.work_key()[:KEY_LENGTH]
+        return f"{KIND}/{slug(self.model)}-{key}-r{self.spec.replicate}-{secrets.token_hex(3)}"
 
 
 @dataclass(frozen=True)

@@ -90,8 +90,9 @@ def described(
 def _figures(launches: Sequence[Launch], spec: JobSpec, by_growth: bool, by_mean: bool) -> ArmFigures:
     sound, runtime = [each for each in launches if not each.error], spec.runtime
     torch = f", torch {runtime.torch}" if runtime.torch else ""
+    engine = f"{runtime.engine} {runtime.engine_sha256[:8]}, threads {runtime.threads or 'unset'}"
     return ArmFigures(
-        runtime=f"ExecuTorch {runtime.executorch}{torch}, {runtime.engine} {runtime.engine_sha256[:8]}, threads {runtime.threads or 'unset'}",
+        runtime=f"ExecuTorch {runtime.executorch}{torch}, {engine}",
         launches=len(sound),
         median_ms=_median([time for each in sound for time in each.times(by_mean=by_mean)]),
         load_ms=_median([each.raw.job.load and each.raw.job.load.load_ms for each in sound]),

@@ -1,6 +1,5 @@
 """Where two arms' replies part."""
 
-import os
 from collections.abc import Iterator, Sequence
 
 from execubench.models.tokenizer import Tokenizer
@@ -22,7 +21,7 @@ def replies_of(jobs: Sequence[RawJob]) -> Replies:
 
 def partings(a: Replies, b: Replies) -> Iterator[tuple[str, int]]:
     """Each row whose replies differ, with the characters that they share."""
-    return ((row, len(os.path.commonprefix([a[row], b[row]]))) for row in a if row in b and a[row] != b[row])
+    return ((row, _shared(a[row], b[row])) for row in a if row in b and a[row] != b[row])
 
 
 def first_difference(a: Replies, b: Replies, tokenizer: Tokenizer) -> TokenDifference | None:
@@ -36,5 +35,5 @@ def first_difference(a: Replies, b: Replies, tokenizer: Tokenizer) -> TokenDiffe
     return min(found, key=lambda each: each.token, default=None)
 
 
-def _shared(a: Sequence[int], b: Sequence[int]) -> int:
+def _shared(a: Sequence[object], b: Sequence[object]) -> int:
     return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -28,11 +28,16 @@ class FarmPhone:
         return f"farm:{self.model_id}@{self.android}"
 
     @property
+    def slug(self) -> str:
+        """A Galaxy S25+ is no Galaxy S25."""
+        return slug(self.name.replace("+", " plus"))
+
+    @property
     def slowness(self) -> int:
         return 1 if self.known and (self.known.max_mhz or 0) >= FAST_FROM_MHZ else SLOW_FACTOR
 
     def device_id(self, rehearsal: bool) -> str:
-        return f"{'rehearsal' if rehearsal else 'farm'}-{slug(self.name)}-{slug(self.android)}"
+        return f"{'rehearsal' if rehearsal else 'farm'}-{self.slug}-{slug(self.android)}"
 
 
 def farm_phones(spelling: str) -> list[FarmPhone]:

@@ -109,7 +109,8 @@ class _Launches(TensorEndpoint):
 
     def launch(self, times: int, timeout_s: float, flags: str = "", keep_log: bool = False) -> str:
         """Gives its log."""
-        inner = f"echo $$; rm -f {command(self.folder)}/output-*; {self.program} --num_executions={times} {flags} >/dev/null"
+        inner = f"echo $$; rm -f {command(self.folder)}/output-*; "
+        inner += f"{self.program} --num_executions={times} {flags} >/dev/null"
         deadline = time.monotonic() + timeout_s
         try:
             with self.device.stream(f"{self.reporter} {command('sh', '-c', inner)}") as stream:

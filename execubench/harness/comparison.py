@@ -63,7 +63,7 @@ class _Comparison:
                 return
             if pairs == 1:
                 self._answer()
-            if decide(paired_times(*self.launches.values()), self.spec.design).verdict != "undecided":
+            if decide(paired_times(self.launches["a"], self.launches["b"]), self.spec.design).verdict != "undecided":
                 return
 
     def write(self, state: str, failure: str | None = None) -> ComparisonRecord:

@@ -62,6 +62,7 @@ class _Job:
     def __init__(self, spec: JobSpec, folder: Path, farm: FarmOrigin | None) -> None:
         self.spec = spec
         self.farm = farm
+        self.sound_rows = 0
         self.folder = folder
         self.origin_ns = time.monotonic_ns()
         self.progress_at = time.monotonic()
@@ -97,6 +98,9 @@ class _Job:
             recorder.require_an_answer()
 
     def close(self, state: str, failure: str | None = None) -> JobRecord:
+        if self.spec.part and state != "complete":
+            # The rest of a part is run later, so rows that fell with the engine or the phone are left for then.
+            self.facts["rows_finished"] = self.spec.whole_rows(self.sound_rows)
         return self._write(state=state, failure=failure, ended=datetime.now(UTC))
 
     def _cool_down(self, sampler: Sampler) -> None:
@@ -122,6 +126,7 @@ class _Job:
             session = RecordedSession(recorder, self._placement("measure", spec.name, row.bucket, row.id))
             workload.converse(row, buckets[row.bucket], session)
             self.facts["rows_finished"] += 1
+            self.sound_rows = self.sound_rows if recorder.is_failing else self.facts["rows_finished"]
             recorder.require_working_engine()
             if time.monotonic() - self.progress_at > PROGRESS_EVERY_S:
                 log.info("  %s: %d of %d rows", spec.name, number, len(spec.rows))

@@ -43,6 +43,10 @@ class Recorder:
         self._last_error = record.error or self._last_error
         return record
 
+    @property
+    def is_failing(self) -> bool:
+        return bool(self._fatal or self._failures_in_a_row)
+
     def require_an_answer(self) -> None:
         """A job without one has failed, however few its rows, and must not be cached as a result."""
         if not self._answered:

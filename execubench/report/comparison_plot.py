@@ -1,6 +1,7 @@
 """A sweep's ratios and intervals, against its margin."""
 
 from pathlib import Path
+from typing import Any
 
 import matplotlib as mpl
 from matplotlib.figure import Figure
@@ -17,7 +18,7 @@ COLOURS = {
     "undecided": "#999999",
     "failed": "#999999",
 }
-STYLE = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "execubench", "font.size": 9}
+STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "execubench", "font.size": 9}
 
 
 def draw(results: ComparisonResults, path: Path) -> None:

@@ -20,9 +20,13 @@ def salvage(folder: Path) -> None:
         (folder / name).touch()
         os.truncate(folder / name, (folder / name).read_bytes().rfind(b"\n") + 1)
     requests = RawJob(folder).requests
-    asked = {(each.workload, each.bucket, each.row) for each in requests if each.phase == "measure"}
+    answered = requests[: max((n for n, each in enumerate(requests, 1) if each.status == "ok"), default=0)]
+    asked = {(each.workload, each.bucket, each.row) for each in answered if each.phase == "measure"}
     # The last row that was begun may have had further turns to come.
-    finished, ended = max(len(asked) - 1, 0), timedelta(microseconds=requests[-1].ended_ns // 1000 if requests else 0)
+    finished, ended = (
+        job.spec.whole_rows(max(len(asked) - 1, 0)),
+        timedelta(microseconds=requests[-1].ended_ns // 1000 if requests else 0),
+    )
     closing = {"state": "interrupted", "failure": WHY, "ended": job.started + ended, "rows_finished": finished}
     write_record(folder / JOB, JobRecord.model_validate({**dict(job), **closing}))
     seal(folder)

@@ -17,6 +17,7 @@ from tests.support import TINY, wait_for
 
 HERE = Path(__file__).parent
 LLAMA_MAIN = HERE / "runners/llama_main"
+RUNNERS = HERE / "runners"
 APKS = HERE.parent / "fixtures/apk"
 PACKAGE = "org.experimentalmachines.execuserve"
 CPUS = "sys/devices/system/cpu"

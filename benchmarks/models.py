@@ -18,6 +18,7 @@ SMOL_135M = HubFile("HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b
 SMOL_360M = HubFile("HuggingFaceTB/SmolLM2-360M-Instruct", "a10cc1512eabd3dde888204e902eca88bddb4951", "")
 RESNET_18 = HubFile("microsoft/resnet-18", "e24d0d0955df2f1ab4c7555e3730d4ec8f64ecde", "")
 RESNET_50 = HubFile("microsoft/resnet-50", "34c2154c194f829b11125337b98c8f5f9965ff19", "")
+MINI_LM = HubFile("sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41", "")
 
 
 def compact(source: HubFile, quantization: str, window: int) -> Path:
@@ -55,4 +56,20 @@ def _exported(kind: str, source: HubFile, name: str) -> Path:
             fetch(source.sibling("config.json"))
             checkpoint = fetch(source.sibling("model.safetensors")).parent
             run_in_runtime("memory_exports", kind, checkpoint, pte, timeout_s=EXPORT_TIMEOUT_S)
+    return pte
+
+
+def convolutions(layers: int) -> Path:
+    pte = cache_dir("benchmarks") / f"convolutions-{layers}.pte"
+    if not pte.exists():
+        run_in_runtime("tensor_exports", str(layers), pte, timeout_s=EXPORT_TIMEOUT_S)
+    return pte
+
+
+def embedder() -> Path:
+    pte = cache_dir("benchmarks") / "all-MiniLM-L6-v2-fp32.pte"
+    if not pte.exists():
+        fetch(MINI_LM.sibling("config.json"))
+        checkpoint = fetch(MINI_LM.sibling("model.safetensors")).parent
+        run_in_runtime("tensor_exports", "embedder", pte, checkpoint, timeout_s=EXPORT_TIMEOUT_S)
     return pte
