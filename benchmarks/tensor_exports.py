@@ -8,7 +8,7 @@ import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
 
-CHANNELS, SIZE = 32, 56
+CHANNELS, SIZE = 32, 40
 
 
 def convolutions(layers: int) -> tuple[Any, tuple[Any, ...]]:

@@ -106,7 +106,8 @@ def _is_ending(steps: Steps, name: str, stop: bool) -> bool:
 
 
 def _give_up(book: LedgerBook, names: Sequence[str]) -> None:
-    stuck = [run.name for run in _orphans(ledger := book.read(), ledger.runs) if run.arn]
+    ledger = book.read()
+    stuck = [run.name for run in _orphans(ledger, ledger.runs) if run.arn]
     for name in names:
         if name not in stuck:
             hint = choices_hint(name, stuck) if stuck else "There is none."

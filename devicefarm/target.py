@@ -12,7 +12,6 @@ from execubench.host.runtime import ensure_runtime, runtime_pins
 from execubench.plans.targets import misfit_on, phone_engine
 from execubench.schemas.job import ModelIdentity, RuntimeIdentity
 from execubench.schemas.plan import Plan
-from execubench.schemas.workload import WorkloadSpec
 
 
 @dataclass(frozen=True)
@@ -26,13 +25,8 @@ class FarmTarget:
     def label(self) -> str:
         return self.device_id
 
-    def serving(self, work: WorkloadSpec, plan: Plan) -> Self:
-        engine = self.engine.serving(work)
-        return (
-            self
-            if engine is self.engine
-            else replace(self, engine=engine, runtime=engine.identity(plan.threads, plan.protocol))
-        )
+    def using(self, engine: Engine, plan: Plan) -> Self:
+        return replace(self, engine=engine, runtime=engine.identity(plan.threads, plan.protocol))
 
     def misfit(self, model: ModelIdentity) -> str | None:
         return misfit_on(self.phone.known, model) if self.phone.known else None

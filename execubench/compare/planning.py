@@ -2,17 +2,18 @@
 
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from execubench.compare.design import design_for
+from execubench.engines.host_tensor import HostTensor
 from execubench.errors import ExecubenchError, in_words
 from execubench.harness.comparison import RECORD
 from execubench.harness.order import Kit
 from execubench.models.resolve import ResolvedModel
 from execubench.plans.grid import choose_rows
 from execubench.plans.load import checked_plan
-from execubench.plans.targets import Destination
+from execubench.plans.targets import Destination, serving
 from execubench.schemas.comparison import Arm, ArmSpec, ComparePlan, ComparisonRecord, ComparisonSpec
 from execubench.schemas.job import JobSpec
 from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
@@ -84,7 +85,7 @@ def plan_sweep(
             continue
         for pair in targets:
             try:
-                arms, kits = zip(*map(_arm, plans, pair, models, works), strict=True)
+                arms, kits = zip(*map(_arm, plans, _serving(pair, works[0][0], plans), models, works), strict=True)
                 spec = ComparisonSpec(arms=arms, design=design)
                 yield Planned(models[0].identity.name, pair[0], spec, kits)
             except NotApplicableError as error:
@@ -101,9 +102,19 @@ def _works(plan: ComparePlan, checked: Plan, model: ResolvedModel, data_dir: Pat
     return [timed, *(work for each in quality if (work := choose_rows(each, model, plan.protocol.seed, data_dir)).rows)]
 
 
+def _serving(pair: Sequence[Destination], work: WorkloadSpec, plans: Sequence[Plan]) -> list[Destination]:
+    targets = [serving(target, work, plan) for target, plan in zip(pair, plans, strict=True)]
+    engines = [each.engine for each in targets if isinstance(each.engine, HostTensor)]
+    if len(engines) < 2 or engines[0].can_spare_torch == engines[1].can_spare_torch:
+        return targets
+    return [
+        target.using(replace(engine, with_torch=True), plan)
+        for target, engine, plan in zip(targets, engines, plans, strict=True)
+    ]
+
+
 def _arm(plan: Plan, target: Destination, model: ResolvedModel, works: list[WorkloadSpec]) -> tuple[ArmSpec, Kit]:
     """A backend that an arm lacks is left to show as its failure to load."""
-    target = target.serving(works[0], plan)
     if why := target.engine.refusal(works[0]) or target.misfit(model.identity):
         raise NotApplicableError(why)
     about = {

@@ -39,11 +39,17 @@ BUILT_IN = ("aten::", "dim_order_ops::", "executorch_prim::")
 @dataclass(frozen=True)
 class HostTensor:
     runtime: HostRuntime
+    with_torch: bool = False
+    """Import it even where it could be spared. It adds a few MiB to a model's memory, so two arms must be alike."""
     kind: Literal["host-tensor"] = "host-tensor"
 
     @property
     def backends(self) -> list[str]:
         return self.runtime.backends
+
+    @property
+    def can_spare_torch(self) -> bool:
+        return not self.with_torch and tuple(map(int, self.runtime.executorch.split(".")[:2])) >= WITHOUT_TORCH_FROM
 
     def serving(self, workload: WorkloadSpec) -> Engine:
         return self
@@ -56,6 +62,7 @@ class HostTensor:
             executorch=self.runtime.executorch,
             torch=self.runtime.torch,
             engine=self.kind,
+            engine_version="torch only if needed" if self.can_spare_torch else None,
             engine_sha256=sha256_files([*SOURCES, lock_file(f"executorch-{self.runtime.executorch}")]),
             threads=threads or default_threads(),
             timing_source="native_monotonic",
@@ -103,10 +110,10 @@ class HostTensor:
 
     def _spares_torch(self, files: ModelFiles, spec: JobSpec) -> bool:
         """Importing it takes seconds of every launch."""
-        task, version = task_of(spec), tuple(map(int, self.runtime.executorch.split(".")[:2]))
+        task = task_of(spec)
         plain = all(each["dtype"] != "bfloat16" for each in (*task["inputs"], *task["outputs"]) if each)
         operators = read_program(files.pte).methods[task["method"]].operators
-        return version >= WITHOUT_TORCH_FROM and plain and all(name.startswith(BUILT_IN) for name in operators)
+        return self.can_spare_torch and plain and all(name.startswith(BUILT_IN) for name in operators)
 
     def _profile(self, files: ModelFiles, spec: JobSpec, log_file: Path) -> None:
         """In a launch of its own, since tracing costs time and memory."""

@@ -27,7 +27,7 @@ class Worker:
 
     def load(self, pte: str, data: str | None, method: str, inputs: list[Json], profile: bool) -> float:
         options = {"data_path": data} if data else {}
-        tracing = {"enable_etdump": True, "debug_buffer_size": 10**7} if profile else {}
+        tracing = {"enable_etdump": True} if profile else {}
         started = time.perf_counter_ns()
         self.program = self.native._load_program(pte, **options, **tracing)
         self.method = self.program.load_method(method)

@@ -11,7 +11,7 @@ from execubench.engines.base import ModelFiles
 from execubench.errors import TransientError, UnavailableError, in_words
 from execubench.models.names import ModelNames
 from execubench.models.resolve import ResolvedModel
-from execubench.plans.targets import Destination, Target
+from execubench.plans.targets import Destination, Target, serving
 from execubench.schemas.grid import Gap, Grid, GridJob, Place
 from execubench.schemas.job import JobSpec, ModelIdentity
 from execubench.schemas.plan import Plan, WorkloadEntry
@@ -89,7 +89,7 @@ class GridBuilder:
 
     def add_work(self, model: ResolvedModel, entry: WorkloadEntry, work: WorkloadSpec) -> None:
         files = model.files_for(work)
-        for target in (each.serving(work, self.plan) for each in self.targets):
+        for target in (serving(each, work, self.plan) for each in self.targets):
             place = _place(model.identity.name, target, work.name)
             if reason := self._refusal(model.identity, target, work):
                 self._gaps.append(Gap(**dict(place), state="not_applicable", reason=reason))

@@ -44,11 +44,16 @@ class Destination(Protocol):
     @property
     def runtime(self) -> RuntimeIdentity: ...
 
-    def serving(self, work: WorkloadSpec, plan: Plan) -> Self:
-        """With the engine for this kind of work."""
+    def using(self, engine: Engine, plan: Plan) -> Self: ...
 
     def misfit(self, model: ModelIdentity) -> str | None:
         """Why the model can't load there, if its file shows that."""
+
+
+def serving(target: Destination, work: WorkloadSpec, plan: Plan) -> Destination:
+    """With the engine for this kind of work."""
+    engine = target.engine.serving(work)
+    return target if engine is target.engine else target.using(engine, plan)
 
 
 def misfit_on(phone: Phone, model: ModelIdentity) -> str | None:
@@ -74,13 +79,8 @@ class Target:
     def device_id(self) -> str:
         return self.device.id
 
-    def serving(self, work: WorkloadSpec, plan: Plan) -> Self:
-        engine = self.engine.serving(work)
-        return (
-            self
-            if engine is self.engine
-            else replace(self, engine=engine, runtime=engine.identity(plan.threads, plan.protocol))
-        )
+    def using(self, engine: Engine, plan: Plan) -> Self:
+        return replace(self, engine=engine, runtime=engine.identity(plan.threads, plan.protocol))
 
     def misfit(self, model: ModelIdentity) -> str | None:
         if model.memory is None:

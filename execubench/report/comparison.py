@@ -9,8 +9,8 @@ from execubench.text import for_markdown, printable
 
 PAIRED = (
     "Each figure is B's time over A's, so below 1 is faster. Its interval is from paired launches in ABBA order, and "
-    "all intervals together hold at 95%. A verdict needs the whole interval beyond, or within, a margin of {margin:g}%. "
-    "The milliseconds are pooled medians."
+    "all intervals together hold at 95%. A verdict needs the whole interval beyond, or within, a margin of "
+    "{margin:g}%. The milliseconds are pooled medians."
 )
 UNPAIRED = (
     "**These runs are unpaired:** whatever changed on the device between them passes for a change of the build. "
