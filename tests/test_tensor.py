@@ -1,0 +1,71 @@
+"""Any .pte through `run`."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from execubench.engines.executor_runner import read_times
+from execubench.errors import ExecubenchError
+from execubench.models.resolve import resolve_model
+from execubench.schemas.plan import ModelEntry
+from execubench.store.raw import RawJob
+from tests.support import cell_of, states
+
+FIXTURES = Path(__file__).parent / "fixtures/pte/1.5.1"
+SMALL, EXTERNAL, VULKAN = (FIXTURES / f"{name}.pte" for name in ("shared", "external", "vulkan"))
+
+
+def test_a_model_that_is_no_llm_gets_latency_memory_hashes_and_a_profile(cli):
+    outcome = cli.json("run", "--model", EXTERNAL, "--workload", "speed", "--workload", "smoke", "--threads", 1)
+    assert states(outcome) == ["measured", "not_applicable"]
+    cell = cell_of(outcome, "tensor")
+    assert (cell["headline"], cell["metrics"]["latency_ms"]["n"], len(cell["outputs"])) == ("latency_ms", 5, 1)
+    assert all(cell["metrics"][name]["value"] > 0 for name in ("latency_ms", "peak_rss_mib"))
+    assert "decode_tps" not in cell["metrics"]
+    cli("verify", outcome["results"])
+    assert "latencies_ms" in cli("trace", outcome["results"], "tensor", "latency_ms").stdout
+
+    profiled = cli.json("run", "--model", SMALL, "--profile", "--rows", 1)
+    names = [each["name"] for each in cli.json("host", "profile", profiled["jobs"][0]["raw"])["events"]]
+    assert "Method::execute" in names
+    assert any("Fully Connected" in name for name in names)
+
+
+def test_the_users_inputs_are_what_runs(cli):
+    (signature,) = resolve_model(ModelEntry(model=str(EXTERNAL)), None).tensor_task(0).inputs
+    hashes = []
+    for name, value in (("a.npy", 1), ("b.bin", 1), ("c.npy", 2)):
+        array = np.full(signature.shape, value, signature.dtype)
+        np.save(cli.folder / name, array) if name.endswith("npy") else array.tofile(cli.folder / name)
+        entry = ModelEntry(model=str(EXTERNAL), inputs=[str(cli.folder / name)])
+        hashes.append(resolve_model(entry, None).tensor_task(0).inputs[0].sha256)
+    assert hashes[0] == hashes[1] != hashes[2] != signature.sha256
+    outcome = cli.json("run", "--model", EXTERNAL, "--workload", "tensor", "--rows", 1, "--input", "a.npy")
+    assert (
+        RawJob(Path(outcome["jobs"][0]["raw"])).job.spec.workloads[0].rows[0].data["inputs"][0]["sha256"] == hashes[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path: np.save(path, np.zeros((3, 3))), r"holds float64\[3, 3\], and the input is float32"),
+        (lambda path: np.save(path, np.array([{}]), allow_pickle=True), "no array"),
+        (lambda path: path.write_text("1,2,3"), "no array"),
+    ],
+)
+def test_an_input_that_does_not_fit_is_named(tmp_path, write, message):
+    write(path := tmp_path / "x.npy")
+    with pytest.raises(ExecubenchError, match=message):
+        resolve_model(ModelEntry(model=str(EXTERNAL), inputs=[str(path)]), None).tensor_task(0)
+
+
+def test_a_runners_log_is_read_from_logcat_or_stderr_and_a_short_one_is_refused():
+    lines = [f"I 00:00:00.1 executorch:executor_runner.cpp:1] Iteration {n} of 3: {n}.5 ms" for n in (1, 2, 3)]
+    total = "12-25 10:00:00.000 1 1 I ExecuTorch: Model executed successfully 3 time(s) in 7.500000 ms."
+    assert read_times("\n".join([*lines, total]), 1, 2)["latencies_ms"] == [1.5, 2.5, 3.5]
+    assert read_times(total, 1, 2) == {"warmups": 1, "executions": 2, "latencies_ms": [], "total_ms": 7.5}
+    for said, message in (("\n".join([lines[2], total]), "was lost"), ("", "EXECUTORCH_ENABLE_LOGGING")):
+        with pytest.raises(ExecubenchError, match=message):
+            read_times(said, 1, 2)
