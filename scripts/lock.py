@@ -33,9 +33,11 @@ def main() -> None:
     lock("bootstrap", "-", *same_as_dev, requirements="uv")
     lock("test-host", "requirements/test-host.in", *same_as_dev, "--excludes", "requirements/test-host-excludes.in")
     lock("graders", "-", "--no-deps", "requirements/graders.in", requirements=resolved("graders-deps.in"))
-    for version in yaml.safe_load((ROOT / "data/runtime.yaml").read_text())["versions"]:
+    for version, pin in yaml.safe_load((ROOT / "data/runtime.yaml").read_text())["versions"].items():
         sources = ["-", "requirements/runtime.in", "--excludes", "requirements/runtime-excludes.in"]
-        lock(f"executorch-{version}", *sources, requirements=f"executorch=={version}")
+        lock(
+            f"executorch-{version}", *sources, requirements="\n".join([f"executorch=={version}", *pin.get("also", [])])
+        )
 
 
 if __name__ == "__main__":

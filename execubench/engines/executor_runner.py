@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from execubench.devices.base import COMMAND_TIMEOUT_S, Device, Watched
-from execubench.devices.shell import DeviceError, DeviceLostError, DeviceTimeoutError, command
+from execubench.devices.shell import DeviceError, DeviceLostError, DeviceTimeoutError, Finished, command
 from execubench.engines.base import Ask, Clock, Engine, ModelFiles, RunningEngine, failed, opening
 from execubench.engines.binary import LOG_LINES, Binary, describe_crash, runtime_log
 from execubench.engines.tensors import LLM_REFUSAL, TensorEndpoint, output_name, take_outputs, task_of
@@ -109,8 +109,9 @@ class _Launches(TensorEndpoint):
 
     def launch(self, times: int, timeout_s: float, flags: str = "", keep_log: bool = False) -> str:
         """Gives its log."""
+        # Its log takes the place of its stdout, which leaves stderr to the reporter.
         inner = f"echo $$; rm -f {command(self.folder)}/output-*; "
-        inner += f"{self.program} --num_executions={times} {flags} >/dev/null"
+        inner += f"{self.program} --num_executions={times} {flags} 2>&1 >/dev/null"
         deadline = time.monotonic() + timeout_s
         try:
             with self.device.stream(f"{self.reporter} {command('sh', '-c', inner)}") as stream:
@@ -120,13 +121,13 @@ class _Launches(TensorEndpoint):
                 ended = stream.finish(deadline - time.monotonic())
         finally:
             self.pid = None
-        said = self.device.scrubbed(ended.stderr) + runtime_log(self.device, pid, LOG_LINES + times)
+        said = self.device.scrubbed(ended.stdout) + runtime_log(self.device, pid, LOG_LINES + times)
         if ended.code or keep_log:
             with self.log.open("a", encoding="utf-8") as kept:
                 kept.write(said)
         if ended.code:
-            raise ExecubenchError(describe_crash("executor_runner", ended, said))
-        return said
+            raise ExecubenchError(describe_crash("executor_runner", Finished(ended.code, "", said), said))
+        return said + ended.stderr
 
     def profile(self, has_tracer: bool) -> None:
         try:
