@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -80,7 +80,7 @@ class Probed:
 
 
 def probe_pool(
-    site: Site, pool_arn: str, store: Store, ceiling: float | None, carrier: Path | None, flow_run: str | None = None
+    site: Site, pool_arn: str, store: Store, ceiling: float | None, carrier: Path | None, flow_run: str | None = None, approve: Callable[[float], object] | None = None
 ) -> Probed:
     """Each phone gets a run of its own, so a pool that grows meanwhile can't pass the ceiling."""
     pool_arn, each_minutes, _ = checked_arn(pool_arn, "devicepool"), MIN_MINUTES + OVERRUN_MINUTES, site.project
@@ -99,6 +99,8 @@ def probe_pool(
         arns = {FarmPhone(each["name"], each["os"], None): each["arn"] for each in usable}
         works = [ProbeWork(phone, store, site.rehearsal) for phone in arns]
         booking = session.book(works, None, within(ceiling))
+        if approve and booking.unsent_minutes:
+            approve(booking.unsent_minutes)
         by_key = {(work.key, 1): work for work in works}
         devices = {phone.spelling: arn for phone, arn in arns.items()}
         dispatcher = Dispatcher(farm, dict(by_key), booking.runs, settings, carrier or CARRIER, devices)

@@ -1,15 +1,17 @@
 """A phone in Device Farm as a plan's destination. Finding one takes no AWS call."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from execubench.devicefarm.site import Site
 from execubench.devices.farm import FarmPhone, farm_phones
+from execubench.devices.names import kind_of
 from execubench.engines.base import Engine
 from execubench.engines.host_server import HostServer
 from execubench.errors import ExecubenchError
 from execubench.host.runtime import ensure_runtime, runtime_pins
-from execubench.plans.targets import misfit_on, phone_engine
+from execubench.plans.targets import Destination, find_targets, misfit_on, phone_engine
 from execubench.schemas.job import ModelIdentity, RuntimeIdentity
 from execubench.schemas.plan import Plan
 
@@ -30,6 +32,10 @@ class FarmTarget:
 
     def misfit(self, model: ModelIdentity) -> str | None:
         return misfit_on(self.phone.known, model) if self.phone.known else None
+
+
+def any_targets(name: str, plan: Plan, site: Site) -> Sequence[Destination]:
+    return farm_targets(name, plan, site) if kind_of(name) == "farm" else find_targets(name, plan)
 
 
 def farm_targets(name: str, plan: Plan, site: Site) -> list[FarmTarget]:

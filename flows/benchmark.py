@@ -16,6 +16,9 @@ from execubench.devicefarm.work import JobWork, job_works
 from execubench.errors import ExecubenchError, in_words
 from execubench.flows.paid import HOOKS, booked, campaign_of, site_for
 from execubench.models.resolve import ResolvedModel
+from execubench.flows.parameters import StoreAddress, plan_run_name
+from execubench.plans.assembly import Steps, assemble
+from execubench.tasks.progress import Progress
 from execubench.plans.grid import GridBuilder, PlannedJob
 from execubench.plans.load import checked_plan
 from execubench.plans.outcome import Outcome
@@ -47,10 +50,10 @@ class IncompleteRunError(ExecubenchError):
         self.exit_code = cause.exit_code
 
 
-@flow(name="benchmark", persist_result=False, **HOOKS)
+@flow(name="benchmark", flow_run_name=plan_run_name, persist_result=False, **HOOKS)
 def benchmark(
     plan: Plan,
-    store: str | Path,
+    store: StoreAddress,
     data_dir: Path | None = None,
     fresh: bool = False,
     dry_run: bool = False,
@@ -68,7 +71,8 @@ def benchmark(
     """
     plan, place = checked_plan(plan), open_store(store)
     with site_for(rehearse_on, all_devices(plan), place) as site:
-        builder = _grid(plan, place, fresh, data_dir, site)
+        steps = Steps(lambda name, track: prepare_device(name, track, site), inventory, select_rows)
+        builder = assemble(plan, place, fresh, data_dir, steps)
         works = job_works(builder.wanted, place, fresh)
         campaign = campaign_of(works, site, place, plan.farm, plan.max_device_minutes, bool(rehearse_on))
         if dry_run:
@@ -81,34 +85,6 @@ def benchmark(
     return outcome
 
 
-def _grid(plan: Plan, store: Store, fresh: bool, data_dir: Path | None, site: Site) -> GridBuilder:
-    builder, models = GridBuilder(plan, store, fresh, []), dict[str, ResolvedModel]()
-    for _, track in tracks_of(plan):
-        builder.plan = track
-        builder.targets = [target for device in track.devices for target in prepare_device(device, track, site)]
-        for entry in track.models:
-            _add_model(builder, entry, models, data_dir)
-    return builder
-
-
-def _add_model(
-    builder: GridBuilder, entry: ModelEntry, models: dict[str, ResolvedModel], data_dir: Path | None
-) -> None:
-    plan, key = builder.plan, entry.model_dump_json()
-    try:
-        model = models[key] = models.get(key) or builder.named(inventory(entry, builder.backends, builder.store.root))
-    except Exception as error:  # noqa: BLE001
-        for workload in plan.workloads:
-            # Unlike a dataset, a model that can't be had is a failure.
-            builder.add_gap(Path(entry.model).name or entry.model, workload.name, ExecubenchError(in_words(error)))
-        return
-    for workload in plan.workloads:
-        try:
-            builder.add_work(model, workload, select_rows(workload, model, plan.protocol.seed, data_dir))
-        except Exception as error:  # noqa: BLE001
-            builder.add_gap(model.identity.name, workload.name, error)
-
-
 def _carry_out(builder: GridBuilder, works: Sequence[JobWork], campaign: Campaign, data_dir: Path | None) -> Outcome:
     store, minutes = builder.store, budget_gate(campaign)
     with ExitStack() as stack:
@@ -116,35 +92,45 @@ def _carry_out(builder: GridBuilder, works: Sequence[JobWork], campaign: Campaig
         paid = grid_jobs(works, underway.booking) if underway else []
         grid, local = builder.finish(paid)
         write_grid(grid, store)
+        progress = Progress(len(local) + sum(job.origin == "new" for job in paid))
         # Jobs at hand come first, so that no upload competes with them.
-        problems = {job.entry.job_id: _measure(job, store, f"[{n}/{len(local)}]") for n, job in enumerate(local, 1)}
-        problems |= _await_paid(paid, underway) if underway else {}
+        grid, problems = _measure_all(grid, local, store, progress)
+        problems |= _await_paid(paid, underway, progress) if underway else {}
         spent, shortfall = (underway.used_minutes(), bool(underway.shortfalls())) if underway else (0, False)
     summary = summarise_run(grid, store, _analyse_all(grid, store, problems, data_dir))
     report(summary, store)
     return Outcome(grid, store, minutes, summary, spent, shortfall)
 
 
-def _measure(job: PlannedJob, store: Store, position: str) -> str | None:
-    """Why the job left no raw folder, if it left none."""
-    entry = job.entry
-    doing = (
-        f"measuring {sum(len(each.rows) for each in job.spec.workloads)} rows" if entry.origin == "new" else "cached"
-    )
-    log.info("%s %s of %s, replicate %d: %s", position, entry.workload, entry.model, entry.replicate, doing)
-    failure = _failure(run_harness(job, store, return_state=True).data)
-    if not store.raw(entry.job_id).exists():
-        return failure
-    seal_raw(entry.job_id, store)
-    return None
+def _measure_all(grid: Grid, jobs: Sequence[PlannedJob], store: Store, progress: Progress) -> tuple[Grid, Problems]:
+    """A job that another worker is measuring is passed over, and waited for at the end. The grid then names that one."""
+    problems, entries, queue = Problems(), {job.job_id: job for job in grid.jobs}, [(job, False) for job in jobs]
+    for job, wait in queue:
+        entry, rows = job.entry, sum(len(each.rows) for each in job.spec.workloads)
+        doing = "cached" if entry.origin != "new" else "waiting for another worker" if wait else f"measuring {rows} rows"
+        log.info("%s %s of %s, replicate %d: %s", progress.position, entry.workload, entry.model, entry.replicate, doing)
+        state = run_harness(job, store, wait, return_state=True)
+        failure, job_id = _failure(state.data), state.result() if state.is_completed() else entry.job_id
+        if job_id is None:
+            queue.append((job, True))
+            continue
+        if job_id != entry.job_id:
+            entries[entry.job_id] = entry.model_copy(update={"job_id": job_id, "origin": "cached"})
+            write_grid(grid := grid.model_copy(update={"jobs": list(entries.values())}), store)
+        if store.raw(job_id).exists():
+            failure = _failure(seal_raw(job_id, store, return_state=True).data)
+        problems[job_id] = failure
+        progress.advance()
+    return grid, problems
 
 
-def _await_paid(jobs: Sequence[GridJob], underway: Underway) -> Problems:
+def _await_paid(jobs: Sequence[GridJob], underway: Underway, progress: Progress) -> Problems:
     problems = Problems()
     for job in (job for job in jobs if job.origin == "new"):
         label = f"{job.workload} of {job.model} on {job.device}, replicate {job.replicate}"
         problems[job.job_id] = _failure(remote_job(underway, f"raw/{job.job_id}", label, return_state=True).data)
         underway.require_contact()
+        progress.advance()
     return problems
 
 

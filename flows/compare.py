@@ -17,6 +17,8 @@ from execubench.devicefarm.comparison import ComparisonWork
 from execubench.devicefarm.site import Site
 from execubench.errors import ExecubenchError, in_words
 from execubench.flows.paid import HOOKS, booked, campaign_of, site_for
+from execubench.flows.parameters import StoreAddress, plan_run_name
+from execubench.tasks.progress import Progress
 from execubench.plans.targets import Target
 from execubench.schemas.comparison import ComparePlan, ComparisonResults, ComparisonRow
 from execubench.store.local import Store, new_run_id
@@ -43,10 +45,10 @@ class ComparisonGateError(ExecubenchError):
         self.compared, self.exit_code = compared, cause.exit_code
 
 
-@flow(name="compare", persist_result=False, **HOOKS)
+@flow(name="compare", flow_run_name=plan_run_name, persist_result=False, **HOOKS)
 def compare(
     plan: ComparePlan,
-    store: str | Path,
+    store: StoreAddress,
     data_dir: Path | None = None,
     fresh: bool = False,
     rehearse_on: str | None = None,
@@ -70,7 +72,10 @@ def compare(
         underway = stack.enter_context(booked(campaign)) if works else None
         # Those at hand come first, so that no upload competes with them.
         order = sorted(range(len(sweep)), key=lambda at: any(sweep[at] is each for each in paid))
-        rows = {at: _row(sweep[at], place, underway, data_dir, f"[{n}/{len(sweep)}]") for n, at in enumerate(order, 1)}
+        rows, progress = {}, Progress(len(sweep))
+        for at in order:
+            rows[at] = _row(sweep[at], place, underway, data_dir, progress.position)
+            progress.advance()
     results = _results(plan, [rows[at] for at in sorted(rows)])
     compared = Compared(results, report_comparison(results, place))
     if error := gate(results):

@@ -8,6 +8,7 @@ from typing import Any
 from prefect.client.schemas.objects import FlowRun
 from prefect.runtime import flow_run
 
+from execubench.devicefarm.booking import Booking
 from execubench.devicefarm.campaign import Campaign, Underway
 from execubench.devicefarm.reconcile import stop_runs_of
 from execubench.devicefarm.rehearsal.server import rehearsal
@@ -39,11 +40,16 @@ def campaign_of(
     return Campaign(site, store, works, settings, NO_CEILING if rehearsing and ceiling is None else ceiling)
 
 
+def root_run_id() -> str | None:
+    """Of the run that a worker knows, and calls the hooks for."""
+    return flow_run.get_root_flow_run_id()
+
+
 def booked(campaign: Campaign) -> AbstractContextManager[Underway]:
-    def approve(booking: Any) -> float:
+    def approve(booking: Booking) -> float:
         return ask_approval(booking.unsent_minutes, campaign.site.rehearsal)
 
-    return campaign.booked(approve, flow_run.get_id())
+    return campaign.booked(approve, root_run_id())
 
 
 def stop_paid_runs(flow: Any, flow_run: FlowRun, state: Any) -> None:

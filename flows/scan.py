@@ -4,6 +4,8 @@ from pathlib import Path
 
 from prefect import flow
 
+from execubench.flows.parameters import StoreAddress
+from execubench.store.opening import open_store
 from execubench.models.inventory import DEFAULT_ORGANISATION, checked_organisation, inventory_path
 from execubench.models.scan_outcome import ScanOutcome, ScanRefusedError, previous_inventory
 from execubench.models.scan_survey import survey_organisation
@@ -12,7 +14,7 @@ from execubench.tasks.scan import list_repositories, save_inventory, scan_reposi
 
 @flow(name="scan", flow_run_name="scan {organisation}", persist_result=False)
 def scan(
-    store: Path,
+    store: StoreAddress,
     organisation: str = DEFAULT_ORGANISATION,
     out: Path | None = None,
     allow_removed: bool = False,
@@ -22,7 +24,7 @@ def scan(
     """Pin every export of a Hub organisation, and show what changed.
 
     Args:
-        store: The folder whose inventory is brought up to date.
+        store: The folder or s3:// address whose inventory is brought up to date.
         organisation: The Hub organisation or user.
         out: A file to bring up to date in place of the store's.
         allow_removed: Drop the pins of exports that are no longer published.
@@ -30,7 +32,8 @@ def scan(
         fresh: Also read the repositories that have not changed.
     """
     organisation = checked_organisation(organisation)
-    path = Path(out or inventory_path(Path(store), organisation)).expanduser().absolute()
+    place = open_store(store)
+    path = Path(out or inventory_path(place.root, organisation)).expanduser().absolute()
     survey = survey_organisation(
         organisation, previous_inventory(path), skip or (), fresh, lister=list_repositories, scanner=scan_repository
     )
@@ -38,4 +41,5 @@ def scan(
     show_difference(outcome)
     if not outcome.written:
         raise ScanRefusedError(outcome)
+    place.share(path)
     return outcome

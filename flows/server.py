@@ -1,4 +1,4 @@
-"""A Prefect server for one command: the configured one if it answers, else a private one.
+"""A Prefect server for one command: the configured one or `execubench ui`'s if it answers, else a private one.
 
 Prefect's own temporary server is not used. It gives up on a slow first start, loses the last task runs, and prints
 tracebacks as it stops.
@@ -38,6 +38,8 @@ log = logging.getLogger(__name__)
 START_TIMEOUT_S = 180
 HISTORY_TIMEOUT_S = 30
 PAGE = 200
+# While `execubench ui` runs, this file in Prefect's home holds its address.
+UI_ADDRESS = "ui-address"
 # Their polling would take processor time from the model that is being measured.
 IDLE_SERVICES = (
     "CANCELLATION_CLEANUP",
@@ -58,6 +60,11 @@ def prefect_server() -> Iterator[None]:
             yield
             return
         log.warning("The configured Prefect server does not answer, so a private one is used")
+    elif (note := cache_dir("prefect") / UI_ADDRESS).exists():
+        with temporary_settings({PREFECT_API_URL: note.read_text()}):
+            if _answers():
+                yield
+                return
     with _private_server():
         try:
             yield
@@ -67,26 +74,35 @@ def prefect_server() -> Iterator[None]:
 
 @contextmanager
 def _private_server() -> Iterator[None]:
-    home, password = cache_dir("prefect"), f"execubench:{secrets.token_hex(16)}"
+    port, password = _free_port(), f"execubench:{secrets.token_hex(16)}"
+    variables = {f"PREFECT_SERVER_SERVICES_{service}_ENABLED": "false" for service in IDLE_SERVICES}
+    variables["PREFECT_SERVER_API_AUTH_STRING"] = password
+    log.info("Starting a private Prefect server")
+    with (
+        temporary_settings({PREFECT_API_URL: f"http://127.0.0.1:{port}/api", PREFECT_API_AUTH_STRING: password}),
+        started_server(port, cache_dir("prefect") / "server.log", variables, ["--no-ui"]),
+    ):
+        yield
+
+
+@contextmanager
+def started_server(port: int, log_file: Path, variables: dict[str, str], flags: list[str]) -> Iterator[subprocess.Popen[bytes]]:
+    """On loopback, over the cache's database. The client's settings must already point at it."""
+    home = cache_dir("prefect")
+    env = _server_variables(home) | variables | {"PREFECT_API_URL": f"http://127.0.0.1:{port}/api"}
+    arguments = ["server", "start", "--host", "127.0.0.1", "--port", str(port), *flags]
     with ExitStack() as stack:
         # Two servers that migrate one new database at once corrupt it.
         with exclusive(home / "start.lock", "starting its Prefect server", 2 * START_TIMEOUT_S):
-            port, log_file = _free_port(), home / "server.log"
-            url = f"http://127.0.0.1:{port}/api"
-            env = _server_variables(home) | {"PREFECT_API_URL": url, "PREFECT_SERVER_API_AUTH_STRING": password}
-            arguments = ["server", "start", "--host", "127.0.0.1", "--port", str(port), "--no-ui"]
             output = stack.enter_context(log_file.open("wb"))
-            log.info("Starting a private Prefect server")
             process = stack.enter_context(child(Path(sys.executable), "prefect", arguments, env=env, stdout=output))
-            stack.enter_context(temporary_settings({PREFECT_API_URL: url, PREFECT_API_AUTH_STRING: password}))
             _await_start(process, port, log_file)
-        yield
+        yield process
 
 
 def _server_variables(home: Path) -> dict[str, str]:
     return {
         **NO_ANALYTICS,
-        **{f"PREFECT_SERVER_SERVICES_{service}_ENABLED": "false" for service in IDLE_SERVICES},
         "PREFECT_HOME": str(home),
         "PREFECT_PROFILES_PATH": str(home / "profiles.toml"),
         "PREFECT_PROFILE": "ephemeral",
@@ -111,7 +127,7 @@ def _await_start(process: subprocess.Popen[bytes], port: int, log_file: Path) ->
     ):
         ended = f"did not start in {START_TIMEOUT_S} s" if process.poll() is None else describe_exit(process.returncode)
         raise ExecubenchError(
-            f"The private Prefect server {ended}. Deleting {log_file.parent} resets it and loses no results. "
+            f"The Prefect server {ended}. Deleting {log_file.parent} resets it and loses no results. "
             f"Its log ends:\n{log_tail(log_file)}"
         )
 

@@ -1,4 +1,4 @@
-"""Write the JSON Schemas of the records. With --examples, also take new examples from a run of the tiny test model."""
+"""Write the JSON Schemas and prefect.yaml. With --examples, also take new examples from runs of the test models."""
 
 import json
 import shutil
@@ -6,6 +6,9 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import yaml
+from execubench.flows.deployments import deployments
 
 from execubench.devicefarm.ledger import LedgerBook
 from execubench.locations import packaged
@@ -82,6 +85,9 @@ def main() -> None:
     folder.mkdir(exist_ok=True)
     for name in RECORDS:
         (folder / f"{name}.schema.json").write_text(json.dumps(json_schema(name), indent=2) + "\n")
+    head = "# For `prefect deploy --all`; deployments/README.md says how. Written by `make schemas`.\n"
+    project = {"name": "execubench", "pull": [], "deployments": deployments("{{ $EXECUBENCH_STORE }}")}
+    (ROOT / "prefect.yaml").write_text(head + yaml.safe_dump(project, sort_keys=False))
     if "--examples" in sys.argv:
         write_examples(packaged("schemas", "examples"))
 

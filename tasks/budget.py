@@ -1,12 +1,14 @@
 """Lets paid work through only within its ceiling, and only with an operator's approval where there is one."""
 
 import logging
+from uuid import UUID
 
 from prefect.artifacts import create_markdown_artifact
+from prefect.client.orchestration import get_client
 from prefect.exceptions import FlowPauseTimeout
 from prefect.flow_runs import pause_flow_run
 from prefect.input import RunInput
-from prefect.runtime import deployment
+from prefect.runtime import flow_run
 
 from execubench.devicefarm.booking import DOLLARS_PER_MINUTE, Booking, require_within
 from execubench.devicefarm.campaign import Campaign
@@ -34,8 +36,8 @@ def budget_gate(campaign: Campaign) -> float:
 
 
 def ask_approval(minutes: float, rehearsal: bool) -> float:
-    """A run from a deployment waits for a person. At a terminal, typing the ceiling was the approval."""
-    if deployment.get_id():
+    """A run from the UI waits for a person. At a terminal or on a schedule, setting the ceiling was the approval."""
+    if _was_started_from_the_ui():
         question = Approval.with_initial_data(description=_cost(minutes, rehearsal), approve=False)
         log.warning("Waiting for approval. %s", _cost(minutes, rehearsal))
         try:
@@ -45,6 +47,12 @@ def ask_approval(minutes: float, rehearsal: bool) -> float:
         if not answer.approve:
             raise GateError("The paid run was refused. Nothing was scheduled.")
     return minutes
+
+
+def _was_started_from_the_ui() -> bool:
+    with get_client(sync_client=True) as client:
+        root = client.read_flow_run(UUID(flow_run.get_root_flow_run_id()))
+    return root.deployment_id is not None and not root.auto_scheduled
 
 
 def _cost(minutes: float, rehearsal: bool) -> str:

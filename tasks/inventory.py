@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from execubench.devicefarm.site import Site
-from execubench.devicefarm.target import farm_targets
+from execubench.devicefarm.target import any_targets
 from execubench.devices.names import kind_of
 from execubench.models.resolve import ResolvedModel, resolve_model
 from execubench.plans.grid import choose_rows
@@ -16,11 +16,7 @@ from execubench.tasks.stage import stage
 
 @stage("prepare_device", "prepare {name}")
 def prepare_device(name: str, plan: Plan, site: Site | None = None) -> Sequence[Destination]:
-    return (
-        farm_targets(name, plan, site or Site.from_environment())
-        if kind_of(name) == "farm"
-        else find_targets(name, plan)
-    )
+    return any_targets(name, plan, site or Site.from_environment())
 
 
 @stage("inventory", "inventory {entry.model}")

@@ -13,6 +13,7 @@ from execubench.errors import ExecubenchError
 from execubench.harness.job import run_job
 from execubench.hashing import sha256_json
 from execubench.plans.grid import PlannedJob
+from execubench.plans.measuring import measure
 from execubench.store.local import Store
 from execubench.store.seal import seal
 from execubench.tasks.stage import stage
@@ -30,34 +31,24 @@ class RawFolderPolicy(CachePolicy):
         self, task_ctx: TaskRunContext, inputs: dict[str, Any], flow_parameters: dict[str, Any], **kwargs: Any
     ) -> str:
         job, store = inputs["job"], inputs["store"]
-        return sha256_json([job.spec.cache_key(), str(store.raw(job.entry.job_id))])
+        key = [job.spec.cache_key(), str(store.raw(job.entry.job_id))]
+        # A job that was passed over, because another worker had it, is asked for again with `wait`.
+        return sha256_json([*key, job.entry.origin == "new" and inputs.get("wait", True)])
 
 
 @stage(
     "run_harness",
     "{job.entry.workload} of {job.entry.model} on {job.entry.device}, replicate {job.entry.replicate}",
+    measures=True,
     cache_policy=RawFolderPolicy(),
     persist_result=True,
     result_serializer="json",
 )
-def run_harness(job: PlannedJob, store: Store) -> str:
-    """Returns the job's id."""
-    folder = store.raw(job.entry.job_id)
-    if job.entry.origin != "new":  # The store has it, though this Prefect has not seen it.
-        return folder.name
-    with using(job.target.device):
-        device = open_device(job.target.name)
-        try:
-            record = run_job(job.spec, folder, job.files, device, job.target.engine)
-        except BaseException:
-            with suppress(OSError):  # After Ctrl-C no further task will run.
-                seal(folder)
-            raise
-    if record.failure:
-        raise ExecubenchError(record.failure)
-    return folder.name
+def run_harness(job: PlannedJob, store: Store, wait: bool = True) -> str | None:
+    """Returns the id of the job that answers for it, which another worker may have measured."""
+    return measure(job, store, wait)
 
 
 @stage("seal", "seal {job_id}")
 def seal_raw(job_id: str, store: Store) -> None:
-    seal(store.raw(job_id))
+    store.keep(store.raw(job_id))

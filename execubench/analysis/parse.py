@@ -4,8 +4,12 @@ from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
-from execubench.analysis.flags import clock_capped, clock_dropped, is_degenerate, not_cooled
-from execubench.analysis.readings import span, summarise_samples
+import numpy as np
+import pyarrow as pa
+
+from execubench.analysis.flags import clock_dropped, is_degenerate, not_cooled
+from execubench.analysis.readings import read_requests
+from execubench.analysis.sample_table import sample_table
 from execubench.analysis.tables import TableRow, write_table
 from execubench.engines.timing import NS_PER_MS, derive, token_times_ns
 from execubench.schemas.request import Derived, RequestRecord
@@ -14,28 +18,24 @@ from execubench.store.raw import RawJob
 
 
 def parse_job(raw: RawJob, tables: Path) -> None:
-    write_table(tables, "requests", list(_request_rows(raw)))
-    write_table(
-        tables,
-        "samples",
-        [{"line": line, **sample.model_dump(exclude={"raw"})} for line, sample in enumerate(raw.samples, 1)],
-    )
+    samples = sample_table(raw)
+    write_table(tables, "requests", list(_request_rows(raw, samples)))
+    write_table(tables, "samples", samples.add_column(0, "line", pa.array(np.arange(1, samples.num_rows + 1))))
 
 
-def _request_rows(raw: RawJob) -> Iterator[TableRow]:
+def _request_rows(raw: RawJob, samples: pa.Table) -> Iterator[TableRow]:
     spec = raw.job.spec
     speed_buckets = {
         (each.name, bucket.name) for each in spec.workloads for bucket in each.buckets if bucket.kind == "speed"
     }
     rows = {(each.name, row.bucket, row.id): row for each in spec.workloads for row in each.rows}
     first_clock_mhz: dict[tuple[str, str], float] = {}
-    for line, request in enumerate(raw.requests, 1):
+    read = read_requests(samples, raw.requests, spec.protocol)
+    for line, (request, reading) in enumerate(zip(raw.requests, read, strict=True), 1):
         if request.phase == "warmup":
             continue
-        cell, lines = (request.workload, request.bucket), span(raw.samples, request)
-        samples = raw.samples[lines.start : lines.stop]
+        cell, lines, readings = (request.workload, request.bucket), reading.lines, reading.values
         derived = derive(request, (raw.job.runtime or spec.runtime).timing_source, spec.protocol)
-        readings = summarise_samples(samples, request)
         if clock_mhz := readings["clock_mhz"]:
             first_clock_mhz.setdefault(cell, clock_mhz)
         seen = {
@@ -43,13 +43,13 @@ def _request_rows(raw: RawJob) -> Iterator[TableRow]:
             "not_cooled": not_cooled(raw.job.cooldowns, request),
             "thermal_event": bool(readings["thermal_status"]),
             "clock_drop": clock_dropped(clock_mhz, first_clock_mhz.get(cell), spec.protocol),
-            "clock_capped": clock_capped(samples, request, spec.protocol),
+            "clock_capped": reading.capped,
             "degenerate": is_degenerate(request.reply),
         }
         gaps = [later - earlier for earlier, later in pairwise(token_times_ns(request))]
         yield {
-            **dict(request),
-            **dict(derived),
+            **vars(request),
+            **vars(derived),
             **readings,
             "line": line,
             "first_sample_line": lines.start + 1,

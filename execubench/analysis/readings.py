@@ -1,50 +1,95 @@
-"""What the samples say about one request."""
+"""What a job's samples say about each of its requests."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from statistics import median
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
 from execubench.analysis.metrics import PER_REQUEST
+from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Exchange
-from execubench.schemas.sample import Clock, SampleRecord
+
+Floats = NDArray[np.float64]
+HIGHEST = {name: each for name, each in PER_REQUEST.items() if each.sensor and each.statistic == "max"}
 
 
-def span(samples: Sequence[SampleRecord], request: Exchange) -> range:
-    """From the sample taken as the request started to the one taken as it ended."""
-    first = bisect_right(samples, request.started_ns, key=lambda sample: sample.t_ns) - 1
-    while first > 0 and samples[first].trigger != "request_start":
-        first -= 1
-    last = bisect_left(samples, request.ended_ns, key=lambda sample: sample.t_ns)
-    while last < len(samples) - 1 and samples[last].trigger != "request_end":
-        last += 1
-    return range(max(first, 0), min(last + 1, len(samples)))
+@dataclass(frozen=True)
+class Reading:
+    lines: range
+    """From the sample taken as the request started to the one taken as it ended, counted from 0."""
+    values: dict[str, float | None]
+    capped: bool
 
 
-def summarise_samples(samples: Sequence[SampleRecord], request: Exchange) -> dict[str, float | None]:
-    readings: dict[str, float | None] = {}
-    for name, metric in PER_REQUEST.items():
-        if metric.sensor and metric.statistic == "max":
-            values = [value for sample in samples if (value := getattr(sample, metric.sensor)) is not None]
-            readings[name] = max(values) / (1024 if metric.unit == "MiB" else 1) if values else None
-    frequencies = [clock.current_khz for clock in fastest_domain(samples, request) if clock.current_khz]
-    return readings | {
-        "rss_mean_mib": _mean_rss(samples),
-        "clock_mhz": median(frequencies) / 1000 if frequencies else None,
-    }
+def read_requests(samples: pa.Table, requests: Sequence[Exchange], protocol: Protocol) -> Iterator[Reading]:
+    times = samples["t_ns"].to_numpy()
+    firsts, stops = _spans(samples, times, requests)
+    highest = {name: _highest(floats(samples[str(each.sensor)]), firsts, stops) for name, each in HIGHEST.items()}
+    rss, (current, ceiling, top) = floats(samples["rss_kib"]), fastest_domain(samples)
+    capped = ceiling < top * (1 - protocol.clock_capped_share)
+    for index, (request, first, stop) in enumerate(zip(requests, firsts.tolist(), stops.tolist(), strict=True)):
+        # An idle core's clock says nothing, so only the samples during decode count for it.
+        start_ns = request.started_ns if request.execution else request.first_text_ns or request.ended_ns
+        low, high = (first + int(at) for at in np.searchsorted(times[first:stop], [start_ns, request.ended_ns]))
+        frequencies = [each for each in current[low:high].tolist() if each > 0]
+        values = {name: _in_unit(column[index], HIGHEST[name].unit) for name, column in highest.items()}
+        values["rss_mean_mib"] = _mean_rss(times[first:stop], rss[first:stop])
+        values["clock_mhz"] = median(frequencies) / 1000 if frequencies else None
+        yield Reading(range(first, stop), values, bool(capped[low:high].any()))
 
 
-def fastest_domain(samples: Sequence[SampleRecord], request: Exchange) -> list[Clock]:
-    """Its readings during decode. An idle core's clock says nothing, so the samples at both ends are left out."""
-    start = request.started_ns if request.execution else request.first_text_ns or request.ended_ns
-    during = (sample.clocks for sample in samples if sample.clocks and start <= sample.t_ns < request.ended_ns)
-    # Where several domains share the top clock (one for each core, on many PCs), the busiest stands for them.
-    return [max(clocks, key=lambda clock: (clock.hardware_max_khz or 0, clock.current_khz or 0)) for clocks in during]
+def floats(column: pa.ChunkedArray | pa.Array) -> Floats:
+    """NaN stands for null."""
+    return np.asarray(column.to_numpy(zero_copy_only=False), dtype=np.float64)
 
 
-def _mean_rss(samples: Sequence[SampleRecord]) -> float | None:
-    points = [(sample.t_ns, sample.rss_kib) for sample in samples if sample.rss_kib]
-    if not points or points[0][0] == points[-1][0]:
+def fastest_domain(samples: pa.Table) -> tuple[Floats, Floats, Floats]:
+    """Its current, allowed and highest kHz in each sample.
+
+    Where several domains share the top clock (one for each core, on many PCs), the busiest stands for them.
+    """
+    clocks, found = samples["clocks"].combine_chunks(), np.full((3, samples.num_rows), np.nan)
+    flat, parents = pc.list_flatten(clocks), pc.list_parent_indices(clocks).to_numpy()
+    if len(parents):
+        columns = np.array([floats(flat.field(name)) for name in ("current_khz", "ceiling_khz", "hardware_max_khz")])
+        starts = np.flatnonzero(np.diff(parents, prepend=-1))
+        sizes, best = np.diff(starts, append=len(parents)), np.ones(len(parents), bool)
+        for key in (columns[2], columns[0]):
+            among = np.where(best, np.nan_to_num(key), -1)
+            best = among == np.repeat(np.maximum.reduceat(among, starts), sizes)
+        chosen = np.flatnonzero(best)[::-1]  # Backwards, so that the first of equals is the one that stays.
+        found[:, parents[chosen]] = columns[:, chosen]
+    return found[0], found[1], found[2]
+
+
+def _spans(samples: pa.Table, times: NDArray[np.int64], requests: Sequence[Exchange]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def at(trigger: str) -> NDArray[np.intp]:
+        return np.flatnonzero(pc.equal(samples["trigger"], trigger).to_numpy())
+
+    starts, ends = np.append(0, at("request_start")), np.append(at("request_end"), len(times))
+    before = np.searchsorted(times, [each.started_ns for each in requests], side="right") - 1
+    after = np.searchsorted(times, [each.ended_ns for each in requests])
+    firsts = starts[np.maximum(np.searchsorted(starts, before, side="right") - 1, 0)]
+    return firsts, np.minimum(ends[np.searchsorted(ends, after)] + 1, len(times))
+
+
+def _highest(column: Floats, firsts: NDArray[np.int64], stops: NDArray[np.int64]) -> list[float]:
+    if not len(firsts):
+        return []
+    found = np.fmax.reduceat(np.append(column, np.nan), np.column_stack([firsts, stops]).ravel())[::2]
+    return list(np.where(stops > firsts, found, np.nan).tolist())
+
+
+def _in_unit(value: float, unit: str) -> float | None:
+    return None if value != value else value / (1024 if unit == "MiB" else 1)
+
+
+def _mean_rss(times: NDArray[np.int64], rss: Floats) -> float | None:
+    times, rss = times[known := rss > 0], rss[known]
+    if not len(times) or times[0] == times[-1]:
         return None
-    area = sum((t1 - t0) * (rss0 + rss1) / 2 for (t0, rss0), (t1, rss1) in pairwise(points))
-    return area / (points[-1][0] - points[0][0]) / 1024
+    return float(((times[1:] - times[:-1]) * (rss[1:] + rss[:-1])).sum() / 2 / (times[-1] - times[0]) / 1024)

@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 from execubench import __version__
-from execubench.cli import budget, compare, datasets, devices, doctor, evidence, farm, grade, host, inspect, models, run
+from execubench.cli import budget, compare, datasets, devices, doctor, evidence, farm, grade, host, inspect, models, operate, run, task
 from execubench.cli.common import debug_option, debugging
 from execubench.errors import ExecubenchError, in_words
 from execubench.text import printable
@@ -27,8 +27,8 @@ def execubench() -> None:
 
 
 EVIDENCE = (evidence.report, evidence.verify, evidence.trace, evidence.validate)
-COMMANDS = (run.run, inspect.inspect, grade.grade, doctor.doctor, budget.budget, *EVIDENCE)
-GROUPS = (compare.compare, datasets.datasets, devices.devices, farm.devicefarm, budget.pilot, host.host, models.models)
+COMMANDS = (run.run, inspect.inspect, grade.grade, doctor.doctor, operate.ui, operate.publish, budget.budget, *EVIDENCE)
+GROUPS = (task.task, compare.compare, datasets.datasets, devices.devices, farm.devicefarm, budget.pilot, host.host, models.models)
 for command in (*COMMANDS, *GROUPS):
     execubench.add_command(command)
 

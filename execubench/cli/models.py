@@ -121,7 +121,7 @@ def scan(
 
     with prefect_server():
         try:
-            outcome = scan_flow(store.absolute(), name, out and out.absolute(), allow_removed, list(skip), fresh)
+            outcome = scan_flow(str(store.absolute()), name, out and out.absolute(), allow_removed, list(skip), fresh)
         except ScanRefusedError as error:
             _show_scan(error.outcome, as_json)
             raise

@@ -5,7 +5,9 @@ from pathlib import Path
 from statistics import median, stdev
 from typing import Any
 
-from execubench.analysis.flags import clock_capped, not_cooled
+from execubench.analysis.flags import not_cooled
+from execubench.analysis.readings import read_requests
+from execubench.analysis.sample_table import sample_table
 from execubench.compare.launches import Launch, launches_in, paired_times
 from execubench.compare.outputs import accuracy_changes, tensor_outputs, text_outputs
 from execubench.compare.paired import decide, log_ratios, paired_ratio
@@ -110,11 +112,9 @@ def _memory_mib(launch: Launch, by_growth: bool) -> float | None:
 
 def _is_flagged(launch: Launch) -> bool:
     """Such launches stay in: a build can be the cause of its own heat."""
-    job, samples = launch.raw.job, launch.raw.samples
-    warm = any(
-        not_cooled(job.cooldowns, each) or clock_capped(samples, each, job.spec.protocol) for each in launch.requests
-    )
-    return warm or any(sample.thermal_status for sample in samples if sample.trigger != "cooldown")
+    job, readings = launch.raw.job, read_requests(sample_table(launch.raw), launch.requests, launch.raw.job.spec.protocol)
+    warm = any(each.capped or each.values["thermal_status"] for each in readings)
+    return warm or any(not_cooled(job.cooldowns, each) for each in launch.requests)
 
 
 def _median(values: Sequence[Any]) -> float | None:

@@ -24,6 +24,7 @@ def child(
     stdin: Stream = subprocess.DEVNULL,
     stdout: Stream = subprocess.DEVNULL,
     stderr: Stream = subprocess.STDOUT,
+    grace_s: float = STOP_GRACE_S,
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Run ``module`` under ``python`` for the length of the block, with ``env`` added to this process's variables.
 
@@ -43,19 +44,19 @@ def child(
             try:
                 yield process
             finally:
-                _stop(process)
+                _stop(process, grace_s)
     finally:
         os.close(child_end)
         os.close(lifeline)
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
+def _stop(process: subprocess.Popen[bytes], grace_s: float) -> None:
     if process.poll() is not None:
         return
     try:
         os.killpg(process.pid, signal.SIGTERM)
         with suppress(subprocess.TimeoutExpired):
-            process.wait(STOP_GRACE_S)
+            process.wait(grace_s)
     finally:
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)

@@ -9,7 +9,7 @@ from execubench.hashing import sha256_file
 from execubench.schemas.job import JobRecord
 from execubench.schemas.request import RequestRecord
 from execubench.schemas.sample import SampleRecord
-from execubench.store.records import read_lines, read_record
+from execubench.store.records import read_bytes, read_lines, read_record
 from execubench.store.seal import MANIFEST
 
 JOB = "job.json"
@@ -38,6 +38,9 @@ class RawJob:
     @cached_property
     def samples(self) -> list[SampleRecord]:
         return read_lines(self.folder / SAMPLES, SampleRecord)
+
+    def sample_bytes(self) -> bytes:
+        return read_bytes(self.folder / SAMPLES)
 
     @property
     def manifest_sha256(self) -> str:

@@ -21,15 +21,15 @@ def write_record(path: Path, record: Record) -> None:
 
 
 def read_record(path: Path, kind: type[R]) -> R:
-    return parse_record(kind, _read(path), str(path))
+    return parse_record(kind, read_bytes(path), str(path))
 
 
 def read_lines(path: Path, kind: type[R]) -> list[R]:
     """The record at index i stands on line i + 1."""
-    return [parse_record(kind, line, f"{path}:{number}") for number, line in enumerate(_read(path).splitlines(), 1)]
+    return [parse_record(kind, line, f"{path}:{number}") for number, line in enumerate(read_bytes(path).splitlines(), 1)]
 
 
-def _read(path: Path) -> bytes:
+def read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:

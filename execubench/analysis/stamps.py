@@ -1,0 +1,30 @@
+"""Marks which stages a job's tables have been through, so that adding one job to a campaign costs only that job."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from execubench.analysis.version import analysis_sha256
+from execubench.files import write_text
+from execubench.hashing import sha256_file
+from execubench.store.raw import RawJob
+
+TABLES = {"parse": ("requests", "samples"), "validate": (), "grade": ("scores",)}
+
+
+def once(stage: str, raw: RawJob, tables: Path, work: Callable[[], None]) -> bool:
+    """Whether it had to do the work. The stamp holds for one sealed folder, one analysis and the tables as written."""
+    stamp = tables / f"{stage}.stamp"
+    with suppress(OSError, ValueError):
+        if stamp.read_text() == _state(stage, raw, tables):
+            return False
+    work()
+    tables.mkdir(parents=True, exist_ok=True)
+    with suppress(FileNotFoundError):  # A folder that is not sealed gets none.
+        write_text(stamp, _state(stage, raw, tables))
+    return True
+
+
+def _state(stage: str, raw: RawJob, tables: Path) -> str:
+    written = (sha256_file(tables / f"{name}.parquet") for name in TABLES[stage])
+    return " ".join([raw.manifest_sha256, analysis_sha256(), *written])

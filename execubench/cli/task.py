@@ -1,0 +1,182 @@
+"""``execubench task``: one stage alone, on files, with no Prefect."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from execubench.cli.common import FOLDER, data_dir_option, debug_option, print_json, say, store_option
+from execubench.errors import ExecubenchError
+
+if TYPE_CHECKING:
+    from execubench.plans.grid import GridBuilder
+    from execubench.schemas.plan import Plan
+    from execubench.store.raw import RawJob
+
+raw_argument = click.argument("folder", metavar="RAW_FOLDER", type=FOLDER)
+out_option = click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="[default: the store's tables]")
+
+
+@click.group(context_settings={"token_normalize_func": lambda name: name.replace("_", "-")})
+def task() -> None:
+    """Run one stage by itself, on files.
+
+    In order: inventory, budget-gate, run-harness, seal, parse, validate, grade, summarise, report.
+    """
+
+
+@task.command()
+@click.argument("model")
+@store_option
+@debug_option
+def inventory(model: str, store: Path) -> None:
+    """Find, hash and check a model, and print its identity."""
+    from execubench.models.resolve import resolve_model
+    from execubench.schemas.plan import ModelEntry
+
+    print_json(resolve_model(ModelEntry(model=model), None, store).identity.model_dump(mode="json"))
+
+
+@task.command("budget-gate")
+@click.argument("plan_name", metavar="PLAN")
+@store_option
+@data_dir_option
+@debug_option
+def budget_gate(plan_name: str, store: Path, data_dir: Path | None) -> None:
+    """Print a plan's worst case. Exits 3 if its ceiling does not cover that."""
+    from execubench.devicefarm.booking import require_within
+    from execubench.devicefarm.campaign import Campaign
+    from execubench.devicefarm.site import Site
+    from execubench.devicefarm.work import job_works
+
+    plan, builder = _assembled(plan_name, store, data_dir)
+    works = job_works(builder.wanted, builder.store, fresh=False)
+    booking = Campaign(Site.from_environment(), builder.store, works, plan.farm, plan.max_device_minutes).preview()
+    print_json({"device_minutes": booking.unsent_minutes, "runs": len(booking.new), "ceiling": plan.max_device_minutes})
+    require_within(booking, plan.max_device_minutes)
+
+
+@task.command("run-harness")
+@click.argument("plan_name", metavar="PLAN")
+@store_option
+@data_dir_option
+@debug_option
+def run_harness(plan_name: str, store: Path, data_dir: Path | None) -> None:
+    """Measure a plan's jobs on devices at hand, and print their raw folders."""
+    from execubench.plans.measuring import measure
+
+    _, builder = _assembled(plan_name, store, data_dir)
+    grid, jobs = builder.finish()
+    if builder.wanted or not jobs:
+        raise ExecubenchError(" ".join(gap.reason for gap in grid.gaps) or "Paid jobs need `execubench run`.")
+    for job in jobs:
+        say(str(builder.store.raw(str(measure(job, builder.store)))))
+
+
+@task.command()
+@raw_argument
+@debug_option
+def seal(folder: Path) -> None:
+    """Seal a raw folder. That of a killed job is closed first, as partial: don't use it on one that runs."""
+    from execubench.store import seal as seals
+    from execubench.store.salvage import salvage
+
+    raw, _ = _job(folder, None)
+    (salvage if raw.job.state == "running" and not seals.is_sealed(raw.folder) else seals.seal)(raw.folder)
+    say(str(raw.folder / seals.MANIFEST))
+
+
+@task.command()
+@raw_argument
+@out_option
+@debug_option
+def parse(folder: Path, out: Path | None) -> None:
+    """Write requests.parquet and samples.parquet."""
+    from execubench.analysis.parse import parse_job
+
+    raw, tables = _job(folder, out)
+    parse_job(raw, tables)
+    say(str(tables))
+
+
+@task.command()
+@raw_argument
+@debug_option
+def validate(folder: Path) -> None:
+    """Check a raw folder's hashes and records. Exits 2 if any is wrong."""
+    from execubench.analysis.validate import raw_problems, require_none
+
+    require_none(raw_problems(_job(folder, None)[0]), "Restore those files, or measure again.")
+    say("Valid.")
+
+
+@task.command()
+@raw_argument
+@out_option
+@data_dir_option
+@debug_option
+def grade(folder: Path, out: Path | None, data_dir: Path | None) -> None:
+    """Write scores.parquet."""
+    from execubench.analysis.grade import grade_job
+
+    raw, tables = _job(folder, out)
+    grade_job(raw, tables, data_dir)
+    say(str(tables))
+
+
+@task.command()
+@store_option
+@data_dir_option
+@debug_option
+def summarise(store: Path, data_dir: Path | None) -> None:
+    """Write summary.json for the store's sealed jobs into a new results folder. Tables that are missing are made."""
+    from execubench.analysis.rebuild import merged_grid, rebuild
+    from execubench.report.results import write_grid
+    from execubench.store.local import SUMMARY
+    from execubench.store.opening import open_store
+    from execubench.store.records import write_record
+
+    grid = merged_grid(place := open_store(store), [])
+    summary = rebuild(grid, place, data_dir)
+    write_grid(grid, place)
+    write_record(place.results(grid.run_id) / SUMMARY, summary)
+    say(str(place.results(grid.run_id)))
+
+
+@task.command()
+@click.argument("results")
+@store_option
+@debug_option
+def report(results: str, store: Path) -> None:
+    """Write the tables and the report beside a summary, and seal its folder."""
+    from execubench.report.results import HTML, write_results
+    from execubench.schemas.summary import Summary
+    from execubench.store.local import SUMMARY
+    from execubench.store.opening import open_store, store_of
+    from execubench.store.records import read_record
+    from execubench.store.seal import is_sealed
+
+    if is_sealed(folder := open_store(store).find_results(results)):
+        raise ExecubenchError(f"{folder.name} is sealed. `execubench report {results}` makes new results from its jobs.")
+    say(str(write_results(read_record(folder / SUMMARY, Summary), store_of(folder)) / HTML))
+
+
+def _assembled(plan_name: str, store: Path, data_dir: Path | None) -> tuple["Plan", "GridBuilder"]:
+    from execubench.devicefarm.site import Site
+    from execubench.devicefarm.target import any_targets
+    from execubench.plans.assembly import Steps, assemble
+    from execubench.plans.load import checked_plan, load_plan
+    from execubench.store.opening import open_store
+
+    plan, site = checked_plan(load_plan(plan_name)), Site.from_environment()
+    return plan, assemble(plan, open_store(store), False, data_dir, Steps(lambda name, track: any_targets(name, track, site)))
+
+
+def _job(folder: Path, out: Path | None) -> tuple["RawJob", Path]:
+    from execubench.store.local import Store
+    from execubench.store.raw import JOB, RawJob
+
+    folder = folder.resolve()
+    if not (folder / JOB).exists():
+        raise ExecubenchError(f"{folder} has no {JOB}. Give one job's folder, from a store's raw/.")
+    return RawJob(folder), out or Store(folder.parents[1]).tables(folder.name)

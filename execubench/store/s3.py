@@ -1,0 +1,165 @@
+"""A store in S3, which workers on several machines can share. Each works on a copy in its cache.
+
+A sealed folder is uploaded with its manifest last, so one without a manifest is not there yet. The ledger and the leases
+change only by conditional writes.
+"""
+
+import random
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import boto3
+from boto3.exceptions import Boto3Error
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+
+from execubench.errors import ExecubenchError, TransientError
+from execubench.files import replacing, write_text
+from execubench.hashing import sha256_text
+from execubench.locations import cache_dir
+from execubench.schemas.manifest import Manifest
+from execubench.store.local import DOCUMENT_TIMEOUT_S, Store
+from execubench.store.records import parse_record
+from execubench.store.seal import MANIFEST, is_sealed, seal, seal_problems
+from execubench.text import slug
+
+SHARED_FILES = ("inventory", "devices")
+LOST_THE_RACE = ("PreconditionFailed", "ConditionalRequestConflict")
+
+
+@cache
+def _client() -> Any:
+    return boto3.Session().client("s3", config=Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard"}))
+
+
+@cache
+def _single_try_client() -> Any:
+    """A conditional write that is repeated after a lost reply would look like a lost race, and be made twice."""
+    return boto3.Session().client("s3", config=Config(connect_timeout=10, read_timeout=60, retries={"total_max_attempts": 1}))
+
+
+@dataclass(frozen=True)
+class S3Store(Store):
+    bucket: str
+    prefix: str
+
+    @classmethod
+    def opened(cls, bucket: str, prefix: str, marker: str) -> "S3Store":
+        store = cls(cache_dir("stores", f"{slug(bucket)}-{sha256_text(f'{bucket}/{prefix}')[:12]}"), bucket, prefix)
+        write_text(store.root / marker, store.address)
+        with store._errors_in_words():
+            for kind in SHARED_FILES:
+                (store.root / kind).mkdir(exist_ok=True)
+                for name in (each for each in store._listed(kind, "Contents", "Key") if each.endswith(".json")):
+                    with replacing(store.root / kind / name) as draft:
+                        draft.write_bytes(store._get(f"{kind}/{name}")[0] or b"")
+        return store
+
+    @property
+    def address(self) -> str:
+        return f"s3://{self.bucket}/{self.prefix}".rstrip("/")
+
+    def keep(self, folder: Path) -> None:
+        seal(folder)
+        name = folder.relative_to(self.root).as_posix()
+        with self._errors_in_words():
+            if self._get(f"{name}/{MANIFEST}")[0] is None:
+                listed = parse_record(Manifest, (folder / MANIFEST).read_bytes(), name).files
+                for path in (*(each.path for each in listed), MANIFEST):
+                    _client().upload_file(str(folder / path), self.bucket, self._key(f"{name}/{path}"))
+
+    def fetch(self, kind: str, containing: str = "") -> None:
+        """A folder that was sealed here by a process that died before uploading it goes the other way."""
+        with self._errors_in_words():
+            there = {name for name in self._listed(kind, "CommonPrefixes", "Prefix") if containing in name}
+            for name in sorted(there):
+                if not is_sealed(self.root / kind / name):
+                    self._download(f"{kind}/{name}")
+        for folder in filter(is_sealed, self.root.glob(f"{kind}/*/")):
+            if containing in folder.name and (containing or folder.name not in there) and not seal_problems(folder):
+                self.keep(folder)
+
+    def share(self, file: Path) -> None:
+        if file.is_relative_to(self.root):
+            with self._errors_in_words():
+                _client().upload_file(str(file), self.bucket, self._key(file.relative_to(self.root).as_posix()))
+
+    def read_document(self, name: str) -> str | None:
+        with self._errors_in_words():
+            data = self._get(name)[0]
+        return None if data is None else data.decode()
+
+    def update_document(self, name: str, change: Callable[[str | None], str]) -> None:
+        deadline = time.monotonic() + DOCUMENT_TIMEOUT_S
+        while time.monotonic() < deadline:
+            with self._errors_in_words():
+                before, tag = self._get(name)
+            after = change(None if before is None else before.decode()).encode()
+            with self._errors_in_words():
+                if after == before or self._put_if(name, after, tag):
+                    return
+            time.sleep(random.uniform(0.01, 0.2))
+        raise TransientError(f"Other workers kept changing {name} for {DOCUMENT_TIMEOUT_S} s. Run again.")
+
+    def _put_if(self, name: str, data: bytes, tag: str | None) -> bool:
+        condition = {"IfMatch": tag} if tag else {"IfNoneMatch": "*"}
+        try:
+            _single_try_client().put_object(Bucket=self.bucket, Key=self._key(name), Body=data, **condition)
+        except (ClientError, BotoCoreError) as error:
+            if isinstance(error, ClientError) and error.response["Error"]["Code"] in LOST_THE_RACE:
+                return False
+            if self._get(name)[0] != data:  # Otherwise only the reply was lost.
+                raise
+        return True
+
+    def _download(self, name: str) -> None:
+        if (manifest := self._get(f"{name}/{MANIFEST}")[0]) is None:
+            return
+        (target := self.root / name).parent.mkdir(exist_ok=True)
+        staged = Path(tempfile.mkdtemp(dir=self.root, prefix=".staging-"))
+        try:
+            for entry in parse_record(Manifest, manifest, f"{self.address}/{name}").files:
+                (staged / entry.path).parent.mkdir(parents=True, exist_ok=True)
+                _client().download_file(self.bucket, self._key(f"{name}/{entry.path}"), str(staged / entry.path))
+            (staged / MANIFEST).write_bytes(manifest)
+            with suppress(OSError):  # Another process of this machine has just done the same.
+                staged.rename(target)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+
+    def _get(self, name: str) -> tuple[bytes | None, str | None]:
+        try:
+            answer = _client().get_object(Bucket=self.bucket, Key=self._key(name))
+        except _client().exceptions.NoSuchKey:
+            return None, None
+        return answer["Body"].read(), answer["ETag"]
+
+    def _listed(self, kind: str, group: str, field: str) -> Iterator[str]:
+        """Only plain names: a key can hold anything."""
+        prefix = self._key(f"{kind}/")
+        for page in _client().get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=prefix, Delimiter="/"):
+            names = (each[field].removeprefix(prefix).rstrip("/") for each in page.get(group, []))
+            yield from (name for name in names if name[:1].isalnum())
+
+    def _key(self, name: str) -> str:
+        return f"{self.prefix}/{name}".lstrip("/")
+
+    @contextmanager
+    def _errors_in_words(self) -> Iterator[None]:
+        try:
+            yield
+        except NoCredentialsError:
+            raise ExecubenchError(f"There are no AWS credentials for {self.address}. Run `aws configure`.") from None
+        except ClientError as error:
+            busy = error.response["ResponseMetadata"].get("HTTPStatusCode", 500) >= 500
+            said = f"S3 answered {error.response['Error']['Code']} for {self.address}. Check the bucket and its policy."
+            raise (TransientError if busy else ExecubenchError)(said) from None
+        except (BotoCoreError, Boto3Error) as error:
+            raise TransientError(f"{self.address} can't be reached ({type(error).__name__}). Run again.") from None

@@ -1,0 +1,87 @@
+"""The nightly scan: pin again, show the difference, and measure only what is new."""
+
+import json
+import logging
+from pathlib import Path
+
+from prefect import flow
+
+from execubench.devices.names import kind_of
+from execubench.flows.benchmark import IncompleteRunError, benchmark
+from execubench.flows.paid import HOOKS
+from execubench.flows.parameters import StoreAddress
+from execubench.flows.scan import scan
+from execubench.models.inventory import DEFAULT_ORGANISATION, inventory_path
+from execubench.models.scan_outcome import previous_inventory
+from execubench.schemas.inventory import Inventory
+from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
+from execubench.store.local import Store
+from execubench.store.opening import open_store
+
+log = logging.getLogger(__name__)
+
+WORKLOADS = (WorkloadEntry(name="speed", prompt_tokens=[128, 512], steps=[64], rows=5), WorkloadEntry(name="smoke"))
+
+
+@flow(name="nightly-scan", flow_run_name="nightly scan of {organisation}", persist_result=False, **HOOKS)
+def nightly_scan(
+    store: StoreAddress,
+    organisation: str = DEFAULT_ORGANISATION,
+    benchmark_new: bool = False,
+    workloads: list[WorkloadEntry] | None = None,
+    devices: list[str] | None = None,
+    apk: str | None = None,
+    max_device_minutes: float | None = None,
+    allow_removed: bool = False,
+    data_dir: Path | None = None,
+) -> list[str]:
+    """Pin every export of a Hub organisation, show what changed, and benchmark the files whose sha256 is new.
+
+    Args:
+        store: The folder or s3:// address whose inventory is brought up to date.
+        organisation: The Hub organisation or user.
+        benchmark_new: Benchmark each XNNPACK file that no earlier scan has seen. The first scan only takes note.
+        workloads: By default, a short speed workload and smoke.
+        devices: By default, this machine. Those in Device Farm are used only if there is a ceiling.
+        apk: The worker's path of ExecuServe, for phones.
+        max_device_minutes: The ceiling for one night.
+        allow_removed: Drop the pins of exports that are no longer published.
+        data_dir: A folder with local dataset files.
+    """
+    place = open_store(store)
+    path = inventory_path(place.root, organisation)
+    note = f"nightly/{path.name}"
+    if (before := previous_inventory(path)).files and place.read_document(note) is None:
+        _mark_seen(place, note, before)
+    scan(place.address, organisation, allow_removed=allow_removed)
+    after, seen = previous_inventory(path), json.loads(place.read_document(note) or "null")
+    new = [pin.name for pin in after.files if seen is not None and pin.sha256 not in seen and pin.backend == "xnnpack"]
+    if not (new and benchmark_new):
+        _mark_seen(place, note, after)
+        return []
+    try:
+        benchmark(_plan(new, workloads, devices, max_device_minutes, apk), place.address, data_dir)
+    except IncompleteRunError:  # A file that fails has had its turn. After any other error, tomorrow tries again.
+        _mark_seen(place, note, after)
+        raise
+    _mark_seen(place, note, after)
+    return new
+
+
+def _plan(names: list[str], workloads: list[WorkloadEntry] | None, devices: list[str] | None, ceiling: float | None, apk: str | None) -> Plan:
+    allowed = [each for each in devices or [] if ceiling is not None or kind_of(each) != "farm"]
+    if len(allowed) < len(devices or []):
+        log.warning("There is no ceiling, so Device Farm is left out")
+    on_phones = any(kind_of(each) != "host" for each in allowed)
+    return Plan(
+        models=[ModelEntry(model=name) for name in names],
+        workloads=workloads or list(WORKLOADS),
+        devices=allowed or ["host"],
+        apk=apk if on_phones else None,
+        max_device_minutes=ceiling,
+    )
+
+
+def _mark_seen(store: Store, note: str, inventory: Inventory) -> None:
+    hashes = {pin.sha256 for pin in inventory.files}
+    store.update_document(note, lambda text: json.dumps(sorted({*json.loads(text or "[]"), *hashes})))

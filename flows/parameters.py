@@ -1,0 +1,26 @@
+"""What the flows' forms and run names share."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+from prefect.runtime import flow_run
+from pydantic import BeforeValidator
+
+from execubench.devices.names import kind_of
+
+# Text in a form. Python callers may pass a path.
+StoreAddress = Annotated[str, BeforeValidator(str)]
+MAX_NAMED = 3
+
+
+def plan_run_name() -> str:
+    """Its models and devices. A name is kept for good, so it holds no folder and no serial number."""
+    plan: Any = flow_run.get_parameters()["plan"]
+    models = [Path(entry.model).name.removesuffix(".pte") for entry in plan.models]
+    return f"{_listed(models)} on {_listed('adb' if kind_of(each) == 'adb' else each for each in plan.devices)}"
+
+
+def _listed(names: Iterable[str]) -> str:
+    every = list(dict.fromkeys(names))
+    return ", ".join(every[:MAX_NAMED]) + f" and {len(every) - MAX_NAMED} more" * (len(every) > MAX_NAMED)
