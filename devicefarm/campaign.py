@@ -75,7 +75,7 @@ class Underway:
         """Raises if the store does not get it."""
         (name,) = (run.name for run in self.booking.runs if any(claim.folder == folder for claim in run.claims))
         run, store = self.driver.wait_for(name, between), self.driver.steps.book.store
-        store.fetch(*folder.split("/"))
+        store.fetch_folder(store.root / folder)
         if not (store.root / folder).exists():
             stopped = [f"The run was stopped: {run.stopped_because}."] if run.stopped_because else []
             why = self.driver.left.get(name) or " ".join([*stopped, *run.problems]) or "It was not delivered."

@@ -46,7 +46,7 @@ def _why_keep(run: PaidRun, store: Store) -> str | None:
     if run.is_open:
         return "It has not been pulled."
     for claim in run.claims:
-        store.fetch(*claim.folder.split("/"))
+        store.fetch_folder(store.root / claim.folder)
         if problems := seal_problems(store.root / claim.folder):
             return f"Its logs may explain what the store lacks: {problems[0]}"
     return None

@@ -13,6 +13,7 @@ from execubench.devicefarm.sharding import CLOSING_S, positions
 from execubench.devicefarm.spec import spec_text
 from execubench.devicefarm.uploads import APP, PACKAGE, SPEC, ensure_upload
 from execubench.devicefarm.work import Work
+from execubench.devices.lock import out_of_the_way
 from execubench.devices.salt import unit_salt
 from execubench.errors import ExecubenchError, TransientError
 from execubench.harness.order import Order
@@ -97,7 +98,8 @@ class Dispatcher:
         packer = Packer(ModelAddresses(models, self.settings.model_bucket, site.rehearsal))
         orders = {run.name: self._order(run, packer) for run in runs}
         with tempfile.TemporaryDirectory(dir=cache_dir("test-host")) as folder:
-            checksums_sha256 = packer.write(path := Path(folder, "package.zip"), orders, site.native)
+            with out_of_the_way():
+                checksums_sha256 = packer.write(path := Path(folder, "package.zip"), orders, site.native)
             return _Package(ensure_upload(self.farm, path, PACKAGE), checksums_sha256)
 
     def _order(self, run: PaidRun, packer: Packer) -> Order:

@@ -80,7 +80,13 @@ class Probed:
 
 
 def probe_pool(
-    site: Site, pool_arn: str, store: Store, ceiling: float | None, carrier: Path | None, flow_run: str | None = None, approve: Callable[[float], object] | None = None
+    site: Site,
+    pool_arn: str,
+    store: Store,
+    ceiling: float | None,
+    carrier: Path | None,
+    flow_run: str | None = None,
+    approve: Callable[[float], object] | None = None,
 ) -> Probed:
     """Each phone gets a run of its own, so a pool that grows meanwhile can't pass the ceiling."""
     pool_arn, each_minutes, _ = checked_arn(pool_arn, "devicepool"), MIN_MINUTES + OVERRUN_MINUTES, site.project
@@ -89,6 +95,7 @@ def probe_pool(
     with farm_session(site, store, flow_run) as session:
         farm, settings = session.steps.farm, FarmSettings()
         snapshot = keep_snapshot(android_devices(farm), store.root, site.rehearsal)
+        store.share(snapshot)
         pool = farm.call("get_device_pool_compatibility", devicePoolArn=pool_arn, testType="APPIUM_PYTHON")
         listed = [each["device"] for each in pool.get("compatibleDevices", [])]
         usable = [each for each in listed if is_physical_android(each) and major_version(each) >= OLDEST_ANDROID]

@@ -114,6 +114,7 @@ class _Pull:
         )
         (path := report_path(self.store, report.run)).parent.mkdir(parents=True, exist_ok=True)
         write_record(path, report)
+        self.store.share(path)
         return report
 
     def _fetch(self, job: Json, to: Path) -> bool:

@@ -11,27 +11,25 @@ from pathlib import Path
 from prefect import flow
 
 from execubench.devicefarm.campaign import Campaign, Underway, grid_jobs
-from execubench.devicefarm.site import Site
 from execubench.devicefarm.work import JobWork, job_works
 from execubench.errors import ExecubenchError, in_words
 from execubench.flows.paid import HOOKS, booked, campaign_of, site_for
-from execubench.models.resolve import ResolvedModel
 from execubench.flows.parameters import StoreAddress, plan_run_name
 from execubench.plans.assembly import Steps, assemble
-from execubench.tasks.progress import Progress
 from execubench.plans.grid import GridBuilder, PlannedJob
 from execubench.plans.load import checked_plan
 from execubench.plans.outcome import Outcome
-from execubench.plans.tracks import all_devices, tracks_of
+from execubench.plans.tracks import all_devices
 from execubench.report.results import write_grid
 from execubench.schemas.grid import Grid, GridJob
-from execubench.schemas.plan import ModelEntry, Plan
+from execubench.schemas.plan import Plan
 from execubench.store.local import Store
 from execubench.store.opening import open_store
 from execubench.tasks.analyse import grade, parse, summarise_run, validate
 from execubench.tasks.budget import budget_gate
 from execubench.tasks.farm import remote_job
 from execubench.tasks.inventory import inventory, prepare_device, select_rows
+from execubench.tasks.progress import Progress
 from execubench.tasks.report import report
 from execubench.tasks.run import run_harness, seal_raw
 
@@ -107,8 +105,12 @@ def _measure_all(grid: Grid, jobs: Sequence[PlannedJob], store: Store, progress:
     problems, entries, queue = Problems(), {job.job_id: job for job in grid.jobs}, [(job, False) for job in jobs]
     for job, wait in queue:
         entry, rows = job.entry, sum(len(each.rows) for each in job.spec.workloads)
-        doing = "cached" if entry.origin != "new" else "waiting for another worker" if wait else f"measuring {rows} rows"
-        log.info("%s %s of %s, replicate %d: %s", progress.position, entry.workload, entry.model, entry.replicate, doing)
+        doing = (
+            "cached" if entry.origin != "new" else "waiting for another worker" if wait else f"measuring {rows} rows"
+        )
+        log.info(
+            "%s %s of %s, replicate %d: %s", progress.position, entry.workload, entry.model, entry.replicate, doing
+        )
         state = run_harness(job, store, wait, return_state=True)
         failure, job_id = _failure(state.data), state.result() if state.is_completed() else entry.job_id
         if job_id is None:

@@ -18,7 +18,6 @@ from execubench.devicefarm.site import Site
 from execubench.errors import ExecubenchError, in_words
 from execubench.flows.paid import HOOKS, booked, campaign_of, site_for
 from execubench.flows.parameters import StoreAddress, plan_run_name
-from execubench.tasks.progress import Progress
 from execubench.plans.targets import Target
 from execubench.schemas.comparison import ComparePlan, ComparisonResults, ComparisonRow
 from execubench.store.local import Store, new_run_id
@@ -27,6 +26,7 @@ from execubench.tasks.budget import budget_gate
 from execubench.tasks.compare import judge, report_comparison, run_both_arms
 from execubench.tasks.farm import remote_job
 from execubench.tasks.inventory import inventory, prepare_device
+from execubench.tasks.progress import Progress
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,10 @@ def deployments(store: str, cron: str | None = NIGHTLY, **nightly: Any) -> list[
         "pull": ("upkeep.pull", {}),
         "report": ("upkeep.report", {}),
         "reconcile": ("upkeep.reconcile", {}),
-        "nightly-scan": ("nightly.nightly_scan", {"organisation": DEFAULT_ORGANISATION, "benchmark_new": False, **nightly}),
+        "nightly-scan": (
+            "nightly.nightly_scan",
+            {"organisation": DEFAULT_ORGANISATION, "benchmark_new": False, **nightly},
+        ),
     }
     return [
         {

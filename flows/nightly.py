@@ -68,7 +68,13 @@ def nightly_scan(
     return new
 
 
-def _plan(names: list[str], workloads: list[WorkloadEntry] | None, devices: list[str] | None, ceiling: float | None, apk: str | None) -> Plan:
+def _plan(
+    names: list[str],
+    workloads: list[WorkloadEntry] | None,
+    devices: list[str] | None,
+    ceiling: float | None,
+    apk: str | None,
+) -> Plan:
     allowed = [each for each in devices or [] if ceiling is not None or kind_of(each) != "farm"]
     if len(allowed) < len(devices or []):
         log.warning("There is no ceiling, so Device Farm is left out")

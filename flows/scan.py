@@ -5,10 +5,10 @@ from pathlib import Path
 from prefect import flow
 
 from execubench.flows.parameters import StoreAddress
-from execubench.store.opening import open_store
 from execubench.models.inventory import DEFAULT_ORGANISATION, checked_organisation, inventory_path
 from execubench.models.scan_outcome import ScanOutcome, ScanRefusedError, previous_inventory
 from execubench.models.scan_survey import survey_organisation
+from execubench.store.opening import open_store
 from execubench.tasks.scan import list_repositories, save_inventory, scan_repository, show_difference
 
 

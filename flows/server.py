@@ -86,7 +86,9 @@ def _private_server() -> Iterator[None]:
 
 
 @contextmanager
-def started_server(port: int, log_file: Path, variables: dict[str, str], flags: list[str]) -> Iterator[subprocess.Popen[bytes]]:
+def started_server(
+    port: int, log_file: Path, variables: dict[str, str], flags: list[str]
+) -> Iterator[subprocess.Popen[bytes]]:
     """On loopback, over the cache's database. The client's settings must already point at it."""
     home = cache_dir("prefect")
     env = _server_variables(home) | variables | {"PREFECT_API_URL": f"http://127.0.0.1:{port}/api"}

@@ -45,12 +45,16 @@ def serve_ui(port: int, deployments: Sequence[Mapping[str, Any]], ready: Callabl
         output = stack.enter_context((home / "worker.log").open("wb"))
         arguments = ["worker", "start", "--pool", POOL, "--type", "process", "--name", POOL]
         env = WORKER | {"PREFECT_API_URL": f"{url}/api"}
-        worker = stack.enter_context(child(Path(sys.executable), "prefect", arguments, env=env, stdout=output, grace_s=WORKER_GRACE_S))
+        worker = stack.enter_context(
+            child(Path(sys.executable), "prefect", arguments, env=env, stdout=output, grace_s=WORKER_GRACE_S)
+        )
         ready(url)
         while server.poll() is None and worker.poll() is None:
             time.sleep(0.5)
         name, ended, log = ("server", server, "ui.log") if worker.poll() is None else ("worker", worker, "worker.log")
-        raise ExecubenchError(f"Prefect's {name} {describe_exit(ended.returncode)}. Its log ends:\n{log_tail(home / log)}")
+        raise ExecubenchError(
+            f"Prefect's {name} {describe_exit(ended.returncode)}. Its log ends:\n{log_tail(home / log)}"
+        )
 
 
 def _require_free(port: int) -> None:

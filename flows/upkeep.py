@@ -25,7 +25,9 @@ from execubench.text import for_markdown
 
 
 @flow(name="probe", flow_run_name="probe", persist_result=False, **HOOKS)
-def probe(store: StoreAddress, device: str = "adb", pool_arn: str | None = None, max_device_minutes: float | None = None) -> None:
+def probe(
+    store: StoreAddress, device: str = "adb", pool_arn: str | None = None, max_device_minutes: float | None = None
+) -> None:
     """Describe a phone at the worker's hand, or every phone of a Device Farm pool.
 
     Args:
@@ -36,7 +38,15 @@ def probe(store: StoreAddress, device: str = "adb", pool_arn: str | None = None,
     """
     place, site, missing = open_store(store), Site.from_environment(), dict[str, str]()
     if pool_arn:
-        probed = probe_pool(site, pool_arn, place, max_device_minutes, None, root_run_id(), lambda minutes: ask_approval(minutes, site.rehearsal))
+        probed = probe_pool(
+            site,
+            pool_arn,
+            place,
+            max_device_minutes,
+            None,
+            root_run_id(),
+            lambda minutes: ask_approval(minutes, site.rehearsal),
+        )
         records, missing = probed.records, probed.missing
     else:
         records = [open_device(device).probe()]

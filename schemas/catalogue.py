@@ -12,6 +12,7 @@ from execubench.schemas.inventory import Inventory
 from execubench.schemas.job import JobRecord
 from execubench.schemas.manifest import Manifest
 from execubench.schemas.plan import Plan
+from execubench.schemas.publication import Publication
 from execubench.schemas.request import RequestRecord
 from execubench.schemas.sample import SampleRecord
 from execubench.schemas.summary import Summary
@@ -28,6 +29,7 @@ RECORDS: dict[str, type[Record]] = {
     "ledger": Ledger,
     "manifest": Manifest,
     "plan": Plan,
+    "publication": Publication,
     "pull-report": PullReport,
     "request": RequestRecord,
     "sample": SampleRecord,

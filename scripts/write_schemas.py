@@ -8,15 +8,17 @@ import tempfile
 from pathlib import Path
 
 import yaml
-from execubench.flows.deployments import deployments
 
 from execubench.devicefarm.ledger import LedgerBook
+from execubench.flows.deployments import deployments
 from execubench.locations import packaged
 from execubench.models.export import report_path
 from execubench.models.inventory import shipped_inventory
 from execubench.plans.load import DEFAULT_PLAN, load_plan
 from execubench.schemas.catalogue import RECORDS, json_schema
 from execubench.schemas.farm import Delivery, PullReport
+from execubench.schemas.manifest import Manifest
+from execubench.schemas.publication import Publication, PublishedFile
 from execubench.store.local import Store
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record, write_record
@@ -60,6 +62,8 @@ def write_examples(folder: Path) -> None:
         shutil.copy(next(Path(store).glob("results/*/compare.json")), folder / "comparison-results.json")
         inventory = shipped_inventory()
         pulled = read_record(next(Path(store, "pulls").glob("*.json")), PullReport)
+        entry = read_record(results / "manifest.json", Manifest).files[0]
+        entry = entry.model_copy(update={"path": f"results/{results.name}/{entry.path}"})
         assert raw.job.device
         records = {
             "device": raw.job.device,
@@ -71,6 +75,9 @@ def write_examples(folder: Path) -> None:
                 own_seconds=pulled.own_seconds,
             ),
             "ledger": LedgerBook(Store(Path(store)), rehearsal=True).read(),
+            "publication": Publication(
+                run_id=results.name, files=[PublishedFile(**dict(entry), source=entry.path, source_sha256=entry.sha256)]
+            ),
             "pull-report": pulled,
             "plan": load_plan(DEFAULT_PLAN),
             "request": raw.requests[-1],

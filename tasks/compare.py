@@ -20,13 +20,12 @@ from execubench.store.local import Store
 from execubench.tasks.stage import stage
 
 
-@stage("run_comparison", "compare {planned.model} on {planned.target.label}")
+@stage("run_comparison", "compare {planned.model} on {planned.target.label}", measures=True)
 def run_both_arms(planned: Planned, store: Store) -> str:
     """Gives its folder in the store."""
     assert isinstance(planned.target, Target)
     folder = store.root / (name := planned.new_folder())
-    with using(planned.target.device):
-        device = open_device(planned.target.name)
+    with using(device := open_device(planned.target.name)):
         try:
             run_comparison(planned.spec, folder, planned.kits, device)
         except BaseException:

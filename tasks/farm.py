@@ -15,7 +15,7 @@ from execubench.tasks.stage import stage
 LOOK_EVERY_S = 5
 
 
-@stage("device_farm_job", "{label}", retries=0)
+@stage("device_farm_job", "{label}", measures=True, retries=0)
 def remote_job(underway: Underway, folder: str, label: str) -> None:
     underway.await_folder(folder, _cancellation_check())
 

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from execubench.devicefarm.site import Site
 from execubench.devicefarm.target import any_targets
-from execubench.devices.names import kind_of
 from execubench.models.resolve import ResolvedModel, resolve_model
 from execubench.plans.grid import choose_rows
-from execubench.plans.targets import Destination, find_targets
+from execubench.plans.targets import Destination
 from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
 from execubench.schemas.workload import WorkloadSpec
 from execubench.tasks.stage import stage

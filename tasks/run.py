@@ -1,21 +1,15 @@
 """Runs a job, and seals its raw folder."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from prefect.cache_policies import CachePolicy
 from prefect.context import TaskRunContext
 
-from execubench.devices.lock import using
-from execubench.devices.registry import open_device
-from execubench.errors import ExecubenchError
-from execubench.harness.job import run_job
 from execubench.hashing import sha256_json
 from execubench.plans.grid import PlannedJob
 from execubench.plans.measuring import measure
 from execubench.store.local import Store
-from execubench.store.seal import seal
 from execubench.tasks.stage import stage
 
 

@@ -9,6 +9,7 @@ from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 
+from execubench.devices.lock import out_of_the_way
 from execubench.errors import TransientError
 
 log = logging.getLogger(__name__)
@@ -32,8 +33,13 @@ def _note_end(_task: Task[..., Any], run: TaskRun, _state: State[Any]) -> None:
     ended_task_runs.add(run.id)
 
 
-def stage(name: str, run_name: str | None = None, **options: Any) -> Callable[[Callable[P, R]], Task[P, R]]:
-    """A task that is retried for transient errors alone, and is not cached unless ``options`` say so."""
+def stage(
+    name: str, run_name: str | None = None, measures: bool = False, **options: Any
+) -> Callable[[Callable[P, R]], Task[P, R]]:
+    """A task that is retried for transient errors alone, and is not cached unless ``options`` say so.
+
+    Unless it ``measures``, it keeps out of the way of a measurement on this machine.
+    """
     settings: dict[str, Any] = {
         "name": name,
         "task_run_name": run_name or name,
@@ -46,4 +52,4 @@ def stage(name: str, run_name: str | None = None, **options: Any) -> Callable[[C
         "persist_result": False,
     }
     decorator: Callable[[Callable[P, R]], Task[P, R]] = task(**settings | options)
-    return decorator
+    return decorator if measures else lambda function: decorator(out_of_the_way()(function))

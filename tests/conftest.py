@@ -2,6 +2,7 @@ import json
 import os
 import secrets
 import shutil
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,7 +17,9 @@ settings.load_profile("seeded")
 # No test may reach the real Hub: port 9 of loopback refuses at once. Tests that need one start their own.
 os.environ.update(HF_ENDPOINT="http://127.0.0.1:9", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
 os.environ["EXECUBENCH_PUNKT_URL"] = "http://127.0.0.1:9/punkt_tab.zip"
-# Nor AWS, nor an instance's metadata service.
+# Tests measure nothing that counts, so those of other workers need not wait for them.
+os.environ["EXECUBENCH_LOCK_DIR"] = (_locks := tempfile.TemporaryDirectory(prefix="execubench-locks-")).name
+# No test may reach AWS or an instance's metadata service.
 for variable in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[variable]
 os.environ.update(AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test", AWS_EC2_METADATA_DISABLED="true")

@@ -71,14 +71,14 @@ def find_python() -> Path | None:
 class LocalHost:
     def __init__(self, device: str, python: Path | None, hidden: Sequence[Path]) -> None:
         opened = open_device(device)
-        self._record, self._python = opened.probe(), python or Path(sys.executable).resolve()
+        self._device, self._python = opened, python or Path(sys.executable).resolve()
         self._serial = "this-machine" if opened.name == "host" else choose(opened.name, unit_salt()).serial
         # The host server's runtime lies in the cache, so a rehearsal without a phone can't be kept from that.
         ours = [packaged("cli").parents[1], *hidden, *([] if opened.name == "host" else [cache_dir()])]
         self._hidden = [each.resolve() for each in ours if each.is_dir()]
 
     def __call__(self, task: Task) -> str:
-        with using(self._record):
+        with using(self._device):
             started = time.monotonic()
             with zipfile.ZipFile(task.package) as archive:
                 archive.extractall(task.folder / "package")

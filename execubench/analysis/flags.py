@@ -16,7 +16,9 @@ def is_degenerate(text: str) -> bool:
     """The text ends in a passage that it has said three times in a row, over 120 characters or more."""
     # Whatever the period, the text's last characters stand again one period earlier.
     tail, end = text[-LOOP_TAIL:], len(text) - 1
-    while (at := text.rfind(tail, max(len(text) - LOOP_TAIL - LOOP_MAX_PERIOD, 0), end)) >= 0 and len(text) >= LOOP_MIN_CHARACTERS:
+    while (at := text.rfind(tail, max(len(text) - LOOP_TAIL - LOOP_MAX_PERIOD, 0), end)) >= 0 and len(
+        text
+    ) >= LOOP_MIN_CHARACTERS:
         period, end = len(text) - LOOP_TAIL - at, at + LOOP_TAIL - 1
         length = max(LOOP_REPEATS * period, LOOP_MIN_CHARACTERS)
         if length <= len(text) and text[-length:-period] == text[period - length :]:

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import pyarrow.compute as pc
+
 from execubench.analysis.grade import finished_rows
-from execubench.analysis.tables import TableRow, read_table
+from execubench.analysis.tables import TableRow, read_columns, read_table
 from execubench.schemas.base import digest
 from execubench.schemas.grid import GridJob
 from execubench.schemas.job import JobRecord
@@ -41,8 +43,7 @@ class Share:
 
 def shares_of(place: GridJob, raw: RawJob, tables: Path) -> Iterator[Share]:
     requests, scores = _by_bucket(read_table(tables, "requests")), _by_bucket(read_table(tables, "scores"))
-    memory = [sample for sample in read_table(tables, "samples", ["line", "rss_kib", "hwm_kib"]) if sample["rss_kib"]]
-    peak = max(memory, key=lambda sample: sample["hwm_kib"] or sample["rss_kib"], default=None)
+    peak, job = _peak_sample(tables), without_rows(raw.job)
     finished, part = list(finished_rows(raw)), raw.job.spec.part
     for workload in raw.job.spec.workloads:
         for bucket in workload.buckets:
@@ -52,7 +53,20 @@ def shares_of(place: GridJob, raw: RawJob, tables: Path) -> Iterator[Share]:
             # A part's unfinished rows are run again in another.
             asked = [each for each in requests[name] if not part or each["row"] in done]
             key = _cell_key(raw.job, workload, bucket)
-            yield Share(key, place, raw.job, bucket, planned, done, asked, scores[name], peak)
+            yield Share(key, place, job, bucket, planned, done, asked, scores[name], peak)
+
+
+def _peak_sample(tables: Path) -> TableRow | None:
+    memory = read_columns(tables, "samples", ["line", "rss_kib", "hwm_kib"])
+    memory = memory.filter(pc.is_valid(memory["rss_kib"]))
+    highest = pc.coalesce(memory["hwm_kib"], memory["rss_kib"])
+    return memory.slice(pc.index(highest, pc.max(highest)).as_py(), 1).to_pylist()[0] if memory.num_rows else None
+
+
+def without_rows(job: JobRecord) -> JobRecord:
+    """A campaign's rows would not all fit in memory."""
+    workloads = [each.model_copy(update={"rows": []}) for each in job.spec.workloads]
+    return job.model_copy(update={"spec": job.spec.model_copy(update={"workloads": workloads})})
 
 
 def pool(shares: Iterable[Share]) -> list[list[Share]]:

@@ -66,7 +66,9 @@ def fastest_domain(samples: pa.Table) -> tuple[Floats, Floats, Floats]:
     return found[0], found[1], found[2]
 
 
-def _spans(samples: pa.Table, times: NDArray[np.int64], requests: Sequence[Exchange]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _spans(
+    samples: pa.Table, times: NDArray[np.int64], requests: Sequence[Exchange]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     def at(trigger: str) -> NDArray[np.intp]:
         return np.flatnonzero(pc.equal(samples["trigger"], trigger).to_numpy())
 

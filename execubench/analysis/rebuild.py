@@ -8,6 +8,8 @@ from pathlib import Path
 
 from execubench.analysis.grade import grade_job
 from execubench.analysis.parse import parse_job
+from execubench.analysis.pooling import without_rows
+from execubench.analysis.stages import grade_stage, parse_stage, validate_stage
 from execubench.analysis.summarise import summarise
 from execubench.analysis.validate import raw_problems
 from execubench.errors import EvidenceError, ExecubenchError, in_words
@@ -33,9 +35,10 @@ def rebuild(grid: Grid, store: Store, data_dir: Path | None) -> Summary:
     rejected = {}
     for job in grid.jobs:
         try:
-            if problems := raw_problems(RawJob(store.raw(job.job_id))):
-                raise EvidenceError(problems[0])
-            make_tables(store, job.job_id, store.tables, data_dir)
+            raw, tables = RawJob(store.raw(job.job_id)), store.tables(job.job_id)
+            validate_stage(raw, tables)
+            parse_stage(raw, tables)
+            grade_stage(raw, tables, data_dir)
         except Exception as error:
             log.debug("%s can't be analysed", job.job_id, exc_info=True)
             rejected[job.job_id] = in_words(error)
@@ -69,12 +72,12 @@ def merged_grid(store: Store, runs: Sequence[Path]) -> Grid:
 def _sealed_jobs(store: Store, job_ids: Iterable[str], expected: bool) -> Iterator[JobRecord]:
     """``expected`` says that some run lists these jobs, so that a missing folder is lost evidence."""
     for job_id in job_ids:
-        folder = store.raw(job_id)
+        store.fetch_folder(folder := store.raw(job_id))
         if not is_sealed(folder) and (folder.exists() or not expected):
             log.warning("Leaving out %s: it is not sealed, so it is running or was killed", job_id)
             continue
         try:
-            yield RawJob(folder).job.model_copy(update={"job_id": job_id})
+            yield without_rows(RawJob(folder).job).model_copy(update={"job_id": job_id})
         except EvidenceError as error:
             raise EvidenceError(f"{error}\nRestore that folder, or report without it.") from None
 

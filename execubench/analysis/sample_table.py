@@ -69,7 +69,9 @@ def _plain_lines(data: bytes) -> int:
 
 def _in_range(table: pa.Table) -> bool:
     clocks = pc.list_flatten(table["clocks"])
-    columns = {name: table[name] for name in table.column_names} | {each.name: pc.struct_field(clocks, each.name) for each in CLOCK}
+    columns = {name: table[name] for name in table.column_names} | {
+        each.name: pc.struct_field(clocks, each.name) for each in CLOCK
+    }
     return (
         not any(columns[name].null_count for name in ("t_ns", "trigger", "format_version", "domain"))
         and set(pc.unique(table["trigger"]).to_pylist()) <= set(get_args(Trigger))

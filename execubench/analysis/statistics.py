@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from statistics import NormalDist
 
 import numpy as np
@@ -13,7 +14,6 @@ Z = NormalDist().inv_cdf(0.975)
 MIN_SAMPLES = {25: 5, 50: 5, 75: 5, 95: 20, 99: 100}
 MIN_GROUPS = 5
 RESAMPLES = 2000
-BLOCK = 100
 
 
 def percentiles(values: Sequence[float]) -> dict[str, float | None]:
@@ -41,11 +41,8 @@ def median_interval(jobs: Sequence[Sequence[float]]) -> Interval | None:
     if len(jobs) < MIN_GROUPS:
         return None
     values, job_of = np.concatenate(jobs), np.repeat(np.arange(len(jobs)), [len(job) for job in jobs])
-    order, counts = np.argsort(values, kind="stable"), _resample_counts(len(jobs))
-    blocks = [
-        _weighted_medians(values[order], block[:, job_of[order]]) for block in np.split(counts, RESAMPLES // BLOCK)
-    ]
-    low, high = np.percentile(np.concatenate(blocks), [2.5, 97.5])
+    order = np.argsort(values, kind="stable")
+    low, high = np.percentile(_weighted_medians(values[order], job_of[order], _resample_counts(len(jobs))), [2.5, 97.5])
     return Interval(low=float(low), high=float(high), method="bootstrap_over_jobs")
 
 
@@ -58,6 +55,7 @@ def ratio_interval(clusters: Sequence[tuple[float, float]]) -> Interval | None:
     return Interval(low=float(low), high=float(high), method="bootstrap_over_rows")
 
 
+@lru_cache(maxsize=8)
 def _resample_counts(groups: int) -> NDArray[np.int64]:
     """How often each group is drawn in each resample. RandomState's stream is frozen, so any numpy repeats it."""
     draws = np.random.RandomState(0).randint(groups, size=(RESAMPLES, groups), dtype=np.int64)
@@ -65,10 +63,17 @@ def _resample_counts(groups: int) -> NDArray[np.int64]:
     return np.bincount(flat, minlength=RESAMPLES * groups).reshape(RESAMPLES, groups)
 
 
-def _weighted_medians(ascending: NDArray[np.float64], weights: NDArray[np.int64]) -> NDArray[np.float64]:
-    """For each row of weights, the median of the values with each repeated that often."""
-    ends = weights.cumsum(axis=1)
-    total = ends[:, -1:]
-    lower, upper = ((ends > rank).argmax(axis=1) for rank in ((total - 1) // 2, total // 2))
-    medians: NDArray[np.float64] = (ascending[lower] + ascending[upper]) / 2
+def _weighted_medians(
+    ascending: NDArray[np.float64], job_of: NDArray[np.int64], counts: NDArray[np.int64]
+) -> NDArray[np.float64]:
+    """For each row of counts, the median of the values with each job's repeated that often, found by bisection."""
+    up_to = np.eye(counts.shape[1], dtype=np.int64)[job_of].cumsum(axis=0)
+    total = counts @ up_to[-1]
+    ranks = np.stack([(total - 1) // 2, total // 2])
+    low, high = np.zeros_like(ranks), np.full_like(ranks, len(ascending) - 1)
+    for _ in range(len(ascending).bit_length()):
+        middle = (low + high) // 2
+        beyond = np.einsum("krj,rj->kr", up_to.take(middle, axis=0), counts) > ranks
+        low, high = np.where(beyond, low, middle + 1), np.where(beyond, middle, high)
+    medians: NDArray[np.float64] = (ascending[low[0]] + ascending[low[1]]) / 2
     return medians

@@ -24,21 +24,24 @@ ELSEWHERE = "The other rows belong to jobs that are not among these results, or 
 
 def summarise(grid: Grid, store: Store, rejected: Mapping[str, str], tables: Callable[[str], Path]) -> Summary:
     """``rejected`` holds the grid's jobs that have no usable raw folder, with the reason."""
-    used = [(job, RawJob(store.raw(job.job_id))) for job in grid.jobs if job.job_id not in rejected]
-    pools = pool(share for job, raw in used for share in shares_of(job, raw, tables(job.job_id)))
+    used = [job for job in grid.jobs if job.job_id not in rejected]
+    shares = [share for job in used for share in shares_of(job, RawJob(store.raw(job.job_id)), tables(job.job_id))]
+    pools = pool(shares)
     lost = [
         _empty_cell(job, state="failed", reason=rejected[job.job_id]) for job in grid.jobs if job.job_id in rejected
     ]
     gaps = [_empty_cell(gap, **gap.model_dump(exclude=set(Place.model_fields))) for gap in grid.gaps]
-    models = {job.model: raw.job.spec.model.model_copy(update={"name": job.model}) for job, raw in used}
+    models = {each.place.model: each.job.spec.model.model_copy(update={"name": each.place.model}) for each in shares}
     return Summary(
         run_id=grid.run_id,
         created=grid.created,
         analysis_sha256=analysis_sha256(),
-        sources=[Source(job_id=job.job_id, manifest_sha256=raw.manifest_sha256) for job, raw in used],
+        sources=[
+            Source(job_id=job.job_id, manifest_sha256=RawJob(store.raw(job.job_id)).manifest_sha256) for job in used
+        ],
         rejected=dict(rejected),
         models=list(models.values()),
-        devices=list({(device.id, device.unit): device for _, raw in used if (device := raw.job.device)}.values()),
+        devices=list({(device.id, device.unit): device for each in shares if (device := each.job.device)}.values()),
         cells=[*map(summarise_cell, pools), *lost, *gaps],
         agreements=list(agreements(pools)),
     )

@@ -17,6 +17,7 @@ SCHEMAS = {
         {
             "line": INT,
             "step": INT,
+            "started_ns": INT,
             "first_sample_line": INT,
             "last_sample_line": INT,
             "flags": pa.list_(TEXT),
@@ -39,12 +40,18 @@ SCHEMAS = {
 TableRow = dict[str, Any]
 
 
-def write_table(folder: Path, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+def write_table(folder: Path, name: str, rows: Sequence[Mapping[str, Any]] | pa.Table) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / f"{name}.parquet") as draft:
-        pq.write_table(pa.Table.from_pylist(rows, SCHEMAS[name]), draft)
+        table = rows if isinstance(rows, pa.Table) else pa.Table.from_pylist(rows, SCHEMAS[name])
+        # Only text repeats enough to pay for a dictionary.
+        pq.write_table(table, draft, use_dictionary=["trigger", "clocks.list.element.domain"], write_statistics=False)
 
 
-def read_table(folder: Path, name: str, columns: list[str] | None = None) -> list[TableRow]:
+def read_columns(folder: Path, name: str, columns: list[str] | None = None) -> pa.Table:
     with pq.ParquetFile(folder / f"{name}.parquet") as file:
-        return list(file.read(columns).to_pylist())
+        return file.read(columns, use_threads=False)
+
+
+def read_table(folder: Path, name: str) -> list[TableRow]:
+    return list(read_columns(folder, name).to_pylist())

@@ -17,7 +17,8 @@ from execubench.errors import ExecubenchError, choices_hint
 from execubench.hashing import sha256_file
 from execubench.schemas.grid import Grid
 from execubench.schemas.summary import Cell, Summary
-from execubench.store.local import GRID, SUMMARY, store_of
+from execubench.store.local import GRID, SUMMARY
+from execubench.store.opening import store_of
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
 from execubench.text import slug

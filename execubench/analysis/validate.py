@@ -3,10 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from execubench.analysis.grade import finished_rows
+from execubench.analysis.sample_table import sample_table
 from execubench.devices.android.readings import parse_readings
 from execubench.devices.base import device_id
 from execubench.engines.timing import derive, exceeds_what_was_seen, monotonic_stages, token_times_ns
@@ -23,15 +25,16 @@ MAX_PROBLEMS_SHOWN = 10
 
 def raw_problems(raw: RawJob) -> list[str]:
     """Everything wrong with a raw folder, each with its file."""
-    return seal_problems(raw.folder) + (_record_problems(raw) if raw.folder.is_dir() else [])
+    return seal_problems(raw.folder) + (record_problems(raw) if raw.folder.is_dir() else [])
 
 
-def _record_problems(raw: RawJob) -> list[str]:
+def record_problems(raw: RawJob, reread_sensors: bool = True) -> list[str]:
+    """Reading a phone's sensor text again takes far longer than all the rest, so a run leaves it to `verify`."""
     try:
         return [
             *(f"{raw.folder / JOB}: {problem}" for problem in _job_problems(raw)),
             *(f"{raw.folder / REQUESTS}:{line}: {problem}" for line, problem in _request_problems(raw)),
-            *(f"{raw.folder / SAMPLES}:{line}: {problem}" for line, problem in _sample_problems(raw)),
+            *(f"{raw.folder / SAMPLES}:{line}: {problem}" for line, problem in _sample_problems(raw, reread_sensors)),
         ]
     except EvidenceError as error:
         return [str(error)]
@@ -132,11 +135,10 @@ def _engine_problems(request: RequestRecord, job: JobRecord) -> Iterator[str]:
         yield "the engine's time exceeds the time that the harness saw"
 
 
-def _sample_problems(raw: RawJob) -> Iterator[tuple[int, str]]:
-    for line, (before, sample) in enumerate(pairwise(raw.samples), 2):
-        if sample.t_ns < before.t_ns:
-            yield line, "its time lies before that of the sample above it"
-    for line, sample in enumerate(raw.samples, 1):
+def _sample_problems(raw: RawJob, reread_sensors: bool) -> Iterator[tuple[int, str]]:
+    for index in np.flatnonzero(np.diff(sample_table(raw)["t_ns"].to_numpy()) < 0).tolist():
+        yield index + 2, "its time lies before that of the sample above it"
+    for line, sample in enumerate(raw.samples if reread_sensors else (), 1):
         if sample.raw is not None:
             read = SampleRecord(t_ns=sample.t_ns, trigger=sample.trigger, raw=sample.raw, **parse_readings(sample.raw))
             yield from ((line, each) for each in _differences(*((k, getattr(sample, k), v) for k, v in read)))

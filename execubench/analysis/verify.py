@@ -13,7 +13,8 @@ from execubench.errors import EvidenceError
 from execubench.report.cells import CSV, PARQUET, read_csv, read_parquet, write_csv, write_parquet
 from execubench.schemas.grid import Grid
 from execubench.schemas.summary import Source, Summary
-from execubench.store.local import GRID, SUMMARY, Store, store_of
+from execubench.store.local import GRID, SUMMARY, Store
+from execubench.store.opening import store_of
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
 from execubench.store.seal import MANIFEST, seal_problems
@@ -42,11 +43,11 @@ def results_problems(results: Path, data_dir: Path | None = None) -> list[str]:
         for source in summary.sources:
             make_tables(store, source.job_id, scratch.joinpath, data_dir)
         computed = summarise(grid, store, summary.rejected, scratch.joinpath)
-        return [*_wrong_numbers(results, summary, computed), *_wrong_tables(results, summary, scratch), *problems]
+        return [*wrong_numbers(results, summary, computed), *wrong_tables(results, summary, scratch), *problems]
 
 
 def source_problems(store: Store, source: Source) -> list[str]:
-    raw = RawJob(store.raw(source.job_id))
+    store.fetch_folder((raw := RawJob(store.raw(source.job_id))).folder)
     problems = raw_problems(raw)
     if not problems and raw.manifest_sha256 != source.manifest_sha256:
         return [f"{raw.folder / MANIFEST}: is not the manifest that these results were made from"]
@@ -60,12 +61,12 @@ def summary_differences(results: Path, summary: Summary, stored: Any, computed: 
     return [f"{results / SUMMARY}: {each}" for each in ([OTHER_VERSION] if found and not current else []) + found]
 
 
-def _wrong_numbers(results: Path, summary: Summary, computed: Summary) -> list[str]:
+def wrong_numbers(results: Path, summary: Summary, computed: Summary) -> list[str]:
     stored = summary.model_dump(mode="json", exclude={"analysis_sha256"}, exclude_unset=True)
     return summary_differences(results, summary, stored, computed.model_dump(mode="json", exclude={"analysis_sha256"}))
 
 
-def _wrong_tables(results: Path, summary: Summary, scratch: Path) -> Iterator[str]:
+def wrong_tables(results: Path, summary: Summary, scratch: Path) -> Iterator[str]:
     current = summary.analysis_sha256 == analysis_sha256()
     for name, write, read in ((CSV, write_csv, read_csv), (PARQUET, write_parquet, read_parquet)):
         write(scratch / name, summary)

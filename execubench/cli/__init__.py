@@ -8,7 +8,22 @@ from typing import NoReturn
 import click
 
 from execubench import __version__
-from execubench.cli import budget, compare, datasets, devices, doctor, evidence, farm, grade, host, inspect, models, operate, run, task
+from execubench.cli import (
+    budget,
+    compare,
+    datasets,
+    devices,
+    doctor,
+    evidence,
+    farm,
+    grade,
+    host,
+    inspect,
+    models,
+    operate,
+    run,
+    task,
+)
 from execubench.cli.common import debug_option, debugging
 from execubench.errors import ExecubenchError, in_words
 from execubench.text import printable
@@ -28,7 +43,16 @@ def execubench() -> None:
 
 EVIDENCE = (evidence.report, evidence.verify, evidence.trace, evidence.validate)
 COMMANDS = (run.run, inspect.inspect, grade.grade, doctor.doctor, operate.ui, operate.publish, budget.budget, *EVIDENCE)
-GROUPS = (task.task, compare.compare, datasets.datasets, devices.devices, farm.devicefarm, budget.pilot, host.host, models.models)
+GROUPS = (
+    task.task,
+    compare.compare,
+    datasets.datasets,
+    devices.devices,
+    farm.devicefarm,
+    budget.pilot,
+    host.host,
+    models.models,
+)
 for command in (*COMMANDS, *GROUPS):
     execubench.add_command(command)
 

@@ -25,7 +25,7 @@ COLUMNS = {
 @store_option
 @json_option
 @debug_option
-def budget(plan_name: str, devices: tuple[str, ...], store: str, as_json: bool) -> None:
+def budget(plan_name: str, devices: tuple[str, ...], store: Path, as_json: bool) -> None:
     """Estimate a plan's minutes, jobs and cost in Device Farm. PLAN is v1 unless you name one."""
     from execubench.devicefarm.estimate import estimate
     from execubench.plans.load import checked_plan, load_plan, with_flags
@@ -65,7 +65,7 @@ def pilot() -> None:
 @json_option
 @debug_option
 def check(
-    plan_name: str, project_arn: str | None, store: str, data_dir: Path | None, as_json: bool, **flags: Any
+    plan_name: str, project_arn: str | None, store: Path, data_dir: Path | None, as_json: bool, **flags: Any
 ) -> None:
     """List everything that blocks a paid run of PLAN, p1 unless you name one. Exits 3 if anything does."""
     from execubench.devicefarm.blockers import blockers

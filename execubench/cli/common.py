@@ -27,6 +27,17 @@ def _set_up_logging(_context: click.Context, _parameter: click.Parameter, debug:
         log.setLevel(logging.DEBUG)
 
 
+def _store_folder(_context: click.Context, _parameter: click.Parameter, address: str) -> Path:
+    """Of a store in S3, its copy here, which knows its address."""
+    if "://" in address:
+        from execubench.store.opening import open_store
+
+        return open_store(address).root
+    if Path(address).is_file():
+        raise click.BadParameter(f"{address} is a file.")
+    return Path(address)
+
+
 def debugging() -> bool:
     return log.level == logging.DEBUG
 
@@ -50,12 +61,13 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print only J
 runtime_option = click.option("--runtime", metavar="VERSION", help="ExecuTorch version. [default: the pinned one]")
 store_option = click.option(
     "--store",
-    type=click.Path(file_okay=False, path_type=Path),
+    callback=_store_folder,
+    metavar="DIR",
     envvar="EXECUBENCH_STORE",
     default="execubench-store",
     show_default=True,
     show_envvar=True,
-    help="Folder for raw files and results.",
+    help="Folder or s3:// address for raw files and results.",
 )
 data_dir_option = click.option(
     "--data-dir", type=FOLDER, envvar="EXECUBENCH_DATA_DIR", show_envvar=True, help="Folder with local dataset files."

@@ -73,7 +73,7 @@ def compare() -> None:
 @json_option
 @debug_option
 def run(
-    store: str,
+    store: Path,
     data_dir: Path | None,
     fresh: bool,
     rehearse_on: str | None,
@@ -119,7 +119,7 @@ def run(
 @json_option
 @debug_option
 def results(
-    a: str, b: str, margin: float | None, out: Path | None, store: str, data_dir: Path | None, as_json: bool
+    a: str, b: str, margin: float | None, out: Path | None, store: Path, data_dir: Path | None, as_json: bool
 ) -> None:
     """Compare two finished runs, which are unpaired. The exit codes are those of `compare run`."""
     from execubench.compare.results import gate, write_comparison

@@ -54,7 +54,7 @@ def clean(device: str) -> None:
 
     if not isinstance(phone := open_device(device), AdbDevice):
         raise ExecubenchError("Only a phone keeps copies. On this machine, delete the cache folder.")
-    with using(phone.probe()):
+    with using(phone):
         say(f"Freed {clean_phone(phone) / 2**20:,.1f} MiB")
 
 

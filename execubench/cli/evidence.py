@@ -22,10 +22,10 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, as_json: b
     from execubench.analysis.rebuild import merged_grid, rebuild, rejection
     from execubench.report.results import HTML, write_grid, write_results
     from execubench.report.terminal import print_summary
-    from execubench.store.local import Store, store_of
+    from execubench.store.opening import open_store, store_of
 
-    folders = [Store(store).find_results(run) for run in runs]
-    place, *others = dict.fromkeys(map(store_of, folders)) or [Store(store.absolute())]
+    folders = [open_store(store).find_results(run) for run in runs]
+    place, *others = dict.fromkeys(map(store_of, folders)) or [open_store(store)]
     if others:
         raise ExecubenchError("These runs lie in different stores. Copy their raw and results folders into one.")
     grid = merged_grid(place, folders)
@@ -50,15 +50,20 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, as_json: b
 def verify(results: str, store: Path, data_dir: Path | None, as_json: bool) -> None:
     """Recompute every number of a run from its raw bytes.
 
-    RESULTS is a results folder, a run id or `latest`. Exits 2 if anything is missing or was altered.
+    RESULTS is a results folder, a run id, `latest` or a published folder. Exits 2 if anything is missing or was altered.
     """
     from execubench.analysis.validate import require_none
     from execubench.analysis.verify import results_problems
     from execubench.compare.results import results_problems as comparison_problems
-    from execubench.store.local import COMPARISON, Store
+    from execubench.publish.checking import PUBLICATION, publication_problems
+    from execubench.store.local import COMPARISON
+    from execubench.store.opening import open_store
 
-    folder = Store(store).find_results(results)
-    problems = (comparison_problems if (folder / COMPARISON).exists() else results_problems)(folder, data_dir)
+    if (Path(results) / PUBLICATION).exists():
+        folder, problems = Path(results), publication_problems(Path(results), data_dir)
+    else:
+        folder = open_store(store).find_results(results)
+        problems = (comparison_problems if (folder / COMPARISON).exists() else results_problems)(folder, data_dir)
     if as_json:
         print_json({"results": str(folder), "verified": not problems, "problems": problems})
     require_none(problems, "Don't cite these results. Restore the files, or run the plan again.")
@@ -81,9 +86,9 @@ def trace(results: str, cell: str, metric: str, store: Path, data_dir: Path | No
     """
     from execubench.analysis.trace import trace as follow
     from execubench.report.trace_text import trace_lines
-    from execubench.store.local import Store
+    from execubench.store.opening import open_store
 
-    traced = follow(Store(store).find_results(results), cell, metric.lower(), data_dir)
+    traced = follow(open_store(store).find_results(results), cell, metric.lower(), data_dir)
     if as_json:
         print_json(traced)
     else:

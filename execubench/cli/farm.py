@@ -62,7 +62,7 @@ def probe(
     pool_arn: str,
     carrier_apk: Path | None,
     max_device_minutes: float | None,
-    store: str,
+    store: Path,
     as_json: bool,
 ) -> None:
     """Probe every phone of a pool, and keep a dated snapshot of the catalogue."""
@@ -109,7 +109,7 @@ def pull(run_arn: str, folder: str, as_json: bool) -> None:
 @store_option
 @json_option
 @debug_option
-def reconcile(leave_running: bool, give_up: tuple[str, ...], store: str, as_json: bool) -> None:
+def reconcile(leave_running: bool, give_up: tuple[str, ...], store: Path, as_json: bool) -> None:
     """Stop, settle and pull the runs that a killed process has left."""
     from execubench.devicefarm.reconcile import reconcile as settle
     from execubench.devicefarm.reconcile import statement
@@ -132,7 +132,7 @@ def reconcile(leave_running: bool, give_up: tuple[str, ...], store: str, as_json
 @store_option
 @json_option
 @debug_option
-def clean(dry_run: bool, store: str, as_json: bool) -> None:
+def clean(dry_run: bool, store: Path, as_json: bool) -> None:
     """Delete from AWS the runs whose evidence verifies in the store, and the uploads that no open run needs."""
     from dataclasses import asdict
 

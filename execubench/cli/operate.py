@@ -33,7 +33,10 @@ def ui(port: int, scan_cron: str | None, organisation: str | None, benchmark_new
         Cron(cron or NIGHTLY)
     except ValueError:
         raise ExecubenchError(f"{cron!r} is no cron schedule. Write it as '{NIGHTLY}', or `off`.") from None
-    nightly = {"organisation": checked_organisation(organisation or DEFAULT_ORGANISATION), "benchmark_new": benchmark_new}
+    nightly = {
+        "organisation": checked_organisation(organisation or DEFAULT_ORGANISATION),
+        "benchmark_new": benchmark_new,
+    }
     with suppress(KeyboardInterrupt):
         serve_ui(port, deployments(open_store(store).address, cron, **nightly), lambda url: say(f"Prefect's UI: {url}"))
 
@@ -55,7 +58,9 @@ def publish(results: str, out: Path, upload: str | None, store: Path, data_dir: 
     publication = build_publication(open_store(store).find_results(results), out, data_dir)
     address = upload_dataset(out, upload) if upload else None
     if as_json:
-        print_json({"folder": str(out), "files": len(publication.files), "withheld": publication.withheld, "uploaded": address})
+        print_json(
+            {"folder": str(out), "files": len(publication.files), "withheld": publication.withheld, "uploaded": address}
+        )
         return
     say(f"Wrote {len(publication.files)} files to {out}. `execubench verify {out}` checks them.")
     if publication.withheld:

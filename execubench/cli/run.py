@@ -87,7 +87,7 @@ def run(project_arn: str | None, **flags: Any) -> None:
 
 def run_plan(
     plan_name: str | None,
-    store: str,
+    store: Path,
     data_dir: Path | None,
     fresh: bool,
     dry_run: bool,

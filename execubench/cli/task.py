@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from execubench.store.raw import RawJob
 
 raw_argument = click.argument("folder", metavar="RAW_FOLDER", type=FOLDER)
-out_option = click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="[default: the store's tables]")
+out_option = click.option(
+    "--out", type=click.Path(file_okay=False, path_type=Path), help="[default: the store's tables]"
+)
 
 
 @click.group(context_settings={"token_normalize_func": lambda name: name.replace("_", "-")})
@@ -157,7 +159,9 @@ def report(results: str, store: Path) -> None:
     from execubench.store.seal import is_sealed
 
     if is_sealed(folder := open_store(store).find_results(results)):
-        raise ExecubenchError(f"{folder.name} is sealed. `execubench report {results}` makes new results from its jobs.")
+        raise ExecubenchError(
+            f"{folder.name} is sealed. `execubench report {results}` makes new results from its jobs."
+        )
     say(str(write_results(read_record(folder / SUMMARY, Summary), store_of(folder)) / HTML))
 
 
@@ -169,7 +173,9 @@ def _assembled(plan_name: str, store: Path, data_dir: Path | None) -> tuple["Pla
     from execubench.store.opening import open_store
 
     plan, site = checked_plan(load_plan(plan_name)), Site.from_environment()
-    return plan, assemble(plan, open_store(store), False, data_dir, Steps(lambda name, track: any_targets(name, track, site)))
+    return plan, assemble(
+        plan, open_store(store), False, data_dir, Steps(lambda name, track: any_targets(name, track, site))
+    )
 
 
 def _job(folder: Path, out: Path | None) -> tuple["RawJob", Path]:

@@ -10,7 +10,8 @@ from execubench.errors import EvidenceError, ExecubenchError, GateError, Undecid
 from execubench.files import write_text
 from execubench.report.comparison import comparison_markdown, coverage
 from execubench.schemas.comparison import ComparisonResults, ComparisonRow
-from execubench.store.local import COMPARISON, store_of
+from execubench.store.local import COMPARISON
+from execubench.store.opening import store_of
 from execubench.store.records import read_record, write_record
 from execubench.store.seal import seal_problems
 
@@ -70,7 +71,7 @@ def results_problems(folder: Path, data_dir: Path | None = None) -> list[str]:
         return [str(error), *problems]
     for row in (row for row in results.models if row.folder):
         assert row.folder
-        store.fetch(*row.folder.split("/"))
+        store.fetch_folder(store.root / row.folder)
         if altered := comparison_problems(store.root / row.folder):
             problems += altered
             continue

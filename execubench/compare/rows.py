@@ -112,7 +112,10 @@ def _memory_mib(launch: Launch, by_growth: bool) -> float | None:
 
 def _is_flagged(launch: Launch) -> bool:
     """Such launches stay in: a build can be the cause of its own heat."""
-    job, readings = launch.raw.job, read_requests(sample_table(launch.raw), launch.requests, launch.raw.job.spec.protocol)
+    job, readings = (
+        launch.raw.job,
+        read_requests(sample_table(launch.raw), launch.requests, launch.raw.job.spec.protocol),
+    )
     warm = any(each.capped or each.values["thermal_status"] for each in readings)
     return warm or any(not_cooled(job.cooldowns, each) for each in launch.requests)
 

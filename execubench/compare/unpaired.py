@@ -15,7 +15,8 @@ from execubench.compare.rows import described
 from execubench.errors import ExecubenchError
 from execubench.schemas.comparison import ComparisonResults, ComparisonRow
 from execubench.schemas.summary import Cell, Summary
-from execubench.store.local import SUMMARY, new_run_id, store_of
+from execubench.store.local import SUMMARY, new_run_id
+from execubench.store.opening import store_of
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
 from execubench.store.seal import seal_problems

@@ -47,6 +47,8 @@ class Device(ABC):
 
     name: str
     """As a plan can spell it."""
+    lock_name: str
+    """Equal in every process of this machine that reaches the same unit."""
 
     @abstractmethod
     def stream(self, command: str) -> AbstractContextManager[Stream]:

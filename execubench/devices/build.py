@@ -9,6 +9,7 @@ from execubench.devices.android.record import MOMENTARY, device_record
 from execubench.devices.phones import records_folder
 from execubench.errors import EvidenceError, ExecubenchError
 from execubench.schemas.device import DeviceRecord
+from execubench.store.opening import open_store
 from execubench.store.records import read_record, write_record
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ def keep_record(record: DeviceRecord, store: Path) -> None:
     if changed := _changed_facts(path, record):
         log.warning("Replacing the record of %s, which differed in: %s", record.id, ", ".join(changed))
     write_record(path, record)
+    open_store(store).share(path)
 
 
 def record_path(store: Path, record: DeviceRecord) -> Path:

@@ -30,7 +30,7 @@ CPUINFO_LINE = re.compile(r"^(model name|cpu family|model|flags|Features|CPU imp
 
 
 class Host(Device):
-    name = "host"
+    name = lock_name = "host"
 
     def probe(self, dumps: Path | None = None) -> DeviceRecord:
         cpuinfo = _cpuinfo()

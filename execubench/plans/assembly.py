@@ -25,7 +25,10 @@ def assemble(plan: Plan, store: Store, fresh: bool, data_dir: Path | None, steps
     """What goes wrong with one model or workload becomes a gap."""
     builder, models = GridBuilder(plan, store, fresh, []), dict[str, ResolvedModel]()
     for _, track in tracks_of(plan):
-        builder.plan, builder.targets = track, [target for device in track.devices for target in steps.targets(device, track)]
+        builder.plan, builder.targets = (
+            track,
+            [target for device in track.devices for target in steps.targets(device, track)],
+        )
         for entry in track.models:
             try:
                 if (key := entry.model_dump_json()) not in models:
@@ -33,7 +36,9 @@ def assemble(plan: Plan, store: Store, fresh: bool, data_dir: Path | None, steps
             except Exception as error:  # noqa: BLE001
                 for workload in track.workloads:
                     # Unlike a dataset, a model that can't be had is a failure.
-                    builder.add_gap(Path(entry.model).name or entry.model, workload.name, ExecubenchError(in_words(error)))
+                    builder.add_gap(
+                        Path(entry.model).name or entry.model, workload.name, ExecubenchError(in_words(error))
+                    )
             else:
                 _add_model(builder, models[key], data_dir, steps)
     return builder

@@ -41,6 +41,15 @@ def sections(summary: Summary) -> list[Section]:
     return found + ([Section("Agreement", [_agreement_table(summary)], [])] if summary.agreements else [])
 
 
+def settings_of(summary: Summary) -> dict[str, str]:
+    """By cell id: its runtime, and whatever else sets it apart from the cells of its model and device."""
+    return {name: title[title.rindex(", ExecuTorch ") + 2 :] for name, title in _titles(summary).items()}
+
+
+def cell_notes(cell: Cell) -> list[str]:
+    return list(_remarks(cell)) if cell.metrics and cell.kind != "check" else []
+
+
 def legend(found: list[Section]) -> str:
     return explain(text for section in found for table in section.tables for row in table.rows for text in row)
 
@@ -162,7 +171,7 @@ def _notes(cells: list[Cell], names: dict[str, str]) -> Iterator[str]:
     for (state, reason), listed in unfinished.items():
         yield f"{', '.join(dict.fromkeys(listed))}: {state.replace('_', ' ')}. {reason}"
     for cell in cells:
-        if cell.metrics and cell.kind != "check" and (remarks := list(_remarks(cell))):
+        if remarks := cell_notes(cell):
             yield f"{names[cell.id]}: {'; '.join(remarks)}."
     yield from dict.fromkeys(caveat for cell in cells for caveat in cell.caveats)
 

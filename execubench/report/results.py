@@ -2,21 +2,14 @@
 
 from pathlib import Path
 
-from jinja2 import Environment, StrictUndefined
-
-from execubench.analysis.metrics import definition
-from execubench.files import write_text
-from execubench.locations import packaged
 from execubench.report.cells import CSV, PARQUET, write_csv, write_parquet
-from execubench.report.figures import figure
-from execubench.report.overview import legend, sections
+from execubench.report.html import HTML, write_report
 from execubench.schemas.grid import Grid
 from execubench.schemas.summary import Summary
 from execubench.store.local import GRID, SUMMARY, Store
-from execubench.store.records import write_record
-from execubench.store.seal import seal
+from execubench.store.records import read_record, write_record
 
-HTML = "report.html"
+__all__ = ["HTML", "write_grid", "write_results"]
 
 
 def write_grid(grid: Grid, store: Store) -> None:
@@ -29,14 +22,7 @@ def write_results(summary: Summary, store: Store) -> Path:
     folder = store.results(summary.run_id)
     write_csv(folder / CSV, summary)
     write_parquet(folder / PARQUET, summary)
-    write_text(folder / HTML, html(summary))
+    write_report(folder, summary, read_record(folder / GRID, Grid), store, store.tables)
     write_record(folder / SUMMARY, summary)
-    seal(folder)
+    store.keep(folder)
     return folder
-
-
-def html(summary: Summary) -> str:
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    page = environment.from_string(packaged("report", "report.html.jinja").read_text(encoding="utf-8"))
-    found = sections(summary)
-    return page.render(summary=summary, sections=found, legend=legend(found), figure=figure, definition=definition)

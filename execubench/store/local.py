@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 
 from filelock import FileLock
@@ -14,7 +15,7 @@ from execubench.errors import ExecubenchError
 from execubench.files import write_text
 from execubench.schemas.job import JobSpec
 from execubench.store.raw import RawJob
-from execubench.store.seal import is_sealed, seal, seal_problems
+from execubench.store.seal import MANIFEST, is_sealed, seal, seal_problems
 from execubench.text import slug
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,13 @@ class Store:
     def raw(self, job_id: str) -> Path:
         return self.root / "raw" / job_id
 
+    def raw_job(self, job_id: str) -> RawJob:
+        """The last one that was asked for is kept, so that the stages of a job read its files once."""
+        manifest = self.raw(job_id) / MANIFEST
+        return (
+            _last_job(self.raw(job_id), manifest.stat().st_mtime_ns) if manifest.exists() else RawJob(self.raw(job_id))
+        )
+
     def tables(self, job_id: str) -> Path:
         """Made from the raw folder, and so free to delete."""
         return self.root / "tables" / job_id
@@ -45,6 +53,7 @@ class Store:
         return self.root / "results" / run_id
 
     def job_ids(self) -> list[str]:
+        self.fetch("raw")
         return sorted(path.name for path in self.root.glob("raw/*/"))
 
     def complete_replicates(self, spec: JobSpec) -> list[tuple[int, str]]:
@@ -77,6 +86,13 @@ class Store:
     def fetch(self, kind: str, containing: str = "") -> None:
         """Bring here the sealed folders of a kind that other machines have kept. A local store has them all."""
 
+    def fetch_folder(self, folder: Path) -> None:
+        if not is_sealed(folder):
+            self.fetch(folder.parent.name, folder.name)
+
+    def share(self, file: Path) -> None:
+        """Make a small file of this store, such as an inventory, known to other machines."""
+
     def read_document(self, name: str) -> str | None:
         try:
             return (self.root / name).read_text(encoding="utf-8")
@@ -105,8 +121,9 @@ class Store:
         )
 
 
-def store_of(results: Path) -> Store:
-    return Store(results.parents[1])
+@lru_cache(maxsize=1)
+def _last_job(folder: Path, _sealed_ns: int) -> RawJob:
+    return RawJob(folder)
 
 
 def new_job_id(spec: JobSpec) -> str:

@@ -26,7 +26,9 @@ def read_record(path: Path, kind: type[R]) -> R:
 
 def read_lines(path: Path, kind: type[R]) -> list[R]:
     """The record at index i stands on line i + 1."""
-    return [parse_record(kind, line, f"{path}:{number}") for number, line in enumerate(read_bytes(path).splitlines(), 1)]
+    return [
+        parse_record(kind, line, f"{path}:{number}") for number, line in enumerate(read_bytes(path).splitlines(), 1)
+    ]
 
 
 def read_bytes(path: Path) -> bytes:

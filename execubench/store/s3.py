@@ -36,13 +36,17 @@ LOST_THE_RACE = ("PreconditionFailed", "ConditionalRequestConflict")
 
 @cache
 def _client() -> Any:
-    return boto3.Session().client("s3", config=Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard"}))
+    return boto3.Session().client(
+        "s3", config=Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard"})
+    )
 
 
 @cache
 def _single_try_client() -> Any:
     """A conditional write that is repeated after a lost reply would look like a lost race, and be made twice."""
-    return boto3.Session().client("s3", config=Config(connect_timeout=10, read_timeout=60, retries={"total_max_attempts": 1}))
+    return boto3.Session().client(
+        "s3", config=Config(connect_timeout=10, read_timeout=60, retries={"total_max_attempts": 1})
+    )
 
 
 @dataclass(frozen=True)
@@ -144,7 +148,9 @@ class S3Store(Store):
     def _listed(self, kind: str, group: str, field: str) -> Iterator[str]:
         """Only plain names: a key can hold anything."""
         prefix = self._key(f"{kind}/")
-        for page in _client().get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=prefix, Delimiter="/"):
+        for page in (
+            _client().get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=prefix, Delimiter="/")
+        ):
             names = (each[field].removeprefix(prefix).rstrip("/") for each in page.get(group, []))
             yield from (name for name in names if name[:1].isalnum())
 

@@ -43,6 +43,7 @@ class AdbDevice(Device):
         # The hardware's first: over Wi-Fi, adb knows a phone by an address that changes.
         own = self.run("getprop ro.serialno; getprop ro.boot.serialno").stdout.split()
         self._serials = [each for each in own if each != "unknown"] + [phone.serial]
+        self.lock_name = f"phone-{unit_hash('lock', self._serials[0])}"
 
     def stream(self, command: str) -> AbstractContextManager[Stream]:
         return adb_stream(self._link, command)

@@ -1,0 +1,51 @@
+"""The dataset card."""
+
+from collections.abc import Sequence
+
+import yaml
+
+from execubench import __version__
+from execubench.report.markdown import markdown
+from execubench.schemas.summary import Summary
+from execubench.text import for_markdown
+
+TABLES = ("cells", "requests", "scores")
+MAX_CELLS_SHOWN = 200
+CONTENTS = """| Path | Holds |
+|---|---|
+| `report.html` | The report. Download the folder and open it |
+| `data/cells.parquet` | A row for each metric of each cell, with its interval and provenance |
+| `data/requests.parquet`, `data/scores.parquet` | Each request's figures, and each row's scores |
+| `raw/` | Each job's records, with the manifest that sealed them |
+| `publication.json` | Each file's sha256, and that of the sealed file that it comes from |
+
+`execubench verify FOLDER` checks every hash, and computes the numbers again."""
+WITHHELD = (
+    "In {count} jobs the licence does not allow passing the prompts on. Each row there has its id and a hash in their "
+    "place, and so has a reply that quotes one. Their scores are given as they were graded, and can't be computed again."
+)
+
+
+def card(summary: Summary, withheld: Sequence[str]) -> str:
+    front = {
+        "pretty_name": f"execubench run {summary.run_id}",
+        "license": "other",
+        "tags": ["executorch", "benchmark", "on-device"],
+        "configs": [{"config_name": name, "data_files": f"data/{name}.parquet"} for name in TABLES],
+    }
+    datasets = {(each.name, each.origin, each.licence) for cell in summary.cells if (each := cell.dataset)}
+    parts = [
+        f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
+        f"# execubench run {summary.run_id}",
+        f"ExecuTorch models, measured with execubench {__version__} and summarised on {summary.created:%Y-%m-%d}.",
+        CONTENTS,
+        markdown(summary) if len(summary.cells) <= MAX_CELLS_SHOWN else "",
+        "## Sources and licences",
+        "Prompts keep the licence of their dataset, and replies are subject to that of their model.",
+        "\n".join(f"- {for_markdown(f'{name}: {origin} ({licence})')}" for name, origin, licence in sorted(datasets)),
+        "\n".join(
+            f"- {for_markdown(f'{each.name}: {each.origin}')}, sha256 `{each.sha256}`" for each in summary.models
+        ),
+        WITHHELD.format(count=len(withheld)) if withheld else "",
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"

@@ -1,0 +1,82 @@
+"""`verify` for a published folder."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from execubench.analysis.parse import parse_job
+from execubench.analysis.rebuild import make_tables
+from execubench.analysis.summarise import summarise
+from execubench.analysis.tables import read_table
+from execubench.analysis.validate import raw_problems
+from execubench.analysis.verify import differences, wrong_numbers, wrong_tables
+from execubench.errors import EvidenceError
+from execubench.hashing import sha256_file
+from execubench.publish.withholding import is_restricted
+from execubench.report.cells import CSV, PARQUET
+from execubench.schemas.grid import Grid
+from execubench.schemas.manifest import Manifest
+from execubench.schemas.publication import Publication
+from execubench.schemas.summary import Summary
+from execubench.store.local import GRID, SUMMARY, Store
+from execubench.store.raw import JOB, REQUESTS, RawJob
+from execubench.store.records import read_record
+from execubench.store.seal import LITTER, MANIFEST
+
+PUBLICATION = "publication.json"
+RESULT_FILES = (GRID, SUMMARY, CSV, PARQUET, MANIFEST)
+
+
+def publication_problems(folder: Path, data_dir: Path | None = None) -> list[str]:
+    try:
+        publication = read_record(folder / PUBLICATION, Publication)
+        return list(_file_problems(folder, publication)) or list(_number_problems(folder, publication, data_dir))
+    except EvidenceError as error:
+        return [str(error)]
+
+
+def _file_problems(folder: Path, publication: Publication) -> Iterator[str]:
+    """git and the Hub's client add files whose names start with a dot."""
+    paths = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file() and file.name not in LITTER)
+    present = {path.as_posix() for path in paths if not path.parts[0].startswith(".")} - {PUBLICATION}
+    yield from (f"{folder / path}: was added" for path in sorted(present - {each.path for each in publication.files}))
+    for each in publication.files:
+        if each.path not in present or sha256_file(folder / each.path) != each.sha256:
+            yield f"{folder / each.path}: is missing, or was changed after publishing"
+        elif each.path.startswith(("raw/", "results/")) and (path := PurePosixPath(each.path)).name != MANIFEST:
+            kind, owner, *inside = path.parts
+            sealed = {
+                entry.path: entry.sha256 for entry in read_record(folder / kind / owner / MANIFEST, Manifest).files
+            }
+            may_differ = owner in publication.withheld and path.name in (JOB, REQUESTS)
+            if sealed.get("/".join(inside)) != each.source_sha256 or (
+                each.sha256 != each.source_sha256 and not may_differ
+            ):
+                yield f"{folder / each.path}: is not the file that was sealed"
+
+
+def _number_problems(folder: Path, publication: Publication, data_dir: Path | None) -> Iterator[str]:
+    public = Store(folder)
+    results = public.results(publication.run_id)
+    grid, summary = read_record(results / GRID, Grid), read_record(results / SUMMARY, Summary)
+    with tempfile.TemporaryDirectory(prefix="execubench-verify-") as name:
+        scratch = Path(name)
+        for job_id in (source.job_id for source in summary.sources):
+            if job_id in publication.withheld:
+                yield from _withheld_problems(RawJob(public.raw(job_id)), public.tables(job_id), scratch / job_id)
+            else:
+                yield from raw_problems(RawJob(public.raw(job_id)))
+                make_tables(public, job_id, scratch.joinpath, data_dir)
+        yield from wrong_numbers(results, summary, summarise(grid, public, summary.rejected, scratch.joinpath))
+        yield from wrong_tables(results, summary, scratch)
+
+
+def _withheld_problems(raw: RawJob, given: Path, tables: Path) -> Iterator[str]:
+    """Its times, memory and heat are computed again. Its scores, and whether a reply loops, have to be taken as given."""
+    if not is_restricted(raw.job):
+        yield f"{raw.folder}: is withheld, although its licence is open"
+    parse_job(raw, tables)
+    stated, computed = ([row | {"flags": None} for row in read_table(each, "requests")] for each in (given, tables))
+    yield from (f"{given / 'requests.parquet'}: {each}" for each in differences(stated, computed, "", whole=False))
+    shutil.copytree(given, tables, dirs_exist_ok=True)

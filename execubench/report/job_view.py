@@ -1,0 +1,124 @@
+"""What the report knows of one job: its timeline, its conversations, and the raw lines behind its numbers."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from execubench.analysis.metrics import PER_REQUEST
+from execubench.analysis.observations import Observation, collect
+from execubench.analysis.pooling import Share, cell_id
+from execubench.analysis.readings import Floats, fastest_domain, floats
+from execubench.analysis.tables import read_columns
+from execubench.store.raw import REQUESTS, SAMPLES, RawJob
+
+Json = dict[str, Any]
+Observed = dict[str, dict[str, list[Observation]]]
+"""By cell id and metric."""
+
+POINTS = 400
+MAX_RANGES = 6
+CURVES = {"rss_kib": 1024, "soc_c": 1, "skin_c": 1, "battery_c": 1}
+
+
+def observed(shares: Sequence[Share]) -> Observed:
+    return {
+        cell_id(share.key): {name: found.observations for name, found in collect([share]).items() if found.observations}
+        for share in shares
+        if share.requests
+    }
+
+
+def line_ranges(observations: Sequence[Observation]) -> str:
+    """As in `4-9, 12`. Many are given as the stretch that they lie in."""
+    spans: list[list[int]] = []
+    for first, last in sorted((each.lines[0], each.lines[-1]) for each in observations if each.lines):
+        if spans and first <= spans[-1][1] + 1:
+            spans[-1][1] = max(spans[-1][1], last)
+        else:
+            spans.append([first, last])
+    if len(spans) > MAX_RANGES:
+        return f"within {spans[0][0]}-{spans[-1][1]}"
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
+
+
+def job_view(raw: RawJob, shares: Sequence[Share], found: Observed, tables: Path) -> Json:
+    job, samples = shares[0].job, read_columns(tables, "samples")
+    requests = sorted((each for share in shares for each in share.requests), key=lambda each: each["line"])
+    seconds = samples["t_ns"].to_numpy() / 1e9
+    curves = {name: floats(samples[name]) / scale for name, scale in CURVES.items()}
+    current, ceiling, _ = fastest_domain(samples)
+    curves |= {"clock_mhz": current / 1000, "ceiling_mhz": ceiling / 1000}
+    return {
+        "facts": job.model_dump(
+            mode="json", include={"state", "failure", "started", "load", "runtime", "missing_sensors"}
+        ),
+        "memory": job.spec.model.memory and job.spec.model.memory.model_dump(),
+        "curves": {
+            name: _thinned(seconds, values, np.fmin if "mhz" in name else np.fmax) for name, values in curves.items()
+        },
+        "speeds": {
+            name: [
+                [round(each["started_ns"] / 1e9, 2), _short(each[name]), each["line"]]
+                for each in requests
+                if each[name]
+            ]
+            for name in ("decode_tps", "prefill_tps", "latency_ms")
+        },
+        "observations": {
+            cell: {name: list(map(_compact, each)) for name, each in metrics.items()} for cell, metrics in found.items()
+        },
+        "conversations": [each for share in shares if share.scores for each in _conversations(share)],
+        REQUESTS: (raw.folder / REQUESTS).read_text(encoding="utf-8").split("\n")[:-1],
+        SAMPLES: _cited_samples(raw, shares[0], found, samples),
+    }
+
+
+def _compact(each: Observation) -> list[Any]:
+    return [_short(each.value), each.of, each.row, *each.lines[:1], *each.lines[-1:]]
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.6g}")
+
+
+def _thinned(seconds: Floats, values: Floats, extreme: np.ufunc) -> list[list[float]]:
+    """The extreme of each stretch, so that a peak or a dip survives."""
+    seconds, values = seconds[known := ~np.isnan(values)], values[known]
+    starts = np.arange(0, len(values), -(-len(values) // POINTS) or 1)
+    return (
+        list(np.column_stack([seconds[starts], extreme.reduceat(values, starts)]).round(2).tolist())
+        if len(values)
+        else []
+    )
+
+
+def _conversations(share: Share) -> list[Json]:
+    flags = defaultdict(list, {each["line"]: each["flags"] for each in share.requests})
+    return [
+        {
+            "cell": cell_id(share.key),
+            "row": row,
+            "lines": scores[0]["lines"],
+            "detail": scores[0]["detail"],
+            "scores": {each["metric"]: [each["hits"], each["of"]] for each in scores if each["of"]},
+            "flags": sorted({flag for line in scores[0]["lines"] for flag in flags[line]}),
+        }
+        for row, group in groupby(share.scores, lambda each: each["row"])
+        if (scores := list(group))
+    ]
+
+
+def _cited_samples(raw: RawJob, share: Share, found: Observed, samples: Any) -> dict[int, str]:
+    """A job has too many to embed, so only those that a highest value comes from."""
+    lines = {share.peak_sample["line"]} if share.peak_sample else set()
+    for name, observations in (pair for metrics in found.values() for pair in metrics.items()):
+        if (metric := PER_REQUEST.get(name)) and metric.sensor and metric.statistic == "max":
+            span = max(observations, key=lambda each: each.value).lines
+            lines.add(span[0] + int(np.nanargmax(floats(samples[metric.sensor].slice(span[0] - 1, len(span))))))
+    data = raw.sample_bytes()
+    ends = np.append(-1, np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+    return {line: data[ends[line - 1] + 1 : ends[line]].decode() for line in sorted(lines) if line < len(ends)}
