@@ -101,7 +101,7 @@ def _carry_out(builder: GridBuilder, works: Sequence[JobWork], campaign: Campaig
 
 
 def _measure_all(grid: Grid, jobs: Sequence[PlannedJob], store: Store, progress: Progress) -> tuple[Grid, Problems]:
-    """A job that another worker is measuring is passed over, and waited for at the end. The grid then names that one."""
+    """A job that another worker is measuring is passed over and waited for at the end. The grid then names it."""
     problems, entries, queue = Problems(), {job.job_id: job for job in grid.jobs}, [(job, False) for job in jobs]
     for job, wait in queue:
         entry, rows = job.entry, sum(len(each.rows) for each in job.spec.workloads)

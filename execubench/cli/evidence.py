@@ -50,7 +50,7 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, as_json: b
 def verify(results: str, store: Path, data_dir: Path | None, as_json: bool) -> None:
     """Recompute every number of a run from its raw bytes.
 
-    RESULTS is a results folder, a run id, `latest` or a published folder. Exits 2 if anything is missing or was altered.
+    RESULTS is a results folder, a run id, `latest` or a published folder. Exits 2 if anything is missing or altered.
     """
     from execubench.analysis.validate import require_none
     from execubench.analysis.verify import results_problems

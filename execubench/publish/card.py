@@ -22,7 +22,7 @@ CONTENTS = """| Path | Holds |
 `execubench verify FOLDER` checks every hash, and computes the numbers again."""
 WITHHELD = (
     "In {count} jobs the licence does not allow passing the prompts on. Each row there has its id and a hash in their "
-    "place, and so has a reply that quotes one. Their scores are given as they were graded, and can't be computed again."
+    "place, and so has a reply that quotes one. Their scores are given as graded, and can't be computed again."
 )
 
 

@@ -73,7 +73,7 @@ def _number_problems(folder: Path, publication: Publication, data_dir: Path | No
 
 
 def _withheld_problems(raw: RawJob, given: Path, tables: Path) -> Iterator[str]:
-    """Its times, memory and heat are computed again. Its scores, and whether a reply loops, have to be taken as given."""
+    """Its times, memory and heat are computed again. Its scores, and whether a reply loops, are taken as given."""
     if not is_restricted(raw.job):
         yield f"{raw.folder}: is withheld, although its licence is open"
     parse_job(raw, tables)

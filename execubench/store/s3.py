@@ -1,7 +1,7 @@
 """A store in S3, which workers on several machines can share. Each works on a copy in its cache.
 
-A sealed folder is uploaded with its manifest last, so one without a manifest is not there yet. The ledger and the leases
-change only by conditional writes.
+A sealed folder is uploaded with its manifest last, so one without a manifest is not there yet. The ledger and the
+leases change only by conditional writes.
 """
 
 import random
