@@ -7,7 +7,7 @@ INSTALL := index="$${UV_DEFAULT_INDEX:-$${PIP_INDEX_URL:-$$($(BIN)/pip config ge
 	[ -z "$$index" ] || export UV_DEFAULT_INDEX="$$index"; \
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
 
-.PHONY: run test lint bench setup stand-in locks schemas clean
+.PHONY: run test lint bench setup stand-in install-check locks schemas clean
 
 run: .venv/main.stamp
 	@$(BIN)/python -m compileall -q $(SOURCES)
@@ -34,6 +34,9 @@ setup: .venv/dev.stamp
 # The tests' phone. It needs Debian 12 on x86-64, and root to run; without it, its tests skip.
 stand-in:
 	scripts/unpack_adb.sh build/adb
+
+install-check: setup
+	$(BIN)/python scripts/check_install.py $(ARGS)
 
 locks: setup
 	$(BIN)/python scripts/lock.py $(ARGS)

@@ -17,7 +17,7 @@ from execubench.flows.paid import HOOKS, booked, campaign_of, site_for
 from execubench.flows.parameters import StoreAddress, plan_run_name
 from execubench.plans.assembly import Steps, assemble
 from execubench.plans.grid import GridBuilder, PlannedJob
-from execubench.plans.load import checked_plan
+from execubench.plans.load import checked_plan, load_plan
 from execubench.plans.outcome import Outcome
 from execubench.plans.tracks import all_devices
 from execubench.report.results import write_grid
@@ -50,7 +50,7 @@ class IncompleteRunError(ExecubenchError):
 
 @flow(name="benchmark", flow_run_name=plan_run_name, persist_result=False, **HOOKS)
 def benchmark(
-    plan: Plan,
+    plan: Plan | str,
     store: StoreAddress,
     data_dir: Path | None = None,
     fresh: bool = False,
@@ -60,14 +60,14 @@ def benchmark(
     """Measure a plan, and report on it.
 
     Args:
-        plan: What to measure.
+        plan: What to measure. As text, a shipped plan's name or the worker's path of a plan file.
         store: The folder or s3:// address for raw files and results.
         data_dir: A folder with local dataset files.
         fresh: Measure one more replicate of what is already in the store.
         dry_run: Only work out the grid.
         rehearse_on: host or adb. That device plays the plan's Device Farm phones, and nothing is paid.
     """
-    plan, place = checked_plan(plan), open_store(store)
+    plan, place = checked_plan(load_plan(plan) if isinstance(plan, str) else plan), open_store(store)
     with site_for(rehearse_on, all_devices(plan), place) as site:
         steps = Steps(lambda name, track: prepare_device(name, track, site), inventory, select_rows)
         builder = assemble(plan, place, fresh, data_dir, steps)

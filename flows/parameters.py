@@ -17,6 +17,8 @@ MAX_NAMED = 3
 def plan_run_name() -> str:
     """Its models and devices. A name is kept for good, so it holds no folder and no serial number."""
     plan: Any = flow_run.get_parameters()["plan"]
+    if isinstance(plan, str):
+        return f"plan {Path(plan).name}"
     models = [Path(entry.model).name.removesuffix(".pte") for entry in plan.models]
     return f"{_listed(models)} on {_listed('adb' if kind_of(each) == 'adb' else each for each in plan.devices)}"
 

@@ -33,6 +33,7 @@ from execubench.host.runtime import ensure_runtime  # noqa: E402
 from execubench.models.resolve import resolve_model  # noqa: E402
 from execubench.schemas.plan import ModelEntry  # noqa: E402
 from execubench.store.local import Store  # noqa: E402
+from tests.browser import CHROMIUM, open_tab  # noqa: E402
 from tests.scripted_farm import scripted_farm  # noqa: E402
 from tests.stand_in.lab import open_lab, why_not_here  # noqa: E402
 from tests.stand_in.phone import attached_phone  # noqa: E402
@@ -47,6 +48,8 @@ def skip(reason):
 def third_party_data():
     """A folder with real datasets (datasets/) and official verdicts (verdicts/), which can't be committed."""
     folder = os.environ.get("EXECUBENCH_TEST_DATA")
+    if folder == "none":
+        pytest.skip("there is no third-party test data here")
     if not folder or not Path(folder).is_dir():
         skip("set EXECUBENCH_TEST_DATA to a folder with the third-party test data")
     return Path(folder).resolve()
@@ -128,6 +131,14 @@ def lab_prefect(_lab):
 @pytest.fixture
 def phone_cli(lab_prefect, lab, tmp_path):
     return Cli(tmp_path, lab_prefect.url)
+
+
+@pytest.fixture
+def tab():
+    if not CHROMIUM:
+        skip("install Chromium")
+    with open_tab() as tab:
+        yield tab
 
 
 @pytest.fixture

@@ -71,9 +71,8 @@ def planned(name, template=WITH_TOOLS, window=10**6, data_dir=None, **settings):
     return find_workload(entry.name).plan(entry, subject)
 
 
-def run_scripted(workload, script, tmp_path, template=WITH_TOOLS):
-    """Run the job, then read its conversations back from the raw folder."""
-    files = ModelFiles("scripted", TINY / "tiny.pte", TINY / "tokenizer.json", template)
+def scripted_job(workload, script, folder, template=WITH_TOOLS, name="scripted"):
+    files = ModelFiles(name, TINY / "tiny.pte", TINY / "tokenizer.json", template)
     model = ModelIdentity(
         name=files.name,
         origin="a script",
@@ -88,9 +87,14 @@ def run_scripted(workload, script, tmp_path, template=WITH_TOOLS):
     spec = JobSpec(
         model=model, device_id=Host().probe().id, runtime=RUNTIME, protocol=protocol, workloads=[workload], replicate=1
     )
-    raw = RawJob(Path(tempfile.mkdtemp(dir=tmp_path)) / "job")
-    record = run_job(spec, raw.folder, files, Host(), ScriptedEngine(script, template))
+    record = run_job(spec, folder, files, Host(), ScriptedEngine(script, template))
     assert record.state == "complete", record.failure
+    return RawJob(folder)
+
+
+def run_scripted(workload, script, tmp_path, template=WITH_TOOLS):
+    """Run the job, then read its conversations back from the raw folder."""
+    raw = scripted_job(workload, script, Path(tempfile.mkdtemp(dir=tmp_path)) / "job", template)
     exchanges = defaultdict(list)
     for request in raw.requests:
         exchanges[request.bucket, request.row].append(request)

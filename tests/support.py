@@ -28,11 +28,11 @@ workloads:
 """
 
 
-def wait_for(condition, timeout_s=120):
+def wait_for(condition, timeout_s=120, every_s=0.05):
     deadline = time.monotonic() + timeout_s
     while not (found := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.05)
+        time.sleep(every_s)
     return found
 
 
@@ -60,6 +60,7 @@ class Cli:
 
     def __init__(self, folder, api_url=None):
         self.folder, self.store, self.cache = folder, folder / "execubench-store", folder / "cache"
+        self.prefix = []
         self.cache.mkdir(exist_ok=True)
         for slow in ("environments", "test-host"):
             if not (self.cache / slow).exists():
@@ -71,7 +72,7 @@ class Cli:
 
     @contextmanager
     def start(self, *arguments):
-        command, pipe = [sys.executable, "-m", "execubench", *map(str, arguments)], subprocess.PIPE
+        command, pipe = [*self.prefix, sys.executable, "-m", "execubench", *map(str, arguments)], subprocess.PIPE
         with subprocess.Popen(command, cwd=self.folder, env=self.env, stdout=pipe, stderr=pipe, text=True) as process:
             try:
                 yield process

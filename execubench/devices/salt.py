@@ -1,6 +1,7 @@
 """The secret that makes a unit's hash useless for finding its serial number."""
 
 import os
+import re
 import secrets
 
 from execubench.files import exclusive, write_text
@@ -13,6 +14,6 @@ def unit_salt() -> str:
         return shared
     path = cache_dir() / "unit-salt"
     with exclusive(path.with_suffix(".lock"), "writing the unit salt", 60):
-        if not path.exists():
+        if not (path.exists() and re.fullmatch(rb"[0-9a-f]{32}", path.read_bytes())):
             write_text(path, secrets.token_hex(16))
     return path.read_text()

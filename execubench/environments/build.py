@@ -1,7 +1,6 @@
 """Builds an environment from a hash-pinned lock, once, in the cache."""
 
 import logging
-import os
 import re
 import shutil
 import subprocess
@@ -10,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from execubench.environments.child import child
 from execubench.environments.pip_settings import main_index
 from execubench.errors import ExecubenchError, TransientError
 from execubench.files import exclusive
@@ -60,7 +60,11 @@ def environment_of(name: str, variant: str = "") -> Environment:
 
 
 def ensure_environment(
-    name: str, *, variant: str = "", finish: Callable[[Environment], None] | None = None
+    name: str,
+    *,
+    variant: str = "",
+    finish: Callable[[Environment], None] | None = None,
+    is_sound: Callable[[Environment], bool] = lambda environment: True,
 ) -> Environment:
     """The environment that holds exactly ``requirements/<name>.lock``.
 
@@ -68,10 +72,11 @@ def ensure_environment(
         name: The lock's name.
         variant: Anything besides the lock that decides what the environment holds.
         finish: Runs once after the lock is installed, to add to the environment or to check it.
+        is_sound: Says whether what ``finish`` left is still there.
     """
     lock, environment = lock_file(name), environment_of(name, variant)
     with exclusive(Path(f"{environment.folder}.lock"), f"building the {name} environment", BUILD_TIMEOUT_S):
-        if not environment.is_complete:
+        if not (environment.is_complete and is_sound(environment)):
             log.info("Building the %s environment (once)", name)
             shutil.rmtree(environment.folder, ignore_errors=True)
             run_uv("venv", "--no-project", "--python", sys.executable, str(environment.folder))
@@ -86,13 +91,13 @@ def run_uv(*arguments: str, env: Mapping[str, str] | None = None) -> None:
     from uv import find_uv_bin  # A test host builds nothing, and has no uv.
 
     command = [find_uv_bin(), "--quiet", "--color", "never", *arguments]
-    try:
-        done = subprocess.run(
-            command, env={**os.environ, **(env or {})}, capture_output=True, text=True, timeout=BUILD_TIMEOUT_S
-        )
-    except subprocess.TimeoutExpired:
-        raise TransientError(f"uv did not finish in {BUILD_TIMEOUT_S} s. Check the network and run again.") from None
-    if done.returncode:
-        said = URL_SECRETS.sub("", done.stderr.strip())
+    # If it outlived a killed build, it would write into the next one.
+    with child(Path(sys.executable), "execubench.environments.program", command, env=env, stdout=subprocess.PIPE) as uv:
+        try:
+            output = uv.communicate(timeout=BUILD_TIMEOUT_S)[0]
+        except subprocess.TimeoutExpired:
+            raise TransientError(f"uv took over {BUILD_TIMEOUT_S} s. Check the network and run again.") from None
+    if uv.returncode:
+        said = URL_SECRETS.sub("", output.decode(errors="replace").strip())
         kind = TransientError if NETWORK_TROUBLE.search(said) else ExecubenchError
         raise kind(f"Can't build an environment. Check the package index and free disk space. uv said:\n{said}")

@@ -2,7 +2,9 @@
 
 import os
 import signal
+import site
 import subprocess
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -34,7 +36,7 @@ def child(
     try:
         with subprocess.Popen(
             [python, "-I", "-u", "-X", "utf8", LAUNCHER, str(child_end), module, *arguments],
-            env={**os.environ, **(env or {})},
+            env={**os.environ, **_user_site(python), **(env or {})},
             stdin=stdin,
             stdout=stdout,
             stderr=stderr,
@@ -48,6 +50,12 @@ def child(
     finally:
         os.close(child_end)
         os.close(lifeline)
+
+
+def _user_site(python: Path) -> dict[str, str]:
+    """After `pip install --user`, our own packages lie where an isolated Python does not look."""
+    ours = python == Path(sys.executable) and site.USER_SITE in sys.path
+    return {"EXECUBENCH_CHILD_PACKAGES": str(site.USER_SITE)} if ours else {}
 
 
 def _stop(process: subprocess.Popen[bytes], grace_s: float) -> None:

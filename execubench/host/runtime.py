@@ -60,8 +60,21 @@ def is_built() -> bool:
 def ensure_runtime(version: str | None = None) -> HostRuntime:
     version = pinned_version(version)
     torch = runtime_pins().versions[version].torch
-    environment = ensure_environment(f"executorch-{version}", variant=torch, finish=partial(_finish, torch=torch))
+    environment = ensure_environment(
+        f"executorch-{version}", variant=torch, finish=partial(_finish, torch=torch), is_sound=_has_facts
+    )
+    return _runtime(environment)
+
+
+def _runtime(environment: Environment) -> HostRuntime:
     return HostRuntime(environment.python, **json.loads(_facts_file(environment).read_text()))
+
+
+def _has_facts(environment: Environment) -> bool:
+    try:
+        return bool(_runtime(environment))
+    except (OSError, ValueError, TypeError):
+        return False
 
 
 def _facts_file(environment: Environment) -> Path:

@@ -38,7 +38,8 @@ def withhold(raw: RawJob, folder: Path) -> None:
 def _withheld(request: dict[str, Any], quotes: "_Quotes") -> dict[str, Any]:
     if request["phase"] == "warmup":
         return request
-    changed = {"notes": {}, "calls": None, "error": request.get("error") and quotes.kept(request["error"])}
+    changed: dict[str, Any] = {"notes": {}, "calls": None}
+    changed |= {"error": request.get("error") and quotes.kept(request["error"])}
     changed |= {"prompt": request.get("prompt") and _mark(request["prompt"]), "reply": quotes.kept(request["reply"])}
     messages = [
         {"role": each.get("role"), "content": _mark(str(each.get("content")))} for each in request.get("messages", [])
