@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 START_TIMEOUT_S = 180
 HISTORY_TIMEOUT_S = 30
 PAGE = 200
+PREFECT = "execubench.flows.prefect_main"
 # While `execubench ui` runs, this file in Prefect's home holds its address.
 UI_ADDRESS = "ui-address"
 # Their polling would take processor time from the model that is being measured.
@@ -97,7 +98,7 @@ def started_server(
         # Two servers that migrate one new database at once corrupt it.
         with exclusive(home / "start.lock", "starting its Prefect server", 2 * START_TIMEOUT_S):
             output = stack.enter_context(log_file.open("wb"))
-            process = stack.enter_context(child(Path(sys.executable), "prefect", arguments, env=env, stdout=output))
+            process = stack.enter_context(child(Path(sys.executable), PREFECT, arguments, env=env, stdout=output))
             _await_start(process, port, log_file)
         yield process
 

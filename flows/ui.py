@@ -21,8 +21,8 @@ from prefect.workers.process import ProcessWorker
 from execubench.environments.child import child, describe_exit, log_tail
 from execubench.errors import ExecubenchError
 from execubench.files import write_text
-from execubench.flows.deployments import POOL
-from execubench.flows.server import UI_ADDRESS, started_server
+from execubench.flows.deployments import NIGHTLY, POOL
+from execubench.flows.server import PREFECT, UI_ADDRESS, started_server
 from execubench.locations import cache_dir
 
 # Prefect gives a flow that is being stopped 30 s, in which it stops its paid runs.
@@ -46,7 +46,7 @@ def serve_ui(port: int, deployments: Sequence[Mapping[str, Any]], ready: Callabl
         arguments = ["worker", "start", "--pool", POOL, "--type", "process", "--name", POOL]
         env = WORKER | {"PREFECT_API_URL": f"{url}/api"}
         worker = stack.enter_context(
-            child(Path(sys.executable), "prefect", arguments, env=env, stdout=output, grace_s=WORKER_GRACE_S)
+            child(Path(sys.executable), PREFECT, arguments, env=env, stdout=output, grace_s=WORKER_GRACE_S)
         )
         ready(url)
         while server.poll() is None and worker.poll() is None:
@@ -55,6 +55,13 @@ def serve_ui(port: int, deployments: Sequence[Mapping[str, Any]], ready: Callabl
         raise ExecubenchError(
             f"Prefect's {name} {describe_exit(ended.returncode)}. Its log ends:\n{log_tail(home / log)}"
         )
+
+
+def checked_cron(cron: str) -> str:
+    try:
+        return Cron(cron).cron or cron
+    except ValueError:
+        raise ExecubenchError(f"{cron!r} is no cron schedule. Write it as '{NIGHTLY}', or `off`.") from None
 
 
 def _require_free(port: int) -> None:

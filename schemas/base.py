@@ -23,7 +23,9 @@ Provenance = Literal["measured", "reported", "published", "derived", "unknown"]
 class Model(BaseModel):
     """Immutable, with no unknown keys, NaN or infinity."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
 
 
 class Record(Model):

@@ -2,6 +2,7 @@ import json
 import os
 import secrets
 import shutil
+import signal
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,8 +12,14 @@ import pytest
 from hypothesis import settings
 from moto.server import ThreadedMotoServer
 
+from execubench.startup import collect_garbage_less_often
+
+collect_garbage_less_often()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+# A background job inherits an ignored SIGINT, and would pass it on to the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # No test may reach the real Hub: port 9 of loopback refuses at once. Tests that need one start their own.
 os.environ.update(HF_ENDPOINT="http://127.0.0.1:9", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")

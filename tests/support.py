@@ -4,16 +4,21 @@ import json
 import os
 import shutil
 import socket
+import sqlite3
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 import httpx2
+from filelock import FileLock
 
 from execubench.environments.child import child
+from execubench.files import replacing
 from execubench.flows.settings import NO_ANALYTICS
 from execubench.locations import cache_dir
 
@@ -108,8 +113,27 @@ class PrefectApi:
         return wait_for(arrived)
 
 
+def migrated_database():
+    """An empty one of Prefect's. Making it takes most of a server's first start, so it is made once."""
+    path = cache_dir("test-prefect") / f"{version('prefect')}.db"
+    with FileLock(path.with_suffix(".lock")), tempfile.TemporaryDirectory() as home:
+        if not path.exists():
+            with running_prefect(Path(home), migrated=False):
+                pass
+            with closing(sqlite3.connect(Path(home, "prefect.db"))) as made, replacing(path) as draft:
+                made.execute("vacuum into ?", [str(draft)])
+    return path
+
+
+def with_database(home):
+    home.mkdir(parents=True, exist_ok=True)
+    shutil.copy(migrated_database(), home / "prefect.db")
+
+
 @contextmanager
-def running_prefect(home):
+def running_prefect(home, migrated=True):
+    if migrated:
+        with_database(home)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     api = PrefectApi(f"http://127.0.0.1:{port}/api")
@@ -120,6 +144,11 @@ def running_prefect(home):
         with suppress(httpx2.TransportError):
             return httpx2.get(f"{api.url}/health").is_success
 
-    with child(Path(sys.executable), "prefect", arguments, env=NO_ANALYTICS | private | {"PREFECT_API_URL": api.url}):
+    with child(
+        Path(sys.executable),
+        "execubench.flows.prefect_main",
+        arguments,
+        env=NO_ANALYTICS | private | {"PREFECT_API_URL": api.url},
+    ):
         wait_for(healthy, 180)
         yield api

@@ -119,7 +119,8 @@ def test_trace_names_the_choices(cli, finished):
 
 
 def test_report_regrades_with_no_model_runtime_or_prefect(cli, finished):
-    (cli.cache / "environments").unlink()
+    for link in cli.cache.iterdir():
+        link.unlink()
     cli.env["PREFECT_API_URL"] = "http://127.0.0.1:9/api"
     again = cli.json("report", "latest")
     assert again["results"] != finished["results"]

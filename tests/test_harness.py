@@ -1,6 +1,7 @@
 """The real server in a job, on a device whose /sys is a folder that the test writes."""
 
 import os
+import shutil
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
@@ -175,6 +176,7 @@ def test_unlike_results_are_never_shown_alike(measure, served):
 
 def test_a_grader_that_breaks_costs_only_its_own_job(measure, served, monkeypatch, tmp_path):
     measure(WorkloadEntry(name="smoke", rows=1), Meddler(served))
+    shutil.rmtree(tmp_path / "store/tables")
     monkeypatch.setattr(Smoke, "grade", lambda *arguments: 1 / 0)
     summary = measure(WorkloadEntry(name="speed", prompt_tokens=[8], steps=[4], rows=1), Meddler(served))
     assert [(cell.workload, cell.state) for cell in summary.cells] == [("speed", "measured"), ("smoke", "failed")]

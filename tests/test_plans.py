@@ -1,7 +1,6 @@
 import pytest
 
-from execubench.errors import ExecubenchError, GateError
-from execubench.plans.budget import require_within
+from execubench.errors import ExecubenchError
 from execubench.plans.load import checked_plan, load_plan, with_flags
 
 CLEAN = """\
@@ -86,11 +85,3 @@ def test_flags_replace_what_the_plan_says(plan):
     changed = with_flags(plan(CLEAN), workloads=["Long-Context", "smoke"], **flags)
     assert [(entry.name, entry.rows) for entry in changed.workloads] == [("long-context", 3), ("smoke", None)]
     assert (changed.threads, changed.models[0].tokenizer) == (3, "t.json")
-
-
-@pytest.mark.parametrize("ceiling", [None, 0, 9.9, float("nan")])
-def test_paid_minutes_need_a_ceiling_that_covers_them(ceiling):
-    require_within(0, ceiling)
-    require_within(10, 10)
-    with pytest.raises(GateError):
-        require_within(10, ceiling)

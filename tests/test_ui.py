@@ -23,7 +23,7 @@ from execubench.store.local import Store
 from execubench.store.raw import RawJob
 from tests.loopback_hub import LoopbackHub, export_files
 from tests.scripted_farm import PLAN, scripted_farm
-from tests.support import TINY, Cli, PrefectApi, wait_for
+from tests.support import TINY, Cli, PrefectApi, wait_for, with_database
 
 ROOT = Path(__file__).parents[1]
 NAMES = {"benchmark", "compare", "probe", "pull", "report", "reconcile", "nightly-scan"}
@@ -79,6 +79,7 @@ def ui(tmp_path_factory, runtime):
         port = probe.getsockname()[1]
     with LoopbackHub() as hub, scripted_farm() as farm:
         (cli := Cli(tmp_path_factory.mktemp("ui"))).env |= farm.site.as_environment()
+        with_database(cli.cache / "prefect")
         for name in ("Kept", "Moved"):
             publish(hub, name, TINY.read_bytes())
         with cli.start("ui", "--port", port, "--scan-cron", "* * * * *", "--org", "lab", "--benchmark-new") as process:

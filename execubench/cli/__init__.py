@@ -26,6 +26,7 @@ from execubench.cli import (
 )
 from execubench.cli.common import debug_option, debugging
 from execubench.errors import ExecubenchError, in_words
+from execubench.startup import collect_garbage_less_often
 from execubench.text import printable
 
 INTERRUPTED = 130
@@ -58,6 +59,7 @@ for command in (*COMMANDS, *GROUPS):
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    collect_garbage_less_often()
     for request_to_stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(request_to_stop) != signal.SIG_IGN:  # As under nohup.
             signal.signal(request_to_stop, signal.default_int_handler)

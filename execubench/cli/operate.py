@@ -6,7 +6,6 @@ from pathlib import Path
 import click
 
 from execubench.cli.common import data_dir_option, debug_option, debugging, json_option, print_json, say, store_option
-from execubench.errors import ExecubenchError
 
 
 @click.command()
@@ -24,15 +23,9 @@ def ui(port: int, scan_cron: str | None, organisation: str | None, benchmark_new
     from execubench.store.opening import open_store
 
     configure_prefect(verbose=debugging())
-    from prefect.schedules import Cron
+    from execubench.flows.ui import checked_cron, serve_ui
 
-    from execubench.flows.ui import serve_ui
-
-    cron = None if (scan_cron or "").lower() == "off" else scan_cron or NIGHTLY
-    try:
-        Cron(cron or NIGHTLY)
-    except ValueError:
-        raise ExecubenchError(f"{cron!r} is no cron schedule. Write it as '{NIGHTLY}', or `off`.") from None
+    cron = None if (scan_cron or "").lower() == "off" else checked_cron(scan_cron or NIGHTLY)
     nightly = {
         "organisation": checked_organisation(organisation or DEFAULT_ORGANISATION),
         "benchmark_new": benchmark_new,

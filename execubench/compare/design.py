@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from statistics import fmean, variance
 
-from scipy.special import stdtrit
-
 from execubench.compare.paired import ratio_around
 from execubench.schemas.comparison import Design, Ratio
 
@@ -19,6 +17,8 @@ def design_for(looks: Sequence[int], margin: float, comparisons: int) -> Design:
 
 def critical_t(degrees: float, tests: int) -> float:
     """Two-sided, with Bonferroni's correction."""
+    from scipy.special import stdtrit  # It is slow to import, and every run imports this module.
+
     return float(stdtrit(degrees, 1 - ALPHA / 2 / tests))
 
 
