@@ -100,7 +100,11 @@ class PrefectApi:
     url: str
 
     def post(self, route, **body):
-        return httpx2.post(self.url + route, json=body, timeout=60).raise_for_status().json()
+        def answered():  # 503 says that its database is busy.
+            answer = httpx2.post(self.url + route, json=body, timeout=60)
+            return answer.status_code != 503 and [answer]
+
+        return wait_for(answered, every_s=0.5)[0].raise_for_status().json()
 
     def last_task_runs(self, until="report"):
         """Of the newest flow run. They arrive as events, some time after the flow has ended."""

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from execubench.store.raw import RawJob
-from tests.support import TINY, Cli, cell_of, copy_of_tiny, states, wait_for
+from tests.support import TINY, Cli, cell_of, copy_of_tiny, states, wait_for, with_database
 
 LONG_PLAN = f"""
 models: [{json.dumps(str(TINY))}]
@@ -74,6 +74,7 @@ def test_a_killed_server_keeps_finished_requests_and_the_next_job_runs(cli):
 )
 def test_no_process_outlives_a_stopped_run(tmp_path, runtime, how):
     cli = Cli(tmp_path)
+    with_database(cli.cache / "prefect")
     (cli.folder / "plan.yaml").write_text(LONG_PLAN)
     with cli.start("run", "plan.yaml") as process:
         children = measuring(cli, process)

@@ -19,9 +19,12 @@ from playwright.sync_api import expect
 from execubench.devicefarm.ledger import LedgerBook
 from execubench.flows.deployments import deployments
 from execubench.flows.settings import NO_ANALYTICS
+from execubench.models.inventory import inventory_path
+from execubench.models.scan_outcome import previous_inventory, save_survey
+from execubench.models.scan_survey import survey_organisation
 from execubench.store.local import Store
 from execubench.store.raw import RawJob
-from tests.loopback_hub import LoopbackHub, export_files
+from tests.loopback_hub import SOURCE_COMMIT, LoopbackHub, export_files
 from tests.scripted_farm import PLAN, scripted_farm
 from tests.support import TINY, Cli, PrefectApi, wait_for, with_database
 
@@ -69,7 +72,9 @@ class Ui:
 
 def publish(hub, name, program):
     files = export_files(name, program=program, tokenizer=(TINY.parent / "tokenizer.json").read_bytes())
-    hub.publish(f"lab/{name}", files | {"chat_template.jinja": (TINY.parent / "chat_template.jinja").read_bytes()})
+    hub.publish(f"lab/{name}", files)
+    template = {"chat_template.jinja": (TINY.parent / "chat_template.jinja").read_bytes()}
+    hub.publish(f"maker/{name}", template, SOURCE_COMMIT)
 
 
 @pytest.fixture(scope="module")
@@ -82,10 +87,11 @@ def ui(tmp_path_factory, runtime):
         with_database(cli.cache / "prefect")
         for name in ("Kept", "Moved"):
             publish(hub, name, TINY.read_bytes())
+        pins = inventory_path(cli.store, "lab")
+        save_survey(survey_organisation("lab", previous_inventory(pins)), pins, allow_removed=False)
+        publish(hub, "Moved", REPUBLISHED)
         with cli.start("ui", "--port", port, "--scan-cron", "* * * * *", "--org", "lab", "--benchmark-new") as process:
             url = process.stdout.readline().split()[-1]
-            cli("models", "scan", "--org", "lab")
-            publish(hub, "Moved", REPUBLISHED)
             yield Ui(url, PrefectApi(f"{url}/api"), cli, process, farm)
 
 
@@ -113,11 +119,12 @@ def test_an_operator_starts_a_benchmark_and_sees_its_artifacts(ui, tab):
 def test_a_paid_run_waits_with_its_cost_and_goes_on_once_approved(ui, tab):
     run_id = ui.start_paid(rows=2)
     (page := tab.page).goto(f"{ui.url}/v2/runs/flow-run/{run_id}")
-    page.get_by_role("button", name="Resume").click()
+    page.get_by_role("main").locator("button[aria-haspopup=menu]").first.click()
+    page.get_by_role("menuitem", name="Resume").click()
     dialog = page.get_by_role("dialog")
     expect(dialog).to_contain_text(re.compile(r"At worst this uses \d+ device minutes, \$\d"), timeout=60_000)
     dialog.get_by_role("checkbox").or_(dialog.get_by_role("switch")).click()
-    dialog.get_by_role("button", name=re.compile("Submit|Resume")).click()
+    dialog.get_by_role("button", name="Resume").click()
     ui.reached(run_id, "COMPLETED")
     assert ui.farm.calls.count("ScheduleRun") == 1
     assert "device minutes" in ui.artifacts(run_id)["budget"]
