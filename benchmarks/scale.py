@@ -6,7 +6,6 @@ import shutil
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from execubench.analysis.rebuild import merged_grid, rebuild
 from execubench.analysis.stages import grade_stage, parse_stage, validate_stage
 from execubench.analysis.summarise import summarise
 from execubench.report.results import HTML, write_grid, write_results
+from execubench.startup import collect_garbage_less_often
 from execubench.store.local import Store
 from execubench.store.raw import JOB, REQUESTS, SAMPLES, RawJob
 
@@ -49,13 +49,14 @@ def main(sizes: tuple[int, ...] = SIZES) -> bool:
 
 
 def _analyse(store: Store) -> dict[str, float]:
-    seconds: Counter[str] = Counter()
+    collect_garbage_less_often()  # As the command line does.
+    seconds = dict.fromkeys(STAGES, 0.0)
 
     @contextmanager
     def timed(stage: str) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        seconds[stage] += time.perf_counter() - started  # type: ignore[assignment]
+        seconds[stage] += time.perf_counter() - started
 
     write_grid(grid := merged_grid(store, []), store)
     for job in grid.jobs:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from itertools import combinations
 
 from execubench.analysis.estimates import score_estimate
@@ -16,48 +16,50 @@ from execubench.workloads.selection import row_rank
 ROWS = 40
 
 
+@dataclass(frozen=True)
+class _Answers:
+    cell: str
+    metric: str
+    rows: dict[str, TableRow]
+    """Each row's headline score, in the order in which rows are chosen."""
+
+
 def agreements(cells: Sequence[Sequence[Share]]) -> Iterator[Agreement]:
     """For every two quality cells that differ in nothing but the device or the runtime."""
     alike = defaultdict(list)
     for shares in cells:
-        fullest = max(_wholes(shares), key=lambda share: len(share.finished))
-        if fullest.bucket.kind == "quality" and fullest.scores:
-            alike[fullest.key.model_dump_json(exclude={"device_id", "runtime"})].append(fullest)
-    for group in alike.values():
-        yield from filter(None, (_compare(a, b) for a, b in combinations(group, 2)))
+        if shares[0].bucket.kind == "quality":
+            alike[shares[0].key.model_dump_json(exclude={"device_id", "runtime"})].append(shares)
+    for group in (each for each in alike.values() if len(each) > 1):
+        pairs = combinations(filter(None, map(_fullest_replicate, group)), 2)
+        yield from filter(None, (_compare(a, b) for a, b in pairs))
 
 
-def _wholes(shares: Sequence[Share]) -> Iterator[Share]:
-    """The parts of a replicate as one share, with its scores in the order in which rows are chosen."""
-    groups = defaultdict(list)
+def _fullest_replicate(shares: Sequence[Share]) -> _Answers | None:
+    wholes = defaultdict(list)
     for share in shares:
-        groups[share.whole].append(share)
-    for first, *rest in groups.values():
-        scores, seed = [score for part in (first, *rest) for score in part.scores], first.job.spec.protocol.seed
-        scores = sorted(scores, key=lambda score: row_rank(score["row"], seed)) if first.job.spec.part else scores
-        yield replace(first, scores=scores, finished=first.finished.union(*(part.finished for part in rest)))
+        wholes[share.whole].append(share)
+    parts = max(wholes.values(), key=lambda parts: len({row for part in parts for row in part.finished}))
+    if not (scores := [score for part in parts for score in part.scores]):
+        return None
+    if (spec := parts[0].job.spec).part:
+        scores.sort(key=lambda score: row_rank(score["row"], spec.protocol.seed))
+    metric = scores[0]["metric"]
+    rows = {score["row"]: score for score in scores if score["metric"] == metric and score["of"]}
+    return _Answers(cell_id(parts[0].key), metric, rows)
 
 
-def _compare(a: Share, b: Share) -> Agreement | None:
-    metric = a.scores[0]["metric"]
-    of_a, of_b = _headline_scores(a, metric), _headline_scores(b, metric)
-    pairs = [(of_a[row], of_b[row]) for row in of_a if row in of_b][:ROWS]
+def _compare(a: _Answers, b: _Answers) -> Agreement | None:
+    pairs = [(a.rows[row], b.rows[row]) for row in a.rows if row in b.rows][:ROWS]
     if not pairs:
         return None
-    changes = [
-        Observation(b.job.job_id, REQUESTS, y["lines"], y["hits"] - x["hits"], x["of"], x["row"], x["cluster"])
-        for x, y in pairs
-    ]
+    changes = [Observation("", REQUESTS, (), y["hits"] - x["hits"], x["of"], x["row"], x["cluster"]) for x, y in pairs]
     return Agreement(
-        a=cell_id(a.key),
-        b=cell_id(b.key),
-        metric=metric,
+        a=a.cell,
+        b=b.cell,
+        metric=a.metric,
         rows=len(pairs),
         texts_differ=sum(x["text_sha256"] != y["text_sha256"] for x, y in pairs),
         verdicts_differ=sum(change.value != 0 for change in changes),
         difference=score_estimate(changes, "difference"),
     )
-
-
-def _headline_scores(share: Share, metric: str) -> dict[str, TableRow]:
-    return {score["row"]: score for score in share.scores if score["metric"] == metric and score["of"]}

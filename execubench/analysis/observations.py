@@ -1,15 +1,18 @@
 """The values behind a cell's metrics, each with the raw lines that it came from. `trace` shows these."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from execubench.analysis.metrics import LLM_ONLY, PER_JOB, PER_REQUEST, TENSOR_ONLY
 from execubench.analysis.pooling import Share
 from execubench.store.raw import JOB, REQUESTS, SAMPLES
 
+SAMPLE_LINES = ("first_sample_line", "last_sample_line")
 
-@dataclass(frozen=True)
-class Observation:
+
+class Observation(NamedTuple):
     job_id: str
     file: str
     lines: Sequence[int]
@@ -29,15 +32,15 @@ class Evidence:
 
 def collect(shares: Sequence[Share]) -> dict[str, Evidence]:
     """By metric, with the scores first."""
-    metrics: dict[str, Evidence] = {}
+    metrics: dict[str, Evidence] = defaultdict(Evidence)
     for share in shares:
         for name, found in _observe(share):
-            evidence = metrics.setdefault(name, Evidence())
+            evidence = metrics[name]
             if isinstance(found, Observation):
                 evidence.observations.append(found)
             elif found:
                 evidence.why_none = found
-    return metrics
+    return dict(metrics)
 
 
 Finding = tuple[str, Observation | str | None]
@@ -69,17 +72,17 @@ def _scores(share: Share) -> Iterator[Finding]:
 
 
 def _requests(share: Share) -> Iterator[Finding]:
-    job_id = share.job.job_id
+    job_id, requests = share.job.job_id, share.requests
     for name, metric in PER_REQUEST.items():
         if name in (LLM_ONLY if share.bucket.kind == "tensor" else TENSOR_ONLY):
             continue
         yield name, share.job.missing_sensors.get(metric.sensor or "")
-        for request in share.requests:
+        file, first, last = (SAMPLES, *SAMPLE_LINES) if metric.from_samples else (REQUESTS, "line", "line")
+        for request in requests:
             if not request["left_out"] and request[name] is not None:
-                sample_lines = range(request["first_sample_line"], request["last_sample_line"] + 1)
-                file, lines = (SAMPLES, sample_lines) if metric.from_samples else (REQUESTS, [request["line"]])
-                yield name, Observation(job_id, file, lines, request[name], row=request["row"], flags=request["flags"])
-    for request in share.requests if share.bucket.kind == "speed" else ():
+                lines = range(request[first], request[last] + 1)
+                yield name, Observation(job_id, file, lines, request[name], 1, request["row"], "", request["flags"])
+    for request in requests if share.bucket.kind == "speed" else ():
         reason = request["left_out"]
         yield (
             "kept",

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import pyarrow.compute as pc
@@ -17,10 +18,30 @@ from execubench.schemas.workload import Bucket, WorkloadSpec
 from execubench.store.raw import RawJob
 from execubench.text import slug
 
+# A campaign's tables would not all fit in memory as rows.
+JOBS_IN_MEMORY = 128
+
+ByBucket = dict[tuple[str, str], list[TableRow]]
+
+
+@dataclass(frozen=True, eq=False)
+class _Tables:
+    """Known by identity, so that a later summary never gets rows that an earlier one read."""
+
+    folder: Path
+
+
+@lru_cache(maxsize=2 * JOBS_IN_MEMORY)
+def _by_bucket(tables: _Tables, name: str) -> ByBucket:
+    grouped = defaultdict(list)
+    for row in read_table(tables.folder, name):
+        grouped[row["workload"], row["bucket"]].append(row)
+    return grouped
+
 
 @dataclass(frozen=True)
 class Share:
-    """One job's part of one cell."""
+    """One job's part of one cell. Its rows are read from the job's tables when they are asked for."""
 
     key: CellKey
     place: GridJob
@@ -29,10 +50,19 @@ class Share:
     rows_planned: int
     """Of the whole, if the job is a part."""
     finished: frozenset[str]
-    requests: list[TableRow]
-    scores: list[TableRow]
+    tables: _Tables
     peak_sample: TableRow | None
     """The sample with the job's highest memory."""
+
+    @property
+    def requests(self) -> list[TableRow]:
+        """A part's unfinished rows are run again in another."""
+        asked = _by_bucket(self.tables, "requests")[self.key.workload, self.key.bucket]
+        return [each for each in asked if each["row"] in self.finished] if self.job.spec.part else asked
+
+    @property
+    def scores(self) -> list[TableRow]:
+        return _by_bucket(self.tables, "scores")[self.key.workload, self.key.bucket]
 
     @property
     def whole(self) -> str:
@@ -42,18 +72,14 @@ class Share:
 
 
 def shares_of(place: GridJob, raw: RawJob, tables: Path) -> Iterator[Share]:
-    requests, scores = _by_bucket(read_table(tables, "requests")), _by_bucket(read_table(tables, "scores"))
-    peak, job = _peak_sample(tables), without_rows(raw.job)
+    peak, job, rows = _peak_sample(tables), without_rows(raw.job), _Tables(tables)
     finished, part = list(finished_rows(raw)), raw.job.spec.part
     for workload in raw.job.spec.workloads:
         for bucket in workload.buckets:
             name = (workload.name, bucket.name)
             planned = part.rows.get(bucket.name, 0) if part else sum(row.bucket == bucket.name for row in workload.rows)
             done = frozenset(row.id for of, row in finished if (of, row.bucket) == name)
-            # A part's unfinished rows are run again in another.
-            asked = [each for each in requests[name] if not part or each["row"] in done]
-            key = _cell_key(raw.job, workload, bucket)
-            yield Share(key, place, job, bucket, planned, done, asked, scores[name], peak)
+            yield Share(_cell_key(raw.job, workload, bucket), place, job, bucket, planned, done, rows, peak)
 
 
 def _peak_sample(tables: Path) -> TableRow | None:
@@ -103,10 +129,3 @@ def _cell_key(job: JobRecord, workload: WorkloadSpec, bucket: Bucket) -> CellKey
         protocol_sha256=digest(job.spec.protocol),
         runtime=job.runtime or job.spec.runtime,
     )
-
-
-def _by_bucket(rows: list[TableRow]) -> dict[tuple[str, str], list[TableRow]]:
-    grouped = defaultdict(list)
-    for row in rows:
-        grouped[row["workload"], row["bucket"]].append(row)
-    return grouped

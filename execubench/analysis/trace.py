@@ -35,7 +35,8 @@ def trace(results: Path, cell_name: str, metric: str, data_dir: Path | None = No
         raise ExecubenchError(f"The cell {cell.id} has no metric {metric!r}. {hint}")
     sources = [source for source in summary.sources if source.job_id in cell.jobs]
     require_none([problem for source in sources for problem in source_problems(store, source)], NEXT_STEP)
-    evidence = collect(list(_shares(results, cell, data_dir)))[metric]
+    with tempfile.TemporaryDirectory(prefix="execubench-trace-") as tables:
+        evidence = collect(list(_shares(results, cell, Path(tables), data_dir)))[metric]
     defined = definition(cell.workload, metric, cell.key.runtime.timing_source)
     stated = cell.metrics[metric].model_dump(mode="json")
     computed = estimate_metric(metric, defined, evidence).model_dump(mode="json")
@@ -57,14 +58,13 @@ def find_cell(summary: Summary, name: str) -> Cell:
     return matches[0]
 
 
-def _shares(results: Path, cell: Cell, data_dir: Path | None) -> Iterator[Share]:
+def _shares(results: Path, cell: Cell, tables: Path, data_dir: Path | None) -> Iterator[Share]:
     store = store_of(results)
-    with tempfile.TemporaryDirectory(prefix="execubench-trace-") as name:
-        for job in read_record(results / GRID, Grid).jobs:
-            if job.job_id in cell.jobs:
-                make_tables(store, job.job_id, Path(name).joinpath, data_dir)
-                shares = shares_of(job, RawJob(store.raw(job.job_id)), Path(name, job.job_id))
-                yield from (share for share in shares if share.key == cell.key)
+    for job in read_record(results / GRID, Grid).jobs:
+        if job.job_id in cell.jobs:
+            make_tables(store, job.job_id, tables.joinpath, data_dir)
+            shares = shares_of(job, RawJob(store.raw(job.job_id)), tables / job.job_id)
+            yield from (share for share in shares if share.key == cell.key)
 
 
 def _source(path: Path, observations: list[Observation]) -> dict[str, Any]:
