@@ -7,9 +7,5 @@ TRIALS = 200
 
 
 def main() -> bool:
-    return (
-        subprocess.run(
-            [sys.executable, "-m", "tests.farm_faults", str(TRIALS)], timeout=4 * 3600, check=False
-        ).returncode
-        == 0
-    )
+    code = f"from tests.farm_faults import main; main({TRIALS})"
+    return subprocess.run([sys.executable, "-c", code], timeout=4 * 3600, check=False).returncode == 0

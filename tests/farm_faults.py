@@ -150,11 +150,11 @@ def tally(seeds, api_url):
     return total
 
 
-if __name__ == "__main__":
+def main(trials):
     import tests.conftest  # noqa: F401  Its variables keep everything on loopback.
 
     with tempfile.TemporaryDirectory() as home, running_prefect(Path(home)) as api:
-        found = tally(range(int(sys.argv[1])), api.url)
+        found = tally(range(trials), api.url)
     print(
         f"  {found['faults']} faults ({found['kill']} kills, {found['drop']} drops): "
         + ", ".join(f"{found[harm]:g} {harm}" for harm in HARMS)
