@@ -14,7 +14,7 @@ run: .venv/main.stamp
 	@$(BIN)/execubench run $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # mypy does not follow setuptools' package-dir mapping, so it reads a copy laid out like the wheel.
 lint: setup

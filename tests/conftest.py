@@ -47,6 +47,12 @@ from tests.stand_in.phone import attached_phone  # noqa: E402
 from tests.support import SMALL_PLAN, TINY, Cli, running_prefect  # noqa: E402
 
 
+def pytest_collection_modifyitems(items):
+    """Files that start servers go first, so that the workers end together."""
+    slow = {item.path for item in items if {"ui", "prefect_api", "_lab"} & set(item.fixturenames)}
+    items.sort(key=lambda item: item.path not in slow)
+
+
 def skip(reason):
     (pytest.fail if os.environ.get("EXECUBENCH_TEST_NO_SKIP") else pytest.skip)(reason)
 

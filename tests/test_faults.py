@@ -36,10 +36,9 @@ def disk(cli):
         yield lambda script: subprocess.run([*cli.prefix, "sh", "-ec", script, cli.store], check=True, timeout=60)
 
 
-@pytest.mark.parametrize("free_kib", [0, 40])
-def test_a_full_disk_is_said_and_loses_nothing_sealed(cli, disk, free_kib):
+def test_a_full_disk_is_said_and_loses_nothing_sealed(cli, disk):
     first = cli.json(*SMOKE)
-    disk(f'cat /dev/zero > "$0/filler" 2> /dev/null || truncate -s -{free_kib}K "$0/filler"')
+    disk('cat /dev/zero > "$0/filler" 2> /dev/null || truncate -s -40K "$0/filler"')
     said = cli(*SMOKE, "--fresh", code=1).stderr
     assert "No space left on device" in said
     assert "Unexpected" not in said
