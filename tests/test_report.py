@@ -66,7 +66,7 @@ def test_the_table_sorts_and_filters_and_the_page_says_what_was_left_out(tab, fi
     speeds.get_by_role("button", name="first token").click()
     assert sorted(ascending) == ["speed p128-d16", "speed p32-d16"]
     assert cells.all_inner_texts() == ascending[::-1]
-    expect(page.locator("[id='Left out']")).to_contain_text("--data-dir DIR")
+    expect(page.locator("[id='Left out or flagged']")).to_contain_text("--data-dir DIR")
     page.get_by_label("Filter").fill("P32 tiny")
     expect(page.locator("#Results td:nth-child(3)")).to_have_text(["speed p32-d16"])
     assert_quiet(tab)
@@ -75,10 +75,11 @@ def test_the_table_sorts_and_filters_and_the_page_says_what_was_left_out(tab, fi
 def test_a_phones_screen_needs_no_sideways_scrolling_and_can_be_dark(tab, finished):
     (page := tab.page).set_viewport_size({"width": 360, "height": 740})
     page.goto(Path(finished["results"], "report.html").as_uri())
-    for _ in range(2):
-        assert page.evaluate("document.documentElement.scrollWidth") == 360
-        page.evaluate("location.hash = document.querySelector('#Jobs a').hash")
-        page.get_by_role("heading", name="Timeline").wait_for()
+    number = page.locator("[data-metric=decode_tps]").first.bounding_box()
+    assert number["x"] + number["width"] <= page.evaluate("document.documentElement.scrollWidth") == 360
+    page.locator("#Jobs a").first.click()
+    page.get_by_role("heading", name="Timeline").wait_for()
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
     light = page.evaluate("getComputedStyle(document.body).backgroundColor")
     page.emulate_media(color_scheme="dark")
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") != light

@@ -35,12 +35,12 @@ function showNumber(cell, name) {
   const metric = cell.metrics[name];
   const sources = metric.from.map(([at, value, file, lines]) => {
     const id = cell.jobs[at];
-    const where = said(lines) ? `lines ${said(lines)}` : "its record";
+    const where = said(lines) ? `${/\D/.test(said(lines)) ? "lines" : "line"} ${said(lines)}` : "its record";
     return el("div", {}, rawFile(id, said(file)),
       el("p", {}, `This job gives ${short(value)}, from `, jobLink(id, where, { cell: cell.id, metric: name, file: said(file) })));
   });
   show(`${name}: ${metric.text}${["share", "difference"].includes(metric.unit) ? "" : ` ${metric.unit}`}`,
-    quiet(action(cellName(cell), () => showCell(cell)), ` of ${cell.model} on ${cell.device}. ${metric.provenance}, n = ${metric.n}.`,
+    quiet(action(cellName(cell), () => showCell(cell)), ` of ${cell.model} on ${cell.device}. Provenance: ${metric.provenance}; n = ${metric.n}.`,
       metric.interval && ` The 95% interval is by ${words(said(metric.interval[2]))}.`),
     metric.reason != null && el("p", {}, `There is no pooled value: ${words(said(metric.reason))}.`),
     metric.unflagged && el("p", {}, `Without flagged requests: ${metric.unflagged}`),

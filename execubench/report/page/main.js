@@ -21,12 +21,12 @@ function chartsOf(cells) {
   const tasks = unique(ran.filter((cell) => cell.kind === "quality").map(cellName));
   const scores = el("div", { class: "charts" });
   const drawScores = (task) => {
-    const against = (label, x) => chart(`${task}, %`, label, series((own) =>
+    const against = (what, label, x) => chart(`${task}, %, against ${what}`, label, series((own) =>
       own.filter((cell) => cellName(cell) === task).flatMap((cell) => point(cell, cell.headline, x(cell, own), 100))));
     const memory = series((own) => own.slice(0, 1).flatMap((cell) => point(cell, "model_memory_mib", valueOf(cell, "predicted_memory_mib"))));
     scores.replaceChildren(...[
-      against("decode tokens/s at the shortest prompt", (_, own) => speeds(own).map((cell) => valueOf(cell, "decode_tps"))[0]),
-      against("the model's memory, MiB", (cell) => valueOf(cell, "model_memory_mib")),
+      against("speed", "decode tokens/s at the shortest prompt", (_, own) => speeds(own).map((cell) => valueOf(cell, "decode_tps"))[0]),
+      against("memory", "the model's memory, MiB", (cell) => valueOf(cell, "model_memory_mib")),
       chart("Measured memory, MiB", "predicted memory, MiB", memory, { diagonal: true }),
     ].filter(Boolean));
   };
@@ -44,7 +44,7 @@ function overview() {
     Results: (cells) => [resultTables(cells), quiet(data.legend), data.agreement.map((each) => [el("h3", {}, each.title), table(each.columns, each.rows)])],
     Charts: chartsOf,
     Grid: stateGrid,
-    "Left out": leftOut,
+    "Left out or flagged": leftOut,
     Jobs: jobTable,
     "Devices and models": sheets,
   };

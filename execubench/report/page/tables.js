@@ -41,9 +41,9 @@ function sortable(columns, cells) {
     };
     const head = (column) => el("th", { "aria-sort": column === by ? (direction > 0 ? "ascending" : "descending") : null },
       action(column.title, () => draw(column, column === by ? -direction : 1), "sort"));
-    const row = (cell) => el("tr", {}, columns.map((column) => el("td", {}, column.draw(cell))));
+    const row = (cell) => el("tr", {}, columns.map((column) => el("td", { "data-label": column.title }, column.draw(cell))));
     holder.replaceChildren(capped(by ? cells.toSorted(compare) : cells, 40, (some) =>
-      el("div", { class: "scroll" }, el("table", {}, el("tr", {}, columns.map(head)), some.map(row)))));
+      el("div", { class: "scroll" }, el("table", { class: "results" }, el("tr", {}, columns.map(head)), some.map(row)))));
   };
   draw(null, 1);
   return holder;
