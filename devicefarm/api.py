@@ -120,10 +120,10 @@ def _answered(name: str, response: Json) -> ExecubenchError:
 
 def has_credentials() -> bool:
     """Without asking any server, so an instance's or a container's role is not seen."""
-    resolver = boto3.Session()._session.get_component("credential_provider")
-    for provider in ("iam-role", "container-role"):
-        resolver.remove(provider)
     try:
+        resolver = boto3.Session()._session.get_component("credential_provider")
+        for provider in ("iam-role", "container-role"):
+            resolver.remove(provider)
         return resolver.load_credentials() is not None
     except exceptions.BotoCoreError:
         return False

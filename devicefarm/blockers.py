@@ -10,7 +10,7 @@ from execubench.devicefarm.site import Site
 from execubench.devices.names import kind_of
 from execubench.engines.execuserve.engine import ExecuServe
 from execubench.errors import ExecubenchError
-from execubench.models.inventory import DEFAULT, DEFAULT_MODEL, pin_named
+from execubench.models.inventory import pin_named
 from execubench.plans.targets import phone_engine
 from execubench.plans.tracks import all_devices, tracks_of
 from execubench.schemas.plan import Plan
@@ -77,14 +77,14 @@ def _model(spelling: str, store: Store) -> Iterator[str]:
         if spelling.startswith("hf://") or Path(spelling).expanduser().is_file():
             return
     try:
-        pin = pin_named(DEFAULT_MODEL if spelling.casefold() == DEFAULT else spelling, store.root)
+        pin = pin_named(spelling, store.root)
     except ExecubenchError as error:
         yield str(error)
         return
     if pin is None:
         yield f"{spelling} is neither a file nor pinned in the inventory. Run `execubench models scan`."
     elif not pin.verified:
-        yield f"The pin of {spelling} is not verified. Run `execubench models scan`."
+        yield f"The pin of {spelling} is not verified. Run `execubench models scan`, and name a file that it lists."
 
 
 def _data(workload: str, data_dir: Path | None) -> Iterator[str]:

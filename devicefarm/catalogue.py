@@ -1,7 +1,6 @@
 """The live catalogue, and whether the account can run a plan."""
 
 import json
-import logging
 import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
@@ -11,8 +10,6 @@ from execubench.devicefarm.api import Farm, Json
 from execubench.devices.farm import FarmPhone
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.files import write_text
-
-log = logging.getLogger(__name__)
 
 AVAILABILITY = ("HIGHLY_AVAILABLE", "AVAILABLE", "BUSY")
 # The test host amazon_linux_2023 serves no older one.

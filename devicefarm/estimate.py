@@ -12,7 +12,7 @@ from execubench.devicefarm.rates import jobs_on
 from execubench.devicefarm.sharding import USABLE_S
 from execubench.devices.farm import FarmPhone, farm_phones
 from execubench.devices.names import kind_of
-from execubench.models.inventory import DEFAULT, DEFAULT_MODEL, pin_named
+from execubench.models.inventory import pin_named
 from execubench.plans.tracks import tracks_of
 from execubench.schemas.plan import Plan, Track
 from execubench.store.local import Store
@@ -100,5 +100,5 @@ class _MeasuredTimes:
         return {name: seconds / count for name, (seconds, count) in totals.items() if count}
 
     def _name_of(self, model: str) -> str:
-        pin = pin_named(DEFAULT_MODEL if model.casefold() == DEFAULT else model, self._store.root)
+        pin = pin_named(model, self._store.root)
         return Path(pin.file).stem if pin else Path(model).name.removesuffix(".pte")

@@ -1,6 +1,7 @@
 """The harness and its libraries as a zip for the test host, built once for each version of them."""
 
 import logging
+import shutil
 import sys
 import sysconfig
 import tempfile
@@ -49,8 +50,7 @@ def add(archive: zipfile.ZipFile, name: str, content: Path | str, compress: bool
         return
     entry.file_size = content.stat().st_size
     with content.open("rb") as source, archive.open(entry, "w") as member:
-        while block := source.read(2**20):
-            member.write(block)
+        shutil.copyfileobj(source, member, 2**20)
 
 
 def _is_sound(path: Path) -> bool:

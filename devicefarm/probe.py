@@ -32,7 +32,6 @@ from execubench.schemas.device import DeviceRecord
 from execubench.schemas.plan import FarmSettings
 from execubench.store.local import KEY_LENGTH, Store
 from execubench.store.records import read_record
-from execubench.text import slug
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +55,7 @@ class ProbeWork(Work):
         return {0} if self.record() else set()
 
     def new_folder(self) -> str:
-        return f"probes/{slug(self.phone.name)}-{self.key[:KEY_LENGTH]}-r1-{secrets.token_hex(3)}"
+        return f"probes/{self.phone.slug}-{self.key[:KEY_LENGTH]}-r1-{secrets.token_hex(3)}"
 
     def errand(self, folder: str, positions: Collection[int]) -> Errand:
         return Errand(folder=folder)

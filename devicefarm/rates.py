@@ -36,7 +36,6 @@ MAX_JOBS_READ = 12
 class Rates:
     prefill_tps: float
     decode_tps: float
-    measured: bool = False
     replies: Mapping[tuple[str, str], float] = field(default_factory=dict)
     """The mean tokens of a reply, by workload and bucket."""
 
@@ -71,7 +70,7 @@ def _measured(jobs: Sequence[RawJob]) -> Rates | None:
     for request in requests:
         lengths[request.workload, request.bucket].append(request.sampled_tokens or 0)
     replies = {cell: fmean(found) for cell, found in lengths.items() if len(found) >= MIN_REPLIES}
-    return Rates(prefill, decode, True, replies) if prefill and decode else None
+    return Rates(prefill, decode, replies) if prefill and decode else None
 
 
 def _overall(counts_and_rates: Sequence[tuple[int, float | None]]) -> float | None:

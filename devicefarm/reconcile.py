@@ -1,6 +1,5 @@
 """Settles what a process that was killed has left in the ledger."""
 
-import logging
 import time
 from collections.abc import Collection, Iterable, Sequence
 
@@ -14,8 +13,6 @@ from execubench.errors import ExecubenchError, choices_hint
 from execubench.schemas.farm import Ledger, PaidRun
 from execubench.store.local import Store
 
-log = logging.getLogger(__name__)
-
 # A run can queue for a day, so one that was taken not to exist is looked for that long.
 DOUBT_S = 26 * 3600
 
@@ -24,7 +21,7 @@ def reconcile(site: Site, store: Store, leave_running: bool = False, give_up: Se
     """Stop, settle and pull every run that no live process looks after. Gives the runs that it touched."""
     with farm_session(site, store) as session:
         book = session.steps.book
-        _give_up(book, give_up)
+        _give_up(session.steps, give_up)
         book.update(release_unwatched)
         runs = catch_up(session, list(book.read().runs), stop=not leave_running)
         return runs + [book.read().runs[name] for name in give_up]
@@ -105,11 +102,12 @@ def _is_ending(steps: Steps, name: str, stop: bool) -> bool:
     return run.state == "settled" or (run.state == "scheduled" and (stop or bool(run.stopped_because)))
 
 
-def _give_up(book: LedgerBook, names: Sequence[str]) -> None:
-    ledger = book.read()
+def _give_up(steps: Steps, names: Sequence[str]) -> None:
+    ledger = steps.book.read()
     stuck = [run.name for run in _orphans(ledger, ledger.runs) if run.arn]
     for name in names:
         if name not in stuck:
             hint = choices_hint(name, stuck) if stuck else "There is none."
             raise ExecubenchError(f"{name} is no open run that was left behind. {hint}")
-        book.amend(name, state="pulled", problems=["It was given up."])
+        stop_runs(steps, [ledger.runs[name]], "it was given up")
+        steps.book.amend(name, state="pulled", problems=["It was given up."])

@@ -66,7 +66,7 @@ def _run(shard: _Shard, project_arn: str, campaign: str | None) -> PaidRun:
     timeout = first.killed_after_minutes or min(max(minutes, MIN_MINUTES), MAX_MINUTES)
     subject = slug(first.models[0].name) if first.models else "probe"
     return PaidRun(
-        name=f"execubench-{subject}-{slug(first.phone.name)}-{secrets.token_hex(6)}",
+        name=f"execubench-{subject}-{first.phone.slug}-{secrets.token_hex(6)}",
         state="reserved",
         project_arn=project_arn,
         device=first.phone.spelling,

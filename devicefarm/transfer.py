@@ -9,7 +9,7 @@ from pathlib import Path
 import requests
 
 from execubench.devicefarm.site import is_loopback
-from execubench.errors import EvidenceError, ExecubenchError, TransientError
+from execubench.errors import EvidenceError, ExecubenchError, TransientError, is_transient
 from execubench.files import MIB
 
 CONTENT_TYPE = "application/octet-stream"
@@ -31,7 +31,7 @@ def put(file: Path, url: str) -> None:
     with _session(url, "upload") as session, _Paced(file) as body:
         status = session.put(url, body, headers={"Content-Type": CONTENT_TYPE}, timeout=READ_TIMEOUT_S).status_code
     if status != 200:
-        kind = TransientError if status in (400, 408, 429) or status >= 500 else ExecubenchError
+        kind = TransientError if status == 400 or is_transient(status) else ExecubenchError
         raise kind(f"AWS refused an upload (HTTP {status}).")
 
 

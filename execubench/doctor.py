@@ -19,6 +19,7 @@ from execubench.devices.names import checked_device, kind_of
 from execubench.devices.salt import unit_salt
 from execubench.engines.execuserve.build import find_installed
 from execubench.errors import ExecubenchError, in_words
+from execubench.harness.cooldown import heat_limits
 from execubench.host.runtime import is_built, pinned_version
 from execubench.hub import require_hub
 from execubench.locations import cache_dir
@@ -123,8 +124,7 @@ def _phone(name: str) -> Iterator[Finding]:
 
 
 def _heat(record: DeviceRecord) -> Finding:
-    protocol = Protocol()
-    limits = {"thermal_status": 1, "skin_c": protocol.max_skin_c, "battery_c": protocol.max_battery_c}
+    limits = heat_limits(Protocol())
     read = {name: value for name in limits if isinstance(value := record.facts[name].value, int | float)}
     if not read:
         return Finding("  heat", "note", "The phone gives no temperature, so jobs can't wait for it to cool.")

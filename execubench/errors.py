@@ -36,6 +36,10 @@ class UndecidedError(ExecubenchError):
     exit_code = 4
 
 
+def is_transient(http_status: int) -> bool:
+    return http_status in (408, 429) or http_status >= 500
+
+
 def choices_hint(given: str, valid: Iterable[str]) -> str:
     """Name the nearest valid spelling, or all of them where none is near."""
     names = sorted(valid)

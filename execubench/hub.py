@@ -21,7 +21,7 @@ from huggingface_hub import (
 )
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, OfflineModeIsEnabled
 
-from execubench.errors import ExecubenchError, TransientError, UnavailableError
+from execubench.errors import ExecubenchError, TransientError, UnavailableError, is_transient
 from execubench.hashing import sha256_file
 from execubench.locations import cache_dir
 
@@ -181,7 +181,7 @@ def translate(error: BaseException, what: str, unreachable: str) -> ExecubenchEr
         error = error.__cause__
     if isinstance(error, HfHubHTTPError | httpx2.HTTPStatusError):
         status = error.response.status_code
-        if status in (408, 429) or status >= 500:
+        if is_transient(status):
             return TransientError(f"The Hub is busy (HTTP {status}) and did not give {what}. Try again later.")
         if status == 404:
             return NotInRepoError(f"The Hub has no {what} (HTTP 404).")

@@ -9,6 +9,7 @@ import tempfile
 import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
+from select import select
 
 import click
 
@@ -53,7 +54,9 @@ class Installed:
             port = probe.getsockname()[1]
         with self.start("ui", "--port", str(port), "--scan-cron", "off") as process:
             try:
-                if not process.stdout or not process.stdout.readline():
+                if not (
+                    process.stdout and select([process.stdout], [], [], TIMEOUT_S)[0] and process.stdout.readline()
+                ):
                     sys.exit("It gave no address.")
                 direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
                 direct.open(f"http://127.0.0.1:{port}/v2/", timeout=60).close()

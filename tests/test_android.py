@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from execubench.devices.android.accelerators import gles_renderer, parse_npu_libraries
-from execubench.devices.android.battery import Battery, parse_battery
+from execubench.devices.android.battery import battery_celsius
 from execubench.devices.android.memory import parse_process_meminfo
 from execubench.devices.android.properties import filter_getprop, parse_getprop
 from execubench.devices.android.record import device_record
@@ -156,16 +156,16 @@ def test_zones_that_hold_no_temperature():
 
 def test_battery():
     text = DUMPS["battery"]
-    assert parse_battery(text) == Battery(31.2, 80, 4100, "charging", plugged_in=True)
-    assert parse_battery(text.replace("  temperature: 312\n", "")).celsius is None
-    assert parse_battery(f"  (UPDATES STOPPED -- use 'reset' to restart)\n{text}") == Battery()
+    assert battery_celsius(text) == 31.2
+    assert battery_celsius(text.replace("  temperature: 312\n", "")) is None
+    assert battery_celsius(f"  (UPDATES STOPPED -- use 'reset' to restart)\n{text}") is None
 
 
 def test_a_process_s_memory_comes_from_the_summary():
     row = "   TOTAL   11   22   33\n"
     found = parse_process_meminfo(f"{row}  TOTAL PSS:  500   TOTAL RSS:  700   TOTAL SWAP PSS:  0\n")
-    assert found == {"pss_kib": 500, "rss_kib": 700, "swap_pss_kib": 0}
-    assert parse_process_meminfo(f"{row}  TOTAL:  500   TOTAL SWAP PSS:  9\n") == {"pss_kib": 500, "swap_pss_kib": 9}
+    assert found == {"pss_kib": 500, "rss_kib": 700}
+    assert parse_process_meminfo(f"{row}  TOTAL:  500   TOTAL SWAP PSS:  9\n") == {"pss_kib": 500}
     assert parse_process_meminfo("No process found for: 1") == {}
 
 

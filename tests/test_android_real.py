@@ -109,4 +109,4 @@ def test_the_other_dumps(phones):
     assert (heat.status, hottest(heat.sensors, SKIN), len(heat.sensors)) == (1, 37.0, 5)
     assert parse_gles(text("pixel-11.surfaceflinger_gles.excerpt.txt")) is None
     memory = parse_process_meminfo(text("dumpsys_meminfo_pid.txt"))
-    assert memory == {"pss_kib": 337790, "rss_kib": 421296, "swap_pss_kib": 162}
+    assert memory == {"pss_kib": 337790, "rss_kib": 421296}

@@ -129,6 +129,14 @@ def test_r2_after_a_kill_the_plan_attaches_again_or_reconcile_stops_it(cli, farm
     assert cell_of(cli.json("report"), "smoke")["state"] == "partial"
 
 
+def test_giving_up_a_run_that_still_goes_stops_it(cli, farm):
+    farm.hold()
+    with cli.start("run", write_plan(cli, farm)):
+        wait_for(lambda: farm.holding)
+    cli("devicefarm", "reconcile", "--give-up", farm.runs[0].request["name"])
+    assert farm.runs[0].task.stop.is_set()
+
+
 def test_r2_a_crash_stops_a_run_that_was_being_sent(farm, store):
     farm.hold()
     farm.on("ScheduleRun", lose_the_reply)

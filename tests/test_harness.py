@@ -201,6 +201,7 @@ def test_two_runtimes_never_pool_and_their_agreement_is_given(measure, served):
         ([{}], "no_sensor", 0),
         ([{"thermal_status": 1}, {"thermal_status": 0, "skin_c": 36}, {"thermal_status": 0, "skin_c": 34}], "cool", 2),
         ([{"battery_c": 40}] * 9, "timed_out", 5),
+        ([{"battery_c": 40}, {}, {"thermal_status": 0}, {"battery_c": 30}], "cool", 3),
     ],
 )
 def test_cooling_waits_up_to_its_limit(readings, outcome, waited_s):

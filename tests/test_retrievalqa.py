@@ -5,7 +5,7 @@ import pytest
 
 from execubench.errors import ExecubenchError
 from execubench.workloads.retrieval_data import Question
-from execubench.workloads.retrievalqa import dataset_stats, grade_replies
+from execubench.workloads.retrieval_offline import dataset_stats, grade_replies
 from tests.scripted_engine import NO_TOOLS, graded, in_order, planned, run_scripted
 
 LABEL = "param_knowledge_answerable"

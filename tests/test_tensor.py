@@ -1,5 +1,6 @@
 """Any .pte through `run`."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,10 @@ import pytest
 from execubench.engines.executor_runner import read_times
 from execubench.errors import ExecubenchError
 from execubench.models.resolve import resolve_model
-from execubench.schemas.plan import ModelEntry
+from execubench.plans.assembly import Steps, assemble
+from execubench.plans.load import checked_plan
+from execubench.plans.measuring import measure
+from execubench.schemas.plan import ModelEntry, Plan
 from execubench.store.raw import RawJob
 from tests.support import cell_of, states
 
@@ -69,3 +73,28 @@ def test_a_runners_log_is_read_from_logcat_or_stderr_and_a_short_one_is_refused(
     for said, message in (("\n".join([lines[2], total]), "was lost"), ("", "EXECUTORCH_ENABLE_LOGGING")):
         with pytest.raises(ExecubenchError, match=message):
             read_times(said, 1, 2)
+
+
+@pytest.fixture
+def external_job(tmp_path, store, runtime):
+    for suffix in (".pte", ".ptd"):
+        shutil.copy(EXTERNAL.with_suffix(suffix), tmp_path)
+
+    def job(**protocol):
+        plan = {"models": [str(tmp_path / EXTERNAL.name)], "workloads": ["tensor"], "protocol": protocol}
+        return assemble(checked_plan(Plan.model_validate(plan)), store, False, None, Steps()).finish()[1][0]
+
+    return job
+
+
+def test_weights_that_changed_after_planning_are_not_measured(external_job, store, tmp_path):
+    job = external_job()
+    (data := tmp_path / "external.ptd").write_bytes(data.read_bytes() + b"0")
+    with pytest.raises(ExecubenchError, match=r"external\.ptd has changed"):
+        measure(job, store)
+
+
+def test_a_request_that_runs_out_of_time_is_a_timeout(external_job, store):
+    with pytest.raises(ExecubenchError, match="ran out of time"):
+        measure(job := external_job(request_timeout_s=1e-6), store)
+    assert RawJob(store.raw(job.entry.job_id)).requests[0].status == "timeout"

@@ -15,6 +15,7 @@ from execubench.workloads.haystacks import TASKS, found
 from execubench.workloads.registry import find_workload
 from execubench.workloads.smoke import holds_any
 from execubench.workloads.speed import cut_prompt
+from tests.scripted_engine import planned
 
 TEXT = packaged("data", "workloads", "opticks.txt").read_text()
 
@@ -87,3 +88,14 @@ def test_copying_the_haystack_scores_little_and_the_answer_scores_fully(name):
     assert all(found(task, f"It is {' and '.join(task.expected).upper()}.") == len(task.expected) for task in tasks)
     assert not any(found(task, "9".join(["", *task.expected])) for task in tasks)
     assert sum(found(task, task.prompt) / len(task.expected) for task in tasks) < 25
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["speed", "long-context", "long-context:keys", "retrievalqa", "retrievalqa:context", "retrievalqa:search"],
+)
+def test_a_budget_counts_the_generations_that_a_plan_chooses(name, request):
+    data_dir = request.getfixturevalue("third_party_data") / "datasets" if "retrieval" in name else None
+    spec, workload = planned(name, window=8192, data_dir=data_dir, rows=4), find_workload(name)
+    chosen = sum(map(workload.generations, spec.rows))
+    assert workload.nominal_generations(WorkloadEntry(name=name, rows=4)) == chosen

@@ -1,6 +1,5 @@
 """A rehearsal's runs, which take turns on its one device."""
 
-import logging
 import queue
 import shutil
 import threading
@@ -12,8 +11,6 @@ from pathlib import Path
 from execubench.devicefarm.api import Json
 from execubench.devicefarm.rehearsal.host import Executor, Task
 from execubench.errors import in_words
-
-log = logging.getLogger(__name__)
 
 INSIDE = "Host_Machine_Files/$DEVICEFARM_LOG_DIR"
 STOP_TIMEOUT_S = 60

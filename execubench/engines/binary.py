@@ -89,7 +89,7 @@ def describe_crash(name: str, ended: Finished, log: str) -> str:
     if ended.code in CANNOT_EXECUTE or "CANNOT LINK EXECUTABLE" in ended.stderr:
         return (
             f"{name} can't be started on this device. Build it for the device's system and processor, and put the "
-            f"libraries that it needs beside it. The shell said: {ended.said}"
+            f"libraries that it needs beside it. The shell said: {' '.join(log.split())[-600:]}"
         )
     how = describe_exit(SIGNALLED - ended.code if SIGNALLED < ended.code < SIGNALLED + 32 else ended.code)
     lines = [] if ended.code == SIGNALLED + SIGKILL else log.strip().splitlines()

@@ -72,6 +72,8 @@ class HostTensor:
     @contextmanager
     def start(self, device: Device, files: ModelFiles, spec: JobSpec, log: Path) -> Iterator[RunningEngine]:
         device.stage(files.pte, spec.model.sha256)
+        if files.data:
+            device.stage(files.data, spec.model.data_sha256 or "")
         for file, each in zip(files.inputs, task_of(spec)["inputs"], strict=True):
             device.stage(file, each["sha256"])
         with self._launch(files, spec, log, profile=False) as (worker, threads, load):
@@ -139,7 +141,9 @@ class _Endpoint(TensorEndpoint):
             try:
                 times = _call(self.worker, "run", timeout_s, times=warmups + ask.executions, folder=folder)
             except ExecubenchError as error:
-                return failed(ask, started_ns, clock, "error", str(error))
+                return failed(
+                    ask, started_ns, clock, "timeout" if self.worker.timed_out.is_set() else "error", str(error)
+                )
             ended_ns, outputs = clock(), take_outputs(self.spec, Path(folder), self.raw_folder)
         run = Execution(
             warmups=warmups, executions=ask.executions, latencies_ms=times, total_ms=sum(times), outputs=outputs
@@ -155,5 +159,7 @@ def _call(worker: GraderProcess, operation: str, timeout_s: float, **arguments: 
 
 
 def _death(worker: GraderProcess) -> str | None:
+    if worker.timed_out.is_set():
+        return "The runtime ran out of time and was stopped"
     code = worker.process.poll()
     return None if code is None else f"The runtime {describe_exit(code)}"

@@ -6,10 +6,11 @@ import selectors
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,6 @@ PACKAGED = "EXECUBENCH_PACKAGED_GRADERS"
 MAX_ANSWER_BYTES = 256 * 2**20
 
 
-class GraderStoppedError(ExecubenchError):
-    """The process ran out of time or died. It takes no further calls."""
-
-
 def graders_environment() -> Environment:
     return ensure_environment("graders")
 
@@ -35,6 +32,8 @@ class GraderProcess:
     process: subprocess.Popen[bytes]
     log: Path
     name: str = "The grader"
+    timed_out: threading.Event = field(default_factory=threading.Event)
+    """It is then killed, and takes no further calls."""
 
     def call(self, request: Any, timeout_s: float) -> Any:
         answer = json.loads(self._exchange(json.dumps(request).encode() + b"\n", timeout_s))
@@ -51,8 +50,9 @@ class GraderProcess:
             ready.register(self.process.stdout, selectors.EVENT_READ)
             while not received.endswith(b"\n"):
                 if time.monotonic() > deadline or len(received) > MAX_ANSWER_BYTES:
+                    self.timed_out.set()
                     self.process.kill()
-                    raise GraderStoppedError(f"{self.name} gave no answer within {timeout_s:g} s and was stopped.")
+                    raise ExecubenchError(f"{self.name} gave no answer within {timeout_s:g} s and was stopped.")
                 for key, event in ready.select(deadline - time.monotonic()):
                     if event == selectors.EVENT_READ:
                         received += os.read(key.fd, 2**20) or self._died()
@@ -66,7 +66,7 @@ class GraderProcess:
     def _died(self) -> bytes:
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(5)
-        raise GraderStoppedError(f"{self.name} {describe_exit(self.process.returncode or 0)}:\n{log_tail(self.log)}")
+        raise ExecubenchError(f"{self.name} {describe_exit(self.process.returncode or 0)}:\n{log_tail(self.log)}")
 
 
 @contextmanager

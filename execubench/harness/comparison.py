@@ -35,7 +35,7 @@ def run_comparison(
     except ExecubenchError as error:
         return comparison.write("failed", device.scrubbed(str(error)))
     except Exception as error:
-        comparison.write("failed", in_words(error))
+        comparison.write("failed", device.scrubbed(in_words(error)))
         raise
     except BaseException as error:
         comparison.write(

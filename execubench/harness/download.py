@@ -6,7 +6,7 @@ import time
 
 import requests
 
-from execubench.errors import ExecubenchError, TransientError
+from execubench.errors import ExecubenchError, TransientError, is_transient
 from execubench.files import MIB
 from execubench.harness.order import Download
 
@@ -35,7 +35,7 @@ def _attempt(file: Download, deadline: float) -> None:
     try:
         with requests.get(file.url, stream=True, timeout=READ_TIMEOUT_S) as answer, file.path.open("wb") as kept:
             if (status := answer.status_code) != 200:
-                kind = TransientError if status in (408, 429) or status >= 500 else ExecubenchError
+                kind = TransientError if is_transient(status) else ExecubenchError
                 raise kind(f"The test host was refused {name} (HTTP {status}).")
             for block in answer.iter_content(MIB):
                 digest.update(block)

@@ -49,7 +49,7 @@ def run_job(
     except ExecubenchError as error:
         return job.close("failed", device.scrubbed(str(error)))
     except Exception as error:
-        job.close("failed", in_words(error))
+        job.close("failed", device.scrubbed(in_words(error)))
         raise
     except BaseException as error:
         why = str(error) if isinstance(error, OutOfTime) else "The job was interrupted."

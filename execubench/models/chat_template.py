@@ -76,15 +76,21 @@ class ChatTemplate:
 def read_chat_template(template_file: Path | None, config_file: Path | None) -> ChatTemplate | None:
     """From a Jinja file, else from a tokenizer_config.json, which also names the special tokens."""
     config = _read_config(config_file) if config_file else {}
-    source = read_user_text(template_file, MAX_TEMPLATE_BYTES) if template_file else config.get("chat_template")
-    if isinstance(source, list):
-        named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
-        source = next(named, {}).get("template")
-    if not isinstance(source, str) or not source.strip():
+    source = read_user_text(template_file, MAX_TEMPLATE_BYTES) if template_file else embedded_template(config)
+    if not source or not source.strip():
         return None
     tokens = {name: config.get(name) for name in SPECIAL_TOKENS}
     spelled = {name: token.get("content") if isinstance(token, dict) else token for name, token in tokens.items()}
     return ChatTemplate(source, {name: token for name, token in spelled.items() if isinstance(token, str)})
+
+
+def embedded_template(tokenizer_config: Mapping[str, Any]) -> str | None:
+    """Of several, the one named `default`."""
+    template = tokenizer_config.get("chat_template")
+    if isinstance(template, list):
+        named = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
+        template = next(named, {}).get("template")
+    return template if isinstance(template, str) else None
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from execubench.files import MIB, read_user_text
 from execubench.hashing import sha256_file, sha256_json
+from execubench.models.chat_template import embedded_template
 from execubench.models.checkpoint_config import NotExportableError, SpecialIds, read_config, validated
 from execubench.models.checkpoint_source import Source
 
@@ -58,7 +59,7 @@ def read_checkpoint(source: Source, window: int) -> Checkpoint:
         )
     companions = {name: read_user_text(source.get(name), TEXT_LIMIT_BYTES) for name in source.names & {*COMPANIONS}}
     tokenizer_config = _read_json(source, TOKENIZER_CONFIG)
-    if template := _embedded_template(tokenizer_config):
+    if template := embedded_template(tokenizer_config):
         companions.setdefault(CHAT_TEMPLATE, template)
     generation = validated(SpecialIds, _read_json(source, "generation_config.json"), "generation_config.json")
     of_tokenizer = _tokenizer_ids(companions[TOKENIZER], tokenizer_config, config.vocab_size)
@@ -94,14 +95,6 @@ def _weight_files(source: Source) -> tuple[list[str], dict[str, str]]:
             "Its weights are only in pickle files, which can run code when read. Convert them to safetensors."
         )
     raise NotExportableError(f"It has no {WEIGHTS} and no {WEIGHTS_INDEX} that lists shards. Add its weights.")
-
-
-def _embedded_template(tokenizer_config: dict[str, Any]) -> str | None:
-    template = tokenizer_config.get("chat_template")
-    if isinstance(template, list):
-        named = {str(entry.get("name")): entry.get("template") for entry in template if isinstance(entry, dict)}
-        template = named.get("default")
-    return template if isinstance(template, str) else None
 
 
 def _tokenizer_ids(text: str, tokenizer_config: dict[str, Any], vocab_size: int) -> SpecialIds:

@@ -80,6 +80,8 @@ def known_entries(store: Path | None = None) -> list[Entry]:
 
 def pin_named(name: str, store: Path | None = None) -> ModelPin | None:
     """By its name, or as MODEL@8k or MODEL@largest for a model's XNNPACK export with that window."""
+    if name.strip().casefold() == DEFAULT:
+        return _default_pin(store)
     entries = known_entries(store)
     pins = [entry.pin for entry in entries if entry.name.casefold() == name.strip().casefold()]
     pins = pins or _by_window(name, [entry.pin for entry in entries if entry.name != DEFAULT])
@@ -87,6 +89,12 @@ def pin_named(name: str, store: Path | None = None) -> ModelPin | None:
         addresses = ", ".join(f"hf://{pin.repo}@{pin.revision}/{pin.file}" for pin in pins)
         raise ExecubenchError(f"{name} is the name of different files. Give one of their addresses: {addresses}")
     return next(iter(pins), None)
+
+
+def _default_pin(store: Path | None) -> ModelPin:
+    """Always the shipped file. A scan that finds the same bytes verifies it."""
+    (shipped,) = (pin for pin in shipped_inventory().files if pin.name == DEFAULT_MODEL)
+    return next((entry.pin for entry in known_entries(store) if entry.pin.content == shipped.content), shipped)
 
 
 def _by_window(name: str, pins: list[ModelPin]) -> list[ModelPin]:

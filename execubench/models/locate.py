@@ -5,10 +5,12 @@ import logging
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from execubench.errors import ExecubenchError, UnavailableError, choices_hint
 from execubench.hub import HubFile, NotInRepoError, fetch, parse_hf_url, resolve_revision
+from execubench.models.companions import companion
 from execubench.models.export import ensure_export
 from execubench.models.inventory import DEFAULT, DEFAULT_MODEL, known_entries, pin_named
 from execubench.pte.llm import require_backends
@@ -76,14 +78,7 @@ def _default_model() -> Located:
 
 
 def _on_disk(pte: Path, origin: str) -> Located:
-    def beside(name: str) -> Path | None:
-        # The Hub's layout keeps the tokenizer above the backend's folder.
-        above = [pte.parent.parent] if name == "tokenizer.json" else []
-        places = [(pte.parent, f"{pte.stem}.{name}"), *((folder, name) for folder in (pte.parent, *above))]
-        found = (path for folder, wanted in places for path in folder.glob("*") if path.name.lower() == wanted.lower())
-        return next(found, None)
-
-    return Located(pte, origin, beside)
+    return Located(pte, origin, partial(companion, pte))
 
 
 def _require_runnable(pin: ModelPin, backends: Collection[str] | None) -> None:

@@ -1,8 +1,7 @@
 """A scan's difference in words, for the terminal and for Prefect's UI."""
 
-from collections.abc import Sequence
-
 from execubench.models.scan_outcome import KINDS, Change, ScanOutcome
+from execubench.report.markdown import markdown_table
 from execubench.report.overview import Table
 from execubench.schemas.inventory import ModelPin
 from execubench.text import for_markdown
@@ -26,13 +25,9 @@ def closing_lines(outcome: ScanOutcome) -> list[str]:
 def scan_markdown(outcome: ScanOutcome) -> str:
     blocks, table = [f"## Scan of {for_markdown(outcome.organisation)}"], changes_table(outcome)
     if table.rows:
-        blocks.append("\n".join([_row(table.columns), "|---" * len(table.columns) + "|", *map(_row, table.rows)]))
+        blocks.append(markdown_table(table))
     lines = [*(f"Problem: {problem}" for problem in outcome.problems), *closing_lines(outcome)]
     return "\n\n".join([*blocks, *(f"- {for_markdown(line)}" for line in lines)])
-
-
-def _row(cells: Sequence[str]) -> str:
-    return "| " + " | ".join(map(for_markdown, cells)) + " |"
 
 
 def _detail(change: Change) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from execubench.errors import ExecubenchError, UnavailableError, choices_hint
+from execubench.models.companions import companion
 from execubench.pte.source import Source, open_file
 
 if TYPE_CHECKING:
@@ -40,9 +41,7 @@ def open_address(spelling: str, store: Path | None = None) -> Iterator[Opened]:
 
 
 def _local_tokenizer_bytes(pte: Path) -> int | None:
-    places = [(pte.parent, f"{pte.stem}.{TOKENIZER}"), (pte.parent, TOKENIZER), (pte.parent.parent, TOKENIZER)]
-    found = (path for folder, name in places for path in folder.glob("*") if path.name.lower() == name.lower())
-    return next((path.stat().st_size for path in found if path.is_file()), None)
+    return found.stat().st_size if (found := companion(pte, TOKENIZER)) else None
 
 
 def _on_hub(url: str) -> Opened:

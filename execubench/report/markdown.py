@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from execubench.report.overview import legend, sections
+from execubench.report.overview import Table, legend, sections
 from execubench.schemas.summary import Summary
 from execubench.text import for_markdown
 
@@ -11,10 +11,13 @@ def markdown(summary: Summary) -> str:
     found, blocks = sections(summary), []
     for section in found:
         blocks.append(f"## {for_markdown(section.title)}")
-        for table in section.tables:
-            blocks.append("\n".join([_row(table.columns), "|---" * len(table.columns) + "|", *map(_row, table.rows)]))
+        blocks += map(markdown_table, section.tables)
         blocks += [f"- {for_markdown(note)}" for note in section.notes]
     return "\n\n".join([*blocks, for_markdown(legend(found))])
+
+
+def markdown_table(table: Table) -> str:
+    return "\n".join([_row(table.columns), "|---" * len(table.columns) + "|", *map(_row, table.rows)])
 
 
 def _row(cells: Sequence[str]) -> str:

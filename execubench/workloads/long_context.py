@@ -28,7 +28,7 @@ class LongContext(Workload):
     parts = tuple(TASKS)
 
     def nominal_generations(self, entry: WorkloadEntry) -> int:
-        return len(PERCENTS) * len(MAX_TOKENS) * (entry.rows or ROWS)
+        return len(PERCENTS) * (1 if ":" in entry.name else len(TASKS)) * (entry.rows or ROWS)
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         subject.require_template()

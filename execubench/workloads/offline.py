@@ -14,7 +14,7 @@ DATASETS = {
     "ifeval": "execubench.workloads.ifeval",
     "multi-if": "execubench.workloads.multi_if",
     "bfcl": "execubench.workloads.bfcl_offline",
-    "retrievalqa": "execubench.workloads.retrievalqa",
+    "retrievalqa": "execubench.workloads.retrieval_offline",
 }
 MAX_REPLIES_BYTES = 256 * MIB
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from execubench.errors import TransientError, UnavailableError
+from execubench.errors import TransientError, UnavailableError, is_transient
 from execubench.files import MIB, read_user_text, write_text
 from execubench.hashing import sha256_file, sha256_text
 from execubench.locations import cache_dir
@@ -93,7 +93,7 @@ def _download(url: str) -> bytes:
     try:
         with httpx2.stream("GET", url, follow_redirects=True, timeout=SILENCE_S) as response:
             if (status := response.status_code) != 200:
-                raise _failure(f"HTTP {status}", transient=status in (408, 429) or status >= 500)
+                raise _failure(f"HTTP {status}", transient=is_transient(status))
             for chunk in response.iter_bytes():
                 received += chunk
                 if len(received) > MAX_ARCHIVE_BYTES:

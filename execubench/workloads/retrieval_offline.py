@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from execubench.errors import ExecubenchError
+from execubench.workloads.replies import known_row, response_of
 from execubench.workloads.retrieval_data import FULL_WINDOW, Question, passage_budget, read_questions
 from execubench.workloads.retrieval_match import best_f1, cleaned, matches, matches_exactly, matches_whole_words
 from execubench.workloads.sources import find_source
@@ -15,12 +15,7 @@ def grade_replies(lines: Sequence[Mapping[str, Any]], data_dir: Path | None) -> 
     """A ``response`` is the final answer, in any mode. The verdict uses the authors' names for their four scores."""
     source = find_source("retrievalqa", data_dir)
     questions = {question.id: question for question in read_questions(source)}
-    for line in lines:
-        if str(line.get("id")) not in questions:
-            raise ExecubenchError(f"{source.path} has no question {line.get('id')!r}. Use its question_id as `id`.")
-        if not isinstance(line.get("response"), str):
-            raise ExecubenchError(f"The line for {line['id']} has no text as its `response`. Mend it.")
-    return [_result(cleaned(line["response"]), questions[str(line["id"])].answers) for line in lines]
+    return [_result(cleaned(response_of(line)), known_row(line, questions, "retrievalqa").answers) for line in lines]
 
 
 def _result(answer: str, accepted: Sequence[str]) -> dict[str, Any]:

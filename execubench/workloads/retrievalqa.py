@@ -20,13 +20,10 @@ from execubench.workloads.base import (
 )
 from execubench.workloads.retrieval_data import BETWEEN_PASSAGES, Question, passage_budget, read_questions
 from execubench.workloads.retrieval_grading import CLOSED_BOOK, CONTEXT, MODES, WITH_SEARCH, grade_modes
-from execubench.workloads.retrieval_offline import dataset_stats, grade_replies
 from execubench.workloads.retrieval_search import ERROR, SEARCH, after_search, hold_search
 from execubench.workloads.selection import Selection, eligible, first_rows, new_bucket, not_applicable, workload_spec
 from execubench.workloads.sources import find_source
 from execubench.workloads.tool_offer import Offer, ToolChat, choose_offer
-
-__all__ = ["RetrievalQa", "dataset_stats", "grade_replies"]
 
 MAX_TOKENS = 128
 QUESTION = 'Give only a short answer, or "I don\'t know" if you have none.\n\nQuestion: {question}'
@@ -60,6 +57,11 @@ class RetrievalQa(Workload):
     settings = frozenset({"max_tokens", "tool_format"})
     parts = (*MODES, "closed_book")
     sizes = {mode: (2785, 1 + (mode == WITH_SEARCH)) for mode in PROMPTS}
+
+    def nominal_generations(self, entry: WorkloadEntry) -> int:
+        part = entry.name.partition(":")[2]
+        modes = {CLOSED_BOOK, *(mode for mode in MODES if part in ("", mode))}
+        return sum(Workload.nominal_generations(self, entry.model_copy(update={"name": f":{mode}"})) for mode in modes)
 
     def generations(self, row: Row) -> int:
         return 2 if row.data["mode"] == WITH_SEARCH else 1

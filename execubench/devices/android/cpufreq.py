@@ -18,9 +18,6 @@ class Policy:
     min_khz: int | None
     max_khz: int | None
     """The hardware's."""
-    ceiling_khz: int | None
-    """What the system allows at the moment."""
-    current_khz: int | None
     governor: str | None
 
 
@@ -61,8 +58,6 @@ def _policy(files: dict[str, str]) -> Policy:
         affected=_cpu_list(files.get("affected_cpus", "")),
         min_khz=positive(files.get("cpuinfo_min_freq")),
         max_khz=positive(files.get("cpuinfo_max_freq")),
-        ceiling_khz=positive(files.get("scaling_max_freq")),
-        current_khz=positive(files.get("scaling_cur_freq")),
         governor=governor if re.fullmatch(r"[\w-]{1,32}", governor) else None,
     )
 

@@ -9,7 +9,6 @@ MEMINFO_LINE = re.compile(r"([\w()-]+):\s*([0-9]{1,12}) kB")
 PROCESS_TOTALS = {
     "pss_kib": re.compile(r"^TOTAL(?: PSS)?:\s*([0-9]{1,12})\b"),
     "rss_kib": re.compile(r"\bTOTAL RSS:\s*([0-9]{1,12})\b"),
-    "swap_pss_kib": re.compile(r"\bTOTAL SWAP PSS:\s*([0-9]{1,12})\b"),
 }
 RAM_SIZE = re.compile(r"([0-9]{1,15}) ?(?:[GM]i?B?)?", re.IGNORECASE)
 RAM_TYPE = re.compile(r"\bLPDDR[0-9][A-Z]?\b", re.IGNORECASE)

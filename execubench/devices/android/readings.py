@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from execubench.devices.android import thermal
-from execubench.devices.android.battery import filter_battery, parse_battery
+from execubench.devices.android.battery import battery_celsius, filter_battery
 from execubench.devices.android.lines import keep_lines, positive, short_lines
 from execubench.devices.android.memory import PROCESS_TOTALS, parse_process_meminfo
 from execubench.devices.procfs import MEMORY_KEYS, parse_kib
@@ -77,7 +77,7 @@ def _heat(raw: Mapping[str, str]) -> dict[str, float | None]:
 
     return {
         "thermal_status": service.status,
-        "battery_c": parse_battery(raw.get("battery", "")).celsius or hottest(thermal.BATTERY),
+        "battery_c": battery_celsius(raw.get("battery", "")) or hottest(thermal.BATTERY),
         "skin_c": hottest(thermal.SKIN),
         "soc_c": hottest(thermal.CPU),
     }

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from execubench.devices.android import thermal
 from execubench.devices.android.accelerators import gles_renderer, parse_gles, parse_npu_libraries, parse_vulkan_device
-from execubench.devices.android.battery import parse_battery
+from execubench.devices.android.battery import battery_celsius
 from execubench.devices.android.capabilities import parse_capabilities
 from execubench.devices.android.facts import derived, first_known, published, reported, unknown
 from execubench.devices.android.memory import parse_meminfo, ram_sizes_gb, ram_type
@@ -182,7 +182,7 @@ def _heat_facts(heat: thermal.Thermal, dumps: Mapping[str, str]) -> dict[str, Fa
             reported(thermal.hottest(zones, sensor_type), f"thermal_zones: the hottest with {name} in its name"),
         ]
 
-    battery = reported(parse_battery(dumps.get("battery", "")).celsius, "battery: temperature")
+    battery = reported(battery_celsius(dumps.get("battery", "")), "battery: temperature")
     return {
         "thermal_status": reported(heat.status, "thermalservice: Thermal Status"),
         "battery_c": first_known(battery, *hottest(thermal.BATTERY)),

@@ -1,7 +1,6 @@
 """Asks the app in a way that gives the model's own prompt, its untouched reply and true counts."""
 
 import logging
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -75,10 +74,7 @@ class AppEndpoint:
     def _pause_ended(self) -> bool:
         if why := self.paused():
             log.warning("ExecuServe has paused because %s. Waiting up to %.0f s.", why, self.pause_limit_s)
-            deadline = time.monotonic() + self.pause_limit_s
-            while (still := self.paused()) and time.monotonic() < deadline:
-                time.sleep(1)
-            return not still
+            return wait_until(lambda: not self.paused(), self.pause_limit_s)
         return False
 
     def _counted(self, exchange: Exchange, prompt_tokens: int) -> Exchange:
