@@ -14,7 +14,7 @@ from execubench.devicefarm.campaign import Campaign, Underway, grid_jobs
 from execubench.devicefarm.work import JobWork, job_works
 from execubench.errors import ExecubenchError, in_words
 from execubench.flows.paid import HOOKS, booked, campaign_of, site_for
-from execubench.flows.parameters import StoreAddress, plan_run_name
+from execubench.flows.parameters import StoreAddress, data_folder, plan_run_name
 from execubench.plans.assembly import Steps, assemble
 from execubench.plans.grid import GridBuilder, PlannedJob
 from execubench.plans.load import checked_plan, load_plan
@@ -67,6 +67,7 @@ def benchmark(
         dry_run: Only work out the grid.
         rehearse_on: host or adb. That device plays the plan's Device Farm phones, and nothing is paid.
     """
+    data_dir = data_folder(data_dir)
     plan, place = checked_plan(load_plan(plan) if isinstance(plan, str) else plan), open_store(store)
     with site_for(rehearse_on, all_devices(plan), place) as site:
         steps = Steps(lambda name, track: prepare_device(name, track, site), inventory, select_rows)
@@ -114,6 +115,7 @@ def _measure_all(grid: Grid, jobs: Sequence[PlannedJob], store: Store, progress:
         state = run_harness(job, store, wait, return_state=True)
         failure, job_id = _failure(state.data), state.result() if state.is_completed() else entry.job_id
         if job_id is None:
+            assert not wait, "a job that is waited for has an answer"
             queue.append((job, True))
             continue
         if job_id != entry.job_id:

@@ -17,7 +17,7 @@ from execubench.devicefarm.comparison import ComparisonWork
 from execubench.devicefarm.site import Site
 from execubench.errors import ExecubenchError, in_words
 from execubench.flows.paid import HOOKS, booked, campaign_of, site_for
-from execubench.flows.parameters import StoreAddress, plan_run_name
+from execubench.flows.parameters import StoreAddress, data_folder, plan_run_name
 from execubench.plans.targets import Target
 from execubench.schemas.comparison import ComparePlan, ComparisonResults, ComparisonRow
 from execubench.store.local import Store, new_run_id
@@ -62,7 +62,7 @@ def compare(
         fresh: Measure again what is already in the store.
         rehearse_on: host or adb. That device plays the plan's Device Farm phones, and nothing is paid.
     """
-    place = open_store(store)
+    place, data_dir = open_store(store), data_folder(data_dir)
     with site_for(rehearse_on, plan.devices, place) as site, ExitStack() as stack:
         sweep = _sweep(plan, place, site, data_dir, fresh)
         paid = [each for each in sweep if isinstance(each, Planned) and not isinstance(each.target, Target)]

@@ -61,8 +61,9 @@ def nightly_scan(
         return []
     try:
         benchmark(_plan(new, workloads, devices, max_device_minutes, apk), place.address, data_dir)
-    except IncompleteRunError:  # A file that fails has had its turn. After any other error, tomorrow tries again.
-        _mark_seen(place, note, after)
+    except IncompleteRunError as error:  # A job that fails has had its turn. All else is tried again tomorrow.
+        unread = {gap.model for gap in error.outcome.grid.gaps if gap.state == "failed"}
+        _mark_seen(place, note, Inventory(files=[pin for pin in after.files if pin.name not in unread]))
         raise
     _mark_seen(place, note, after)
     return new

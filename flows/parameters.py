@@ -1,5 +1,6 @@
 """What the flows' forms and run names share."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,6 +22,11 @@ def plan_run_name() -> str:
         return f"plan {Path(plan).name}"
     models = [Path(entry.model).name.removesuffix(".pte") for entry in plan.models]
     return f"{_listed(models)} on {_listed('adb' if kind_of(each) == 'adb' else each for each in plan.devices)}"
+
+
+def data_folder(given: Path | None) -> Path | None:
+    """A worker's flows read the same variable as the command line, or the same plan would be other work."""
+    return given or (Path(named).absolute() if (named := os.environ.get("EXECUBENCH_DATA_DIR")) else None)
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -38,8 +38,9 @@ def scan(
         organisation, previous_inventory(path), skip or (), fresh, lister=list_repositories, scanner=scan_repository
     )
     outcome = save_inventory(survey, path, allow_removed)
+    if outcome.written:
+        place.share(path)
     show_difference(outcome)
     if not outcome.written:
         raise ScanRefusedError(outcome)
-    place.share(path)
     return outcome

@@ -12,10 +12,11 @@ from execubench.devicefarm.reconcile import reconcile as settle
 from execubench.devicefarm.reconcile import statement
 from execubench.devicefarm.site import Site
 from execubench.devices.build import keep_record
+from execubench.devices.lock import out_of_the_way, using
 from execubench.devices.registry import open_device
 from execubench.errors import EvidenceError
 from execubench.flows.paid import HOOKS, root_run_id
-from execubench.flows.parameters import StoreAddress
+from execubench.flows.parameters import StoreAddress, data_folder
 from execubench.report.devices import facts_table
 from execubench.report.results import write_grid
 from execubench.store.opening import open_store
@@ -49,7 +50,8 @@ def probe(
         )
         records, missing = probed.records, probed.missing
     else:
-        records = [open_device(device).probe()]
+        with using(opened := open_device(device)):
+            records = [opened.probe()]
         keep_record(records[0], place.root)
     for table in map(facts_table, records):
         _show([dict(zip(table.columns, row, strict=True)) for row in table.rows], "device", table.title)
@@ -64,7 +66,8 @@ def pull(store: StoreAddress, run_arn: str) -> None:
         store: The folder or s3:// address to pull into.
         run_arn: The run.
     """
-    found = pull_by_hand(Site.from_environment(), run_arn, open_store(store))
+    with out_of_the_way():
+        found = pull_by_hand(Site.from_environment(), run_arn, open_store(store))
     outcomes = dict.fromkeys(found.kept, "kept") | found.missing
     _show([{"what": what, "outcome": why} for what, why in outcomes.items()], "pull", found.run)
     _require_nothing(found.missing)
@@ -81,7 +84,8 @@ def report(store: StoreAddress, runs: list[str] | None = None, data_dir: Path | 
     """
     place = open_store(store)
     grid = merged_grid(place, [place.find_results(run) for run in runs or []])
-    summary = rebuild(grid, place, data_dir)
+    with out_of_the_way():
+        summary = rebuild(grid, place, data_folder(data_dir))
     write_grid(grid, place)
     write_report(summary, place)
     if error := rejection(summary, place):

@@ -1,12 +1,19 @@
 """How far a flow has come, as a Prefect artifact."""
 
+from contextlib import suppress
+
+import httpx
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
+from prefect.exceptions import PrefectHTTPStatusError
 
 
 class Progress:
+    """Paid runs must not be stopped because Prefect is out of reach, so it never raises for that."""
+
     def __init__(self, jobs: int) -> None:
-        self._jobs, self._done = jobs, 0
-        self._artifact = create_progress_artifact(0 if jobs else 100, key="progress", description=f"Of {jobs} jobs")
+        self._jobs, self._done, self._artifact = jobs, 0, None
+        with suppress(httpx.HTTPError, PrefectHTTPStatusError):
+            self._artifact = create_progress_artifact(0 if jobs else 100, key="progress", description=f"Of {jobs} jobs")
 
     @property
     def position(self) -> str:
@@ -14,4 +21,6 @@ class Progress:
 
     def advance(self) -> None:
         self._done += 1
-        update_progress_artifact(self._artifact, 100 * self._done / self._jobs)  # type: ignore[arg-type]
+        with suppress(httpx.HTTPError, PrefectHTTPStatusError):
+            if self._artifact:
+                update_progress_artifact(self._artifact, 100 * self._done / self._jobs)  # type: ignore[arg-type]

@@ -27,7 +27,7 @@ class RawFolderPolicy(CachePolicy):
         job, store = inputs["job"], inputs["store"]
         key = [job.spec.cache_key(), str(store.raw(job.entry.job_id))]
         # A job that was passed over, because another worker had it, is asked for again with `wait`.
-        return sha256_json([*key, job.entry.origin == "new" and inputs.get("wait", True)])
+        return sha256_json([*key, job.entry.origin == "new", inputs.get("wait", True)])
 
 
 @stage(

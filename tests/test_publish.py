@@ -109,3 +109,27 @@ def test_a_failed_upload_leaves_the_folder_whole(cli, finished):
     said = cli("publish", "latest", "--out", "out", "--upload", "lab/results", code=1).stderr
     assert "The folder is whole" in said
     assert publication_problems(cli.folder / "out") == []
+
+
+@pytest.mark.parametrize("name", ["cells", "requests", "scores"])
+def test_a_changed_table_is_found_even_under_a_new_hash(published, name):
+    before = sha256_file(file := published / f"data/{name}.parquet")
+    pq.write_table(pq.read_table(file).slice(1), file)
+    manifest = published / "publication.json"
+    manifest.write_text(manifest.read_text().replace(before, sha256_file(file), 1))
+    assert publication_problems(published) == [f"{file}: does not follow from the raw files"]
+
+
+def test_a_quotation_is_found_in_a_script_without_spaces(store, tmp_path):
+    prompt = "请说明我们明年春天将要发布的新产品叫什么名字以及它的价格"
+    (tmp_path / "own.csv").write_text(f"prompt,answer\n{prompt},x\n", encoding="utf-8")
+    store.keep(scripted_job(planned(str(tmp_path / "own.csv")), lambda ask: prompt[2:20], store.raw("a")).folder)
+    build_publication(reported(store).parent, tmp_path / "out", None)
+    assert prompt[4:12] not in everything_in(tmp_path / "out")
+    assert sha256_file(tmp_path / "out/raw/a/requests.jsonl") in (tmp_path / "out/report.html").read_text()
+
+
+def test_a_reason_that_names_a_local_file_stops_it(cli, finished):
+    (cli.folder / "client.csv").write_text("prompt,answer\nHow much?,(1.234)\n")
+    cli("run", "plan.yaml", "--workload", "smoke", "--workload", cli.folder / "client.csv", code=1)
+    assert "quotes a file of yours" in cli("publish", "latest", "--out", "out", code=1).stderr

@@ -98,7 +98,7 @@ def test_a_known_copy_keeps_its_identity_however_it_was_saved(pinned, tmp_path, 
 def test_any_other_file_has_an_identity_of_its_own(pinned, tmp_path):
     edited = COPY.replace(b"Two", b"Too")
     identity = find_source("sums", local(tmp_path, edited)).identity
-    assert (identity.sha256, identity.origin) == (sha256(edited), UNKNOWN_FILE)
+    assert (identity.sha256, identity.origin, identity.licence) == (sha256(edited), UNKNOWN_FILE, "unknown")
     assert find_source("sums", local(tmp_path, edited.replace(b"\n", b"\r\n"))).identity == identity
 
 

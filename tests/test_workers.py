@@ -4,12 +4,17 @@ import json
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import boto3
 import pytest
 
 from execubench.errors import ExecubenchError
+from execubench.plans.assembly import Steps, assemble
+from execubench.plans.load import checked_plan
+from execubench.schemas.plan import Plan
 from execubench.store import s3
+from execubench.store.leases import lease
 from execubench.store.opening import open_store
 from tests.scripted_farm import write_plan
 from tests.support import TINY, Cli, states, wait_for
@@ -67,6 +72,19 @@ def test_killing_a_worker_loses_no_finished_job(workers, s3_bucket):
     assert {job["job_id"] for job in outcome["jobs"] if job["state"] == "cached"} == finished
     assert len(sealed_jobs(s3_bucket)) == JOBS
     workers[1]("verify", "latest")
+
+
+def test_a_job_that_was_taken_over_is_cached_the_next_time(cli):
+    arguments = ("run", "--model", TINY, "--workload", "smoke", "--rows", 1, "--threads", 1)
+    plan = checked_plan(Plan(models=[str(TINY)], workloads=[{"name": "smoke", "rows": 1}], threads=1))
+    (job,) = assemble(plan, store := open_store(cli.store), False, None, Steps()).finish()[1]
+    with ExitStack() as held:
+        assert held.enter_context(lease(store, job.spec.cache_key()))
+        with cli.start(*arguments) as process:
+            assert any("waiting for another worker" in line for line in process.stderr)
+            held.close()
+            assert process.wait(120) == 0
+    assert states(cli.json(*arguments)) == ["cached"]
 
 
 def test_paid_work_is_scheduled_once_and_the_ceiling_holds_for_both(workers, farm):

@@ -39,7 +39,7 @@ def _run(job: PlannedJob, store: Store) -> str:
             with suppress(OSError, ExecubenchError):
                 store.keep(folder)
             raise
-    store.keep(folder)
+        store.keep(folder)
     if record.failure:
         raise ExecubenchError(record.failure)
     return folder.name

@@ -1,5 +1,6 @@
 """Where a plan measures: each of its devices, with the engine that runs there."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, Self
@@ -8,6 +9,7 @@ from execubench.devices.android.record import require_64_bit
 from execubench.devices.base import Device
 from execubench.devices.fit import fit
 from execubench.devices.host import ANDROID_ONLY
+from execubench.devices.lock import using
 from execubench.devices.phones import Phone, phone_of
 from execubench.devices.registry import open_device
 from execubench.engines.base import Engine
@@ -95,9 +97,11 @@ class Target:
 def find_targets(name: str, plan: Plan) -> list[Target]:
     """One for each runtime. This builds the environments that it needs, and changes nothing on a phone."""
     device = open_device(name)
-    record = device.probe()
-    require_64_bit(record)
-    engines = _host_engines(plan) if record.kind == "host" else [phone_engine(plan, device)]
+    # A phone's probe is heavy enough to slow a job that is measuring there.
+    with nullcontext() if device.name == "host" else using(device):
+        record = device.probe()
+        require_64_bit(record)
+        engines = _host_engines(plan) if record.kind == "host" else [phone_engine(plan, device)]
     return [Target(device.name, record, each, each.identity(plan.threads, plan.protocol)) for each in engines]
 
 

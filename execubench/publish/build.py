@@ -1,14 +1,14 @@
 """Makes the folder. It is laid out as a store, so that `verify` can compute its numbers again."""
 
+import re
 import shutil
 import tempfile
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from execubench.analysis.rebuild import make_tables
-from execubench.analysis.tables import SCHEMAS, read_columns, write_table
+from execubench.analysis.tables import read_columns, write_table
 from execubench.analysis.validate import require_none
 from execubench.analysis.verify import results_problems
 from execubench.errors import ExecubenchError, GateError
@@ -16,8 +16,8 @@ from execubench.files import write_text
 from execubench.hashing import sha256_file
 from execubench.publish.card import card
 from execubench.publish.checking import PUBLICATION, RESULT_FILES, publication_problems
+from execubench.publish.flat_tables import DATA, write_flat_tables
 from execubench.publish.withholding import is_restricted, withhold
-from execubench.report.cells import PARQUET
 from execubench.report.html import write_report
 from execubench.schemas.grid import Grid
 from execubench.schemas.publication import Publication, PublishedFile
@@ -28,8 +28,10 @@ from execubench.store.opening import store_of
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record, write_record
 from execubench.store.seal import LITTER
+from execubench.workloads.registry import USER_FILE
 
 NEXT_STEP = "Nothing was published."
+LOCAL_PATH = re.compile(r"(?<![\w:/.@>])~?/[\w.-]+/")
 
 
 def build_publication(results: Path, out: Path, data_dir: Path | None) -> Publication:
@@ -40,6 +42,7 @@ def build_publication(results: Path, out: Path, data_dir: Path | None) -> Public
         raise ExecubenchError(f"{out} is not empty. Name a new folder.")
     summary, store = read_record(results / SUMMARY, Summary), store_of(results)
     _require_real(summary)
+    _require_nothing_private(summary)
     require_none(results_problems(results, data_dir), NEXT_STEP)
     out.absolute().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".publishing-") as scratch:
@@ -50,7 +53,7 @@ def build_publication(results: Path, out: Path, data_dir: Path | None) -> Public
         (copy := public.results(summary.run_id)).mkdir(parents=True)
         for name in RESULT_FILES:
             shutil.copyfile(results / name, copy / name)
-        _write_data(summary, results, public, Path(scratch))
+        write_flat_tables(public.root / DATA, summary, results, Path(scratch))
         write_report(public.root, summary, read_record(results / GRID, Grid), public, tables, raw_path="raw")
         write_text(public.root / "README.md", card(summary, withheld))
         publication = Publication(run_id=summary.run_id, withheld=withheld, files=_files(public, store))
@@ -72,6 +75,16 @@ def _require_real(summary: Summary) -> None:
         raise ExecubenchError("These results hold no job, so there is nothing to publish.")
 
 
+def _require_nothing_private(summary: Summary) -> None:
+    """Why work could not be planned is said in words that can quote a path, or a row of a user's file."""
+    for cell in (each for each in summary.cells if each.key is None):
+        if LOCAL_PATH.search(cell.reason or "") or (cell.workload, cell.state) == (USER_FILE, "failed"):
+            raise ExecubenchError(
+                f"The reason why {cell.workload} of {cell.model} did not run quotes a file of yours. Run the plan "
+                "without it, which measures nothing again, and publish that."
+            )
+
+
 def _add_job(job_id: str, store: Store, public: Store, scratch: Path, data_dir: Path | None) -> bool:
     """Whether its prompts are withheld. It can't be graded without them, so its tables then go with it."""
     raw, tables = RawJob(store.raw(job_id)), scratch / job_id
@@ -87,21 +100,6 @@ def _add_job(job_id: str, store: Store, public: Store, scratch: Path, data_dir: 
     for name in ("requests", "scores"):
         write_table(public.tables(job_id), name, read_columns(tables, name))
     return True
-
-
-def _write_data(summary: Summary, results: Path, public: Store, scratch: Path) -> None:
-    """Flat tables, for the Hub's viewer."""
-    (folder := public.root / "data").mkdir()
-    shutil.copyfile(results / PARQUET, folder / PARQUET)
-    jobs = {job.job_id: job for job in read_record(results / GRID, Grid).jobs}
-    about = ("job_id", "model", "device")
-    for name in ("requests", "scores"):
-        schema = pa.schema([*((column, pa.string()) for column in about), *SCHEMAS[name]])
-        with pq.ParquetWriter(folder / f"{name}.parquet", schema) as writer:
-            for job in (jobs[source.job_id] for source in summary.sources):
-                table = read_columns(scratch / job.job_id, name)
-                labels = [pa.array([getattr(job, column)] * table.num_rows, pa.string()) for column in about]
-                writer.write_table(pa.table([*labels, *table.columns], schema=schema))
 
 
 def _files(public: Store, store: Store) -> list[PublishedFile]:

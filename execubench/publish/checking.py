@@ -8,11 +8,12 @@ from pathlib import Path, PurePosixPath
 from execubench.analysis.parse import parse_job
 from execubench.analysis.rebuild import make_tables
 from execubench.analysis.summarise import summarise
-from execubench.analysis.tables import read_table
+from execubench.analysis.tables import TableRow, read_columns, read_table
 from execubench.analysis.validate import raw_problems
 from execubench.analysis.verify import differences, wrong_numbers, wrong_tables
 from execubench.errors import EvidenceError
 from execubench.hashing import sha256_file
+from execubench.publish.flat_tables import DATA, write_flat_tables
 from execubench.publish.withholding import is_restricted
 from execubench.report.cells import CSV, PARQUET
 from execubench.schemas.grid import Grid
@@ -70,6 +71,11 @@ def _number_problems(folder: Path, publication: Publication, data_dir: Path | No
                 make_tables(public, job_id, scratch.joinpath, data_dir)
         yield from wrong_numbers(results, summary, summarise(grid, public, summary.rejected, scratch.joinpath))
         yield from wrong_tables(results, summary, scratch)
+        write_flat_tables(scratch / DATA, summary, results, scratch)
+        for name in ("cells", "requests", "scores"):
+            stated, computed = (read_columns(each / DATA, name) for each in (folder, scratch))
+            if not stated.equals(computed) and any(differences(stated.to_pylist(), computed.to_pylist(), "", False)):
+                yield f"{folder / DATA / name}.parquet: does not follow from the raw files"
 
 
 def _withheld_problems(raw: RawJob, given: Path, tables: Path) -> Iterator[str]:
@@ -77,6 +83,10 @@ def _withheld_problems(raw: RawJob, given: Path, tables: Path) -> Iterator[str]:
     if not is_restricted(raw.job):
         yield f"{raw.folder}: is withheld, although its licence is open"
     parse_job(raw, tables)
-    stated, computed = ([row | {"flags": None} for row in read_table(each, "requests")] for each in (given, tables))
+    stated, computed = (list(map(_without_loops, read_table(each, "requests"))) for each in (given, tables))
     yield from (f"{given / 'requests.parquet'}: {each}" for each in differences(stated, computed, "", whole=False))
     shutil.copytree(given, tables, dirs_exist_ok=True)
+
+
+def _without_loops(request: TableRow) -> TableRow:
+    return request | {"flags": [flag for flag in request["flags"] if flag != "degenerate"]}

@@ -15,6 +15,9 @@ from execubench.store.raw import JOB, REQUESTS, RawJob
 OPEN_LICENCES = ("MIT", "Apache-2.0", "public domain", "none: only hashed")
 # A reply that shares so many words in a row with a prompt quotes it.
 QUOTED_WORDS = 8
+# In scripts without spaces (Thai, Lao, Myanmar, Khmer, kana, Han), each character counts as a word.
+UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
 
 
 def is_restricted(job: JobRecord) -> bool:
@@ -58,7 +61,7 @@ def _prompts(value: Any, key: str = "") -> Iterator[str]:
         yield from (text for name, each in value.items() for text in _prompts(each, name))
     elif isinstance(value, list):
         yield from (text for each in value for text in _prompts(each, key))
-    elif isinstance(value, str) and (key in ("prompt", "system", "question") or len(value.split()) >= QUOTED_WORDS):
+    elif isinstance(value, str) and (key in ("prompt", "system", "question") or len(_words(value)) >= QUOTED_WORDS):
         yield value
 
 
@@ -66,7 +69,7 @@ class _Quotes:
     def __init__(self, prompts: list[str]) -> None:
         split = [words for words in map(_words, prompts) if words]
         self._runs = {run for words in split for run in _runs(words, min(QUOTED_WORDS, len(words)))}
-        # Scripts without spaces have few words, so a whole prompt is looked for as it is too.
+        # A prompt may have no word at all, so each is looked for as it is too.
         self._lengths, self._whole = {len(run) for run in self._runs}, {each.strip() for each in prompts} - {""}
 
     def kept(self, text: str) -> str:
@@ -76,7 +79,7 @@ class _Quotes:
 
 
 def _words(text: str) -> tuple[str, ...]:
-    return tuple(re.findall(r"\w+", text.casefold()))
+    return tuple(WORD.findall(text.casefold()))
 
 
 def _runs(words: tuple[str, ...], length: int) -> Iterator[tuple[str, ...]]:

@@ -14,6 +14,7 @@ from pydantic_core import to_json
 from execubench.analysis.metrics import definition
 from execubench.analysis.pooling import shares_of
 from execubench.files import MIB, write_text
+from execubench.hashing import sha256_file
 from execubench.locations import packaged
 from execubench.report.figures import LEGEND, figure
 from execubench.report.job_view import Json, job_view, line_ranges, observed
@@ -51,6 +52,7 @@ def write_report(
             for name, observations in metrics.items():
                 lines[cell][name][place.job_id] = [observations[0].file, line_ranges(observations)]
         hashes = {each.path: each.sha256 for each in read_record(raw.folder / MANIFEST, Manifest).files}
+        hashes |= {name: sha256_file(raw.folder / name) for name in (JOB, REQUESTS)}  # Publishing can rewrite these.
         about = place.model_dump(exclude={"origin"}) | {"state": raw.job.state, "failure": raw.job.failure}
         jobs[place.job_id] = about | {"sha256": {name: hashes.get(name) for name in (JOB, REQUESTS, SAMPLES)}}
         viewed = jobs[place.job_id] | {"view": job_view(raw, shares, found, tables(place.job_id))}

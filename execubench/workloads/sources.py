@@ -87,7 +87,8 @@ def find_source(name: str, data_dir: Path | None) -> Source:
     origin = pin.origins.get(sha256, UNKNOWN_FILE)
     if origin == UNKNOWN_FILE:
         log.warning("%s is not the pinned %s file or a known copy, so its results stand apart", path, name)
-    return Source(path, DatasetIdentity(name=name, sha256=sha256, origin=origin, licence=pin.licence))
+    licence = "unknown" if origin == UNKNOWN_FILE else pin.licence
+    return Source(path, DatasetIdentity(name=name, sha256=sha256, origin=origin, licence=licence))
 
 
 def _download(pin: SourcePin) -> Path:
