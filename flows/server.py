@@ -29,7 +29,7 @@ from prefect.settings import (
 from execubench.environments.child import child, describe_exit, log_tail
 from execubench.errors import ExecubenchError
 from execubench.files import exclusive
-from execubench.flows.settings import NO_ANALYTICS
+from execubench.flows.settings import NO_ANALYTICS, NO_IDLE_SERVICES
 from execubench.locations import cache_dir
 from execubench.tasks.stage import ended_task_runs
 
@@ -41,17 +41,6 @@ PAGE = 200
 PREFECT = "execubench.flows.prefect_main"
 # While `execubench ui` runs, this file in Prefect's home holds its address.
 UI_ADDRESS = "ui-address"
-# Their polling would take processor time from the model that is being measured.
-IDLE_SERVICES = (
-    "CANCELLATION_CLEANUP",
-    "CLEANUP_RECONCILER",
-    "FOREMAN",
-    "LATE_RUNS",
-    "PAUSE_EXPIRATIONS",
-    "REPOSSESSOR",
-    "SCHEDULER",
-    "TRIGGERS",
-)
 
 
 @contextmanager
@@ -76,8 +65,7 @@ def prefect_server() -> Iterator[None]:
 @contextmanager
 def _private_server() -> Iterator[None]:
     port, password = _free_port(), f"execubench:{secrets.token_hex(16)}"
-    variables = {f"PREFECT_SERVER_SERVICES_{service}_ENABLED": "false" for service in IDLE_SERVICES}
-    variables["PREFECT_SERVER_API_AUTH_STRING"] = password
+    variables = NO_IDLE_SERVICES | {"PREFECT_SERVER_API_AUTH_STRING": password}
     log.info("Starting a private Prefect server")
     with (
         temporary_settings({PREFECT_API_URL: f"http://127.0.0.1:{port}/api", PREFECT_API_AUTH_STRING: password}),

@@ -89,12 +89,14 @@ def _install(folder: Path, python: str, git: bool, cold: bool) -> Installed:
         run_uv("build", "--no-build-isolation", "--python", sys.executable, "--out-dir", str(folder), str(ROOT))
     source = f"git+{ROOT.as_uri()}" if git else str(next(folder.glob("*.whl")))
     run_uv("venv", "--no-project", "--python", python, str(folder / "venv"))
-    install = ("pip", "install", "--compile-bytecode", "--python", str(folder / "venv"))
+    install = ("pip", "install", "--python", str(folder / "venv"))
     if not cold:
         run_uv(*install, "--requirement", str(ROOT / "requirements/main.lock"), env=main_index())
     run_uv(*install, source, env=main_index() | own)
     shutil.copytree(ROOT / "tests/fixtures/tiny_llm", folder / "model")
-    inherited = {key: value for key, value in os.environ.items() if not key.startswith(("EXECUBENCH_", "PREFECT_"))}
+    inherited = {
+        key: value for key, value in os.environ.items() if not key.startswith(("EXECUBENCH_", "PREFECT_", "PYTHON"))
+    }
     return Installed(folder, inherited | own | {"AWS_EC2_METADATA_DISABLED": "true"})
 
 

@@ -19,7 +19,7 @@ from filelock import FileLock
 
 from execubench.environments.child import child
 from execubench.files import replacing
-from execubench.flows.settings import NO_ANALYTICS
+from execubench.flows.settings import NO_ANALYTICS, NO_IDLE_SERVICES
 from execubench.locations import cache_dir
 
 TINY = Path(__file__).parent / "fixtures/tiny_llm/tiny.pte"
@@ -142,6 +142,7 @@ def running_prefect(home, migrated=True):
         port = probe.getsockname()[1]
     api = PrefectApi(f"http://127.0.0.1:{port}/api")
     private = {"PREFECT_HOME": str(home), "PREFECT_PROFILES_PATH": str(home / "profiles.toml")}
+    private |= NO_IDLE_SERVICES
     arguments = ["server", "start", "--host", "127.0.0.1", "--port", str(port), "--no-ui"]
 
     def healthy():

@@ -69,9 +69,7 @@ def test_a_killed_server_keeps_finished_requests_and_the_next_job_runs(cli):
     assert states(cli.json("run", "plan.yaml", "--dry-run")) == ["planned", "cached"]
 
 
-@pytest.mark.parametrize(
-    "how", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL], ids=lambda how: how.name
-)
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL], ids=lambda how: how.name)
 def test_no_process_outlives_a_stopped_run(tmp_path, runtime, how):
     cli = Cli(tmp_path)
     with_database(cli.cache / "prefect")

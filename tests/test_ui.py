@@ -103,6 +103,9 @@ def test_an_operator_starts_a_benchmark_and_sees_its_artifacts(ui, tab):
     page.get_by_text("Custom run").click()
     expect(page.get_by_text("A path, an inventory name, or hf://")).to_be_visible(timeout=60_000)
     page.get_by_role("textbox", name="Model", exact=True).fill(str(TINY))
+    for number in page.get_by_role("spinbutton").all():
+        if number.input_value() == "5":  # Among them, the replicates.
+            number.fill("1")
     with page.expect_response(re.compile("create_flow_run")) as created:
         page.get_by_role("button", name="Submit").click()
     ui.reached(run_id := created.value.json()["id"], "COMPLETED")

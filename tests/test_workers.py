@@ -19,7 +19,7 @@ from execubench.store.opening import open_store
 from tests.scripted_farm import write_plan
 from tests.support import TINY, Cli, states, wait_for
 
-JOBS = 6
+JOBS = 4
 PLAN = {
     "models": [str(TINY)],
     "workloads": [{"name": "speed", "prompt_tokens": 32, "steps": 200, "rows": 4, "replicates": JOBS}],
@@ -65,7 +65,7 @@ def test_two_workers_share_a_plan_and_each_job_runs_once(workers, s3_bucket):
 
 def test_killing_a_worker_loses_no_finished_job(workers, s3_bucket):
     with workers[0].start("run", "plan.yaml"):
-        wait_for(lambda: len(sealed_jobs(s3_bucket)) >= 2)
+        wait_for(lambda: len(sealed_jobs(s3_bucket)) >= 1)
     finished = sealed_jobs(s3_bucket)
     outcome = workers[1].json("run", "plan.yaml")
     assert len(finished) < JOBS

@@ -38,15 +38,8 @@ class Environment:
         return (self.folder / COMPLETE).exists() and self.python.exists()
 
     def install(self, *arguments: str, env: Mapping[str, str] | None = None) -> None:
-        run_uv(
-            "pip",
-            "install",
-            "--python",
-            str(self.python),
-            "--compile-bytecode",
-            *arguments,
-            env={**main_index(), **(env or {})},
-        )
+        """No bytecode is compiled: a child is isolated from PYTHONDONTWRITEBYTECODE, and writes the tenth it needs."""
+        run_uv("pip", "install", "--python", str(self.python), *arguments, env={**main_index(), **(env or {})})
 
 
 def lock_file(name: str) -> Path:

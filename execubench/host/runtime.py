@@ -83,11 +83,14 @@ def _facts_file(environment: Environment) -> Path:
 
 def _finish(environment: Environment, torch: str) -> None:
     install_torch(environment, torch)
+    _check(environment, "execubench.host.server.native", _facts_file(environment))
+    # This also compiles all that a job imports, so that the first job's memory and load time are like any other's.
+    _check(environment, "execubench.host.server.handler")
+
+
+def _check(environment: Environment, module: str, *arguments: Path) -> None:
     log_file = environment.folder / "self-check.log"
-    with (
-        log_file.open("wb") as output,
-        child(environment.python, "execubench.host.server.native", [_facts_file(environment)], stdout=output) as check,
-    ):
+    with log_file.open("wb") as output, child(environment.python, module, arguments, stdout=output) as check:
         try:
             outcome = check.wait(SELF_CHECK_TIMEOUT_S) and describe_exit(check.returncode)
         except subprocess.TimeoutExpired:
