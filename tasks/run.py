@@ -25,9 +25,8 @@ class RawFolderPolicy(CachePolicy):
         self, task_ctx: TaskRunContext, inputs: dict[str, Any], flow_parameters: dict[str, Any], **kwargs: Any
     ) -> str:
         job, store = inputs["job"], inputs["store"]
-        key = [job.spec.cache_key(), str(store.raw(job.entry.job_id))]
         # A job that was passed over, because another worker had it, is asked for again with `wait`.
-        return sha256_json([*key, job.entry.origin == "new", inputs.get("wait", True)])
+        return sha256_json([job.spec.cache_key(), str(store.raw(job.entry.job_id)), inputs.get("wait", True)])
 
 
 @stage(

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 from uuid import UUID
 
-from prefect import Task, task
+from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
+from prefect.utilities.annotations import quote
 
 from execubench.devices.lock import out_of_the_way
 from execubench.errors import TransientError
@@ -21,6 +22,13 @@ RETRY_DELAYS_S = [2.0, 10.0]
 
 # Task runs reach the server later, as events. A private server is stopped only once it has all of these.
 ended_task_runs: set[UUID] = set()
+
+
+class _Stage(Task[P, R]):
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """Unquoted, Prefect would walk through every row of a job and every metric of a summary, three times."""
+        call: Callable[..., Any] = super().__call__
+        return call(*map(quote, arguments), **keywords)
 
 
 def _is_transient(_task: Task[..., Any], _run: TaskRun, state: State[Any]) -> bool:
@@ -51,5 +59,4 @@ def stage(
         "cache_policy": NO_CACHE,
         "persist_result": False,
     }
-    decorator: Callable[[Callable[P, R]], Task[P, R]] = task(**settings | options)
-    return decorator if measures else lambda function: decorator(out_of_the_way()(function))
+    return lambda function: _Stage(function if measures else out_of_the_way()(function), **settings | options)

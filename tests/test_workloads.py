@@ -96,6 +96,7 @@ def test_copying_the_haystack_scores_little_and_the_answer_scores_fully(name):
 )
 def test_a_budget_counts_the_generations_that_a_plan_chooses(name, request):
     data_dir = request.getfixturevalue("third_party_data") / "datasets" if "retrieval" in name else None
-    spec, workload = planned(name, window=8192, data_dir=data_dir, rows=4), find_workload(name)
+    window = 2**17 if data_dir else 8192  # The tiny tokenizer makes passages long, and no row may be set aside.
+    spec, workload = planned(name, window=window, data_dir=data_dir, rows=4), find_workload(name)
     chosen = sum(map(workload.generations, spec.rows))
     assert workload.nominal_generations(WorkloadEntry(name=name, rows=4)) == chosen
