@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from pathlib import Path
 
 from prefect.client.orchestration import get_client
@@ -44,7 +45,8 @@ UI_ADDRESS = "ui-address"
 
 
 @contextmanager
-def prefect_server() -> Iterator[None]:
+def prefect_server(preload: str | None = None) -> Iterator[None]:
+    """The module ``preload`` is imported while a private server starts, since both take seconds."""
     if get_current_settings().api.url:
         if _answers():
             yield
@@ -55,7 +57,7 @@ def prefect_server() -> Iterator[None]:
             if _answers():
                 yield
                 return
-    with _private_server():
+    with _private_server(preload):
         try:
             yield
         finally:
@@ -63,20 +65,20 @@ def prefect_server() -> Iterator[None]:
 
 
 @contextmanager
-def _private_server() -> Iterator[None]:
+def _private_server(preload: str | None) -> Iterator[None]:
     port, password = _free_port(), f"execubench:{secrets.token_hex(16)}"
     variables = NO_IDLE_SERVICES | {"PREFECT_SERVER_API_AUTH_STRING": password}
     log.info("Starting a private Prefect server")
     with (
         temporary_settings({PREFECT_API_URL: f"http://127.0.0.1:{port}/api", PREFECT_API_AUTH_STRING: password}),
-        started_server(port, cache_dir("prefect") / "server.log", variables, ["--no-ui"]),
+        started_server(port, cache_dir("prefect") / "server.log", variables, ["--no-ui"], preload),
     ):
         yield
 
 
 @contextmanager
 def started_server(
-    port: int, log_file: Path, variables: dict[str, str], flags: list[str]
+    port: int, log_file: Path, variables: dict[str, str], flags: list[str], preload: str | None = None
 ) -> Iterator[subprocess.Popen[bytes]]:
     """On loopback, over the cache's database. The client's settings must already point at it."""
     home = cache_dir("prefect")
@@ -87,6 +89,8 @@ def started_server(
         with exclusive(home / "start.lock", "starting its Prefect server", 2 * START_TIMEOUT_S):
             output = stack.enter_context(log_file.open("wb"))
             process = stack.enter_context(child(Path(sys.executable), PREFECT, arguments, env=env, stdout=output))
+            if preload:
+                import_module(preload)
             _await_start(process, port, log_file)
         yield process
 

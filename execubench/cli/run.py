@@ -120,10 +120,11 @@ def run_plan(
     rehearse_on = rehearse_on and checked_device(rehearse_on)
     plan = checked_plan(plan)  # Before Prefect keeps it as the flow's parameter.
     configure_prefect(verbose=debugging())
-    from execubench.flows.benchmark import IncompleteRunError, benchmark
     from execubench.flows.server import prefect_server
 
-    with prefect_server():
+    with prefect_server(preload="execubench.flows.benchmark"):
+        from execubench.flows.benchmark import IncompleteRunError, benchmark
+
         try:
             _show(
                 benchmark(
