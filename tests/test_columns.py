@@ -49,6 +49,14 @@ def test_a_sound_file_takes_the_quick_way():
     assert quick_table(line_of(SAMPLE) * 3).equals(by_pydantic(line_of(SAMPLE) * 3))
 
 
+def test_a_null_is_seen_wherever_a_block_ends(monkeypatch):
+    sound, unsound = line_of(SAMPLE) * 2, line_of(SAMPLE) + line_of(SAMPLE | {"raw": {"status": None}})
+    assert by_pydantic(unsound) is None
+    for size in range(1, 12):
+        monkeypatch.setattr("execubench.analysis.sample_table.BLOCK_BYTES", size)
+        assert (quick_table(sound).num_rows, quick_table(unsound), quick_table(b"{}\n")) == (2, None, None)
+
+
 @pytest.mark.parametrize("name", [*SampleRecord.model_fields, *CLOCK, "stray"])
 def test_no_field_can_take_a_value_that_pydantic_refuses(name):
     def changed(change):

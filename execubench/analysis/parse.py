@@ -1,6 +1,7 @@
 """A raw folder to tables of requests and samples. Speeds are computed afresh from the clock readings."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
@@ -19,8 +20,11 @@ from execubench.store.raw import RawJob
 
 def parse_job(raw: RawJob, tables: Path) -> None:
     samples = sample_table(raw)
-    write_table(tables, "requests", list(_request_rows(raw, samples)))
-    write_table(tables, "samples", samples.add_column(0, "line", pa.array(np.arange(1, samples.num_rows + 1))))
+    numbered = samples.add_column(0, "line", pa.array(np.arange(1, samples.num_rows + 1)))
+    with ThreadPoolExecutor(1) as pool:  # pyarrow writes without the interpreter's lock.
+        written = pool.submit(write_table, tables, "samples", numbered)
+        write_table(tables, "requests", list(_request_rows(raw, samples)))
+        written.result()
 
 
 def _request_rows(raw: RawJob, samples: pa.Table) -> Iterator[TableRow]:

@@ -4,12 +4,13 @@ pyarrow's reading is used only where it is sure that pydantic would accept every
 which then gives the verdict and the message.
 """
 
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import get_args
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 from pyarrow import json as pa_json
 
 from execubench.analysis.tables import CLOCK, FLOAT, INT, SCHEMAS, TEXT
@@ -21,6 +22,7 @@ from execubench.store.raw import RawJob
 COLUMNS = SCHEMAS["samples"].remove(SCHEMAS["samples"].get_field_index("line"))
 STORED = pa.schema([*COLUMNS, ("format_version", INT), ("raw", pa.struct(dict.fromkeys(KEEP, TEXT)))])
 OPTIONS = pa_json.ParseOptions(explicit_schema=STORED, unexpected_field_behavior="error")
+BLOCK_BYTES = 2**18
 MOST = float("inf")
 RANGES = {
     **dict.fromkeys(["t_ns", "anon_kib", "file_kib", "swap_kib"], (0, MOST)),
@@ -59,12 +61,21 @@ def quick_table(data: bytes) -> pa.Table | None:
 
 def _plain_lines(data: bytes) -> int:
     """How many there are, if each is one object. pyarrow also takes blank lines, and can't tell null from absent."""
-    if not data.startswith(b"{") or not data.endswith(b"}\n") or b"\r" in data or b"null" in data:
+    if not data.startswith(b"{") or not data.endswith(b"}\n") or b"\r" in data or len(_places(data, b"null")):
         return 0
-    characters = np.frombuffer(data, np.uint8)
-    ends = np.flatnonzero(characters == ord("\n"))
+    characters, ends = np.frombuffer(data, np.uint8), _places(data, b"\n")
     whole = (characters[ends - 1] == ord("}")).all() and (characters[ends[:-1] + 1] == ord("{")).all()
     return len(ends) if whole else 0
+
+
+def _places(data: bytes, word: bytes) -> NDArray[np.intp]:
+    """Block by block, so that the work stays in the processor's cache."""
+    characters, found, last = np.frombuffer(data, np.uint8), [np.empty(0, np.intp)], len(data) - len(word) + 1
+    for start in range(0, last, BLOCK_BYTES):
+        stop = min(start + BLOCK_BYTES, last)
+        matches = (characters[start + offset : stop + offset] == byte for offset, byte in enumerate(word))
+        found.append(start + np.flatnonzero(reduce(np.logical_and, matches)))
+    return np.concatenate(found)
 
 
 def _in_range(table: pa.Table) -> bool:
