@@ -32,7 +32,7 @@ class Decoder:
         import torch
 
         self._path = path
-        self._from_numpy = torch.from_numpy
+        self._from_numpy, self._float32 = torch.from_numpy, torch.float32
         native._unsafe_reset_threadpool(threads)
         self.threads: int = native._threadpool_get_thread_count()
         self.held: list[int] = []
@@ -47,6 +47,7 @@ class Decoder:
         self.chunk: int = meta.input_tensor_meta(0).sizes()[-1]
         self._dtypes = [np.int32 if meta.input_tensor_meta(i).dtype() == INT32 else np.int64 for i in range(2)]
         self._resets_at_zero = self._can_rewind = True
+        self._shape_inputs(1)
 
     def learn_cache_rules(self, program: Program) -> int:
         """Find out by trial what state the model keeps, and return its vocabulary size.
@@ -79,7 +80,7 @@ class Decoder:
         return len(self.held)
 
     def feed(self, tokens: Sequence[int], between_chunks: Callable[[], None]) -> Logits:
-        """Append tokens to the cache, and return the logits that follow the last."""
+        """Append tokens to the cache, and return the logits that follow the last. The next call overwrites them."""
         for start in range(0, len(tokens), self.chunk):
             between_chunks()
             piece = tokens[start : start + self.chunk]
@@ -100,11 +101,19 @@ class Decoder:
         except RuntimeError as error:
             raise RunnerError(f"{self._path.name} does not load. {describe_failure(str(error))}") from error
 
+    def _shape_inputs(self, length: int) -> None:
+        self._tokens, self._position = np.zeros((1, length), self._dtypes[0]), np.zeros(1, self._dtypes[1])
+        self._inputs = [self._from_numpy(array) for array in (self._tokens, self._position)]
+
     def _forward(self, tokens: Sequence[int], position: int) -> Logits:
-        inputs = (np.array([tokens], self._dtypes[0]), np.array([position], self._dtypes[1]))
+        """Each step evicts Python from the processor's caches, so nothing is allocated or copied that need not be."""
+        if len(tokens) != self._tokens.size:
+            self._shape_inputs(len(tokens))
+        self._tokens[0], self._position[0] = tokens, position
         try:
-            output = self._method([self._from_numpy(array) for array in inputs])[0]
+            output = self._method(self._inputs, clone_outputs=False)[0]
         except RuntimeError as error:
             raise RunnerError(f"{self._path.name} failed to run. {describe_failure(str(error))}") from error
-        logits: Logits = output.float().numpy().reshape(-1, output.shape[-1])[-1]
+        rows = (output if output.dtype is self._float32 else output.float()).numpy()
+        logits: Logits = rows.reshape(-1, rows.shape[-1])[-1]
         return logits

@@ -5,6 +5,7 @@ import json
 import re
 import select
 import socket
+import time
 import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
@@ -15,6 +16,8 @@ from execubench.host.server.responses import Response
 from execubench.host.server.service import Service
 
 MAX_BODY_BYTES = 4 * 2**20
+# A write wakes the client, which slows decoding. So pieces that follow each other faster than this go out together.
+WRITE_GAP_S = 0.05
 # A web page can make a browser call loopback under a name of its own; such names are refused.
 LOOPBACK_HOST = re.compile(r"(([\w-]+\.)*localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 
@@ -30,7 +33,8 @@ class Handler(BaseHTTPRequestHandler):
     timeout = 120
 
     def do_GET(self) -> None:
-        self._streaming = False
+        self._streaming, self._write_at = False, 0.0
+        self._unsent: list[str] = []
         try:
             self._answer()
         except (ConnectionError, TimeoutError):
@@ -112,13 +116,17 @@ class Handler(BaseHTTPRequestHandler):
         result = service.generate(prompt, not chat, options, listener=self)
         if options.stream:
             include_usage = bool(options.stream_options and options.stream_options.include_usage)
+            self._send_pieces()
             self._end_stream(*self._response.closing_chunks(result, include_usage))
         else:
             self._send(self._response.whole(result))
 
     def text(self, piece: str) -> None:
         if self._options.stream:
-            self._send_event(json.dumps(self._response.chunk(piece)))
+            self._unsent.append(piece)
+            if (now := time.monotonic()) >= self._write_at:
+                self._write_at = now + WRITE_GAP_S
+                self._send_pieces()
 
     def check_connected(self) -> None:
         readable, _, _ = select.select([self.connection], [], [], 0)
@@ -127,6 +135,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def _fail(self, error: ApiError) -> None:
         if self._streaming:
+            self._send_pieces()
             self._end_stream(error.body)
         else:
             self._send(error.body, error.status)
@@ -136,18 +145,21 @@ class Handler(BaseHTTPRequestHandler):
         self._start(status, {"Content-Type": "application/json", "Content-Length": str(len(data))})
         self.wfile.write(data)
 
-    def _send_event(self, data: str) -> None:
+    def _send_pieces(self) -> None:
+        if self._unsent:
+            self._send_events(*(json.dumps(self._response.chunk(piece)) for piece in self._unsent))
+            self._unsent = []
+
+    def _send_events(self, *events: str) -> None:
         # Headers wait for the first event, so that a refusal can still have its own status.
         if not self._streaming:
             self._start(200, {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"})
             self._streaming = True
-        event = f"data: {data}\n\n".encode()
-        self.wfile.write(b"%x\r\n%b\r\n" % (len(event), event))
+        data = "".join(f"data: {event}\n\n" for event in events).encode()
+        self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     def _end_stream(self, *events: dict[str, Any]) -> None:
-        for event in events:
-            self._send_event(json.dumps(event))
-        self._send_event("[DONE]")
+        self._send_events(*map(json.dumps, events), "[DONE]")
         self.wfile.write(b"0\r\n\r\n")
 
     def _start(self, status: int, headers: dict[str, str]) -> None:
