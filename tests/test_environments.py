@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -30,6 +31,17 @@ def test_an_environment_is_built_once_and_a_broken_build_starts_over(tmp_path, m
     script.write_text("import execubench.errors, uv, importlib.util; print(importlib.util.find_spec('pydantic'))")
     with child(first.python, str(script), stdout=subprocess.PIPE) as process:
         assert process.communicate(timeout=60)[0] == b"None\n", "it sees execubench, but not our site-packages"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_child_heeds_a_signal_that_its_parent_ignores(tmp_path, number):
+    (script := tmp_path / "stop.py").write_text(f"import signal; signal.raise_signal({number:d})")
+    before = signal.signal(number, signal.SIG_IGN)
+    try:
+        with child(Path(sys.executable), str(script)) as process:
+            assert process.wait(60) == -number
+    finally:
+        signal.signal(number, before)
 
 
 def test_pips_settings_reach_uv(tmp_path, monkeypatch):

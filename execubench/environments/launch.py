@@ -32,6 +32,9 @@ def expose_execubench() -> None:
 
 def main() -> None:
     lifeline, module = int(sys.argv.pop(1)), sys.argv.pop(1)
+    # A script's background job ignores SIGINT, and passes that on. Prefect's worker stops itself with that signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=end_with_parent, args=[lifeline], daemon=True).start()
     sys.path[:0] = filter(None, [os.environ.pop("EXECUBENCH_CHILD_PACKAGES", None)])
     expose_execubench()
