@@ -34,7 +34,7 @@ def unpack(archive_file: Path, to: Path) -> None:
                         shutil.copyfileobj(source, kept)
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError):
         raise TransientError("The archive is cut short or damaged.") from None
-    except (FileExistsError, NotADirectoryError, NotImplementedError, RuntimeError):
+    except (FileExistsError, NotADirectoryError, RuntimeError):  # The last is for encryption or unknown compression.
         raise EvidenceError("The archive has members that clash, or that can't be read.") from None
 
 

@@ -20,7 +20,8 @@ Members = dict[str, Path]
 MAX_BYTES, MAX_FILES, MAX_DEPTH = 8192 * MIB, 200_000, 4
 ZIPS = (".zip", ".aar", ".apk", ".aab", ".jar", ".whl")
 TARS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.bz2")
-DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, RuntimeError)
+# zipfile raises a RuntimeError for encryption or an unknown compression.
+DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, RuntimeError)
 
 
 def members_of(path: Path, scratch: Path) -> Members:

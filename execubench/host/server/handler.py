@@ -116,7 +116,6 @@ class Handler(BaseHTTPRequestHandler):
         result = service.generate(prompt, not chat, options, listener=self)
         if options.stream:
             include_usage = bool(options.stream_options and options.stream_options.include_usage)
-            self._send_pieces()
             self._end_stream(*self._response.closing_chunks(result, include_usage))
         else:
             self._send(self._response.whole(result))
@@ -135,7 +134,6 @@ class Handler(BaseHTTPRequestHandler):
 
     def _fail(self, error: ApiError) -> None:
         if self._streaming:
-            self._send_pieces()
             self._end_stream(error.body)
         else:
             self._send(error.body, error.status)
@@ -159,6 +157,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     def _end_stream(self, *events: dict[str, Any]) -> None:
+        self._send_pieces()
         self._send_events(*map(json.dumps, events), "[DONE]")
         self.wfile.write(b"0\r\n\r\n")
 
