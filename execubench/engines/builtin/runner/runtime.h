@@ -1,0 +1,18 @@
+// The settings and the state of the process as a whole.
+#pragma once
+
+#include "reply.h"
+#include "request.h"
+
+namespace execubench {
+
+// Sets the number of threads and the backends' options. A loaded model would keep using the old thread pool.
+void configure(const Request& request);
+
+// Describes the process: its id, threads, backends, allowed CPUs, page size, seccomp mode and memory.
+Reply status();
+
+// Returns when the pool's threads sleep, or after a second. They spin for a while after their last work.
+void rest();
+
+}  // namespace execubench
