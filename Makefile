@@ -2,12 +2,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := execubench devicefarm flows tasks schemas
+CXX_SOURCES := $(shell find execubench benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.c')
 # uv does not read pip's settings, so a mirror that pip knows is passed on.
 INSTALL := index="$${UV_DEFAULT_INDEX:-$${PIP_INDEX_URL:-$$($(BIN)/pip config get global.index-url 2>/dev/null)}}"; \
 	[ -z "$$index" ] || export UV_DEFAULT_INDEX="$$index"; \
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
 
-.PHONY: run test lint bench setup stand-in install-check locks schemas clean
+.PHONY: run test lint bench setup stand-in stand-in-run install-check locks schemas clean
 
 run: .venv/main.stamp
 	@$(BIN)/python -m compileall -q $(SOURCES)
@@ -16,12 +17,15 @@ run: .venv/main.stamp
 test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-# mypy does not follow setuptools' package-dir mapping, so it reads a copy laid out like the wheel.
+# import-linter and mypy do not follow setuptools' package-dir mapping, so they read a copy laid out like the wheel.
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 	@rm -rf build/typecheck && mkdir -p build/typecheck && cp -R execubench build/typecheck/
-	@cp -R $(filter-out execubench,$(SOURCES)) scripts benchmarks build/typecheck/execubench/
+	@cp -R $(filter-out execubench,$(SOURCES)) build/typecheck/execubench/
+	cd build/typecheck && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache --no-logo
+	@cp -R scripts benchmarks build/typecheck/execubench/
 	cd build/typecheck && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p execubench
 
 bench: .venv/main.stamp
@@ -33,7 +37,12 @@ setup: .venv/dev.stamp
 
 # The tests' phone. It needs Debian 12 on x86-64, and root to run; without it, its tests skip.
 stand-in:
-	scripts/unpack_adb.sh build/adb
+	@scripts/unpack_adb.sh build/adb
+
+# Runs `execubench $(ARGS)` with that phone attached. Only the command writes to stdout.
+stand-in-run:
+	@$(MAKE) --silent --no-print-directory stand-in .venv/dev.stamp >&2
+	@$(BIN)/python -m tests.stand_in $(BIN)/execubench $(ARGS)
 
 install-check: setup
 	$(BIN)/python scripts/check_install.py $(ARGS)

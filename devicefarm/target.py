@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from execubench.devicefarm.site import Site
+from execubench.devicefarm.aws.site import Site
 from execubench.devices.farm import FarmPhone, farm_phones
-from execubench.devices.names import kind_of
-from execubench.engines.base import Engine
-from execubench.engines.host_server import HostServer
-from execubench.errors import ExecubenchError
-from execubench.host.runtime import ensure_runtime, runtime_pins
-from execubench.plans.targets import Destination, find_targets, misfit_on, phone_engine
+from execubench.devices.registry import kind_of
+from execubench.engines.base import Engine, Platform
+from execubench.engines.choice import EngineChoice, choose_engines
+from execubench.environments.executorch import runtime_pins
+from execubench.plans.targets import Destination, find_targets, host_engines, misfit_on
 from execubench.schemas.job import ModelIdentity, RuntimeIdentity
 from execubench.schemas.plan import Plan
+from execubench.schemas.protocol import Protocol
+
+FARM_PLATFORM = Platform("android", "aarch64")
 
 
 @dataclass(frozen=True)
@@ -22,13 +24,19 @@ class FarmTarget:
     device_id: str
     engine: Engine
     runtime: RuntimeIdentity
+    choice: EngineChoice | None = None
+
+    @property
+    def name(self) -> str:
+        return self.phone.spelling
 
     @property
     def label(self) -> str:
         return self.device_id
 
-    def using(self, engine: Engine, plan: Plan) -> Self:
-        return replace(self, engine=engine, runtime=engine.identity(plan.threads, plan.protocol))
+    def using(self, choice: EngineChoice, plan: Plan) -> Self:
+        runtime = choice.engine.identity(plan.thread_count, plan.protocol)
+        return replace(self, engine=choice.engine, runtime=runtime, choice=choice)
 
     def misfit(self, model: ModelIdentity) -> str | None:
         return misfit_on(self.phone.known, model) if self.phone.known else None
@@ -39,15 +47,18 @@ def any_targets(name: str, plan: Plan, site: Site) -> Sequence[Destination]:
 
 
 def farm_targets(name: str, plan: Plan, site: Site) -> list[FarmTarget]:
-    if not (plan.apk or plan.runner or site.on_host):
-        raise ExecubenchError(
-            "A phone in Device Farm has no engine. Pass ExecuServe's APK with --apk, or llama_main with --runner; "
-            "docs/phones.md says where to get them."
-        )
-    engine = phone_engine(plan, None) if plan.apk or plan.runner else None
-    if site.on_host or engine is None:
-        # An Android program can't run here, so the host server takes its place once it has been checked.
-        version = engine.identity(None, plan.protocol).executorch if engine else next(iter(plan.runtimes), None)
-        engine = HostServer(ensure_runtime(version if version in runtime_pins().versions else None))
-    runtime = engine.identity(plan.threads, plan.protocol)
-    return [FarmTarget(phone, phone.device_id(site.rehearsal), engine, runtime) for phone in farm_phones(name)]
+    targets = []
+    for choice in _rehearsal_engines(plan) if site.on_host else choose_engines(plan, FARM_PLATFORM):
+        runtime = choice.engine.identity(plan.thread_count, plan.protocol)
+        for phone in farm_phones(name):
+            targets.append(FarmTarget(phone, phone.device_id(site.rehearsal), choice.engine, runtime, choice))
+    return targets
+
+
+def _rehearsal_engines(plan: Plan) -> list[EngineChoice]:
+    """Choose for this machine, where it plays the phones. An APK or a runner is checked, and then replaced."""
+    if plan.apk or plan.runner:
+        (named,) = choose_engines(plan, FARM_PLATFORM)
+        version = named.engine.identity(None, plan.protocol).executorch
+        plan = plan.model_copy(update={"runtimes": [version] if version in runtime_pins().versions else []})
+    return host_engines(plan.model_copy(update={"protocol": Protocol()}))

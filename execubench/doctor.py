@@ -11,18 +11,20 @@ from pathlib import Path
 from typing import Literal
 
 from execubench import __version__
+from execubench.common.locations import cache_dir
 from execubench.devices.adb.device import AdbDevice
 from execubench.devices.adb.link import attached, choose, server_is_running
 from execubench.devices.android.record import require_64_bit
-from execubench.devices.host import Host, default_threads
-from execubench.devices.names import checked_device, kind_of
+from execubench.devices.host.device import Host, default_threads
+from execubench.devices.registry import checked_device, kind_of
 from execubench.devices.salt import unit_salt
+from execubench.engines.builtin.build import runner_folder
+from execubench.engines.builtin.pins import runner_pins
 from execubench.engines.execuserve.build import find_installed
+from execubench.environments.executorch import is_built, pinned_version
 from execubench.errors import ExecubenchError, in_words
 from execubench.harness.cooldown import heat_limits
-from execubench.host.runtime import is_built, pinned_version
-from execubench.hub import require_hub
-from execubench.locations import cache_dir
+from execubench.hub.files import require_hub
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.protocol import Protocol
 
@@ -42,7 +44,7 @@ class Finding:
 
 
 def examine(store: Path, device: str | None) -> list[Finding]:
-    """Without a device, phones are looked for only if an adb server is already running."""
+    """Check the set-up. Without a device, phones are looked for only if an adb server is already running."""
     checks: dict[str, Callable[[], Iterable[Finding]]] = {
         "this machine": _machine,
         "cache": lambda: _folder("cache", cache_dir(), CACHE_NEEDS_GIB),
@@ -78,10 +80,13 @@ def _folder(name: str, folder: Path, needs_gib: int) -> Iterator[Finding]:
 
 def _runtime() -> Iterator[Finding]:
     name = f"ExecuTorch {pinned_version(None)}"
-    if is_built():
-        yield Finding("runtime", "ok", f"{name} is installed")
+    has_builtin = platform.system() == "Linux" and platform.machine() in runner_pins().architectures
+    ready = runner_folder(pinned_version(None), platform.machine()).exists() if has_builtin else is_built()
+    engine = "the built-in engine" if has_builtin else "the Python worker"
+    if ready:
+        yield Finding("runtime", "ok", f"{name} is installed for {engine}")
     else:
-        yield Finding("runtime", "note", f"{name} will be installed at the first run on this machine.")
+        yield Finding("runtime", "note", f"{name} will be installed for {engine} at the first run on this machine.")
 
 
 def _hub() -> Iterator[Finding]:
@@ -115,12 +120,12 @@ def _phone(name: str) -> Iterator[Finding]:
         advice = "" if free >= GIB else " Most models need more; `execubench devices clean` removes earlier ones."
         yield Finding("  storage", "note" if advice else "ok", f"{free / GIB:.1f} GiB free.{advice}")
     yield _heat(record)
-    if (build := find_installed(device)) is None:
-        yield Finding("  engine", "note", "ExecuServe is not installed. Install it, or run with --apk or --runner.")
-    elif build.release:
-        yield Finding("  engine", "ok", f"ExecuServe {build.version}, on ExecuTorch {build.release.executorch}")
-    else:
-        yield Finding("  engine", "note", f"ExecuServe {build.version} is an unknown build. Run with --runtime.")
+    yield Finding("  engine", "ok", "builtin, which needs nothing installed and tests itself before its first job")
+    build = find_installed(device)
+    if build and build.release:
+        yield Finding("  app", "ok", f"ExecuServe {build.version}, on ExecuTorch {build.release.executorch}")
+    elif build:
+        yield Finding("  app", "note", f"ExecuServe {build.version} is an unknown build. To use it, pass --runtime.")
 
 
 def _heat(record: DeviceRecord) -> Finding:

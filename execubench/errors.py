@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 
 class ExecubenchError(Exception):
-    """Bad input, or a failure that trying again will not mend."""
+    """Bad input, or a failure that trying again will not fix."""
 
     exit_code = 1
 
@@ -16,6 +16,10 @@ class TransientError(ExecubenchError):
 
 class UnavailableError(ExecubenchError):
     """A model or dataset can't be had from here."""
+
+
+class NotApplicableError(ExecubenchError):
+    """This model can't take this workload. That is a result, not a failure."""
 
 
 class EvidenceError(ExecubenchError):
@@ -36,6 +40,12 @@ class UndecidedError(ExecubenchError):
     exit_code = 4
 
 
+def failure_of(reasons: Iterable[str], evidence_lost: bool) -> ExecubenchError:
+    """Return the error that ends a command in which some work failed. Lost evidence has an exit code of its own."""
+    kind = EvidenceError if evidence_lost else ExecubenchError
+    return kind("\n".join(dict.fromkeys(reasons)))
+
+
 def is_transient(http_status: int) -> bool:
     return http_status in (408, 429) or http_status >= 500
 
@@ -50,7 +60,7 @@ def choices_hint(given: str, valid: Iterable[str]) -> str:
 
 
 def in_words(error: BaseException) -> str:
-    """For an error of any kind."""
+    """Describe an error of any kind to a user."""
     if isinstance(error, ExecubenchError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:

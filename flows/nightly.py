@@ -4,18 +4,17 @@ import json
 import logging
 from pathlib import Path
 
-from prefect import flow
-
-from execubench.devices.names import kind_of
-from execubench.flows.benchmark import IncompleteRunError, benchmark
+from execubench.devices.registry import kind_of
+from execubench.flows.benchmark import benchmark
 from execubench.flows.paid import HOOKS
 from execubench.flows.parameters import StoreAddress
+from execubench.flows.resilient import IncompleteRunError, resilient_flow
 from execubench.flows.scan import scan
-from execubench.models.inventory import DEFAULT_ORGANISATION, inventory_path
-from execubench.models.scan_outcome import previous_inventory
+from execubench.models.inventory.pins import DEFAULT_ORGANISATION, inventory_path
+from execubench.models.inventory.scan_outcome import previous_inventory
 from execubench.schemas.inventory import Inventory
 from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
-from execubench.store.local import Store
+from execubench.store.base import Store
 from execubench.store.opening import open_store
 
 log = logging.getLogger(__name__)
@@ -23,7 +22,7 @@ log = logging.getLogger(__name__)
 WORKLOADS = (WorkloadEntry(name="speed", prompt_tokens=[128, 512], steps=[64], rows=5), WorkloadEntry(name="smoke"))
 
 
-@flow(name="nightly-scan", flow_run_name="nightly scan of {organisation}", persist_result=False, **HOOKS)
+@resilient_flow(name="nightly-scan", flow_run_name="nightly scan of {organisation}", **HOOKS)
 def nightly_scan(
     store: StoreAddress,
     organisation: str = DEFAULT_ORGANISATION,
@@ -48,24 +47,25 @@ def nightly_scan(
         allow_removed: Drop the pins of exports that are no longer published.
         data_dir: A folder with local dataset files.
     """
-    place = open_store(store)
-    path = inventory_path(place.root, organisation)
+    opened = open_store(store)
+    path = inventory_path(opened.root, organisation)
     note = f"nightly/{path.name}"
-    if (before := previous_inventory(path)).files and place.read_document(note) is None:
-        _mark_seen(place, note, before)
-    scan(place.address, organisation, allow_removed=allow_removed)
-    after, seen = previous_inventory(path), json.loads(place.read_document(note) or "null")
+    if (before := previous_inventory(path)).files and opened.read_document(note) is None:
+        _mark_seen(opened, note, before)
+    scan(opened.address, organisation, allow_removed=allow_removed)
+    after = previous_inventory(path)
+    seen = json.loads(opened.read_document(note) or "null")
     new = [pin.name for pin in after.files if seen is not None and pin.sha256 not in seen and pin.backend == "xnnpack"]
     if not (new and benchmark_new):
-        _mark_seen(place, note, after)
+        _mark_seen(opened, note, after)
         return []
     try:
-        benchmark(_plan(new, workloads, devices, max_device_minutes, apk), place.address, data_dir)
+        benchmark(_plan(new, workloads, devices, max_device_minutes, apk), opened.address, data_dir)
     except IncompleteRunError as error:  # A job that fails has had its turn. All else is tried again tomorrow.
         unread = {gap.model for gap in error.outcome.grid.gaps if gap.state == "failed"}
-        _mark_seen(place, note, Inventory(files=[pin for pin in after.files if pin.name not in unread]))
+        _mark_seen(opened, note, Inventory(files=[pin for pin in after.files if pin.name not in unread]))
         raise
-    _mark_seen(place, note, after)
+    _mark_seen(opened, note, after)
     return new
 
 

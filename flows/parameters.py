@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from prefect.runtime import flow_run
 from pydantic import BeforeValidator
 
-from execubench.devices.names import kind_of
+from execubench.devices.registry import kind_of
 
 # Text in a form. Python callers may pass a path.
 StoreAddress = Annotated[str, BeforeValidator(str)]
@@ -16,7 +16,10 @@ MAX_NAMED = 3
 
 
 def plan_run_name() -> str:
-    """Its models and devices. A name is kept for good, so it holds no folder and no serial number."""
+    """Name a flow run by its models and devices.
+
+    A name is kept for good, so it holds no folder and no serial number.
+    """
     plan: Any = flow_run.get_parameters()["plan"]
     if isinstance(plan, str):
         return f"plan {Path(plan).name}"
@@ -25,10 +28,14 @@ def plan_run_name() -> str:
 
 
 def data_folder(given: Path | None) -> Path | None:
-    """A worker's flows read the same variable as the command line, or the same plan would be other work."""
+    """Return the folder of local datasets.
+
+    A worker's flows read the same variable as the command line, or the same plan would be other work.
+    """
     return given or (Path(named).absolute() if (named := os.environ.get("EXECUBENCH_DATA_DIR")) else None)
 
 
 def _listed(names: Iterable[str]) -> str:
     every = list(dict.fromkeys(names))
-    return ", ".join(every[:MAX_NAMED]) + f" and {len(every) - MAX_NAMED} more" * (len(every) > MAX_NAMED)
+    named = ", ".join(every[:MAX_NAMED])
+    return f"{named} and {len(every) - MAX_NAMED} more" if len(every) > MAX_NAMED else named

@@ -2,17 +2,16 @@
 
 from pathlib import Path
 
-from prefect import flow
-
 from execubench.flows.parameters import StoreAddress
-from execubench.models.inventory import DEFAULT_ORGANISATION, checked_organisation, inventory_path
-from execubench.models.scan_outcome import ScanOutcome, ScanRefusedError, previous_inventory
-from execubench.models.scan_survey import survey_organisation
+from execubench.flows.resilient import resilient_flow
+from execubench.models.inventory.pins import DEFAULT_ORGANISATION, checked_organisation, inventory_path
+from execubench.models.inventory.scan_outcome import ScanOutcome, ScanRefusedError, previous_inventory
+from execubench.models.inventory.scan_survey import survey_organisation
 from execubench.store.opening import open_store
 from execubench.tasks.scan import list_repositories, save_inventory, scan_repository, show_difference
 
 
-@flow(name="scan", flow_run_name="scan {organisation}", persist_result=False)
+@resilient_flow(name="scan", flow_run_name="scan {organisation}")
 def scan(
     store: StoreAddress,
     organisation: str = DEFAULT_ORGANISATION,
@@ -32,14 +31,14 @@ def scan(
         fresh: Also read the repositories that have not changed.
     """
     organisation = checked_organisation(organisation)
-    place = open_store(store)
-    path = Path(out or inventory_path(place.root, organisation)).expanduser().absolute()
+    opened = open_store(store)
+    path = Path(out or inventory_path(opened.root, organisation)).expanduser().absolute()
     survey = survey_organisation(
         organisation, previous_inventory(path), skip or (), fresh, lister=list_repositories, scanner=scan_repository
     )
     outcome = save_inventory(survey, path, allow_removed)
     if outcome.written:
-        place.share(path)
+        opened.share(path)
     show_difference(outcome)
     if not outcome.written:
         raise ScanRefusedError(outcome)

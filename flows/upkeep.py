@@ -2,34 +2,35 @@
 
 from pathlib import Path
 
-from prefect import flow
 from prefect.artifacts import create_table_artifact
 
-from execubench.analysis.rebuild import merged_grid, rebuild, rejection
-from execubench.devicefarm.probe import probe_pool
-from execubench.devicefarm.pull import pull_by_hand
-from execubench.devicefarm.reconcile import reconcile as settle
-from execubench.devicefarm.reconcile import statement
-from execubench.devicefarm.site import Site
-from execubench.devices.build import keep_record
-from execubench.devices.lock import out_of_the_way, using
-from execubench.devices.registry import open_device
+from execubench.analysis.rebuild import merged_grid, rejection
+from execubench.common.text import for_markdown
+from execubench.devicefarm.aws.site import Site
+from execubench.devicefarm.runs.reconcile import statement
 from execubench.errors import EvidenceError
-from execubench.flows.paid import HOOKS, root_run_id
+from execubench.flows.analysis import analyse_and_report
+from execubench.flows.farm import probe_pool, pull_by_hand, reconcile_ledger
+from execubench.flows.paid import HOOKS
 from execubench.flows.parameters import StoreAddress, data_folder
+from execubench.flows.resilient import resilient_flow
+from execubench.flows.units import measure_all
+from execubench.plans.probe import PlannedProbe
 from execubench.report.devices import facts_table
 from execubench.report.results import write_grid
+from execubench.schemas.device import DeviceRecord
+from execubench.store.base import Store
 from execubench.store.opening import open_store
-from execubench.tasks.budget import ask_approval
-from execubench.tasks.report import report as write_report
-from execubench.text import for_markdown
+from execubench.tasks.inventory import record_device
+from execubench.tasks.prefect_api import if_reachable
+from execubench.tasks.progress import Progress
 
 
-@flow(name="probe", flow_run_name="probe", persist_result=False, **HOOKS)
+@resilient_flow(name="probe", flow_run_name="probe", **HOOKS)
 def probe(
     store: StoreAddress, device: str = "adb", pool_arn: str | None = None, max_device_minutes: float | None = None
 ) -> None:
-    """Describe a phone at the worker's hand, or every phone of a Device Farm pool.
+    """Describe a phone that is attached to the worker, or every phone of a Device Farm pool.
 
     Args:
         store: The folder or s3:// address that keeps the device records.
@@ -37,28 +38,19 @@ def probe(
         pool_arn: A Device Farm pool, to probe in place of the device.
         max_device_minutes: The ceiling for a pool. Each phone can use 6.
     """
-    place, site, missing = open_store(store), Site.from_environment(), dict[str, str]()
+    missing: dict[str, str] = {}
     if pool_arn:
-        probed = probe_pool(
-            site,
-            pool_arn,
-            place,
-            max_device_minutes,
-            None,
-            root_run_id(),
-            lambda minutes: ask_approval(minutes, site.rehearsal),
-        )
-        records, missing = probed.records, probed.missing
+        probed = probe_pool(Site.from_environment(), pool_arn, open_store(store), max_device_minutes)
+        records = probed.records
+        missing = probed.missing
     else:
-        with using(opened := open_device(device)):
-            records = [opened.probe()]
-        keep_record(records[0], place.root)
+        records = [_probe_local_device(device, open_store(store))]
     for table in map(facts_table, records):
         _show([dict(zip(table.columns, row, strict=True)) for row in table.rows], "device", table.title)
     _require_nothing(missing)
 
 
-@flow(name="pull", flow_run_name="pull", persist_result=False)
+@resilient_flow(name="pull", flow_run_name="pull")
 def pull(store: StoreAddress, run_arn: str) -> None:
     """Bring a finished Device Farm run's evidence into the store.
 
@@ -66,14 +58,13 @@ def pull(store: StoreAddress, run_arn: str) -> None:
         store: The folder or s3:// address to pull into.
         run_arn: The run.
     """
-    with out_of_the_way():
-        found = pull_by_hand(Site.from_environment(), run_arn, open_store(store))
+    found = pull_by_hand(Site.from_environment(), run_arn, open_store(store))
     outcomes = dict.fromkeys(found.kept, "kept") | found.missing
     _show([{"what": what, "outcome": why} for what, why in outcomes.items()], "pull", found.run)
     _require_nothing(found.missing)
 
 
-@flow(name="report", flow_run_name="report", persist_result=False)
+@resilient_flow(name="report", flow_run_name="report")
 def report(store: StoreAddress, runs: list[str] | None = None, data_dir: Path | None = None) -> None:
     """Grade and summarise stored jobs again, with no model loaded.
 
@@ -82,17 +73,15 @@ def report(store: StoreAddress, runs: list[str] | None = None, data_dir: Path | 
         runs: Run ids, or `latest`. Without any, every sealed job of the store is taken.
         data_dir: A folder with local dataset files.
     """
-    place = open_store(store)
-    grid = merged_grid(place, [place.find_results(run) for run in runs or []])
-    with out_of_the_way():
-        summary = rebuild(grid, place, data_folder(data_dir))
-    write_grid(grid, place)
-    write_report(summary, place)
-    if error := rejection(summary, place):
+    opened = open_store(store)
+    grid = merged_grid(opened, [opened.find_results(run) for run in runs or []])
+    write_grid(grid, opened)
+    summary = analyse_and_report(grid, opened, {}, data_folder(data_dir))
+    if error := rejection(summary, opened):
         raise error
 
 
-@flow(name="reconcile", flow_run_name="reconcile", persist_result=False)
+@resilient_flow(name="reconcile", flow_run_name="reconcile")
 def reconcile(store: StoreAddress, leave_running: bool = False) -> None:
     """Stop, settle and pull the Device Farm runs that a killed process has left.
 
@@ -100,15 +89,23 @@ def reconcile(store: StoreAddress, leave_running: bool = False) -> None:
         store: The folder or s3:// address with the ledger.
         leave_running: Stop nothing, so that running the plan again can attach.
     """
-    site, place = Site.from_environment(), open_store(store)
-    found = statement(settle(site, place, leave_running), site, place)
+    site = Site.from_environment()
+    opened = open_store(store)
+    found = statement(reconcile_ledger(site, opened, leave_running), site, opened)
     totals = f"{found['used_minutes']:,.2f} minutes used, {found['reserved_minutes']:,g} reserved"
     _show([{key: str(value) for key, value in run.items()} for run in found["runs"]], "ledger", totals)
     _require_nothing({run["name"]: " ".join(run["problems"]) for run in found["runs"] if run["state"] == "settled"})
 
 
+def _probe_local_device(name: str, store: Store) -> DeviceRecord:
+    ((_, result),) = measure_all([PlannedProbe.of_local_device(name)], store, Progress(1))
+    if result.failure:
+        raise result.failure
+    return record_device(result.require_folder(), store)
+
+
 def _show(rows: list[dict[str, str]], key: str, description: str) -> None:
-    create_table_artifact(rows, key=key, description=for_markdown(description))
+    if_reachable(create_table_artifact, rows, key=key, description=for_markdown(description))
 
 
 def _require_nothing(missing: dict[str, str]) -> None:

@@ -45,13 +45,13 @@ class Record(Model):
 
 
 def require(condition: object, problem: str) -> None:
-    """For validators: pydantic turns the error into one that names the record's field."""
+    """Fail a validator unless the condition holds. pydantic turns the error into one that names the record's field."""
     if not condition:
         raise ValueError(problem)
 
 
 def digest(model: BaseModel) -> str:
-    """The sha256 of a model's values.
+    """Return the sha256 of a model's values.
 
     Fields at their default are left out, so that a field added later changes no stored hash. A default must
     therefore never change.

@@ -12,6 +12,7 @@ from execubench.schemas.inventory import Inventory
 from execubench.schemas.job import JobRecord
 from execubench.schemas.manifest import Manifest
 from execubench.schemas.plan import Plan
+from execubench.schemas.profile import ProfileRecord
 from execubench.schemas.publication import Publication
 from execubench.schemas.request import RequestRecord
 from execubench.schemas.sample import SampleRecord
@@ -29,6 +30,7 @@ RECORDS: dict[str, type[Record]] = {
     "ledger": Ledger,
     "manifest": Manifest,
     "plan": Plan,
+    "profile": ProfileRecord,
     "publication": Publication,
     "pull-report": PullReport,
     "request": RequestRecord,

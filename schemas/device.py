@@ -8,7 +8,7 @@ from execubench.schemas.base import Celsius, Count, Model, Positive, Provenance,
 
 CoreClass = Literal["efficiency", "performance"]
 Implementer = Annotated[str, Field(pattern=r"^0x[0-9a-f]{2}$")]
-Part = Annotated[str, Field(pattern=r"^0x[0-9a-f]{3}$")]
+PartNumber = Annotated[str, Field(pattern=r"^0x[0-9a-f]{3}$")]
 
 
 class Fact(Model):
@@ -29,7 +29,7 @@ class Core(Model):
 
     cpu: Count
     implementer: Implementer | None = None
-    part: Part | None = None
+    part: PartNumber | None = None
     design: Text | None = None
     """Looked up by implementer and part, like the class."""
     core_class: CoreClass | None = None
@@ -62,7 +62,8 @@ class DeviceRecord(Record):
     """A kind of device on one build of its system. Units with the same id pool."""
 
     id: Text
-    kind: Literal["host", "phone", "stand-in"]
+    kind: Literal["host", "phone", "stand-in", "computer"]
+    """`host` is the machine that execubench ran on, and `computer` any other that is no phone."""
     model: Text
     os: Text
     os_version: Text
@@ -76,3 +77,7 @@ class DeviceRecord(Record):
     npu_libraries: dict[str, list[str]] = {}
     """The runtime libraries that the device lists, by maker. They do not show that ExecuTorch can use the NPU."""
     temperatures: list[Temperature] = []
+
+    @property
+    def is_phone(self) -> bool:
+        return self.kind in ("phone", "stand-in")

@@ -31,7 +31,7 @@ class ExportSource(Model):
     """The Hub commit, or a sha256 over the folder's configuration, tokenizer and weights."""
 
 
-class Toolchain(Model):
+class ExportVersions(Model):
     execubench: Text
     exporter: Positive
     """Rises whenever the same source and recipe would give another file."""
@@ -68,7 +68,7 @@ class Limits(Model):
     min_mean_cosine: float
 
 
-class Agreement(Model):
+class LogitAgreement(Model):
     """The file's logits against a reference's, over the compared positions."""
 
     top1: float
@@ -92,9 +92,9 @@ class LogitCheck(Model):
     """How many positions were compared."""
     tokens: Positive
     """The length of the text that they lie in."""
-    source: Agreement
+    source: LogitAgreement
     """Against the checkpoint as it is."""
-    rounded_source: Agreement | None
+    rounded_source: LogitAgreement | None
     """Against the checkpoint with its weights rounded like the file's. Null for fp32."""
 
 
@@ -102,7 +102,7 @@ class ExportReport(Record):
     backend: Literal["xnnpack"] = "xnnpack"
     graph: Literal["compact"] = "compact"
     source: ExportSource
-    toolchain: Toolchain
+    toolchain: ExportVersions
     recipe: Recipe
     files: Annotated[list[ExportedFile], Field(min_length=2)]
     """The .pte first."""

@@ -11,7 +11,7 @@ Folder = Annotated[str, Field(pattern=r"^(raw|comparisons|probes)/[A-Za-z0-9][A-
 RunState = Literal["reserved", "sending", "scheduled", "settled", "pulled", "void"]
 
 
-class Claim(Model):
+class Shard(Model):
     """Work that a run will do, and that no other run may."""
 
     folder: Folder
@@ -30,7 +30,7 @@ class PaidRun(Model):
     project_arn: Text
     device: Text
     campaign: Text | None = None
-    claims: list[Claim]
+    claims: list[Shard]
     timeout_minutes: Positive
     reserved_minutes: Duration
     used_minutes: Duration | None = None

@@ -10,7 +10,7 @@ from execubench.schemas.protocol import Protocol
 from execubench.schemas.workload import WorkloadSpec
 
 JobId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,199}$")]
-TimingSource = Literal["native_monotonic", "runner_wall_clock", "execuserve_wall_clock", "runner_log"]
+BackendOption = bool | int | str
 
 
 class MemoryPrediction(Model):
@@ -33,8 +33,16 @@ class ModelIdentity(Model):
     window: Count
     """0 for a model that is no LLM."""
     data_sha256: Sha256 | None = None
+    data_bytes: Count = 0
     backends: list[str]
     memory: MemoryPrediction | None = None
+    kv_cache: Literal["own", "caller", "none"] = "own"
+    """Who holds an LLM's KV cache."""
+
+    @property
+    def hashes(self) -> tuple[str, str | None]:
+        """Of its .pte and its .ptd."""
+        return self.sha256, self.data_sha256
 
 
 class RuntimeIdentity(Model):
@@ -48,11 +56,27 @@ class RuntimeIdentity(Model):
     engine_sha256: Sha256
     threads: Positive | None = None
     """Null where the engine chooses and does not say."""
-    timing_source: TimingSource
+    timing_source: Annotated[str, Field(pattern=r"^[a-z_]{1,64}$")]
+    """The engine's clock, such as `native_monotonic`."""
     cache_mode: Literal["conversation", "off"]
+    environment: dict[str, str] | None = None
+    """The variables that the plan gave the built-in runner or the Python worker."""
+    backend_options: dict[str, BackendOption] | None = None
+
+    @property
+    def settings(self) -> list[str]:
+        """Its variables and backend options, as NAME=VALUE."""
+        return [
+            f"{name}={value}"
+            for each in (self.environment, self.backend_options)
+            for name, value in (each or {}).items()
+        ]
+
+    def __hash__(self) -> int:
+        return hash(digest(self))
 
 
-class Part(Model):
+class ShardOf(Model):
     """What a job is a part of, where work is shared among paid runs."""
 
     of: Sha256
@@ -69,15 +93,18 @@ class JobSpec(Model):
     protocol: Protocol
     workloads: Annotated[list[WorkloadSpec], Field(min_length=1)]
     replicate: Positive
-    part: Part | None = None
+    part: ShardOf | None = None
 
     def work_key(self) -> str:
-        """Equal for the replicates of a job. Of a model only the bytes count, not what is said about them."""
-        unlabelled = self.model.model_copy(update={"name": "-", "origin": "-", "memory": None})
+        """Return a hash that is equal for the replicates of a job.
+
+        Of a model only the bytes count, not what is said about them.
+        """
+        unlabelled = self.model.model_copy(update={"name": "-", "origin": "-", "memory": None, "data_bytes": 0})
         return digest(self.model_copy(update={"model": unlabelled, "replicate": 1}))
 
     def whole_rows(self, count: int) -> int:
-        """The most rows, up to ``count``, that leave no question with only some of its modes."""
+        """Return the most rows, up to ``count``, that leave no question with only some of its modes."""
         ids = [row.id for workload in self.workloads for row in workload.rows]
         while 0 < count < len(ids) and ids[count - 1] == ids[count]:
             count -= 1
@@ -140,9 +167,16 @@ class JobRecord(Record):
     cooldowns: list[Cooldown] = Field(default_factory=list)
     missing_sensors: dict[str, Text] = Field(default_factory=dict)
     """For each reading that is null in the samples, why."""
+    contended: bool = False
+    """Other processes disturbed most of its requests."""
     rows_finished: Count = 0
     """Rows run in the spec's order, so this many from the start were taken to their end."""
     spec: JobSpec
+
+    @property
+    def is_spoiled(self) -> bool:
+        """Whether it was for times, and is worth measuring again. A paid job never is, unasked."""
+        return self.contended and not self.farm and any(each.is_timed for each in self.spec.workloads)
 
     @model_validator(mode="after")
     def _state_is_possible(self) -> Self:

@@ -1,10 +1,12 @@
 """What to measure. The same model reads plan files, takes flags and gives the Prefect UI its form."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from execubench.schemas.base import AnyCase, Model, Record, Sha256, Text, require
+from execubench.schemas.job import BackendOption
 from execubench.schemas.protocol import Protocol
 
 
@@ -18,10 +20,37 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _joined(value: Any) -> Any:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
+def _counts(value: Any) -> Any:
+    """Read `1,2,4`, or a list of such, as a list. A single count stays a number."""
+    parts = [part for each in _as_list(value) for part in (each.split(",") if isinstance(each, str) else [each])]
+    return parts[0] if len(parts) == 1 else parts
+
+
+def _typed_option(value: Any) -> Any:
+    """Plan files give every value as text."""
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    return int(value) if isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,9}", value) else value
+
+
+def _share(value: Any) -> Any:
+    """Read `2%` as 0.02."""
+    is_percentage = isinstance(value, str) and re.fullmatch(r"\s*[0-9]*\.?[0-9]+\s*%\s*", value)
+    return float(value.replace("%", "")) / 100 if is_percentage else value
+
+
 NotSwitch = BeforeValidator(_not_a_switch)
 OneOrMore = BeforeValidator(_as_list)
 Amount = Annotated[int, Field(ge=1, le=1_000_000), NotSwitch]
 Replicates = Annotated[int, Field(ge=1, le=1000), NotSwitch]
+Threads = Annotated[int, Field(ge=1, le=1024), NotSwitch]
+BackendOptions = dict[
+    Annotated[str, Field(pattern=r"^\w{1,63}\.\w{1,63}$")], Annotated[BackendOption, BeforeValidator(_typed_option)]
+]
 
 
 class _Entry(Model):
@@ -35,21 +64,40 @@ class _Entry(Model):
         return {cls.shorthand: data} if isinstance(data, str) else data
 
 
+class Preprocess(Model):
+    """How an image becomes a model's input: each value is (pixel * scale - mean) / std."""
+
+    resize: Annotated[int, Field(ge=1, le=8192), NotSwitch] | None = None
+    """The length that the shorter side gets, before the centre is cut out. By default the image is stretched."""
+    interpolation: Annotated[Literal["bilinear", "bicubic", "nearest"], AnyCase] = "bilinear"
+    channels: Annotated[Literal["rgb", "bgr"], AnyCase] = "rgb"
+    scale: Annotated[float, Field(gt=0), NotSwitch] = 1 / 255
+    mean: Annotated[list[float], Field(min_length=1, max_length=3), OneOrMore] = Field(default=[0.0])
+    std: Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=1, max_length=3), OneOrMore] = Field(
+        default=[1.0]
+    )
+
+
 class ModelEntry(_Entry):
     shorthand = "model"
 
     model: Text
     """A path, an inventory name, or hf://repo@revision/file."""
     tokenizer: Text | None = None
-    """Needed if no tokenizer.json lies beside the model."""
+    """A tokenizer.json, tokenizer.model or tekken.json. Needed if none lies beside the model."""
     chat_template: Text | None = None
     """A Jinja file or a tokenizer_config.json."""
-    method: Text | None = None
-    """For the tensor workload. By default `forward`, or else the first."""
+    method: Annotated[Text, BeforeValidator(_joined)] | None = None
+    """For the tensor workload: one, several with commas, or `all`. By default `forward`, or else the first."""
     inputs: Annotated[list[Text], Field(min_length=1), OneOrMore] | None = None
-    """For the tensor workload: a .npy or raw file for each input. By default, seeded values."""
+    """For the tensor workload: a .npy or raw file for each tensor that the method takes. By default, seeded values."""
     data: Text | None = None
-    """For the tensor workload: the .ptd with the weights. By default, the one of the model's name."""
+    """The .ptd with the weights. By default, the one of the model's name."""
+    reference: Text | None = None
+    """A checkpoint's folder or Hub repository, another .pte, or saved outputs. The fidelity workload measures the
+    distance from it, and it answers the quality workloads too."""
+    preprocess: Preprocess | None = None
+    """For inputs that are images."""
 
 
 class WorkloadEntry(_Entry):
@@ -69,7 +117,13 @@ class WorkloadEntry(_Entry):
     executions: Annotated[int, Field(ge=1, le=10_000), NotSwitch] | None = None
     """For tensor: timed executions in each row."""
     profile: bool | None = None
-    """For tensor: also keep an ETDump, from a launch of its own."""
+    """For speed and tensor: also show the time by operator, from a launch of its own."""
+    profile_at: Amount | None = None
+    """For speed: profile a prompt of so many tokens, and the decode step after it. By default the shortest prompt."""
+    language: Annotated[str, Field(pattern=r"^[a-z]{2,3}$"), AnyCase] | None = None
+    """For transcribe: the code of the language that is spoken. By default `en`."""
+    max_kl: Annotated[float, Field(ge=0), NotSwitch] | None = None
+    """For fidelity: the run exits with 3 if kl_nats is higher."""
     tool_format: Annotated[Literal["native", "prompted"], AnyCase] | None = None
     """How tools are offered: through the chat template (the default), or in a system prompt."""
 
@@ -108,7 +162,7 @@ class Track(Model):
     devices: Annotated[list[Text], Field(min_length=1), OneOrMore] | None = None
     replicates: Replicates | None = None
     protocol: Protocol | None = None
-    """Its settings that differ from the defaults replace the plan's."""
+    """The settings that it names replace the plan's."""
     assume: Assumption | None = None
 
 
@@ -118,23 +172,34 @@ class Plan(Record):
     devices: Annotated[list[Text], Field(min_length=1), OneOrMore] = Field(default=["host"])
     """host, adb, adb:SERIAL, farm:NAME or farm:tier-a."""
     runtimes: Annotated[list[Text], OneOrMore] = Field(default=[])
-    """ExecuTorch versions. By default, the pinned one on this machine, and the engine's own on a phone."""
+    """ExecuTorch versions. By default the pinned one, or that of the app or runner."""
+    engine: Annotated[Text, AnyCase] | None = None
+    """builtin, python, execuserve, llama_main or executor_runner. By default, builtin wherever it can run the model."""
     apk: Text | None = None
-    """An ExecuServe APK to install on phones. By default, the app that is installed there is used."""
+    """An ExecuServe APK to install on phones, and to run models with."""
     apk_sha256: Annotated[Sha256, AnyCase] | None = None
     """Refuse any other build of ExecuServe."""
     require_contract: bool = False
     """Refuse an engine that does not speak the benchmark contract."""
     runner: Text | None = None
-    """ExecuTorch's llama_main or executor_runner, or a folder with both. In a plan with no phone, it runs here."""
+    """llama_main, executor_runner, a folder with both, or a build of our runner. With no phone, it runs here."""
     runner_env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str] = Field(default={})
     """Environment variables for the runner. They are stored, so put no secret among them."""
+    backend_options: BackendOptions = Field(default={})
+    """For builtin and python, by BACKEND.OPTION, as in XnnpackBackend.weight_cache_enabled."""
     reinstall: bool = False
     """Uninstall an ExecuServe that the APK can't replace. That deletes the app's models and settings."""
-    threads: Annotated[int, Field(ge=1, le=1024), NotSwitch] | None = None
-    """By default, one for each physical core that this process may use; on a phone, the engine chooses."""
+    threads: (
+        Annotated[Threads | Annotated[list[Threads], Field(min_length=1, max_length=32)], BeforeValidator(_counts)]
+        | None
+    ) = None
+    """A count, or several to try. By default, one for each physical core; on a phone, each performance core."""
     replicates: Replicates = 1
     """Jobs for each workload. A median gets its interval from five up."""
+    precision: Annotated[float, Field(gt=0, lt=1), BeforeValidator(_share), NotSwitch] | None = None
+    """Add jobs until the headline times are known to within this share, as in 2%."""
+    max_replicates: Annotated[int, Field(ge=8, le=1000), NotSwitch] = 32
+    """The most jobs that `precision` may ask for."""
     force_fit: bool = False
     """Run a model even if it is predicted not to fit the device's memory."""
     protocol: Protocol = Protocol()
@@ -143,3 +208,12 @@ class Plan(Record):
     farm: FarmSettings = FarmSettings()
     tracks: list[Track] = Field(default=[])
     """If there are any, they are what runs, and the rest of the plan gives their defaults."""
+
+    @property
+    def thread_counts(self) -> list[int | None]:
+        return list(dict.fromkeys(self.threads)) if isinstance(self.threads, list) else [self.threads]
+
+    @property
+    def thread_count(self) -> int | None:
+        """The count of a track, which has only one."""
+        return self.thread_counts[0]

@@ -42,3 +42,7 @@ class Protocol(Model):
     clock_tolerance_share: Share = 0.01
     clock_drop_share: Share = 0.15
     clock_capped_share: Share = 0.15
+    contended_wait_share: Share = 0.15
+    """A request is contended if other processes ran, and the engine waited for a core this much of its time."""
+    contended_load_share: Share = 0.6
+    """Or if they took this much of all the cores."""

@@ -23,7 +23,7 @@ class ToolCall(Model):
 class Output(Model):
     dtype: Text
     shape: list[Count]
-    """From the method's signature, so an upper bound where the shape is dynamic."""
+    """Where the engine does not say it, the signature's, which is an upper bound if the shape is dynamic."""
     bytes: Count
     sha256: Sha256
 
@@ -45,6 +45,31 @@ class Execution(Model):
     def _counts_agree(self) -> Self:
         require(len(self.latencies_ms) in (0, self.warmups + self.executions), "each execution needs its latency")
         return self
+
+
+class ScoredToken(Model):
+    token: Count
+    log_probability: float
+    """Natural, given the tokens before it."""
+    top: list[tuple[Count, float]] = Field(default_factory=list)
+    """The likeliest tokens in its place, in order, each with its log-probability."""
+    watched: list[float] = Field(default_factory=list)
+    """The log-probabilities of the other tokens that the request named for its place."""
+
+
+class Decoding(Model):
+    """The stages of an encoder and its decoder, on the device's clock."""
+
+    encoder_ms: Duration
+    first_token_ms: Duration
+    """The decoder's calls for the prompt, up to the first sampled token."""
+    other_tokens_ms: Duration
+    sampled_tokens: Positive
+    """With the end token."""
+
+    @property
+    def total_ms(self) -> float:
+        return self.encoder_ms + self.first_token_ms + self.other_tokens_ms
 
 
 class Exchange(Model):
@@ -80,6 +105,10 @@ class Exchange(Model):
     """Verbatim."""
     execution: Execution | None = None
     """For the tensor workload, which has no prompt and no tokens."""
+    scored: list[ScoredToken] | None = None
+    """For a request that gives the tokens after its prompt, and asks how likely they were."""
+    decoding: Decoding | None = None
+    """For a request that turns tensors into text."""
 
     @model_validator(mode="after")
     def _values_are_possible(self) -> Self:
@@ -127,7 +156,7 @@ class RequestRecord(Exchange, Derived, Placement):
     @model_validator(mode="after")
     def _success_is_traceable(self) -> Self:
         if self.status == "ok":
-            needed = IDENTITY if self.execution else IDENTITY + GENERATION
+            needed = IDENTITY if self.execution or self.scored or self.decoding else IDENTITY + GENERATION
             lacking = [name for name in needed if getattr(self, name) is None]
             require(not lacking, f"a successful request needs {', '.join(lacking)}")
         else:

@@ -1,12 +1,15 @@
 """One reading of a device: a line of ``samples.jsonl``. The job's ``missing_sensors`` says why a value is absent."""
 
-from typing import Annotated, Literal, Self
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from execubench.schemas.base import Celsius, Count, Model, Positive, Record, Text, require
 
 Trigger = Literal["tick", "request_start", "request_end", "cooldown"]
+ThermalStatus = Annotated[int, Field(ge=0, le=6)]
 
 
 class Clock(Model):
@@ -16,21 +19,40 @@ class Clock(Model):
     hardware_max_khz: Positive | None = None
 
 
+@dataclass(frozen=True)
+class Sensor:
+    """Marks a field of a sample as a sensor's reading. Its type gives its column and its bounds."""
+
+    metric: str | None = None
+    """The name of its highest value over a request, if that is reported."""
+    unit: str = ""
+    per_unit: int = 1
+    """How many of the reading's own units make one of the metric's."""
+
+
 class SampleRecord(Record):
     t_ns: Count
     """On the harness's monotonic clock, from the start of the job."""
     trigger: Trigger
-    rss_kib: Positive | None = None
-    anon_kib: Count | None = None
-    file_kib: Count | None = None
-    swap_kib: Count | None = None
-    hwm_kib: Positive | None = None
-    pss_kib: Positive | None = None
+    # The table of sensors. A new one is a line here, and a reading from a device that has it.
+    rss_kib: Annotated[Positive | None, Sensor("rss_mib", "MiB", 1024)] = None
+    anon_kib: Annotated[Count | None, Sensor("anon_mib", "MiB", 1024)] = None
+    file_kib: Annotated[Count | None, Sensor("file_mib", "MiB", 1024)] = None
+    swap_kib: Annotated[Count | None, Sensor("swap_mib", "MiB", 1024)] = None
+    hwm_kib: Annotated[Positive | None, Sensor()] = None
+    pss_kib: Annotated[Positive | None, Sensor("pss_mib", "MiB", 1024)] = None
+    soc_c: Annotated[Celsius | None, Sensor("soc_c", "C")] = None
+    skin_c: Annotated[Celsius | None, Sensor("skin_c", "C")] = None
+    battery_c: Annotated[Celsius | None, Sensor("battery_c", "C")] = None
+    thermal_status: Annotated[ThermalStatus | None, Sensor("thermal_status", "level")] = None
+    engine_run_ms: Annotated[Count | None, Sensor()] = None
+    """Since it started, over all its threads. This and the next three are not read at ticks."""
+    engine_wait_ms: Annotated[Count | None, Sensor()] = None
+    """The time that its threads were ready to run, and had no core."""
+    busy_ms: Annotated[Count | None, Sensor()] = None
+    """Of all cores since the system started, less the harness's own time."""
+    cores: Annotated[Positive | None, Sensor()] = None
     clocks: list[Clock] | None = None
-    thermal_status: Annotated[int, Field(ge=0, le=6)] | None = None
-    battery_c: Celsius | None = None
-    skin_c: Celsius | None = None
-    soc_c: Celsius | None = None
     raw: dict[str, str] | None = None
     """On a phone: the lines of each source that the values were read from."""
 
@@ -40,3 +62,29 @@ class SampleRecord(Record):
             require((self.anon_kib or 0) + (self.file_kib or 0) <= self.rss_kib, "the parts of RSS exceed it")
             require(self.hwm_kib is None or self.hwm_kib >= self.rss_kib, "RSS exceeds its high-water mark")
         return self
+
+
+SENSORS = {
+    name: mark
+    for name, field in SampleRecord.model_fields.items()
+    for mark in field.metadata
+    if isinstance(mark, Sensor)
+}
+
+
+class Bounds(NamedTuple):
+    is_integer: bool
+    low: float
+    high: float
+
+
+def number_fields(model: type[Model]) -> dict[str, Bounds]:
+    """Return the type and the range of each of a model's numbers, as its JSON Schema states them."""
+    found = {}
+    for name, schema in model.model_json_schema()["properties"].items():
+        number = schema.get("anyOf", [schema])[0]
+        if number.get("type") in ("integer", "number") and "const" not in number:
+            low = number.get("minimum", math.nextafter(number.get("exclusiveMinimum", -math.inf), math.inf))
+            high = number.get("maximum", math.nextafter(number.get("exclusiveMaximum", math.inf), -math.inf))
+            found[name] = Bounds(number["type"] == "integer", low, high)
+    return found

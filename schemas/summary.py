@@ -4,15 +4,19 @@ from typing import Literal, Self
 
 from pydantic import AwareDatetime, Field, model_validator
 
-from execubench.schemas.base import Count, Model, Provenance, Record, Sha256, Text, require
+from execubench.schemas.base import Count, Model, Positive, Provenance, Record, Sha256, Text, require
 from execubench.schemas.device import DeviceRecord
-from execubench.schemas.grid import Place
+from execubench.schemas.grid import GridPosition, Precision
 from execubench.schemas.job import JobId, ModelIdentity, RuntimeIdentity
+from execubench.schemas.profile import CellProfile
 from execubench.schemas.workload import BucketKind, DatasetIdentity, Ineligible
 
 Better = Literal["higher", "lower", "neither"]
 CellState = Literal["planned", "measured", "partial", "failed", "not_applicable", "not_run"]
-Flag = Literal["clock_disagreement", "not_cooled", "thermal_event", "clock_drop", "clock_capped", "degenerate"]
+Flag = Literal[
+    "clock_disagreement", "not_cooled", "thermal_event", "clock_drop", "clock_capped", "degenerate", "contended"
+]
+MedianMethod = Literal["bootstrap_over_jobs", "order_statistics_over_jobs"]
 
 
 class Interval(Model):
@@ -20,7 +24,7 @@ class Interval(Model):
 
     low: float
     high: float
-    method: Literal["wilson", "bootstrap_over_jobs", "bootstrap_over_rows", "bonett_price"]
+    method: Literal["wilson", "bootstrap_over_rows", "bonett_price"] | MedianMethod
 
     @model_validator(mode="after")
     def _is_ordered(self) -> Self:
@@ -67,6 +71,8 @@ class CellKey(Model):
     """Requests pool only if all of this is equal."""
 
     model_sha256: Sha256
+    data_sha256: Sha256 | None = None
+    """Of the .ptd file that holds the weights, if there is one."""
     tokenizer_sha256: Sha256 | None
     chat_template_sha256: Sha256 | None
     device_id: Text
@@ -78,7 +84,7 @@ class CellKey(Model):
     runtime: RuntimeIdentity
 
 
-class Cell(Place):
+class Cell(GridPosition):
     id: Text
     bucket: Text | None = None
     state: CellState
@@ -100,6 +106,8 @@ class Cell(Place):
     """Requests that give no speed, counted by reason."""
     outputs: list[list[Sha256]] = Field(default_factory=list)
     """For a tensor cell, each set of output hashes that was seen. More than one means that they vary."""
+    worst_rows: list[Text] = Field(default_factory=list)
+    """Where the headline is an amount and lower is better: the rows with the most, in words."""
     headline: str | None = None
     """The metric to cite first."""
     metrics: dict[str, Metric] = Field(default_factory=dict)
@@ -113,7 +121,7 @@ class Cell(Place):
 
 
 class Agreement(Model):
-    """The same rows of one model on two devices or runtimes."""
+    """The same rows of one model on two devices or runtimes, or of a model and its reference."""
 
     a: Text
     b: Text
@@ -124,6 +132,17 @@ class Agreement(Model):
     verdicts_differ: Count
     difference: Estimate
     """b minus a."""
+
+
+class BestThreads(Model):
+    """Which thread count is fastest, among cells that differ in nothing else."""
+
+    cells: list[Text]
+    metric: Text
+    best: Positive | None
+    """Null if no count's interval lies beyond those of all the others."""
+    candidates: list[Positive]
+    """The count with the best median, and those that can't be told apart from it."""
 
 
 class Source(Model):
@@ -138,6 +157,11 @@ class Summary(Record):
     created: AwareDatetime
     analysis_sha256: Sha256
     """Of the code that graded and summarised."""
+    grading: Positive = 1
+    """The version of the grading rules."""
+    median_method: MedianMethod = "bootstrap_over_jobs"
+    """Of its medians' intervals. The default is version 0.1's, which covers less than 95%."""
+    precision: Precision | None = None
     sources: list[Source]
     rejected: dict[JobId, Text]
     """Jobs of the grid that gave no usable raw folder, and why."""
@@ -145,3 +169,7 @@ class Summary(Record):
     devices: list[DeviceRecord]
     cells: list[Cell]
     agreements: list[Agreement]
+    best_threads: list[BestThreads] = Field(default_factory=list)
+    against_references: list[Agreement] = Field(default_factory=list)
+    """Each quality cell as b, with that of its model's reference as a."""
+    profiles: list[CellProfile] = Field(default_factory=list)

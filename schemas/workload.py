@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from execubench.schemas.base import Count, Model, Positive, Sha256, Text, require
 
 BucketKind = Literal["speed", "quality", "check", "tensor"]
+Modality = Literal["text", "tokens", "tensor", "tensor_to_text"]
 
 
 class DatasetIdentity(Model):
@@ -49,6 +50,14 @@ class Bucket(Model):
     """Chosen rows whose prompt plus cap exceeds the window."""
     not_applicable: Text | None = None
     """Why the bucket has no rows."""
+    modality: Modality = "text"
+    """What its requests send: text to go on from, tokens to score, tensors, or tensors to turn into text.
+    `kind` is what they are for."""
+
+    @property
+    def is_tensor(self) -> bool:
+        """Whether its requests send tensors. The kind `tensor`, whose purpose is latency, implies that."""
+        return self.kind == "tensor" or self.modality in ("tensor", "tensor_to_text")
 
 
 class WorkloadSpec(Model):
@@ -60,7 +69,41 @@ class WorkloadSpec(Model):
 
     @property
     def is_tensor(self) -> bool:
-        return any(bucket.kind == "tensor" for bucket in self.buckets)
+        return any(bucket.is_tensor for bucket in self.buckets)
+
+    @property
+    def scores_tokens(self) -> bool:
+        return any(bucket.modality == "tokens" for bucket in self.buckets)
+
+    @property
+    def chains_methods(self) -> bool:
+        return any(bucket.modality == "tensor_to_text" for bucket in self.buckets)
+
+    @property
+    def is_in_turns(self) -> bool:
+        """Whether another launch runs between its rows."""
+        return any("turn" in row.data for row in self.rows)
+
+    @property
+    def is_timed(self) -> bool:
+        return any(bucket.kind in ("speed", "tensor") for bucket in self.buckets)
+
+    @property
+    def profiled_row(self) -> Row | None:
+        """The row that asks for a profile."""
+        return next((row for row in self.rows if row.data.get("profile")), None)
+
+    @property
+    def input_hashes(self) -> list[str]:
+        """The sha256 of each tensor that its rows take."""
+        rows = self.rows if self.is_tensor else []
+        return list(dict.fromkeys(each["sha256"] for row in rows for each in row.data["inputs"] if each["sha256"]))
+
+    @property
+    def methods(self) -> list[str]:
+        """The methods that its rows of tensor work run. A decoder comes before its encoder."""
+        rows = self.rows if self.is_tensor else []
+        return list(dict.fromkeys(row.data[key] for row in rows for key in ("method", "encoder") if key in row.data))
 
     @model_validator(mode="after")
     def _rows_fit_their_buckets(self) -> Self:

@@ -13,9 +13,9 @@ from select import select
 
 import click
 
+from execubench.common.locations import cache_dir
 from execubench.environments.build import run_uv
 from execubench.environments.pip_settings import main_index
-from execubench.locations import cache_dir
 
 ROOT = Path(__file__).parents[1]
 TIMEOUT_S = 3600

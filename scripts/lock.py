@@ -31,8 +31,12 @@ def main() -> None:
     same_as_dev = ["--constraint", "requirements/dev.lock"]
     lock("main", "pyproject.toml", "-", *same_as_dev, requirements="setuptools")
     lock("bootstrap", "-", *same_as_dev, requirements="uv")
-    lock("test-host", "requirements/test-host.in", *same_as_dev, "--excludes", "requirements/test-host-excludes.in")
+    for name in ("test-host", "test-host-tokenizers"):
+        lock(name, f"requirements/{name}.in", *same_as_dev, "--excludes", "requirements/test-host-excludes.in")
+    lock("runner-build", "requirements/runner-build.in")
     lock("graders", "-", "--no-deps", "requirements/graders.in", requirements=resolved("graders-deps.in"))
+    exporters = ["requirements/exporters.in", "requirements/runtime.in"]
+    lock("exporters", *exporters, "--excludes", "requirements/exporters-excludes.in")
     for version, pin in yaml.safe_load((ROOT / "data/runtime.yaml").read_text())["versions"].items():
         sources = ["-", "requirements/runtime.in", "--excludes", "requirements/runtime-excludes.in"]
         lock(

@@ -1,12 +1,15 @@
-"""Exports tests/fixtures/pte with each pinned ExecuTorch, and records what its deserializer says of each file."""
+"""Exports tests/fixtures/pte with each pinned ExecuTorch, and records what its deserializer says of each file.
+
+It also exports tests/fixtures/runner with the default version.
+"""
 
 import json
 import shutil
 import subprocess
 from pathlib import Path
 
-from execubench.files import write_text
-from execubench.host.runtime import ensure_runtime, runtime_pins
+from execubench.common.files import write_text
+from execubench.environments.executorch import ensure_runtime, runtime_pins
 
 FIXTURES = Path(__file__).parents[1] / "tests/fixtures/pte"
 TIMEOUT_S = 1200
@@ -32,3 +35,4 @@ def make(version: str) -> None:
 if __name__ == "__main__":
     for pinned in runtime_pins().versions:
         make(pinned)
+    run(ensure_runtime().python, "../runner/export.py", FIXTURES.with_name("runner"))

@@ -75,7 +75,8 @@ def known_chats() -> list[Chat]:
 
 def pieces(chat: Chat, system: str = "") -> list[str]:
     """The chat as the template writes it: what is fed and what is generated, in turn."""
-    lead, parts = f"{START}system\n{system}{END}\n" if system else "", []
+    lead = f"{START}system\n{system}{END}\n" if system else ""
+    parts = []
     for prompt, reply in chat:
         parts += [f"{lead}{START}user\n{prompt}{END}\n{START}assistant\n", reply + END]
         lead = "\n"
@@ -138,7 +139,8 @@ def loss_of(model: Any, tokenizer: Any, batch: list[list[str]]) -> Any:
         for row in batch
     ]
     padded = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
-    tokens, weights = padded[..., 0].long(), padded[:, 1:, 1]
+    tokens = padded[..., 0].long()
+    weights = padded[:, 1:, 1]
     logits = model(tokens[:, :-1], use_cache=False).logits
     losses = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none")
     return (losses * weights.flatten()).sum() / weights.sum()
@@ -149,7 +151,8 @@ def train(folder: Path) -> None:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(SEED)
-    tokenizer, lessons = learn_tokenizer(), Lessons(SEED)
+    tokenizer = learn_tokenizer()
+    lessons = Lessons(SEED)
     config = LlamaConfig(
         vocab_size=tokenizer.get_vocab_size(),
         hidden_size=64,
@@ -182,7 +185,7 @@ class Exported:
     def __init__(self, folder: Path) -> None:
         from tokenizers import Tokenizer
 
-        from execubench.host.server.native import bindings
+        from execubench.isolated.native import bindings
 
         self.module = bindings()._load_for_executorch(str(folder / "tiny.pte"))
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -191,7 +194,8 @@ class Exported:
         import torch
 
         tokens = self.tokenizer.encode(prompt).ids
-        fed, length = 0, len(tokens)
+        fed = 0
+        length = len(tokens)
         while len(tokens) < length + most_tokens and SPECIALS.index(END) not in tokens[length:]:
             for start in range(fed, len(tokens), PREFILL_CHUNK):
                 logits = self.module.forward([torch.tensor([tokens[start:][:PREFILL_CHUNK]]), torch.tensor([start])])
@@ -227,7 +231,7 @@ def verify(folder: Path) -> None:
 
 
 def in_runtime(step: str, folder: Path) -> None:
-    from execubench.host.runtime import ensure_runtime
+    from execubench.environments.executorch import ensure_runtime
 
     env = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
     subprocess.run([ensure_runtime().python, __file__, step, folder], env=env, check=True, timeout=STEP_TIMEOUT_S)
@@ -235,8 +239,8 @@ def in_runtime(step: str, folder: Path) -> None:
 
 def export(checkpoint: Path, folder: Path) -> None:
     """The real exporter's files, with the .pte under a shorter name."""
-    from execubench.models.export import describe_file, read_report, report_path
-    from execubench.models.export_copy import export_to
+    from execubench.models.export.cache import describe_file, read_report, report_path
+    from execubench.models.export.copy import export_to
     from execubench.schemas.export_report import Recipe
 
     pte = export_to(folder, str(checkpoint), Recipe(window=WINDOW, prefill_chunk=PREFILL_CHUNK))
@@ -250,7 +254,8 @@ def export(checkpoint: Path, folder: Path) -> None:
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     with tempfile.TemporaryDirectory() as scratch:
-        checkpoint, exported = Path(scratch, "tiny"), Path(scratch, "exported")
+        checkpoint = Path(scratch, "tiny")
+        exported = Path(scratch, "exported")
         in_runtime("train", checkpoint)
         export(checkpoint, exported)
         in_runtime("verify", exported)

@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Unpacks adb, adbd, mksh and toybox from Debian 12 into a folder, for the stand-in phone of the tests.
+# Unpacks adb, adbd, mksh, toybox and qemu-user from Debian 12 into a folder, for the stand-in phone of the tests.
 # Never install adbd: its package starts a root service that asks for no authentication.
 set -euo pipefail
 out="$(realpath -m "${1:?usage: unpack_adb.sh FOLDER}")"
-[ -e "$out/complete" ] && exit 0
+cmp -s "$0" "$out/complete" && exit 0
+script="$(realpath "$0")"
 work="$(mktemp -d)"
 trap 'rm -rf "$work"' EXIT
 mirror="$(apt-get indextargets --no-release-info --format '$(REPO_URI)' 'Release: bookworm' | sort -u | head -n 1)"
@@ -26,4 +27,7 @@ apt download mksh toybox
 rm -rf "$out"
 mkdir -p "$out"
 for package in *.deb; do dpkg -x "$package" "$out"; done
-touch "$out/complete"
+# Of qemu's thirty emulators only one is needed.
+apt download qemu-user-static
+dpkg --fsys-tarfile qemu-user-static_*.deb | tar -x -C "$out" ./usr/bin/qemu-aarch64-static
+cp "$script" "$out/complete"

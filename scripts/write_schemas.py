@@ -9,17 +9,17 @@ from pathlib import Path
 
 import yaml
 
-from execubench.devicefarm.ledger import LedgerBook
-from execubench.flows.deployments import deployments
-from execubench.locations import packaged
-from execubench.models.export import report_path
-from execubench.models.inventory import shipped_inventory
+from execubench.common.locations import packaged
+from execubench.devicefarm.budget.ledger import LedgerFile
+from execubench.flows.serving.deployments import deployments
+from execubench.models.export.cache import report_path
+from execubench.models.inventory.pins import shipped_inventory
 from execubench.plans.load import DEFAULT_PLAN, load_plan
 from execubench.schemas.catalogue import RECORDS, json_schema
 from execubench.schemas.farm import Delivery, PullReport
 from execubench.schemas.manifest import Manifest
 from execubench.schemas.publication import Publication, PublishedFile
-from execubench.store.local import Store
+from execubench.store.local import LocalStore
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record, write_record
 
@@ -45,7 +45,8 @@ def write_examples(folder: Path) -> None:
             "--json",
         ]
         outcome = json.loads(subprocess.check_output([sys.executable, "-m", "execubench", *command], timeout=900))
-        raw, results = RawJob(Path(outcome["jobs"][0]["raw"])), Path(outcome["results"])
+        raw = RawJob(Path(outcome["jobs"][0]["raw"]))
+        results = Path(outcome["results"])
         folder.mkdir()
         copied = [
             raw.folder / "job.json",
@@ -57,8 +58,10 @@ def write_examples(folder: Path) -> None:
             shutil.copy(path, folder)
         shutil.copy(report_path(TINY), folder / "export-report.json")
         command = ["compare", "run", "--a", "threads=1", "--b", "threads=2", "--model", str(TENSOR), "--looks", "4"]
+        command += ["--profile", "--executions", "2"]
         subprocess.run([sys.executable, "-m", "execubench", *command, "--store", store], timeout=900, check=False)
         shutil.copy(next(Path(store).glob("comparisons/*/comparison.json")), folder)
+        shutil.copy(next(Path(store).glob("comparisons/*/profile-a/profile.json")), folder)
         shutil.copy(next(Path(store).glob("results/*/compare.json")), folder / "comparison-results.json")
         inventory = shipped_inventory()
         pulled = read_record(next(Path(store, "pulls").glob("*.json")), PullReport)
@@ -74,7 +77,7 @@ def write_examples(folder: Path) -> None:
                 not_done={},
                 own_seconds=pulled.own_seconds,
             ),
-            "ledger": LedgerBook(Store(Path(store)), rehearsal=True).read(),
+            "ledger": LedgerFile(LocalStore(Path(store)), rehearsal=True).read(),
             "publication": Publication(
                 run_id=results.name, files=[PublishedFile(**dict(entry), source=entry.path, source_sha256=entry.sha256)]
             ),

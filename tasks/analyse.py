@@ -6,7 +6,7 @@ from execubench.analysis.stages import grade_stage, parse_stage, validate_stage
 from execubench.analysis.summarise import summarise
 from execubench.schemas.grid import Grid
 from execubench.schemas.summary import Summary
-from execubench.store.local import Store
+from execubench.store.base import Store
 from execubench.tasks.stage import stage
 
 

@@ -1,6 +1,8 @@
 """Lets paid work through only within its ceiling, and only with an operator's approval where there is one."""
 
 import logging
+import math
+import secrets
 from uuid import UUID
 
 from prefect.artifacts import create_markdown_artifact
@@ -10,11 +12,14 @@ from prefect.flow_runs import pause_flow_run
 from prefect.input import RunInput
 from prefect.runtime import flow_run
 
-from execubench.devicefarm.booking import DOLLARS_PER_MINUTE, Booking, require_within
-from execubench.devicefarm.campaign import Campaign
+from execubench.common.text import for_markdown
+from execubench.devicefarm.budget.cost import DOLLARS_PER_MINUTE
+from execubench.devicefarm.budget.reservation import Reservation, require_within
+from execubench.devicefarm.runs.campaign import Campaign, ReservedRuns
+from execubench.devicefarm.runs.session import LedgerSession
 from execubench.errors import GateError
+from execubench.tasks.prefect_api import if_reachable
 from execubench.tasks.stage import stage
-from execubench.text import for_markdown
 
 log = logging.getLogger(__name__)
 
@@ -28,45 +33,72 @@ class Approval(RunInput):
 
 @stage("budget_gate")
 def budget_gate(campaign: Campaign) -> float:
-    booking = campaign.preview()
-    if booking.runs:
-        create_markdown_artifact(_table(booking, campaign), key="budget", description="The worst case")
-    require_within(booking, campaign.ceiling)
-    return booking.unsent_minutes
+    """Refuse paid work that is over its ceiling, before any AWS call. Return its worst case in minutes."""
+    reservation = campaign.preview()
+    _require_within_ceiling(reservation, campaign)
+    if reservation.runs:
+        campaign.site.require_project()
+    return reservation.unsent_minutes
 
 
-def ask_approval(minutes: float, rehearsal: bool) -> float:
-    """A run from the UI waits for a person. At a terminal or on a schedule, setting the ceiling was the approval."""
-    if _was_started_from_the_ui():
-        question = Approval.with_initial_data(description=_cost(minutes, rehearsal), approve=False)
-        log.warning("Waiting for approval. %s", _cost(minutes, rehearsal))
-        try:
-            answer = pause_flow_run(wait_for_input=question, timeout=APPROVAL_TIMEOUT_S, poll_interval=1)
-        except FlowPauseTimeout:
-            raise GateError("Nobody approved the paid run in time. Nothing was scheduled.") from None
-        if not answer.approve:
-            raise GateError("The paid run was refused. Nothing was scheduled.")
-    return minutes
+@stage("reserve_minutes", remote=True, retries=0)
+def reserve_minutes(campaign: Campaign, session: LedgerSession) -> ReservedRuns:
+    """Show the worst case, have it approved, and reserve it in the ledger."""
+    reservation = campaign.preview()  # Runs that were collected since the gate can have freed work.
+    _require_within_ceiling(reservation, campaign)
+    if reservation.runs:
+        _show(reservation, campaign)
+    if not _was_started_by_a_person_in_the_ui():  # At a terminal or on a schedule, the ceiling is the approval.
+        return campaign.reserve(session, approved_minutes=math.inf)
+    if reservation.unsent_minutes:
+        _ask_approval(_cost(reservation.unsent_minutes, campaign.site.rehearsal))
+    return campaign.reserve(session, approved_minutes=reservation.unsent_minutes)
 
 
-def _was_started_from_the_ui() -> bool:
+def _require_within_ceiling(reservation: Reservation, campaign: Campaign) -> None:
+    try:
+        require_within(reservation, campaign.ceiling)
+    except GateError:
+        _show(reservation, campaign)
+        raise
+
+
+def _ask_approval(cost: str) -> None:
+    log.warning("Waiting for approval. %s", cost)
+    question = Approval.with_initial_data(description=cost, approve=False)
+    # Prefect keeps an answer under its key, and would give it again to a flow run that is retried.
+    key = f"approval-{secrets.token_hex(8)}"
+    try:
+        answer = pause_flow_run(wait_for_input=question, timeout=APPROVAL_TIMEOUT_S, poll_interval=1, key=key)
+    except FlowPauseTimeout:
+        raise GateError("Nobody approved the paid run in time. Nothing was scheduled.") from None
+    if not answer.approve:
+        raise GateError("The paid run was refused. Nothing was scheduled.")
+
+
+def _was_started_by_a_person_in_the_ui() -> bool:
     with get_client(sync_client=True) as client:
         root = client.read_flow_run(UUID(flow_run.get_root_flow_run_id()))
-    return root.deployment_id is not None and not root.auto_scheduled
+    retried = root.run_count > 1
+    return root.deployment_id is not None and (retried or not root.auto_scheduled)
 
 
 def _cost(minutes: float, rehearsal: bool) -> str:
     cost = f"At worst this uses **{minutes:,g} device minutes, ${minutes * DOLLARS_PER_MINUTE:,.2f}**."
-    return cost + " It is a rehearsal, so nothing is paid." * rehearsal
+    return f"{cost} It is a rehearsal, so nothing is paid." if rehearsal else cost
 
 
-def _table(booking: Booking, campaign: Campaign) -> str:
+def _show(reservation: Reservation, campaign: Campaign) -> None:
+    cost = _cost(reservation.unsent_minutes, campaign.site.rehearsal)
     ceiling = "no ceiling" if campaign.ceiling is None else f"a ceiling of {campaign.ceiling:,g}"
-    head = _cost(booking.unsent_minutes, campaign.site.rehearsal)
-    head += f" {booking.committed_minutes:,.1f} were used or reserved before, under {ceiling}."
-    rows = [
-        f"| {for_markdown(run.device)} | {len(run.claims)} | {run.timeout_minutes} | {run.state} |"
-        for run in booking.runs[:MAX_RUNS_SHOWN]
+    lines = [
+        f"{cost} {reservation.committed_minutes:,.1f} were used or reserved before, under {ceiling}.",
+        "",
+        "| Phone | Jobs | Timeout, minutes | State |",
+        "|---|---|---|---|",
     ]
-    more = [f"\nAnd {len(booking.runs) - MAX_RUNS_SHOWN:,} more runs."] * (len(booking.runs) > MAX_RUNS_SHOWN)
-    return "\n".join([head, "", "| Phone | Jobs | Timeout, minutes | State |", "|---|---|---|---|", *rows, *more])
+    for run in reservation.runs[:MAX_RUNS_SHOWN]:
+        lines.append(f"| {for_markdown(run.device)} | {len(run.claims)} | {run.timeout_minutes} | {run.state} |")
+    if len(reservation.runs) > MAX_RUNS_SHOWN:
+        lines.append(f"\nAnd {len(reservation.runs) - MAX_RUNS_SHOWN:,} more runs.")
+    if_reachable(create_markdown_artifact, "\n".join(lines), key="budget", description="The worst case")

@@ -4,10 +4,11 @@ from pathlib import Path
 
 from prefect.artifacts import create_markdown_artifact
 
-from execubench.models.scan_outcome import ScanOutcome, save_survey
-from execubench.models.scan_repository import RepoScan, scan_repo
-from execubench.models.scan_survey import Listing, Survey, list_organisation
-from execubench.models.scan_text import scan_markdown
+from execubench.models.inventory.scan_outcome import ScanOutcome, save_survey
+from execubench.models.inventory.scan_repository import RepoScan, scan_repo
+from execubench.models.inventory.scan_survey import Listing, Survey, list_organisation
+from execubench.report.scan import scan_markdown
+from execubench.tasks.prefect_api import if_reachable
 from execubench.tasks.stage import stage
 
 
@@ -29,4 +30,4 @@ def save_inventory(survey: Survey, path: Path, allow_removed: bool) -> ScanOutco
 @stage("show_difference")
 def show_difference(outcome: ScanOutcome) -> None:
     description = f"Scan of {outcome.organisation}"
-    create_markdown_artifact(scan_markdown(outcome), key="inventory-difference", description=description)
+    if_reachable(create_markdown_artifact, scan_markdown(outcome), key="inventory-difference", description=description)

@@ -1,7 +1,8 @@
 """What every task shares."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Any, ParamSpec, TypeVar
 from uuid import UUID
 
@@ -10,7 +11,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 from prefect.utilities.annotations import quote
 
-from execubench.devices.lock import out_of_the_way
+from execubench.devices.lock import between_measurements
 from execubench.errors import TransientError
 
 log = logging.getLogger(__name__)
@@ -26,9 +27,20 @@ ended_task_runs: set[UUID] = set()
 
 class _Stage(Task[P, R]):
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        """Unquoted, Prefect would walk through every row of a job and every metric of a summary, three times."""
+        """Call the task with its arguments quoted.
+
+        Unquoted, Prefect would walk through every row of a job and every metric of a summary, three times.
+        """
         call: Callable[..., Any] = super().__call__
         return call(*map(quote, arguments), **keywords)
+
+
+def retried_after(task: Task[P, R], delays_s: Sequence[float]) -> Task[P, R]:
+    """Return a task with other delays between its attempts. ``with_options`` would lose the quoting above."""
+    changed = copy(task)
+    changed.retries = len(delays_s)
+    changed.retry_delay_seconds = list(delays_s)
+    return changed
 
 
 def _is_transient(_task: Task[..., Any], _run: TaskRun, state: State[Any]) -> bool:
@@ -42,16 +54,17 @@ def _note_end(_task: Task[..., Any], run: TaskRun, _state: State[Any]) -> None:
 
 
 def stage(
-    name: str, run_name: str | None = None, measures: bool = False, **options: Any
+    name: str, run_name: str | None = None, measures: bool = False, remote: bool = False, **options: Any
 ) -> Callable[[Callable[P, R]], Task[P, R]]:
-    """A task that is retried for transient errors alone, and is not cached unless ``options`` say so.
+    """Make a task that is retried for transient errors alone, and is not cached unless ``options`` say so.
 
-    Unless it ``measures``, it keeps out of the way of a measurement on this machine.
+    One that ``measures`` is never retried, since a second try could hide a crash. One that is ``remote`` mostly
+    waits for Device Farm. Any other keeps out of the way of a measurement on this machine.
     """
     settings: dict[str, Any] = {
         "name": name,
         "task_run_name": run_name or name,
-        "retries": len(RETRY_DELAYS_S),
+        "retries": 0 if measures else len(RETRY_DELAYS_S),
         "retry_delay_seconds": RETRY_DELAYS_S,
         "retry_condition_fn": _is_transient,
         "on_completion": [_note_end],
@@ -59,4 +72,10 @@ def stage(
         "cache_policy": NO_CACHE,
         "persist_result": False,
     }
-    return lambda function: _Stage(function if measures else out_of_the_way()(function), **settings | options)
+
+    def decorate(function: Callable[P, R]) -> Task[P, R]:
+        if not (measures or remote):
+            function = between_measurements()(function)
+        return _Stage(function, **settings | options)
+
+    return decorate

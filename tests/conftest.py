@@ -12,20 +12,23 @@ import pytest
 from hypothesis import settings
 from moto.server import ThreadedMotoServer
 
-from execubench.startup import collect_garbage_less_often
+from execubench.common.startup import collect_garbage_less_often
 
 collect_garbage_less_often()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-# A background job inherits an ignored SIGINT, and would pass it on to the commands that tests interrupt.
+# A background job inherits ignored signals, and would pass them on to the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 # No test may reach the real Hub: port 9 of loopback refuses at once. Tests that need one start their own.
 os.environ.update(HF_ENDPOINT="http://127.0.0.1:9", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
 os.environ["EXECUBENCH_PUNKT_URL"] = "http://127.0.0.1:9/punkt_tab.zip"
 # Tests measure nothing that counts, so those of other workers need not wait for them.
 os.environ["EXECUBENCH_LOCK_DIR"] = (_locks := tempfile.TemporaryDirectory(prefix="execubench-locks-")).name
+# The tests' workers disturb each other, and their jobs are to be cached all the same.
+os.environ["EXECUBENCH_REUSE_CONTENDED"] = "1"
 # No test may reach AWS or an instance's metadata service.
 for variable in [name for name in os.environ if name.startswith("AWS_")]:
     del os.environ[variable]
@@ -35,16 +38,20 @@ for variable in ("PREFECT_API_URL", "EXECUBENCH_PROJECT_ARN", "EXECUBENCH_STORE"
     os.environ.pop(variable, None)
 
 # huggingface_hub reads those variables as it is imported.
+from execubench.devicefarm.package.libraries import libraries_zip  # noqa: E402
+from execubench.devicefarm.rehearsal.host import find_python  # noqa: E402
+from execubench.engines.builtin.build import ensure_runner  # noqa: E402
+from execubench.environments.executorch import ensure_runtime, pinned_version  # noqa: E402
 from execubench.host.local import local_model  # noqa: E402
-from execubench.host.runtime import ensure_runtime  # noqa: E402
 from execubench.models.resolve import resolve_model  # noqa: E402
 from execubench.schemas.plan import ModelEntry  # noqa: E402
-from execubench.store.local import Store  # noqa: E402
-from tests.browser import CHROMIUM, open_tab  # noqa: E402
-from tests.scripted_farm import scripted_farm  # noqa: E402
+from execubench.store.local import LocalStore  # noqa: E402
 from tests.stand_in.lab import open_lab, why_not_here  # noqa: E402
 from tests.stand_in.phone import attached_phone  # noqa: E402
-from tests.support import SMALL_PLAN, TINY, Cli, running_prefect  # noqa: E402
+from tests.support import SMALL_PLAN, TINY, Cli, running_prefect, skip  # noqa: E402
+from tests.support.browser import CHROMIUM, open_tab  # noqa: E402
+from tests.support.prefect_here import prefect_here  # noqa: E402, F401
+from tests.support.scripted_farm import scripted_farm  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -53,13 +60,9 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path not in slow)
 
 
-def skip(reason):
-    (pytest.fail if os.environ.get("EXECUBENCH_TEST_NO_SKIP") else pytest.skip)(reason)
-
-
 @pytest.fixture(scope="session")
 def third_party_data():
-    """A folder with real datasets (datasets/) and official verdicts (verdicts/), which can't be committed."""
+    """Real datasets, official verdicts, and other people's models and templates, which can't be committed."""
     folder = os.environ.get("EXECUBENCH_TEST_DATA")
     if folder == "none":
         pytest.skip("there is no third-party test data here")
@@ -69,17 +72,30 @@ def third_party_data():
 
 
 @pytest.fixture(scope="session")
+def cases(third_party_data):
+    """Small files of the kinds that users bring."""
+    return third_party_data / "cases"
+
+
+@pytest.fixture(scope="session")
 def runtime():
+    """The Python worker's environment, with torch."""
     return ensure_runtime()
 
 
 @pytest.fixture(scope="session")
-def tiny(runtime):
-    return resolve_model(ModelEntry(model=str(TINY)), runtime.backends)
+def runners():
+    """The built-in engine's default runner, by architecture. The lab has no network to build it with."""
+    return {each: ensure_runner(pinned_version(None), each) for each in ("x86_64", "aarch64")}
 
 
 @pytest.fixture(scope="session")
-def served(runtime):
+def tiny():
+    return resolve_model(ModelEntry(model=str(TINY)), None)
+
+
+@pytest.fixture(scope="session")
+def served():
     with local_model(ModelEntry(model=str(TINY)), None, threads=1) as model:
         yield model
 
@@ -92,12 +108,12 @@ def prefect_api(tmp_path_factory):
 
 
 @pytest.fixture
-def cli(tmp_path, prefect_api, runtime):
+def cli(tmp_path, prefect_api):
     return Cli(tmp_path, prefect_api.url)
 
 
 @pytest.fixture(scope="session")
-def _first_run(tmp_path_factory, prefect_api, runtime):
+def _first_run(tmp_path_factory, prefect_api):
     cli = Cli(tmp_path_factory.mktemp("first-run"), prefect_api.url)
     (cli.folder / "plan.yaml").write_text(SMALL_PLAN)
     return cli, cli.json("run", "plan.yaml")
@@ -113,11 +129,17 @@ def finished(_first_run, cli):
 
 
 @pytest.fixture(scope="session")
-def _lab(tmp_path_factory, runtime):
+def _lab(tmp_path_factory, runtime, runners):
     if reason := why_not_here():
         skip(reason)
     with open_lab(tmp_path_factory.mktemp("lab")) as lab:
         yield lab
+
+
+@pytest.fixture(scope="session")
+def libraries():
+    """Built before the test enters a namespace with no network."""
+    return libraries_zip(find_python() is None, simulators=False)
 
 
 @pytest.fixture
@@ -162,7 +184,7 @@ def farm():
 
 @pytest.fixture
 def store(tmp_path):
-    return Store(tmp_path / "store")
+    return LocalStore(tmp_path / "store")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-# Six experiments to run before a campaign. `execubench pilot check p1 --apk FILE` says what still blocks it.
+# Six experiments to run before a campaign. `execubench pilot check p1` says what still blocks it.
 models: [SmolLM2-135M-Instruct@8k]
 devices: farm:tier-a
 workloads:

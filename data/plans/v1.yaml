@@ -1,5 +1,5 @@
 # The first full campaign. `assume` holds the work that ExperimentalMachines/execubench assumed when it planned this
-# grid: `execubench budget` uses it, and a run does not. Add an engine and a ceiling to run it.
+# grid: `execubench budget` uses it, and a run does not. Add a ceiling to run it.
 models:
   - LFM2.5-1.2B-Instruct@8k
   - LFM2.5-1.2B-Instruct-heretic@8k

@@ -17,14 +17,14 @@ from pathlib import Path
 import yaml
 from uv import find_uv_bin
 
-from execubench.devicefarm.libraries import PYTHON
+from execubench.common.child import child, log_tail
+from execubench.common.locations import cache_dir, packaged
+from execubench.devicefarm.package.libraries import PYTHON
 from execubench.devicefarm.rehearsal.validation import PHASES
 from execubench.devices.adb.link import choose
 from execubench.devices.lock import using
 from execubench.devices.registry import open_device
 from execubench.devices.salt import unit_salt
-from execubench.environments.child import child, log_tail
-from execubench.locations import cache_dir, packaged
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ devicefarm-cli() {{ [ "$*" = "use python {PYTHON}" ] && export PATH="$HOME/pytho
 
 
 @dataclass(frozen=True)
-class Task:
+class HostJob:
     package: Path
     spec: str
     folder: Path
@@ -51,12 +51,12 @@ class Task:
         return self.folder / "logs"
 
 
-Executor = Callable[[Task], str]
+Executor = Callable[[HostJob], str]
 """Gives the job's result."""
 
 
 def find_python() -> Path | None:
-    """One that can load the wheels of the real test host."""
+    """Find a Python that can load the wheels of the real test host."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         return None
     found = sorted(Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv")).glob(f"versions/{PYTHON}.*/bin/python"))
@@ -71,13 +71,14 @@ def find_python() -> Path | None:
 class LocalHost:
     def __init__(self, device: str, python: Path | None, hidden: Sequence[Path]) -> None:
         opened = open_device(device)
-        self._device, self._python = opened, python or Path(sys.executable).resolve()
+        self._device = opened
+        self._python = python or Path(sys.executable).resolve()
         self._serial = "this-machine" if opened.name == "host" else choose(opened.name, unit_salt()).serial
-        # The host server's runtime lies in the cache, so a rehearsal without a phone can't be kept from that.
+        # The Python worker's environment lies in the cache, so a rehearsal without a phone can't be kept from that.
         ours = [packaged("cli").parents[1], *hidden, *([] if opened.name == "host" else [cache_dir()])]
         self._hidden = [each.resolve() for each in ours if each.is_dir()]
 
-    def __call__(self, task: Task) -> str:
+    def __call__(self, task: HostJob) -> str:
         with using(self._device):
             started = time.monotonic()
             with zipfile.ZipFile(task.package) as archive:
@@ -89,12 +90,13 @@ class LocalHost:
             log.warning("The test spec failed. Its output ends:\n%s", said)
         return result
 
-    def _run(self, task: Task) -> str:
+    def _run(self, task: HostJob) -> str:
         (script := task.folder / "spec.sh").write_text(_script(task.spec))
         (task.folder / "python").mkdir()
         (task.folder / "python/python3").symlink_to(self._python)
         arguments = [str(script), str(task.folder / "package"), self._variables(task), self._hide(task)]
-        confine, deadline = str(Path(__file__).with_name("confine.py")), time.monotonic() + task.timeout_s
+        confine = str(Path(__file__).with_name("confine.py"))
+        deadline = time.monotonic() + task.timeout_s
         with (
             (task.folder / "output.log").open("wb") as output,
             child(Path(sys.executable), confine, [json.dumps(arguments)], stdout=output) as process,
@@ -104,12 +106,12 @@ class LocalHost:
                     return "STOPPED"
         return "FAILED" if process.returncode else "PASSED"
 
-    def _hide(self, task: Task) -> list[str]:
+    def _hide(self, task: HostJob) -> list[str]:
         needed = (task.folder.resolve(), self._python)
         folders = [each for each in self._hidden if not any(path.is_relative_to(each) for path in needed)]
         return [str(each) for each in folders if not any(other in each.parents for other in folders)]
 
-    def _variables(self, task: Task) -> dict[str, str]:
+    def _variables(self, task: HostJob) -> dict[str, str]:
         return {
             **{name: os.environ[name] for name in PASSED_ON.split() if name in os.environ},
             "PATH": "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
@@ -123,8 +125,12 @@ class LocalHost:
 
 
 def _script(spec: str) -> str:
-    """Only a command of the `test` phase can fail the job, and the first that does ends the phase."""
-    phases, lines = yaml.safe_load(spec).get("phases", {}), [PRELUDE, "code=0"]
+    """Turn a test spec into a shell script.
+
+    Only a command of the `test` phase can fail the job, and the first that does ends the phase.
+    """
+    phases = yaml.safe_load(spec).get("phases", {})
+    lines = [PRELUDE, "code=0"]
     for name in PHASES:
         if commands := phases.get(name, {}).get("commands"):
             body = "".join(f"{command}\n" + ('[ "$?" = 0 ] || return 1\n' * (name == "test")) for command in commands)

@@ -8,8 +8,8 @@ import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from execubench.devicefarm.api import Json
-from execubench.devicefarm.rehearsal.host import Executor, Task
+from execubench.devicefarm.aws.api import Json
+from execubench.devicefarm.rehearsal.host import Executor, HostJob
 from execubench.errors import in_words
 
 INSIDE = "Host_Machine_Files/$DEVICEFARM_LOG_DIR"
@@ -23,7 +23,7 @@ class Run:
     arn: str
     request: Json
     device: Json | None
-    task: Task
+    task: HostJob
     created: float = field(default_factory=time.time)
     status: str = "PENDING_CONCURRENCY"
     result: str = "PENDING"
@@ -58,7 +58,9 @@ class Run:
 class Lane:
     def __init__(self, executor: Executor) -> None:
         self.runs: dict[str, Run] = {}
-        self._executor, self._waiting, self._lock = executor, queue.SimpleQueue[Run | None](), threading.Lock()
+        self._executor = executor
+        self._waiting = queue.SimpleQueue[Run | None]()
+        self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
@@ -67,13 +69,16 @@ class Lane:
         if run.device:
             self._waiting.put(run)
         else:
-            run.result, run.message, run.status = "SKIPPED", "No device matched.", "COMPLETED"
+            run.result = "SKIPPED"
+            run.message = "No device matched."
+            run.status = "COMPLETED"
 
     def stop(self, run: Run) -> None:
         with self._lock:
             run.task.stop.set()
             if run.status == "PENDING_CONCURRENCY":
-                run.result, run.status = "STOPPED", "COMPLETED"
+                run.result = "STOPPED"
+                run.status = "COMPLETED"
             elif run.status == "RUNNING":
                 run.status = "STOPPING"
 
@@ -93,10 +98,12 @@ class Lane:
             try:
                 result = self._execute(run)
             except Exception as error:  # noqa: BLE001
-                result, run.message = "ERRORED", in_words(error)
+                result = "ERRORED"
+                run.message = in_words(error)
             with self._lock:
                 run.minutes = max(round((time.monotonic() - started) / 60, 2), 0.01)
-                run.result, run.status = result, "COMPLETED"
+                run.result = result
+                run.status = "COMPLETED"
 
     def _execute(self, run: Run) -> str:
         run.task.log_dir.mkdir(parents=True)

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from execubench.devicefarm.api import Json
-from execubench.devicefarm.libraries import PYTHON
+from execubench.devicefarm.aws.api import Json
+from execubench.devicefarm.aws.site import REGION, Site
+from execubench.devicefarm.package.libraries import PYTHON
 from execubench.devicefarm.rehearsal.host import LocalHost, find_python
-from execubench.devicefarm.rehearsal.service import Service, ServiceError
-from execubench.devicefarm.site import REGION, Site
+from execubench.devicefarm.rehearsal.service import FarmService, ServiceError
 from execubench.devices.farm import FarmPhone, farm_phones
-from execubench.devices.names import kind_of
+from execubench.devices.registry import kind_of
 
 log = logging.getLogger(__name__)
 
@@ -24,15 +24,15 @@ TARGET = "DeviceFarm_20150623."
 BLOCK_BYTES = 2**20
 
 
-class Server(ThreadingHTTPServer):
-    service: Service
+class FarmServer(ThreadingHTTPServer):
+    service: FarmService
 
     def handle_error(self, *_: object) -> None:
         log.debug("A request to the rehearsal broke", exc_info=True)
 
 
-class Handler(BaseHTTPRequestHandler):
-    server: Server
+class FarmHandler(BaseHTTPRequestHandler):
+    server: FarmServer
     timeout = 120
 
     def do_POST(self) -> None:
@@ -60,7 +60,7 @@ class Handler(BaseHTTPRequestHandler):
                 shutil.copyfileobj(source, self.wfile)
 
     def log_message(self, *_: object) -> None:
-        """A request's line holds its signature."""
+        """Log nothing. A request's line holds its signature."""
 
     def _file(self) -> Path | None:
         file = self.server.service.addresses.get(self.path.partition("X-Amz-Signature=")[2])
@@ -80,9 +80,10 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving(service: Service, handler: type[Handler] = Handler) -> Iterator[None]:
-    with Server(("127.0.0.1", 0), handler) as server:
-        server.service, service.url = service, f"http://127.0.0.1:{server.server_port}"
+def serving(service: FarmService, handler: type[FarmHandler] = FarmHandler) -> Iterator[None]:
+    with FarmServer(("127.0.0.1", 0), handler) as server:
+        server.service = service
+        service.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         try:
             yield
@@ -92,17 +93,21 @@ def serving(service: Service, handler: type[Handler] = Handler) -> Iterator[None
 
 
 @contextmanager
-def rehearsal(device: str, names: Sequence[str], store: Path) -> Iterator[tuple[Site, Service]]:
-    """Every phone of the registry and of ``names`` is in its catalogue, and ``device`` plays them all."""
+def rehearsal(device: str, names: Sequence[str], store: Path) -> Iterator[tuple[Site, FarmService]]:
+    """Serve a rehearsal for the block.
+
+    Every phone of the registry and of ``names`` is in its catalogue, and ``device`` plays them all.
+    """
     phones: list[FarmPhone] = [
         phone for name in ("farm:all", *names) if kind_of(name) == "farm" for phone in farm_phones(name)
     ]
-    python, on_host = find_python(), kind_of(device) == "host"
+    python = find_python()
+    on_host = kind_of(device) == "host"
     if python is None:
         log.warning("There is no Python %s for x86-64 Linux here, so the test package is built for this one.", PYTHON)
     if on_host:
-        log.info("Rehearsing on this machine, with the host server in place of the phone's engine")
+        log.info("Rehearsing on this machine, with its engine in place of the phone's")
     with tempfile.TemporaryDirectory(prefix="execubench-rehearsal-") as folder:
-        service = Service(Path(folder), list(dict.fromkeys(phones)), LocalHost(device, python, [store]))
+        service = FarmService(Path(folder), list(dict.fromkeys(phones)), LocalHost(device, python, [store]))
         with serving(service):
             yield Site(service.project_arn, service.url, on_host, native=python is None), service

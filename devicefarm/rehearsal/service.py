@@ -11,13 +11,13 @@ from typing import TypeVar
 
 from botocore import xform_name
 
-from execubench.devicefarm.api import Json
-from execubench.devicefarm.rehearsal.host import Executor, Task
+from execubench.devicefarm.aws.api import Json
+from execubench.devicefarm.aws.site import REGION
+from execubench.devicefarm.aws.uploads import APP, PACKAGE, SPEC, SUFFIXES
+from execubench.devicefarm.budget.cost import MAX_MINUTES, MIN_MINUTES
+from execubench.devicefarm.rehearsal.host import Executor, HostJob
 from execubench.devicefarm.rehearsal.runs import Lane, Run
 from execubench.devicefarm.rehearsal.validation import service_model, shape_problems, upload_problem
-from execubench.devicefarm.sharding import MAX_MINUTES, MIN_MINUTES
-from execubench.devicefarm.site import REGION
-from execubench.devicefarm.uploads import APP, PACKAGE, SPEC, SUFFIXES
 from execubench.devices.farm import FarmPhone
 
 T = TypeVar("T")
@@ -30,16 +30,20 @@ ACCOUNT = "0" * 12
 class ServiceError(Exception):
     def __init__(self, code: str, message: str, status: int = 400) -> None:
         super().__init__(message)
-        self.code, self.status = code, status
+        self.code = code
+        self.status = status
 
 
-class Service:
+class FarmService:
     url = ""
     """Its server's, for presigned addresses."""
 
     def __init__(self, folder: Path, phones: Sequence[FarmPhone], executor: Executor) -> None:
-        self.folder, self.lane, self._project = folder, Lane(executor), uuid.uuid4()
-        self.project_arn, self.pool_arn = self._arn("project"), f"{self._arn('devicepool')}/all"
+        self.folder = folder
+        self.lane = Lane(executor)
+        self._project = uuid.uuid4()
+        self.project_arn = self._arn("project")
+        self.pool_arn = f"{self._arn('devicepool')}/all"
         self.devices = list(map(_catalogue_entry, phones))
         self.uploads: dict[str, Json] = {}
         self.addresses: dict[str, Path] = {}
@@ -72,7 +76,8 @@ class Service:
         self._require_project(request["projectArn"])
         if "/" in request["name"] or not request["name"].endswith(f".{SUFFIXES.get(request['type'])}"):
             raise ServiceError("ArgumentException", "The name does not fit the upload's type.")
-        arn, about = f"{self._arn('upload')}/{uuid.uuid4()}", {key: request[key] for key in ("name", "type")}
+        arn = f"{self._arn('upload')}/{uuid.uuid4()}"
+        about = {key: request[key] for key in ("name", "type")}
         url = self._presigned(self._file(arn))
         self.uploads[arn] = {"arn": arn, **about, "created": time.time(), "status": "INITIALIZED", "url": url}
         return {"upload": self.uploads[arn]}
@@ -91,7 +96,8 @@ class Service:
 
     def schedule_run(self, request: Json) -> Json:
         self._require_project(request["projectArn"])
-        test, minutes = request["test"], request.get("executionConfiguration", {}).get("jobTimeoutMinutes", MAX_MINUTES)
+        test = request["test"]
+        minutes = request.get("executionConfiguration", {}).get("jobTimeoutMinutes", MAX_MINUTES)
         needed = {APP: request.get("appArn"), PACKAGE: test.get("testPackageArn"), SPEC: test.get("testSpecArn")}
         for kind, arn in needed.items():
             if ((upload := _found(self.uploads, arn or ""))["type"], upload["status"]) != (kind, "SUCCEEDED"):
@@ -99,12 +105,10 @@ class Service:
         if not MIN_MINUTES <= minutes <= MAX_MINUTES or "deviceSelectionConfiguration" not in request:
             raise ServiceError("ArgumentException", "The timeout is out of range, or no device is selected.")
         chosen = [arn for each in request["deviceSelectionConfiguration"]["filters"] for arn in each["values"]]
-        device, arn = (
-            next((each for each in self.devices if each["arn"] in chosen), None),
-            f"{self._arn('run')}/{uuid.uuid4()}",
-        )
+        device = next((each for each in self.devices if each["arn"] in chosen), None)
+        arn = f"{self._arn('run')}/{uuid.uuid4()}"
         spec = self._file(test["testSpecArn"]).read_text(encoding="utf-8")
-        task = Task(self._file(test["testPackageArn"]), spec, self._file(arn), 60 * minutes, threading.Event())
+        task = HostJob(self._file(test["testPackageArn"]), spec, self._file(arn), 60 * minutes, threading.Event())
         self.lane.add(run := Run(arn, request, device, task))
         return {"run": run.as_run()}
 

@@ -10,7 +10,7 @@ from typing import Any
 import botocore.session
 import yaml
 
-from execubench.devicefarm.uploads import APP, PACKAGE
+from execubench.devicefarm.aws.uploads import APP, PACKAGE
 
 TYPES: dict[str, tuple[type, ...]] = {
     "structure": (dict,),
@@ -30,11 +30,12 @@ def service_model() -> Any:
 
 
 def shape_problems(value: Any, shape: Any, path: str) -> Iterator[str]:
-    """Types, required members, enums, patterns and limits, by botocore's model."""
+    """Check a request's types, required members, enums, patterns and limits, by botocore's model."""
     if type(value) not in TYPES.get(shape.type_name, (int, float)):
         yield f"{path} is no {shape.type_name}"
         return
-    rules, size = shape.metadata, len(value) if isinstance(value, str | list) else value
+    rules = shape.metadata
+    size = len(value) if isinstance(value, str | list) else value
     if isinstance(size, int | float) and not rules.get("min", size) <= size <= rules.get("max", size):
         yield f"{path} is out of range"
     if isinstance(value, str) and (

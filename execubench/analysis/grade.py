@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from execubench.analysis.tables import TableRow, write_table
-from execubench.hashing import sha256_json
+from execubench.common.hashing import sha256_json
+from execubench.schemas.request import Exchange
 from execubench.schemas.workload import Row
-from execubench.store.raw import RawJob
-from execubench.workloads.base import Conversation, Score, Unscored, Verdict
+from execubench.store.raw import OUTPUTS, RawJob
+from execubench.workloads.base import Conversation, Tally, Unscored, Verdict
 from execubench.workloads.registry import find_workload
 
 
@@ -17,7 +18,7 @@ def grade_job(raw: RawJob, tables: Path, data_dir: Path | None = None) -> None:
 
 
 def finished_rows(raw: RawJob) -> Iterator[tuple[str, Row]]:
-    """With their workload's name. A row that the job never took to its end was not run, and is not graded."""
+    """Yield the finished rows, with their workload's name. A row that the job never took to its end is not graded."""
     planned = [(workload.name, row) for workload in raw.job.spec.workloads for row in workload.rows]
     return iter(planned[: raw.job.rows_finished])
 
@@ -29,7 +30,10 @@ def _score_rows(raw: RawJob, data_dir: Path | None) -> Iterator[TableRow]:
     for workload in raw.job.spec.workloads:
         rows = [row for name, row in finished_rows(raw) if name == workload.name]
         row_lines = [lines[workload.name, row.bucket, row.id] for row in rows]
-        talks = [Conversation(row, [raw.requests[n - 1] for n in at]) for row, at in zip(rows, row_lines, strict=True)]
+        talks = [
+            Conversation(row, [raw.requests[n - 1] for n in at], raw.folder / OUTPUTS)
+            for row, at in zip(rows, row_lines, strict=True)
+        ]
         verdicts = find_workload(workload.name).grade(talks, data_dir) if talks else []
         quality = {bucket.name for bucket in workload.buckets if bucket.kind == "quality"}
         for talk, verdict, at in zip(talks, verdicts, row_lines, strict=True):
@@ -38,18 +42,23 @@ def _score_rows(raw: RawJob, data_dir: Path | None) -> Iterator[TableRow]:
                 yield {"workload": workload.name, "lines": at, "metric": metric, **_row(talk, verdict, score)}
 
 
-def _common_scores(conversation: Conversation) -> dict[str, Score]:
+def _common_scores(conversation: Conversation) -> dict[str, Tally]:
     return {
-        "truncated": Score(any(exchange.finish_reason == "length" for exchange in conversation.exchanges)),
-        "errors": Score(any(exchange.status != "ok" for exchange in conversation.exchanges)),
+        "truncated": Tally(any(exchange.finish_reason == "length" for exchange in conversation.exchanges)),
+        "errors": Tally(any(exchange.status != "ok" for exchange in conversation.exchanges)),
     }
 
 
-def _row(conversation: Conversation, verdict: Verdict, score: Score | Unscored) -> TableRow:
+def _answer(exchange: Exchange) -> str | list[str]:
+    """Return what tells whether two devices answered alike."""
+    return [output.sha256 for output in exchange.execution.outputs] if exchange.execution else exchange.reply
+
+
+def _row(conversation: Conversation, verdict: Verdict, score: Tally | Unscored) -> TableRow:
     row = conversation.row
     value = (
-        {"hits": float(score.hits), "of": float(score.of)} if isinstance(score, Score) else {"unscored": score.reason}
+        {"hits": float(score.hits), "of": float(score.of)} if isinstance(score, Tally) else {"unscored": score.reason}
     )
-    text_sha256 = sha256_json([exchange.reply for exchange in conversation.exchanges])
+    text_sha256 = sha256_json(list(map(_answer, conversation.exchanges)))
     about = {"bucket": row.bucket, "row": row.id, "cluster": row.cluster or row.id, "detail": verdict.detail}
     return {**about, **value, "text_sha256": text_sha256}

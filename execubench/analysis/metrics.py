@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from execubench.engines.timing import find_timing
 from execubench.pte.memory import FORMULA
 from execubench.schemas.base import Provenance
-from execubench.schemas.job import TimingSource
+from execubench.schemas.sample import SENSORS, Sensor
 from execubench.schemas.summary import Better
 from execubench.workloads.registry import find_workload
 
@@ -20,11 +21,14 @@ class Definition:
     from_samples: bool = False
     sensor: str | None = None
     """The entry of a job's ``missing_sensors`` that explains a null."""
+    is_exponential: bool = False
 
 
-def _highest(sensor: str, unit: str) -> Definition:
-    formula = f"the highest {sensor} among the request's samples" + (", / 1024" if unit == "MiB" else "")
-    return Definition(formula, unit, statistic="max", from_samples=True, sensor=sensor)
+def _highest(field: str, sensor: Sensor) -> Definition:
+    formula = f"the highest {field} among the request's samples"
+    if sensor.per_unit != 1:
+        formula += f", / {sensor.per_unit}"
+    return Definition(formula, sensor.unit, statistic="max", from_samples=True, sensor=field)
 
 
 PER_REQUEST = {
@@ -52,15 +56,21 @@ PER_REQUEST = {
         from_samples=True,
         sensor="rss_kib",
     ),
-    "rss_mib": _highest("rss_kib", "MiB"),
-    "anon_mib": _highest("anon_kib", "MiB"),
-    "file_mib": _highest("file_kib", "MiB"),
-    "swap_mib": _highest("swap_kib", "MiB"),
-    "pss_mib": _highest("pss_kib", "MiB"),
-    "soc_c": _highest("soc_c", "C"),
-    "skin_c": _highest("skin_c", "C"),
-    "battery_c": _highest("battery_c", "C"),
-    "thermal_status": _highest("thermal_status", "level"),
+    **{sensor.metric: _highest(field, sensor) for field, sensor in SENSORS.items() if sensor.metric},
+    "other_load_cores": Definition(
+        "the growth of busy_ms less that of engine_run_ms, / the time between the samples; over half a second or more",
+        "cores",
+        provenance="derived",
+        from_samples=True,
+        sensor="engine_run_ms",
+    ),
+    "core_wait_share": Definition(
+        "the growth of engine_wait_ms / that of engine_wait_ms + engine_run_ms; over half a second or more",
+        "share",
+        provenance="derived",
+        from_samples=True,
+        sensor="engine_wait_ms",
+    ),
     "clock_mhz": Definition(
         "the median current_khz of the fastest clock domain during decode, / 1000",
         "MHz",
@@ -97,23 +107,12 @@ PER_CELL = {
 }
 
 
-# The time of prefill and of decode in milliseconds, as each timing source gives them.
-STAGES: dict[TimingSource, dict[str, str]] = {
-    "native_monotonic": {
-        "prefill": "((first_sampled_token_ns - call_start_ns) / 1e6)",
-        "decode": "((call_end_ns - first_sampled_token_ns) / 1e6)",
-    },
-    "runner_wall_clock": {
-        "prefill": "(prompt_eval_end_ms - inference_start_ms)",
-        "decode": "(inference_end_ms - prompt_eval_end_ms)",
-    },
-    "runner_log": {},
-    "execuserve_wall_clock": {"prefill": "run.prefill_ms", "decode": "run.decode_ms"},
-}
-
-
-def definition(workload: str, name: str, source: TimingSource) -> Definition:
-    if score := find_workload(workload).scores.get(name):
-        return Definition(score.formula, score.unit, score.better, "mean", "derived")
+def definition(workload: str, name: str, source: str) -> Definition:
+    whole, _, category = name.partition(":")
+    if score := find_workload(workload).scores.get(whole):
+        formula = f"{score.formula}, of the category {category}" if category else score.formula
+        return Definition(
+            formula, score.unit, score.better, score.statistic, "derived", is_exponential=score.is_exponential
+        )
     found = (PER_REQUEST | PER_JOB | PER_CELL)[name]
-    return replace(found, formula=found.formula.format_map(STAGES[source]))
+    return replace(found, formula=found.formula.format_map(find_timing(source).formulas))

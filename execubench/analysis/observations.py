@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from execubench.analysis.metrics import LLM_ONLY, PER_JOB, PER_REQUEST, TENSOR_ONLY
-from execubench.analysis.pooling import Share
+from execubench.analysis.peak_memory import sampled_peak_mib
+from execubench.analysis.pooling import CellPart
 from execubench.store.raw import JOB, REQUESTS, SAMPLES
 
 SAMPLE_LINES = ("first_sample_line", "last_sample_line")
@@ -30,11 +31,11 @@ class Evidence:
     why_none: str = "no request gave a value"
 
 
-def collect(shares: Sequence[Share]) -> dict[str, Evidence]:
-    """By metric, with the scores first."""
+def collect(cell_parts: Sequence[CellPart]) -> dict[str, Evidence]:
+    """Gather a cell's observations by metric, with the scores first."""
     metrics: dict[str, Evidence] = defaultdict(Evidence)
-    for share in shares:
-        for name, found in _observe(share):
+    for cell_part in cell_parts:
+        for name, found in _observe(cell_part):
             evidence = metrics[name]
             if isinstance(found, Observation):
                 evidence.observations.append(found)
@@ -47,19 +48,19 @@ Finding = tuple[str, Observation | str | None]
 """A metric's name with a value, or with the reason for having none."""
 
 
-def _observe(share: Share) -> Iterator[Finding]:
-    yield from _scores(share)
-    if share.bucket.kind != "check":
-        yield from _requests(share)
-        yield from _job(share)
-    if share.bucket.kind == "quality":
-        chosen = share.rows_planned + len(share.bucket.ineligible)
-        yield "eligible", Observation(share.job.job_id, JOB, (), share.rows_planned, chosen)
+def _observe(cell_part: CellPart) -> Iterator[Finding]:
+    yield from _scores(cell_part)
+    if cell_part.bucket.kind != "check":
+        yield from _requests(cell_part)
+        yield from _job(cell_part)
+    if cell_part.bucket.kind == "quality":
+        chosen = cell_part.rows_planned + len(cell_part.bucket.ineligible)
+        yield "eligible", Observation(cell_part.job.job_id, JOB, (), cell_part.rows_planned, chosen)
 
 
-def _scores(share: Share) -> Iterator[Finding]:
-    flags_at = {request["line"]: request["flags"] for request in share.requests}
-    for score in share.scores:
+def _scores(cell_part: CellPart) -> Iterator[Finding]:
+    flags_at = {request["line"]: request["flags"] for request in cell_part.requests}
+    for score in cell_part.scores:
         if not score["of"]:
             yield score["metric"], score["unscored"]
             continue
@@ -67,22 +68,23 @@ def _scores(share: Share) -> Iterator[Finding]:
         about = (score["row"], score["cluster"], flags, score["detail"])
         yield (
             score["metric"],
-            Observation(share.job.job_id, REQUESTS, score["lines"], score["hits"], score["of"], *about),
+            Observation(cell_part.job.job_id, REQUESTS, score["lines"], score["hits"], score["of"], *about),
         )
 
 
-def _requests(share: Share) -> Iterator[Finding]:
-    job_id, requests = share.job.job_id, share.requests
+def _requests(cell_part: CellPart) -> Iterator[Finding]:
+    job_id = cell_part.job.job_id
+    requests = cell_part.requests
     for name, metric in PER_REQUEST.items():
-        if name in (LLM_ONLY if share.bucket.kind == "tensor" else TENSOR_ONLY):
+        if name in (LLM_ONLY if cell_part.bucket.is_tensor else TENSOR_ONLY):
             continue
-        yield name, share.job.missing_sensors.get(metric.sensor or "")
+        yield name, cell_part.job.missing_sensors.get(metric.sensor or "")
         file, first, last = (SAMPLES, *SAMPLE_LINES) if metric.from_samples else (REQUESTS, "line", "line")
         for request in requests:
             if not request["left_out"] and request[name] is not None:
                 lines = range(request[first], request[last] + 1)
                 yield name, Observation(job_id, file, lines, request[name], 1, request["row"], "", request["flags"])
-    for request in requests if share.bucket.kind == "speed" else ():
+    for request in requests if cell_part.bucket.kind == "speed" else ():
         reason = request["left_out"]
         yield (
             "kept",
@@ -90,8 +92,9 @@ def _requests(share: Share) -> Iterator[Finding]:
         )
 
 
-def _job(share: Share) -> Iterator[Finding]:
-    job, peak = share.job, share.peak_sample
+def _job(cell_part: CellPart) -> Iterator[Finding]:
+    job = cell_part.job
+    peak = cell_part.peak_sample
     yield from ((name, job.missing_sensors.get(metric.sensor or "")) for name, metric in PER_JOB.items())
     if job.load and job.load.load_ms is not None:
         yield "load_ms", Observation(job.job_id, JOB, (), job.load.load_ms)
@@ -99,11 +102,12 @@ def _job(share: Share) -> Iterator[Finding]:
         yield "predicted_memory_mib", Observation(job.job_id, JOB, (), memory.peak_bytes / 2**20)
     else:
         yield "predicted_memory_mib", memory.reason if memory else "the job recorded no prediction"
-    if peak:
-        yield (
-            "peak_rss_mib",
-            Observation(job.job_id, SAMPLES, [peak["line"]], (peak["hwm_kib"] or peak["rss_kib"]) / 1024),
-        )
-    if peak and peak["hwm_kib"] and job.load and (baseline := job.load.baseline_rss_kib):
-        growth, detail = (peak["hwm_kib"] - baseline) / 1024, f"baseline_rss_kib {baseline}"
-        yield "model_memory_mib", Observation(job.job_id, SAMPLES, [peak["line"]], growth, detail=detail)
+    if not peak:
+        return
+    peak_mib = sampled_peak_mib(peak)
+    yield "peak_rss_mib", Observation(job.job_id, SAMPLES, [peak["line"]], peak_mib)
+    baseline_kib = job.load.baseline_rss_kib if job.load else None
+    if peak["hwm_kib"] and baseline_kib:
+        growth_mib = peak_mib - baseline_kib / 1024
+        detail = f"baseline_rss_kib {baseline_kib}"
+        yield "model_memory_mib", Observation(job.job_id, SAMPLES, [peak["line"]], growth_mib, detail=detail)

@@ -2,21 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
-import pyarrow.compute as pc
-
 from execubench.analysis.grade import finished_rows
+from execubench.analysis.peak_memory import peak_sample
 from execubench.analysis.tables import TableRow, read_columns, read_table
+from execubench.common.text import slug
 from execubench.schemas.base import digest
 from execubench.schemas.grid import GridJob
 from execubench.schemas.job import JobRecord
-from execubench.schemas.summary import CellKey
+from execubench.schemas.summary import CellKey, Summary
 from execubench.schemas.workload import Bucket, WorkloadSpec
 from execubench.store.raw import RawJob
-from execubench.text import slug
 
 # A campaign's tables would not all fit in memory as rows.
 JOBS_IN_MEMORY = 128
@@ -40,11 +39,11 @@ def _by_bucket(tables: _Tables, name: str) -> ByBucket:
 
 
 @dataclass(frozen=True)
-class Share:
+class CellPart:
     """One job's part of one cell. Its rows are read from the job's tables when they are asked for."""
 
     key: CellKey
-    place: GridJob
+    entry: GridJob
     job: JobRecord
     bucket: Bucket
     rows_planned: int
@@ -66,48 +65,59 @@ class Share:
 
     @property
     def whole(self) -> str:
-        """Equal for the jobs that shared one replicate's rows among them."""
-        spec = self.job.spec
-        return f"{spec.part.of}-r{spec.replicate}" if spec.part else self.job.job_id
+        return replicate_of(self.job)
 
 
-def shares_of(place: GridJob, raw: RawJob, tables: Path) -> Iterator[Share]:
-    peak, job, rows = _peak_sample(tables), without_rows(raw.job), _Tables(tables)
-    finished, part = list(finished_rows(raw)), raw.job.spec.part
+def replicate_of(job: JobRecord) -> str:
+    """Return a name that is equal for the jobs that shared one replicate's rows among them."""
+    return f"{job.spec.part.of}-r{job.spec.replicate}" if job.spec.part else job.job_id
+
+
+def cell_parts_of(entry: GridJob, raw: RawJob, tables: Path) -> Iterator[CellPart]:
+    peak = peak_sample(read_columns(tables, "samples", ["line", "rss_kib", "hwm_kib"]))
+    job = without_rows(raw.job)
+    rows = _Tables(tables)
+    finished = list(finished_rows(raw))
+    part = raw.job.spec.part
     for workload in raw.job.spec.workloads:
         for bucket in workload.buckets:
             name = (workload.name, bucket.name)
             planned = part.rows.get(bucket.name, 0) if part else sum(row.bucket == bucket.name for row in workload.rows)
             done = frozenset(row.id for of, row in finished if (of, row.bucket) == name)
-            yield Share(_cell_key(raw.job, workload, bucket), place, job, bucket, planned, done, rows, peak)
+            yield CellPart(_cell_key(raw.job, workload, bucket), entry, job, bucket, planned, done, rows, peak)
 
 
-def _peak_sample(tables: Path) -> TableRow | None:
-    memory = read_columns(tables, "samples", ["line", "rss_kib", "hwm_kib"])
-    memory = memory.filter(pc.is_valid(memory["rss_kib"]))
-    highest = pc.coalesce(memory["hwm_kib"], memory["rss_kib"])
-    return memory.slice(pc.index(highest, pc.max(highest)).as_py(), 1).to_pylist()[0] if memory.num_rows else None
+def as_stated_in(summary: Summary, cell_parts: Iterable[CellPart]) -> list[CellPart]:
+    """Give shares the keys that a stored summary has for them.
+
+    A summary from before `data_sha256` was part of a key has other cell ids for a model with a .ptd file.
+    """
+    key = next((cell.key for cell in summary.cells if cell.key), None)
+    if key is None or "data_sha256" in key.model_fields_set:
+        return list(cell_parts)
+    return [replace(cell_part, key=cell_part.key.model_copy(update={"data_sha256": None})) for cell_part in cell_parts]
 
 
 def without_rows(job: JobRecord) -> JobRecord:
-    """A campaign's rows would not all fit in memory."""
+    """Return a job's record without its rows. A campaign's rows would not all fit in memory."""
     workloads = [each.model_copy(update={"rows": []}) for each in job.spec.workloads]
     return job.model_copy(update={"spec": job.spec.model_copy(update={"workloads": workloads})})
 
 
-def pool(shares: Iterable[Share]) -> list[list[Share]]:
-    cells: dict[CellKey, list[Share]] = defaultdict(list)
-    for share in shares:
-        cells[share.key].append(share)
+def pool(cell_parts: Iterable[CellPart]) -> list[list[CellPart]]:
+    cells: dict[CellKey, list[CellPart]] = defaultdict(list)
+    for cell_part in cell_parts:
+        cells[cell_part.key].append(cell_part)
     return list(cells.values())
 
 
-def rows_of(shares: Iterable[Share]) -> tuple[int, int]:
-    """Finished and planned."""
-    planned, finished = {}, set[tuple[str, str]]()
-    for share in shares:
-        planned[share.whole] = share.rows_planned
-        finished.update((share.whole, row) for row in share.finished)
+def rows_of(cell_parts: Iterable[CellPart]) -> tuple[int, int]:
+    """Return how many rows were finished, and how many planned."""
+    planned = {}
+    finished = set[tuple[str, str]]()
+    for cell_part in cell_parts:
+        planned[cell_part.whole] = cell_part.rows_planned
+        finished.update((cell_part.whole, row) for row in cell_part.finished)
     return len(finished), sum(planned.values())
 
 
@@ -119,6 +129,7 @@ def _cell_key(job: JobRecord, workload: WorkloadSpec, bucket: Bucket) -> CellKey
     model = job.spec.model
     return CellKey(
         model_sha256=model.sha256,
+        data_sha256=model.data_sha256,
         tokenizer_sha256=model.tokenizer_sha256,
         chat_template_sha256=model.chat_template_sha256 if workload.uses_chat_template else None,
         device_id=job.device.id if job.device and job.runtime else job.spec.device_id,

@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from execubench.analysis.grade import grade_job
-from execubench.analysis.parse import parse_job
 from execubench.analysis.pooling import without_rows
-from execubench.analysis.stages import grade_stage, parse_stage, validate_stage
+from execubench.analysis.stages import grade_stage, parse_stage, run_stages
 from execubench.analysis.summarise import summarise
 from execubench.analysis.validate import raw_problems
 from execubench.errors import EvidenceError, ExecubenchError, in_words
@@ -17,7 +15,7 @@ from execubench.models.names import ModelNames
 from execubench.schemas.grid import Grid, GridJob
 from execubench.schemas.job import JobRecord
 from execubench.schemas.summary import Summary
-from execubench.store.local import GRID, Store, new_run_id
+from execubench.store.base import GRID, Store, new_run_id
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
 from execubench.store.seal import is_sealed
@@ -26,19 +24,17 @@ log = logging.getLogger(__name__)
 
 
 def make_tables(store: Store, job_id: str, tables: Callable[[str], Path], data_dir: Path | None) -> None:
+    """Parse and grade a job that the caller has validated."""
     raw = RawJob(store.raw(job_id))
-    parse_job(raw, tables(job_id))
-    grade_job(raw, tables(job_id), data_dir)
+    parse_stage(raw, tables(job_id))
+    grade_stage(raw, tables(job_id), data_dir)
 
 
 def rebuild(grid: Grid, store: Store, data_dir: Path | None) -> Summary:
     rejected = {}
     for job in grid.jobs:
         try:
-            raw, tables = RawJob(store.raw(job.job_id)), store.tables(job.job_id)
-            validate_stage(raw, tables)
-            parse_stage(raw, tables)
-            grade_stage(raw, tables, data_dir)
+            run_stages(RawJob(store.raw(job.job_id)), store.tables(job.job_id), data_dir)
         except Exception as error:
             log.debug("%s can't be analysed", job.job_id, exc_info=True)
             rejected[job.job_id] = in_words(error)
@@ -46,7 +42,7 @@ def rebuild(grid: Grid, store: Store, data_dir: Path | None) -> Summary:
 
 
 def rejection(summary: Summary, store: Store) -> ExecubenchError | None:
-    """The error for jobs that were left out. One that could not be graded still has its evidence."""
+    """Return the error for jobs that were left out. One that could not be graded still has its evidence."""
     if not summary.rejected:
         return None
     folders = filter(Path.exists, map(store.raw, summary.rejected))
@@ -55,7 +51,7 @@ def rejection(summary: Summary, store: Store) -> ExecubenchError | None:
 
 
 def merged_grid(store: Store, runs: Sequence[Path]) -> Grid:
-    """A new grid over the jobs of some runs, or with none, over every sealed job of the store."""
+    """Return a new grid over the jobs of some runs, or with none, over every sealed job of the store."""
     grids = [read_record(run / GRID, Grid) for run in runs]
     job_ids = dict.fromkeys(job.job_id for grid in grids for job in grid.jobs) if runs else store.job_ids()
     names = ModelNames()
@@ -66,13 +62,26 @@ def merged_grid(store: Store, runs: Sequence[Path]) -> Grid:
     gaps = {gap.model_dump_json(): gap for grid in grids for gap in grid.gaps}.values()
     open_gaps = [gap for gap in gaps if (gap.model, gap.device, gap.executorch, gap.workload) not in covered]
     created = datetime.now(UTC)
-    return Grid(run_id=new_run_id(created), created=created, jobs=jobs, gaps=open_gaps)
+    references = list(dict.fromkeys(link for grid in grids for link in grid.references))
+    # Jobs that were added until an interval was narrow keep needing the wider intervals that allow for that.
+    precision = max(filter(None, (grid.precision for grid in grids)), key=lambda each: len(each.looks), default=None)
+    return Grid(
+        run_id=new_run_id(created),
+        created=created,
+        jobs=jobs,
+        gaps=open_gaps,
+        references=references,
+        precision=precision,
+    )
 
 
 def _sealed_jobs(store: Store, job_ids: Iterable[str], expected: bool) -> Iterator[JobRecord]:
-    """``expected`` says that some run lists these jobs, so that a missing folder is lost evidence."""
+    """Yield the records of the jobs that are sealed.
+
+    ``expected`` says that some run lists these jobs, so that a missing folder is lost evidence.
+    """
     for job_id in job_ids:
-        store.fetch_folder(folder := store.raw(job_id))
+        folder = store.raw(job_id)
         if not is_sealed(folder) and (folder.exists() or not expected):
             log.warning("Leaving out %s: it is not sealed, so it is running or was killed", job_id)
             continue
@@ -83,14 +92,20 @@ def _sealed_jobs(store: Store, job_ids: Iterable[str], expected: bool) -> Iterat
 
 
 def _best_attempts(jobs: Iterable[JobRecord]) -> list[JobRecord]:
-    """An attempt that was cut short must not spoil the cell that a later attempt at the same job completed."""
-    attempts, kept = defaultdict(list), []
+    """Keep the best attempts at each job.
+
+    An attempt that was cut short or contended must not spoil the cell that a later attempt at the same job completed.
+    """
+    attempts = defaultdict(list)
+    kept = []
     for job in jobs:
         attempts[job.cache_key].append(job)
     for tries in attempts.values():
-        best = [job for job in tries if job.state == "complete"] or [max(tries, key=lambda job: job.rows_finished)]
+        complete = [job for job in tries if job.state == "complete"]
+        quiet = [job for job in complete if not job.is_spoiled]
+        best = quiet or complete or [max(tries, key=lambda job: job.rows_finished)]
         for job_id in sorted({job.job_id for job in tries} - {job.job_id for job in best}):
-            log.info("Leaving out %s: it was cut short, and %s got further", job_id, best[0].job_id)
+            log.info("Leaving out %s: it was cut short or contended, and %s did better", job_id, best[0].job_id)
         kept += best
     return sorted(kept, key=lambda job: job.started)
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from execubench.analysis.grade import grade_job
-from execubench.analysis.parse import parse_job
+from execubench.analysis.parsing.parse import parse_job
 from execubench.analysis.stamps import once
 from execubench.analysis.validate import record_problems, require_none
 from execubench.store.raw import RawJob
@@ -17,10 +17,17 @@ def parse_stage(raw: RawJob, tables: Path) -> None:
 
 
 def validate_stage(raw: RawJob, tables: Path) -> None:
-    """The hashes are checked every time."""
+    """Validate a job. The hashes are checked every time."""
     require_none(seal_problems(raw.folder), NEXT_STEP)
     once("validate", raw, tables, lambda: require_none(record_problems(raw, reread_sensors=False), NEXT_STEP))
 
 
 def grade_stage(raw: RawJob, tables: Path, data_dir: Path | None) -> None:
     once("grade", raw, tables, lambda: grade_job(raw, tables, data_dir))
+
+
+def run_stages(raw: RawJob, tables: Path, data_dir: Path | None) -> None:
+    """Run the stages in the order in which the flows chain their tasks."""
+    parse_stage(raw, tables)
+    validate_stage(raw, tables)
+    grade_stage(raw, tables, data_dir)

@@ -5,15 +5,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from execubench.analysis.version import analysis_sha256
-from execubench.files import write_text
-from execubench.hashing import sha256_file
+from execubench.common.files import write_text
+from execubench.common.hashing import sha256_file
 from execubench.store.raw import RawJob
 
 TABLES = {"parse": ("requests", "samples"), "validate": (), "grade": ("scores",)}
 
 
 def once(stage: str, raw: RawJob, tables: Path, work: Callable[[], None]) -> bool:
-    """Whether it had to do the work. The stamp holds for one sealed folder, one analysis and the tables as written."""
+    """Do a stage's work unless it is stamped, and say whether it was done.
+
+    A stamp holds for one sealed folder, one analysis and the tables as written.
+    """
     stamp = tables / f"{stage}.stamp"
     with suppress(OSError, ValueError):
         if stamp.read_text() == _state(stage, raw, tables):

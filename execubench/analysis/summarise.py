@@ -1,65 +1,104 @@
 """A grid and its jobs' tables to a summary."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from execubench.analysis.agreement import agreements
-from execubench.analysis.estimates import estimate_metric
 from execubench.analysis.metrics import definition
 from execubench.analysis.observations import collect
-from execubench.analysis.pooling import Share, cell_id, pool, rows_of, shares_of
+from execubench.analysis.pooling import CellPart, as_stated_in, cell_id, cell_parts_of, pool, rows_of
+from execubench.analysis.profiles import profiles_of
+from execubench.analysis.statistics.agreement import against_references, agreements
+from execubench.analysis.statistics.estimates import estimate_metric
+from execubench.analysis.statistics.intervals import NEWEST_METHOD, MedianIntervals
+from execubench.analysis.statistics.precision import median_intervals
+from execubench.analysis.statistics.threads import best_threads
 from execubench.analysis.version import analysis_sha256
+from execubench.common.hashing import sha256_json
+from execubench.common.text import slug
 from execubench.errors import ExecubenchError
-from execubench.hashing import sha256_json
-from execubench.schemas.grid import Grid, Place
-from execubench.schemas.summary import Cell, CellState, Source, Summary
-from execubench.store.local import Store
+from execubench.schemas.grid import Grid, GridPosition
+from execubench.schemas.profile import CellProfile
+from execubench.schemas.summary import Cell, CellState, Metric, Source, Summary
+from execubench.store.base import Store
 from execubench.store.raw import RawJob
-from execubench.text import slug
+from execubench.workloads.grading_version import grading_version
 
+WORST_ROWS = 3
 ELSEWHERE = "The other rows belong to jobs that are not among these results, or that ran on another firmware."
 
 
-def summarise(grid: Grid, store: Store, rejected: Mapping[str, str], tables: Callable[[str], Path]) -> Summary:
-    """``rejected`` holds the grid's jobs that have no usable raw folder, with the reason."""
+def summarise(
+    grid: Grid, store: Store, rejected: Mapping[str, str], tables: Callable[[str], Path], stated: Summary | None = None
+) -> Summary:
+    """Pool a grid's jobs into cells.
+
+    ``rejected`` holds the jobs that have no usable raw folder, with the reason. ``stated`` is the stored summary that
+    the new one will be held against.
+    """
     used = [job for job in grid.jobs if job.job_id not in rejected]
-    shares = [share for job in used for share in shares_of(job, RawJob(store.raw(job.job_id)), tables(job.job_id))]
-    pools = pool(shares)
+    cell_parts = [
+        cell_part for job in used for cell_part in cell_parts_of(job, RawJob(store.raw(job.job_id)), tables(job.job_id))
+    ]
+    pools = pool(cell_parts)
+    if stated:
+        pools = [as_stated_in(stated, each) for each in pools]
     lost = [
         _empty_cell(job, state="failed", reason=rejected[job.job_id]) for job in grid.jobs if job.job_id in rejected
     ]
-    gaps = [_empty_cell(gap, **gap.model_dump(exclude=set(Place.model_fields))) for gap in grid.gaps]
-    models = {each.place.model: each.job.spec.model.model_copy(update={"name": each.place.model}) for each in shares}
+    gaps = [_empty_cell(gap, **gap.model_dump(exclude=set(GridPosition.model_fields))) for gap in grid.gaps]
+    models = {
+        each.entry.model: each.job.spec.model.model_copy(update={"name": each.entry.model}) for each in cell_parts
+    }
+    how = median_intervals(grid.precision, stated.median_method if stated else NEWEST_METHOD.method)
+    cells = [summarise_cell(each, how) for each in pools]
     return Summary(
         run_id=grid.run_id,
         created=grid.created,
         analysis_sha256=analysis_sha256(),
+        grading=grading_version(),
+        median_method=how.method,
+        precision=grid.precision,
         sources=[
             Source(job_id=job.job_id, manifest_sha256=RawJob(store.raw(job.job_id)).manifest_sha256) for job in used
         ],
         rejected=dict(rejected),
         models=list(models.values()),
-        devices=list({(device.id, device.unit): device for each in shares if (device := each.job.device)}.values()),
-        cells=[*map(summarise_cell, pools), *lost, *gaps],
+        devices=list({(device.id, device.unit): device for each in cell_parts if (device := each.job.device)}.values()),
+        cells=[*cells, *lost, *gaps],
         agreements=list(agreements(pools)),
+        best_threads=list(best_threads(cells)),
+        profiles=list(_profiles(cells, store)),
+        against_references=list(against_references(pools, grid.references)),
     )
 
 
-def summarise_cell(shares: Sequence[Share]) -> Cell:
-    first = shares[0]
-    if any(share.key != first.key for share in shares):
+def _profiles(cells: Sequence[Cell], store: Store) -> Iterator[CellProfile]:
+    """Yield the profiles. Each belongs to a job, and is listed with the first cell that the job has."""
+    seen = set[str]()
+    for cell in cells:
+        for profile in profiles_of(store.raw(job_id) for job_id in cell.jobs if job_id not in seen):
+            yield CellProfile(cell=cell.id, **dict(profile))
+        seen.update(cell.jobs)
+
+
+def summarise_cell(cell_parts: Sequence[CellPart], how: MedianIntervals = NEWEST_METHOD) -> Cell:
+    first = cell_parts[0]
+    if any(cell_part.key != first.key for cell_part in cell_parts):
         raise ExecubenchError("Requests of different cells can't be pooled. Summarise each cell by itself.")
-    ran = [share for share in shares if share.requests]
-    requests = [request for share in ran for request in share.requests]
+    ran = [cell_part for cell_part in cell_parts if cell_part.requests]
+    requests = [request for cell_part in ran for request in cell_part.requests]
     metrics = {
-        name: estimate_metric(name, definition(first.key.workload, name, first.key.runtime.timing_source), evidence)
+        name: estimate_metric(
+            name, definition(first.key.workload, name, first.key.runtime.timing_source), evidence, how
+        )
         for name, evidence in collect(ran).items()
     }
-    (state, reason), (finished, planned) = _state(shares), rows_of(shares)
+    state, reason = _state(cell_parts)
+    finished, planned = rows_of(cell_parts)
     return Cell(
-        **first.place.model_dump(include={"model", "device", "executorch"}),
+        **first.entry.model_dump(include={"model", "device", "executorch"}),
         workload=first.key.workload,
         id=cell_id(first.key),
         bucket=first.bucket.name,
@@ -71,35 +110,46 @@ def summarise_cell(shares: Sequence[Share]) -> Cell:
         dataset=first.bucket.dataset,
         rows_planned=planned,
         rows_finished=finished,
-        ineligible=list({row.row: row for share in shares for row in share.bucket.ineligible}.values()),
-        jobs=[share.job.job_id for share in ran],
-        units=len({share.job.device.unit for share in ran if share.job.device}),
-        days=len({share.job.started.date() for share in ran}),
-        caveats=list(dict.fromkeys(caveat for share in ran for caveat in share.job.caveats)),
+        ineligible=list({row.row: row for cell_part in cell_parts for row in cell_part.bucket.ineligible}.values()),
+        jobs=[cell_part.job.job_id for cell_part in ran],
+        units=len({cell_part.job.device.unit for cell_part in ran if cell_part.job.device}),
+        days=len({cell_part.job.started.date() for cell_part in ran}),
+        caveats=list(dict.fromkeys(caveat for cell_part in ran for caveat in cell_part.job.caveats)),
         flags=Counter(flag for request in requests for flag in request["flags"]),
         left_out=Counter(request["left_out"] for request in requests if request["left_out"]),
         outputs=[list(each) for each in dict.fromkeys(tuple(r["outputs"]) for r in requests if r["outputs"])],
+        worst_rows=_worst_rows(ran, metrics),
         headline=_headline(ran),
         metrics=metrics,
     )
 
 
-def _headline(ran: Sequence[Share]) -> str | None:
+def _headline(ran: Sequence[CellPart]) -> str | None:
     if ran and ran[0].bucket.kind in ("speed", "tensor"):
         return "decode_tps" if ran[0].bucket.kind == "speed" else "latency_ms"
-    return next((share.scores[0]["metric"] for share in ran if share.scores), None)
+    return next((cell_part.scores[0]["metric"] for cell_part in ran if cell_part.scores), None)
 
 
-def _state(shares: Sequence[Share]) -> tuple[CellState, str | None]:
-    bucket, requests = shares[0].bucket, [request for share in shares for request in share.requests]
-    if not any(share.rows_planned for share in shares):
+def _worst_rows(ran: Sequence[CellPart], metrics: Mapping[str, Metric]) -> list[str]:
+    name = _headline(ran) or ""
+    if name not in metrics or metrics[name].unit == "share" or metrics[name].better != "lower":
+        return []
+    scores = {score["row"]: score for each in ran for score in each.scores if score["metric"] == name and score["of"]}
+    ranked = sorted(scores.values(), key=lambda score: (-score["hits"] / score["of"], score["row"]))
+    return [f"{score['row']}, {score['detail']}" for score in ranked[:WORST_ROWS] if score["hits"]]
+
+
+def _state(cell_parts: Sequence[CellPart]) -> tuple[CellState, str | None]:
+    bucket = cell_parts[0].bucket
+    requests = [request for cell_part in cell_parts for request in cell_part.requests]
+    if not any(cell_part.rows_planned for cell_part in cell_parts):
         return "not_applicable", bucket.not_applicable
-    finished, planned = rows_of(shares)
-    failure = next((share.job.failure for share in shares if _was_cut_short(share, shares)), None)
+    finished, planned = rows_of(cell_parts)
+    failure = next((cell_part.job.failure for cell_part in cell_parts if _was_cut_short(cell_part, cell_parts)), None)
     failure = failure or (ELSEWHERE if finished < planned else None)
     if bucket.kind == "check" and requests and not failure:
         return "measured", next(
-            (score["detail"] for share in shares for score in share.scores if score["detail"]), None
+            (score["detail"] for cell_part in cell_parts for score in cell_part.scores if score["detail"]), None
         )
     if all(request["left_out"] for request in requests):
         reasons = ", ".join(sorted({request["left_out"] for request in requests}))
@@ -109,14 +159,14 @@ def _state(shares: Sequence[Share]) -> tuple[CellState, str | None]:
     return "measured", None
 
 
-def _was_cut_short(share: Share, shares: Sequence[Share]) -> bool:
-    if not share.job.failure:
+def _was_cut_short(cell_part: CellPart, cell_parts: Sequence[CellPart]) -> bool:
+    if not cell_part.job.failure:
         return False
-    finished, planned = rows_of(each for each in shares if each.whole == share.whole)
-    last_failed = bool(share.requests) and share.requests[-1]["status"] != "ok"
+    finished, planned = rows_of(each for each in cell_parts if each.whole == cell_part.whole)
+    last_failed = bool(cell_part.requests) and cell_part.requests[-1]["status"] != "ok"
     return finished < planned or last_failed
 
 
-def _empty_cell(place: Place, **about: Any) -> Cell:
-    name = f"{slug(place.workload)}-{sha256_json(place.model_dump(mode='json'))[:8]}"
-    return Cell(**place.model_dump(include=set(Place.model_fields)), id=name, **about)
+def _empty_cell(position: GridPosition, **about: Any) -> Cell:
+    name = f"{slug(position.workload)}-{sha256_json(position.model_dump(mode='json'))[:8]}"
+    return Cell(**position.model_dump(include=set(GridPosition.model_fields)), id=name, **about)

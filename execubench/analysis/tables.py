@@ -8,10 +8,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from execubench.analysis.metrics import PER_REQUEST
-from execubench.files import replacing
+from execubench.common.files import replacing
+from execubench.schemas.base import Model
+from execubench.schemas.sample import Clock, SampleRecord, number_fields
 
-TEXT, INT, FLOAT = pa.string(), pa.int64(), pa.float64()
-CLOCK = pa.struct({"domain": TEXT, "current_khz": INT, "ceiling_khz": INT, "hardware_max_khz": INT})
+TEXT = pa.string()
+INT = pa.int64()
+FLOAT = pa.float64()
+
+
+def _columns(model: type[Model]) -> dict[str, pa.DataType]:
+    return {name: INT if bounds.is_integer else FLOAT for name, bounds in number_fields(model).items()}
+
+
+CLOCK = pa.struct({"domain": TEXT, **_columns(Clock)})
 SCHEMAS = {
     "requests": pa.schema(
         {
@@ -26,11 +36,7 @@ SCHEMAS = {
         | dict.fromkeys(["workload", "bucket", "row", "status", "finish_reason", "left_out"], TEXT)
         | dict.fromkeys(PER_REQUEST, FLOAT)
     ),
-    "samples": pa.schema(
-        {"line": INT, "t_ns": INT, "trigger": TEXT, "thermal_status": INT, "clocks": pa.list_(CLOCK)}
-        | dict.fromkeys(["rss_kib", "anon_kib", "file_kib", "swap_kib", "hwm_kib", "pss_kib"], INT)
-        | dict.fromkeys(["battery_c", "skin_c", "soc_c"], FLOAT)
-    ),
+    "samples": pa.schema({"line": INT, "trigger": TEXT, **_columns(SampleRecord), "clocks": pa.list_(CLOCK)}),
     "scores": pa.schema(
         {"lines": pa.list_(INT), "hits": FLOAT, "of": FLOAT}
         | dict.fromkeys(["workload", "bucket", "row", "cluster", "metric", "unscored", "detail", "text_sha256"], TEXT)

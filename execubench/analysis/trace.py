@@ -6,29 +6,35 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from execubench.analysis.estimates import estimate_metric
 from execubench.analysis.metrics import definition
 from execubench.analysis.observations import Observation, collect
-from execubench.analysis.pooling import Share, shares_of
+from execubench.analysis.pooling import CellPart, as_stated_in, cell_parts_of
 from execubench.analysis.rebuild import make_tables
+from execubench.analysis.statistics.estimates import estimate_metric
+from execubench.analysis.statistics.precision import median_intervals
 from execubench.analysis.validate import require_none
 from execubench.analysis.verify import source_problems, summary_differences
+from execubench.common.hashing import sha256_file
+from execubench.common.text import slug
 from execubench.errors import ExecubenchError, choices_hint
-from execubench.hashing import sha256_file
 from execubench.schemas.grid import Grid
 from execubench.schemas.summary import Cell, Summary
-from execubench.store.local import GRID, SUMMARY
+from execubench.store.base import GRID, SUMMARY
 from execubench.store.opening import store_of
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
-from execubench.text import slug
+from execubench.workloads.grading_version import graded_by
 
 NEXT_STEP = "Run `execubench verify` on these results."
 
 
 def trace(results: Path, cell_name: str, metric: str, data_dir: Path | None = None) -> dict[str, Any]:
-    """The number is computed again from the lines shown, so a trace never vouches for an altered one."""
-    summary, store = read_record(results / SUMMARY, Summary), store_of(results)
+    """Follow one number to its files and lines.
+
+    The number is computed again from the lines shown, so a trace never vouches for an altered one.
+    """
+    summary = read_record(results / SUMMARY, Summary)
+    store = store_of(results)
     cell = find_cell(summary, cell_name)
     if metric not in cell.metrics or cell.key is None:
         hint = choices_hint(metric, cell.metrics) if cell.metrics else f"It is {cell.state}: {cell.reason}"
@@ -36,10 +42,11 @@ def trace(results: Path, cell_name: str, metric: str, data_dir: Path | None = No
     sources = [source for source in summary.sources if source.job_id in cell.jobs]
     require_none([problem for source in sources for problem in source_problems(store, source)], NEXT_STEP)
     with tempfile.TemporaryDirectory(prefix="execubench-trace-") as tables:
-        evidence = collect(list(_shares(results, cell, Path(tables), data_dir)))[metric]
+        evidence = collect(list(_shares(results, summary, cell, Path(tables), data_dir)))[metric]
     defined = definition(cell.workload, metric, cell.key.runtime.timing_source)
     stated = cell.metrics[metric].model_dump(mode="json")
-    computed = estimate_metric(metric, defined, evidence).model_dump(mode="json")
+    how = median_intervals(summary.precision, summary.median_method)
+    computed = estimate_metric(metric, defined, evidence, how).model_dump(mode="json")
     require_none(summary_differences(results, summary, stated, computed, metric), NEXT_STEP)
     files: dict[Path, list[Observation]] = {}
     for observation in evidence.observations:
@@ -49,7 +56,7 @@ def trace(results: Path, cell_name: str, metric: str, data_dir: Path | None = No
 
 
 def find_cell(summary: Summary, name: str) -> Cell:
-    """By its id, or by any part of it that only one cell has."""
+    """Find a cell by its id, or by any part of it that only one cell has."""
     matches = [cell for cell in summary.cells if cell.id == name]
     matches = matches or [cell for cell in summary.cells if slug(name) in cell.id]
     if len(matches) != 1:
@@ -58,13 +65,14 @@ def find_cell(summary: Summary, name: str) -> Cell:
     return matches[0]
 
 
-def _shares(results: Path, cell: Cell, tables: Path, data_dir: Path | None) -> Iterator[Share]:
+def _shares(results: Path, summary: Summary, cell: Cell, tables: Path, data_dir: Path | None) -> Iterator[CellPart]:
     store = store_of(results)
     for job in read_record(results / GRID, Grid).jobs:
         if job.job_id in cell.jobs:
-            make_tables(store, job.job_id, tables.joinpath, data_dir)
-            shares = shares_of(job, RawJob(store.raw(job.job_id)), tables / job.job_id)
-            yield from (share for share in shares if share.key == cell.key)
+            with graded_by(summary.grading):
+                make_tables(store, job.job_id, tables.joinpath, data_dir)
+            cell_parts = cell_parts_of(job, RawJob(store.raw(job.job_id)), tables / job.job_id)
+            yield from (cell_part for cell_part in as_stated_in(summary, cell_parts) if cell_part.key == cell.key)
 
 
 def _source(path: Path, observations: list[Observation]) -> dict[str, Any]:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from execubench.analysis.grade import finished_rows
-from execubench.analysis.sample_table import sample_table
+from execubench.analysis.parsing.sample_table import sample_table
 from execubench.devices.android.readings import parse_readings
 from execubench.devices.base import device_id
-from execubench.engines.timing import derive, exceeds_what_was_seen, monotonic_stages, token_times_ns
+from execubench.engines.registry import ENGINES, find_engine
+from execubench.engines.timing import Stages, derive, exceeds_what_was_seen, monotonic_stages, token_times_ns
 from execubench.errors import EvidenceError
 from execubench.schemas.base import digest
 from execubench.schemas.job import JobRecord
@@ -24,12 +25,15 @@ MAX_PROBLEMS_SHOWN = 10
 
 
 def raw_problems(raw: RawJob) -> list[str]:
-    """Everything wrong with a raw folder, each with its file."""
+    """List everything wrong with a raw folder, each with its file."""
     return seal_problems(raw.folder) + (record_problems(raw) if raw.folder.is_dir() else [])
 
 
 def record_problems(raw: RawJob, reread_sensors: bool = True) -> list[str]:
-    """Reading a phone's sensor text again takes far longer than all the rest, so a run leaves it to `verify`."""
+    """List what is wrong with a job's records.
+
+    Reading a phone's sensor text again takes far longer than all the rest, so a run leaves it to `verify`.
+    """
     try:
         return [
             *(f"{raw.folder / JOB}: {problem}" for problem in _job_problems(raw)),
@@ -42,12 +46,12 @@ def record_problems(raw: RawJob, reread_sensors: bool = True) -> list[str]:
 
 def require_none(problems: list[str], next_step: str) -> None:
     if problems:
-        more = [f"and {len(problems) - MAX_PROBLEMS_SHOWN} more"] * (len(problems) > MAX_PROBLEMS_SHOWN)
+        more = [f"and {len(problems) - MAX_PROBLEMS_SHOWN} more"] if len(problems) > MAX_PROBLEMS_SHOWN else []
         raise EvidenceError("\n".join([*problems[:MAX_PROBLEMS_SHOWN], *more, next_step]))
 
 
 def same(stored: Any, computed: Any) -> bool:
-    """Equal, but for the last digits of a float, which can differ between machines."""
+    """Say whether two values are equal, but for the last digits of a float, which can differ between machines."""
     if isinstance(stored, float) and isinstance(computed, float):
         return math.isclose(stored, computed, rel_tol=1e-12, abs_tol=1e-15)
     return bool(stored == computed)
@@ -84,7 +88,8 @@ def _job_problems(raw: RawJob) -> Iterator[str]:
 def _request_problems(raw: RawJob) -> Iterator[tuple[int, str]]:
     planned = {(workload.name, row.bucket, row.id) for workload in raw.job.spec.workloads for row in workload.rows}
     steps: Counter[tuple[str, str, str]] = Counter()
-    previous_end, protocol_sha256 = 0, digest(raw.job.spec.protocol)
+    previous_end = 0
+    protocol_sha256 = digest(raw.job.spec.protocol)
     for line, request in enumerate(raw.requests, 1):
         row = (request.workload, request.bucket, request.row)
         problems = [*_differences(("step", request.step, steps[row])), *derived_problems(request, raw.job)]
@@ -115,14 +120,16 @@ def _identity_problems(request: RequestRecord, job: JobRecord, protocol_sha256: 
 
 
 def _engine_problems(request: RequestRecord, job: JobRecord) -> Iterator[str]:
-    stats, times = request.engine_stats, token_times_ns(request)
+    stats = request.engine_stats
+    times = token_times_ns(request)
     counts = ("cached_tokens", "sampled_tokens")
     yield from _differences(*((name, getattr(request, name), stats[name]) for name in counts if name in stats))
     if isinstance(runner := stats.get("runner_stats"), dict) and "prompt_tokens" in runner:
         prefilled = (request.prompt_tokens or 0) - (request.cached_tokens or 0)
         yield from _differences(("prompt_tokens less cached_tokens", prefilled, runner["prompt_tokens"]))
-    if isinstance(run := stats.get("run"), dict):
-        yield from _differences(("sampled_tokens", request.sampled_tokens, run.get("completion_tokens")))
+    if job.spec.runtime.engine in ENGINES:
+        restated = find_engine(job.spec.runtime.engine).restated_counts(request)
+        yield from _differences(*((name, getattr(request, name), value) for name, value in restated.items()))
     if isinstance(runner, dict) and isinstance(generated := runner.get("generated_tokens"), int):
         yield from _differences(("sampled_tokens", request.sampled_tokens, generated + 1))
     if times and (len(times) != request.sampled_tokens or times != sorted(times)):
@@ -131,7 +138,8 @@ def _engine_problems(request: RequestRecord, job: JobRecord) -> Iterator[str]:
         yield "tokens were cached although the cache was switched off"
     if (request.prompt_tokens or 0) + (request.sampled_tokens or 0) > job.spec.model.window:
         yield "its prompt and reply exceed the model's window"
-    if exceeds_what_was_seen(monotonic_stages(request), request, job.spec.protocol):
+    claimed = Stages(0, request.decoding.total_ms) if request.decoding else monotonic_stages(request)
+    if exceeds_what_was_seen(claimed, request, job.spec.protocol):
         yield "the engine's time exceeds the time that the harness saw"
 
 

@@ -1,5 +1,6 @@
 """The command line. A command imports what it needs when it runs, so that ``--help`` answers at once."""
 
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -25,9 +26,9 @@ from execubench.cli import (
     task,
 )
 from execubench.cli.common import debug_option, debugging
+from execubench.common.startup import collect_garbage_less_often, skip_exit_handlers
+from execubench.common.text import printable
 from execubench.errors import ExecubenchError, in_words
-from execubench.startup import collect_garbage_less_often
-from execubench.text import printable
 
 INTERRUPTED = 130
 
@@ -63,7 +64,12 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     for request_to_stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(request_to_stop) != signal.SIG_IGN:  # As under nohup.
             signal.signal(request_to_stop, signal.default_int_handler)
-    sys.exit(_exit_code(arguments))
+    code = _exit_code(arguments)
+    if skip_exit_handlers.is_set():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)
+    sys.exit(code)
 
 
 def _exit_code(arguments: Sequence[str] | None) -> int:

@@ -27,9 +27,9 @@ COLUMNS = {
 @debug_option
 def budget(plan_name: str, devices: tuple[str, ...], store: Path, as_json: bool) -> None:
     """Estimate a plan's minutes, jobs and cost in Device Farm. PLAN is v1 unless you name one."""
-    from execubench.devicefarm.estimate import estimate
+    from execubench.devicefarm.budget.estimate import estimate
     from execubench.plans.load import checked_plan, load_plan, with_flags
-    from execubench.report.overview import Table
+    from execubench.report.tables import Table
     from execubench.report.terminal import print_table
     from execubench.store.opening import open_store
 
@@ -68,15 +68,15 @@ def check(
     plan_name: str, project_arn: str | None, store: Path, data_dir: Path | None, as_json: bool, **flags: Any
 ) -> None:
     """List everything that blocks a paid run of PLAN, p1 unless you name one. Exits 3 if anything does."""
-    from execubench.devicefarm.blockers import blockers
-    from execubench.devicefarm.estimate import estimate
-    from execubench.devicefarm.site import Site
+    from execubench.devicefarm.aws.site import Site
+    from execubench.devicefarm.budget.blockers import blockers
+    from execubench.devicefarm.budget.estimate import estimate
     from execubench.plans.load import checked_plan, load_plan, with_flags
     from execubench.store.opening import open_store
 
     plan = checked_plan(with_flags(load_plan(plan_name), every_model={}, every_workload={}, settings=flags))
-    found = blockers(plan, Site.from_environment(project_arn), place := open_store(store), data_dir)
-    expected = estimate(plan, place)
+    found = blockers(plan, Site.from_environment(project_arn), opened := open_store(store), data_dir)
+    expected = estimate(plan, opened)
     if as_json:
         print_json({"blockers": found, **{key: expected[key] for key in ("device_minutes", "jobs", "ceiling")}})
     else:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from execubench.text import printable
+from execubench.common.text import printable
 
 log = logging.getLogger("execubench")
 
@@ -28,7 +28,7 @@ def _set_up_logging(_context: click.Context, _parameter: click.Parameter, debug:
 
 
 def _store_folder(_context: click.Context, _parameter: click.Parameter, address: str) -> Path:
-    """Of a store in S3, its copy here, which knows its address."""
+    """Return a store's folder. For a store in S3 that is its copy here, which knows its address."""
     if "://" in address:
         from execubench.store.opening import open_store
 

@@ -24,15 +24,17 @@ phone_option = click.option("--device", default="adb", show_default=True, metava
 def probe(device: str, out: Path | None, store: Path, as_json: bool) -> None:
     """Take a phone's dumps, print its record, and keep both. The dumps hold no serial, IMEI or MAC address."""
     from execubench.devices.build import keep_record, record_path
+    from execubench.devices.lock import using
     from execubench.devices.registry import open_device
     from execubench.report.devices import facts_table
     from execubench.report.terminal import print_table
 
     opened = open_device(device)
-    dumps = out or record_path(store, opened.probe()).with_suffix("")
-    dumps.mkdir(parents=True, exist_ok=True)
-    record = opened.probe(dumps)
-    if record.kind != "host":
+    with using(opened):
+        dumps = out or record_path(store, opened.probe()).with_suffix("")
+        dumps.mkdir(parents=True, exist_ok=True)
+        record = opened.probe(dumps)
+    if record.is_phone:
         keep_record(record, store)
     if as_json:
         print_json({"dumps": str(dumps), "devices": [record.model_dump(mode="json")]})

@@ -18,7 +18,7 @@ def doctor(device: str | None, store: Path, as_json: bool) -> None:
 
     from execubench.doctor import examine
     from execubench.errors import ExecubenchError
-    from execubench.report.overview import Table
+    from execubench.report.tables import Table
     from execubench.report.terminal import print_table
 
     findings = examine(store, device)

@@ -20,24 +20,25 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, as_json: b
     A RUN is a results folder, a run id or `latest`. Without any, every sealed job of the store is taken.
     """
     from execubench.analysis.rebuild import merged_grid, rebuild, rejection
+    from execubench.report.overview import with_file_names
     from execubench.report.results import HTML, write_grid, write_results
     from execubench.report.terminal import print_summary
     from execubench.store.opening import open_store, store_of
 
     folders = [open_store(store).find_results(run) for run in runs]
-    place, *others = dict.fromkeys(map(store_of, folders)) or [open_store(store)]
+    opened, *others = dict.fromkeys(map(store_of, folders)) or [open_store(store)]
     if others:
         raise ExecubenchError("These runs lie in different stores. Copy their raw and results folders into one.")
-    grid = merged_grid(place, folders)
-    summary = rebuild(grid, place, data_dir)
-    write_grid(grid, place)
-    results = write_results(summary, place)
+    grid = merged_grid(opened, folders)
+    summary = rebuild(grid, opened, data_dir)
+    write_grid(grid, opened)
+    results = write_results(summary, opened)
     if as_json:
         print_json({"results": str(results), "rejected": summary.rejected})
     else:
-        print_summary(summary)
+        print_summary(with_file_names(summary, opened))
         say(f"Report: {results / HTML}")
-    if error := rejection(summary, place):
+    if error := rejection(summary, opened):
         raise error
 
 
@@ -54,16 +55,15 @@ def verify(results: str, store: Path, data_dir: Path | None, as_json: bool) -> N
     """
     from execubench.analysis.validate import require_none
     from execubench.analysis.verify import results_problems
-    from execubench.compare.results import results_problems as comparison_problems
     from execubench.publish.checking import PUBLICATION, publication_problems
-    from execubench.store.local import COMPARISON
     from execubench.store.opening import open_store
 
     if (Path(results) / PUBLICATION).exists():
-        folder, problems = Path(results), publication_problems(Path(results), data_dir)
+        folder = Path(results)
+        problems = publication_problems(folder, data_dir)
     else:
         folder = open_store(store).find_results(results)
-        problems = (comparison_problems if (folder / COMPARISON).exists() else results_problems)(folder, data_dir)
+        problems = results_problems(folder, data_dir)
     if as_json:
         print_json({"results": str(folder), "verified": not problems, "problems": problems})
     require_none(problems, "Don't cite these results. Restore the files, or run the plan again.")
@@ -101,8 +101,8 @@ def trace(results: str, cell: str, metric: str, store: Path, data_dir: Path | No
 @debug_option
 def validate(runs: Path | None, as_json: bool) -> None:
     """Check the shipped data, or raw folders, against the schemas and each other."""
-    from execubench.analysis.shipped import shipped_problems
     from execubench.analysis.validate import raw_problems, require_none
+    from execubench.plans.shipped import shipped_problems
     from execubench.store.raw import raw_jobs_under
 
     checked = {raw.folder.name: raw_problems(raw) for raw in raw_jobs_under(runs)} if runs else shipped_problems()

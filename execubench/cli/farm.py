@@ -1,12 +1,15 @@
 """``execubench devicefarm``"""
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from execubench.cli.common import FILE, debug_option, json_option, print_json, say, store_option
+from execubench.cli.common import FILE, debug_option, debugging, json_option, print_json, say, store_option
 from execubench.cli.run import run, run_plan
 from execubench.errors import EvidenceError, ExecubenchError
 
@@ -26,11 +29,11 @@ def rehearse(on: str | None, devices: tuple[str, ...], **flags: Any) -> None:
 
     It takes the flags of `run`. A plan that names no phone in Device Farm is given one.
     """
-    from execubench.devices.names import kind_of
+    from execubench.devices.registry import kind_of
 
     players = [*filter(None, [on]), *(name for name in devices if kind_of(name) != "farm")]
     if len(players) > 1 or (on and kind_of(on) == "farm"):
-        raise ExecubenchError("A rehearsal has one device at hand. Name it with --on host or --on adb.")
+        raise ExecubenchError("A rehearsal has one local device. Name it with --on host or --on adb.")
     paid = tuple(name for name in devices if kind_of(name) == "farm")
     run_plan(devices=paid, rehearse_on=next(iter(players), "host"), fallback_device=ANY_PHONE, **flags)
 
@@ -66,13 +69,14 @@ def probe(
     as_json: bool,
 ) -> None:
     """Probe every phone of a pool, and keep a dated snapshot of the catalogue."""
-    from execubench.devicefarm.probe import probe_pool
-    from execubench.devicefarm.site import Site
+    from execubench.devicefarm.aws.site import Site
     from execubench.store.opening import open_store
 
-    probed = probe_pool(
-        Site.from_environment(project_arn), pool_arn, open_store(store), max_device_minutes, carrier_apk
-    )
+    site = Site.from_environment(project_arn)
+    with _as_flow("probe") as run_flow:
+        from execubench.flows.farm import probe_pool
+
+        probed = run_flow(lambda: probe_pool(site, pool_arn, open_store(store), max_device_minutes, carrier_apk))
     if as_json:
         print_json(probed.as_json())
     else:
@@ -88,11 +92,15 @@ def probe(
 @debug_option
 def pull(run_arn: str, folder: str, as_json: bool) -> None:
     """Bring a run's evidence into the store DIR. Exits 2, with a report in DIR/pulls, if anything is missing."""
-    from execubench.devicefarm.pull import pull_by_hand, report_path
-    from execubench.devicefarm.site import Site
+    from execubench.devicefarm.aws.site import Site
+    from execubench.devicefarm.pull.fetch import report_path
     from execubench.store.opening import open_store
 
-    report = pull_by_hand(Site.from_environment(), run_arn, store := open_store(folder))
+    store = open_store(folder)
+    with _as_flow("pull") as run_flow:
+        from execubench.flows.farm import pull_by_hand
+
+        report = run_flow(lambda: pull_by_hand(Site.from_environment(), run_arn, store))
     if as_json:
         print_json(report.model_dump(mode="json"))
     else:
@@ -111,13 +119,17 @@ def pull(run_arn: str, folder: str, as_json: bool) -> None:
 @debug_option
 def reconcile(leave_running: bool, give_up: tuple[str, ...], store: Path, as_json: bool) -> None:
     """Stop, settle and pull the runs that a killed process has left."""
-    from execubench.devicefarm.reconcile import reconcile as settle
-    from execubench.devicefarm.reconcile import statement
-    from execubench.devicefarm.site import Site
+    from execubench.devicefarm.aws.site import Site
+    from execubench.devicefarm.runs.reconcile import statement
     from execubench.store.opening import open_store
 
-    site, place = Site.from_environment(), open_store(store)
-    found = statement(settle(site, place, leave_running, give_up), site, place)
+    site = Site.from_environment()
+    opened = open_store(store)
+    with _as_flow("reconcile") as run_flow:
+        from execubench.flows.farm import reconcile_ledger
+
+        touched = run_flow(lambda: reconcile_ledger(site, opened, leave_running, give_up))
+    found = statement(touched, site, opened)
     if as_json:
         print_json(found)
     else:
@@ -136,8 +148,8 @@ def clean(dry_run: bool, store: Path, as_json: bool) -> None:
     """Delete from AWS the runs whose evidence verifies in the store, and the uploads that no open run needs."""
     from dataclasses import asdict
 
-    from execubench.devicefarm.clean import clean as delete
-    from execubench.devicefarm.site import Site
+    from execubench.devicefarm.aws.site import Site
+    from execubench.devicefarm.runs.clean import clean as delete
     from execubench.store.opening import open_store
 
     cleaned = delete(Site.from_environment(), open_store(store), dry_run)
@@ -147,6 +159,19 @@ def clean(dry_run: bool, store: Path, as_json: bool) -> None:
         say(f"{'Would delete' if dry_run else 'Deleted'} {len(cleaned.runs)} runs and {cleaned.uploads} uploads")
         for name, why in cleaned.kept.items():
             say(f"Keeping {name}. {why}")
+
+
+@contextmanager
+def _as_flow(name: str) -> Iterator[Callable[[Callable[[], Any]], Any]]:
+    """Start Prefect, and yield a function that runs a chain of tasks as a flow of this name."""
+    from execubench.flows.serving.settings import configure_prefect
+
+    configure_prefect(verbose=debugging())
+    from execubench.flows.resilient import run_as_flow
+    from execubench.flows.serving.server import prefect_server
+
+    with prefect_server(preload="execubench.flows.farm"):
+        yield partial(run_as_flow, name)
 
 
 def _require_nothing(missing: dict[str, str]) -> None:

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from execubench.cli.common import FILE, debug_option, json_option, print_json, r
 from execubench.errors import ExecubenchError, GateError, UndecidedError
 
 if TYPE_CHECKING:
+    from execubench.host.local import LocalModel
     from execubench.schemas.plan import ModelEntry
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ KEY_VARIABLE = "EXECUBENCH_API_KEY"
 
 @click.group()
 def host() -> None:
-    """Run or serve a model on this machine."""
+    """Run a model, or serve it on this machine's loopback."""
 
 
 def model_arguments(command: Callable[..., None]) -> Callable[..., None]:
@@ -32,6 +33,10 @@ def model_arguments(command: Callable[..., None]) -> Callable[..., None]:
         store_option,
         click.option("--threads", type=click.IntRange(1, 1024), help="[default: one for each physical core]"),
         runtime_option,
+        click.option("--engine", metavar="NAME", help="builtin or python. [default: builtin, if it can run the model]"),
+        click.option(
+            "--device", default="host", show_default=True, help="Where the model runs: host, adb or adb:SERIAL."
+        ),
         click.option("--chat-template", type=FILE, help="A Jinja file or a tokenizer_config.json."),
         click.option("--tokenizer", "tokenizer_flag", type=FILE, help="The same as TOKENIZER."),
         click.option("--model", help="The same as PTE."),
@@ -45,9 +50,17 @@ def model_arguments(command: Callable[..., None]) -> Callable[..., None]:
 def _entry(given: dict[str, Any]) -> "ModelEntry":
     from execubench.schemas.plan import ModelEntry
 
-    tokenizer, template = given["tokenizer"] or given["tokenizer_flag"], given["chat_template"]
+    tokenizer = given["tokenizer"] or given["tokenizer_flag"]
+    template = given["chat_template"]
     model = given["pte"] or given["model"] or "default"
     return ModelEntry(model=model, tokenizer=tokenizer and str(tokenizer), chat_template=template and str(template))
+
+
+def _loaded(given: dict[str, Any], **serving: Any) -> "AbstractContextManager[LocalModel]":
+    from execubench.host.local import local_model
+
+    where = {"device_name": given["device"], "engine": given["engine"], "store": given["store"]}
+    return local_model(_entry(given), given["runtime"], given["threads"], **where, **serving)
 
 
 @host.command()
@@ -59,10 +72,9 @@ def _entry(given: dict[str, Any]) -> "ModelEntry":
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Write the full record as JSON.")
 def run(prompt: str, raw: bool, max_tokens: int | None, ignore_eos: bool, out: Path | None, **given: Any) -> None:
     """Answer one prompt. PTE is a file, an inventory name or an hf:// address; by default, the default model."""
-    from execubench.files import write_text
-    from execubench.host.local import local_model
+    from execubench.common.files import write_text
 
-    with local_model(_entry(given), given["runtime"], given["threads"], store=given["store"]) as model:
+    with _loaded(given) as model:
         record = model.generate(prompt, max_tokens, raw, ignore_eos)
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -82,13 +94,9 @@ def run(prompt: str, raw: bool, max_tokens: int | None, ignore_eos: bool, out: P
 @click.option("--key", envvar=KEY_VARIABLE, show_envvar=True, help="The API key. [default: a new one, printed]")
 def serve(port: int, key: str | None, **given: Any) -> None:
     """Serve a model on loopback over OpenAI's API, until Ctrl-C."""
-    from execubench.host.local import local_model
-
     if key is not None and not (key.isascii() and key.isprintable() and key == key.strip() and key):
         raise ExecubenchError("The key must be printable ASCII with no space at its ends. Choose another.")
-    with local_model(
-        _entry(given), given["runtime"], given["threads"], port=port, key=key, store=given["store"]
-    ) as model:
+    with _loaded(given, port=port, key=key) as model:
         # A key that the user chose is not repeated.
         address = {"url": f"{model.client.url}/v1", "model": model.client.model} | (
             {} if key else {"key": model.client.key}
@@ -137,10 +145,13 @@ def check(url: str, key: str, model: str | None, as_json: bool) -> None:
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Write every piece to this file.")
 def compare(a: str, b: str, prompts: tuple[str, ...], max_tokens: int, out: Path | None, **given: Any) -> None:
     """Show a model's text under two runtimes, and the piece at which they part."""
-    from execubench.files import write_text
-    from execubench.host.side_by_side import described, side_by_side
+    from execubench.common.files import write_text
+    from execubench.host.side_by_side import common_engine, described, side_by_side
 
-    found = side_by_side(_entry(given), [a, b], prompts, max_tokens, given["threads"], given["store"])
+    engine = given["engine"] or common_engine([a, b])
+    found = side_by_side(
+        lambda version: _loaded(given | {"runtime": version, "engine": engine}), [a, b], prompts, max_tokens
+    )
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
         write_text(out, json.dumps(found, ensure_ascii=False) + "\n")
@@ -152,18 +163,24 @@ def compare(a: str, b: str, prompts: tuple[str, ...], max_tokens: int, out: Path
 
 @host.command()
 @click.argument("path", metavar="RAW_FOLDER", type=click.Path(exists=True, path_type=Path))
-@runtime_option
+@click.option("--runtime", hidden=True, expose_value=False)  # Scripts may pass it. One reader takes every version.
 @json_option
 @debug_option
-def profile(path: Path, runtime: str | None, as_json: bool) -> None:
-    """Show the time by operator of a job that ran with --profile, or of any ETDump file."""
-    from execubench.host.profile import read_profile
-    from execubench.report.overview import Table
-    from execubench.report.terminal import print_table
+def profile(path: Path, as_json: bool) -> None:
+    """Show the whole profile of a job that ran with --profile, or the events of any ETDump file."""
+    from execubench.analysis.profiles import profiles_of
+    from execubench.host.profile import read_events
+    from execubench.report.profiles import profile_section
+    from execubench.report.tables import Table
+    from execubench.report.terminal import print_section, print_table
 
-    events = read_profile(path, runtime)
+    events = read_events(path)
+    profiles = profiles_of([path])
     if as_json:
-        print_json({"events": events})
+        print_json({"events": events, "profiles": [each.model_dump() for each in profiles]})
+    elif profiles:
+        for each in profiles:
+            print_section(profile_section(f"Profile of {each.stage}", each, shown=None))
     else:
         rows = [[each["name"], str(each["calls"]), f"{each['ms']:.3f}"] for each in events]
         print_table(Table("Profile", ["event", "calls", "ms an execution"], rows))

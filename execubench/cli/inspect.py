@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from execubench.cli.common import debug_option, json_option, print_json, say, store_option
+from execubench.cli.common import FILE, debug_option, json_option, print_json, say, store_option
 
 MAX_WINDOW = 2**31 - 1
 
@@ -16,22 +16,40 @@ MAX_WINDOW = 2**31 - 1
 @click.option(
     "--device", "devices", multiple=True, metavar="NAME", help="Say whether it fits a phone, a tier, `all` or `adb`."
 )
+@click.option("--engine", metavar="NAME", help="Predict for this engine. [default: builtin]")
+@click.option(
+    "--qnn-library",
+    type=FILE,
+    envvar="EXECUBENCH_QNN_LIBRARY",
+    show_envvar=True,
+    help="Qualcomm's libQnnSystem.so, for the exact terms of a QNN file's estimate.",
+)
 @store_option
 @json_option
 @debug_option
 def inspect(
-    file: str, data: tuple[str, ...], window: int | None, devices: tuple[str, ...], store: Path, as_json: bool
+    file: str,
+    data: tuple[str, ...],
+    window: int | None,
+    devices: tuple[str, ...],
+    engine: str | None,
+    qnn_library: Path | None,
+    store: Path,
+    as_json: bool,
 ) -> None:
     """Show what a .pte holds, and how much memory it will need.
 
-    FILE is a .pte or .ptd: a path, hf://owner/repo@revision/file or an inventory name. No weights are downloaded.
+    FILE is a .pte, .bpte or .ptd: a path, hf://owner/repo@revision/file or an inventory name. No weights are
+    downloaded.
     """
-    from execubench.pte.describe import describe
-    from execubench.pte.inspection import inspect_file
+    from execubench.engines.registry import find_engine
+    from execubench.inspection.describe import describe
+    from execubench.inspection.facts import inspect_file
 
-    found = inspect_file(file, data, window, store)
+    with_tokenizer = bool(engine and find_engine(engine).holds_tokenizer)
+    found = inspect_file(file, data, window, store, with_tokenizer, qnn_library)
     if devices:
-        from execubench.plans.fits import fits
+        from execubench.inspection.fits import fits
 
         found["devices"] = fits(found, devices, store)
     if as_json:

@@ -18,8 +18,8 @@ from execubench.cli.common import (
 from execubench.errors import ExecubenchError
 
 if TYPE_CHECKING:
-    from execubench.models.inventory import Entry
-    from execubench.models.scan_outcome import ScanOutcome
+    from execubench.models.inventory.pins import Entry
+    from execubench.models.inventory.scan_outcome import ScanOutcome
     from execubench.schemas.export_report import Recipe
 
 
@@ -42,7 +42,7 @@ def list_models(
     words: tuple[str, ...], backend: str | None, inventory: Path | None, store: Path, as_json: bool
 ) -> None:
     """Show the names that --model takes, or those that hold all WORDS. Needs no network."""
-    from execubench.models.inventory_text import entries_table
+    from execubench.report.inventory import entries_table
     from execubench.report.terminal import print_table
 
     entries = _entries(words, inventory, store)
@@ -66,8 +66,8 @@ def pins(words: tuple[str, ...], inventory: Path | None, store: Path, as_json: b
 
     Exits 2 if one is missing or has other bytes, and 4 if one could not be checked.
     """
-    from execubench.models.inventory_check import check_pins, require_resolving
-    from execubench.report.overview import Table
+    from execubench.models.inventory.check import check_pins, require_resolving
+    from execubench.report.tables import Table
     from execubench.report.terminal import print_table
 
     if not (entries := _entries(words, inventory, store)):
@@ -82,7 +82,7 @@ def pins(words: tuple[str, ...], inventory: Path | None, store: Path, as_json: b
 
 
 def _entries(words: tuple[str, ...], inventory: Path | None, store: Path) -> list["Entry"]:
-    from execubench.models.inventory import entries_in, known_entries
+    from execubench.models.inventory.pins import entries_in, known_entries
 
     entries = entries_in(inventory) if inventory else known_entries(store)
     return [entry for entry in entries if all(word.casefold() in entry.name.casefold() for word in words)]
@@ -110,14 +110,14 @@ def scan(
 
     Writes nothing and exits 2 if the scan is empty, partial or contradicts itself, or 3 if it would remove a pin.
     """
-    from execubench.flows.settings import configure_prefect
-    from execubench.models.inventory import DEFAULT_ORGANISATION, checked_organisation
-    from execubench.models.scan_outcome import ScanRefusedError
+    from execubench.flows.serving.settings import configure_prefect
+    from execubench.models.inventory.pins import DEFAULT_ORGANISATION, checked_organisation
+    from execubench.models.inventory.scan_outcome import ScanRefusedError
 
     name = checked_organisation(DEFAULT_ORGANISATION if organisation is None else organisation)
     configure_prefect(verbose=debugging())
     from execubench.flows.scan import scan as scan_flow
-    from execubench.flows.server import prefect_server
+    from execubench.flows.serving.server import prefect_server
 
     with prefect_server():
         try:
@@ -129,7 +129,7 @@ def scan(
 
 
 def _show_scan(outcome: "ScanOutcome", as_json: bool) -> None:
-    from execubench.models.scan_text import changes_table, closing_lines
+    from execubench.report.scan import changes_table, closing_lines
     from execubench.report.terminal import print_table
 
     if as_json:
@@ -164,8 +164,8 @@ def export(
 
     SOURCE is a folder, owner/repo or hf://owner/repo@revision. Prints the path of the .pte.
     """
-    from execubench.models.export import ensure_export, read_report, report_path
-    from execubench.models.export_copy import export_to
+    from execubench.models.export.cache import ensure_export, read_report, report_path
+    from execubench.models.export.copy import export_to
 
     recipe = _recipe(window, prefill_chunk, quantization)
     pte = export_to(out, source, recipe, runtime) if out else ensure_export(source, recipe, runtime)

@@ -17,13 +17,13 @@ from execubench.cli.common import data_dir_option, debug_option, debugging, json
 @debug_option
 def ui(port: int, scan_cron: str | None, organisation: str | None, benchmark_new: bool, store: Path) -> None:
     """Start Prefect's UI with a worker and every deployment, until Ctrl-C. `run` then reports to it."""
-    from execubench.flows.deployments import NIGHTLY, deployments
-    from execubench.flows.settings import configure_prefect
-    from execubench.models.inventory import DEFAULT_ORGANISATION, checked_organisation
+    from execubench.flows.serving.deployments import NIGHTLY, deployments
+    from execubench.flows.serving.settings import configure_prefect
+    from execubench.models.inventory.pins import DEFAULT_ORGANISATION, checked_organisation
     from execubench.store.opening import open_store
 
     configure_prefect(verbose=debugging())
-    from execubench.flows.ui import checked_cron, serve_ui
+    from execubench.flows.serving.ui import checked_cron, serve_ui
 
     cron = None if (scan_cron or "").lower() == "off" else checked_cron(scan_cron or NIGHTLY)
     nightly = {

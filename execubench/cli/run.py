@@ -19,16 +19,24 @@ from execubench.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from execubench.plans.outcome import Outcome
+    from execubench.execution.outcome import Outcome
 
+WORKLOAD_FLAGS = ("rows", "replicates", "max_kl", "profile", "profile_at", "language")
+PROFILED_SHAPE = {"prompt_tokens": 128, "steps": 64}
 ENGINE_FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
+engine_option = click.option(
+    "--engine",
+    metavar="NAME",
+    help="builtin, python, execuserve, llama_main or executor_runner. [default: builtin, if it can run the model]",
+)
 ENGINE_OPTIONS = (
-    click.option("--apk", type=ENGINE_FILE, help="ExecuServe, to install on phones. [default: the one there]"),
+    engine_option,
+    click.option("--apk", type=ENGINE_FILE, help="ExecuServe, to install on phones and run models with."),
     click.option("--apk-sha256", metavar="HASH", help="Refuse any other build of ExecuServe."),
     click.option(
         "--runner",
         type=click.Path(exists=True, resolve_path=True),
-        help="ExecuTorch's llama_main or executor_runner, to run models with.",
+        help="llama_main, executor_runner or your build of execubench's runner, to run models with.",
     ),
     click.option(
         "--runtime", "runtimes", multiple=True, metavar="VERSION", help="ExecuTorch version. [default: pinned]"
@@ -51,11 +59,19 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.command()
 @click.argument("plan_name", metavar="[PLAN]", required=False)
 @click.option("--model", "models", multiple=True, help="A .pte file, an inventory name, or hf://repo@revision/file.")
-@click.option("--tokenizer", type=FILE, help="The model's tokenizer.json, if none lies beside it.")
+@click.option(
+    "--tokenizer", type=FILE, help="The model's tokenizer.json, tokenizer.model or tekken.json, if none lies beside it."
+)
 @click.option("--chat-template", type=FILE, help="A Jinja file or a tokenizer_config.json.")
-@click.option("--method", help="For the tensor workload. [default: forward]")
-@click.option("--input", "inputs", multiple=True, type=ENGINE_FILE, help="A .npy or raw file for each of its inputs.")
-@click.option("--profile", is_flag=True, default=None, help="Run the tensor workload, and keep an ETDump of it.")
+@click.option("--method", multiple=True, help="For the tensor workload: a method, or `all`. [default: forward]")
+@click.option("--input", "inputs", multiple=True, type=ENGINE_FILE, help="A .npy or raw file for each of its tensors.")
+@click.option("--reference", help="The model's source: a checkpoint's folder or repository, a .pte, or saved outputs.")
+@click.option("--max-kl", type=float, metavar="NATS", help="Exit with 3 if the fidelity workload's KL is higher.")
+@click.option("--profile", is_flag=True, default=None, help="Show the time by operator, from a launch of its own.")
+@click.option(
+    "--profile-at", type=int, metavar="N", help="Profile an LLM's prefill of N tokens, and the step after it."
+)
+@click.option("--language", metavar="CODE", help="For the transcribe workload: what is spoken. [default: en]")
 @device_option
 @engine_options
 @click.option("--fixed-performance", is_flag=True, default=None, help="Hold Android's fixed-performance mode.")
@@ -64,8 +80,15 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--workload", "workloads", multiple=True, help="Such as speed, smoke, gsm8k, or a file of your own.")
 @click.option("--rows", type=int, help="Rows of each workload; for speed, repetitions. [default: all]")
 @click.option("--replicates", type=int, help="Jobs for each workload. A median gets its interval from five up.")
+@click.option("--precision", metavar="SHARE", help="Add jobs until the headline times are this exact, as in 2%.")
+@click.option("--max-replicates", type=int, help="The most jobs that --precision may ask for. [default: 32]")
 @click.option("--track", "tracks", multiple=True, metavar="NAME", help="Run only this track of the plan.")
-@click.option("--threads", type=int, help="[default: one for each physical core; a phone's engine chooses]")
+@click.option(
+    "--threads",
+    multiple=True,
+    metavar="N",
+    help="A count, or several as in 1,2,4. [default: one for each physical core; on a phone, each performance core]",
+)
 @click.option("--max-device-minutes", type=float, help="The ceiling for paid devices.")
 @project_option
 @click.option("--dry-run", is_flag=True, help="Show the grid, what is cached and the worst case; measure nothing.")
@@ -78,7 +101,7 @@ def run(project_arn: str | None, **flags: Any) -> None:
     """Benchmark models, and write a report.
 
     PLAN is a YAML file or the name of a shipped plan; without one, a small plan measures SmolLM2-135M. Flags replace
-    what the plan says. --model, --device, --workload and --runtime can be repeated.
+    what the plan says. --model, --device, --workload, --method and --runtime can be repeated.
     """
     if project_arn:  # It holds the account's number, which Prefect would keep among a flow's parameters.
         os.environ["EXECUBENCH_PROJECT_ARN"] = project_arn
@@ -96,22 +119,30 @@ def run_plan(
     fallback_device: str | None = None,
     **flags: Any,
 ) -> None:
-    from execubench.devices.names import checked_device, kind_of
-    from execubench.flows.settings import configure_prefect
+    from execubench.devices.registry import checked_device, kind_of
+    from execubench.flows.serving.settings import configure_prefect
     from execubench.plans.load import DEFAULT_PLAN, checked_plan, load_plan, with_flags
     from execubench.plans.tracks import all_devices
     from execubench.store.opening import open_store
 
-    profile = flags.pop("profile")
+    every_workload = {name: flags.pop(name, None) for name in WORKLOAD_FLAGS}
+    if every_workload["profile_at"]:
+        every_workload["profile"] = True
+    workloads = flags.pop("workloads")
+    if not workloads and every_workload["profile"]:
+        workloads = ["speed"]  # For a model that is no LLM, that becomes `tensor`.
+        every_workload |= {} if plan_name else PROFILED_SHAPE
+    elif not workloads and flags.get("reference") and not plan_name:
+        workloads = ["fidelity"]
     plan = with_flags(
         load_plan(plan_name or DEFAULT_PLAN),
         models=flags.pop("models"),
-        workloads=flags.pop("workloads") or (["tensor"] if profile else []),
+        workloads=workloads,
         tracks=flags.pop("tracks"),
         keep_settings=plan_name is not None,
         every_model={name: (path := flags.pop(name)) and str(path) for name in ("tokenizer", "chat_template")}
-        | {name: flags.pop(name) for name in ("method", "inputs")},
-        every_workload={name: flags.pop(name) for name in ("rows", "replicates")} | {"profile": profile},
+        | {name: flags.pop(name) for name in ("method", "inputs", "reference")},
+        every_workload=every_workload,
         protocol={"fixed_performance": flags.pop("fixed_performance")},
         settings=flags,
     )
@@ -120,10 +151,11 @@ def run_plan(
     rehearse_on = rehearse_on and checked_device(rehearse_on)
     plan = checked_plan(plan)  # Before Prefect keeps it as the flow's parameter.
     configure_prefect(verbose=debugging())
-    from execubench.flows.server import prefect_server
+    from execubench.flows.serving.server import prefect_server
 
     with prefect_server(preload="execubench.flows.benchmark"):
-        from execubench.flows.benchmark import IncompleteRunError, benchmark
+        from execubench.flows.benchmark import benchmark
+        from execubench.flows.resilient import IncompleteRunError
 
         try:
             _show(
@@ -140,14 +172,15 @@ def run_plan(
 def _show(outcome: "Outcome", as_json: bool) -> None:
     from collections import Counter
 
-    from execubench.report.overview import Table
+    from execubench.report.overview import with_file_names
+    from execubench.report.tables import Table
     from execubench.report.terminal import print_summary, print_table
 
     if as_json:
         print_json(outcome.as_json())
         return
     if outcome.summary:
-        print_summary(outcome.summary)
+        print_summary(with_file_names(outcome.summary, outcome.store))
     else:
         columns = ["model", "device", "executorch", "workload", "replicate", "state", "reason"]
         listed = outcome.jobs + outcome.as_json()["not_run"]

@@ -46,16 +46,18 @@ def inventory(model: str, store: Path) -> None:
 @debug_option
 def budget_gate(plan_name: str, store: Path, data_dir: Path | None) -> None:
     """Print a plan's worst case. Exits 3 if its ceiling does not cover that."""
-    from execubench.devicefarm.booking import require_within
-    from execubench.devicefarm.campaign import Campaign
-    from execubench.devicefarm.site import Site
-    from execubench.devicefarm.work import job_works
+    from execubench.devicefarm.aws.site import Site
+    from execubench.devicefarm.budget.reservation import require_within
+    from execubench.devicefarm.budget.work import paid_jobs
+    from execubench.devicefarm.runs.campaign import Campaign
 
     plan, builder = _assembled(plan_name, store, data_dir)
-    works = job_works(builder.wanted, builder.store, fresh=False)
-    booking = Campaign(Site.from_environment(), builder.store, works, plan.farm, plan.max_device_minutes).preview()
-    print_json({"device_minutes": booking.unsent_minutes, "runs": len(booking.new), "ceiling": plan.max_device_minutes})
-    require_within(booking, plan.max_device_minutes)
+    works = paid_jobs(builder.job_plans, builder.store, fresh=False)
+    reservation = Campaign(Site.from_environment(), builder.store, works, plan.farm, plan.max_device_minutes).preview()
+    print_json(
+        {"device_minutes": reservation.unsent_minutes, "runs": len(reservation.new), "ceiling": plan.max_device_minutes}
+    )
+    require_within(reservation, plan.max_device_minutes)
 
 
 @task.command("run-harness")
@@ -64,15 +66,16 @@ def budget_gate(plan_name: str, store: Path, data_dir: Path | None) -> None:
 @data_dir_option
 @debug_option
 def run_harness(plan_name: str, store: Path, data_dir: Path | None) -> None:
-    """Measure a plan's jobs on devices at hand, and print their raw folders."""
-    from execubench.plans.measuring import measure
+    """Measure a plan's jobs on local devices, and print their raw folders."""
+    from execubench.execution.measuring import measure
 
     _, builder = _assembled(plan_name, store, data_dir)
     grid, jobs = builder.finish()
-    if builder.wanted or not jobs:
+    if builder.job_plans or not jobs:
         raise ExecubenchError(" ".join(gap.reason for gap in grid.gaps) or "Paid jobs need `execubench run`.")
     for job in jobs:
-        say(str(builder.store.raw(str(measure(job, builder.store)))))
+        folder = measure(job, job.new_folder(), builder.store)
+        say(str(builder.store.folder(str(folder))))
 
 
 @task.command()
@@ -94,10 +97,10 @@ def seal(folder: Path) -> None:
 @debug_option
 def parse(folder: Path, out: Path | None) -> None:
     """Write requests.parquet and samples.parquet."""
-    from execubench.analysis.parse import parse_job
+    from execubench.analysis.stages import parse_stage
 
     raw, tables = _job(folder, out)
-    parse_job(raw, tables)
+    parse_stage(raw, tables)
     say(str(tables))
 
 
@@ -119,10 +122,10 @@ def validate(folder: Path) -> None:
 @debug_option
 def grade(folder: Path, out: Path | None, data_dir: Path | None) -> None:
     """Write scores.parquet."""
-    from execubench.analysis.grade import grade_job
+    from execubench.analysis.stages import grade_stage
 
     raw, tables = _job(folder, out)
-    grade_job(raw, tables, data_dir)
+    grade_stage(raw, tables, data_dir)
     say(str(tables))
 
 
@@ -134,15 +137,15 @@ def summarise(store: Path, data_dir: Path | None) -> None:
     """Write summary.json for the store's sealed jobs into a new results folder. Tables that are missing are made."""
     from execubench.analysis.rebuild import merged_grid, rebuild
     from execubench.report.results import write_grid
-    from execubench.store.local import SUMMARY
+    from execubench.store.base import SUMMARY
     from execubench.store.opening import open_store
     from execubench.store.records import write_record
 
-    grid = merged_grid(place := open_store(store), [])
-    summary = rebuild(grid, place, data_dir)
-    write_grid(grid, place)
-    write_record(place.results(grid.run_id) / SUMMARY, summary)
-    say(str(place.results(grid.run_id)))
+    grid = merged_grid(opened := open_store(store), [])
+    summary = rebuild(grid, opened, data_dir)
+    write_grid(grid, opened)
+    write_record(opened.results(grid.run_id) / SUMMARY, summary)
+    say(str(opened.results(grid.run_id)))
 
 
 @task.command()
@@ -153,7 +156,7 @@ def report(results: str, store: Path) -> None:
     """Write the tables and the report beside a summary, and seal its folder."""
     from execubench.report.results import HTML, write_results
     from execubench.schemas.summary import Summary
-    from execubench.store.local import SUMMARY
+    from execubench.store.base import SUMMARY
     from execubench.store.opening import open_store, store_of
     from execubench.store.records import read_record
     from execubench.store.seal import is_sealed
@@ -166,23 +169,24 @@ def report(results: str, store: Path) -> None:
 
 
 def _assembled(plan_name: str, store: Path, data_dir: Path | None) -> tuple["Plan", "GridBuilder"]:
-    from execubench.devicefarm.site import Site
+    from execubench.devicefarm.aws.site import Site
     from execubench.devicefarm.target import any_targets
-    from execubench.plans.assembly import Steps, assemble
+    from execubench.plans.assembly import PlanningSteps, assemble
     from execubench.plans.load import checked_plan, load_plan
     from execubench.store.opening import open_store
 
-    plan, site = checked_plan(load_plan(plan_name)), Site.from_environment()
+    plan = checked_plan(load_plan(plan_name))
+    site = Site.from_environment()
     return plan, assemble(
-        plan, open_store(store), False, data_dir, Steps(lambda name, track: any_targets(name, track, site))
+        plan, open_store(store), False, data_dir, PlanningSteps(lambda name, track: any_targets(name, track, site))
     )
 
 
 def _job(folder: Path, out: Path | None) -> tuple["RawJob", Path]:
-    from execubench.store.local import Store
+    from execubench.store.local import LocalStore
     from execubench.store.raw import JOB, RawJob
 
     folder = folder.resolve()
     if not (folder / JOB).exists():
         raise ExecubenchError(f"{folder} has no {JOB}. Give one job's folder, from a store's raw/.")
-    return RawJob(folder), out or Store(folder.parents[1]).tables(folder.name)
+    return RawJob(folder), out or LocalStore(folder.parents[1]).tables(folder.name)

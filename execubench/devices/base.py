@@ -1,18 +1,18 @@
 """The device seam."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
-from execubench.devices.shell import Finished, Stream
+from execubench.common.hashing import sha256_file, sha256_json, sha256_text
+from execubench.common.text import slug
+from execubench.devices.shell import DeviceError, Finished, Stream, command
 from execubench.errors import ExecubenchError
-from execubench.hashing import sha256_file, sha256_text
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.job import PerformanceMode
-from execubench.text import slug
 
 COMMAND_TIMEOUT_S = 60
 
@@ -30,12 +30,15 @@ class Watched:
 class Sensors(Protocol):
     """Readings by the field names of a sample. Each source fails alone, and leaves its reason in ``missing``.
 
-    ``memory_and_clocks`` is quick. The others may be slow, and are called beside it from another thread.
+    ``memory_and_clocks`` and ``processor_times`` are quick. The others may be slow, and are called beside them from
+    another thread.
     """
 
     missing: dict[str, str]
 
     def memory_and_clocks(self) -> dict[str, Any]: ...
+
+    def processor_times(self) -> dict[str, Any]: ...
 
     def pss(self) -> dict[str, Any]: ...
 
@@ -45,14 +48,39 @@ class Sensors(Protocol):
 class Device(ABC):
     """Paths on a device are strings. Commands are for a POSIX shell: quote their words with ``shell.command``."""
 
+    spellings: ClassVar[Sequence[str]]
+    """The forms of its name, for messages."""
     name: str
     """As a plan can spell it."""
     lock_name: str
     """Equal in every process of this machine that reaches the same unit."""
+    programs_folder: str
+    """Where `stage_programs` puts its folders."""
+    _record: DeviceRecord | None = None
+
+    @classmethod
+    @abstractmethod
+    def open(cls, name: str) -> Self:
+        """Reach the device that a checked name stands for."""
+
+    @classmethod
+    @abstractmethod
+    def checked_address(cls, address: str) -> str:
+        """Return what follows the colon of a name, in a form that records and logs may hold."""
+
+    @property
+    @abstractmethod
+    def system(self) -> str:
+        """android, or its name in `sys.platform`."""
+
+    @property
+    @abstractmethod
+    def architecture(self) -> str:
+        """Its processor's, as Linux spells it."""
 
     @abstractmethod
     def stream(self, command: str) -> AbstractContextManager[Stream]:
-        """Leaving the block ends the command, and whatever it has started."""
+        """Start a command. Leaving the block ends the command, and whatever it has started."""
 
     def run(self, command: str, timeout_s: float = COMMAND_TIMEOUT_S) -> Finished:
         with self.stream(command) as running:
@@ -60,27 +88,67 @@ class Device(ABC):
 
     @abstractmethod
     def push(self, file: Path, to: str) -> None:
-        """Missing folders are made."""
+        """Copy a file to the device. Missing folders are made."""
 
     @abstractmethod
     def pull(self, path: str, to: Path) -> None:
-        """After a failure there is nothing at ``to``."""
+        """Copy a file from the device. After a failure there is nothing at ``to``."""
 
     @abstractmethod
     def forward(self, port: int) -> AbstractContextManager[int]:
-        """A port of this machine's loopback that leads to one of the device's."""
+        """Yield a port of this machine's loopback that leads to one of the device's."""
 
     @abstractmethod
     def scratch(self) -> AbstractContextManager[str]:
-        """A new folder, removed at the end of the block."""
+        """Yield a new folder, removed at the end of the block."""
 
     @abstractmethod
     def stage(self, file: Path, sha256: str, to: str | None = None) -> str:
         """Put a file where an engine can read it, unless it is there already, and check its hash there."""
 
+    def stage_programs(self, hashes: Mapping[Path, str]) -> str:
+        """Put a program and its libraries in one folder that stays, with permission to run, and return the folder."""
+        folder = self.folder_for(hashes)
+        expected = {file.name: sha256 for file, sha256 in hashes.items()}
+        present = self.hashes_in(folder)
+        missing = [file for file in hashes if present.get(file.name) != expected[file.name]]
+        for file in missing:
+            require_unchanged(file, hashes[file])
+            self.push(file, f"{folder}/{file.name}")
+        if missing and not expected.items() <= self.hashes_in(folder).items():
+            raise DeviceError("A program has another sha256 on the device than here. Try another cable or port.")
+        self.run(f"chmod 755 {command(folder)}/*")
+        return folder
+
+    def folder_for(self, hashes: Mapping[Path, str]) -> str:
+        """Return the folder in which `stage_programs` puts these files."""
+        contents = sha256_json({file.name: sha256 for file, sha256 in hashes.items()})
+        return f"{self.programs_folder}/{contents[:16]}"
+
     @abstractmethod
+    def hashes_in(self, folder: str) -> dict[str, str]:
+        """Return the sha256 of each file in a folder, by name. Empty if there is no such folder."""
+
     def probe(self, dumps: Path | None = None) -> DeviceRecord:
         """Identify the device, and keep what was read in the folder ``dumps``."""
+        self._record = self._probe(dumps)
+        return self._record
+
+    @property
+    def record(self) -> DeviceRecord:
+        """What the last probe found."""
+        return self._record or self.probe()
+
+    def default_threads(self, allowed_cpus: Collection[int]) -> int:
+        """Return how many performance cores a process may use, or else how many cores of any kind.
+
+        A thread on an efficiency core holds up all the others at the end of each kernel.
+        """
+        fast = [core for core in self.record.cores if core.core_class == "performance" and core.cpu in allowed_cpus]
+        return len(fast) or len(allowed_cpus) or 1
+
+    @abstractmethod
+    def _probe(self, dumps: Path | None) -> DeviceRecord: ...
 
     @abstractmethod
     def sensors(self, watched: Watched) -> AbstractContextManager[Sensors]: ...
@@ -94,7 +162,7 @@ class Device(ABC):
         """Undo what a job that was cut off has left. Only for the holder of the device's lock."""
 
     def scrubbed(self, text: str) -> str:
-        """Without the device's own identifiers. Whatever a device printed passes through this before it is kept."""
+        """Remove the device's own identifiers. Whatever a device printed passes through this before it is kept."""
         return text
 
 
@@ -108,7 +176,7 @@ def device_id(model: str, os_version: str, fingerprint_sha256: str) -> str:
 
 
 def as_rehearsal(record: DeviceRecord) -> DeviceRecord:
-    """So that nothing from a rehearsal can pool with a phone's results, or pass for them."""
+    """Relabel a device, so that nothing from a rehearsal can pool with a phone's results, or pass for them."""
     model = f"Rehearsal on {record.model}"
     own_id = device_id(model, record.os_version, record.fingerprint_sha256)
     return record.model_copy(update={"id": own_id, "model": model, "kind": "stand-in"})

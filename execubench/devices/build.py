@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def build_records(roots: Iterable[Path], store: Path) -> list[DeviceRecord]:
-    """A record for each folder. Nothing is written unless every folder gives one."""
+    """Build and keep a record for each folder. Nothing is written unless every folder gives one."""
     folders = {folder.resolve(): folder for root in roots for folder in dump_folders(root)}
     records = [_record_of(folder) for folder in folders.values()]
     for record in records:
@@ -52,7 +52,10 @@ def _record_of(folder: Path) -> DeviceRecord:
 
 
 def _changed_facts(path: Path, record: DeviceRecord) -> list[str]:
-    """One id can have several sizes of RAM, and later dumps can be fewer."""
+    """List the facts in which a record differs from the stored one.
+
+    One id can have several sizes of RAM, and later dumps can be fewer.
+    """
     try:
         before = read_record(path, DeviceRecord).facts
     except EvidenceError:

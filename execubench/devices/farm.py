@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
+from execubench.common.text import slug
 from execubench.devices.phones import Phone, find_phones
 from execubench.errors import ExecubenchError
-from execubench.text import slug
 
 # Mid-range phones are taken to need three times as long as those with a fast core.
 SLOW_FACTOR = 3
@@ -41,7 +41,10 @@ class FarmPhone:
 
 
 def farm_phones(spelling: str) -> list[FarmPhone]:
-    """With an Android version, any model id or name of Device Farm's catalogue will do."""
+    """Return the phones that a name stands for.
+
+    With an Android version, any model id or name of Device Farm's catalogue will do.
+    """
     name, _, android = (part.strip() for part in spelling.partition(":")[2].partition("@"))
     if not name or not re.fullmatch(r"([0-9]{1,2}(\.[0-9]){0,2})?", android):
         raise ExecubenchError("Name a phone in Device Farm as farm:pixel-10, farm:tier-a or farm:MODEL_ID@15.")

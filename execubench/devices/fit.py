@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from execubench.common.files import MIB
 from execubench.devices.phones import Phone
-from execubench.files import MIB
 
 Verdict = Literal["fits", "tight", "does not fit", "unknown"]
 

@@ -24,8 +24,8 @@ def using(device: Device) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def out_of_the_way() -> Iterator[None]:
-    """For work that would slow a measurement on this machine. Several such can go on at once."""
+def between_measurements() -> Iterator[None]:
+    """Hold off measurements on this machine, for work that would slow one. Several such blocks can go on at once."""
     with _locked("host", fcntl.LOCK_SH):
         yield
 
@@ -47,7 +47,8 @@ def _locked(name: str, mode: int) -> Iterator[None]:
 
 
 def _acquire(descriptor: int, mode: int) -> None:
-    started, said = time.monotonic(), False
+    started = time.monotonic()
+    said = False
     while (waited_s := time.monotonic() - started) < WAIT_S:
         with suppress(BlockingIOError):
             return fcntl.flock(descriptor, mode | fcntl.LOCK_NB)

@@ -58,7 +58,7 @@ class Phone:
 
 
 def find_phones(name: str, store: Path | None = None) -> list[Phone]:
-    """The phones that a name, a model id, a tier, ``all`` or a built record's id stands for. Never none."""
+    """Return the phones that a name, a model id, a tier, ``all`` or a built record's id stands for. Never none."""
     bare = re.sub(r"(?i)^\s*farm\s*:", "", unicodedata.normalize("NFKC", name[:MAX_NAME])).strip()
     known = _shipped_names()
     if found := _match(bare, known):
@@ -92,7 +92,7 @@ def records_folder(store: Path) -> Path:
 
 
 def registry_problems() -> list[str]:
-    """Where the shipped phones, specs and core designs contradict each other."""
+    """List where the shipped phones, specs and core designs contradict each other."""
     keys = {
         "phones.yaml": [_key(name) for each in listing().phones for name in (each.name, each.model_id)],
         "specs.yaml": [name for each in specs().products for name in each.names] + [c.code for c in specs().chips],
@@ -108,7 +108,7 @@ def registry_problems() -> list[str]:
 
 
 def _key(name: str) -> str:
-    """A plus is no punctuation: tier A+ is not tier A, and a Pro+ is not a Pro."""
+    """Normalise a name for matching. A plus is no punctuation: tier A+ is not tier A, and a Pro+ is not a Pro."""
     return re.sub(r"[^\w+]|_", "", name.casefold().replace("plus", "+"))
 
 
@@ -117,7 +117,7 @@ def _match(name: str, known: dict[str, list[Phone]]) -> list[Phone]:
 
 
 def _spellings(name: str, phones: list[Phone]) -> set[str]:
-    """With and without the maker's name, `Galaxy` and `5G`."""
+    """Return a name with and without the maker's name, `Galaxy` and `5G`."""
     names = {name, name.removeprefix("Galaxy "), name.removesuffix(" 5G")}
     makers = {each.maker for each in listing().phones if [each.model_id] == [phone.id for phone in phones]}
     return {_key(maker + each) for maker in {"", *makers} for each in names} - {""}
@@ -150,7 +150,8 @@ def _built_records(store: Path) -> list[DeviceRecord]:
 
 
 def _listed_phone(listed: Listed) -> Phone:
-    product, mem_total_bytes = product_named(listed.model_id), round(listed.mem_total_gib * GIB)
+    product = product_named(listed.model_id)
+    mem_total_bytes = round(listed.mem_total_gib * GIB)
     return Phone(
         id=listed.model_id,
         name=listed.name,

@@ -4,12 +4,12 @@ import os
 import re
 import secrets
 
-from execubench.files import exclusive, write_text
-from execubench.locations import cache_dir
+from execubench.common.files import exclusive, write_text
+from execubench.common.locations import cache_dir
 
 
 def unit_salt() -> str:
-    """Machines that share ``EXECUBENCH_UNIT_SALT`` give a phone the same hash."""
+    """Return the salt of units' hashes. Machines that share ``EXECUBENCH_UNIT_SALT`` give a phone the same hash."""
     if shared := os.environ.get("EXECUBENCH_UNIT_SALT"):
         return shared
     path = cache_dir() / "unit-salt"

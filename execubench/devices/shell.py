@@ -5,8 +5,8 @@ import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+from execubench.common.files import MIB
 from execubench.errors import ExecubenchError
-from execubench.files import MIB
 
 MAX_OUTPUT_BYTES = 64 * MIB
 SIGNALLED = 128
@@ -38,7 +38,7 @@ class Finished:
 
 
 def command(*words: object) -> str:
-    """Each word reaches the program as it is, whatever it holds."""
+    """Quote words into a shell command. Each word reaches the program as it is, whatever it holds."""
     return shlex.join(map(str, words))
 
 
@@ -62,7 +62,7 @@ class Stream(ABC):
         """Wait up to the timeout for more output or for the exit code, and keep what came."""
 
     def read_until(self, marker: bytes, timeout_s: float) -> str | None:
-        """The output before the next marker. None if the command ends without one."""
+        """Return the output before the next marker. None if the command ends without one."""
         deadline = time.monotonic() + timeout_s
         while (at := self._stdout.find(marker)) < 0:
             if self.code is not None:
@@ -73,11 +73,20 @@ class Stream(ABC):
         return found.decode(errors="replace")
 
     def await_output(self, size: int, timeout_s: float) -> bool:
-        """Whether the command printed this many bytes before it ended."""
+        """Wait, and say whether the command printed this many bytes before it ended."""
         deadline = time.monotonic() + timeout_s
         while len(self._stdout) < size and self.code is None:
             self._wait(deadline, timeout_s)
         return len(self._stdout) >= size
+
+    def read_stderr(self, timeout_s: float) -> str:
+        """Wait up to the timeout for any output or the exit code, and return the new part of stderr."""
+        if not self._stderr and self.code is None:
+            self._receive(timeout_s)
+        text = self._stderr.decode(errors="replace")
+        self._stderr.clear()
+        self._stdout.clear()
+        return text
 
     def finish(self, timeout_s: float) -> Finished:
         deadline = time.monotonic() + timeout_s

@@ -8,10 +8,10 @@ from typing import Annotated, TypeVar
 import yaml
 from pydantic import Field
 
+from execubench.common.locations import packaged
 from execubench.errors import ExecubenchError
-from execubench.locations import packaged
 from execubench.schemas.base import Model, Positive, Text
-from execubench.schemas.device import CoreClass, Implementer, Part
+from execubench.schemas.device import CoreClass, Implementer, PartNumber
 
 M = TypeVar("M", bound=Model)
 Url = Annotated[str, Field(pattern=r"^https://\S+$")]
@@ -53,16 +53,16 @@ class Specs(Model):
     products: list[Product]
 
 
-class Design(Model):
+class CoreDesign(Model):
     implementer: Implementer
-    part: Part
+    part: PartNumber
     variant: int | None = None
     name: Text
     core_class: CoreClass | None = None
 
 
 class Designs(Model):
-    designs: list[Design]
+    designs: list[CoreDesign]
 
 
 def read_shipped(name: str, kind: type[M]) -> M:
@@ -79,7 +79,7 @@ def specs() -> Specs:
 
 
 @cache
-def designs() -> list[Design]:
+def designs() -> list[CoreDesign]:
     return read_shipped("cores.yaml", Designs).designs
 
 
@@ -89,16 +89,19 @@ def product_named(*names: str | None) -> Product | None:
 
 
 def chip_of(code: str, product: Product | None) -> Chip | None:
-    """None also where the code stands for several chips, and the device is not known to have this one."""
+    """Look a chip up by its code.
+
+    None also where the code stands for several, and the device is not known to have this one.
+    """
     chip = next((each for each in specs().chips if each.code.casefold() == code.casefold()), None)
     return chip if chip and (not chip.only_in or (product and product.model_id in chip.only_in)) else None
 
 
-def design_of(implementer: str, part: str, variant: int | None) -> Design | None:
+def design_of(implementer: str, part: str, variant: int | None) -> CoreDesign | None:
     same_part = (each for each in designs() if (each.implementer, each.part) == (implementer, part))
     return next((each for each in same_part if each.variant in (None, variant)), None)
 
 
 def size_holding(mem_total_bytes: int, sizes_gb: Iterable[int]) -> int | None:
-    """The smallest of these sizes of RAM that can give this MemTotal. A marketed GB is a GiB."""
+    """Return the smallest of these sizes of RAM that can give this MemTotal. A marketed GB is a GiB."""
     return min((size for size in sizes_gb if LEAST_USABLE_SHARE * size <= mem_total_bytes / GIB <= size), default=None)

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
-from execubench.engines.base import Ask, Clock, opening
+from execubench.engines.base import Clock, Generate, opening
 from execubench.errors import ExecubenchError
 from execubench.schemas.request import Exchange, Message, Status
 
@@ -75,9 +75,10 @@ class ServerClient:
     key: str = field(repr=False)
     model: str | None = None
 
-    def generate(self, ask: Ask, timeout_s: float, clock: Clock) -> Exchange:
+    def generate(self, ask: Generate, timeout_s: float, clock: Clock) -> Exchange:
         raw = isinstance(ask.prompt, str)
-        stream, started_ns = _Stream(), clock()
+        stream = _Stream()
+        started_ns = clock()
         outcome: dict[str, Any] = {"status": "ok"}
         try:
             for event in self._events("/v1/completions" if raw else "/v1/chat/completions", self._body(ask), timeout_s):
@@ -98,9 +99,10 @@ class ServerClient:
             problem = f"The server's answer is impossible: {error.errors()[0]['msg']}"
             return Exchange.model_validate({**known, "status": "error", "error": problem})
 
-    def pieces(self, ask: Ask, timeout_s: float) -> list[str]:
-        """A reply as it was streamed."""
-        stream, route = _Stream(), "/v1/completions" if isinstance(ask.prompt, str) else "/v1/chat/completions"
+    def pieces(self, ask: Generate, timeout_s: float) -> list[str]:
+        """Return a reply as it was streamed."""
+        stream = _Stream()
+        route = "/v1/completions" if isinstance(ask.prompt, str) else "/v1/chat/completions"
         for event in self._events(route, self._body(ask), timeout_s):
             stream.take(event, 0)
         return stream.pieces
@@ -124,7 +126,7 @@ class ServerClient:
                 return int(entry["context_length"])
         raise ServerError("The server lists no context_length for this model. Check the model's id.")
 
-    def _body(self, ask: Ask) -> dict[str, Any]:
+    def _body(self, ask: Generate) -> dict[str, Any]:
         prompt = {"prompt": ask.prompt} if isinstance(ask.prompt, str) else {"messages": ask.prompt, **THINKING_OFF}
         extension = {"cache": "on" if ask.reuse_cache else "off", **({"ignore_eos": True} if ask.ignore_eos else {})}
         return {
@@ -141,7 +143,7 @@ class ServerClient:
     def call(
         self, route: str, body: dict[str, Any] | None = None, timeout_s: float = CONTROL_TIMEOUT_S
     ) -> dict[str, Any]:
-        """A GET, or with a body, a POST."""
+        """Send a GET, or with a body a POST, and return the JSON answer."""
         with self._open(route, body, timeout_s) as lines:
             return dict(json.loads(b"".join(lines)))
 
@@ -156,13 +158,18 @@ class ServerClient:
 
     @contextmanager
     def _open(self, route: str, body: dict[str, Any] | None, timeout_s: float) -> Iterator[Iterator[bytes]]:
-        """The lines of the answer, under one deadline for the whole. Closing the connection cancels the request."""
-        deadline, connection = time.monotonic() + timeout_s, self._connection(timeout_s)
+        """Yield the lines of the answer, under one deadline for the whole.
+
+        Closing the connection cancels the request.
+        """
+        deadline = time.monotonic() + timeout_s
+        connection = self._connection(timeout_s)
         headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
         try:
             payload = None if body is None else json.dumps(body)
             connection.request("POST" if payload else "GET", route, payload, headers)
-            wire, response = connection.sock, connection.getresponse()
+            wire = connection.sock
+            response = connection.getresponse()
             if response.status != 200:
                 raise _refusal(route, response.status, response.read(MAX_EVENT_BYTES))
 
@@ -198,9 +205,11 @@ class ServerClient:
 def _refusal(route: str, status: int, body: bytes) -> ServerError:
     try:
         error = json.loads(body)["error"]
-        code, message = error["code"], error["message"]
+        code = error["code"]
+        message = error["message"]
     except (ValueError, KeyError, TypeError):
-        code, message = None, "no explanation"
+        code = None
+        message = "no explanation"
     overflow = status == 400 and code in OVERFLOW_CODES
     said = f"HTTP {status} {code}" if code else f"HTTP {status}"
     return ServerError(f"{route} answered {said}: {message}", "overflow" if overflow else "error", status)

@@ -13,13 +13,13 @@ REQUIRED_FEATURES = (
 
 
 def lacking_of_contract(client: ServerClient) -> str | None:
-    """In words. A server that does not answer at all is an error, and is not taken for one without the contract."""
+    """Say in words what a server lacks of the contract. One that does not answer at all is an error instead."""
     try:
         offered = client.capabilities()
     except ServerError as error:
         if error.http_status is None:
             raise
         return str(error)
-    lacking = ["contract 1"] * (offered.get("contract") != 1)
+    lacking = [] if offered.get("contract") == 1 else ["contract 1"]
     lacking += [feature for feature in REQUIRED_FEATURES if feature not in offered.get("features", [])]
     return f"it does not offer {', '.join(lacking)}" if lacking else None

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from execubench.engines.base import Ask, ModelFiles
+from execubench.engines.base import Generate
 from execubench.errors import ExecubenchError
+from execubench.models.files import ModelFiles
 from execubench.models.tokenizer import Tokenizer
+from execubench.pte.llm import llm_metadata
+from execubench.pte.program import read_program
 
 
 @dataclass(frozen=True)
@@ -17,8 +20,8 @@ class Prompts:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.files.tokenizer_file)
 
-    def text(self, ask: Ask) -> str:
-        """What the host server would run, with every special token spelled out."""
+    def text(self, ask: Generate) -> str:
+        """Return what execubench's own server would run, with every special token spelled out."""
         if isinstance(ask.prompt, str):
             return self.tokenizer.with_start(ask.prompt)
         if self.files.chat_template is None:
@@ -28,13 +31,27 @@ class Prompts:
     def count(self, text: str) -> int:
         return len(self.tokenizer.encode(text))
 
-    def overflow(self, tokens: int, ask: Ask) -> str | None:
-        """ExecuTorch's runner does not guard a window that is larger than its prefill chunk."""
+    def overflow(self, tokens: int, ask: Generate) -> str | None:
+        """Say why a request does not fit the window, if it does not.
+
+        ExecuTorch's runner does not guard a window that is larger than its prefill chunk.
+        """
         if tokens + ask.max_tokens <= self.window:
             return None
         return f"The prompt ({tokens} tokens) plus the cap ({ask.max_tokens}) exceeds the window of {self.window}."
 
     def splits_a_character(self, text: str) -> bool:
-        """Whether some character of the text takes several tokens."""
+        """Say whether some character of the text takes several tokens."""
         ends = self.tokenizer.token_ends(text)
         return not text.isascii() and len(set(ends)) < len(ends)
+
+
+def text_runner_refusal(engine: str, files: ModelFiles) -> str | None:
+    """Say why ExecuTorch's own text runner can't call a model, if it can't.
+
+    It passes a model without a cache only the newest token, which gives wrong text and no error.
+    """
+    convention = llm_metadata(read_program(files.pte), files.pte.name).convention
+    if convention.cache == "own" and not (convention.padded or convention.selects_logits):
+        return None
+    return f"{engine} can't call a model with {convention}. Use the built-in engine."

@@ -1,11 +1,14 @@
 """From an engine's clock readings to speeds. The harness records these, and analysis computes them again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
 from statistics import median
 from typing import Any, NamedTuple
 
-from execubench.hashing import sha256_text
-from execubench.schemas.job import TimingSource
+from execubench.common.hashing import sha256_text
+from execubench.engines.registry import all_engines
+from execubench.errors import EvidenceError
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Derived, Exchange, Execution
 
@@ -27,23 +30,45 @@ def runner_stages(exchange: Exchange) -> Stages | None:
     return _stages(exchange.engine_stats.get("runner_stats"), marks, 1)
 
 
-def app_stages(exchange: Exchange) -> Stages | None:
-    """A released ExecuServe's. Its own first_token_ms also counts the queue, the load and the emptying of the cache."""
-    run = exchange.engine_stats.get("run")
-    prefill, decode = (run.get("prefill_ms"), run.get("decode_ms")) if isinstance(run, dict) else (None, None)
-    return Stages(prefill, decode) if isinstance(prefill, int | float) and isinstance(decode, int | float) else None
+@dataclass(frozen=True)
+class Timing:
+    """An engine's clock, and how the times of prefill and decode follow from its readings."""
+
+    source: str
+    """Its name in records."""
+    stages: Callable[[Exchange], Stages | None]
+    formulas: Mapping[str, str]
+    """`prefill` and `decode` in milliseconds, as results state them."""
+    is_fine: bool = False
+    """Whether it resolves far less than a millisecond, so that even a short stage gives a rate."""
 
 
-STAGES: dict[TimingSource, Callable[[Exchange], Stages | None]] = {
-    "native_monotonic": monotonic_stages,
-    "runner_wall_clock": runner_stages,
-    "execuserve_wall_clock": app_stages,
-    "runner_log": runner_stages,
-}
+# The benchmark contract's clock.
+MONOTONIC = Timing(
+    "native_monotonic",
+    monotonic_stages,
+    {
+        "prefill": "((first_sampled_token_ns - call_start_ns) / 1e6)",
+        "decode": "((call_end_ns - first_sampled_token_ns) / 1e6)",
+    },
+    is_fine=True,
+)
+
+
+@cache
+def find_timing(source: str) -> Timing:
+    for engine in all_engines():
+        for timing in engine.timings:
+            if timing.source == source:
+                return timing
+    raise EvidenceError(f"No engine has the timing source {source!r:.100}. Upgrade execubench.")
 
 
 def exceeds_what_was_seen(stages: Stages | None, exchange: Exchange, protocol: Protocol) -> bool:
-    """A phone's clock and the host's drift apart a little, hence the tolerance."""
+    """Say whether an engine claims more time than the harness saw.
+
+    A phone's clock and the host's drift apart a little, hence the tolerance.
+    """
     seen_ms = (exchange.ended_ns - exchange.started_ns) / NS_PER_MS * (1 + protocol.clock_tolerance_share)
     return sum(stages or ()) > seen_ms + protocol.clock_tolerance_ms
 
@@ -55,9 +80,13 @@ def _stages(readings: Any, marks: tuple[str, str, str], per_ms: float) -> Stages
     return Stages((first - start) / per_ms, (end - first) / per_ms)
 
 
-def clocks_disagree(exchange: Exchange, protocol: Protocol) -> bool:
-    """The runner's clock is the wall clock, which can be stepped in mid-request."""
-    steady, wall = monotonic_stages(exchange), runner_stages(exchange) or app_stages(exchange)
+def clocks_disagree(exchange: Exchange, protocol: Protocol, timing: Timing = MONOTONIC) -> bool:
+    """Say whether a request's clocks contradict each other.
+
+    The runner's clock is the wall clock, which can be stepped in mid-request.
+    """
+    steady = monotonic_stages(exchange)
+    wall = runner_stages(exchange) or timing.stages(exchange)
     if any(stage < 0 for stage in (*(steady or ()), *(wall or ()))):
         return True
     if not steady and exceeds_what_was_seen(wall, exchange, protocol):
@@ -71,7 +100,7 @@ def token_times_ns(exchange: Exchange) -> list[int]:
     return [time for time in times if isinstance(time, int)] if isinstance(times, list) else []
 
 
-def derive(exchange: Exchange, source: TimingSource, protocol: Protocol) -> Derived:
+def derive(exchange: Exchange, source: str, protocol: Protocol) -> Derived:
     first_text = exchange.first_text_ns
     values: dict[str, Any] = {
         "prompt_sha256": None if exchange.prompt is None else sha256_text(exchange.prompt),
@@ -82,13 +111,14 @@ def derive(exchange: Exchange, source: TimingSource, protocol: Protocol) -> Deri
         impossible = exceeds_what_was_seen(Stages(0, run.total_ms), exchange, protocol)
         values.update(clock_disagreement=impossible, latency_ms=None if impossible else latency_ms(run))
     elif exchange.status == "ok" and exchange.sampled_tokens and exchange.prompt_tokens:
-        steps, disagree = exchange.sampled_tokens - 1, clocks_disagree(exchange, protocol)
+        timing = find_timing(source)
+        steps = exchange.sampled_tokens - 1
+        disagree = clocks_disagree(exchange, protocol, timing)
         values.update(decode_steps=steps, clock_disagreement=disagree)
-        fine = source == "native_monotonic"
-        if not disagree and (stages := STAGES[source](exchange)):
+        if not disagree and (stages := timing.stages(exchange)):
             prefilled = exchange.prompt_tokens - (exchange.cached_tokens or 0)
-            prefill_resolved = fine or stages.prefill_ms >= protocol.min_prefill_ms
-            decode_resolved = fine or (
+            prefill_resolved = timing.is_fine or stages.prefill_ms >= protocol.min_prefill_ms
+            decode_resolved = timing.is_fine or (
                 stages.decode_ms >= protocol.min_decode_ms and steps >= protocol.min_decode_steps
             )
             prefill_resolved &= "cached_tokens" not in (exchange.uncertain or ())
@@ -102,7 +132,10 @@ def derive(exchange: Exchange, source: TimingSource, protocol: Protocol) -> Deri
 
 
 def latency_ms(run: Execution, by_mean: bool = False) -> float:
-    """The mean takes in the warm-ups. It is all that a runner gives which logs only its total."""
+    """Return the median latency, or the mean.
+
+    The mean takes in the warm-ups. It is all that a runner gives which logs only its total.
+    """
     if by_mean or not run.latencies_ms:
         return run.total_ms / (run.warmups + run.executions)
     return median(run.latencies_ms[run.warmups :])

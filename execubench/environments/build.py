@@ -5,16 +5,16 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from execubench.environments.child import child
+from execubench.common.child import child
+from execubench.common.files import exclusive
+from execubench.common.hashing import sha256_file, sha256_json
+from execubench.common.locations import cache_dir, packaged
 from execubench.environments.pip_settings import main_index
 from execubench.errors import ExecubenchError, TransientError
-from execubench.files import exclusive
-from execubench.hashing import sha256_file, sha256_json
-from execubench.locations import cache_dir, packaged
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,10 @@ class Environment:
         return (self.folder / COMPLETE).exists() and self.python.exists()
 
     def install(self, *arguments: str, env: Mapping[str, str] | None = None) -> None:
-        """No bytecode is compiled: a child is isolated from PYTHONDONTWRITEBYTECODE, and writes the tenth it needs."""
+        """Install packages.
+
+        No bytecode is compiled: a child is isolated from PYTHONDONTWRITEBYTECODE, and writes the tenth it needs.
+        """
         run_uv("pip", "install", "--python", str(self.python), *arguments, env={**main_index(), **(env or {})})
 
 
@@ -47,7 +50,7 @@ def lock_file(name: str) -> Path:
 
 
 def environment_of(name: str, variant: str = "") -> Environment:
-    """Where it is or would be built."""
+    """Return an environment where it is or would be built."""
     recipe = sha256_json([sha256_file(lock_file(name)), variant, sys.implementation.cache_tag])
     return Environment(cache_dir("environments") / f"{name}-{recipe[:12]}")
 
@@ -59,7 +62,7 @@ def ensure_environment(
     finish: Callable[[Environment], None] | None = None,
     is_sound: Callable[[Environment], bool] = lambda environment: True,
 ) -> Environment:
-    """The environment that holds exactly ``requirements/<name>.lock``.
+    """Build, if need be, the environment that holds exactly ``requirements/<name>.lock``.
 
     Args:
         name: The lock's name.
@@ -67,7 +70,8 @@ def ensure_environment(
         finish: Runs once after the lock is installed, to add to the environment or to check it.
         is_sound: Says whether what ``finish`` left is still there.
     """
-    lock, environment = lock_file(name), environment_of(name, variant)
+    lock = lock_file(name)
+    environment = environment_of(name, variant)
     with exclusive(Path(f"{environment.folder}.lock"), f"building the {name} environment", BUILD_TIMEOUT_S):
         if not (environment.is_complete and is_sound(environment)):
             log.info("Building the %s environment (once)", name)
@@ -84,13 +88,23 @@ def run_uv(*arguments: str, env: Mapping[str, str] | None = None) -> None:
     from uv import find_uv_bin  # A test host builds nothing, and has no uv.
 
     command = [find_uv_bin(), "--quiet", "--color", "never", *arguments]
-    # If it outlived a killed build, it would write into the next one.
-    with child(Path(sys.executable), "execubench.environments.program", command, env=env, stdout=subprocess.PIPE) as uv:
+    action = "build an environment. Check the package index and free disk space"
+    run_step(Path(sys.executable), "execubench.common.program", command, action, env)
+
+
+def run_step(
+    python: Path, module: str, arguments: Sequence[str | Path], action: str, env: Mapping[str, str] | None = None
+) -> None:
+    """Run one step of a build to its end. ``action`` completes "Can't ..." if it fails.
+
+    It runs as a child: if it outlived a killed build, it would write into the next one.
+    """
+    with child(python, module, arguments, env=env, stdout=subprocess.PIPE) as step:
         try:
-            output = uv.communicate(timeout=BUILD_TIMEOUT_S)[0]
+            output = step.communicate(timeout=BUILD_TIMEOUT_S)[0]
         except subprocess.TimeoutExpired:
-            raise TransientError(f"uv took over {BUILD_TIMEOUT_S} s. Check the network and run again.") from None
-    if uv.returncode:
+            raise TransientError(f"Can't {action}. It took over {BUILD_TIMEOUT_S} s.") from None
+    if step.returncode:
         said = URL_SECRETS.sub("", output.decode(errors="replace").strip())
         kind = TransientError if NETWORK_TROUBLE.search(said) else ExecubenchError
-        raise kind(f"Can't build an environment. Check the package index and free disk space. uv said:\n{said}")
+        raise kind(f"Can't {action}. The step said:\n{said}")

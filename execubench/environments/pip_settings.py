@@ -12,7 +12,10 @@ log = logging.getLogger(__name__)
 
 
 def main_index() -> dict[str, str]:
-    """For a mirror, without which nothing may be reachable. uv's own setting wins."""
+    """Return the variables that lead uv to pip's mirror, without which nothing may be reachable.
+
+    uv's own setting wins.
+    """
     urls = _pip_setting("index-url")
     return {"UV_DEFAULT_INDEX": urls[0]} if urls and not {"UV_DEFAULT_INDEX", "UV_INDEX_URL"} & set(os.environ) else {}
 
@@ -39,7 +42,7 @@ def _pip_setting(option: str) -> list[str]:
 
 
 def _config_files() -> list[Path]:
-    """In pip's order: a later file overrides an earlier one."""
+    """List pip's settings files in pip's order: a later file overrides an earlier one."""
     folders = [site_config_path("pip"), Path("/etc"), Path.home() / ".pip", user_config_path("pip"), Path(sys.prefix)]
     named = os.environ.get("PIP_CONFIG_FILE")
     if named == os.devnull:

@@ -4,14 +4,14 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from execubench.engines.base import Ask
+from execubench.engines.base import Generate, Request
 from execubench.engines.client import ServerClient, ServerError
 from execubench.engines.contract import lacking_of_contract
 from execubench.errors import ExecubenchError
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Exchange
-from execubench.workloads.base import CallReader, Conversation, Score
-from execubench.workloads.contract import Contract, contract_spec
+from execubench.workloads.base import CallReader, Conversation, Tally
+from execubench.workloads.contract.workload import Contract, contract_spec
 
 
 @dataclass(frozen=True)
@@ -25,14 +25,19 @@ class CheckResult:
 class _Session:
     endpoint: ServerClient
     exchanges: list[Exchange] = field(default_factory=list)
+    warmups: int = 0
 
-    def ask(self, ask: Ask, read_calls: CallReader | None = None) -> Exchange:
+    def ask(self, ask: Request, read_calls: CallReader | None = None) -> Exchange:
+        assert isinstance(ask, Generate), "a server takes only text"
         self.exchanges.append(self.endpoint.generate(ask, Protocol().request_timeout_s, time.monotonic_ns))
         return self.exchanges[-1]
 
 
 def check_server(client: ServerClient) -> Iterator[CheckResult]:
-    """Each check ends as passed, failed or undecided. Without a model's id, the server's first is taken."""
+    """Run the contract's checks on a server.
+
+    Each check ends as passed, failed or undecided. Without a model's id, the server's first is taken.
+    """
     models = client.models()
     if not models:
         raise ExecubenchError("The server lists no model. Install one on it first.")
@@ -48,7 +53,7 @@ def check_server(client: ServerClient) -> Iterator[CheckResult]:
             continue
         (verdict,) = Contract().grade([Conversation(row, session.exchanges)], None)
         score = verdict.scores["passed"]
-        result = "undecided" if not isinstance(score, Score) else "passed" if score.hits else "failed"
+        result = "undecided" if not isinstance(score, Tally) else "passed" if score.hits else "failed"
         yield CheckResult(bucket.name, result, verdict.detail)
 
 

@@ -15,8 +15,9 @@ log = logging.getLogger(__name__)
 def cool_down(
     read: Callable[[], SampleRecord], protocol: Protocol, clock: Clock, sleep: Callable[[float], None] = time.sleep
 ) -> Cooldown:
-    """A sensor that read warm and then falls silent still counts as warm."""
-    started, verdicts = clock(), _cool_sensors(read(), protocol)
+    """Wait until the device is cool. A sensor that read warm and then falls silent still counts as warm."""
+    started = clock()
+    verdicts = _cool_sensors(read(), protocol)
     if not verdicts:
         return Cooldown(started_ns=started, waited_s=(clock() - started) / 1e9, outcome="no_sensor")
     if not all(verdicts.values()):
@@ -32,7 +33,10 @@ def cool_down(
 
 
 def heat_limits(protocol: Protocol) -> dict[str, float]:
-    """Status alone is not enough: a phone can lose most of its speed at status 0."""
+    """Return the readings that count as warm.
+
+    Status alone is not enough: a phone can lose most of its speed at status 0.
+    """
     return {"thermal_status": 1, "skin_c": protocol.max_skin_c, "battery_c": protocol.max_battery_c}
 
 

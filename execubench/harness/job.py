@@ -2,63 +2,52 @@
 
 import logging
 import time
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from execubench import __version__
 from execubench.devices.android.record import require_64_bit
 from execubench.devices.base import Device, as_rehearsal
-from execubench.engines.base import Ask, Engine, ModelFiles
-from execubench.errors import ExecubenchError, in_words
+from execubench.engines.base import Engine, Generate, RunningEngine
+from execubench.errors import ExecubenchError
 from execubench.harness.cooldown import cool_down
+from execubench.harness.disturbance import is_mostly_contended
+from execubench.harness.failure import recording_the_end
 from execubench.harness.recorder import RecordedSession, Recorder
 from execubench.harness.sampler import Sampler
+from execubench.models.files import ModelFiles
 from execubench.schemas.base import digest
 from execubench.schemas.job import FarmOrigin, JobRecord, JobSpec
 from execubench.schemas.request import Placement
 from execubench.schemas.workload import WorkloadSpec
 from execubench.store.raw import JOB, PROBE, REQUESTS, SAMPLES, SERVER_LOG
-from execubench.store.records import Journal, journal, write_record
+from execubench.store.records import journal, write_record
 from execubench.workloads.registry import find_workload
 
 log = logging.getLogger(__name__)
 
-WARMUP = Ask("Light that passes through a prism falls on the wall in a band of", max_tokens=16, ignore_eos=True)
+WARMUP = Generate("Light that passes through a prism falls on the wall in a band of", max_tokens=16, ignore_eos=True)
 PROGRESS_EVERY_S = 15
-
-
-class OutOfTime(KeyboardInterrupt):
-    """Raised into a job that must end now, with the reason. The request under way is not recorded."""
+# Loading, and warming up.
+STEPS_BEFORE_ROWS = 2
+NO_CACHE = "has no KV cache: each step runs the whole text again, so it decodes far slower than an export with one."
 
 
 def run_job(
     spec: JobSpec, folder: Path, files: ModelFiles, device: Device, engine: Engine, farm: FarmOrigin | None = None
 ) -> JobRecord:
-    """Fill a new raw folder, ready to be sealed.
-
-    A failure of the model, the engine or the device is a result: the record says what it was. Anything else, Ctrl-C
-    included, is recorded too and then raised again.
-    """
-    folder.mkdir(parents=True)
-    job = _Job(spec, folder, farm)
-    try:
-        with journal(folder / REQUESTS) as requests, journal(folder / SAMPLES) as samples:
-            job.run(files, device, engine, requests, samples)
-    except ExecubenchError as error:
-        return job.close("failed", device.scrubbed(str(error)))
-    except Exception as error:
-        job.close("failed", device.scrubbed(in_words(error)))
-        raise
-    except BaseException as error:
-        why = str(error) if isinstance(error, OutOfTime) else "The job was interrupted."
-        job.close("interrupted", f"{why} Finished requests are kept.")
-        raise
-    return job.close("complete")
+    """Fill a new raw folder, ready to be sealed. A failure of the model, engine or device is in the record."""
+    job = Job(spec, folder, farm)
+    for _ in job.steps(files, device, engine):
+        pass
+    return job.record
 
 
-class _Job:
+class Job:
     def __init__(self, spec: JobSpec, folder: Path, farm: FarmOrigin | None) -> None:
         self.spec = spec
         self.farm = farm
@@ -67,41 +56,73 @@ class _Job:
         self.origin_ns = time.monotonic_ns()
         self.progress_at = time.monotonic()
         self.facts: dict[str, Any] = {"started": datetime.now(UTC), "cooldowns": [], "rows_finished": 0}
+        folder.mkdir(parents=True)
         self._write(state="running")
 
     def clock(self) -> int:
         return time.monotonic_ns() - self.origin_ns
 
-    def run(self, files: ModelFiles, device: Device, engine: Engine, requests: Journal, samples: Journal) -> None:
-        found = device.probe(self.folder / PROBE)
-        self.facts["device"] = as_rehearsal(found) if self.farm and self.farm.rehearsal else found
-        require_64_bit(found)
-        if not self.farm and found.id != self.spec.device_id:
-            raise ExecubenchError(f"The job was planned for {self.spec.device_id}, and this is {found.id}. Run again.")
-        device.undo_leftovers()
-        with ExitStack() as stack:
-            if self.spec.protocol.fixed_performance:
-                stack.enter_context(device.fixed_performance(lambda mode: self.facts.update(performance_mode=mode)))
+    def steps(
+        self, files: ModelFiles, device: Device, engine: Engine, is_second: bool = False
+    ) -> Generator[None, None, None]:
+        """Run the job, and pause after loading, after warming up and after each row. Closing this interrupts it.
+
+        ``is_second`` says that another job is open on the device, and has prepared it.
+        """
+        with recording_the_end(self._close, device, "job"), ExitStack() as stack:
+            requests = stack.enter_context(journal(self.folder / REQUESTS))
+            samples = stack.enter_context(journal(self.folder / SAMPLES))
+            self._identify(device)
+            if not is_second:
+                self._prepare(device, stack)
             running = stack.enter_context(engine.start(device, files, self.spec, self.folder / SERVER_LOG))
             sensors = stack.enter_context(device.sensors(running.process))
-            self.facts.update(runtime=running.runtime, load=running.load, caveats=running.caveats)
+            self.facts.update(runtime=running.runtime, load=running.load, caveats=[*running.caveats, *self._caveats()])
             self.facts["missing_sensors"] = sensors.missing
             self._write(state="running")
             sampler = Sampler(sensors, samples, self.spec.protocol, self.clock)
             stack.enter_context(sampler.ticking())
             recorder = Recorder(running, sampler, requests, self.spec.protocol, self.clock)
+            yield from self._pause(running)
             if self.spec.protocol.cooldown != "never":
                 self._cool_down(sampler)
             self._warm_up(recorder)
+            yield from self._pause(running)
             for workload in self.spec.workloads:
-                self._run_workload(workload, recorder)
+                yield from self._run_workload(workload, recorder)
             recorder.require_an_answer()
+            self.facts["contended"] = is_mostly_contended(sampler.processor_times, recorder.spans, self.spec)
 
-    def close(self, state: str, failure: str | None = None) -> JobRecord:
+    def _identify(self, device: Device) -> None:
+        found = device.probe(self.folder / PROBE)
+        self.facts["device"] = as_rehearsal(found) if self.farm and self.farm.rehearsal else found
+        require_64_bit(found)
+        if not self.farm and found.id != self.spec.device_id:
+            raise ExecubenchError(f"The job was planned for {self.spec.device_id}, and this is {found.id}. Run again.")
+
+    def _prepare(self, device: Device, stack: ExitStack) -> None:
+        device.undo_leftovers()
+        if self.spec.protocol.fixed_performance:
+            stack.enter_context(device.fixed_performance(lambda mode: self.facts.update(performance_mode=mode)))
+
+    def _pause(self, running: RunningEngine) -> Iterator[None]:
+        if self._is_in_turns and running.rest:
+            running.rest()
+        yield
+
+    @cached_property
+    def _is_in_turns(self) -> bool:
+        return self.spec.workloads[0].is_in_turns
+
+    def _close(self, state: str, failure: str | None = None) -> None:
         if self.spec.part and state != "complete":
             # The rest of a part is run later, so rows that fell with the engine or the phone are left for then.
             self.facts["rows_finished"] = self.spec.whole_rows(self.sound_rows)
-        return self._write(state=state, failure=failure, ended=datetime.now(UTC))
+        self._write(state=state, failure=failure, ended=datetime.now(UTC))
+
+    def _caveats(self) -> list[str]:
+        has_no_cache = self.spec.model.kv_cache == "none" and not self.spec.is_tensor
+        return [f"{self.spec.model.name} {NO_CACHE}"] if has_no_cache else []
 
     def _cool_down(self, sampler: Sampler) -> None:
         self.facts["cooldowns"].append(
@@ -118,8 +139,9 @@ class _Job:
             if record.status not in ("ok", "overflow"):
                 raise ExecubenchError(f"The model loaded, but its warm-up failed: {record.error}")
 
-    def _run_workload(self, spec: WorkloadSpec, recorder: Recorder) -> None:
-        workload, buckets = find_workload(spec.name), {bucket.name: bucket for bucket in spec.buckets}
+    def _run_workload(self, spec: WorkloadSpec, recorder: Recorder) -> Iterator[None]:
+        workload = find_workload(spec.name)
+        buckets = {bucket.name: bucket for bucket in spec.buckets}
         for number, row in enumerate(spec.rows, 1):
             if row.cool_first and self.spec.protocol.cooldown == "each":
                 self._cool_down(recorder.sampler)
@@ -131,6 +153,7 @@ class _Job:
             if time.monotonic() - self.progress_at > PROGRESS_EVERY_S:
                 log.info("  %s: %d of %d rows", spec.name, number, len(spec.rows))
                 self.progress_at = time.monotonic()
+            yield from self._pause(recorder.engine)
 
     def _placement(self, phase: Literal["warmup", "measure"], workload: str, bucket: str, row: str) -> Placement:
         return Placement(
@@ -145,8 +168,9 @@ class _Job:
             protocol_sha256=digest(self.spec.protocol),
         )
 
-    def _write(self, **state: Any) -> JobRecord:
+    def _write(self, **state: Any) -> None:
         identity = {"job_id": self.folder.name, "cache_key": self.spec.cache_key(), "execubench": __version__}
-        record = JobRecord.model_validate({**identity, "spec": self.spec, "farm": self.farm, **self.facts, **state})
-        write_record(self.folder / JOB, record)
-        return record
+        self.record = JobRecord.model_validate(
+            {**identity, "spec": self.spec, "farm": self.farm, **self.facts, **state}
+        )
+        write_record(self.folder / JOB, self.record)

@@ -1,8 +1,8 @@
 """Sends a job's requests, and writes each one down as it ends."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from execubench.engines.base import Ask, Clock, Endpoint, RunningEngine
+from execubench.engines.base import Clock, Endpoint, Generate, Request, RunningEngine
 from execubench.engines.timing import derive
 from execubench.errors import ExecubenchError
 from execubench.harness.sampler import Sampler
@@ -22,16 +22,19 @@ class Recorder:
     requests: Journal
     protocol: Protocol
     clock: Clock
+    spans: list[tuple[int, int]] = field(default_factory=list)
+    """The start and the end of each request but the warm-ups."""
     _failures_in_a_row: int = 0
     _fatal: str | None = None
     _answered: bool = False
     _last_error: str | None = None
 
-    def send(self, ask: Ask, placement: Placement, read_calls: CallReader | None = None) -> RequestRecord:
+    def send(self, ask: Request, placement: Placement, read_calls: CallReader | None = None) -> RequestRecord:
         self.require_working_engine()
-        ask = replace(ask, reuse_cache=ask.reuse_cache and self.protocol.cache_mode != "off")
+        if isinstance(ask, Generate) and self.protocol.cache_mode == "off":
+            ask = replace(ask, reuse_cache=False)
         self.sampler.take("request_start")
-        exchange = self._judge(self.engine.endpoint.generate(ask, self.protocol.request_timeout_s, self.clock))
+        exchange = self._judge(self.engine.send(ask, self.protocol.request_timeout_s, self.clock))
         try:
             self.sampler.take("request_end")
         finally:
@@ -39,6 +42,8 @@ class Recorder:
             calls = list(read_calls(exchange.reply)) if read_calls and exchange.status == "ok" else None
             record = RequestRecord(**dict(placement), **dict(derived), **dict(exchange), calls=calls)
             self.requests.append(record)
+        if record.phase == "measure":
+            self.spans.append((record.started_ns, record.ended_ns))
         self._answered |= record.phase == "measure" and record.status == "ok"
         self._last_error = record.error or self._last_error
         return record
@@ -48,7 +53,7 @@ class Recorder:
         return bool(self._fatal or self._failures_in_a_row)
 
     def require_an_answer(self) -> None:
-        """A job without one has failed, however few its rows, and must not be cached as a result."""
+        """Raise if no request was answered. Such a job has failed, however few its rows, and must not be cached."""
         if not self._answered:
             raise ExecubenchError(f"Every request failed, the last with: {self._last_error}")
 
@@ -61,7 +66,7 @@ class Recorder:
             self._failures_in_a_row = 0
             return exchange
         if death := self.engine.death():
-            self._fatal = f"{death} in mid-request."
+            self._fatal = f"{death.what} in mid-request. {death.advice}".strip()
             return exchange.model_copy(update={"error": self._fatal})
         self._failures_in_a_row += 1
         if self._failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
@@ -78,9 +83,13 @@ class RecordedSession:
 
     @property
     def endpoint(self) -> Endpoint:
-        return self.recorder.engine.endpoint
+        return self.recorder.engine.text
 
-    def ask(self, ask: Ask, read_calls: CallReader | None = None) -> Exchange:
+    @property
+    def warmups(self) -> int:
+        return self.recorder.protocol.warmups
+
+    def ask(self, ask: Request, read_calls: CallReader | None = None) -> Exchange:
         record = self.recorder.send(ask, self.placement, read_calls)
         self.placement = self.placement.model_copy(update={"step": self.placement.step + 1})
         return record

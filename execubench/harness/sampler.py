@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from execubench.devices.base import Sensors
+from execubench.devices.procfs import PROCESSOR_FIELDS
 from execubench.engines.base import Clock
+from execubench.harness.disturbance import ProcessorTimes
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.sample import SampleRecord, Trigger
 from execubench.store.records import Journal
@@ -22,6 +24,7 @@ class Sampler:
         self._samples = samples
         self._protocol = protocol
         self._clock = clock
+        self.processor_times: list[ProcessorTimes] = []
         self._unwritten_heat: list[dict[str, Any]] = []
         self._failure: Exception | None = None
         # Held from the reading of the time to the write, so that the file is in time order.
@@ -35,7 +38,8 @@ class Sampler:
 
     @contextmanager
     def ticking(self) -> Iterator[None]:
-        stop, tick_ms = threading.Event(), self._protocol.sample_period_ms
+        stop = threading.Event()
+        tick_ms = self._protocol.sample_period_ms
         # Heat is read half a tick before the tick that will carry it.
         beats = (
             [(self._tick, tick_ms, 0), (self._read_heat, self._protocol.heat_period_ms, tick_ms / 2)] if tick_ms else []
@@ -69,9 +73,14 @@ class Sampler:
 
     def _write(self, trigger: Trigger, slow: list[dict[str, Any]]) -> SampleRecord:
         with self._lock:
-            now, parts = self._clock(), [*slow, self._sensors.memory_and_clocks()]
+            now = self._clock()
+            parts = [*slow, self._sensors.memory_and_clocks()]
+            if trigger != "tick":
+                parts.append(self._sensors.processor_times())
             readings = {name: value for part in parts for name, value in part.items()}
             readings["raw"] = {source: text for part in parts for source, text in part.get("raw", {}).items()} or None
             sample = SampleRecord(t_ns=now, trigger=trigger, **readings)
             self._samples.append(sample)
+            if all(name in readings for name in PROCESSOR_FIELDS):
+                self.processor_times.append(ProcessorTimes(now, *(readings[name] for name in PROCESSOR_FIELDS)))
         return sample

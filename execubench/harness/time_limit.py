@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from execubench.files import MIB
-from execubench.harness.job import OutOfTime
+from execubench.common.files import MIB
+from execubench.harness.failure import OutOfTime
 
 # Device Farm drops all of a job's files if they pass 1 GB.
 MAX_RECORD_BYTES = 500 * MIB
@@ -18,8 +18,9 @@ SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 @contextmanager
 def limited(seconds: float | None, records: Path) -> Iterator[None]:
-    """Raises ``OutOfTime`` into the block at most once. From then on, and after the block, signals are ignored."""
-    reasons, done = ["Device Farm stopped the job."], threading.Event()
+    """Raise ``OutOfTime`` into the block at most once. From then on, and after the block, signals are ignored."""
+    reasons = ["Device Farm stopped the job."]
+    done = threading.Event()
     deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
 
     def stop(*_: object) -> None:

@@ -1,13 +1,13 @@
 """One model's text under two runtimes, piece by piece."""
 
-from collections.abc import Sequence
-from itertools import zip_longest
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
-from execubench.engines.base import Ask
-from execubench.host.local import local_model
-from execubench.schemas.plan import ModelEntry
+from execubench.common.text import shared_length
+from execubench.engines.base import Generate
+from execubench.engines.builtin.pins import runner_pins
+from execubench.host.local import LocalModel
 from execubench.schemas.protocol import Protocol
 from execubench.workloads.base import user
 
@@ -20,31 +20,32 @@ PROMPTS = (
 )
 
 
+def common_engine(versions: Sequence[str]) -> str | None:
+    """Return the engine to name so that all versions get the same one. None if the default will do."""
+    return None if set(versions) <= runner_pins().wheels.keys() else "python"
+
+
 def side_by_side(
-    entry: ModelEntry,
+    load: Callable[[str], AbstractContextManager[LocalModel]],
     versions: Sequence[str],
     prompts: Sequence[str],
     max_tokens: int,
-    threads: int | None,
-    store: Path,
 ) -> dict[str, Any]:
-    prompts, runtimes, pieces = prompts or PROMPTS, [], []
+    prompts = prompts or PROMPTS
+    runtimes = []
+    pieces = []
     for version in versions:
-        with local_model(entry, version, threads, store=store) as local:
-            asks = [Ask([user(each)] if local.model.files.chat_template else each, max_tokens) for each in prompts]
+        with load(version) as local:
+            asks = [Generate([user(each)] if local.model.files.chat_template else each, max_tokens) for each in prompts]
             pieces.append([local.client.pieces(ask, Protocol().request_timeout_s) for ask in asks])
             runtimes.append(local.runtime.model_dump(exclude_none=True))
     replies = [
-        {"prompt": prompt, "first_difference": _first(a, b), "a": a, "b": b}
+        {"prompt": prompt, "first_difference": None if a == b else shared_length(a, b), "a": a, "b": b}
         for prompt, a, b in zip(prompts, *pieces, strict=True)
     ]
     model = local.model.identity.model_dump(exclude={"memory"}, exclude_none=True)
     identical = sum(each["first_difference"] is None for each in replies)
     return {"model": model, "a": runtimes[0], "b": runtimes[1], "identical": identical, "replies": replies}
-
-
-def _first(a: Sequence[str], b: Sequence[str]) -> int | None:
-    return next((index for index, (x, y) in enumerate(zip_longest(a, b)) if x != y), None)
 
 
 def described(found: dict[str, Any]) -> str:

@@ -19,9 +19,9 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from execubench.common.files import MIB, read_user_text
+from execubench.common.hashing import sha256_json
 from execubench.errors import ExecubenchError
-from execubench.files import MIB, read_user_text
-from execubench.hashing import sha256_json
 
 # Llama 3's own fallback. A prompt that changed with the day could not be cached or compared.
 FIXED_DATE = date(2024, 7, 26)
@@ -51,7 +51,7 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The prompt for the next reply. Thinking is off unless ``variables`` turn it on."""
+        """Return the prompt for the next reply. Thinking is off unless ``variables`` turn it on."""
         fixed = {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
         context = {"enable_thinking": False, **self.special_tokens, **(variables or {}), **fixed}
         compiled = self._compiled
@@ -70,11 +70,11 @@ class ChatTemplate:
             return _Sandbox().from_string(self.source)
         except (TemplateSyntaxError, RecursionError) as error:
             where = f"line {error.lineno}: {error.message}" if isinstance(error, TemplateSyntaxError) else "too deep"
-            raise ChatTemplateError(f"The chat template is not valid Jinja ({where}). Mend it.") from error
+            raise ChatTemplateError(f"The chat template is not valid Jinja ({where}). Fix it.") from error
 
 
 def read_chat_template(template_file: Path | None, config_file: Path | None) -> ChatTemplate | None:
-    """From a Jinja file, else from a tokenizer_config.json, which also names the special tokens."""
+    """Read a template from a Jinja file, else from a tokenizer_config.json, which also names the special tokens."""
     config = _read_config(config_file) if config_file else {}
     source = read_user_text(template_file, MAX_TEMPLATE_BYTES) if template_file else embedded_template(config)
     if not source or not source.strip():
@@ -85,7 +85,7 @@ def read_chat_template(template_file: Path | None, config_file: Path | None) -> 
 
 
 def embedded_template(tokenizer_config: Mapping[str, Any]) -> str | None:
-    """Of several, the one named `default`."""
+    """Return the template in a tokenizer's config. Of several, it is the one named `default`."""
     template = tokenizer_config.get("chat_template")
     if isinstance(template, list):
         named = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
@@ -97,7 +97,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     try:
         config = json.loads(read_user_text(path, MAX_CONFIG_BYTES))
     except (ValueError, RecursionError) as error:
-        raise ChatTemplateError(f"{path} is not JSON ({error}). Mend it, or pass --chat-template.") from error
+        raise ChatTemplateError(f"{path} is not JSON ({error}). Fix it, or pass --chat-template.") from error
     return config if isinstance(config, dict) else {}
 
 
@@ -133,7 +133,7 @@ def _size(value: Any) -> int:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes for HTML and sorts keys, which changes the prompt."""
+    """Write JSON for a template. Jinja's own filter escapes for HTML and sorts keys, which changes the prompt."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
@@ -142,7 +142,8 @@ def _raise(message: str) -> NoReturn:
 
 
 def _bounded_text(pieces: Iterator[str]) -> str:
-    kept, length = [], 0
+    kept = []
+    length = 0
     for piece in pieces:
         kept.append(piece)
         length += len(piece)
@@ -153,7 +154,10 @@ def _bounded_text(pieces: Iterator[str]) -> str:
 
 @contextmanager
 def _deadline(seconds: float) -> Iterator[None]:
-    """Signals work only in the main thread, and the server renders in others; a trace function works in any."""
+    """Limit the block's time.
+
+    Signals work only in the main thread, and the server renders in others; a trace function works in any.
+    """
     end = time.monotonic() + seconds
 
     def check(_frame: FrameType, _event: str, _argument: Any) -> Any:

@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from execubench.errors import ExecubenchError, UnavailableError, choices_hint
-from execubench.hub import HubFile, NotInRepoError, fetch, parse_hf_url, resolve_revision
+from execubench.hub.files import HubFile, NotInRepoError, fetch, parse_hf_url, resolve_revision
 from execubench.models.companions import companion
-from execubench.models.export import ensure_export
-from execubench.models.inventory import DEFAULT, DEFAULT_MODEL, known_entries, pin_named
+from execubench.models.export.cache import ensure_export
+from execubench.models.inventory.pins import DEFAULT, DEFAULT_MODEL, known_entries, pin_named
 from execubench.pte.llm import require_backends
 from execubench.schemas.export_report import Recipe
 from execubench.schemas.inventory import ModelPin
@@ -35,7 +35,10 @@ class Located:
 
 
 def locate(spelling: str, store: Path | None = None, backends: Collection[str] | None = None) -> Located:
-    """Names are looked up in ``store`` first. A pinned export for none of ``backends`` is refused unfetched."""
+    """Find a model's files.
+
+    Names are looked up in ``store`` first. A pinned export for none of ``backends`` is refused unfetched.
+    """
     if spelling.startswith("hf://"):
         return _on_hub(spelling)
     path = Path(spelling).expanduser()
@@ -115,7 +118,10 @@ def _on_hub(url: str) -> Located:
 
 
 def _source_in_index(index_file: Path | None, name: str) -> HubFile | None:
-    """A published folder's config.json names the source model. Other repositories' files of that name don't."""
+    """Find the source model of a published file.
+
+    A published folder's config.json names the source model. Other repositories' files of that name don't.
+    """
     with suppress(ValueError, KeyError, TypeError, AttributeError):
         index = json.loads(index_file.read_bytes() if index_file else b"{}")
         variant = next((each for each in index.get("variants", []) if each.get("file") == name), index)

@@ -1,13 +1,21 @@
-"""Within one set of results, a name stands for one file."""
+"""Within one set of results, a name stands for one .pte file with one .ptd file."""
 
 from execubench.schemas.job import ModelIdentity
 
 
 class ModelNames:
     def __init__(self) -> None:
-        self._by_hash: dict[str, str] = {}
+        self._by_hashes: dict[tuple[str, str | None], str] = {}
 
     def of(self, model: ModelIdentity) -> str:
-        """A file keeps the first name that it was seen under, and another file of that name gets its hash added."""
-        taken = model.name in self._by_hash.values()
-        return self._by_hash.setdefault(model.sha256, f"{model.name}@{model.sha256[:8]}" if taken else model.name)
+        """Return the first name that these files were seen under. Other files of that name get a hash added."""
+        hashes = model.hashes
+        if hashes not in self._by_hashes:
+            self._by_hashes[hashes] = self._unused_name(model)
+        return self._by_hashes[hashes]
+
+    def _unused_name(self, model: ModelIdentity) -> str:
+        if model.name not in self._by_hashes.values():
+            return model.name
+        name = f"{model.name}@{model.sha256[:8]}"
+        return f"{name}+{model.data_sha256[:8]}" if model.data_sha256 else name

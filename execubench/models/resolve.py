@@ -1,92 +1,134 @@
 """A model made ready for a job: its files found, hashed and checked against each other."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from execubench.engines.base import ModelFiles
-from execubench.errors import ExecubenchError, UnavailableError
-from execubench.hashing import sha256_file, sha256_text
-from execubench.hub import HubFile
+from execubench.common.hashing import sha256_file, sha256_text
+from execubench.errors import ExecubenchError, NotApplicableError, TransientError, UnavailableError
+from execubench.hub.files import HubFile
+from execubench.models.bundles import unbundled
 from execubench.models.chat_template import ChatTemplate, read_chat_template
-from execubench.models.export import read_report
-from execubench.models.inventory import pin_with_hash
+from execubench.models.companions import TOKENIZERS
+from execubench.models.export.cache import read_report
+from execubench.models.files import ModelFiles
+from execubench.models.inventory.pins import pin_with_hash
 from execubench.models.locate import Located, fetch_if_there, locate, source_of
-from execubench.models.tensor_inputs import chosen_method, input_file, tensor_task
-from execubench.models.tokenizer import Tokenizer, tokenizer_text
-from execubench.pte.llm import llm_metadata, require_backends
+from execubench.models.tensor_inputs import chosen_methods, input_file, tensor_task
+from execubench.models.tensor_task import TensorTask
+from execubench.models.tokenizer import Tokenizer
+from execubench.models.vocabularies.reading import tokenizer_text
+from execubench.pte.llm import LlmMetadata, is_llm, llm_metadata, no_llm_reason, require_backends, short_window_warning
 from execubench.pte.memory import Prediction, predict_peak
+from execubench.pte.method import Method
 from execubench.pte.program import Program, read_program
 from execubench.schemas.job import MemoryPrediction, ModelIdentity
 from execubench.schemas.plan import ModelEntry
 from execubench.schemas.workload import WorkloadSpec
-from execubench.workloads.tensor import TensorTask
 
 log = logging.getLogger(__name__)
 
-TEMPLATE, CONFIG = "chat_template.jinja", "tokenizer_config.json"
+TEMPLATE = "chat_template.jinja"
+CONFIG = "tokenizer_config.json"
 
 
 @dataclass(frozen=True)
 class ResolvedModel:
     identity: ModelIdentity
     files: ModelFiles
-    tokenizer: Tokenizer | None
-    """None for a model that is no LLM."""
     entry: ModelEntry
+    program: Program
+    located: Located
+    methods: Sequence[Method]
+    """Those that it runs, for text or for the tensor workload."""
+    tokenizer: Tokenizer | None = None
+    text_error: ExecubenchError | None = None
+    """Why it can't generate text. Tensor work does not mind."""
 
-    def tensor_task(self, seed: int) -> TensorTask:
-        return tensor_task(read_program(self.files.pte), self.entry, seed)
+    @property
+    def kernels(self) -> Collection[str]:
+        """Those that its methods call outside any delegate, as `operator.overload`."""
+        return {kernel for method in self.methods for kernel in method.kernel_calls}
+
+    @property
+    def vocabulary(self) -> int:
+        """The width of an LLM's logits, and 0 for another model."""
+        return self.methods[0].outputs[0].shape[-1] if not self.text_error else 0
+
+    @property
+    def is_for_tensors(self) -> bool:
+        """Whether it is no LLM, or the plan names methods or inputs for it."""
+        return isinstance(self.text_error, NotApplicableError)
+
+    @property
+    def tensor_methods(self) -> list[Method]:
+        return chosen_methods(self.program, self.entry.method)
+
+    def require_llm(self) -> None:
+        if self.text_error:
+            raise self.text_error
+
+    def with_tokenizer(self) -> "ResolvedModel":
+        """Return a model that is no LLM with its tokenizer, for work that turns tensors into text."""
+        file = _tokenizer_file(self.entry, self.located)
+        tokenizer = Tokenizer(file)
+        identity = self.identity.model_copy(update={"tokenizer_sha256": tokenizer.sha256})
+        return replace(self, identity=identity, files=replace(self.files, tokenizer=file), tokenizer=tokenizer)
+
+    def identity_for(self, holds_tokenizer: bool, work: WorkloadSpec) -> ModelIdentity:
+        """Return the identity with the memory that is predicted for this work on an engine."""
+        methods = [self.program.methods[name] for name in work.methods] or self.methods
+        tokenizer = self.files.tokenizer if holds_tokenizer and not work.is_tensor else None
+        found = predict_peak(self.program, tokenizer.stat().st_size if tokenizer else None, methods)
+        return self.identity.model_copy(update={"memory": _recorded(found)})
+
+    def tensor_task(self, seed: int, inputs: Sequence[Path] | None = None, method: str | None = None) -> TensorTask:
+        """Return a method with these inputs, or else with the plan's, or else with seeded ones."""
+        files = inputs or [Path(name).expanduser() for name in self.entry.inputs or ()]
+        chosen = self.program.methods[method] if method else self.tensor_methods[0]
+        return tensor_task(chosen, files, seed, self.entry.preprocess)
 
     def files_for(self, work: WorkloadSpec) -> ModelFiles:
         if not work.is_tensor:
             return self.files
-        inputs = [input_file(each["sha256"]) for each in work.rows[0].data["inputs"]]
-        return replace(self.files, inputs=inputs, tokenizer=None, chat_template=None)
+        inputs = {sha256: input_file(sha256) for sha256 in work.input_hashes}
+        tokenizer = self.files.tokenizer if work.chains_methods else None
+        return replace(self.files, inputs=inputs, tokenizer=tokenizer, chat_template=None)
 
 
 def resolve_model(entry: ModelEntry, backends: Collection[str] | None, store: Path | None = None) -> ResolvedModel:
-    """A model that needs other than ``backends`` is refused, where that can be told before it is downloaded."""
+    """Find, hash and check a model.
+
+    A model that needs other than ``backends`` is refused, where that can be told before it is downloaded.
+    """
     located = locate(entry.model, store, backends)
-    pte, program = located.pte, read_program(located.pte)
+    name = located.pte.name
+    located = replace(located, pte=unbundled(located.pte))
+    program = read_program(located.pte)
     if backends is not None:
-        require_backends(program.backends, backends, pte.name)
-    if not {"get_max_seq_len", "get_max_context_len"} & program.metadata.keys() or entry.method or entry.inputs:
-        return _tensor_model(entry, located, program)
-    metadata, sha256 = llm_metadata(program, pte.name), sha256_file(pte)
-    tokenizer_file = _tokenizer_file(entry, located)
-    tokenizer = Tokenizer(tokenizer_file)
-    tokenizer.check_fits(metadata, pte.name)
-    pin = located.pin or pin_with_hash(sha256, store)
-    _warn_if_not_its_own(tokenizer_file, pte, sha256, pin.tokenizer_sha256 if pin else None)
-    if not located.source and pin:
-        located = replace(located, source=source_of(pin))
-    if template := _chat_template(entry, located):
-        template = _with_special_tokens(template, program, tokenizer)
-        template.check_syntax()
-    identity = ModelIdentity(
-        name=pte.stem,
-        origin=located.origin,
-        sha256=sha256,
-        bytes=pte.stat().st_size,
-        tokenizer_sha256=tokenizer.sha256,
-        chat_template_sha256=template.sha256 if template else None,
-        window=metadata.window,
-        backends=program.backends,
-        memory=_recorded(predict_peak(program, tokenizer_file.stat().st_size, [program.methods["forward"]])),
-    )
-    return ResolvedModel(identity, ModelFiles(pte.stem, pte, tokenizer_file, template), tokenizer, entry)
+        require_backends(program.backends, backends, name)
+    model = _tensor_model(entry, located, program)
+    if not is_llm(program):
+        return replace(model, text_error=NotApplicableError(no_llm_reason(program, name)))
+    if entry.method or entry.inputs:
+        reason = f"With a method or inputs named, {name} runs only tensor workloads."
+        return replace(model, text_error=NotApplicableError(reason))
+    try:
+        return _as_llm(model, store)
+    except TransientError:
+        raise
+    except ExecubenchError as error:
+        return replace(model, text_error=ExecubenchError(str(error)))
 
 
 def _tensor_model(entry: ModelEntry, located: Located, program: Program) -> ResolvedModel:
-    pte, data = located.pte, Path(entry.data).expanduser().absolute() if entry.data else None
-    if program.external_data and not (data := data or located.beside(f"{pte.stem}.ptd")):
-        raise ExecubenchError(
-            f"{pte.name} keeps its weights in a .ptd file. Put {pte.stem}.ptd beside it, or name it as data."
-        )
-    found = predict_peak(program, None, [chosen_method(program, entry.method)])
+    pte = located.pte
+    data = _data_file(entry, located, program)
+    methods = chosen_methods(program, entry.method)
+    if entry.inputs and len(methods) > 1:
+        raise ExecubenchError("Inputs belong to one method. Name only that one, or leave the inputs out.")
     identity = ModelIdentity(
         name=pte.stem,
         origin=located.origin,
@@ -96,10 +138,62 @@ def _tensor_model(entry: ModelEntry, located: Located, program: Program) -> Reso
         chat_template_sha256=None,
         window=0,
         data_sha256=sha256_file(data) if data else None,
+        data_bytes=data.stat().st_size if data else 0,
         backends=program.backends,
-        memory=_recorded(found),
+        memory=_recorded(predict_peak(program, None, methods)),
     )
-    return ResolvedModel(identity, ModelFiles(pte.stem, pte, None, None, data=data), None, entry)
+    return ResolvedModel(identity, ModelFiles(pte.stem, pte, None, None, data=data), entry, program, located, methods)
+
+
+def _as_llm(model: ResolvedModel, store: Path | None) -> ResolvedModel:
+    """Add a model's tokenizer and chat template."""
+    located = model.located
+    pte = located.pte
+    program = model.program
+    metadata = llm_metadata(program, pte.name)
+    _warn_if_window_is_cut(program, metadata, pte.name)
+    tokenizer_file = _tokenizer_file(model.entry, located)
+    tokenizer = Tokenizer(tokenizer_file)
+    tokenizer.check_fits(metadata, pte.name)
+    pin = located.pin or pin_with_hash(model.identity.sha256, store)
+    _warn_if_not_its_own(tokenizer, tokenizer_file, model, pin.tokenizer_sha256 if pin else None)
+    if not located.source and pin:
+        located = replace(located, source=source_of(pin))
+    if template := _chat_template(model.entry, located):
+        template = _with_special_tokens(template, program, metadata, tokenizer)
+        template.check_syntax()
+
+    methods = [program.methods[name] for name in metadata.convention.methods]
+    facts = {
+        "tokenizer_sha256": tokenizer.sha256,
+        "chat_template_sha256": template.sha256 if template else None,
+        "window": metadata.window,
+        "kv_cache": metadata.convention.cache,
+        "memory": _recorded(predict_peak(program, None, methods)),
+    }
+    files = replace(model.files, tokenizer=tokenizer_file, chat_template=template)
+    identity = model.identity.model_copy(update=facts)
+    return replace(model, identity=identity, files=files, methods=methods, tokenizer=tokenizer)
+
+
+def _warn_if_window_is_cut(program: Program, metadata: LlmMetadata, name: str) -> None:
+    if warning := short_window_warning(program, metadata.convention):
+        log.warning("%s: %s", name, warning)
+
+
+def _data_file(entry: ModelEntry, located: Located, program: Program) -> Path | None:
+    """Return the .ptd with the model's weights, if it has one."""
+    if entry.data:
+        return Path(entry.data).expanduser().absolute()
+    if not program.external_data:
+        return None
+    pte = located.pte
+    data = located.beside(f"{pte.stem}.ptd")
+    if data is None:
+        raise ExecubenchError(
+            f"{pte.name} keeps its weights in a .ptd file. Put {pte.stem}.ptd beside it, or name it as data."
+        )
+    return data
 
 
 def _recorded(found: Prediction) -> MemoryPrediction:
@@ -107,21 +201,30 @@ def _recorded(found: Prediction) -> MemoryPrediction:
 
 
 def _tokenizer_file(entry: ModelEntry, located: Located) -> Path:
-    found = Path(entry.tokenizer).expanduser().absolute() if entry.tokenizer else located.beside("tokenizer.json")
+    if entry.tokenizer:
+        return Path(entry.tokenizer).expanduser().absolute()
+    found = next(filter(None, map(located.beside, TOKENIZERS)), None)
     if found is None:
-        raise ExecubenchError(f"No tokenizer.json lies beside {located.pte.name}. Pass one with --tokenizer.")
+        raise ExecubenchError(
+            f"No tokenizer.json, tokenizer.model or tekken.json lies beside {located.pte.name}. "
+            "Pass one with --tokenizer."
+        )
     return found
 
 
-def _warn_if_not_its_own(tokenizer: Path, pte: Path, sha256: str, expected: str | None) -> None:
-    """A tokenizer of the right size can still be another model's. Only a pin or an export report can tell."""
+def _warn_if_not_its_own(tokenizer: Tokenizer, file: Path, model: ResolvedModel, expected: str | None) -> None:
+    """Warn if a tokenizer is not the model's own.
+
+    A tokenizer of the right size can still be another model's. Only a pin or an export report can tell.
+    """
+    pte = model.files.pte
     with suppress(OSError, ValueError):
-        exported = {file.path: file.sha256 for file in read_report(pte).files}
-        expected = exported.get("tokenizer.json") if sha256 in exported.values() else expected
-    if expected not in (None, sha256_file(tokenizer), sha256_text(tokenizer_text(tokenizer))):
-        log.warning(
-            "%s is not the tokenizer that %s was exported with. Check that you mean it.", tokenizer.name, pte.name
-        )
+        exported = {each.path: each.sha256 for each in read_report(pte).files}
+        expected = exported.get("tokenizer.json") if model.identity.sha256 in exported.values() else expected
+    if expected in (None, tokenizer.sha256):
+        return
+    if tokenizer.kind != "tokenizer.json" or expected != sha256_text(tokenizer_text(file)):
+        log.warning("%s is not the tokenizer that %s was exported with. Check that you mean it.", file.name, pte.name)
 
 
 def _chat_template(entry: ModelEntry, located: Located) -> ChatTemplate | None:
@@ -146,11 +249,18 @@ def _source_template(source: HubFile | None) -> ChatTemplate | None:
         return None
 
 
-def _with_special_tokens(template: ChatTemplate, program: Program, tokenizer: Tokenizer) -> ChatTemplate:
-    """Without a tokenizer_config.json, `bos_token` would render as nothing. The export knows its id."""
-    tokens = dict(template.special_tokens)
-    for name, method in (("bos_token", "get_bos_id"), ("eos_token", "get_eos_ids")):
-        token_id = next(iter(program.metadata.get(method, [])), None)
-        if name in template.source and isinstance(token_id, int) and (token := tokenizer.token(token_id)):
-            tokens.setdefault(name, token)
-    return ChatTemplate(template.source, tokens)
+def _with_special_tokens(
+    template: ChatTemplate, program: Program, metadata: LlmMetadata, tokenizer: Tokenizer
+) -> ChatTemplate:
+    """Give a template the special tokens that it lacks.
+
+    Without a tokenizer_config.json, `bos_token` would render as nothing. The export or the tokenizer knows it.
+    """
+    start = program.number("get_bos_id") if metadata.convention.cache != "caller" else None
+    end = program.number("get_eos_ids") or min(tokenizer.end_ids(metadata, None), default=None)
+    found = {
+        "bos_token": tokenizer.start_token() if start is None else tokenizer.token(start),
+        "eos_token": None if end is None else tokenizer.token(end),
+    }
+    used = {name: token for name, token in found.items() if token and name in template.source}
+    return ChatTemplate(template.source, used | dict(template.special_tokens))

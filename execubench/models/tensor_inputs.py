@@ -2,93 +2,134 @@
 
 import hashlib
 import math
+import operator
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from execubench.errors import ExecubenchError, choices_hint
-from execubench.files import MIB, replacing
-from execubench.hashing import sha256_file
-from execubench.locations import cache_dir
+from execubench.common.files import MIB, replacing
+from execubench.common.hashing import sha256_file
+from execubench.common.locations import cache_dir
+from execubench.errors import ExecubenchError, NotApplicableError, choices_hint
+from execubench.models.arrays import NUMPY_TYPES
+from execubench.models.images import image_input, is_image
+from execubench.models.tensor_task import USERS_FILES, Signature, TensorTask
 from execubench.pte.method import Method
 from execubench.pte.program import Program
-from execubench.pte.values import Value
-from execubench.schemas.plan import ModelEntry
-from execubench.workloads.base import NotApplicableError
-from execubench.workloads.tensor import Signature, TensorTask
+from execubench.pte.values import WIDTHS, Value
+from execubench.schemas.plan import Preprocess
 
+ALL_METHODS = "all"
 MAX_INPUT_BYTES = 1024 * MIB
-NUMPY_TYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+SCALAR_KINDS = ("int", "float", "bool", "none")
+# In each 8-bit float, the bytes below this are finite and less than 1.
+SMALL_FLOAT8 = 0x38
 
 
-def chosen_method(program: Program, name: str | None) -> Method:
-    name = name or ("forward" if "forward" in program.methods else next(iter(program.methods), ""))
-    if name not in program.methods:
-        hint = choices_hint(name, program.methods) if program.methods else "It holds only constants."
-        raise ExecubenchError(f"The model has no method {name!r} to run. {hint}")
-    return program.methods[name]
+def chosen_methods(program: Program, names: str | None) -> list[Method]:
+    """Return the methods that a plan names, with commas between them. By default it is `forward`, or else the first."""
+    if names and names.lower() == ALL_METHODS and names not in program.methods and program.methods:
+        return list(program.methods.values())
+    default = "forward" if "forward" in program.methods else next(iter(program.methods), "")
+    wanted = dict.fromkeys(name.strip() for name in (names or default).split(","))
+    for name in wanted:
+        if name not in program.methods:
+            hint = choices_hint(name, program.methods) if program.methods else "It holds only constants."
+            raise ExecubenchError(f"The model has no method {name!r} to run. {hint}")
+    return [program.methods[name] for name in wanted]
 
 
 def input_file(sha256: str) -> Path:
     return cache_dir("inputs") / f"{sha256}.bin"
 
 
-def tensor_task(program: Program, entry: ModelEntry, seed: int) -> TensorTask:
-    method = chosen_method(program, entry.method)
+def tensor_task(method: Method, files: Sequence[Path], seed: int, preprocess: Preprocess | None = None) -> TensorTask:
+    """Return a method with a file for each of its tensors, or with seeded tensors. A scalar has the export's value."""
     for index, value in enumerate(method.inputs):
-        if (
-            value.dtype not in (*NUMPY_TYPES, "bfloat16")
-            or value.dynamism == "unbounded"
-            or value.bytes > MAX_INPUT_BYTES
-        ):
-            raise NotApplicableError(
-                f"Input {index} of {method.name} is {value}. Only tensors of a plain type and up to 1 GiB can be given."
-            )
-    if entry.inputs and len(entry.inputs) != len(method.inputs):
-        listed = ", ".join(map(str, method.inputs))
-        raise ExecubenchError(f"{method.name} takes {len(method.inputs)} inputs ({listed}). Give a file for each.")
+        _require_possible(method, index, value)
+    tensors = [value for value in method.inputs if value.kind == "tensor"]
+    if files and len(files) != len(tensors):
+        listed = ", ".join(map(str, tensors))
+        raise ExecubenchError(f"{method.name} takes {len(tensors)} tensor inputs ({listed}). Give a file for each.")
     random = np.random.RandomState(seed % 2**32)  # Its stream is frozen, so any numpy repeats it.
-    given = [
-        _from_file(Path(name).expanduser(), value)
-        for name, value in zip(entry.inputs or (), method.inputs, strict=False)
-    ]
-    inputs = [
-        _kept(data, value)
-        for data, value in zip(given or (_seeded(v, random) for v in method.inputs), method.inputs, strict=True)
-    ]
+    unused = iter(files)
+    inputs = []
+    for value in method.inputs:
+        if value.kind != "tensor":
+            inputs.append(_scalar(value))
+        elif files:
+            inputs.append(_from_file(next(unused), value, preprocess))
+        else:
+            inputs.append(kept_input(_seeded(value, random), value, value.shape))
     outputs = [Signature(value.dtype, value.shape) if value.dtype else None for value in method.outputs]
-    return TensorTask(method.name, inputs, outputs, "the user's files" if given else f"seeded with {seed}")
+    return TensorTask(method.name, inputs, outputs, USERS_FILES if files else f"seeded with {seed}")
+
+
+def _require_possible(method: Method, index: int, value: Value) -> None:
+    is_possible = value.dtype in WIDTHS and value.bytes <= MAX_INPUT_BYTES and value.dynamism != "unbounded"
+    if not (is_possible or value.kind in SCALAR_KINDS):
+        raise NotApplicableError(
+            f"Input {index} of {method.name} is {value}. Only scalars, and bounded tensors up to 1 GiB, can be given."
+        )
+
+
+def _scalar(value: Value) -> Signature:
+    number = int(value.scalar) if isinstance(value.scalar, bool) else value.scalar
+    return Signature(value.kind, (), scalar="" if number is None else repr(number))
 
 
 def _seeded(value: Value, random: np.random.RandomState) -> bytes:
-    """Whole numbers are 0 or 1, which is valid as an index, a position or a mask."""
-    count, dtype = math.prod(value.shape), str(value.dtype)
+    """Make a random tensor. Whole numbers are 0 or 1, which is valid as an index, a position or a mask."""
+    count = math.prod(value.shape)
+    dtype = str(value.dtype)
+    width = WIDTHS[dtype]
     if dtype == "bfloat16":
         return (random.standard_normal(count).astype(np.float32).view(np.uint32) >> 16).astype(np.uint16).tobytes()
-    drawn = random.standard_normal(count) if "float" in dtype else random.randint(2, size=count, dtype=np.int64)
-    return drawn.astype(dtype).tobytes()
+    if dtype.startswith("float8"):
+        return random.randint(SMALL_FLOAT8, size=count, dtype=np.uint8).tobytes()
+    if dtype.startswith("float"):
+        return random.standard_normal(count).astype(dtype).tobytes()
+    if dtype.startswith("complex"):
+        return random.standard_normal(2 * count).astype(f"<f{width // 2}").tobytes()
+    return random.randint(2, size=count, dtype=np.int64).astype(f"<u{width}").tobytes()
 
 
-def _from_file(path: Path, value: Value) -> bytes:
+def _from_file(path: Path, value: Value, preprocess: Preprocess | None) -> Signature:
     if not path.is_file():
         raise ExecubenchError(f"{path} is not a file. Check the path of the input.")
+    if is_image(path):
+        return kept_input(image_input(path, value, preprocess).tobytes(), value, value.shape)
     if path.suffix.lower() != ".npy":
         if (size := path.stat().st_size) != value.bytes:
-            raise ExecubenchError(f"{path.name} has {size:,} bytes, and the input {value} takes {value.bytes:,}.")
-        return path.read_bytes()
+            advice = " Save a smaller one as .npy, which holds its shape." if value.dynamism == "bounded" else ""
+            raise ExecubenchError(
+                f"{path.name} has {size:,} bytes, and the input {value} takes {value.bytes:,}.{advice}"
+            )
+        return kept_input(path.read_bytes(), value, value.shape)
     try:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
-        found = (array.dtype.name, array.shape)
+        dtype, shape = array.dtype.name, array.shape
     except (ValueError, OSError, EOFError, AttributeError):
         raise ExecubenchError(f"{path.name} is no array as numpy.save writes it. Save it again.") from None
-    if found != (value.dtype, value.shape):
-        raise ExecubenchError(f"{path.name} holds {found[0]}{list(found[1])}, and the input is {value}. Convert it.")
-    return np.asarray(array, dtype=array.dtype.newbyteorder("<")).tobytes()
+    # numpy lacks some types. An array of their bits stands for them.
+    expected = value.dtype if value.dtype in NUMPY_TYPES else f"uint{8 * WIDTHS[str(value.dtype)]}"
+    if dtype != expected or not _fits(shape, value):
+        bits = "" if expected == value.dtype else f", as {expected} with the same bits"
+        raise ExecubenchError(f"{path.name} holds {dtype}{list(shape)}, and the input is {value}. Convert it{bits}.")
+    return kept_input(np.asarray(array, dtype=array.dtype.newbyteorder("<")).tobytes(), value, shape)
 
 
-def _kept(data: bytes, value: Value) -> Signature:
+def _fits(shape: tuple[int, ...], value: Value) -> bool:
+    if value.dynamism == "static" or len(shape) != len(value.shape):
+        return shape == value.shape
+    return 0 not in shape and all(map(operator.le, shape, value.shape))
+
+
+def kept_input(data: bytes, value: Value, shape: tuple[int, ...]) -> Signature:
+    """Keep an input's bytes in the cache, where a job finds them by their hash."""
     path = input_file(sha256 := hashlib.sha256(data).hexdigest())
     if not path.exists() or sha256_file(path) != sha256:
         with replacing(path) as draft:
             draft.write_bytes(data)
-    return Signature(str(value.dtype), value.shape, sha256)
+    return Signature(str(value.dtype), shape, sha256, bound=None if shape == value.shape else value.shape)

@@ -1,85 +1,99 @@
-"""A model's tokenizer. The planner and the host server both count with this, so their counts agree."""
+"""A model's tokenizer. The planner and the server both count with this, so their counts agree."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-import tokenizers
-
+from execubench.common.hashing import sha256_file
 from execubench.errors import ExecubenchError
-from execubench.files import MIB, read_user_text
-from execubench.hashing import sha256_file
+from execubench.models.chat_template import ChatTemplate, ChatTemplateError
+from execubench.models.vocabularies.reading import NEXT_STEP, read_vocabulary
 from execubench.pte.llm import LlmMetadata
 
-MAX_TOKENIZER_BYTES = 128 * MIB
 # Embedding tables are padded past the last token, by a few hundred rows in the models seen.
 MAX_PADDING_ROWS = 2048
 MAX_PADDING_SHARE = 0.25
-
-
-def tokenizer_text(path: Path) -> str:
-    return read_user_text(path, MAX_TOKENIZER_BYTES)
+USUAL_END_TOKENS = ("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>")
+SAMPLE_REPLY = "Yes"
+SAMPLE_CHAT = [
+    {"role": "user", "content": "Ready?"},
+    {"role": "assistant", "content": SAMPLE_REPLY},
+    {"role": "user", "content": "Go."},
+]
 
 
 class Tokenizer:
     def __init__(self, path: Path) -> None:
         self.name = path.name
-        if path.suffix.lower() in (".model", ".bin"):
-            raise ExecubenchError(f"{path.name} is not a tokenizer.json. Pass the source model's with --tokenizer.")
-        text = tokenizer_text(path)
+        self.kind, self._vocabulary = read_vocabulary(path)
         self.sha256 = sha256_file(path)
-        try:
-            self._inner = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # The library raises nothing narrower.
-            raise ExecubenchError(
-                f"{path.name} is not a tokenizer.json ({error}). Pass the source model's with --tokenizer."
-            ) from error
-        self._inner.no_truncation()
-        self._inner.no_padding()
 
     def encode(self, text: str) -> list[int]:
-        """For text that a chat template has rendered, and that so has its special tokens already."""
-        return list(self._inner.encode(text, add_special_tokens=False).ids)
+        """Encode text that a chat template has rendered, and that so has its special tokens already."""
+        return self._vocabulary.encode(text)
 
     def encode_raw(self, text: str) -> list[int]:
-        """For a raw prompt: the family's start token is added if it is missing."""
-        encoding = self._inner.encode(text, add_special_tokens=True)
-        added = encoding.sequence_ids.index(0) if 0 in encoding.sequence_ids else 0
-        start = list(encoding.ids[:added])
-        own = [token for token, source in zip(encoding.ids, encoding.sequence_ids, strict=True) if source is not None]
-        return own if own[:added] == start else start + own
+        """Encode a raw prompt. The family's start token is added if it is missing."""
+        start = list(self._vocabulary.start_ids)
+        own = self.encode(text)
+        return own if not own or own[: len(start)] == start else start + own
 
     def with_start(self, text: str) -> str:
-        """A raw prompt with its start token spelled out, for an engine that adds none or guesses it."""
+        """Return a raw prompt with its start token spelled out, for an engine that adds none or guesses it."""
         tokens = self.encode_raw(text)
         return self.decode(tokens[: len(tokens) - len(self.encode(text))]) + text
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._inner.decode(ids, skip_special_tokens=False))
-
-    def token_id(self, token: str) -> int | None:
-        found: int | None = self._inner.token_to_id(token)
-        return found
+        return self._vocabulary.decode(ids)
 
     def token(self, token_id: int) -> str | None:
-        found: str | None = self._inner.id_to_token(token_id) if 0 <= token_id < 2**32 else None
-        return found
+        return self._vocabulary.token(token_id)
+
+    def token_id(self, token: str) -> int | None:
+        return self._vocabulary.token_id(token)
+
+    def start_token(self) -> str | None:
+        return next(map(self.token, self._vocabulary.start_ids), None)
 
     def token_ends(self, text: str) -> list[int]:
-        """Where in the text each of its tokens ends."""
-        return [end for _, end in self._inner.encode(text, add_special_tokens=False).offsets]
+        """Return where in the text each of its tokens ends."""
+        return self._vocabulary.token_ends(text)
+
+    def end_ids(self, model: LlmMetadata, template: ChatTemplate | None) -> frozenset[int]:
+        """Return the tokens that end a reply: the model's, and its template's. If neither has one, the usual ones."""
+        found = set(model.eos_ids)
+        if template:
+            found |= self._special_ids([template.special_tokens.get("eos_token", "")])
+            found |= self._end_of_turn(template)
+        return frozenset(found or self._special_ids(USUAL_END_TOKENS))
 
     def check_fits(self, model: LlmMetadata, model_name: str) -> None:
-        """A wrong tokenizer runs without an error and gives nonsense, so what can be checked is checked first."""
-        ordinary = self._inner.get_vocab_size(with_added_tokens=False)
-        total = self._inner.get_vocab_size(with_added_tokens=True)
-        rows = total if model.vocabulary is None else model.vocabulary
-        if ordinary > rows or rows - total > min(MAX_PADDING_ROWS, MAX_PADDING_SHARE * rows):
-            problem = f"it has {total:,} tokens and the model has {rows:,}"
-        elif model.eos_ids and not model.eos_ids & self._inner.get_added_tokens_decoder().keys():
-            problem = f"the model ends its replies with token {min(model.eos_ids)}, which is no special token there"
-        else:
-            return
-        raise ExecubenchError(
-            f"{self.name} is the wrong tokenizer for {model_name}: {problem}. "
-            "Pass the source model's tokenizer.json with --tokenizer."
-        )
+        """Refuse a tokenizer that can't be the model's.
+
+        A wrong tokenizer runs without an error and gives nonsense, so what can be checked is checked first.
+        """
+        vocabulary = self._vocabulary
+        rows = model.vocabulary
+        if vocabulary.ordinary_size > rows or rows - vocabulary.size > min(MAX_PADDING_ROWS, MAX_PADDING_SHARE * rows):
+            raise ExecubenchError(
+                f"{self.name} is the wrong tokenizer for {model_name}: it has {vocabulary.size:,} tokens and the model "
+                f"has {rows:,}. It is a {self.kind} file. {NEXT_STEP}"
+            )
+        # Ranks don't include special tokens, so an export of them may state any.
+        if model.eos_ids and model.eos_ids.isdisjoint(vocabulary.special_ids) and self.kind != "tiktoken":
+            raise ExecubenchError(
+                f"{model_name} ends its replies with token {min(model.eos_ids)}, which is no special token of "
+                f"{self.name}. Either that is the wrong tokenizer, or the export's get_eos_ids is wrong. {NEXT_STEP}"
+            )
+
+    def _special_ids(self, tokens: Sequence[str]) -> set[int]:
+        found = map(self._vocabulary.token_id, tokens)
+        return {each for each in found if each is not None}
+
+    def _end_of_turn(self, template: ChatTemplate) -> set[int]:
+        """Return the special token that a template puts after a reply. Gemma's is not its `eos_token`."""
+        with suppress(ChatTemplateError):
+            after = template.render(SAMPLE_CHAT, None).rpartition(SAMPLE_REPLY)
+            if after[1]:
+                return {each for each in self.encode(after[2])[:1] if each in self._vocabulary.special_ids}
+        return set()

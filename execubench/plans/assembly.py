@@ -11,24 +11,24 @@ from execubench.plans.targets import Destination, find_targets
 from execubench.plans.tracks import tracks_of
 from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
 from execubench.schemas.workload import WorkloadSpec
-from execubench.store.local import Store
+from execubench.store.base import Store
+from execubench.workloads.registry import find_workload
 
 
 @dataclass(frozen=True)
-class Steps:
+class PlanningSteps:
     targets: Callable[[str, Plan], Sequence[Destination]] = find_targets
     model: Callable[[ModelEntry, set[str] | None, Path], ResolvedModel] = resolve_model
     rows: Callable[[WorkloadEntry, ResolvedModel, int, Path | None], WorkloadSpec] = choose_rows
 
 
-def assemble(plan: Plan, store: Store, fresh: bool, data_dir: Path | None, steps: Steps) -> GridBuilder:
-    """What goes wrong with one model or workload becomes a gap."""
-    builder, models = GridBuilder(plan, store, fresh, []), dict[str, ResolvedModel]()
+def assemble(plan: Plan, store: Store, fresh: bool, data_dir: Path | None, steps: PlanningSteps) -> GridBuilder:
+    """Add a plan's work to a new grid. What goes wrong with one model or workload becomes a gap."""
+    builder = GridBuilder(plan, store, fresh, [])
+    models = dict[str, ResolvedModel]()
     for _, track in tracks_of(plan):
-        builder.plan, builder.targets = (
-            track,
-            [target for device in track.devices for target in steps.targets(device, track)],
-        )
+        builder.plan = track
+        builder.targets = [target for device in track.devices for target in steps.targets(device, track)]
         for entry in track.models:
             try:
                 if (key := entry.model_dump_json()) not in models:
@@ -44,9 +44,14 @@ def assemble(plan: Plan, store: Store, fresh: bool, data_dir: Path | None, steps
     return builder
 
 
-def _add_model(builder: GridBuilder, model: ResolvedModel, data_dir: Path | None, steps: Steps) -> None:
+def _add_model(builder: GridBuilder, model: ResolvedModel, data_dir: Path | None, steps: PlanningSteps) -> None:
     for workload in builder.plan.workloads:
         try:
-            builder.add_work(model, workload, steps.rows(workload, model, builder.plan.protocol.seed, data_dir))
+            work = steps.rows(workload, model, builder.plan.protocol.seed, data_dir)
+            found = find_workload(work.name)
+            for part in found.split(work):
+                builder.add_work(model, workload, part)
+            if not found.needs_reference:
+                builder.add_reference(model, work)
         except Exception as error:  # noqa: BLE001
             builder.add_gap(model.identity.name, workload.name, error)

@@ -9,21 +9,25 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from execubench.common.locations import packaged
 from execubench.devices.farm import farm_phones
-from execubench.devices.names import checked_device, kind_of
+from execubench.devices.registry import checked_device, kind_of
+from execubench.engines.choice import named_engine
+from execubench.environments.executorch import pinned_version
 from execubench.errors import ExecubenchError, choices_hint
-from execubench.host.runtime import pinned_version
-from execubench.locations import packaged
 from execubench.plans.located_yaml import Document, Location, read_yaml
-from execubench.plans.tracks import all_devices
-from execubench.schemas.plan import Assumption, FarmSettings, ModelEntry, Plan, Track, WorkloadEntry
+from execubench.plans.tracks import all_devices, tracks_of
+from execubench.schemas.plan import Assumption, FarmSettings, ModelEntry, Plan, Preprocess, Track, WorkloadEntry
 from execubench.schemas.protocol import Protocol
-from execubench.workloads.registry import checked_entry
+from execubench.workloads.registry import checked_entry, find_workload
 
 DEFAULT_PLAN = "quick"
+# Flags that go only to the workloads that take them, each with a workload that does.
+OPTIONAL_SETTINGS = {"max_kl": "fidelity", "profile": "speed", "profile_at": "speed", "language": "transcribe"}
 SECTIONS: dict[str | int, type[BaseModel]] = {
     "models": ModelEntry,
     "workloads": WorkloadEntry,
+    "preprocess": Preprocess,
     "protocol": Protocol,
     "farm": FarmSettings,
     "tracks": Track,
@@ -40,7 +44,7 @@ def shipped_plans() -> dict[str, Path]:
 
 
 def load_plan(name: str) -> Plan:
-    """A file, or the name of a shipped plan. Paths in a plan start from its own folder."""
+    """Load a file, or the name of a shipped plan. Paths in a plan start from its own folder."""
     path = (
         Path(name)
         if Path(name).is_file()
@@ -60,11 +64,13 @@ def load_plan(name: str) -> Plan:
 
 
 def checked_plan(plan: Plan) -> Plan:
-    """The plan with every name known, spelled as records spell it, and given once. It holds no serial number."""
+    """Return the plan with every name known, spelled as records spell it, and given once. It holds no serial number."""
     for _, check in _name_checks(plan):
         check()
     if plan.apk and set(map(kind_of, all_devices(plan))) == {"host"}:
         raise ExecubenchError("An APK runs only on a phone. Add --device adb.")
+    if plan.precision and "farm" in map(kind_of, all_devices(plan)):
+        raise ExecubenchError("A precision would buy runs that no gate has seen. For Device Farm, set replicates.")
     tracks = [_spelled(track) for track in plan.tracks]
     return _spelled(plan).model_copy(update={"runtimes": list(dict.fromkeys(plan.runtimes)), "tracks": tracks})
 
@@ -76,7 +82,7 @@ def _spelled(section: Section) -> Section:
 
 
 def _devices(name: str) -> list[str]:
-    """A tier stands for several."""
+    """Return the devices that a name stands for. A tier stands for several."""
     return [phone.spelling for phone in farm_phones(name)] if kind_of(name) == "farm" else [checked_device(name)]
 
 
@@ -92,7 +98,9 @@ def with_flags(
     protocol: Mapping[str, Any] | None = None,
     tracks: Sequence[str] = (),
 ) -> Plan:
-    """Flags replace what the plan says; a flag that was not given is None or empty.
+    """Apply the command line's flags to a plan.
+
+    Flags replace what the plan says; a flag that was not given is None or empty.
 
     With ``keep_settings``, a workload that the plan lists keeps the plan's settings.
     """
@@ -108,10 +116,10 @@ def with_flags(
         **_given(settings),
         "protocol": dict(plan.protocol) | _given(protocol or {}),
         "models": [dict(entry) | _given(every_model) for entry in model_entries],
-        "workloads": [dict(entry) | _given(every_workload) for entry in workload_entries],
+        "workloads": [_with_settings(entry, every_workload) for entry in workload_entries],
         "tracks": [
             dict(track)
-            | {"workloads": [dict(entry) | _given(every_workload) for entry in track.workloads or []] or None}
+            | {"workloads": [_with_settings(entry, every_workload) for entry in track.workloads or []] or None}
             | {"models": [dict(entry) | _given(every_model) for entry in track.models or []] or None}
             | ({"assume": None} if workloads or every_workload.get("rows") else {})
             | overridden
@@ -119,11 +127,27 @@ def with_flags(
         ],
     }
     try:
-        return Plan.model_validate(values)
+        return _require_flags_apply(Plan.model_validate(values), every_workload)
     except ValidationError as error:
         first = error.errors()[0]
-        flag = next(part for part in reversed(first["loc"]) if isinstance(part, str))
+        flag = next(
+            part for part in reversed(first["loc"]) if isinstance(part, str) and part.isidentifier() and part != "int"
+        )
         raise ExecubenchError(f"--{flag.replace('_', '-')}: {_problem(first)}") from None
+
+
+def _with_settings(entry: WorkloadEntry, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply flags to a workload."""
+    not_taken = OPTIONAL_SETTINGS.keys() - find_workload(checked_entry(entry).name).settings
+    return dict(entry) | {name: value for name, value in _given(flags).items() if name not in not_taken}
+
+
+def _require_flags_apply(plan: Plan, flags: Mapping[str, Any]) -> Plan:
+    entries = [entry for _, track in tracks_of(plan) for entry in track.workloads]
+    for name, workload in OPTIONAL_SETTINGS.items():
+        if flags.get(name) is not None and all(getattr(entry, name) is None for entry in entries):
+            raise ExecubenchError(f"No workload here takes --{name.replace('_', '-')}. Add --workload {workload}.")
+    return plan
 
 
 def _chosen_tracks(plan: Plan, names: Sequence[str]) -> list[Track]:
@@ -173,6 +197,8 @@ def _name_checks(plan: Plan) -> Iterator[tuple[Location, Callable[[], object]]]:
     if "host" in kinds and not (plan.runner and kinds == {"host"}):
         yield from ((("runtimes", i), partial(pinned_version, version)) for i, version in enumerate(plan.runtimes))
     yield ("apk",), partial(_check_one_engine, plan)
+    if plan.engine:
+        yield ("engine",), partial(named_engine, plan)
 
 
 def _check_one_engine(plan: Plan) -> None:
@@ -191,6 +217,8 @@ def _anchored(plan: Plan, folder: Path) -> Plan:
 
     def model_with_paths(entry: ModelEntry) -> ModelEntry:
         files = {key: anchor(getattr(entry, key)) for key in ("model", "tokenizer", "chat_template", "data")}
+        is_folder = entry.reference and beside(entry.reference).is_dir()
+        files["reference"] = str(beside(entry.reference or "")) if is_folder else anchor(entry.reference)
         return entry.model_copy(
             update=files | {"inputs": entry.inputs and [str(beside(each)) for each in entry.inputs]}
         )

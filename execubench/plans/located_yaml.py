@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
+from execubench.common.files import MIB, read_user_text
 from execubench.errors import ExecubenchError
-from execubench.files import MIB, read_user_text
 
 Location = tuple[str | int, ...]
 
@@ -15,7 +15,7 @@ MAX_BYTES = MIB
 MAX_DEPTH = 16
 MAX_NODES = 100_000
 # The keys under these are the user's own.
-VERBATIM = (("runner_env",), ("env",))
+VERBATIM = (("runner_env",), ("env",), ("backend_options",))
 Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -59,7 +59,8 @@ class Document:
 
 
 def read_yaml(path: Path) -> Document:
-    text, document = read_user_text(path, MAX_BYTES), Document(path)
+    text = read_user_text(path, MAX_BYTES)
+    document = Document(path)
     # Text pasted from a web page is indented with no-break spaces.
     text = text.replace("\u00a0", " ")
     try:
@@ -68,7 +69,7 @@ def read_yaml(path: Path) -> Document:
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or getattr(error, "reason", "unreadable")
-        advice = "Indent with spaces, not tabs." if "\t" in text else "Mend it."
+        advice = "Indent with spaces, not tabs." if "\t" in text else "Fix it."
         raise ExecubenchError(f"{path}:{mark.line + 1 if mark else 1}: not YAML ({problem}). {advice}") from None
     if not isinstance(root, yaml.MappingNode):
         raise ExecubenchError(

@@ -1,37 +1,36 @@
 """Where a plan measures: each of its devices, with the engine that runs there."""
 
+import platform
+import sys
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Protocol, Self
 
+from execubench.common.files import MIB
 from execubench.devices.android.record import require_64_bit
-from execubench.devices.base import Device
 from execubench.devices.fit import fit
-from execubench.devices.host import ANDROID_ONLY
+from execubench.devices.host.device import ANDROID_ONLY, default_threads
 from execubench.devices.lock import using
 from execubench.devices.phones import Phone, phone_of
 from execubench.devices.registry import open_device
-from execubench.engines.base import Engine
-from execubench.engines.binary import Binary
-from execubench.engines.execuserve.build import find_installed, read_apk
-from execubench.engines.execuserve.engine import ExecuServe
-from execubench.engines.executor_runner import ExecutorRunner
-from execubench.engines.host_server import HostServer
-from execubench.engines.llama_main import LlamaMain
+from execubench.engines.base import Engine, Platform
+from execubench.engines.choice import EngineChoice, choose_engines
 from execubench.errors import ExecubenchError
-from execubench.files import MIB
-from execubench.host.runtime import ensure_runtime, pinned_version
+from execubench.models.files import ModelFiles
+from execubench.models.resolve import ResolvedModel
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.job import ModelIdentity, RuntimeIdentity
 from execubench.schemas.plan import Plan
 from execubench.schemas.workload import WorkloadSpec
 
-LLAMA_MAIN, EXECUTOR_RUNNER = "llama_main", "executor_runner"
-
 
 class Destination(Protocol):
-    """A device with its engine, at hand or in Device Farm."""
+    """A device with its engine, local or in Device Farm."""
+
+    @property
+    def name(self) -> str:
+        """As a plan spells it."""
 
     @property
     def label(self) -> str:
@@ -46,16 +45,48 @@ class Destination(Protocol):
     @property
     def runtime(self) -> RuntimeIdentity: ...
 
-    def using(self, engine: Engine, plan: Plan) -> Self: ...
+    @property
+    def choice(self) -> EngineChoice | None:
+        """Why it has this engine, and which could take its place."""
+
+    def using(self, choice: EngineChoice, plan: Plan) -> Self: ...
 
     def misfit(self, model: ModelIdentity) -> str | None:
-        """Why the model can't load there, if its file shows that."""
+        """Say why the model can't load there, if its file shows that."""
 
 
-def serving(target: Destination, work: WorkloadSpec, plan: Plan) -> Destination:
-    """With the engine for this kind of work."""
-    engine = target.engine.serving(work)
-    return target if engine is target.engine else target.using(engine, plan)
+def possible_backends(targets: Sequence[Destination]) -> set[str] | None:
+    """Return the backends that some target may be able to run. None if only a run can tell."""
+    offered = [target.choice.backends if target.choice else target.engine.backends for target in targets]
+    return None if None in offered else {backend for each in offered for backend in each or ()}
+
+
+def serving(target: Destination, model: ResolvedModel, work: WorkloadSpec, plan: Plan) -> Destination:
+    """Return the target with the engine for this model and this kind of work."""
+    if target.choice is None:
+        return target
+    choice = target.choice.for_model(model.identity.backends, model.kernels)
+    engine = choice.engine.serving(work)
+    return target if engine is target.engine else target.using(replace(choice, engine=engine), plan)
+
+
+def engine_refusal(target: Destination, files: ModelFiles, work: WorkloadSpec) -> str | None:
+    """Say why the target's engine can't do this work with this model, if it can't."""
+    engine = target.engine
+    if work.scores_tokens and not engine.scores_tokens:
+        return f"The workload needs log-probabilities, which {engine.name} does not give."
+    if work.chains_methods and not engine.chains_methods:
+        return f"The workload passes one method's output to another, which {engine.name} can't do. Use builtin."
+    if work.profiled_row and not work.is_tensor and not engine.profiles_llms:
+        return f"{engine.name} gives no profile of an LLM. Use builtin, or leave out --profile."
+    return engine.refusal(work) or (None if work.is_tensor else engine.model_refusal(files))
+
+
+def engine_line(target: Destination) -> str:
+    """Say which engine the target has, and why."""
+    where = target.label if isinstance(target, Target) else "Device Farm's phones"
+    reason = f" ({target.choice.reason})" if target.choice else ""
+    return f"Engine on {where}: {target.engine.name}, ExecuTorch {target.runtime.executorch}{reason}"
 
 
 def misfit_on(phone: Phone, model: ModelIdentity) -> str | None:
@@ -65,13 +96,14 @@ def misfit_on(phone: Phone, model: ModelIdentity) -> str | None:
 
 @dataclass(frozen=True)
 class Target:
-    """A destination at hand."""
+    """A device that this machine reaches by itself."""
 
     name: str
     """As ``open_device`` takes it."""
     device: DeviceRecord
     engine: Engine
     runtime: RuntimeIdentity
+    choice: EngineChoice | None = None
 
     @property
     def label(self) -> str:
@@ -81,78 +113,43 @@ class Target:
     def device_id(self) -> str:
         return self.device.id
 
-    def using(self, engine: Engine, plan: Plan) -> Self:
-        return replace(self, engine=engine, runtime=engine.identity(plan.threads, plan.protocol))
+    def using(self, choice: EngineChoice, plan: Plan) -> Self:
+        runtime = choice.engine.identity(plan.thread_count, plan.protocol)
+        return replace(self, engine=choice.engine, runtime=runtime, choice=choice)
 
     def misfit(self, model: ModelIdentity) -> str | None:
         if model.memory is None:
             return None
-        if self.device.kind != "host":
+        if self.device.is_phone:
             return misfit_on(phone_of(self.device), model)
-        needed_mib, total_mib = model.memory.lower_bound_bytes // MIB, self.device.facts["memory_mib"].value
+        needed_mib = model.memory.lower_bound_bytes // MIB
+        total = self.device.facts.get("memory_mib")
+        total_mib = total and total.value
         too_large = isinstance(total_mib, int) and needed_mib > total_mib
         return f"It needs at least {needed_mib:,} MiB, and this machine has {total_mib:,}." if too_large else None
 
 
 def find_targets(name: str, plan: Plan) -> list[Target]:
-    """One for each runtime. This builds the environments that it needs, and changes nothing on a phone."""
+    """Return a target for each runtime. This builds what the engines need, and changes nothing on a phone."""
     device = open_device(name)
     # A phone's probe is heavy enough to slow a job that is measuring there.
     with nullcontext() if device.name == "host" else using(device):
         record = device.probe()
-        require_64_bit(record)
-        engines = _host_engines(plan) if record.kind == "host" else [phone_engine(plan, device)]
-    return [Target(device.name, record, each, each.identity(plan.threads, plan.protocol)) for each in engines]
+    require_64_bit(record)
+    if record.kind == "host":
+        choices = host_engines(plan)
+    else:
+        choices = choose_engines(plan, Platform(device.system, device.architecture, device))
+    return [
+        Target(device.name, record, each.engine, each.engine.identity(plan.thread_count, plan.protocol), each)
+        for each in choices
+    ]
 
 
-def _host_engines(plan: Plan) -> list[Engine]:
+def host_engines(plan: Plan) -> list[EngineChoice]:
+    """Choose the engines for this machine. In a plan that also has phones, its APK or runner is for those."""
     if plan.protocol.fixed_performance:
         raise ExecubenchError(ANDROID_ONLY)
-    if plan.runner and plan.devices == ["host"]:
-        return [_runner(plan.runner, plan)]
-    return [HostServer(ensure_runtime(version)) for version in plan.runtimes or [pinned_version(None)]]
-
-
-def phone_engine(plan: Plan, device: Device | None) -> Engine:
-    """Without a device at hand, the plan has to bring the engine."""
-    if plan.runner:
-        return _runner(plan.runner, plan)
-    build = read_apk(Path(plan.apk)) if plan.apk else find_installed(device) if device else None
-    if build is None:
-        raise ExecubenchError(
-            "The phone has no engine to run models with. Install ExecuServe on it, or pass ExecuServe's APK with --apk "
-            "or ExecuTorch's llama_main with --runner. docs/phones.md says where to get them."
-        )
-    if plan.apk_sha256 not in (None, build.sha256):
-        raise ExecubenchError(
-            f"This build of ExecuServe has the sha256 {build.sha256}, and the plan pins {plan.apk_sha256}. "
-            "Pass the pinned APK, or change apk_sha256."
-        )
-    return ExecuServe.of(build, plan.runtimes, plan.require_contract, plan.reinstall)
-
-
-def _runner(path: str, plan: Plan) -> Engine:
-    if len(plan.runtimes) > 1:
-        raise ExecubenchError("A runner binary has one ExecuTorch version. Name only that one with --runtime.")
-    if plan.require_contract:
-        raise ExecubenchError("A runner does not speak the benchmark contract. Take require_contract out.")
-    given, version = Path(path).expanduser(), next(iter(plan.runtimes), None)
-    folder = given if given.is_dir() else given.parent
-    found = {
-        name: Binary.read(folder / name, plan.runner_env)
-        for name in (LLAMA_MAIN, EXECUTOR_RUNNER)
-        if (folder / name).is_file()
-    }
-    if not given.is_dir():
-        binary = Binary.read(given, plan.runner_env)
-        is_tensor = EXECUTOR_RUNNER in given.name or (
-            binary.has_flag("num_executions") and LLAMA_MAIN not in given.name
-        )
-        found[EXECUTOR_RUNNER if is_tensor else LLAMA_MAIN] = binary
-    if not found:
-        raise ExecubenchError(
-            f"{folder} holds neither {LLAMA_MAIN} nor {EXECUTOR_RUNNER}. Give the program's own path."
-        )
-    if LLAMA_MAIN in found:
-        return LlamaMain(found[LLAMA_MAIN], version, found.get(EXECUTOR_RUNNER))
-    return ExecutorRunner(found[EXECUTOR_RUNNER], version)
+    if plan.devices != ["host"] and (plan.apk or plan.apk_sha256 or plan.runner):
+        plan = plan.model_copy(update=dict.fromkeys(("engine", "apk", "apk_sha256", "runner")) | {"runner_env": {}})
+    return choose_engines(plan, Platform(sys.platform, platform.machine(), default_threads=default_threads()))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from execubench.pte.flatbuffer import Buffer, MalformedError, pick
 from execubench.pte.identify import PTD, invalid, read_head, require_bytes, require_kind
 from execubench.pte.layout import ByteAccount, account, last_byte, read_segments
-from execubench.pte.source import Source
+from execubench.pte.source import ByteSource
 
 # The header's name, then the start and size of the tables, and of the segments.
 HEADER = struct.Struct("<8x4s4xQQQQ")
@@ -21,7 +21,7 @@ class DataFile:
     """Bytes by key."""
 
 
-def parse_data_file(source: Source) -> DataFile:
+def parse_data_file(source: ByteSource) -> DataFile:
     head = read_head(source)
     require_kind(source.name, head, PTD)
     require_bytes(source, HEADER.size, PTD)
@@ -31,7 +31,7 @@ def parse_data_file(source: Source) -> DataFile:
         raise invalid(source.name, f"is cut short or damaged: {error}", PTD) from None
 
 
-def _data_file(source: Source, head: bytes) -> DataFile:
+def _data_file(source: ByteSource, head: bytes) -> DataFile:
     magic, tables_start, tables_bytes, segment_base, _ = HEADER.unpack_from(head)
     if magic != b"FH01":
         raise MalformedError("its header is unknown")

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from execubench.pte.source import Source
+from execubench.pte.source import ByteSource
 
 Item = TypeVar("Item")
 
@@ -12,7 +12,7 @@ PAGE_BYTES = 2**16
 MAX_PAGES = 256
 MAX_ELEMENTS = 2**20
 MAX_READS = 2**24
-MAX_SLOTS = 16
+MAX_SLOTS = 20
 SCALARS = {code: struct.Struct(f"<{code}") for code in "?bBhHiIqQfds"}
 
 
@@ -26,14 +26,16 @@ class Buffer:
     It allows reads in proportion to its size, so that tables that point at each other can't make reading endless.
     """
 
-    def __init__(self, source: Source, start: int, end: int) -> None:
-        self._source, self._start, self._end = source, start, end
+    def __init__(self, source: ByteSource, start: int, end: int) -> None:
+        self._source = source
+        self._start = start
+        self._end = end
         self._pages: dict[int, bytes] = {}
         self._vtables: dict[int, tuple[int, ...]] = {}
         self._reads_left = min(2000 + (end - start) // 2, MAX_READS)
 
-    def root(self, start: int) -> "Table":
-        return Table(self, self.follow(start))
+    def root(self, start: int) -> "FlatTable":
+        return FlatTable(self, self.follow(start))
 
     def follow(self, offset: int) -> int:
         relative: int = self.scalar("I", offset)
@@ -61,7 +63,7 @@ class Buffer:
         return struct.unpack_from(f"<{count}{code}", data, within if length else 0)
 
     def vtable(self, table: int) -> tuple[int, ...]:
-        """Where each field lies in a table. Zero for an absent one."""
+        """Return where each field lies in a table. Zero for an absent one."""
         offset = table - self.scalar("i", table)
         if offset not in self._vtables:
             slots = min(max(self.scalar("H", offset) // 2 - 2, 0), MAX_SLOTS)
@@ -86,13 +88,15 @@ class Buffer:
         return page
 
 
-class Table:
+class FlatTable:
     """Fields are named by slot. An absent field reads as zero or as empty."""
 
     __slots__ = ("_fields", "_offset", "buffer")
 
     def __init__(self, buffer: Buffer, offset: int) -> None:
-        self.buffer, self._offset, self._fields = buffer, offset, buffer.vtable(offset)
+        self.buffer = buffer
+        self._offset = offset
+        self._fields = buffer.vtable(offset)
 
     def has(self, slot: int) -> bool:
         return bool(self._fields[slot])
@@ -101,9 +105,9 @@ class Table:
         field = self._fields[slot]
         return self.buffer.scalar(code, self._offset + field) if field else 0
 
-    def table(self, slot: int) -> "Table | None":
+    def table(self, slot: int) -> "FlatTable | None":
         field = self._fields[slot]
-        return Table(self.buffer, self.buffer.follow(self._offset + field)) if field else None
+        return FlatTable(self.buffer, self.buffer.follow(self._offset + field)) if field else None
 
     def scalars(self, slot: int, code: str) -> tuple[Any, ...]:
         start, length = self.vector(slot)
@@ -115,13 +119,13 @@ class Table:
     def length(self, slot: int) -> int:
         return self.vector(slot)[1]
 
-    def tables(self, slot: int) -> Iterator["Table"]:
+    def tables(self, slot: int) -> Iterator["FlatTable"]:
         start, length = self.vector(slot)
         for index, relative in enumerate(self.buffer.scalars("I", start, length) if length else ()):
-            yield Table(self.buffer, start + 4 * index + relative)
+            yield FlatTable(self.buffer, start + 4 * index + relative)
 
     def vector(self, slot: int) -> tuple[int, int]:
-        """Where its elements start, and how many there are."""
+        """Return where a vector's elements start, and how many there are."""
         if not (field := self._fields[slot]):
             return 0, 0
         start = self.buffer.follow(self._offset + field)
@@ -131,7 +135,7 @@ class Table:
 
 
 def pick(items: Sequence[Item], index: int, what: str) -> Item:
-    """An entry that the file names by its index."""
+    """Return an entry that the file names by its index."""
     if not 0 <= index < len(items):
         raise MalformedError(f"it refers to {what} {index} and has {len(items)}")
     return items[index]

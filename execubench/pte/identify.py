@@ -1,21 +1,24 @@
 """Tells a .pte and a .ptd from each other, and from what people get in their place."""
 
-import codecs
 import re
 
+from execubench.common.files import encoding_of
 from execubench.errors import ExecubenchError
 from execubench.pte.codes import INVALID_PROGRAM, describe_code
-from execubench.pte.source import Source
+from execubench.pte.source import ByteSource
 
 HEAD_BYTES = 256
-PTE, PTD = ".pte", ".ptd"
-IDENTIFIERS = {b"ET12": PTE, b"FT01": PTD}
+PTE = ".pte"
+PTD = ".ptd"
+BUNDLE = ".bpte"
+IDENTIFIERS = {b"ET12": PTE, b"FT01": PTD, b"BP08": BUNDLE}
 BINARY_LOOKALIKES = {
     rb"GGUF": "a GGUF file, for llama.cpp. Export the source model with ExecuTorch",
     rb"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Unpack it, or export it with ExecuTorch",
     rb"\x1f\x8b\x08": "a gzip archive. Unpack it",
     rb"....TFL3": "a LiteRT (TensorFlow Lite) model. Export the source model with ExecuTorch",
     rb'....\0\0\0\0\{"': "a safetensors checkpoint. Export it with ExecuTorch",
+    rb"....BP\d\d": "a bundled program in another format than BP08. Use the .pte that it was made from",
     rb"....ET\d\d": "a program in another format than ET12. Export it with a supported version of ExecuTorch",
 }
 TEXT_LOOKALIKES = {
@@ -26,7 +29,7 @@ TEXT_LOOKALIKES = {
 }
 
 
-def read_head(source: Source) -> bytes:
+def read_head(source: ByteSource) -> bytes:
     return source.read(0, min(HEAD_BYTES, source.size))
 
 
@@ -50,14 +53,13 @@ def invalid(name: str, problem: str, kind: str) -> ExecubenchError:
     return ExecubenchError(f"{name} {problem}. Loading it would end in {describe_code(INVALID_PROGRAM)}")
 
 
-def require_bytes(source: Source, needed: int, kind: str) -> None:
+def require_bytes(source: ByteSource, needed: int, kind: str) -> None:
     if needed > source.size:
         raise invalid(source.name, f"is truncated: it has {source.size:,} bytes and needs at least {needed:,}", kind)
 
 
 def _lookalike(head: bytes) -> str | None:
-    encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    text = head.decode(encoding, errors="replace").lstrip().lower()
+    text = head.decode(encoding_of(head), errors="replace").lstrip().lower()
     found = [kind for start, kind in BINARY_LOOKALIKES.items() if re.match(start, head, re.DOTALL)]
     found += [kind for pattern, kind in TEXT_LOOKALIKES.items() if re.match(pattern, text, re.DOTALL)]
     return next(iter(found), None)

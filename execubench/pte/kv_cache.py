@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from execubench.pte.flatbuffer import Table, pick
+from execubench.pte.flatbuffer import FlatTable, pick
 from execubench.pte.values import Value, read_value
 
 # The arguments that are caches, of shape [batch, tokens, heads, head size].
@@ -12,7 +12,7 @@ CACHE_WRITERS = {
     "llama::update_cache_with_indices": (1,),
     "llama::sdpa_with_kv_cache": (3, 4),
 }
-# Exports without the custom operators use these. So do other models, so a target must be as long as the window.
+# Exports without the custom operators use these. So do other models, so a target must fit a stated window.
 GENERAL_WRITERS = dict.fromkeys(("aten::index_put", "aten::index_put_", "aten::index_copy"), (0,))
 WRITERS = CACHE_WRITERS | GENERAL_WRITERS
 
@@ -24,12 +24,17 @@ class KvCache:
     bytes: int
     bytes_per_token: int
     """What one more token of window would add. Layers with a shorter, sliding window add nothing."""
+    shortest_tokens: int
+    """Less than ``tokens`` where some layers have a sliding window."""
 
 
 def find_kv_cache(
-    writes: Iterable[tuple[str, Sequence[int]]], values: Sequence[Table], window: int | None
+    writes: Iterable[tuple[str, Sequence[int]]], values: Sequence[FlatTable], window: int | None
 ) -> KvCache | None:
-    """``writes`` holds the operator and the arguments of each call to one of ``WRITERS``."""
+    """Find the KV cache among a method's values.
+
+    ``writes`` holds the operator and the arguments of each call to one of ``WRITERS``.
+    """
     targets = {pick(arguments, place, "argument"): name for name, arguments in writes for place in WRITERS[name]}
     caches = []
     for index, name in targets.items():
@@ -40,7 +45,7 @@ def find_kv_cache(
         return None
     longest = max(tokens for tokens, _ in caches)
     per_token = sum(size // tokens for tokens, size in caches if tokens == longest)
-    return KvCache(len(caches), longest, sum(size for _, size in caches), per_token)
+    return KvCache(len(caches), longest, sum(size for _, size in caches), per_token, min(caches)[0])
 
 
 def _tokens(tensor: Value, writer: str, window: int | None) -> int | None:
@@ -48,4 +53,7 @@ def _tokens(tensor: Value, writer: str, window: int | None) -> int | None:
         return None
     if window in tensor.shape[1:3]:
         return window
-    return tensor.shape[1] if writer in CACHE_WRITERS else None
+    if writer in CACHE_WRITERS:
+        return tensor.shape[1]
+    is_sliding = window is not None and tensor.shape[0] == 1 and tensor.shape[2] < window
+    return tensor.shape[2] if is_sliding else None

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from execubench.pte.flatbuffer import MalformedError, Table
+from execubench.pte.flatbuffer import FlatTable, MalformedError
 
 
 class Extent(NamedTuple):
@@ -34,7 +34,7 @@ class ByteAccount:
     """After the last segment."""
 
 
-def read_segments(tables: Iterable[Table], base: int) -> list[Extent]:
+def read_segments(tables: Iterable[FlatTable], base: int) -> list[Extent]:
     return [Extent(base + table.scalar(0, "Q"), table.scalar(1, "Q")) for table in tables]
 
 
@@ -43,7 +43,10 @@ def last_byte(segments: Iterable[Extent]) -> int:
 
 
 def account(size: int, tables_end: int, parts: Mapping[str, Iterable[Extent]]) -> ByteAccount:
-    """An extent counts once, under the first part that lists it. Parts are named like the account's fields."""
+    """Account for a file's bytes.
+
+    An extent counts once, under the first part that lists it. Parts are named like the account's fields.
+    """
     owners: dict[Extent, str] = {}
     for part, extents in parts.items():
         for extent in extents:

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from execubench.pte.kv_cache import KvCache
+from execubench.pte.backends.xnnpack import XNNPACK, XnnpackGraph
 from execubench.pte.method import Method
 from execubench.pte.program import Program
-from execubench.pte.xnnpack import XNNPACK, XnnpackGraph
 
 # The two fitted figures. docs/memory.md says to which files.
-FIRST_RUN_MIB = 10
+FIRST_RUN_MIB = 3
 TOKENIZER_FACTOR = 8
 
 FORMULA = "tables + constants + planned + packed_weights + tokenizer + max(loading, running)"
@@ -28,6 +27,8 @@ BACKEND_NAMES = {
     "NeuropilotBackend": "MediaTek NeuroPilot",
     "CoreMLBackend": "Core ML",
     "MLXBackend": "MLX",
+    "EthosUBackend": "Arm Ethos-U",
+    "OpenvinoBackend": "OpenVINO",
 }
 
 
@@ -35,7 +36,7 @@ BACKEND_NAMES = {
 class Prediction:
     peak_bytes: int | None
     lower_bound_bytes: int
-    """The file's data and the planned memory."""
+    """The file's data, the planned memory, and a KV cache that the caller holds."""
     formula: str
     reason: str | None
     """Why there is no peak."""
@@ -46,7 +47,7 @@ class Prediction:
 def predict_peak(
     program: Program, tokenizer_bytes: int | None = None, methods: Sequence[Method] | None = None
 ) -> Prediction:
-    """The growth of peak RSS over a process that has the runtime imported.
+    """Predict the growth of peak RSS over a process that has the runtime imported.
 
     Args:
         program: The file.
@@ -55,8 +56,10 @@ def predict_peak(
     """
     loaded = list(program.methods.values()) if methods is None else methods
     planned = sum(method.planned_bytes for method in loaded)
+    least = _stored_bytes(program, loaded) + planned
+    cache = caller_cache_bytes(loaded)
     if reason := _why_unknown(program, loaded):
-        return Prediction(None, _stored_bytes(program, loaded) + planned, FORMULA, reason, {})
+        return Prediction(None, least + cache, FORMULA, reason, {})
     graphs = [graph for method in loaded for graph in program.graphs_of(method)]
     held = {
         "tables": program.account.program,
@@ -64,19 +67,19 @@ def predict_peak(
         "planned": planned,
         "packed_weights": sum(graph.weight_bytes for graph in graphs),
     }
-    lower_bound = min(_stored_bytes(program, loaded) + planned, sum(held.values()))
+    lower_bound = min(least, sum(held.values())) + cache
     held["tokenizer"] = TOKENIZER_FACTOR * (tokenizer_bytes or 0)
     passing = {"loading": _loading_bytes(graphs), "running": _running_bytes(graphs, loaded)}
     return Prediction(sum(held.values()) + max(passing.values()), lower_bound, FORMULA, None, held | passing)
 
 
-def window_change_bytes(caches: Sequence[KvCache], window: int) -> int:
-    """What an export with another window would add to each figure of a prediction, or take from it."""
-    return sum(cache.bytes_per_token * (window - cache.tokens) for cache in caches)
+def caller_cache_bytes(methods: Sequence[Method]) -> int:
+    """Return the size of a KV cache that the caller holds. The methods share it."""
+    return max((cache.bytes for method in methods if (cache := method.caller_cache)), default=0)
 
 
 def opaque_backends(methods: Sequence[Method]) -> list[str]:
-    """The backends that allocate memory of which the file says nothing."""
+    """List the backends that allocate memory of which the file says nothing."""
     return sorted({backend for method in methods for backend in method.delegates} - {XNNPACK})
 
 
@@ -100,7 +103,10 @@ def _stored_bytes(program: Program, loaded: Sequence[Method]) -> int:
 
 
 def _loading_bytes(graphs: Sequence[XnnpackGraph]) -> int:
-    """A partition's weights are released once all of them are packed. By then the later ones are not yet there."""
+    """Return the most that loading holds twice.
+
+    A partition's weights are released once all of them are packed. By then the later ones are not yet there.
+    """
     excess = later = 0
     for graph in reversed(graphs):
         excess = max(excess, graph.weight_bytes - later)
@@ -109,7 +115,11 @@ def _loading_bytes(graphs: Sequence[XnnpackGraph]) -> int:
 
 
 def _running_bytes(graphs: Sequence[XnnpackGraph], loaded: Sequence[Method]) -> int:
-    """Partitions share one workspace. The caller holds the inputs, and a copy of the outputs."""
+    """Return what an execution adds.
+
+    Partitions share one workspace. The caller holds the inputs, and any outputs that are not planned.
+    """
     workspace = max((graph.workspace_bytes for graph in graphs), default=0)
-    exchanged = max((sum(value.bytes for value in (*each.inputs, *each.outputs)) for each in loaded), default=0)
-    return workspace + exchanged + FIRST_RUN_MIB * 2**20
+    inputs = max((sum(value.bytes for value in method.inputs) for method in loaded), default=0)
+    outputs = sum(value.bytes for method in loaded for value in method.outputs if not value.planned)
+    return workspace + inputs + outputs + FIRST_RUN_MIB * 2**20

@@ -2,39 +2,44 @@
 
 import struct
 
-from execubench.pte.flatbuffer import Table, pick
+from execubench.pte.flatbuffer import FlatTable, pick
 from execubench.pte.method import constant_of
 from execubench.pte.storage import Storage
-from execubench.pte.values import BOOL, DOUBLE, INT, STRING, TENSOR, element_count, read_tensor, read_value
+from execubench.pte.values import STRING, TENSOR, element_count, read_tensor, read_value
 
 Constant = bool | int | float | str
 
-SCALAR_CODES = {INT: "q", BOOL: "?", DOUBLE: "d"}
 TENSOR_CODES = {"bool": "?", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}
 MAX_TENSOR_ELEMENTS = 1024
 
 
-def read_constants(plan: Table, storage: Storage) -> list[Constant]:
-    """A small tensor gives its elements. Any other value that has no literal form gives its type in angle brackets."""
+def read_constants(plan: FlatTable, storage: Storage) -> list[Constant]:
+    """Read the outputs of a constant method.
+
+    A small tensor gives its elements. Any other value that has no literal form gives its type in angle brackets.
+    """
     values = list(plan.tables(2))
     outputs = [pick(values, index, "value") for index in plan.scalars(4, "i")]
     return [constant for value in outputs for constant in _constants(value, storage)]
 
 
-def _constants(value: Table, storage: Storage) -> list[Constant]:
-    kind, body = value.scalar(0, "B"), value.table(1)
-    if body and kind in SCALAR_CODES:
-        found = body.scalar(0, SCALAR_CODES[kind])
-        return [{INT: int, BOOL: bool, DOUBLE: float}[kind](found)]
+def _constants(value: FlatTable, storage: Storage) -> list[Constant]:
+    kind = value.scalar(0, "B")
+    body = value.table(1)
+    described = read_value(value)
+    if described.scalar is not None:
+        return [described.scalar]
     if body and kind == STRING:
         return [body.string(0)]
     elements = _elements(body, storage) if body and kind == TENSOR else []
-    return elements or [f"<{read_value(value)}>"]
+    return elements or [f"<{described}>"]
 
 
-def _elements(table: Table, storage: Storage) -> list[Constant]:
-    tensor, extent = read_tensor(table), constant_of(table, storage)
-    code, count = TENSOR_CODES.get(tensor.dtype or ""), element_count(tensor.shape)
+def _elements(table: FlatTable, storage: Storage) -> list[Constant]:
+    tensor = read_tensor(table)
+    extent = constant_of(table, storage)
+    code = TENSOR_CODES.get(tensor.dtype or "")
+    count = element_count(tensor.shape)
     if not (code and extent and 0 < count <= MAX_TENSOR_ELEMENTS and tensor.bytes <= extent.size):
         return []
     table.buffer.spend(count // 16)

@@ -1,18 +1,21 @@
 """One method of a program."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from execubench.pte.flatbuffer import MalformedError, Table, pick
+from execubench.pte.caller_cache import CallerCacheSize, find_caller_cache
+from execubench.pte.flatbuffer import FlatTable, MalformedError, pick
 from execubench.pte.kv_cache import WRITERS, KvCache, find_kv_cache
 from execubench.pte.layout import Extent
 from execubench.pte.storage import Storage
-from execubench.pte.values import TENSOR, Value, read_tensor, read_value
+from execubench.pte.values import TENSOR, Value, dtype_name, read_tensor, read_value
 
-KERNEL_CALL, DELEGATE_CALL = 1, 2
+KERNEL_CALL = 1
+DELEGATE_CALL = 2
 EXTERNAL = 1
 UNBOUNDED = 2
+OWN_NAMESPACES = ("aten", "dim_order_ops", "executorch_prim", "llama", "quantized_decomposed", "torchao")
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Partition:
 
     backend: str
     blob: Extent
+    compile_specs: Mapping[str, Extent]
 
 
 @dataclass(frozen=True)
@@ -42,26 +46,39 @@ class Method:
     external_tensors: dict[str, int]
     """Bytes by key, of the tensors that lie in a .ptd."""
     unbounded_tensors: int
+    dtypes: frozenset[str]
+    """Of all its tensors outside delegates."""
+    returns_an_input: bool
+    """As a method does that writes over one."""
 
     @property
     def planned_bytes(self) -> int:
         return sum(self.planned_buffers[1:])
 
     @property
+    def caller_cache(self) -> CallerCacheSize | None:
+        return find_caller_cache(self.inputs, self.outputs)
+
+    @property
     def delegates(self) -> list[str]:
         return sorted({partition.backend for partition in self.partitions})
 
 
-def is_constant(plan: Table) -> bool:
+def vendor_kernels(kernels: Iterable[str]) -> list[str]:
+    """Return those that are not ExecuTorch's own."""
+    return sorted(name for name in kernels if name.partition("::")[0] not in OWN_NAMESPACES)
+
+
+def is_constant(plan: FlatTable) -> bool:
     return not plan.length(3) and not any(chain.length(2) for chain in plan.tables(5))
 
 
-def read_method(plan: Table, storage: Storage, window: int | None) -> Method:
+def read_method(plan: FlatTable, storage: Storage, window: int | None) -> Method:
     values = list(plan.tables(2))
     tensors = [tensor for value in values if value.scalar(0, "B") == TENSOR and (tensor := value.table(1))]
     operators = [(operator.string(0), operator.string(1)) for operator in plan.tables(6)]
-    partitions = [Partition(delegate.string(0), storage.blob(delegate.table(1))) for delegate in plan.tables(7)]
-    instructions = list(_instructions(plan))
+    partitions = [_partition(delegate, storage) for delegate in plan.tables(7)]
+    instructions = list(instructions_of(plan))
     calls = [(pick(operators, call.scalar(0, "i"), "operator"), call) for call in _calls(instructions, KERNEL_CALL)]
     delegated = [pick(partitions, call.scalar(0, "i"), "delegate") for call in _calls(instructions, DELEGATE_CALL)]
     writes = [(name, call.scalars(1, "i")) for (name, _), call in calls if name in WRITERS]
@@ -79,28 +96,36 @@ def read_method(plan: Table, storage: Storage, window: int | None) -> Method:
         constants=frozenset(filter(None, (constant_of(tensor, storage) for tensor in tensors))),
         external_tensors={key: read_tensor(tensor).bytes for tensor in tensors if (key := _external_key(tensor))},
         unbounded_tensors=sum(tensor.scalar(8, "b") == UNBOUNDED for tensor in tensors),
+        dtypes=frozenset(dtype_name(tensor) for tensor in tensors),
+        returns_an_input=not set(plan.scalars(3, "i")).isdisjoint(plan.scalars(4, "i")),
     )
 
 
-def constant_of(tensor: Table, storage: Storage) -> Extent | None:
-    """A planned tensor's index points into the mutable data instead."""
+def constant_of(tensor: FlatTable, storage: Storage) -> Extent | None:
+    """Find a tensor's constant data. A planned tensor's index points into the mutable data instead."""
     if not tensor.has(6) and (index := tensor.scalar(5, "I")) and not _external_key(tensor):
         return pick(storage.constants, index, "constant")
     return None
 
 
-def _external_key(tensor: Table) -> str | None:
+def _partition(delegate: FlatTable, storage: Storage) -> Partition:
+    specs = {spec.string(0): Extent(*spec.vector(1)) for spec in delegate.tables(2)}
+    return Partition(delegate.string(0), storage.blob(delegate.table(1)), specs)
+
+
+def _external_key(tensor: FlatTable) -> str | None:
     extra = tensor.table(9)
     return extra.string(1) if extra and extra.scalar(2, "b") == EXTERNAL else None
 
 
-def _instructions(plan: Table) -> Iterator[tuple[int, Table | None]]:
+def instructions_of(plan: FlatTable) -> Iterator[tuple[int, FlatTable | None]]:
+    """Yield the kind of each instruction, with its table."""
     for chain in plan.tables(5):
         for instruction in chain.tables(2):
             yield instruction.scalar(0, "B"), instruction.table(1)
 
 
-def _calls(instructions: Sequence[tuple[int, Table | None]], wanted: int) -> list[Table]:
+def _calls(instructions: Sequence[tuple[int, FlatTable | None]], wanted: int) -> list[FlatTable]:
     return [call for kind, call in instructions if kind == wanted and call]
 
 
@@ -109,11 +134,11 @@ def _by_full_name(counts: Mapping[tuple[str, str], int]) -> dict[str, int]:
     return {".".join(filter(None, operator)): count for operator, count in ranked}
 
 
-def _values_at(indices: Sequence[int], values: Sequence[Table]) -> list[Value]:
+def _values_at(indices: Sequence[int], values: Sequence[FlatTable]) -> list[Value]:
     return [read_value(pick(values, index, "value")) for index in indices]
 
 
-def _planned_buffers(plan: Table) -> list[int]:
+def _planned_buffers(plan: FlatTable) -> list[int]:
     sizes = list(plan.scalars(8, "q"))
     if min(sizes[1:], default=0) < 0:
         raise MalformedError("a planned buffer has a negative size")

@@ -5,18 +5,21 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from execubench.pte.flatbuffer import Buffer, MalformedError, Table
+from execubench.pte.backends.qnn import QnnContext, read_contexts
+from execubench.pte.backends.xnnpack import XNNPACK, XnnpackGraph, read_graphs
+from execubench.pte.flatbuffer import Buffer, FlatTable, MalformedError
 from execubench.pte.identify import PTE, invalid, read_head, require_bytes, require_kind
 from execubench.pte.layout import ByteAccount, Extent
 from execubench.pte.metadata import Constant, read_constants
 from execubench.pte.method import Method, is_constant, read_method
-from execubench.pte.source import Source, open_file
+from execubench.pte.source import ByteSource, open_file
 from execubench.pte.storage import Storage
-from execubench.pte.xnnpack import XNNPACK, XnnpackGraph, read_graphs
 
 # The length of the header, the size of the tables, where the segments start and, in longer headers, their total size.
 HEADER = struct.Struct("<12xIQQQ")
 LONG_HEADER_BYTES = 32
+# In order of trust. Where a file has one of the others, the last is its prefill chunk.
+WINDOW_NAMES = ("get_max_context_len", "get_max_ctx_len", "get_max_seq_len")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,10 @@ class Program:
     named_data: dict[str, Extent]
     graphs: dict[Extent, XnnpackGraph]
     """By blob, for the XNNPACK partitions that could be read."""
+    qnn_contexts: dict[Extent, QnnContext]
+    """By blob, for the QNN partitions that could be read."""
+    has_old_layout: bool
+    """It has no constant segment, as files from before ExecuTorch 0.4 don't."""
     has_inline_constants: bool
     holds_only_empty_constants: bool
 
@@ -43,6 +50,13 @@ class Program:
         needed += [graph.named_weights for graph in self.graphs.values()]
         return {key: size for sizes in needed for key, size in sizes.items() if key not in self.named_data}
 
+    def numbers(self, name: str) -> list[int]:
+        """Return the whole numbers that a metadata method gives. A switch is 0 or 1."""
+        return [int(value) for value in self.metadata.get(name, []) if isinstance(value, int)]
+
+    def number(self, name: str) -> int | None:
+        return next(iter(self.numbers(name)), None)
+
     def graphs_of(self, method: Method) -> Iterator[XnnpackGraph]:
         return (self.graphs[partition.blob] for partition in method.partitions if partition.blob in self.graphs)
 
@@ -52,7 +66,7 @@ def read_program(path: Path) -> Program:
         return parse_program(source)
 
 
-def parse_program(source: Source) -> Program:
+def parse_program(source: ByteSource) -> Program:
     head = read_head(source)
     require_kind(source.name, head, PTE)
     try:
@@ -63,8 +77,14 @@ def parse_program(source: Source) -> Program:
         raise invalid(source.name, f"is cut short or damaged: {error}", PTE) from None
 
 
-def _header(source: Source, head: bytes) -> tuple[int, int]:
-    """A file without segments has no header, and is all tables."""
+def root_table(source: ByteSource) -> FlatTable:
+    """Return the root of a file that ``parse_program`` has taken."""
+    tables_end, _ = _header(source, read_head(source))
+    return Buffer(source, 0, tables_end).root(0)
+
+
+def _header(source: ByteSource, head: bytes) -> tuple[int, int]:
+    """Read the extended header. A file without segments has no header, and is all tables."""
     if head[8:10] != b"eh":
         return source.size, 0
     require_bytes(source, HEADER.size, PTE)
@@ -74,12 +94,12 @@ def _header(source: Source, head: bytes) -> tuple[int, int]:
     return tables_end, segment_base
 
 
-def _program(root: Table, storage: Storage, tables_end: int) -> Program:
+def _program(root: FlatTable, storage: Storage, tables_end: int) -> Program:
     plans = {plan.string(0): plan for plan in root.tables(1)}
     if not plans or len(plans) < root.length(1):
         raise MalformedError("two methods have one name" if plans else "it has no methods")
     metadata = {name: read_constants(plan, storage) for name, plan in plans.items() if is_constant(plan)}
-    window = _stated_window(metadata)
+    window = stated_window(metadata)
     methods = {name: read_method(plan, storage, window) for name, plan in plans.items() if name not in metadata}
     account = storage.account(tables_end)
     blobs = {part.blob for method in methods.values() for part in method.partitions if part.backend == XNNPACK}
@@ -90,11 +110,13 @@ def _program(root: Table, storage: Storage, tables_end: int) -> Program:
         account=account,
         named_data=storage.named,
         graphs=read_graphs(storage.source, blobs),
+        qnn_contexts=read_contexts(storage.source, methods.values()),
+        has_old_layout=storage.has_old_layout,
         has_inline_constants=len(storage.inline_constants) > 1,
         holds_only_empty_constants=storage.holds_only_empty_constants,
     )
 
 
-def _stated_window(metadata: Mapping[str, list[Constant]]) -> int | None:
-    stated = metadata.get("get_max_context_len") or metadata.get("get_max_seq_len")
+def stated_window(metadata: Mapping[str, list[Constant]]) -> int | None:
+    stated = next(filter(None, map(metadata.get, WINDOW_NAMES)), None)
     return stated[0] if stated and isinstance(stated[0], int) else None

@@ -10,7 +10,7 @@ from typing import Protocol
 from execubench.errors import ExecubenchError
 
 
-class Source(Protocol):
+class ByteSource(Protocol):
     @property
     def name(self) -> str: ...
 
@@ -18,7 +18,7 @@ class Source(Protocol):
     def size(self) -> int: ...
 
     def read(self, offset: int, length: int) -> bytes:
-        """Exactly these bytes. The caller keeps within ``size``."""
+        """Read exactly these bytes. The caller keeps within ``size``."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class _LocalFile:
 
 
 @contextmanager
-def open_file(path: Path) -> Iterator[Source]:
+def open_file(path: Path) -> Iterator[ByteSource]:
     if path.exists() and not path.is_file():
         raise ExecubenchError(f"{path} is {'a folder' if path.is_dir() else 'a pipe or a device'}. Give a file.")
     with path.open("rb", buffering=0) as file:

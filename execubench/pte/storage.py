@@ -2,16 +2,16 @@
 
 from itertools import pairwise
 
-from execubench.pte.flatbuffer import MalformedError, Table, pick
+from execubench.pte.flatbuffer import FlatTable, MalformedError, pick
 from execubench.pte.identify import PTE, require_bytes
 from execubench.pte.layout import ByteAccount, Extent, account, last_byte, read_segments
-from execubench.pte.source import Source
+from execubench.pte.source import ByteSource
 
 IN_SEGMENT = 1
 
 
 class Storage:
-    def __init__(self, source: Source, root: Table, segment_base: int) -> None:
+    def __init__(self, source: ByteSource, root: FlatTable, segment_base: int) -> None:
         self.source = source
         self._segments = read_segments(root.tables(4), segment_base)
         require_bytes(source, last_byte(self._segments), PTE)
@@ -20,9 +20,13 @@ class Storage:
         self._mutable = [self._segment(table.scalar(0, "I")) for table in root.tables(6) if table.length(1)]
         self.named = {entry.string(0): self._segment(entry.scalar(1, "I")) for entry in root.tables(7)}
         self._blobs: set[Extent] = set()
-        self._constant_segment, self.constants = Extent(0, 0), self.inline_constants
+        self._constant_segment = Extent(0, 0)
+        self.constants = self.inline_constants
         # Entry 0 only stands for "no data", and a file without constants need not have the segment.
-        if (table := root.table(5)) and len(offsets := table.scalars(1, "Q")) > 1:
+        table = root.table(5)
+        offsets = table.scalars(1, "Q") if table else ()
+        self.has_old_layout = not offsets
+        if table and len(offsets) > 1:
             self._constant_segment = self._segment(table.scalar(0, "I"))
             self.constants = _cut(self._constant_segment, offsets)
 
@@ -30,7 +34,7 @@ class Storage:
     def holds_only_empty_constants(self) -> bool:
         return self.constants is not self.inline_constants and not self._constant_segment.size
 
-    def blob(self, reference: Table | None) -> Extent:
+    def blob(self, reference: FlatTable | None) -> Extent:
         if reference is None:
             raise MalformedError("a delegate has no data")
         places = self._segments if reference.scalar(0, "b") == IN_SEGMENT else self._inline_blobs
@@ -39,7 +43,7 @@ class Storage:
         return blob
 
     def account(self, tables_end: int) -> ByteAccount:
-        """To be called once the methods have named their blobs."""
+        """Account for the file's bytes. Call it once the methods have named their blobs."""
         parts = {
             "constants": [self._constant_segment, *self.inline_constants],
             "mutable_data": self._mutable,
@@ -54,7 +58,7 @@ class Storage:
 
 
 def _cut(segment: Extent, offsets: tuple[int, ...]) -> list[Extent]:
-    """Each tensor of a segment, with the padding that follows it."""
+    """Return each tensor of a segment, with the padding that follows it."""
     if max(offsets) > segment.size:
         raise MalformedError("a constant lies outside its segment")
     ends = dict(pairwise([*sorted(set(offsets)), segment.size]))

@@ -3,9 +3,14 @@
 import math
 from dataclasses import dataclass
 
-from execubench.pte.flatbuffer import MalformedError, Table, pick
+from execubench.pte.flatbuffer import FlatTable, MalformedError, pick
 
-INT, BOOL, DOUBLE, TENSOR, STRING = 2, 3, 4, 5, 6
+INT = 2
+BOOL = 3
+DOUBLE = 4
+TENSOR = 5
+STRING = 6
+SCALAR_TYPES: dict[int, tuple[str, type]] = {INT: ("q", int), BOOL: ("?", bool), DOUBLE: ("d", float)}
 KINDS = ("none", "none", "int", "bool", "float", "tensor", "str", "ints", "floats", "bools", "tensors", "tensors")
 DYNAMISMS = ("static", "bounded", "unbounded")
 DTYPES = {
@@ -36,12 +41,13 @@ DTYPES = {
     28: ("uint32", 4),
     29: ("uint64", 8),
 }
+WIDTHS = dict(DTYPES.values())
 MAX_RANK = 64
 
 
 @dataclass(frozen=True)
 class Value:
-    """All but ``kind`` is for tensors."""
+    """All but ``kind`` and ``scalar`` is for tensors."""
 
     kind: str
     dtype: str | None = None
@@ -51,6 +57,10 @@ class Value:
     bytes: int = 0
     planned: bool = False
     """Whether it lies in the method's planned memory."""
+    dim_order: tuple[int, ...] = ()
+    """Its axes as they lie in memory, the outermost first."""
+    scalar: bool | int | float | None = None
+    """A scalar's value. An export fixes that of an input, and the runtime refuses any other."""
 
     def __str__(self) -> str:
         if self.kind != "tensor":
@@ -59,19 +69,30 @@ class Value:
         return f"{self.dtype}{list(self.shape)}{note}"
 
 
-def read_value(value: Table) -> Value:
+def read_value(value: FlatTable) -> Value:
     kind = value.scalar(0, "B")
     if kind == TENSOR and (tensor := value.table(1)):
         return read_tensor(tensor)
-    return Value(KINDS[kind] if kind < len(KINDS) else f"type {kind}")
+    name = KINDS[kind] if kind < len(KINDS) else f"type {kind}"
+    if kind in SCALAR_TYPES and (body := value.table(1)):
+        code, convert = SCALAR_TYPES[kind]
+        return Value(name, scalar=convert(body.scalar(0, code)))
+    return Value(name)
 
 
-def read_tensor(tensor: Table) -> Value:
-    code, shape = tensor.scalar(0, "b"), tensor.scalars(2, "i")
+def dtype_name(tensor: FlatTable) -> str:
+    code = tensor.scalar(0, "b")
+    return DTYPES[code][0] if code in DTYPES else f"dtype{code}"
+
+
+def read_tensor(tensor: FlatTable) -> Value:
+    code = tensor.scalar(0, "b")
+    shape = tensor.scalars(2, "i")
     # A type that is newer than this table is taken for the narrowest, so that no size is overstated.
-    dtype, width = DTYPES.get(code, (f"dtype{code}", 1))
+    width = DTYPES[code][1] if code in DTYPES else 1
     dynamism = pick(DYNAMISMS, tensor.scalar(8, "b"), "kind of shape")
-    return Value("tensor", dtype, shape, dynamism, width * element_count(shape), planned=tensor.has(6))
+    size = width * element_count(shape)
+    return Value("tensor", dtype_name(tensor), shape, dynamism, size, tensor.has(6), tensor.scalars(3, "B"))
 
 
 def element_count(shape: tuple[int, ...]) -> int:

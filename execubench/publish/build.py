@@ -11,9 +11,9 @@ from execubench.analysis.rebuild import make_tables
 from execubench.analysis.tables import read_columns, write_table
 from execubench.analysis.validate import require_none
 from execubench.analysis.verify import results_problems
+from execubench.common.files import write_text
+from execubench.common.hashing import sha256_file
 from execubench.errors import ExecubenchError, GateError
-from execubench.files import write_text
-from execubench.hashing import sha256_file
 from execubench.publish.card import card
 from execubench.publish.checking import PUBLICATION, RESULT_FILES, publication_problems
 from execubench.publish.flat_tables import DATA, write_flat_tables
@@ -22,12 +22,14 @@ from execubench.report.html import write_report
 from execubench.schemas.grid import Grid
 from execubench.schemas.publication import Publication, PublishedFile
 from execubench.schemas.summary import Summary
+from execubench.store.base import GRID, SUMMARY, Store
 from execubench.store.identifiers import identifier_problems
-from execubench.store.local import GRID, SUMMARY, Store
+from execubench.store.local import LocalStore
 from execubench.store.opening import store_of
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record, write_record
 from execubench.store.seal import LITTER
+from execubench.workloads.grading_version import graded_by
 from execubench.workloads.registry import USER_FILE
 
 NEXT_STEP = "Nothing was published."
@@ -35,18 +37,23 @@ LOCAL_PATH = re.compile(r"(?<![\w:/.@>])~?/[\w.-]+/")
 
 
 def build_publication(results: Path, out: Path, data_dir: Path | None) -> Publication:
-    """``out`` appears only once all of it has been checked."""
+    """Build a published folder. ``out`` appears only once all of it has been checked."""
     if not (results / SUMMARY).exists():
         raise ExecubenchError("Only the results of `run` or `report` can be published. A comparison has compare.md.")
     if out.exists() and any(out.iterdir()):
         raise ExecubenchError(f"{out} is not empty. Name a new folder.")
-    summary, store = read_record(results / SUMMARY, Summary), store_of(results)
+    summary = read_record(results / SUMMARY, Summary)
+    store = store_of(results)
     _require_real(summary)
     _require_nothing_private(summary)
     require_none(results_problems(results, data_dir), NEXT_STEP)
     out.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".publishing-") as scratch:
-        public, tables = Store(Path(scratch, "public")), Path(scratch).joinpath
+    with (
+        tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".publishing-") as scratch,
+        graded_by(summary.grading),
+    ):
+        public = LocalStore(Path(scratch, "public"))
+        tables = Path(scratch).joinpath
         withheld = [
             each.job_id for each in summary.sources if _add_job(each.job_id, store, public, Path(scratch), data_dir)
         ]
@@ -76,7 +83,10 @@ def _require_real(summary: Summary) -> None:
 
 
 def _require_nothing_private(summary: Summary) -> None:
-    """Why work could not be planned is said in words that can quote a path, or a row of a user's file."""
+    """Refuse results that may hold private text.
+
+    Why work could not be planned is said in words that can quote a path, or a row of a user's file.
+    """
     for cell in (each for each in summary.cells if each.key is None):
         if LOCAL_PATH.search(cell.reason or "") or (cell.workload, cell.state) == (USER_FILE, "failed"):
             raise ExecubenchError(
@@ -86,8 +96,12 @@ def _require_nothing_private(summary: Summary) -> None:
 
 
 def _add_job(job_id: str, store: Store, public: Store, scratch: Path, data_dir: Path | None) -> bool:
-    """Whether its prompts are withheld. It can't be graded without them, so its tables then go with it."""
-    raw, tables = RawJob(store.raw(job_id)), scratch / job_id
+    """Copy a job, and say whether its prompts are withheld.
+
+    It can't be graded without them, so its tables then go with it.
+    """
+    raw = RawJob(store.raw(job_id))
+    tables = scratch / job_id
     make_tables(store, job_id, scratch.joinpath, data_dir)
     shutil.copytree(raw.folder, public.raw(job_id), ignore=shutil.ignore_patterns(*LITTER))
     if not is_restricted(raw.job):

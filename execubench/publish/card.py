@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import yaml
 
 from execubench import __version__
+from execubench.common.text import for_markdown
 from execubench.report.markdown import markdown
 from execubench.schemas.summary import Summary
-from execubench.text import for_markdown
 
 TABLES = ("cells", "requests", "scores")
 MAX_CELLS_SHOWN = 200

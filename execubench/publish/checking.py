@@ -5,25 +5,27 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from execubench.analysis.parse import parse_job
+from execubench.analysis.cells import CSV, PARQUET
+from execubench.analysis.parsing.parse import parse_job
 from execubench.analysis.rebuild import make_tables
 from execubench.analysis.summarise import summarise
 from execubench.analysis.tables import TableRow, read_columns, read_table
 from execubench.analysis.validate import raw_problems
 from execubench.analysis.verify import differences, wrong_numbers, wrong_tables
+from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError
-from execubench.hashing import sha256_file
 from execubench.publish.flat_tables import DATA, write_flat_tables
 from execubench.publish.withholding import is_restricted
-from execubench.report.cells import CSV, PARQUET
 from execubench.schemas.grid import Grid
 from execubench.schemas.manifest import Manifest
 from execubench.schemas.publication import Publication
 from execubench.schemas.summary import Summary
-from execubench.store.local import GRID, SUMMARY, Store
+from execubench.store.base import GRID, SUMMARY
+from execubench.store.local import LocalStore
 from execubench.store.raw import JOB, REQUESTS, RawJob
 from execubench.store.records import read_record
 from execubench.store.seal import LITTER, MANIFEST
+from execubench.workloads.grading_version import graded_by
 
 PUBLICATION = "publication.json"
 RESULT_FILES = (GRID, SUMMARY, CSV, PARQUET, MANIFEST)
@@ -38,7 +40,10 @@ def publication_problems(folder: Path, data_dir: Path | None = None) -> list[str
 
 
 def _file_problems(folder: Path, publication: Publication) -> Iterator[str]:
-    """git and the Hub's client add files whose names start with a dot."""
+    """Check a published folder's files against its list.
+
+    git and the Hub's client add files whose names start with a dot.
+    """
     paths = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file() and file.name not in LITTER)
     present = {path.as_posix() for path in paths if not path.parts[0].startswith(".")} - {PUBLICATION}
     yield from (f"{folder / path}: was added" for path in sorted(present - {each.path for each in publication.files}))
@@ -58,10 +63,11 @@ def _file_problems(folder: Path, publication: Publication) -> Iterator[str]:
 
 
 def _number_problems(folder: Path, publication: Publication, data_dir: Path | None) -> Iterator[str]:
-    public = Store(folder)
+    public = LocalStore(folder)
     results = public.results(publication.run_id)
-    grid, summary = read_record(results / GRID, Grid), read_record(results / SUMMARY, Summary)
-    with tempfile.TemporaryDirectory(prefix="execubench-verify-") as name:
+    grid = read_record(results / GRID, Grid)
+    summary = read_record(results / SUMMARY, Summary)
+    with tempfile.TemporaryDirectory(prefix="execubench-verify-") as name, graded_by(summary.grading):
         scratch = Path(name)
         for job_id in (source.job_id for source in summary.sources):
             if job_id in publication.withheld:
@@ -69,7 +75,8 @@ def _number_problems(folder: Path, publication: Publication, data_dir: Path | No
             else:
                 yield from raw_problems(RawJob(public.raw(job_id)))
                 make_tables(public, job_id, scratch.joinpath, data_dir)
-        yield from wrong_numbers(results, summary, summarise(grid, public, summary.rejected, scratch.joinpath))
+        computed_summary = summarise(grid, public, summary.rejected, scratch.joinpath, stated=summary)
+        yield from wrong_numbers(results, summary, computed_summary)
         yield from wrong_tables(results, summary, scratch)
         write_flat_tables(scratch / DATA, summary, results, scratch)
         for name in ("cells", "requests", "scores"):
@@ -79,7 +86,10 @@ def _number_problems(folder: Path, publication: Publication, data_dir: Path | No
 
 
 def _withheld_problems(raw: RawJob, given: Path, tables: Path) -> Iterator[str]:
-    """Its times, memory and heat are computed again. Its scores, and whether a reply loops, are taken as given."""
+    """Check a job whose prompts are withheld.
+
+    Its times, memory and heat are computed again. Its scores, and whether a reply loops, are taken as given.
+    """
     if not is_restricted(raw.job):
         yield f"{raw.folder}: is withheld, although its licence is open"
     parse_job(raw, tables)

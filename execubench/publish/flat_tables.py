@@ -6,11 +6,11 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from execubench.analysis.cells import PARQUET
 from execubench.analysis.tables import SCHEMAS, read_columns
-from execubench.report.cells import PARQUET
 from execubench.schemas.grid import Grid
 from execubench.schemas.summary import Summary
-from execubench.store.local import GRID
+from execubench.store.base import GRID
 from execubench.store.records import read_record
 
 DATA = "data"
@@ -18,7 +18,7 @@ ABOUT = ("job_id", "model", "device")
 
 
 def write_flat_tables(folder: Path, summary: Summary, results: Path, tables: Path) -> None:
-    """``tables`` has a folder for each job."""
+    """Write the dataset's Parquet tables. ``tables`` has a folder for each job."""
     folder.mkdir()
     shutil.copyfile(results / PARQUET, folder / PARQUET)
     jobs = {job.job_id: job for job in read_record(results / GRID, Grid).jobs}

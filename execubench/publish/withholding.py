@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from execubench.files import write_text
-from execubench.hashing import sha256_json, sha256_text
+from execubench.common.files import write_text
+from execubench.common.hashing import sha256_json, sha256_text
 from execubench.schemas.job import JobRecord
 from execubench.store.raw import JOB, REQUESTS, RawJob
 
@@ -44,6 +44,8 @@ def _withheld(request: dict[str, Any], quotes: "_Quotes") -> dict[str, Any]:
     changed: dict[str, Any] = {"notes": {}, "calls": None}
     changed |= {"error": request.get("error") and quotes.kept(request["error"])}
     changed |= {"prompt": request.get("prompt") and _mark(request["prompt"]), "reply": quotes.kept(request["reply"])}
+    if "decoding" in request:  # It is the user's recording, in words.
+        changed["reply"] = _mark(request["reply"])
     messages = [
         {"role": each.get("role"), "content": _mark(str(each.get("content")))} for each in request.get("messages", [])
     ]
@@ -70,7 +72,8 @@ class _Quotes:
         split = [words for words in map(_words, prompts) if words]
         self._runs = {run for words in split for run in _runs(words, min(QUOTED_WORDS, len(words)))}
         # A prompt may have no word at all, so each is looked for as it is too.
-        self._lengths, self._whole = {len(run) for run in self._runs}, {each.strip() for each in prompts} - {""}
+        self._lengths = {len(run) for run in self._runs}
+        self._whole = {each.strip() for each in prompts} - {""}
 
     def kept(self, text: str) -> str:
         words = _words(text)

@@ -3,12 +3,15 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 
+from execubench.common.text import for_markdown, printable
 from execubench.report.figures import figure, number
-from execubench.schemas.comparison import ComparisonResults, ComparisonRow, Ratio
-from execubench.text import for_markdown, printable
+from execubench.report.markdown import markdown_table
+from execubench.report.profiles import SHOWN_ROWS
+from execubench.report.tables import Table
+from execubench.schemas.comparison import ComparisonResults, ComparisonRow, Gate, Ratio
 
 PAIRED = (
-    "Each figure is B's time over A's, so below 1 is faster. Its interval is from paired launches in ABBA order, and "
+    "Each figure is B's time over A's, so below 1 is faster. Its interval is from paired launches, and "
     "all intervals together hold at 95%. A verdict needs the whole interval beyond, or within, a margin of "
     "{margin:g}%. The milliseconds are pooled medians."
 )
@@ -17,6 +20,8 @@ UNPAIRED = (
     "Each figure is B's time over A's, with Welch's interval over jobs; all intervals together hold at 95%. The margin "
     "is {margin:g}%. The milliseconds are pooled medians."
 )
+OPPOSITE = "these medians point the other way, since they pool all requests: go by the ratio"
+DESIGNS = {"turns": "both arms stayed loaded and took turns", "launches": "the arms were launched one after the other"}
 
 
 def coverage(results: ComparisonResults) -> str:
@@ -25,14 +30,50 @@ def coverage(results: ComparisonResults) -> str:
     return f"Compared {verdicts.total()} of {len(results.models)}" + (f": {counts}." if counts else ".")
 
 
+def regressions(results: ComparisonResults) -> list[str]:
+    """List all in which B is worse than A, each with its figures."""
+    found = []
+    for row in results.models:
+        causes = [f"{gate.name} ({gate.finding})" for gate in row.gates if gate.verdict == "worse"]
+        if row.fails_in == "b":
+            causes.insert(0, f"it does not load or run ({row.reason})")
+        has_other_outputs = row.outputs and row.outputs.state != "identical"
+        if results.require_identical and has_other_outputs and not any("outputs (" in each for each in causes):
+            causes.append("outputs (they are not identical)")
+        if causes:
+            found.append(f"{row.model} on {row.device}: {', '.join(causes)}")
+    return found
+
+
+def headline(results: ComparisonResults) -> str:
+    """Say in one line what regressed, or else what is still open."""
+    if found := regressions(results):
+        return f"Regressed: {'; '.join(found)}."
+    not_compared = [row.model for row in results.models if row.verdict == "failed" and row.fails_in != "a"]
+    undecided = []
+    for row in results.models:
+        names = ["time"] if row.verdict == "undecided" else []
+        names += [gate.name for gate in row.gates if gate.verdict == "undecided"]
+        if names:
+            undecided.append(f"{', '.join(dict.fromkeys(names))} of {row.model}")
+    if not (not_compared or undecided):
+        return "Nothing regressed."
+    parts = {"Not compared": not_compared, "Undecided": undecided}
+    said = [f"{title}: {'; '.join(dict.fromkeys(items))}." for title, items in parts.items() if items]
+    return " ".join([*said, "No regression was shown."])
+
+
 def comparison_markdown(results: ComparisonResults) -> str:
     method = (PAIRED if results.paired else UNPAIRED).format(margin=100 * results.margin)
     parts = [
+        _text(headline(results)),
         f"A: {_text(results.a)}. B: {_text(results.b)}. {coverage(results)}",
         _grid(results, "Time", _time),
         method,
+        _gates(results),
         _grid(results, "Peak memory, MiB", _memory),
         _grid(results, "Outputs", _outputs),
+        *(block for row in results.models for block in _operators(row)),
         "\n".join(f"- {_text(note)}" for note in dict.fromkeys(_notes(results))),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -47,7 +88,7 @@ def _text(text: str) -> str:
 
 
 def _grid(results: ComparisonResults, title: str, show: Callable[[ComparisonRow], str]) -> str:
-    """Models by devices."""
+    """Draw a table of models by devices."""
     cells = {(row.model, row.device): show(row) for row in results.models}
     models, devices = (list(dict.fromkeys(key[axis] for key in cells)) for axis in (0, 1))
     lines = [[title, *map(_text, devices)], ["---"] * (len(devices) + 1)]
@@ -58,8 +99,7 @@ def _grid(results: ComparisonResults, title: str, show: Callable[[ComparisonRow]
 def _time(row: ComparisonRow) -> str:
     medians = _both(row, "median_ms", "ms")
     if row.verdict == "failed":
-        outcome = (row.reason or "").partition(":")[0]
-        said = {"Fails in A only": "only B runs", "Fails in B only": "**only A runs**"}.get(outcome, "not compared")
+        said = {"a": "only B runs", "b": "**only A runs**"}.get(row.fails_in or "", "not compared")
         return f"{said}; {medians} ms" if medians and said != "not compared" else said
     verdict = f"**{row.verdict}**" if row.verdict in ("faster", "slower") else row.verdict
     pairs = [f"{row.pairs} pairs"] if row.pairs else []
@@ -67,9 +107,33 @@ def _time(row: ComparisonRow) -> str:
         [
             f"{verdict} {ratio_text(row.ratio)}" if row.ratio else verdict,
             *([f"{medians} ms"] if medians else []),
+            *([OPPOSITE] if _point_opposite_ways(row) else []),
             *pairs,
         ]
     )
+
+
+def _point_opposite_ways(row: ComparisonRow) -> bool:
+    if not (row.ratio and row.a and row.a.median_ms and row.b and row.b.median_ms):
+        return False
+    return (row.ratio.value - 1) * (row.b.median_ms - row.a.median_ms) < 0
+
+
+def _gates(results: ComparisonResults) -> str:
+    rows = [
+        [f"{row.model} on {row.device}", gate.name, gate.verdict.replace("_", " "), _margin(gate), gate.finding]
+        for row in results.models
+        for gate in row.gates
+    ]
+    return markdown_table(Table("Gates", ["Model", "Gate", "Verdict", "Margin", "A → B"], rows)) if rows else ""
+
+
+def _margin(gate: Gate) -> str:
+    if gate.margin is None:
+        return "-"
+    if gate.name == "outputs":
+        return f"{gate.margin:g}"
+    return f"{100 * gate.margin:g}{' pt' if gate.name == 'accuracy' else '%'}"
 
 
 def _memory(row: ComparisonRow) -> str:
@@ -98,13 +162,32 @@ def _outputs(row: ComparisonRow) -> str:
     return _text("; ".join(parts))
 
 
+def _operators(row: ComparisonRow) -> Iterator[str]:
+    """Yield a table for each profiled stage, with the operators whose time changed most."""
+    for stage in dict.fromkeys(each.stage for each in row.operators):
+        changes = [each for each in row.operators if each.stage == stage][:SHOWN_ROWS]
+        rows = [
+            [
+                each.name,
+                f"{each.a_calls} → {each.b_calls}",
+                f"{number(each.a_ms, 'ms')} → {number(each.b_ms, 'ms')}",
+                f"{each.b_ms - each.a_ms:+.3g}",
+            ]
+            for each in changes
+        ]
+        yield _text(f"Operators of {row.model} on {row.device}, {stage}. They are from one launch of each arm.")
+        yield markdown_table(Table("Operators", ["operator", "calls", "ms", "change, ms"], rows))
+
+
 def _notes(results: ComparisonResults) -> Iterator[str]:
     for row in results.models:
         where = f"{row.model} on {row.device}"
         if row.reason:
             yield f"{where}: {row.reason}"
-        if row.stages:
-            yield f"{where}: " + ", ".join(f"{name} {ratio_text(ratio)}" for name, ratio in row.stages.items()) + "."
+        if row.design and row.ratio:
+            yield f"{where}: {DESIGNS[row.design]}, in ABBA order."
+        if row.contended_launches:
+            yield f"{where}: {row.contended_launches} launches were contended by other processes. They are counted."
         if row.flagged_launches:
             yield f"{where}: {row.flagged_launches} launches were warm or capped. They are counted."
     for row in results.models:
@@ -112,4 +195,4 @@ def _notes(results: ComparisonResults) -> Iterator[str]:
             yield f"{row.device} is a stand-in or a rehearsal. Its figures are no phone's."
         for name, side in (("A", row.a), ("B", row.b)):
             if side:
-                yield f"{name} on {row.device}: {side.runtime}."
+                yield f"{name} on {row.device}: {', '.join([side.runtime, *side.settings])}."

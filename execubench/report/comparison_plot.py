@@ -7,9 +7,9 @@ import matplotlib as mpl
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from execubench.files import replacing
+from execubench.common.files import replacing
+from execubench.common.text import printable
 from execubench.schemas.comparison import ComparisonResults
-from execubench.text import printable
 
 COLOURS = {
     "faster": "#0072b2",
@@ -22,7 +22,8 @@ STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": 
 
 
 def draw(results: ComparisonResults, path: Path) -> None:
-    rows, band = results.models, (1 / (1 + results.margin), 1 + results.margin)
+    rows = results.models
+    band = (1 / (1 + results.margin), 1 + results.margin)
     with mpl.rc_context(STYLE):
         figure = Figure(figsize=(9, 1.5 + 0.32 * len(rows)), layout="constrained")
         axes = figure.add_subplot(xscale="log", ylim=(len(rows) - 0.5, -0.5))

@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from execubench.common.files import MIB, read_user_text, write_text
+from execubench.common.text import for_markdown, printable
 from execubench.devices.phones import Phone
 from execubench.devices.specs import GIB
 from execubench.errors import ExecubenchError
-from execubench.files import MIB, read_user_text, write_text
-from execubench.report.overview import Table
+from execubench.report.tables import Table
 from execubench.schemas.device import DeviceRecord, Fact
-from execubench.text import for_markdown, printable
 
 COLUMNS = (
     "Tier",

@@ -1,19 +1,23 @@
 """Numbers as people read them."""
 
+import re
 from collections.abc import Iterable
 
 from execubench.schemas.summary import Estimate, Metric
 
 # Each form of figure is known by its last character.
 LEGEND = {
-    "]": "[low, high] is a 95% interval; a median's is on the narrow side with under ten jobs.",
+    "]": "[low, high] is a 95% interval.",
     ")": "(p25 to p75) is only the spread of the requests: for an interval, run five replicates or more.",
     "*": "* marks each job's own median, shown where there are under five values.",
 }
+CONTENDED = re.compile(r", [0-9]+ contended$")
 
 
 def number(value: float, unit: str) -> str:
-    if unit == "share":
+    if unit == "cosine":
+        return f"{value:.6f}"
+    if unit in ("share", "rate"):
         return f"{100 * value:.1f}%"
     if unit == "difference":
         return f"{100 * value:+.1f} pt"
@@ -21,7 +25,7 @@ def number(value: float, unit: str) -> str:
 
 
 def figure(estimate: Estimate | None, unit: str) -> str:
-    """A value with its uncertainty."""
+    """Format a value with its uncertainty."""
     if estimate is None:
         return "-"
     if estimate.value is None:
@@ -31,11 +35,13 @@ def figure(estimate: Estimate | None, unit: str) -> str:
     if interval := estimate.interval:
         return f"{value} [{number(interval.low, unit)}, {number(interval.high, unit)}]"
     quartiles = estimate.percentiles if isinstance(estimate, Metric) and estimate.statistic == "median" else {}
-    low, high = quartiles.get("p25"), quartiles.get("p75")
+    low = quartiles.get("p25")
+    high = quartiles.get("p75")
     return value if low is None or high is None else f"{value} ({number(low, unit)} to {number(high, unit)})"
 
 
 def explain(texts: Iterable[str]) -> str:
-    """A sentence for each form of figure that occurs."""
-    endings = {text[-1] for text in texts if text.lstrip("+-")[:1].isdigit()}
+    """Return a sentence for each form of figure that occurs."""
+    figures = (CONTENDED.sub("", text) for text in texts if text.lstrip("+-")[:1].isdigit())
+    endings = {text[-1] for text in figures}
     return " ".join(sentence for ending, sentence in LEGEND.items() if ending in endings)

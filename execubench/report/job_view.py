@@ -10,9 +10,10 @@ import numpy as np
 
 from execubench.analysis.metrics import PER_REQUEST
 from execubench.analysis.observations import Observation, collect
-from execubench.analysis.pooling import Share, cell_id
-from execubench.analysis.readings import Floats, fastest_domain, floats
+from execubench.analysis.parsing.readings import Floats, fastest_domain, floats
+from execubench.analysis.pooling import CellPart, cell_id
 from execubench.analysis.tables import read_columns
+from execubench.schemas.sample import SENSORS
 from execubench.store.raw import REQUESTS, SAMPLES, RawJob
 
 Json = dict[str, Any]
@@ -21,19 +22,21 @@ Observed = dict[str, dict[str, list[Observation]]]
 
 POINTS = 400
 MAX_RANGES = 6
-CURVES = {"rss_kib": 1024, "soc_c": 1, "skin_c": 1, "battery_c": 1}
+CURVES = {name: SENSORS[name].per_unit for name in ("rss_kib", "soc_c", "skin_c", "battery_c")}
 
 
-def observed(shares: Sequence[Share]) -> Observed:
+def observed(cell_parts: Sequence[CellPart]) -> Observed:
     return {
-        cell_id(share.key): {name: found.observations for name, found in collect([share]).items() if found.observations}
-        for share in shares
-        if share.requests
+        cell_id(cell_part.key): {
+            name: found.observations for name, found in collect([cell_part]).items() if found.observations
+        }
+        for cell_part in cell_parts
+        if cell_part.requests
     }
 
 
 def line_ranges(observations: Sequence[Observation]) -> str:
-    """As in `4-9, 12`. Many are given as the stretch that they lie in."""
+    """Format lines as in `4-9, 12`. Many are given as the stretch that they lie in."""
     spans: list[list[int]] = []
     for first, last in sorted((each.lines[0], each.lines[-1]) for each in observations if each.lines):
         if spans and first <= spans[-1][1] + 1:
@@ -45,9 +48,10 @@ def line_ranges(observations: Sequence[Observation]) -> str:
     return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
 
 
-def job_view(raw: RawJob, shares: Sequence[Share], found: Observed, tables: Path) -> Json:
-    job, samples = shares[0].job, read_columns(tables, "samples")
-    requests = sorted((each for share in shares for each in share.requests), key=lambda each: each["line"])
+def job_view(raw: RawJob, cell_parts: Sequence[CellPart], found: Observed, tables: Path) -> Json:
+    job = cell_parts[0].job
+    samples = read_columns(tables, "samples")
+    requests = sorted((each for cell_part in cell_parts for each in cell_part.requests), key=lambda each: each["line"])
     seconds = samples["t_ns"].to_numpy() / 1e9
     curves = {name: floats(samples[name]) / scale for name, scale in CURVES.items()}
     current, ceiling, _ = fastest_domain(samples)
@@ -71,9 +75,9 @@ def job_view(raw: RawJob, shares: Sequence[Share], found: Observed, tables: Path
         "observations": {
             cell: {name: list(map(_compact, each)) for name, each in metrics.items()} for cell, metrics in found.items()
         },
-        "conversations": [each for share in shares if share.scores for each in _conversations(share)],
+        "conversations": [each for cell_part in cell_parts if cell_part.scores for each in _conversations(cell_part)],
         REQUESTS: (raw.folder / REQUESTS).read_text(encoding="utf-8").split("\n")[:-1],
-        SAMPLES: _cited_samples(raw, shares[0], found, samples),
+        SAMPLES: _cited_samples(raw, cell_parts[0], found, samples),
     }
 
 
@@ -86,8 +90,9 @@ def _short(value: float) -> float:
 
 
 def _thinned(seconds: Floats, values: Floats, extreme: np.ufunc) -> list[list[float]]:
-    """The extreme of each stretch, so that a peak or a dip survives."""
-    seconds, values = seconds[known := ~np.isnan(values)], values[known]
+    """Thin a curve to the extreme of each stretch, so that a peak or a dip survives."""
+    seconds = seconds[known := ~np.isnan(values)]
+    values = values[known]
     starts = np.arange(0, len(values), -(-len(values) // POINTS) or 1)
     return (
         list(np.column_stack([seconds[starts], extreme.reduceat(values, starts)]).round(2).tolist())
@@ -96,25 +101,25 @@ def _thinned(seconds: Floats, values: Floats, extreme: np.ufunc) -> list[list[fl
     )
 
 
-def _conversations(share: Share) -> list[Json]:
-    flags = defaultdict(list, {each["line"]: each["flags"] for each in share.requests})
+def _conversations(cell_part: CellPart) -> list[Json]:
+    flags = defaultdict(list, {each["line"]: each["flags"] for each in cell_part.requests})
     return [
         {
-            "cell": cell_id(share.key),
+            "cell": cell_id(cell_part.key),
             "row": row,
             "lines": scores[0]["lines"],
             "detail": scores[0]["detail"],
             "scores": {each["metric"]: [each["hits"], each["of"]] for each in scores if each["of"]},
             "flags": sorted({flag for line in scores[0]["lines"] for flag in flags[line]}),
         }
-        for row, group in groupby(share.scores, lambda each: each["row"])
+        for row, group in groupby(cell_part.scores, lambda each: each["row"])
         if (scores := list(group))
     ]
 
 
-def _cited_samples(raw: RawJob, share: Share, found: Observed, samples: Any) -> dict[int, str]:
-    """A job has too many to embed, so only those that a highest value comes from."""
-    lines = {share.peak_sample["line"]} if share.peak_sample else set()
+def _cited_samples(raw: RawJob, cell_part: CellPart, found: Observed, samples: Any) -> dict[int, str]:
+    """Return the samples that a highest value comes from. A job has too many to embed them all."""
+    lines = {cell_part.peak_sample["line"]} if cell_part.peak_sample else set()
     for name, observations in (pair for metrics in found.values() for pair in metrics.items()):
         if (metric := PER_REQUEST.get(name)) and metric.sensor and metric.statistic == "max":
             span = max(observations, key=lambda each: each.value).lines

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
-from execubench.report.overview import Table, legend, sections
+from execubench.common.text import for_markdown
+from execubench.report.overview import legend, sections
+from execubench.report.tables import Table
 from execubench.schemas.summary import Summary
-from execubench.text import for_markdown
 
 
 def markdown(summary: Summary) -> str:
-    found, blocks = sections(summary), []
+    found = sections(summary)
+    blocks = []
     for section in found:
         blocks.append(f"## {for_markdown(section.title)}")
         blocks += map(markdown_table, section.tables)

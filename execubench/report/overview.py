@@ -1,14 +1,24 @@
 """The headline tables and notes, as plain text. The terminal, the HTML page and Prefect all show these."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
+from execubench.analysis.peak_memory import process_peak_mib
+from execubench.analysis.statistics.precision import is_precise, is_timed, precision_of
 from execubench.report.figures import explain, figure, number
+from execubench.report.profiles import profile_section
+from execubench.report.tables import Section, Table
+from execubench.schemas.grid import Precision
 from execubench.schemas.job import RuntimeIdentity
-from execubench.schemas.summary import Cell, CellKey, Summary
+from execubench.schemas.summary import Cell, CellKey, Metric, Summary
+from execubench.store.base import Store
+from execubench.store.file_names import file_names
+from execubench.workloads.registry import USER_FILE, find_workload
+from execubench.workloads.tensor import TOGETHER
 
 SPEEDS = {"TTFT ms": "ttft_ms", "prefill tok/s": "prefill_tps", "decode tok/s": "decode_tps"}
+TIMES = {*SPEEDS.values(), "latency_ms", "real_time_factor"}
 FOOTPRINT = {
     "peak MiB": "peak_rss_mib",
     "model's MiB": "model_memory_mib",
@@ -17,33 +27,51 @@ FOOTPRINT = {
 }
 
 
-@dataclass(frozen=True)
-class Table:
-    title: str
-    columns: Sequence[str]
-    rows: list[list[str]]
-
-
-@dataclass(frozen=True)
-class Section:
-    """One model on one device, runtime and protocol."""
-
-    title: str
-    tables: list[Table]
-    notes: list[str]
+def with_file_names(summary: Summary, store: Store) -> Summary:
+    """Return a summary to show, in which a user's file goes by its name. It must never be stored."""
+    names = file_names(store)
+    cells = [
+        cell.model_copy(update={"workload": names[cell.bucket]})
+        if cell.workload == USER_FILE and cell.bucket in names
+        else cell
+        for cell in summary.cells
+    ]
+    return summary.model_copy(update={"cells": cells})
 
 
 def sections(summary: Summary) -> list[Section]:
-    titles, groups = _titles(summary), defaultdict(list)
+    titles = _titles(summary)
+    groups = defaultdict(list)
     for cell in summary.cells:
         groups[titles[cell.id]].append(cell)
     found = [_section(title, cells) for title, cells in groups.items()]
-    return found + ([Section("Agreement", [_agreement_table(summary)], [])] if summary.agreements else [])
+    return found + further_sections(summary)
+
+
+def further_sections(summary: Summary) -> list[Section]:
+    """Return the profiles, and the sections that set cells against each other."""
+    titles = _titles(summary)
+    found = [profile_section(f"Profile of {each.stage}: {titles[each.cell]}", each) for each in summary.profiles]
+    if summary.precision:
+        found.append(Section("Precision", [_precision_table(summary, summary.precision)], []))
+    if summary.best_threads:
+        found.append(Section("The fastest thread count", [_threads_table(summary)], []))
+    if summary.against_references:
+        found.append(Section("From the reference to the model", [_references_table(summary)], []))
+    if summary.agreements:
+        found.append(Section("Agreement on the same rows", [_agreement_table(summary)], []))
+    return found
 
 
 def settings_of(summary: Summary) -> dict[str, str]:
-    """By cell id: its runtime, and whatever else sets it apart from the cells of its model and device."""
+    """Describe each cell, by id: its runtime, and what else sets it apart from those of its model and device."""
     return {name: title[title.rindex(", ExecuTorch ") + 2 :] for name, title in _titles(summary).items()}
+
+
+def marked(cell: Cell, name: str | None, text: str) -> str:
+    """Return a metric's text. Beside a time, that says how many of the cell's requests were contended."""
+    count = cell.flags.get("contended")
+    return f"{text}, {count} contended" if count and name in TIMES and text != "-" else text
 
 
 def cell_notes(cell: Cell) -> list[str]:
@@ -55,7 +83,7 @@ def legend(found: list[Section]) -> str:
 
 
 def _setting(key: CellKey) -> dict[str, str]:
-    """What can set apart two cells of one model's name, device name and ExecuTorch version."""
+    """Return what can set apart two cells of one model's name, device name and ExecuTorch version."""
     runtime = key.runtime
     hashes = {
         "tokenizer": key.tokenizer_sha256 or "none",
@@ -77,16 +105,19 @@ def _engine(runtime: RuntimeIdentity) -> Iterator[str]:
     if not runtime.engine.startswith("host-"):
         yield " ".join(filter(None, [runtime.engine, runtime.engine_version]))
         yield f"timed by {runtime.timing_source}"
+    yield from runtime.settings
 
 
 def _titles(summary: Summary) -> dict[str, str]:
-    """By cell id. A cell that no job ran stands with the first that one did."""
+    """Return each cell's title, by id. A cell that no job ran stands with the first that one did."""
     keys_at: dict[tuple[str, str, str], list[CellKey]] = defaultdict(list)
-    device_models, titles = {each.id: each.model for each in summary.devices}, {}
+    device_models = {each.id: each.model for each in summary.devices}
+    titles = {}
     for cell in summary.cells:
         keys_at[cell.model, cell.device, cell.executorch] += [cell.key] if cell.key else []
     for cell in summary.cells:
-        keys, parts = keys_at[cell.model, cell.device, cell.executorch], [f"ExecuTorch {cell.executorch}"]
+        keys = keys_at[cell.model, cell.device, cell.executorch]
+        parts = [f"ExecuTorch {cell.executorch}"]
         where = f"{cell.model} on {cell.device}"
         if key := cell.key or next(iter(keys), None):
             where += f" ({device_models[key.device_id]})" if key.device_id in device_models else ""
@@ -114,7 +145,9 @@ def _section(title: str, cells: list[Cell]) -> Section:
             [[names[c.id], *_figures(c, SPEEDS), *_counts(c)] for c in ran["speed"]],
         ),
         Table(
-            "Quality", ["cell", "metric", "score", "n", "cut off"], [[names[c.id], *_score(c)] for c in ran["quality"]]
+            "Quality",
+            ["cell", "metric", "score", "n", "cut off"],
+            [[names[c.id], *row] for c in ran["quality"] for row in _scores(c)],
         ),
         Table(
             "Latency",
@@ -122,16 +155,23 @@ def _section(title: str, cells: list[Cell]) -> Section:
             [[names[c.id], _shown(c, "latency_ms"), *_counts(c), _outputs(c)] for c in ran["tensor"]],
         ),
         Table("Checks", ["cell", "result", "detail"], [[names[c.id], *_check(c)] for c in ran["check"]]),
-        Table("Memory", ["jobs of", *FOOTPRINT], [[c.workload, *_figures(c, FOOTPRINT)] for c in by_jobs]),
+        Table(
+            "Memory", ["jobs of", *FOOTPRINT], [[_job_name(c, ran["tensor"]), *_figures(c, FOOTPRINT)] for c in by_jobs]
+        ),
     ]
     return Section(title, [table for table in tables if table.rows], list(_notes(cells, names)))
 
 
 def _shown(cell: Cell, name: str | None) -> str:
-    if name == "peak_rss_mib" and (whole := cell.metrics.get("launch_peak_mib")) and whole.value:
-        name = "launch_peak_mib"  # Samples can miss the peak of a short launch.
-    metric = cell.metrics.get(name or "")
-    return figure(metric, metric.unit) if metric else "-"
+    metric = _peak(cell) if name == "peak_rss_mib" else cell.metrics.get(name or "")
+    return marked(cell, name, figure(metric, metric.unit)) if metric else "-"
+
+
+def _peak(cell: Cell) -> Metric | None:
+    """Return whichever of the cell's two peaks is the process's."""
+    peaks = [cell.metrics[name] for name in ("peak_rss_mib", "launch_peak_mib") if name in cell.metrics]
+    highest = process_peak_mib(*(metric.value for metric in peaks))
+    return next((metric for metric in peaks if metric.value == highest), None)
 
 
 def _plain(cell: Cell, name: str) -> str:
@@ -147,9 +187,25 @@ def _counts(cell: Cell) -> list[str]:
     return [str(cell.metrics[cell.headline].n if cell.headline else 0), str(len(cell.jobs))]
 
 
-def _score(cell: Cell) -> list[str]:
-    cut_off = f"{_plain(cell, 'truncated')} at {cell.max_tokens}"
-    return [cell.headline or "-", _shown(cell, cell.headline), _counts(cell)[0], cut_off]
+def _job_name(cell: Cell, tensor_cells: Sequence[Cell]) -> str:
+    """Name a cell's jobs. Where several methods ran, that says which ones they loaded."""
+    if cell.kind != "tensor" or len(tensor_cells) < 2:
+        return cell.workload
+    loaded = (str(each.bucket).removesuffix(TOGETHER) for each in tensor_cells if each.jobs == cell.jobs)
+    return f"{cell.workload} {' + '.join(loaded)}"
+
+
+def _scores(cell: Cell) -> Iterator[list[str]]:
+    """Yield a row for the headline, for each other score that is shown, and for the headline in each category."""
+    cut_off = f"{_plain(cell, 'truncated')} at {cell.max_tokens}" if cell.max_tokens != 1 else ""
+    yield [cell.headline or "-", _shown(cell, cell.headline), _counts(cell)[0], cut_off]
+    categories = sorted((each for each in cell.metrics if each.startswith(f"{cell.headline}:")), key=_natural_order)
+    for name in (*find_workload(cell.key.workload).also_shown, *categories) if cell.key else ():
+        yield [name, _shown(cell, name), str(cell.metrics[name].n), ""]
+
+
+def _natural_order(name: str) -> list[tuple[int, str]]:
+    return [(len(part) if part.isdecimal() else 0, part) for part in re.split("([0-9]+)", name)]
 
 
 def _outputs(cell: Cell) -> str:
@@ -184,15 +240,71 @@ def _remarks(cell: Cell) -> Iterator[str]:
         yield ", ".join(f"{count} {why}" for why, count in cell.left_out.items()) + f" {effect}"
     if cell.flags:
         yield "flagged " + ", ".join(f"{count} {flag}" for flag, count in cell.flags.items())
+    if cell.flags.get("contended") and cell.kind in ("speed", "tensor"):
+        yield f"other processes took {_plain(cell, 'other_load_cores')} cores, so measure again when they are done"
+    if cell.worst_rows:
+        yield f"furthest from the reference: {'; '.join(cell.worst_rows)}"
     headline = cell.metrics.get(cell.headline or "")
     if headline and headline.unflagged and headline.unflagged.value is not None:
         yield f"{cell.headline} without them is {figure(headline.unflagged, headline.unit)}"
 
 
+def _precision_table(summary: Summary, precision: Precision) -> Table:
+    rows = []
+    for cell in filter(is_timed, summary.cells):
+        found = precision_of(cell)
+        if is_precise(cell, precision):
+            outcome = "reached"
+        elif len(cell.jobs) >= precision.looks[-1]:
+            outcome = f"not reached at the limit of {precision.looks[-1]} jobs"
+        else:
+            outcome = "not reached"
+        names = [f"{cell.model} on {cell.device}", f"{cell.workload} {cell.bucket}"]
+        rows.append([*names, str(len(cell.jobs)), "-" if found is None else f"{found:.1%}", outcome])
+    return Table("Precision", ["model", "cell", "jobs", "within", f"target of {100 * precision.target:g}%"], rows)
+
+
+def _threads_table(summary: Summary) -> Table:
+    cells = {cell.id: cell for cell in summary.cells}
+    rows = []
+    for each in summary.best_threads:
+        cell = cells[each.cells[0]]
+        verdict = str(each.best or f"{', '.join(map(str, sorted(each.candidates)))} can't be told apart")
+        if not all(cells[name].metrics[each.metric].interval for name in each.cells):
+            verdict += " with under five replicates"
+        rows.append([f"{cell.model} on {cell.device}", f"{cell.workload} {cell.bucket}", each.metric, verdict])
+    return Table("The fastest thread count", ["model", "cell", "metric", "threads"], rows)
+
+
+def _references_table(summary: Summary) -> Table:
+    cells = {cell.id: cell for cell in summary.cells}
+    rows = []
+    for each in summary.against_references:
+        theirs = cells[each.a]
+        ours = cells[each.b]
+        names = [f"{ours.model} on {ours.device}", theirs.model, f"{ours.workload} {ours.bucket}", each.metric]
+        scores = [_plain(theirs, each.metric), _plain(ours, each.metric), figure(each.difference, "difference")]
+        rows.append([*names, *scores, str(each.rows), str(each.texts_differ)])
+    columns = [
+        "model",
+        "reference",
+        "cell",
+        "metric",
+        "reference's",
+        "model's",
+        "paired change",
+        "rows",
+        "texts differ",
+    ]
+    return Table("The same rows, by the reference and by the model", columns, rows)
+
+
 def _agreement_table(summary: Summary) -> Table:
-    cells, rows = {cell.id: cell for cell in summary.cells}, []
+    cells = {cell.id: cell for cell in summary.cells}
+    rows = []
     for each in summary.agreements:
-        a, b = cells[each.a], cells[each.b]
+        a = cells[each.a]
+        b = cells[each.b]
         keys = [cell.key for cell in (a, b) if cell.key]
         sides = [", ".join([key.runtime.executorch, *_differing(keys, key)]) for key in keys]
         counts = map(str, (each.rows, each.texts_differ, each.verdicts_differ))

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from execubench.report.cells import CSV, PARQUET, write_csv, write_parquet
+from execubench.analysis.cells import CSV, PARQUET, write_csv, write_parquet
 from execubench.report.html import HTML, write_report
 from execubench.schemas.grid import Grid
 from execubench.schemas.summary import Summary
-from execubench.store.local import GRID, SUMMARY, Store
+from execubench.store.base import GRID, SUMMARY, Store
 from execubench.store.records import read_record, write_record
 
 __all__ = ["HTML", "write_grid", "write_results"]
@@ -24,5 +24,5 @@ def write_results(summary: Summary, store: Store) -> Path:
     write_parquet(folder / PARQUET, summary)
     write_report(folder, summary, read_record(folder / GRID, Grid), store, store.tables)
     write_record(folder / SUMMARY, summary)
-    store.keep(folder)
+    store.seal(folder)
     return folder

@@ -7,27 +7,33 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from execubench.report.overview import Table, legend, sections
+from execubench.common.text import printable
+from execubench.report.overview import legend, sections
+from execubench.report.tables import Section, Table
 from execubench.schemas.summary import Summary
-from execubench.text import printable
 
 
 def console() -> Console:
-    """A file or a pipe has no width to wrap at."""
+    """Make the console. A file or a pipe has no width to wrap at."""
     return Console(highlight=False, soft_wrap=False, width=None if sys.stdout.isatty() else 400)
 
 
 def print_summary(summary: Summary) -> None:
-    out, found = console(), sections(summary)
+    found = sections(summary)
     for section in found:
-        out.print(Text(f"\n{printable(section.title)}", style="bold"))
-        for table in section.tables:
-            print_table(table)
-        if section.notes:
-            out.print()
-        for note in section.notes:
-            out.print(Text(f"- {printable(note)}"), soft_wrap=True)
-    out.print(Text(f"\n{legend(found)}".rstrip(), style="dim"), soft_wrap=True)
+        print_section(section)
+    console().print(Text(f"\n{legend(found)}".rstrip(), style="dim"), soft_wrap=True)
+
+
+def print_section(section: Section) -> None:
+    out = console()
+    out.print(Text(f"\n{printable(section.title)}", style="bold"))
+    for table in section.tables:
+        print_table(table)
+    if section.notes:
+        out.print()
+    for note in section.notes:
+        out.print(Text(f"- {printable(note)}"), soft_wrap=True)
 
 
 def print_table(table: Table) -> None:

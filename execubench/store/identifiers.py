@@ -16,11 +16,12 @@ IDENTIFIERS = {
     "a serial number or an IMEI": rb"(?im)^[\[ \t]*[\w.]{0,100}(?:serial(?:no|_?number)?|imei\d?|meid|iccid|udid)"
     rb"[\] \t]*[:=][\[ \t]*\w{4}",
 }
-BLOCK_BYTES, OVERLAP_BYTES = 2**24, 256
+BLOCK_BYTES = 2**24
+OVERLAP_BYTES = 256
 
 
 def identifier_problems(folder: Path) -> list[str]:
-    """By file and kind. What was found is not repeated."""
+    """List what a folder must not hold, by file and kind. What was found is not repeated."""
     files = sorted(file for file in folder.rglob("*") if file.is_file())
     return [f"{file.relative_to(folder)} holds {what}" for file in files for what in _found_in(file)]
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pydantic import TypeAdapter, ValidationError
 
 from execubench.schemas.farm import Worker
-from execubench.store.local import Store
+from execubench.store.base import Store
 from execubench.store.workers import beating, is_alive, this_worker
 
 DOCUMENT = "ledger/leases.json"
@@ -15,7 +15,7 @@ LEASES = TypeAdapter(dict[str, Worker])
 
 @contextmanager
 def lease(store: Store, key: str) -> Iterator[bool]:
-    """Whether this process got it. That of a process that has died is free."""
+    """Take a lease, and yield whether this process got it. That of a process that has died is free."""
     got = _update(store, key, take=True)
     if not got:
         yield False
@@ -28,7 +28,8 @@ def lease(store: Store, key: str) -> Iterator[bool]:
 
 
 def _update(store: Store, key: str, take: bool) -> bool:
-    me, ours = this_worker(), [False]
+    me = this_worker()
+    ours = [False]
 
     def change(text: str | None) -> str:
         try:

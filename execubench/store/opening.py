@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 from execubench.errors import ExecubenchError
-from execubench.store.local import Store
+from execubench.store.base import Store
+from execubench.store.local import LocalStore
 
 # In the local copy of a store in S3: its address.
 REMOTE = ".remote"
@@ -14,7 +15,7 @@ def open_store(address: str | Path) -> Store:
     root = Path(address).expanduser().absolute()
     is_copy = not re.match(r"\w+:/", str(address)) and (root / REMOTE).is_file()
     if not (is_copy or re.match(r"\w+:/", str(address))):
-        return Store(root)
+        return LocalStore(root)
     remote = (root / REMOTE).read_text() if is_copy else str(address)
     if not (found := re.fullmatch(r"(?i:s3)://([a-z0-9.-]{3,63})/*(.*?)/*", remote)):
         raise ExecubenchError("A store is a folder, or an address such as s3://bucket/prefix.")

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from execubench.common.hashing import sha256_file
 from execubench.errors import ExecubenchError
-from execubench.hashing import sha256_file
 from execubench.schemas.job import JobRecord
-from execubench.schemas.request import RequestRecord
+from execubench.schemas.request import Output, RequestRecord
 from execubench.schemas.sample import SampleRecord
 from execubench.store.records import read_bytes, read_lines, read_record
 from execubench.store.seal import MANIFEST
@@ -18,7 +18,9 @@ SAMPLES = "samples.jsonl"
 PROBE = "probe"
 SERVER_LOG = "server.log"
 OUTPUTS = "outputs"
+PROFILE = "profile.json"
 ETDUMP = "profile.etdump"
+DECODE_ETDUMP = "profile-decode.etdump"
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,13 @@ class RawJob:
         return sha256_file(self.folder / MANIFEST)
 
 
+def read_output(folder: Path, output: Output) -> bytes:
+    """Return the bytes of a tensor that a job kept in its folder of outputs."""
+    return read_bytes(folder / f"{output.sha256}.bin")
+
+
 def raw_jobs_under(folder: Path) -> list[RawJob]:
-    """Of a store, of its ``raw`` folder, or the one job whose folder it is."""
+    """Return the jobs of a store, of its ``raw`` folder, or the one job whose folder it is."""
     folder = (folder / "raw" if (folder / "raw").is_dir() else folder).resolve()
     if any((folder / name).exists() for name in (JOB, REQUESTS)):
         return [RawJob(folder)]

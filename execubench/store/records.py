@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
+from execubench.common.files import write_text
 from execubench.errors import EvidenceError
-from execubench.files import write_text
 from execubench.schemas.base import Record
 
 R = TypeVar("R", bound=Record)
@@ -25,7 +25,7 @@ def read_record(path: Path, kind: type[R]) -> R:
 
 
 def read_lines(path: Path, kind: type[R]) -> list[R]:
-    """The record at index i stands on line i + 1."""
+    """Read a file of JSON lines. The record at index i stands on line i + 1."""
     return [
         parse_record(kind, line, f"{path}:{number}") for number, line in enumerate(read_bytes(path).splitlines(), 1)
     ]

@@ -20,15 +20,16 @@ from boto3.exceptions import Boto3Error
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
+from execubench.common.files import replacing, write_text
+from execubench.common.hashing import sha256_text
+from execubench.common.locations import cache_dir
+from execubench.common.text import slug
 from execubench.errors import ExecubenchError, TransientError
-from execubench.files import replacing, write_text
-from execubench.hashing import sha256_text
-from execubench.locations import cache_dir
 from execubench.schemas.manifest import Manifest
-from execubench.store.local import DOCUMENT_TIMEOUT_S, Store
+from execubench.store.base import DOCUMENT_TIMEOUT_S, Store
+from execubench.store.local import LocalStore
 from execubench.store.records import parse_record
 from execubench.store.seal import MANIFEST, is_sealed, seal, seal_problems
-from execubench.text import slug
 
 SHARED_FILES = ("inventory", "devices")
 LOST_THE_RACE = ("PreconditionFailed", "ConditionalRequestConflict")
@@ -43,7 +44,10 @@ def _client() -> Any:
 
 @cache
 def _single_try_client() -> Any:
-    """A conditional write that is repeated after a lost reply would look like a lost race, and be made twice."""
+    """Return a client with no retries.
+
+    A conditional write that is repeated after a lost reply would look like a lost race, and be made twice.
+    """
     return boto3.Session().client(
         "s3", config=Config(connect_timeout=10, read_timeout=60, retries={"total_max_attempts": 1})
     )
@@ -51,6 +55,7 @@ def _single_try_client() -> Any:
 
 @dataclass(frozen=True)
 class S3Store(Store):
+    root: Path
     bucket: str
     prefix: str
 
@@ -70,25 +75,33 @@ class S3Store(Store):
     def address(self) -> str:
         return f"s3://{self.bucket}/{self.prefix}".rstrip("/")
 
-    def keep(self, folder: Path) -> None:
-        seal(folder)
-        name = folder.relative_to(self.root).as_posix()
-        with self._errors_in_words():
-            if self._get(f"{name}/{MANIFEST}")[0] is None:
-                listed = parse_record(Manifest, (folder / MANIFEST).read_bytes(), name).files
-                for path in (*(each.path for each in listed), MANIFEST):
-                    _client().upload_file(str(folder / path), self.bucket, self._key(f"{name}/{path}"))
+    def folder(self, name: str) -> Path:
+        if not (self.root / name).exists():
+            with self._errors_in_words():
+                self._download(name)
+        return self.root / name
 
-    def fetch(self, kind: str, containing: str = "") -> None:
-        """A folder that was sealed here by a process that died before uploading it goes the other way."""
+    def folders(self, kind: str, containing: str = "") -> list[Path]:
+        """Fetch and list the folders. One that a process sealed here, and died before uploading, goes the other way."""
         with self._errors_in_words():
-            there = {name for name in self._listed(kind, "CommonPrefixes", "Prefix") if containing in name}
-            for name in sorted(there):
-                if not is_sealed(self.root / kind / name):
-                    self._download(f"{kind}/{name}")
-        for folder in filter(is_sealed, self.root.glob(f"{kind}/*/")):
-            if containing in folder.name and (containing or folder.name not in there) and not seal_problems(folder):
-                self.keep(folder)
+            remote = {name for name in self._listed(kind, "CommonPrefixes", "Prefix") if containing in name}
+        for folder in filter(is_sealed, LocalStore(self.root).folders(kind, containing)):
+            # A name is listed from its first file on. A search for one key is short enough to ask after each manifest.
+            if (containing or folder.name not in remote) and not self._has(folder) and not seal_problems(folder):
+                self.seal(folder)
+        for name in sorted(remote):
+            self.folder(f"{kind}/{name}")
+        return LocalStore(self.root).folders(kind, containing)
+
+    def seal(self, folder: Path) -> None:
+        seal(folder)
+        if self._has(folder):
+            return
+        name = folder.relative_to(self.root).as_posix()
+        listed = parse_record(Manifest, (folder / MANIFEST).read_bytes(), name).files
+        with self._errors_in_words():
+            for path in (*(each.path for each in listed), MANIFEST):
+                _client().upload_file(str(folder / path), self.bucket, self._key(f"{name}/{path}"))
 
     def share(self, file: Path) -> None:
         if file.is_relative_to(self.root):
@@ -111,6 +124,11 @@ class S3Store(Store):
                     return
             time.sleep(random.uniform(0.01, 0.2))
         raise TransientError(f"Other workers kept changing {name} for {DOCUMENT_TIMEOUT_S} s. Run again.")
+
+    def _has(self, folder: Path) -> bool:
+        """Say whether a folder of the local copy has been uploaded whole."""
+        with self._errors_in_words():
+            return self._get(f"{folder.relative_to(self.root).as_posix()}/{MANIFEST}")[0] is not None
 
     def _put_if(self, name: str, data: bytes, tag: str | None) -> bool:
         condition = {"IfMatch": tag} if tag else {"IfNoneMatch": "*"}
@@ -146,7 +164,7 @@ class S3Store(Store):
         return answer["Body"].read(), answer["ETag"]
 
     def _listed(self, kind: str, group: str, field: str) -> Iterator[str]:
-        """Only plain names: a key can hold anything."""
+        """List the plain names under a prefix. A key can hold anything."""
         prefix = self._key(f"{kind}/")
         for page in (
             _client().get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=prefix, Delimiter="/")

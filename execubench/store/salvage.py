@@ -23,10 +23,8 @@ def salvage(folder: Path) -> None:
     answered = requests[: max((n for n, each in enumerate(requests, 1) if each.status == "ok"), default=0)]
     asked = {(each.workload, each.bucket, each.row) for each in answered if each.phase == "measure"}
     # The last row that was begun may have had further turns to come.
-    finished, ended = (
-        job.spec.whole_rows(max(len(asked) - 1, 0)),
-        timedelta(microseconds=requests[-1].ended_ns // 1000 if requests else 0),
-    )
+    finished = job.spec.whole_rows(max(len(asked) - 1, 0))
+    ended = timedelta(microseconds=requests[-1].ended_ns // 1000 if requests else 0)
     closing = {"state": "interrupted", "failure": WHY, "ended": job.started + ended, "rows_finished": finished}
     write_record(folder / JOB, JobRecord.model_validate({**dict(job), **closing}))
     seal(folder)

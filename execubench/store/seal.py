@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError
-from execubench.hashing import sha256_file
 from execubench.schemas.manifest import Manifest, ManifestEntry
 from execubench.store.records import read_record, write_record
 
@@ -23,7 +23,7 @@ def seal(folder: Path) -> None:
 
 
 def seal_problems(folder: Path) -> list[str]:
-    """Every way in which a folder differs from its manifest."""
+    """List every way in which a folder differs from its manifest."""
     if not is_sealed(folder):
         state = (
             "it was never sealed, so the job may be running or was killed" if folder.is_dir() else "so is its folder"
@@ -33,7 +33,8 @@ def seal_problems(folder: Path) -> list[str]:
         manifest = read_record(folder / MANIFEST, Manifest)
     except EvidenceError as error:
         return [str(error)]
-    listed, present = {entry.path: entry for entry in manifest.files}, set(_file_names(folder))
+    listed = {entry.path: entry for entry in manifest.files}
+    present = set(_file_names(folder))
     return [
         *(f"{folder / name}: is missing" for name in sorted(listed.keys() - present)),
         *(f"{folder / name}: was added after sealing" for name in sorted(present - listed.keys())),

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from execubench.common.hashing import sha256_json
 from execubench.errors import ExecubenchError
-from execubench.hashing import sha256_json
 from execubench.schemas.farm import Worker
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ SILENT_FOR = timedelta(minutes=10)
 
 @cache
 def this_machine() -> str:
-    """Processes that share this can see each other."""
+    """Return this machine's id. Processes that share this can see each other."""
     marks = [platform.node(), str(os.getuid())]
     with suppress(OSError):
         marks += [Path("/proc/sys/kernel/random/boot_id").read_text(), str(Path("/proc/self/ns/pid").readlink())]
@@ -32,12 +32,16 @@ def this_machine() -> str:
 
 
 def this_worker(flow_run: str | None = None) -> Worker:
-    started, now = _started(psutil.Process()), datetime.now(UTC)
+    started = _started(psutil.Process())
+    now = datetime.now(UTC)
     return Worker(machine=this_machine(), pid=os.getpid(), started=started, seen=now, flow_run=flow_run)
 
 
 def is_alive(worker: Worker) -> bool:
-    """One on this machine is looked up. One elsewhere counts as alive until it has been silent for ten minutes."""
+    """Say whether a process is still there.
+
+    One on this machine is looked up. One elsewhere counts as alive until it has been silent for ten minutes.
+    """
     if worker.machine != this_machine():
         return datetime.now(UTC) - worker.seen < SILENT_FOR
     with suppress(psutil.Error):
@@ -47,7 +51,7 @@ def is_alive(worker: Worker) -> bool:
 
 
 def _started(process: psutil.Process) -> float:
-    """From the boot, so that setting the clock changes nothing."""
+    """Return a process's start from the boot, so that setting the clock changes nothing."""
     return process.create_time() - psutil.boot_time()
 
 

@@ -5,40 +5,72 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
-from execubench.engines.base import Ask, Endpoint
-from execubench.errors import ExecubenchError
+from execubench.engines.base import Endpoint, Generate, Request
+from execubench.errors import ExecubenchError, NotApplicableError
 from execubench.models.chat_template import ChatTemplate
+from execubench.models.reference import Reference, TensorReference
+from execubench.models.tensor_task import TensorTask
 from execubench.models.tokenizer import Tokenizer
+from execubench.pte.program import Program
 from execubench.schemas.plan import WorkloadEntry
-from execubench.schemas.request import Exchange, Message, ToolCall
+from execubench.schemas.request import Exchange, Message, Output, ToolCall
 from execubench.schemas.summary import Better
-from execubench.schemas.workload import Bucket, Row, WorkloadSpec
+from execubench.schemas.workload import Bucket, Modality, Row, WorkloadSpec
+from execubench.store.raw import read_output
 
 CallReader = Callable[[str], Sequence[ToolCall]]
-
-
-class NotApplicableError(ExecubenchError):
-    """This model can't take this workload. That is a result, not a failure."""
 
 
 @dataclass(frozen=True)
 class Subject:
     """What a workload may know of a model while it plans."""
 
-    tokenizer: Tokenizer
+    llm_tokenizer: Tokenizer | None
     chat_template: ChatTemplate | None
     window: int
     seed: int = 0
     data_dir: Path | None = None
+    make_task: Callable[[int, Sequence[Path] | None, str | None], TensorTask] | None = None
+    """Takes the seed, the input files and the method."""
+    methods: Sequence[str] = ()
+    """Those that the plan chose for tensor work."""
+    vocabulary: int = 0
+    """The width of an LLM's logits."""
+    program: Program | None = None
+    open_reference: Callable[[], Reference] | None = None
+    """None if the plan names none."""
+    open_tensor_reference: Callable[[], TensorReference] | None = None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self.llm_tokenizer is None:
+            raise NotApplicableError("The model is no LLM export.")
+        return self.llm_tokenizer
+
+    def tensor_task(self, inputs: Sequence[Path] | None = None, method: str | None = None) -> TensorTask:
+        """Return a method, by default the first, with a file for each input, or else the plan's or seeded ones."""
+        if self.make_task is None:
+            raise NotApplicableError("There is no model file to take a method from.")
+        return self.make_task(self.seed, inputs, method)
+
+    def reference(self) -> Reference:
+        if self.open_reference is None:
+            raise ExecubenchError("The workload needs a reference. Pass the model's source, or a .pte, as --reference.")
+        return self.open_reference()
+
+    def tensor_reference(self) -> TensorReference:
+        if self.open_tensor_reference is None:
+            raise ExecubenchError("The workload needs a reference. Pass a .pte, or saved outputs, as --reference.")
+        return self.open_tensor_reference()
 
     def require_template(self) -> ChatTemplate:
         if self.chat_template is None:
             raise NotApplicableError("The model has no chat template. Pass one with --chat-template.")
         return self.chat_template
 
-    def prompt_tokens(self, ask: Ask) -> int:
+    def prompt_tokens(self, ask: Generate) -> int:
         if isinstance(ask.prompt, str):
             return len(self.tokenizer.encode_raw(ask.prompt))
         return len(self.tokenizer.encode(self.require_template().render(ask.prompt, ask.tools)))
@@ -50,22 +82,35 @@ class Session(Protocol):
     @property
     def endpoint(self) -> Endpoint: ...
 
-    def ask(self, ask: Ask, read_calls: CallReader | None = None) -> Exchange: ...
+    @property
+    def warmups(self) -> int:
+        """The protocol's. A tensor request has its own, since its engine may start a process for it."""
+
+    def ask(self, ask: Request, read_calls: CallReader | None = None) -> Exchange: ...
 
 
 @dataclass(frozen=True)
 class Conversation:
     row: Row
     exchanges: Sequence[Exchange]
+    outputs_folder: Path | None = None
+
+    def output(self, index: int = 0, step: int = 0) -> tuple[Output, bytes] | None:
+        """Return a tensor that the request gave. None if it failed or was never reached, which makes it wrong."""
+        run = self.exchanges[step].execution if step < len(self.exchanges) else None
+        if run is None or self.outputs_folder is None:
+            return None
+        output = run.outputs[index]
+        return output, read_output(self.outputs_folder, output)
 
     def reply(self, step: int = 0) -> str | None:
-        """None if that request failed or was never reached, which makes its answer wrong."""
+        """Return a reply. None if that request failed or was never reached, which makes its answer wrong."""
         answered = step < len(self.exchanges) and self.exchanges[step].status == "ok"
         return self.exchanges[step].reply if answered else None
 
 
 @dataclass(frozen=True)
-class Score:
+class Tally:
     """``hits`` out of ``of``. A cell's figure is the sum of the one over the sum of the other."""
 
     hits: float
@@ -81,7 +126,7 @@ class Unscored:
 
 @dataclass(frozen=True)
 class Verdict:
-    scores: Mapping[str, Score | Unscored]
+    scores: Mapping[str, Tally | Unscored]
     """The first is the cell's headline."""
     detail: str | None = None
 
@@ -91,10 +136,32 @@ class ScoreDefinition:
     formula: str
     better: Better = "higher"
     unit: str = "share"
+    is_exponential: bool = False
+    """The figure is e to the power of the tallies' ratio."""
+    statistic: Literal["mean", "max"] = "mean"
+
+
+class OfflineGrader(Protocol):
+    """What a dataset offers without a model. A module with these two functions is one."""
+
+    def grade_replies(self, lines: Sequence[Mapping[str, Any]], data_dir: Path | None) -> list[dict[str, Any]]:
+        """Grade replies that were made elsewhere: for each line, its ``verdict`` and any ``extra`` figures."""
+
+    def dataset_stats(self, data_dir: Path | None) -> dict[str, Any]:
+        """Count the dataset's own figures."""
 
 
 class Workload(ABC):
+    offline_grader: ClassVar[str | None] = None
+    """The module that is its ``OfflineGrader``, for `grade` and `datasets stats`."""
+    modality: ClassVar[Modality] = "text"
+    tensor_counterpart: ClassVar[str | None] = None
+    """The workload that takes its place for a model that is no LLM."""
+    needs_reference: ClassVar[bool] = False
+    """Whether it measures the distance from the model's reference, which then need not run it too."""
     scores: ClassVar[Mapping[str, ScoreDefinition]] = {}
+    also_shown: ClassVar[Sequence[str]] = ()
+    """The scores that tables show besides the headline."""
     settings: ClassVar[frozenset[str]] = frozenset({"max_tokens"})
     """The keys of a plan's entry that it takes, besides name, rows and replicates."""
     parts: ClassVar[Sequence[str]] = ()
@@ -103,13 +170,17 @@ class Workload(ABC):
     """The rows of each part, and the generations that one takes on average."""
 
     def nominal_generations(self, entry: WorkloadEntry) -> int:
-        """For a budget, which has neither the dataset nor the model."""
+        """Count an entry's generations for a budget, which has neither the dataset nor the model."""
         named = entry.name.partition(":")[2].replace("_", "-") if self.parts else ""
         chosen = [size for part, size in self.sizes.items() if named in ("", part.replace("_", "-"))]
         return math.ceil(sum(min(entry.rows or rows, rows) * each for rows, each in chosen))
 
+    def split(self, work: WorkloadSpec) -> list[WorkloadSpec]:
+        """Return the parts of its rows that need a job each."""
+        return [work]
+
     def generations(self, row: Row) -> int:
-        """How many requests to allow time for."""
+        """Return how many requests to allow time for."""
         return len(row.data.get("turns", [None]))
 
     @abstractmethod
@@ -127,7 +198,7 @@ class Workload(ABC):
 
     @abstractmethod
     def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
-        """A verdict for each finished conversation of one job, in order, from the records alone.
+        """Return a verdict for each finished conversation of one job, in order, from the records alone.
 
         ``data_dir`` is only for pinned files that a grader itself needs.
         """
@@ -141,7 +212,7 @@ def hold_chat(prompts: Sequence[Any], max_tokens: int, session: Session) -> None
     """Ask in turns, with the model's own replies as the history. A failed turn ends the conversation."""
     history: list[Message] = []
     for prompt in prompts:
-        exchange = session.ask(Ask([*history, user(prompt)], max_tokens, reuse_cache=bool(history)))
+        exchange = session.ask(Generate([*history, user(prompt)], max_tokens, reuse_cache=bool(history)))
         if exchange.status != "ok":
             return
         history += [user(prompt), {"role": "assistant", "content": exchange.reply}]

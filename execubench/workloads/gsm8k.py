@@ -2,30 +2,29 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from execubench.engines.base import Ask
+from execubench.engines.base import Generate
 from execubench.errors import ExecubenchError
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, Row, WorkloadSpec
-from execubench.workloads.base import Conversation, Score, ScoreDefinition, Session, Subject, Verdict, Workload, user
+from execubench.workloads.base import Conversation, ScoreDefinition, Session, Subject, Tally, Verdict, Workload, user
+from execubench.workloads.numbers import DECIMAL, stated_number
 from execubench.workloads.reasoning import answer_of
 from execubench.workloads.replies import known_row, response_of
 from execubench.workloads.selection import eligible, first_rows, new_bucket, workload_spec
-from execubench.workloads.sources import Source, find_source
+from execubench.workloads.sources import DatasetFile, find_source
 
 MAX_TOKENS = 1024
 PROMPT = '{question}\n\nSolve this step by step. End with a line that holds "#### " and then only the final number.'
 NO_MARKER = "[invalid]"  # The authors' word for it.
 MARKED = re.compile(r"#### (-?[0-9.,]+)")
-NUMBER = r"(?:(?<![\w)])-)?[0-9]+(?:,[0-9]{3}(?![0-9]))*(?:\.[0-9]+)?"
-# A marker whose line holds one number and no words before it; "#### 1. Add" is a Markdown heading.
-LOOSELY_MARKED = re.compile(rf"(?:####|\\boxed\{{)[ \t$*\\]*({NUMBER})(?![0-9]|[.,][0-9]|[.):][ \t*]+\w)")
 
 
 class Gsm8k(Workload):
+    offline_grader = __name__
     scores = {
         "accuracy": ScoreDefinition("replies whose first `#### ` number, without commas, equals the answer / rows"),
         "accuracy_lenient": ScoreDefinition(
@@ -49,53 +48,48 @@ class Gsm8k(Workload):
         return [grade_reply(each.reply() or "", each.row.data["answer"]) for each in conversations]
 
 
-def read_rows(source: Source) -> list[Row]:
-    """A row's id is its place in the file, from 0."""
+def read_rows(source: DatasetFile) -> list[Row]:
+    """Read the rows. A row's id is its place in the file, from 0."""
     rows = []
     for index, record in enumerate(source.records(["question", "answer"])):
         answer = marked_number(str(record["answer"]))
-        if answer is None or not re.fullmatch(NUMBER, answer):
+        if answer is None or not re.fullmatch(DECIMAL, answer):
             raise ExecubenchError(f"{source.path}: the answer of row {index + 1} has no `#### ` number. Is it GSM8K?")
         rows.append(Row(id=str(index), bucket="test", data={"question": record["question"], "answer": answer}))
     return rows
 
 
-def _ask(row: Row, bucket: Bucket) -> Ask:
-    return Ask([user(PROMPT.format(question=row.data["question"]))], bucket.max_tokens)
+def _ask(row: Row, bucket: Bucket) -> Generate:
+    return Generate([user(PROMPT.format(question=row.data["question"]))], bucket.max_tokens)
 
 
 def grade_reply(reply: str, answer: str) -> Verdict:
     text = answer_of(reply)
     marked = marked_number(text)
     scores = {
-        "accuracy": Score(marked == answer),
-        "accuracy_lenient": Score(_has_right_value(text, answer)),
-        "missing_marker": Score(marked is None),
+        "accuracy": Tally(marked == answer),
+        "accuracy_lenient": Tally(_has_right_value(text, answer)),
+        "missing_marker": Tally(marked is None),
     }
     return Verdict(scores, f"expected {answer}, marked {marked or 'nothing'}")
 
 
 def marked_number(text: str) -> str | None:
-    """The authors' rule. It compares strings, so `18.` and `18.00` are not 18."""
+    """Return the answer by the authors' rule. It compares strings, so `18.` and `18.00` are not 18."""
     match = MARKED.search(text)
     return match[1].replace(",", "") if match else None
 
 
 def _has_right_value(text: str, answer: str) -> bool:
-    return marked_number(text) == answer or stated_number(text) == Decimal(answer)
-
-
-def stated_number(text: str) -> Decimal | None:
-    """The first marked or boxed number, or else the last one."""
-    candidates = LOOSELY_MARKED.findall(text)[:1] or re.findall(NUMBER, text)[-1:]
-    return Decimal(candidates[0].replace(",", "")) if candidates else None
+    return marked_number(text) == answer or stated_number(text) == Fraction(answer)
 
 
 def grade_replies(lines: Sequence[Mapping[str, Any]], data_dir: Path | None) -> list[dict[str, Any]]:
     answers = {row.id: row.data["answer"] for row in read_rows(find_source("gsm8k", data_dir))}
     results = []
     for line in lines:
-        answer, text = known_row(line, answers, "gsm8k"), answer_of(response_of(line))
+        answer = known_row(line, answers, "gsm8k")
+        text = answer_of(response_of(line))
         marked = marked_number(text)
         verdict = {"correct": marked == answer, "extracted": NO_MARKER if marked is None else marked}
         results.append({"verdict": verdict, "extra": {"correct_lenient": _has_right_value(text, answer)}})

@@ -2,30 +2,32 @@
 
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from execubench.common.files import MIB
 from execubench.errors import ExecubenchError, TransientError, UnavailableError, choices_hint
-from execubench.files import MIB
+from execubench.workloads.base import OfflineGrader
+from execubench.workloads.registry import WORKLOADS, find_workload, names_a_file
 from execubench.workloads.rowfiles import json_rows, read_text
+from execubench.workloads.user_file.grading import grade_against
 
-# Each module has grade_replies(lines, data_dir) and dataset_stats(data_dir).
-DATASETS = {
-    "gsm8k": "execubench.workloads.gsm8k",
-    "ifeval": "execubench.workloads.ifeval",
-    "multi-if": "execubench.workloads.multi_if",
-    "bfcl": "execubench.workloads.bfcl_offline",
-    "retrievalqa": "execubench.workloads.retrieval_offline",
-}
 MAX_REPLIES_BYTES = 256 * MIB
 
 
 def grade_file(dataset: str, path: Path, data_dir: Path | None) -> list[dict[str, Any]]:
-    """For each line, in order: its ``id``, the official ``verdict``, and any corrected figures under ``extra``."""
+    """Grade a file of replies to a dataset, or to a user's own file of questions.
+
+    Return for each line, in order: its ``id``, the official ``verdict``, and any corrected figures under ``extra``.
+    """
     name = dataset.strip().lower().replace("_", "-")
-    if name not in DATASETS:
-        raise ExecubenchError(f"There is no dataset {dataset!r}. {choices_hint(name, DATASETS)}")
+    graders = _graders()
+    if name not in graders and not names_a_file(dataset):
+        raise ExecubenchError(f"There is no dataset {dataset!r}. {choices_hint(name, graders)}")
     lines = _read_replies(path)
-    results = import_module(DATASETS[name]).grade_replies(lines, data_dir)
+    if name in graders:
+        results = graders[name].grade_replies(lines, data_dir)
+    else:
+        results = grade_against(Path(dataset).expanduser(), lines)
     return [{"id": line["id"], **result} for line, result in zip(lines, results, strict=True)]
 
 
@@ -40,12 +42,17 @@ def _read_replies(path: Path) -> list[dict[str, Any]]:
 
 
 def all_stats(data_dir: Path | None) -> dict[str, dict[str, Any]]:
-    """Each dataset's figures, or only ``unavailable`` or ``error`` with the reason."""
-    return {name: _stats(module, data_dir) for name, module in DATASETS.items()}
+    """Return each dataset's figures, or only ``unavailable`` or ``error`` with the reason."""
+    return {name: _stats(grader, data_dir) for name, grader in _graders().items()}
 
 
-def _stats(module: str, data_dir: Path | None) -> dict[str, Any]:
+def _graders() -> dict[str, OfflineGrader]:
+    modules = {name: find_workload(name).offline_grader for name in WORKLOADS}
+    return {name: cast(OfflineGrader, import_module(module)) for name, module in modules.items() if module}
+
+
+def _stats(grader: OfflineGrader, data_dir: Path | None) -> dict[str, Any]:
     try:
-        return dict(import_module(module).dataset_stats(data_dir))
+        return grader.dataset_stats(data_dir)
     except ExecubenchError as error:
         return {"unavailable" if isinstance(error, UnavailableError | TransientError) else "error": str(error)}

@@ -1,10 +1,11 @@
 """Separates a reply's answer from the reasoning before it."""
 
-OPEN, CLOSE = "<think>", "</think>"
+OPEN = "<think>"
+CLOSE = "</think>"
 
 
 def answer_of(reply: str) -> str:
-    """What follows the reasoning, without the blank lines between; a reply with none is left untouched.
+    """Return what follows the reasoning, without the blank lines between; a reply with none is left untouched.
 
     Some templates open the block in the prompt, so the reply has only its end. A block that the cap cut short
     leaves no answer.

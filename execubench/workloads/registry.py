@@ -12,14 +12,18 @@ from execubench.workloads.base import Workload
 WORKLOADS = {
     "speed": "execubench.workloads.speed:Speed",
     "tensor": "execubench.workloads.tensor:Tensor",
+    "classify": "execubench.workloads.classify:Classify",
     "smoke": "execubench.workloads.smoke:Smoke",
-    "long-context": "execubench.workloads.long_context:LongContext",
+    "fidelity": "execubench.workloads.fidelity.workload:Fidelity",
+    "tensor-fidelity": "execubench.workloads.fidelity.tensors:TensorFidelity",
+    "transcribe": "execubench.workloads.transcribe.workload:Transcribe",
+    "long-context": "execubench.workloads.long_context.workload:LongContext",
     "gsm8k": "execubench.workloads.gsm8k:Gsm8k",
-    "ifeval": "execubench.workloads.ifeval:IfEval",
-    "multi-if": "execubench.workloads.multi_if:MultiIf",
-    "bfcl": "execubench.workloads.bfcl:Bfcl",
-    "retrievalqa": "execubench.workloads.retrievalqa:RetrievalQa",
-    "contract": "execubench.workloads.contract:Contract",
+    "ifeval": "execubench.workloads.instructions.ifeval:IfEval",
+    "multi-if": "execubench.workloads.instructions.multi_if:MultiIf",
+    "bfcl": "execubench.workloads.bfcl.workload:Bfcl",
+    "retrievalqa": "execubench.workloads.retrievalqa.workload:RetrievalQa",
+    "contract": "execubench.workloads.contract.workload:Contract",
 }
 COMMON_SETTINGS = frozenset({"name", "rows", "replicates"})
 # What records call every workload that came from a user's file, so that they hold no path.
@@ -27,7 +31,7 @@ USER_FILE = "file"
 
 
 def names_a_file(name: str) -> bool:
-    """No workload's own name has a dot or a slash."""
+    """Say whether a workload's name is a path. No workload's own name has a dot or a slash."""
     return "." in name or "/" in name
 
 
@@ -37,9 +41,9 @@ def recorded_name(name: str) -> str:
 
 @cache
 def find_workload(name: str) -> Workload:
-    """By ``name`` or ``name:part``, or by the path of a user's file, which need not exist."""
+    """Find a workload by ``name`` or ``name:part``, or by the path of a user's file, which need not exist."""
     if recorded_name(name) == USER_FILE:
-        return cast(Workload, resolve_name("execubench.workloads.user_file:UserFile")())
+        return cast(Workload, resolve_name("execubench.workloads.user_file.workload:UserFile")())
     base, colon, part = name.partition(":")
     if base not in WORKLOADS:
         raise ExecubenchError(f"There is no workload {base!r}. {choices_hint(base, WORKLOADS)}")
@@ -51,7 +55,7 @@ def find_workload(name: str) -> Workload:
 
 
 def checked_entry(entry: WorkloadEntry) -> WorkloadEntry:
-    """The entry with its name in the one spelling that records use. A path is left as it is."""
+    """Return the entry with its name in the one spelling that records use. A path is left as it is."""
     base, colon, part = entry.name.strip().lower().partition(":")
     name = entry.name if names_a_file(entry.name) else base.replace("_", "-") + colon + part
     allowed = find_workload(name).settings | COMMON_SETTINGS

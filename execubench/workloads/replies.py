@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def id_text(value: Any) -> str:
-    """7, "7" and the 7.0 that a data frame makes of it are one id."""
+    """Return an id as text. 7, "7" and the 7.0 that a data frame makes of it are one id."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
@@ -20,7 +20,7 @@ def known_row(line: Mapping[str, Any], rows: Mapping[str, T], dataset: str) -> T
 
 
 def response_of(line: Mapping[str, Any]) -> str:
-    """Null stands for a generation that failed, which is graded as an empty reply."""
+    """Return a line's reply. Null stands for a generation that failed, which is graded as an empty reply."""
     if "response" not in line or not isinstance(line["response"], str | None):
         raise ExecubenchError(f"The line with the id {line.get('id')!r} needs a 'response' that is text.")
     return line["response"] or ""

@@ -4,13 +4,14 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from execubench.common.files import read_user_text
 from execubench.errors import ExecubenchError
-from execubench.files import read_user_text
 
 DELIMITERS = ",;\t|"
 MAX_LINES_BEFORE_HEADER = 50
@@ -21,9 +22,25 @@ Numbered = list[tuple[int, dict[str, Any]]]
 
 
 @dataclass(frozen=True)
-class Table:
+class RowTable:
     delimiter: str
+    """Empty for a workbook."""
+    header: list[str]
     rows: Numbered
+    written: dict[int, str]
+    """Each row as the file has it, by its line."""
+
+
+class UnclearCell(str):
+    """A workbook's cell that can't be read as text. It holds the reason, and is refused only if its column is used."""
+
+
+class _JsonObject(dict[str, Any]):
+    """It keeps the keys as they were written, since a dict would hide that one is there twice."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        self.written_keys = [key for key, _ in pairs]
 
 
 def read_text(path: Path, limit_bytes: int) -> str:
@@ -35,14 +52,14 @@ def read_text(path: Path, limit_bytes: int) -> str:
 
 
 def field_name(written: str) -> str:
-    """`Ground Truth`, `ground-truth` and `groundTruth` are all `ground_truth`."""
+    """Normalise a column's name. `Ground Truth`, `ground-truth` and `groundTruth` are all `ground_truth`."""
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", written)).strip("_").casefold()
 
 
 def json_rows(text: str, path: Path, *, numbers_as_text: bool = False) -> Numbered:
-    """JSON Lines, or one array of objects. The objects' own keys come back as ``field_name`` spells them."""
+    """Read JSON Lines, or one array of objects. The objects' own keys come back as ``field_name`` spells them."""
     number = str if numbers_as_text else None
-    decoder = json.JSONDecoder(parse_int=number, parse_float=number)
+    decoder = json.JSONDecoder(parse_int=number, parse_float=number, object_pairs_hook=_JsonObject)
     return [(line, _fields(value, f"{path}:{line}")) for line, value in _json_values(text, path, decoder)]
 
 
@@ -50,10 +67,13 @@ def _json_values(text: str, path: Path, decoder: json.JSONDecoder) -> Iterator[t
     at = _skip_space(text, 0)
     in_array = text.startswith("[", at) and text.rstrip().endswith("]")
     if in_array:
-        text, at = text.rstrip()[:-1], at + 1
-    line, counted = 1, 0
+        text = text.rstrip()[:-1]
+        at += 1
+    line = 1
+    counted = 0
     while (at := _skip_space(text, at)) < len(text):
-        line, counted = line + text.count("\n", counted, at), at
+        line += text.count("\n", counted, at)
+        counted = at
         try:
             value, at = decoder.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
@@ -72,13 +92,14 @@ def _skip_space(text: str, at: int) -> int:
 
 
 def _fields(value: Any, where: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
+    if not isinstance(value, _JsonObject):
         raise ExecubenchError(f"{where}: this is not a JSON object. Each line must hold one.")
-    return dict(zip(_distinct(list(value), where), value.values(), strict=True))
+    return dict(zip(distinct_names(value.written_keys, where), value.values(), strict=False))
 
 
-def _distinct(written: Sequence[str], where: str) -> list[str]:
-    names, seen = [field_name(name) for name in written], set()
+def distinct_names(written: Sequence[str], where: str) -> list[str]:
+    names = [field_name(name) for name in written]
+    seen = set()
     for name in filter(None, names):
         if name in seen:
             raise ExecubenchError(f"{where}: two fields are named {name!r}. Rename one.")
@@ -86,8 +107,8 @@ def _distinct(written: Sequence[str], where: str) -> list[str]:
     return names
 
 
-def csv_table(text: str, path: Path, is_header: Callable[[Sequence[str]], bool], wanted: str) -> Table:
-    """The rows under the first line that ``is_header`` accepts, which also settles the delimiter.
+def csv_table(text: str, path: Path, is_header: Callable[[Sequence[str]], bool], wanted: str) -> RowTable:
+    """Read the rows under the first line that ``is_header`` accepts, which also settles the delimiter.
 
     Whatever stands above it (a title, Excel's `sep=`) is passed over, as are empty rows and repeats of the header.
     """
@@ -96,10 +117,17 @@ def csv_table(text: str, path: Path, is_header: Callable[[Sequence[str]], bool],
         for delimiter in DELIMITERS:
             cells = next(csv.reader([line[:MAX_HEADER_CHARS]], delimiter=delimiter, skipinitialspace=True), [])
             if is_header([field_name(cell) for cell in cells]):
-                header = _distinct(cells, f"{path}:{skipped + 1}")
-                body = _csv_rows("\n".join(lines[skipped + 1 :]), delimiter, path, skipped + 2)
-                return Table(delimiter, list(_under_header(header, body, path, delimiter)))
+                header = distinct_names(cells, f"{path}:{skipped + 1}")
+                body = list(_csv_rows("\n".join(lines[skipped + 1 :]), delimiter, path, skipped + 2))
+                rows = list(under_header(header, body, path, delimiter))
+                written = _as_written(text, [start for start, _ in body])
+                return RowTable(delimiter, header, rows, {start: written[start] for start, _ in rows})
     raise ExecubenchError(f"{path} has no header row in its first {MAX_LINES_BEFORE_HEADER} lines. It needs {wanted}.")
+
+
+def _as_written(text: str, starts: Sequence[int]) -> dict[int, str]:
+    lines = text.split("\n")
+    return {start: "\n".join(lines[start - 1 : end - 1]) for start, end in pairwise([*starts, len(lines) + 1])}
 
 
 def _csv_rows(body: str, delimiter: str, path: Path, first_line: int) -> Iterator[tuple[int, list[str]]]:
@@ -116,8 +144,8 @@ def _csv_rows(body: str, delimiter: str, path: Path, first_line: int) -> Iterato
         ) from None
 
 
-def _under_header(
-    header: Sequence[str], body: Iterator[tuple[int, list[str]]], path: Path, delimiter: str
+def under_header(
+    header: Sequence[str], body: Iterable[tuple[int, list[str]]], path: Path, delimiter: str
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     width = max(index for index, name in enumerate(header, 1) if name)
     for line, cells in body:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from execubench.engines.base import Ask
-from execubench.hashing import sha256_json, sha256_text
+from execubench.common.hashing import sha256_json, sha256_text
+from execubench.engines.base import Generate
 from execubench.schemas.workload import Bucket, BucketKind, DatasetIdentity, Ineligible, Row, WorkloadSpec
 from execubench.workloads.base import Subject
 
@@ -18,7 +18,10 @@ class Selection:
 def new_bucket(
     name: str, max_tokens: int, method: object, dataset: DatasetIdentity | None = None, kind: BucketKind = "quality"
 ) -> Bucket:
-    """``method`` is any JSON value that changes whenever the requests would: the prompt's wording, say."""
+    """Make a bucket.
+
+    ``method`` is any JSON value that changes whenever the requests would: the prompt's wording, say.
+    """
     method_sha256 = sha256_json([method, max_tokens])
     return Bucket(name=name, kind=kind, max_tokens=max_tokens, method_sha256=method_sha256, dataset=dataset)
 
@@ -28,7 +31,7 @@ def not_applicable(bucket: Bucket, reason: str) -> Selection:
 
 
 def first_rows(rows: Iterable[Row], count: int | None, seed: int) -> list[Row]:
-    """The first rows of one seeded shuffle, so that a larger suite extends a smaller.
+    """Return the first rows of one seeded shuffle, so that a larger suite extends a smaller.
 
     Sorting by hash gives the same order in every Python version, and for every mode of a dataset.
     """
@@ -39,9 +42,12 @@ def row_rank(row_id: str, seed: int) -> str:
     return sha256_text(f"{seed}:{row_id}")
 
 
-def eligible(bucket: Bucket, rows: Sequence[Row], opening: Callable[[Row, Bucket], Ask], subject: Subject) -> Selection:
+def eligible(
+    bucket: Bucket, rows: Sequence[Row], opening: Callable[[Row, Bucket], Generate], subject: Subject
+) -> Selection:
     """Set aside the rows whose first request can't fit the window. They are listed, not replaced."""
-    kept, ineligible = [], []
+    kept = []
+    ineligible = []
     for row in rows:
         tokens = subject.prompt_tokens(opening(row, bucket))
         if tokens + bucket.max_tokens <= subject.window:
@@ -59,6 +65,6 @@ def eligible(bucket: Bucket, rows: Sequence[Row], opening: Callable[[Row, Bucket
 
 
 def workload_spec(name: str, selections: Sequence[Selection]) -> WorkloadSpec:
-    """For a chat workload that runs bucket after bucket."""
+    """Make the spec of a chat workload that runs bucket after bucket."""
     rows = [row for selection in selections for row in selection.rows]
     return WorkloadSpec(name=name, uses_chat_template=True, buckets=[each.bucket for each in selections], rows=rows)

@@ -5,17 +5,17 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from execubench.engines.base import Ask
-from execubench.hashing import sha256_file
-from execubench.locations import packaged
+from execubench.common.hashing import sha256_file
+from execubench.common.locations import packaged
+from execubench.engines.base import Generate
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
 from execubench.workloads.base import (
     Conversation,
-    Score,
     ScoreDefinition,
     Session,
     Subject,
+    Tally,
     Verdict,
     Workload,
     hold_chat,
@@ -43,11 +43,11 @@ class Smoke(Workload):
         hold_chat([turn["prompt"] for turn in row.data["turns"]], bucket.max_tokens, session)
 
     def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
-        return [Verdict({"accuracy": Score(_is_right(conversation))}) for conversation in conversations]
+        return [Verdict({"accuracy": Tally(_is_right(conversation))}) for conversation in conversations]
 
 
-def _opening(row: Row, bucket: Bucket) -> Ask:
-    return Ask([user(row.data["turns"][0]["prompt"])], bucket.max_tokens)
+def _opening(row: Row, bucket: Bucket) -> Generate:
+    return Generate([user(row.data["turns"][0]["prompt"])], bucket.max_tokens)
 
 
 def _is_right(conversation: Conversation) -> bool:
@@ -56,6 +56,9 @@ def _is_right(conversation: Conversation) -> bool:
 
 
 def holds_any(reply: str | None, accepted: Sequence[str]) -> bool:
-    """As a whole word or a whole number, in any letter case: 42 is not found in 420, 4.42 or 42.5."""
+    """Say whether a reply holds an accepted answer, as a whole word or number, in any letter case.
+
+    42 is not found in 420, 4.42 or 42.5.
+    """
     words = "|".join(map(re.escape, accepted))
     return bool(re.search(rf"(?<!\w)(?<!\d[.,])({words})(?!\w|[.,]\d)", answer_of(reply or ""), re.IGNORECASE))

@@ -10,10 +10,10 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
+from execubench.common.files import MIB
+from execubench.common.hashing import sha256_file, sha256_text
+from execubench.common.locations import packaged
 from execubench.errors import ExecubenchError, TransientError, UnavailableError
-from execubench.files import MIB
-from execubench.hashing import sha256_file, sha256_text
-from execubench.locations import packaged
 from execubench.schemas.workload import DatasetIdentity
 from execubench.workloads.rowfiles import Numbered, csv_table, json_rows, read_text
 
@@ -38,16 +38,16 @@ class SourcePin(BaseModel):
 
 
 @dataclass(frozen=True)
-class Source:
+class DatasetFile:
     path: Path
     identity: DatasetIdentity
 
     def records(self, required: Sequence[str]) -> list[dict[str, Any]]:
-        """The rows of a Parquet, CSV or JSON Lines file, each with the required fields."""
+        """Return the rows of a Parquet, CSV or JSON Lines file, each with the required fields."""
         return [record for _, record in self.numbered(required)]
 
     def numbered(self, required: Sequence[str]) -> Numbered:
-        """The same, each with its line."""
+        """Return the rows as ``records`` does, each with its line."""
         numbered = self._read(required)
         for number, record in numbered:
             if lacking := [key for key in required if record.get(key) is None]:
@@ -57,7 +57,7 @@ class Source:
         return numbered
 
     def described(self) -> dict[str, str]:
-        """Which file a dataset's figures were counted in."""
+        """Say which file a dataset's figures were counted in."""
         return self.identity.model_dump(exclude={"name"})
 
     def _read(self, required: Sequence[str]) -> Numbered:
@@ -75,11 +75,11 @@ def read_pins() -> dict[str, Any]:
 
 @cache
 def source_pins() -> dict[str, SourcePin]:
-    """The sources that are on the Hub."""
+    """Return the sources that are on the Hub."""
     return {name: SourcePin.model_validate(pin) for name, pin in read_pins().items() if name != "punkt"}
 
 
-def find_source(name: str, data_dir: Path | None) -> Source:
+def find_source(name: str, data_dir: Path | None) -> DatasetFile:
     pin = source_pins()[name]
     local = (find_any_case(data_dir, relative) for relative in pin.local) if data_dir else ()
     path = next(filter(None, local), None) or _download(pin)
@@ -88,11 +88,11 @@ def find_source(name: str, data_dir: Path | None) -> Source:
     if origin == UNKNOWN_FILE:
         log.warning("%s is not the pinned %s file or a known copy, so its results stand apart", path, name)
     licence = "unknown" if origin == UNKNOWN_FILE else pin.licence
-    return Source(path, DatasetIdentity(name=name, sha256=sha256, origin=origin, licence=licence))
+    return DatasetFile(path, DatasetIdentity(name=name, sha256=sha256, origin=origin, licence=licence))
 
 
 def _download(pin: SourcePin) -> Path:
-    from execubench.hub import HubFile, fetch  # Slow to import, and a job never needs it.
+    from execubench.hub.files import HubFile, fetch  # Slow to import, and a job never needs it.
 
     try:
         return fetch(HubFile(pin.repo, pin.revision, pin.path, pin.sha256, "dataset"))
@@ -110,7 +110,10 @@ def find_any_case(folder: Path, relative: str) -> Path | None:
 
 
 def _identify(path: Path, pin: SourcePin) -> str:
-    """A text file is still the same file after an editor has changed its encoding, its line ends or its last line."""
+    """Hash a dataset's file.
+
+    A text file is still the same file after an editor has changed its encoding, its line ends or its last line.
+    """
     exact = sha256_file(path)
     if exact in pin.origins or path.suffix.lower() == ".parquet":
         return exact

@@ -1,11 +1,13 @@
 """Prefill and decode speed, on prompts of exact lengths cut from one pinned text."""
 
 from collections.abc import Sequence
+from itertools import cycle, islice
 from pathlib import Path
 
-from execubench.engines.base import Ask
-from execubench.hashing import sha256_text
-from execubench.locations import packaged
+from execubench.common.hashing import sha256_text
+from execubench.common.locations import packaged
+from execubench.engines.base import Generate
+from execubench.errors import ExecubenchError
 from execubench.models.tokenizer import Tokenizer
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
@@ -21,26 +23,39 @@ MAX_START_SHIFTS = 50
 
 
 class Speed(Workload):
-    settings = frozenset({"prompt_tokens", "steps"})
+    tensor_counterpart = "tensor"
+    settings = frozenset({"prompt_tokens", "steps", "profile", "profile_at"})
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         text = packaged("data", "workloads", "opticks.txt").read_text(encoding="utf-8")
-        lengths, steps = sorted(set(entry.prompt_tokens or PROMPT_TOKENS)), sorted(set(entry.steps or STEPS))
+        lengths = sorted(set(entry.prompt_tokens or PROMPT_TOKENS))
+        steps = sorted(set(entry.steps or STEPS))
         shapes = [(length, count) for length in lengths for count in steps]
         if not any(_fits(shape, subject.window) for shape in shapes):
             shapes[:0] = [shape for shape in SMALL_SHAPES if _fits(shape, subject.window)][:1]
         selections = [_select(text, shape, subject) for shape in shapes]
         rows = _alternate([row for selection in selections for row in selection.rows], entry.rows or REPETITIONS)
+        if rows and (entry.profile or entry.profile_at):
+            tokens = _tokens_to_profile(text, entry.profile_at or rows[0].data["prompt_tokens"], subject)
+            rows[0] = rows[0].model_copy(update={"data": rows[0].data | {"profile": tokens}})
         return WorkloadSpec(name="speed", uses_chat_template=False, buckets=[s.bucket for s in selections], rows=rows)
 
     def nominal_generations(self, entry: WorkloadEntry) -> int:
         return len(entry.prompt_tokens or PROMPT_TOKENS) * len(entry.steps or STEPS) * (entry.rows or REPETITIONS)
 
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
-        session.ask(Ask(row.data["prompt"], bucket.max_tokens, ignore_eos=True))
+        session.ask(Generate(row.data["prompt"], bucket.max_tokens, ignore_eos=True))
 
     def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
         return [Verdict({}) for _ in conversations]
+
+
+def _tokens_to_profile(text: str, position: int, subject: Subject) -> list[int]:
+    """Return a prompt that ends at the position, and the token that is decoded there."""
+    if position >= subject.window:
+        raise ExecubenchError(f"The window has {subject.window} tokens. Profile at a position below that.")
+    tokens = subject.tokenizer.encode_raw(text)
+    return list(islice(cycle(tokens), position + 1))
 
 
 def _fits(shape: tuple[int, int], window: int) -> bool:
@@ -64,7 +79,10 @@ def _select(text: str, shape: tuple[int, int], subject: Subject) -> Selection:
 
 
 def cut_prompt(text: str, length: int, tokenizer: Tokenizer) -> str | None:
-    """Exactly ``length`` tokens, any start token included. A cut can merge differently, so each is counted again."""
+    """Cut a prompt of exactly ``length`` tokens, any start token included.
+
+    A cut can merge differently, so each is counted again.
+    """
     text *= 1 + length * 8 // len(text)
     own_tokens = length - (len(tokenizer.encode_raw("a")) - len(tokenizer.encode("a")))
     for _ in range(MAX_START_SHIFTS if own_tokens > 0 else 0):
@@ -77,7 +95,7 @@ def cut_prompt(text: str, length: int, tokenizer: Tokenizer) -> str | None:
 
 
 def _alternate(one_round: list[Row], repetitions: int) -> list[Row]:
-    """Every other round runs backwards, so that warming up over a round favours no cell."""
+    """Repeat a round of rows. Every other round runs backwards, so that warming up over a round favours no cell."""
     return [
         row.model_copy(update={"id": str(repetition), "cool_first": position == 0})
         for repetition in range(repetitions)

@@ -11,9 +11,14 @@ import sys
 from pathlib import Path
 
 SHELL = 2000
-PR_SET_NO_NEW_PRIVS, PR_SET_SECCOMP, FILTER_MODE = 38, 22, 2
-LOAD, JUMP_IF_EQUAL, RETURN = 0x20, 0x15, 0x06
-ALLOW, FAIL = 0x7FFF0000, 0x00050000
+PR_SET_NO_NEW_PRIVS = 38
+PR_SET_SECCOMP = 22
+FILTER_MODE = 2
+LOAD = 0x20
+JUMP_IF_EQUAL = 0x15
+RETURN = 0x06
+ALLOW = 0x7FFF0000
+FAIL = 0x00050000
 SOCKET_CALL = 41
 
 
@@ -32,7 +37,8 @@ def refuse_vsock():
         (RETURN, 0, 0, ALLOW),
     ]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
-    program, prctl = struct.pack("HP", len(rules), ctypes.addressof(code)), ctypes.CDLL(None).prctl
+    program = struct.pack("HP", len(rules), ctypes.addressof(code))
+    prctl = ctypes.CDLL(None).prctl
     assert prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == prctl(PR_SET_SECCOMP, FILTER_MODE, program, 0, 0) == 0
     try:
         socket.socket(socket.AF_VSOCK)
@@ -57,6 +63,8 @@ def main():
         mount("--bind", root / "data/stand-in" / name, root / "proc" / name)
     for folder in ("data/local/tmp", "sdcard") if settings["storage_mib"] else ():
         mount("-t", "tmpfs", "-o", f"size={settings['storage_mib']}m,uid={SHELL}", "tmpfs", root / folder)
+    if settings["noexec"]:
+        mount("-t", "tmpfs", "-o", f"noexec,uid={SHELL}", "tmpfs", root / "data/local/tmp")
     refuse_vsock()
     if (adbd := os.fork()) == 0:
         os.chroot(root)

@@ -13,6 +13,7 @@ from unittest import mock
 from tests.support import wait_for
 
 TOOLS = Path(__file__).parents[2] / "build/adb"
+QEMU = TOOLS / "usr/bin/qemu-aarch64-static"
 PROGRAMS = "usr/lib/android-sdk/platform-tools"
 LIBRARIES = ("usr/lib/x86_64-linux-gnu", "usr/lib/x86_64-linux-gnu/android")
 CLONE_NEWNET = 0x40000000
@@ -29,8 +30,8 @@ LOOK_FOR_NO_PHONES = {
 def why_not_here():
     if (platform.system(), platform.machine()) != ("Linux", "x86_64") or os.geteuid():
         return "the stand-in phone needs root on x86-64 Linux"
-    if not (TOOLS / "complete").exists():
-        return "run `make stand-in` to unpack adb for the stand-in phone"
+    if not QEMU.exists():
+        return "run `make stand-in` to unpack adb and qemu for the stand-in phone"
     if subprocess.run(["unshare", "-nmpf", "true"], capture_output=True, timeout=30, check=False).returncode:
         return "this system does not let the stand-in phone make its namespaces"
     return None
@@ -64,7 +65,9 @@ def running(command, log, env):
 
 class Lab:
     def __init__(self, folder, namespace):
-        self.folder, self._namespace, self.ports = folder, namespace, itertools.count(6555)
+        self.folder = folder
+        self._namespace = namespace
+        self.ports = itertools.count(6555)
         libraries = ":".join(str(TOOLS / each) for each in LIBRARIES)
         settings = " ".join(f"{name}={value}" for name, value in LOOK_FOR_NO_PHONES.items())
         self.program = folder / "bin/adb"

@@ -5,15 +5,19 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 import execubench
-from tests.phone_dumps import DUMPS, SERIAL, thermal_dump
+from execubench.common.locations import packaged
+from execubench.engines.builtin.build import ensure_runner
+from execubench.environments.executorch import pinned_version
 from tests.stand_in.boot import SHELL
 from tests.stand_in.lab import LIBRARIES, PROGRAMS, TOOLS, is_listening, running
 from tests.support import TINY, wait_for
+from tests.support.phone_dumps import DUMPS, SERIAL, thermal_dump
 
 HERE = Path(__file__).parent
 LLAMA_MAIN = HERE / "runners/llama_main"
@@ -30,7 +34,9 @@ LINKS = {"lib": "usr/lib", "lib64": "usr/lib64", "bin/sh": "/opt/adb/bin/mksh", 
 
 class Phone:
     def __init__(self, lab, root, port):
-        self.lab, self.root, self.serial = lab, root, f"127.0.0.1:{port}"
+        self.lab = lab
+        self.root = root
+        self.serial = f"127.0.0.1:{port}"
 
     def plug_in(self):
         self.lab.adb("connect", self.serial)
@@ -73,8 +79,8 @@ class Phone:
 
 
 @contextmanager
-def attached_phone(lab, runtime, dumps=COOL, storage_mib=None):
-    """Only inside the lab."""
+def attached_phone(lab, runtime=None, dumps=COOL, storage_mib=None, noexec=False):
+    """Only inside the lab. Its llama_main needs a ``runtime``."""
     lab.adb("version")
     with tempfile.TemporaryDirectory(dir=lab.folder) as root:
         phone = Phone(lab, Path(root), port := next(lab.ports))
@@ -83,6 +89,7 @@ def attached_phone(lab, runtime, dumps=COOL, storage_mib=None):
         settings = {
             "root": root,
             "storage_mib": storage_mib,
+            "noexec": noexec,
             "shared": _shared_folders(runtime),
             "adbd": f"/opt/adb/{PROGRAMS}/adbd",
             "environment": {
@@ -104,17 +111,20 @@ def attached_phone(lab, runtime, dumps=COOL, storage_mib=None):
 
 
 def _shared_folders(runtime):
-    question = "import sys, sysconfig; print(sys.base_prefix); print(sysconfig.get_path('purelib'))"
-    python, packages = subprocess.check_output([runtime.python, "-c", question], text=True, timeout=60).splitlines()
-    return {
+    folders = {
         "usr": "/usr",
         "opt/adb": str(TOOLS),
-        "opt/python": python,
-        "opt/packages": packages,
+        "opt/python": sys.base_prefix,
+        "opt/packages": sysconfig.get_path("purelib"),
+        "opt/checkout/schemas": str(packaged("schemas")),
+        "opt/runner": str(ensure_runner(pinned_version(None), "x86_64").program.parent),
         "opt/code/execubench": str(Path(execubench.__file__).parent),
         "opt/code/inside": str(HERE / "inside"),
         "opt/family": str(TINY.parent),
     }
+    if runtime:
+        folders["opt/runtime"] = str(next(runtime.python.parents[1].glob("lib/python*/site-packages")))
+    return folders
 
 
 def _lay_out(phone):

@@ -7,8 +7,10 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path, PurePosixPath
+from typing import Self
 
-from execubench.devices.adb.link import Link, choose
+from execubench.common.files import MIB
+from execubench.devices.adb.link import UNIT_PREFIX, Link, choose
 from execubench.devices.adb.performance import fixed_performance
 from execubench.devices.adb.probe import take_dumps, write_dumps
 from execubench.devices.adb.sensors import adb_sensors
@@ -19,7 +21,6 @@ from execubench.devices.android.record import device_record
 from execubench.devices.base import COMMAND_TIMEOUT_S, Device, Sensors, Watched, require_unchanged, unit_hash
 from execubench.devices.salt import unit_salt
 from execubench.devices.shell import DeviceError, Stream, command
-from execubench.files import MIB
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.job import PerformanceMode
 
@@ -30,14 +31,20 @@ SPARE_BYTES = 64 * MIB
 SLOWEST_HASH_BYTES_PER_S = 10 * MIB
 # A shorter one would match ordinary text.
 MIN_SERIAL_LENGTH = 6
+# Linux's names for Android's 64-bit ABIs. The second is an emulator's.
+ARCHITECTURES = {"arm64-v8a": "aarch64", "x86_64": "x86_64"}
 FREE_SPACE = "Free some space: `execubench devices clean` removes the models that execubench has left there."
 
 
 class AdbDevice(Device):
+    spellings = ("adb", "adb:SERIAL")
+    programs_folder = f"{HOME}/programs"
+
     def __init__(self, name: str = "adb") -> None:
         self._salt = unit_salt()
         phone = choose(name, self._salt)
-        self.name, self._link = phone.name, Link(phone.serial)
+        self.name = phone.name
+        self._link = Link(phone.serial)
         if "shell_v2" not in self._link.features():
             raise DeviceError("The phone's adb is older than Android 7's, and gives no exit codes. Use a newer phone.")
         # The hardware's first: over Wi-Fi, adb knows a phone by an address that changes.
@@ -45,11 +52,34 @@ class AdbDevice(Device):
         self._serials = [each for each in own if each != "unknown"] + [phone.serial]
         self.lock_name = f"phone-{unit_hash('lock', self._serials[0])}"
 
+    @classmethod
+    def open(cls, name: str) -> Self:
+        return cls(name)
+
+    @classmethod
+    def checked_address(cls, address: str) -> str:
+        """Replace a serial number by its hash."""
+        if re.fullmatch(f"{UNIT_PREFIX}[0-9a-f]{{16}}", address.lower()):
+            return address.lower()
+        return f"{UNIT_PREFIX}{unit_hash(unit_salt(), address)}"
+
+    @property
+    def system(self) -> str:
+        return "android"
+
+    @property
+    def architecture(self) -> str:
+        abis = str(self.record.facts["abilist"].value).split(",")
+        return next((ARCHITECTURES[abi] for abi in abis if abi in ARCHITECTURES), "aarch64")
+
     def stream(self, command: str) -> AbstractContextManager[Stream]:
         return adb_stream(self._link, command)
 
     def push(self, file: Path, to: str) -> None:
-        send_file(self._link, file, to)
+        try:
+            send_file(self._link, file, to)
+        except DeviceError as error:
+            raise DeviceError(f"{error}. {FREE_SPACE}") if "No space" in str(error) else error from None
 
     def pull(self, path: str, to: Path) -> None:
         receive_file(self._link, path, to)
@@ -73,7 +103,8 @@ class AdbDevice(Device):
             yield folder
 
     def stage(self, file: Path, sha256: str, to: str | None = None) -> str:
-        to, size = to or f"{HOME}/files/{sha256[:16]}/{file.name}", file.stat().st_size
+        to = to or f"{HOME}/files/{sha256[:16]}/{file.name}"
+        size = file.stat().st_size
         if self.sha256(to, size) == sha256:
             return to
         require_unchanged(file, sha256)
@@ -81,23 +112,24 @@ class AdbDevice(Device):
         self._require_room(file.name, size, to)
         if size > 10 * MIB:
             log.info("Copying %s to the phone (%s MiB)", file.name, f"{size // MIB:,}")
-        try:
-            self.push(file, to)
-        except DeviceError as error:
-            raise DeviceError(f"{error}. {FREE_SPACE}") if "No space" in str(error) else error from None
+        self.push(file, to)
         if self.sha256(to, size) != sha256:
             self.run(command("rm", "-f", to))
             raise DeviceError(f"{file.name} has another sha256 on the phone than here. Try another cable or port.")
         return to
 
     def sha256(self, path: str, size: int) -> str | None:
-        """None if there is no such file. ``size`` only sets the deadline."""
+        """Return a file's sha256, or None if there is no such file. ``size`` only sets the deadline."""
         answer = self.run(f"sha256sum < {command(path)}", COMMAND_TIMEOUT_S + size / SLOWEST_HASH_BYTES_PER_S)
         if answer.code == 127:
             raise DeviceError("The phone has no sha256sum, so files can't be checked on it. Use a newer Android.")
         return found[0] if (found := re.match("[0-9a-f]{64}", answer.stdout)) else None
 
-    def probe(self, dumps: Path | None = None) -> DeviceRecord:
+    def hashes_in(self, folder: str) -> dict[str, str]:
+        listing = self.run(f"{command('cd', folder)} && sha256sum -- *").stdout
+        return {name: sha256 for sha256, name in re.findall(r"^([0-9a-f]{64})  (.+)$", listing, re.MULTILINE)}
+
+    def _probe(self, dumps: Path | None) -> DeviceRecord:
         taken = take_dumps(self)
         record = device_record(taken, unit_hash(self._salt, self._serials[0]))
         if record.facts["fingerprint"].value is None:
@@ -121,7 +153,7 @@ class AdbDevice(Device):
         return text
 
     def free_bytes(self, path: str = HOME) -> int | None:
-        """Where ``path`` lies or would lie."""
+        """Return the free space where ``path`` lies or would lie."""
         folders = command(path, *PurePosixPath(path).parents)
         words = self.run(f"for d in {folders}; do stat -f -c '%a %S' \"$d\" && break; done").stdout.split()
         return int(words[0]) * int(words[1]) if len(words) == 2 and "".join(words).isdecimal() else None

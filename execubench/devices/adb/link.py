@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from adbutils import AdbClient, AdbConnection, AdbError, AdbTimeout
 
 from execubench.devices.base import unit_hash
-from execubench.devices.names import UNIT_PREFIX
 from execubench.devices.shell import DeviceError, DeviceLostError, DeviceTimeoutError
 
 SOCKET_TIMEOUT_S = 30
@@ -23,6 +22,8 @@ ADVICE = {
     "no": "This user may not open the phone's USB device. Install Android's udev rules, and plug it in again.",
 }
 LOST = "The phone was disconnected. Check its cable, and run again: finished jobs are not repeated."
+
+UNIT_PREFIX = "unit-"
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,12 @@ def attached(salt: str) -> list[Attached]:
 
 
 def choose(name: str, salt: str) -> Attached:
-    """``name`` is `adb` or `adb:unit-HASH`. With the first, ``ANDROID_SERIAL`` counts as it does for adb."""
-    phones, serial = attached(salt), os.environ.get("ANDROID_SERIAL")
+    """Find an attached phone.
+
+    ``name`` is `adb` or `adb:unit-HASH`. With the first, ``ANDROID_SERIAL`` counts as it does for adb.
+    """
+    phones = attached(salt)
+    serial = os.environ.get("ANDROID_SERIAL")
     if not phones:
         raise DeviceError("No phone is attached. Plug one in with USB debugging on; `execubench doctor` checks it.")
     if name == "adb":
@@ -84,7 +89,7 @@ class Link:
 
     @contextmanager
     def service(self, request: str) -> Iterator[AdbConnection]:
-        """A connection to a service of the phone's adbd."""
+        """Open a connection to a service of the phone's adbd."""
         with self.errors_in_words():
             connection = _client().device(self.serial).open_transport(timeout=SOCKET_TIMEOUT_S)
         with connection:

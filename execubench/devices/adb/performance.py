@@ -24,7 +24,8 @@ SETTLE_S = 0.5
 
 @contextmanager
 def fixed_performance(device: Device, report: Callable[[PerformanceMode], None]) -> Iterator[None]:
-    before, mode = _limits(device), None
+    before = _limits(device)
+    mode = None
     try:
         with undoing(device, f"{SWITCH} false"):
             answer = device.run(f"{SWITCH} true")

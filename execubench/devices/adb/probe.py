@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from execubench.common.files import write_text
 from execubench.devices.android.accelerators import NPU_RUNTIMES
 from execubench.devices.android.battery import filter_battery
 from execubench.devices.android.lines import UNREADABLE, keep_lines
@@ -12,7 +13,6 @@ from execubench.devices.android.properties import filter_getprop, filter_uname
 from execubench.devices.android.thermal import filter_thermalservice
 from execubench.devices.base import Device
 from execubench.devices.shell import DeviceTimeoutError
-from execubench.files import write_text
 
 DUMP_TIMEOUT_S = 20
 CPUS = "/sys/devices/system/cpu"
@@ -72,13 +72,13 @@ DUMPS = {
 
 
 def take_dumps(device: Device) -> dict[str, str]:
-    """Those that gave something. The probe only reads: it changes nothing on the phone."""
+    """Return the dumps that gave something. The probe only reads: it changes nothing on the phone."""
     dumps = {name: _take(device, dump) for name, dump in DUMPS.items()}
     return {name: text for name, text in dumps.items() if text.strip()}
 
 
 def write_dumps(folder: Path, dumps: Mapping[str, str]) -> None:
-    """No dump of an earlier probe stays among them."""
+    """Write dumps into a folder. No dump of an earlier probe stays among them."""
     folder.mkdir(parents=True, exist_ok=True)
     for name in DUMPS:
         if name in dumps:

@@ -14,7 +14,7 @@ from typing import Any
 from execubench.devices.android.lines import sections
 from execubench.devices.android.readings import KEEP, parse_readings
 from execubench.devices.base import Device, Watched
-from execubench.devices.procfs import MEMORY_KEYS
+from execubench.devices.procfs import MEMORY_KEYS, PROCESSOR_FIELDS
 from execubench.devices.shell import DeviceError, Stream
 from execubench.errors import ExecubenchError
 
@@ -36,6 +36,12 @@ ${{d##*/}}"
       for f in scaling_cur_freq scaling_max_freq cpuinfo_max_freq; do v=; read -r v <$d/$f; out="$out ${{v:--}}"; done
     done
     print -r -- "$out" ;;
+  processor)
+    out="== schedstat"
+    for t in /proc/$pid/task/*; do v=; read -r v <$t/schedstat; out="$out
+$v"; done
+    print -r -- "$out"
+    show stat /proc/stat ;;
   pss) show smaps_rollup /proc/$pid/smaps_rollup ;;
   meminfo) echo "== meminfo"; dumpsys meminfo $pid </dev/null ;;
   heat) for service in thermalservice battery; do echo "
@@ -53,6 +59,7 @@ ${{d##*/}}"
 done"""
 WHY_MISSING = {
     **dict.fromkeys(MEMORY_KEYS.values(), "the phone hides the engine's /proc/PID/status, or no engine was running"),
+    **dict.fromkeys(PROCESSOR_FIELDS, "the phone hides /proc/stat or the engine's schedstat, or no engine was running"),
     "pss_kib": "neither smaps_rollup nor `dumpsys meminfo` gave it, or no engine was running after the request",
     "clocks": "the phone has no readable cpufreq policy",
     "thermal_status": "the phone has no thermal service (before Android 10), or its status is overridden",
@@ -67,12 +74,14 @@ class SensorShell:
 
     def __init__(self, device: Device) -> None:
         self.failure: str | None = None
-        self._device, self._stack, self._lock = device, ExitStack(), threading.Lock()
+        self._device = device
+        self._stack = ExitStack()
+        self._lock = threading.Lock()
         self._stream: Stream | None = None
         self._reopen_at = 0.0
 
     def ask(self, what: str, pid: int | None = None) -> dict[str, str]:
-        """The text of each source."""
+        """Return the text of each source."""
         with self._lock:
             if self._stream is None and time.monotonic() < self._reopen_at:
                 return {}
@@ -82,7 +91,8 @@ class SensorShell:
                 if (answer := self._stream.read_until(END.encode(), ANSWER_TIMEOUT_S)) is None:
                     raise DeviceError("The shell that reads the sensors was ended.")
             except DeviceError as error:
-                self.failure, self._reopen_at = str(error), time.monotonic() + REOPEN_AFTER_S
+                self.failure = str(error)
+                self._reopen_at = time.monotonic() + REOPEN_AFTER_S
                 self.close()
                 return {}
             self.failure = None
@@ -96,8 +106,10 @@ class SensorShell:
 class AdbSensors:
     def __init__(self, device: Device, watched: Watched, quick: SensorShell, slow: SensorShell) -> None:
         self.missing: dict[str, str] = {}
-        self.quick, self.slow = quick, slow
-        self._device, self._watched = device, watched
+        self.quick = quick
+        self.slow = slow
+        self._device = device
+        self._watched = watched
 
     def memory_and_clocks(self) -> dict[str, Any]:
         raw = self._kept(self.quick.ask("quick", self._watched.pid()))
@@ -105,6 +117,10 @@ class AdbSensors:
             with suppress(ExecubenchError):
                 raw |= self._kept({"server_status": json.dumps(self._watched.status())})
         return self._readings(raw, self.quick, *MEMORY_KEYS.values(), "clocks")
+
+    def processor_times(self) -> dict[str, Any]:
+        raw = self._kept(self.quick.ask("processor", self._watched.pid()))
+        return self._readings(raw, self.quick, *PROCESSOR_FIELDS)
 
     def pss(self) -> dict[str, Any]:
         pid = self._watched.pid()
@@ -131,7 +147,8 @@ class AdbSensors:
 @contextmanager
 def adb_sensors(device: Device, watched: Watched) -> Iterator[AdbSensors]:
     with ExitStack() as stack:
-        quick, slow = SensorShell(device), SensorShell(device)
+        quick = SensorShell(device)
+        slow = SensorShell(device)
         for shell in (quick, slow):
             stack.callback(shell.close)
             shell.ask("nothing")  # Opens it, so that the first sample is not late.

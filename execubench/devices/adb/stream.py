@@ -23,7 +23,9 @@ KILL_TIMEOUT_S = 10
 class AdbStream(Stream):
     def __init__(self, link: Link, wire: socket.socket) -> None:
         super().__init__()
-        self._link, self._wire, self._pending = link, wire, bytearray()
+        self._link = link
+        self._wire = wire
+        self._pending = bytearray()
         wire.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def write(self, data: bytes) -> None:
@@ -74,6 +76,9 @@ def adb_stream(link: Link, command: str) -> Iterator[Stream]:
 
 
 def _kill(link: Link, pid: int) -> None:
-    """A command outlives its closed connection for seconds, or for good. adbd gives each a process group."""
+    """Kill a command's process group.
+
+    A command outlives its closed connection for seconds, or for good. adbd gives each a process group.
+    """
     with suppress(DeviceError), link.service(f"shell,v2,raw:kill -s KILL -- -{pid} {pid}") as connection:
         AdbStream(link, connection.conn).finish(KILL_TIMEOUT_S)

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from adbutils import AdbConnection
 
+from execubench.common.files import MIB, replacing
 from execubench.devices.adb.link import Link
 from execubench.devices.shell import DeviceError, DeviceTimeoutError
-from execubench.files import MIB, replacing
 
 HEADER = struct.Struct("<4sI")
 BLOCK_BYTES = 64 * 1024

@@ -16,17 +16,20 @@ NPU_RUNTIMES = {
 
 
 def parse_vulkan_device(text: str) -> str | None:
-    """From ``cmd gpu vkjson``, whole or only some of its lines."""
+    """Read the GPU's name from ``cmd gpu vkjson``, whole or only some of its lines."""
     return (match[1].strip() or None) if (match := DEVICE_NAME.search(text)) else None
 
 
 def parse_gles(text: str) -> str | None:
-    """The vendor, renderer and version that ``dumpsys SurfaceFlinger`` gives, unless it draws with Vulkan."""
+    """Read the vendor, renderer and version that ``dumpsys SurfaceFlinger`` gives, unless it draws with Vulkan."""
     return pairs(short_lines(text), ":").get("GLES")
 
 
 def gles_renderer(gles: str) -> str | None:
-    """Commas don't mark the three parts: a vendor's name can hold one, and so can ANGLE's wrapping."""
+    """Pick the renderer out of the GLES line.
+
+    Commas don't mark the three parts: a vendor's name can hold one, and so can ANGLE's wrapping.
+    """
     before_version, found, _ = gles.partition(", OpenGL ES")
     if not found:
         return None
@@ -37,7 +40,7 @@ def gles_renderer(gles: str) -> str | None:
 
 
 def parse_npu_libraries(text: str) -> dict[str, list[str]] | None:
-    """By maker. None where the text lists no library at all, as when `ls` failed."""
+    """List the NPU libraries by maker. None where the text lists no library at all, as when `ls` failed."""
     words = {word.rpartition("/")[2] for line in short_lines(text) for word in line.split()}
     libraries = sorted(word for word in words if word.endswith(".so"))
     found = {maker: list(filter(pattern.search, libraries)) for maker, pattern in NPU_RUNTIMES.items()}

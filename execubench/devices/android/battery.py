@@ -12,7 +12,10 @@ ALLOWED = re.compile(rf"^(?:\w+ powered|present|status|level|scale|voltage|tempe
 
 
 def filter_battery(text: str) -> str:
-    """Makers add the battery's serial number, and histories under [headings] with stale values."""
+    """Keep the battery's current readings.
+
+    Makers add the battery's serial number, and histories under [headings] with stale values.
+    """
     return keep_lines("\n".join(takewhile(lambda line: not line.startswith("["), short_lines(text))), ALLOWED)
 
 

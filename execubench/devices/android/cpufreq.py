@@ -37,7 +37,7 @@ def parse_cpus(text: str) -> dict[int, Cpu]:
 
 
 def parse_policies(text: str) -> dict[int, Policy]:
-    """By the policy's number, which is that of one of its CPUs."""
+    """Read the clock policies by the policy's number, which is that of one of its CPUs."""
     return {number: _policy(files) for number, files in _folders(text, "policy")}
 
 
@@ -63,7 +63,7 @@ def _policy(files: dict[str, str]) -> Policy:
 
 
 def _cpu_list(text: str) -> tuple[int, ...]:
-    """``0 1 2`` or ``0-2,4``. Anything else, such as an error of `cat`, is no list."""
+    """Read a list such as ``0 1 2`` or ``0-2,4``. Anything else, such as an error of `cat`, is no list."""
     ranges = [CPU_RANGE.fullmatch(word) for word in text.replace(",", " ").split()]
     if not all(ranges):
         return ()

@@ -42,7 +42,7 @@ def parse_cpuinfo(text: str) -> CpuInfo:
 
 
 def parse_midr(text: str | None) -> Midr | None:
-    """From ``regs/identification/midr_el1``."""
+    """Read a core's identity from ``regs/identification/midr_el1``."""
     if not (register := _hexadecimal(text, digits=16)) or register >> 32:
         return None
     return Midr(f"0x{register >> 24:02x}", f"0x{register >> 4 & 0xFFF:03x}", register >> 20 & 0xF)
@@ -60,12 +60,13 @@ def _blocks(found: list[str]) -> dict[int, dict[str, str]]:
 
 
 def _midr(block: dict[str, str]) -> Midr | None:
-    implementer, part = _hexadecimal(block.get("CPU implementer"), 2), _hexadecimal(block.get("CPU part"), 3)
+    implementer = _hexadecimal(block.get("CPU implementer"), 2)
+    part = _hexadecimal(block.get("CPU part"), 3)
     if not implementer or part is None:
         return None
     return Midr(f"0x{implementer:02x}", f"0x{part:03x}", _hexadecimal(block.get("CPU variant"), 1))
 
 
 def _hexadecimal(text: str | None, digits: int) -> int | None:
-    """The kernel pads these numbers, so a shorter one was cut off."""
+    """Read a number of so many hexadecimal digits. The kernel pads these numbers, so a shorter one was cut off."""
     return int(text, 16) if text and re.fullmatch(rf"0[xX][0-9a-fA-F]{{{digits}}}", text) else None

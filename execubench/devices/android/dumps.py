@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from execubench.common.files import MIB, read_user_text
 from execubench.errors import ExecubenchError
-from execubench.files import MIB, read_user_text
 
 DUMPS = (
     "battery",
@@ -29,9 +29,10 @@ MAX_FOLDERS = 5_000
 
 
 def dump_folders(root: Path) -> list[Path]:
-    """``root`` if it is one phone's, or else the phones' folders under it."""
+    """Return ``root`` if it is one phone's, or else the phones' folders under it."""
     found: list[Path] = []
-    level, seen = [root], 0
+    level = [root]
+    seen = 0
     for _ in range(MAX_DEPTH + 1):
         if (seen := seen + len(level)) > MAX_FOLDERS:
             raise ExecubenchError(f"{root} holds over {MAX_FOLDERS:,} folders. Name one that is nearer to the dumps.")
@@ -47,12 +48,12 @@ def dump_folders(root: Path) -> list[Path]:
 
 
 def read_dumps(folder: Path) -> dict[str, str]:
-    """The text of each dump that is there."""
+    """Return the text of each dump that is there."""
     return {name: _read(_only_one(name, paths)) for name, paths in _candidates(folder).items()}
 
 
 def _candidates(folder: Path) -> dict[str, list[Path]]:
-    """A whole dump is preferred to an excerpt of it."""
+    """Return the files that may hold each dump. A whole dump is preferred to an excerpt of it."""
     whole: dict[str, list[Path]] = defaultdict(list)
     excerpts: dict[str, list[Path]] = defaultdict(list)
     for path in sorted(folder.iterdir()):

@@ -10,7 +10,7 @@ def unknown(reason: str) -> Fact:
 
 
 def reported(value: Value, source: str) -> Fact:
-    """``source`` starts with the name of the dump."""
+    """Make a fact that the device reported. ``source`` starts with the name of the dump."""
     if value is None:
         return unknown(f"the dumps don't give it ({source})")
     return Fact(value=value, provenance="reported", source=source)
@@ -27,5 +27,5 @@ def published(value: Value, url: str | None) -> Fact:
 
 
 def first_known(*facts: Fact) -> Fact:
-    """Where none is known, the first one's reason stands."""
+    """Return the first fact that is known. Where none is known, the first one's reason stands."""
     return next((fact for fact in facts if fact.value is not None), facts[0])

@@ -7,12 +7,18 @@ UNREADABLE = "<unreadable>"
 
 
 def lines(text: str) -> list[str]:
-    """Stripped, and without empty ones: adb's old shell ends a line in CR LF, or on Windows in CR CR LF."""
+    """Split text into stripped lines, without empty ones.
+
+    adb's old shell ends a line in CR LF, or on Windows in CR CR LF.
+    """
     return [line for raw in re.split(r"[\r\n]+", text.lstrip("\ufeff")) if (line := raw.strip())]
 
 
 def short_lines(text: str) -> list[str]:
-    """No line that a parser wants is long, so its patterns need never see one that is."""
+    """Split text into lines, and drop the long ones.
+
+    No line that a parser wants is long, so its patterns need never see one that is.
+    """
     return [line for line in lines(text) if len(line) <= MAX_LINE]
 
 
@@ -30,7 +36,7 @@ def positive(text: str | None) -> int | None:
 
 
 def sections(text: str) -> dict[str, list[str]]:
-    """The lines under each ``== heading``."""
+    """Return the lines under each ``== heading``."""
     found: dict[str, list[str]] = {}
     current: list[str] = []
     for line in short_lines(text):
@@ -42,7 +48,7 @@ def sections(text: str) -> dict[str, list[str]]:
 
 
 def pairs(found: list[str], separator: str) -> dict[str, str]:
-    """Whole keys with their first value. An empty or unreadable value is left out."""
+    """Return whole keys with their first value. An empty or unreadable value is left out."""
     values: dict[str, str] = {}
     for line in found:
         key, _, value = (part.strip() for part in line.partition(separator))

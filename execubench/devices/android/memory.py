@@ -15,7 +15,7 @@ RAM_TYPE = re.compile(r"\bLPDDR[0-9][A-Z]?\b", re.IGNORECASE)
 
 
 def parse_meminfo(text: str) -> dict[str, int]:
-    """In KiB."""
+    """Read /proc/meminfo, in KiB."""
     return {match[1]: int(match[2]) for line in short_lines(text) if (match := MEMINFO_LINE.fullmatch(line))}
 
 
@@ -26,11 +26,11 @@ def parse_process_meminfo(text: str) -> dict[str, int]:
 
 
 def ram_sizes_gb(value: str) -> list[int]:
-    """What a bootloader's size can mean. Its unit is not fixed: `12GiB`, `12884901888` and `8` all occur."""
+    """List what a bootloader's size can mean. Its unit is not fixed: `12GiB`, `12884901888` and `8` all occur."""
     size = RAM_SIZE.fullmatch(value.partition(",")[0].strip())
     return [int(size[1]) // unit for unit in (1, 2**10, 2**20, 2**30) if int(size[1]) % unit == 0] if size else []
 
 
 def ram_type(value: str) -> str | None:
-    """From ``ro.boot.hardware.ddr``, as in `12GiB,Samsung,LPDDR5,0109`."""
+    """Read the RAM's type from ``ro.boot.hardware.ddr``, as in `12GiB,Samsung,LPDDR5,0109`."""
     return match[0].upper() if (match := RAM_TYPE.search(value)) else None

@@ -36,31 +36,34 @@ PLAIN_VALUE = re.compile(r"([^\[\]]{0,300})\]")
 
 
 def filter_getprop(text: str) -> str:
-    """The dump with only the allowed properties, which is all of it that may be stored."""
+    """Return the dump with only the allowed properties, which is all of it that may be stored."""
     return "".join(f"[{key}]: [{value}]\n" for key, value in parse_getprop(text).items())
 
 
 def parse_getprop(text: str) -> dict[str, str]:
-    """The allowed properties that have a value. Android gives `unknown` for some that a maker has not set."""
+    """Return the allowed properties that have a value. Android gives `unknown` for some that a maker has not set."""
     allowed = ((key, value) for key, value in _one_line_properties(text) if key in ALLOWED)
     return {key: value for key, value in allowed if value and value != "unknown"}
 
 
 def filter_uname(text: str) -> str:
-    """The dump without the host name."""
+    """Return the dump without the host name."""
     found = parse_uname(text)
     return f"Linux - {found['kernel']} {found['architecture']}\n" if found else ""
 
 
 def parse_uname(text: str) -> dict[str, str]:
-    """The kernel's release and the architecture from ``uname -a``, without the host name."""
+    """Read the kernel's release and the architecture from ``uname -a``, without the host name."""
     words = next((line.split() for line in short_lines(text) if line.startswith("Linux ")), [])
     machines = [word for word in words[3:] if re.fullmatch(r"aarch64|armv\d\w|x86_64|i\d86|riscv64", word)]
     return {"kernel": words[2], "architecture": machines[-1]} if machines else {}
 
 
 def _one_line_properties(text: str) -> Iterator[tuple[str, str]]:
-    """A value may run over several lines, and those can look like properties themselves."""
+    """Yield the properties whose value has one line.
+
+    A value may run over several lines, and those can look like properties themselves.
+    """
     inside_value = False
     for line in lines(text):
         opening = None if inside_value else OPENING.fullmatch(line)

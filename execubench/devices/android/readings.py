@@ -11,7 +11,7 @@ from execubench.devices.android import thermal
 from execubench.devices.android.battery import battery_celsius, filter_battery
 from execubench.devices.android.lines import keep_lines, positive, short_lines
 from execubench.devices.android.memory import PROCESS_TOTALS, parse_process_meminfo
-from execubench.devices.procfs import MEMORY_KEYS, parse_kib
+from execubench.devices.procfs import CPU_LINE, MEMORY_KEYS, SCHEDSTAT_LINE, parse_kib, parse_schedstats, parse_stat
 
 CLOCK = re.compile(r"^(policy[0-9]+) (\S+) (\S+) (\S+)$")
 CLOCK_FIELDS = ("current_khz", "ceiling_khz", "hardware_max_khz")
@@ -32,6 +32,8 @@ KEEP: dict[str, Callable[[str], str]] = {
     "status": _only(rf"^({'|'.join(MEMORY_KEYS)}):"),
     "server_status": lambda status: json.dumps(found) if (found := _server_memory(status)) else "",
     "clocks": _only(CLOCK),
+    "stat": _only(CPU_LINE),
+    "schedstat": _only(SCHEDSTAT_LINE),
     "smaps_rollup": _only("^Pss:"),
     "meminfo": _only(PROCESS_TOTALS["pss_kib"]),
     "thermalservice": thermal.filter_thermalservice,
@@ -41,8 +43,9 @@ KEEP: dict[str, Callable[[str], str]] = {
 
 
 def parse_readings(raw: Mapping[str, str]) -> dict[str, Any]:
-    """By the field names of a sample. What no source gives is left out."""
+    """Read a sample's values from its sources' text, by field name. What no source gives is left out."""
     found = {**_memory(raw), "clocks": _clocks(raw.get("clocks", "")), **_heat(raw)}
+    found |= parse_stat(raw.get("stat", "")) | parse_schedstats(raw.get("schedstat", ""))
     return {name: value for name, value in found.items() if value is not None}
 
 

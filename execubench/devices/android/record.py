@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import asdict
 
+from execubench.common.hashing import sha256_json, sha256_text
 from execubench.devices.android import thermal
 from execubench.devices.android.accelerators import gles_renderer, parse_gles, parse_npu_libraries, parse_vulkan_device
 from execubench.devices.android.battery import battery_celsius
@@ -15,7 +16,6 @@ from execubench.devices.android.topology import Processor
 from execubench.devices.base import device_id
 from execubench.devices.specs import Product, chip_of, product_named, size_holding
 from execubench.errors import ExecubenchError
-from execubench.hashing import sha256_json, sha256_text
 from execubench.schemas.device import DeviceRecord, Fact, Temperature
 
 UNNAMED = "unknown"
@@ -43,8 +43,12 @@ MOMENTARY = ("thermal_status", "battery_c", "skin_c", "soc_c")
 
 
 def device_record(dumps: Mapping[str, str], unit: str | None = None) -> DeviceRecord:
-    """Any dump may be missing or damaged: what it would have told is then unknown."""
-    properties, processor = parse_getprop(dumps.get("getprop", "")), Processor(dumps)
+    """Build a phone's record from its dumps.
+
+    Any dump may be missing or damaged: what it would have told is then unknown.
+    """
+    properties = parse_getprop(dumps.get("getprop", ""))
+    processor = Processor(dumps)
     product = product_named(properties.get("ro.product.model"), properties.get("ro.boot.hardware.sku"))
     libraries = parse_npu_libraries(dumps.get("npu_libs", ""))
     heat = thermal.parse_thermalservice(dumps.get("thermalservice", ""))
@@ -58,7 +62,8 @@ def device_record(dumps: Mapping[str, str], unit: str | None = None) -> DeviceRe
     }
     model, android = (properties.get(PROPERTIES[name], UNNAMED) for name in ("model", "android"))
     real = not _stands_in(properties, lasting)
-    model, fingerprint = model if real else f"Stand-in for {model}", _fingerprint_sha256(lasting)
+    model = model if real else f"Stand-in for {model}"
+    fingerprint = _fingerprint_sha256(lasting)
     shell = asdict(parse_capabilities(dumps.get("capabilities", "")))
     return DeviceRecord(
         id=device_id(model, android, fingerprint),
@@ -80,19 +85,25 @@ def require_64_bit(record: DeviceRecord) -> None:
     abis = record.facts["abilist"].value if "abilist" in record.facts else None
     if abis and "64" not in str(abis):
         raise ExecubenchError(
-            f"The {record.model} has a 32-bit system ({abis}), and ExecuTorch's Android builds need a 64-bit one. "
-            "Use another phone."
+            f"The {record.model} has a 32-bit system ({abis}), and every engine needs a 64-bit one: the built-in "
+            "engine, ExecuServe and ExecuTorch's runners. Use another phone."
         )
 
 
 def _stands_in(properties: dict[str, str], facts: dict[str, Fact]) -> bool:
-    """An emulator says so. Anything else that poses as a phone gives itself away by a PC's kernel."""
+    """Say whether a device only poses as a phone.
+
+    An emulator says so. Anything else that poses as a phone gives itself away by a PC's kernel.
+    """
     on_a_pc = "86" in str(facts["architecture"].value) and "x86" not in str(facts["abilist"].value)
     return on_a_pc or "1" in (properties.get("ro.boot.qemu"), properties.get("ro.kernel.qemu"))
 
 
 def _fingerprint_sha256(facts: dict[str, Fact]) -> str:
-    """Without the build's fingerprint, all else that is known keeps unlike devices apart."""
+    """Hash what identifies a build.
+
+    Without the build's fingerprint, all else that is known keeps unlike devices apart.
+    """
     build = facts["fingerprint"].value
     return sha256_text(str(build)) if build else sha256_json({name: fact.value for name, fact in facts.items()})
 
@@ -102,7 +113,8 @@ def _property(properties: dict[str, str], key: str) -> Fact:
 
 
 def _system_facts(properties: dict[str, str], uname: str) -> dict[str, Fact]:
-    abis, system = properties.get(PROPERTIES["abilist"]), parse_uname(uname)
+    abis = properties.get(PROPERTIES["abilist"])
+    system = parse_uname(uname)
     arm64 = "arm64-v8a" in abis.split(",") if abis else None
     return {
         **{name: _property(properties, key) for name, key in PROPERTIES.items()},
@@ -129,7 +141,8 @@ def _chip_facts(properties: dict[str, str], hardware: str | None, product: Produ
 
 
 def _memory_facts(meminfo: dict[str, int], properties: dict[str, str], product: Product | None) -> dict[str, Fact]:
-    total_kib, ddr = meminfo.get("MemTotal") or None, "ro.boot.hardware.ddr"
+    total_kib = meminfo.get("MemTotal") or None
+    ddr = "ro.boot.hardware.ddr"
     return {
         "mem_total_kib": reported(total_kib, "meminfo: MemTotal"),
         "marketed_ram_gb": _marketed_ram(total_kib, properties, product),
@@ -142,7 +155,10 @@ def _memory_facts(meminfo: dict[str, int], properties: dict[str, str], product: 
 
 
 def _marketed_ram(total_kib: int | None, properties: dict[str, str], product: Product | None) -> Fact:
-    """One model is sold in several sizes, so a size counts only if this unit's MemTotal fits it."""
+    """Return the RAM that the phone is sold with.
+
+    One model is sold in several sizes, so a size counts only if this unit's MemTotal fits it.
+    """
     if total_kib is None:
         return unknown("the dumps don't give MemTotal, which tells a model's sizes apart")
     total = total_kib * 1024
@@ -160,7 +176,8 @@ def _marketed_ram(total_kib: int | None, properties: dict[str, str], product: Pr
 
 
 def _accelerator_facts(dumps: Mapping[str, str], libraries: dict[str, list[str]] | None) -> dict[str, Fact]:
-    gles, gles_source = parse_gles(dumps.get("surfaceflinger_gles", "")), "surfaceflinger_gles: GLES"
+    gles = parse_gles(dumps.get("surfaceflinger_gles", ""))
+    gles_source = "surfaceflinger_gles: GLES"
     makers = None if libraries is None else ", ".join(libraries) or "none found"
     return {
         "gpu": first_known(

@@ -6,11 +6,16 @@ from itertools import dropwhile, takewhile
 
 from execubench.devices.android.lines import integer, pairs, short_lines
 
-CPU, GPU, BATTERY, SKIN, NPU = 0, 1, 2, 3, 9
+CPU = 0
+GPU = 1
+BATTERY = 2
+SKIN = 3
+NPU = 9
 # The battery's voltage, current and charge come as temperatures too.
 ELECTRICAL_TYPES = (6, 7, 8)
 # Absent sensors read 0, -20 or the least float.
-COLDEST_C, HOTTEST_C = 1, 150
+COLDEST_C = 1
+HOTTEST_C = 150
 
 CURRENT_HEADING = "Current temperatures from HAL:"
 ENTRY = re.compile(
@@ -26,7 +31,7 @@ ZONE_TYPES = {CPU: "cpu", GPU: "gpu", BATTERY: "battery", SKIN: "skin"}
 
 
 @dataclass(frozen=True)
-class Sensor:
+class ThermalReading:
     name: str
     type: int
     celsius: float
@@ -37,11 +42,11 @@ class Sensor:
 class Thermal:
     status: int | None
     """None where there is no thermal service (before Android 10), or `cmd thermalservice` has overridden it."""
-    sensors: list[Sensor]
+    sensors: list[ThermalReading]
 
 
 def filter_thermalservice(text: str) -> str:
-    """The status and the current temperatures."""
+    """Keep the status and the current temperatures."""
     found = short_lines(text)
     status = [line for line in found if line.startswith(("Thermal Status:", "IsStatusOverride:"))]
     current = _current_lines(found)
@@ -56,29 +61,32 @@ def parse_thermalservice(text: str) -> Thermal:
     return Thermal(status if real else None, _real_readings(_current_sensors(found)))
 
 
-def parse_thermal_zones(text: str) -> list[Sensor]:
-    """From lines of zone, name and value. The type is told from the name, and is -1 for most."""
+def parse_thermal_zones(text: str) -> list[ThermalReading]:
+    """Read sensors from lines of zone, name and value. The type is told from the name, and is -1 for most."""
     zones = [(match[2], int(match[3])) for line in short_lines(text) if (match := ZONE.fullmatch(line))]
     real = [(name, value) for name, value in zones if value in ZONE_MILLIDEGREES and not NO_TEMPERATURE.search(name)]
-    return [Sensor(name, _zone_type(name), value / 1000) for name, value in real]
+    return [ThermalReading(name, _zone_type(name), value / 1000) for name, value in real]
 
 
-def hottest(sensors: list[Sensor], sensor_type: int) -> float | None:
+def hottest(sensors: list[ThermalReading], sensor_type: int) -> float | None:
     return max((sensor.celsius for sensor in sensors if sensor.type == sensor_type), default=None)
 
 
 def _current_lines(found: list[str]) -> list[str]:
-    """The cached block has the same names, and values from whenever a status last changed."""
+    """Return the lines of the current temperatures.
+
+    The cached block has the same names, and values from whenever a status last changed.
+    """
     after_heading = list(dropwhile(lambda line: line != CURRENT_HEADING, found))[1:]
     return list(takewhile(lambda line: line.startswith("Temperature{"), after_heading))
 
 
-def _current_sensors(found: list[str]) -> list[Sensor]:
+def _current_sensors(found: list[str]) -> list[ThermalReading]:
     entries = map(ENTRY.fullmatch, _current_lines(found))
-    return [Sensor(entry[3], int(entry[2]), float(entry[1]), int(entry[4])) for entry in entries if entry]
+    return [ThermalReading(entry[3], int(entry[2]), float(entry[1]), int(entry[4])) for entry in entries if entry]
 
 
-def _real_readings(sensors: list[Sensor]) -> list[Sensor]:
+def _real_readings(sensors: list[ThermalReading]) -> list[ThermalReading]:
     real = [each for each in sensors if COLDEST_C <= each.celsius <= HOTTEST_C and each.type not in ELECTRICAL_TYPES]
     chip = [each for each in real if each.type in (CPU, GPU, NPU)]
     # Some thermal services give one value under all three types, and don't say of what it is.

@@ -7,7 +7,7 @@ from functools import cached_property
 from execubench.devices.android.cpufreq import Policy, parse_cpus, parse_policies
 from execubench.devices.android.cpuinfo import Midr, parse_cpuinfo
 from execubench.devices.android.facts import derived, reported
-from execubench.devices.specs import Design, design_of
+from execubench.devices.specs import CoreDesign, design_of
 from execubench.schemas.device import ClockDomain, Core, Fact
 
 UNLISTED = "the dumps don't list every core; that takes the cpus or cpufreq_policies dump"
@@ -124,7 +124,7 @@ def _domain(number: int, cpus: tuple[int, ...], policy: Policy, fallback: Policy
     )
 
 
-def _design(midr: Midr | None) -> Design | None:
+def _design(midr: Midr | None) -> CoreDesign | None:
     return design_of(midr.implementer, midr.part, midr.variant) if midr else None
 
 

@@ -49,7 +49,7 @@ class App:
     build: Build
 
     def install(self, reinstall: bool = False) -> None:
-        """Through `pm`, since some phones refuse `adb install`."""
+        """Install the app through `pm`, since some phones refuse `adb install`."""
         if self._is_installed():
             return
         if self.build.apk is None:
@@ -67,7 +67,10 @@ class App:
 
     @contextmanager
     def awake(self) -> Iterator[None]:
-        """A new process, so that its peak memory is this job's, and its models folder. The app is stopped after."""
+        """Start the app anew, so that its peak memory is this job's, and yield its models folder.
+
+        The app is stopped after.
+        """
         package = self.build.package
         exempt = f",{package}," in self.device.run("cmd deviceidle whitelist").stdout
         undo = self._intent("STOP") + ("" if exempt else f"; cmd deviceidle whitelist -{package}; true")

@@ -9,12 +9,12 @@ from pathlib import Path
 import yaml
 from pydantic import TypeAdapter
 
+from execubench.common.files import MIB
+from execubench.common.hashing import sha256_file, sha256_json
+from execubench.common.locations import packaged
 from execubench.devices.base import Device
 from execubench.devices.shell import command
 from execubench.errors import ExecubenchError
-from execubench.files import MIB
-from execubench.hashing import sha256_file, sha256_json
-from execubench.locations import packaged
 from execubench.schemas.base import Model, Positive, Text
 
 PACKAGE = "org.experimentalmachines.execuserve"
@@ -65,7 +65,8 @@ def read_apk(path: Path) -> Build:
     try:
         with zipfile.ZipFile(path) as archive, archive.open("AndroidManifest.xml") as member:
             manifest = AXMLPrinter(member.read(MAX_MANIFEST_BYTES)).get_xml_obj().attrib
-        package, name = manifest["package"], manifest[f"{ANDROID}versionName"]
+        package = manifest["package"]
+        name = manifest[f"{ANDROID}versionName"]
         code = int(manifest[f"{ANDROID}versionCode"], 0)
     except Exception as error:  # The parser raises whatever it runs into.
         raise ExecubenchError(
@@ -77,13 +78,14 @@ def read_apk(path: Path) -> Build:
 
 
 def installed_build(device: Device, package: str) -> Build | None:
-    """Google Play installs several APKs, which are hashed together."""
+    """Identify the installed app. Google Play installs several APKs, which are hashed together."""
     paths = re.findall(r"^package:(/.+?)\s*$", device.run(f"pm path {package}").stdout, re.MULTILINE)
     if not paths:
         return None
     hashes = sorted(re.findall(r"^[0-9a-f]{64}", device.run(command("sha256sum", *paths), HASH_TIMEOUT_S).stdout, re.M))
     about = device.run(f"dumpsys package {package}").stdout
-    name, code = re.search(r"\bversionName=(\S{1,100})", about), re.search(r"\bversionCode=([0-9]{1,10})", about)
+    name = re.search(r"\bversionName=(\S{1,100})", about)
+    code = re.search(r"\bversionCode=([0-9]{1,10})", about)
     if len(hashes) != len(paths) or not name or not code:
         raise ExecubenchError("The phone does not tell which build of ExecuServe it has. Uninstall it, and pass --apk.")
     return Build(package, name[1], int(code[1]), hashes[0] if len(hashes) == 1 else sha256_json(hashes))

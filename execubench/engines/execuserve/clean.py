@@ -9,7 +9,7 @@ from execubench.engines.execuserve.engine import STAGED
 
 
 def clean_phone(device: Device) -> int:
-    """Only for the holder of the device's lock. Gives the bytes freed.
+    """Remove execubench's files from a phone, and return the bytes freed. Only for the holder of the device's lock.
 
     The app stays installed, with the models that it had before.
     """

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from execubench.engines.base import Ask, Clock, failed
+from execubench.engines.base import Clock, Generate, failed
 from execubench.engines.client import ServerClient, ServerError
 from execubench.engines.execuserve.app import wait_until
 from execubench.engines.prompts import Prompts
@@ -30,7 +30,7 @@ class AppEndpoint:
     """For the contract's checks, which must see the app as it is."""
     pause_limit_s: float
 
-    def generate(self, ask: Ask, timeout_s: float, clock: Clock) -> Exchange:
+    def generate(self, ask: Generate, timeout_s: float, clock: Clock) -> Exchange:
         if self.unaided:
             return _vouched(self.client.generate(ask, timeout_s, clock))
         prompt = self.prompts.text(ask)
@@ -55,13 +55,16 @@ class AppEndpoint:
         return self.prompts.window
 
     def paused(self) -> str | None:
-        """Why the app takes no requests for now."""
+        """Return why the app takes no requests for now."""
         with suppress(ServerError):
             return PAUSED.get(str(self.client.status().get("admission")))
         return None
 
-    def _can_chat(self, ask: Ask, prompt: str) -> bool:
-        """Only the chat route reuses the cache. But it has templates of its own, and rewrites tool calls."""
+    def _can_chat(self, ask: Generate, prompt: str) -> bool:
+        """Say whether a request can go through the chat route.
+
+        Only the chat route reuses the cache. But it has templates of its own, and rewrites tool calls.
+        """
         if isinstance(ask.prompt, str) or ask.tools:
             return False
         if not (self.has_contract or ask.reuse_cache) and any(each.get("role") == "assistant" for each in ask.prompt):
@@ -78,7 +81,10 @@ class AppEndpoint:
         return False
 
     def _counted(self, exchange: Exchange, prompt_tokens: int) -> Exchange:
-        """A streamed completion has no timings, and only the app's history says which counts it estimated."""
+        """Complete an exchange from the app's history.
+
+        A streamed completion has no timings, and only the app's history says which counts it estimated.
+        """
         run = self._run(str(exchange.engine_stats.get("id")).partition("-")[2])
         try:
             exact = not (run["estimated_prompt_tokens"] or run["cached_tokens"])

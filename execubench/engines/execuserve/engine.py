@@ -3,33 +3,49 @@
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+from execubench.common.text import slug
 from execubench.devices.base import Device, Watched
 from execubench.devices.shell import DeviceError, DeviceLostError
-from execubench.engines.base import Engine, ModelFiles, RunningEngine, is_check, stage_tokenizer
-from execubench.engines.binary import runtime_log
+from execubench.engines.base import (
+    LACKS_CONTRACT,
+    PHONE_LOST,
+    Death,
+    Engine,
+    Platform,
+    RunningEngine,
+    is_check,
+    stage_tokenizer,
+)
 from execubench.engines.client import ServerClient, ServerError
 from execubench.engines.contract import lacking_of_contract
 from execubench.engines.execuserve.app import PORT, App, models_folder, wait_until
-from execubench.engines.execuserve.build import Build
+from execubench.engines.execuserve.build import Build, find_installed, read_apk
 from execubench.engines.execuserve.endpoint import AppEndpoint
-from execubench.engines.prompts import Prompts
+from execubench.engines.prompts import Prompts, text_runner_refusal
+from execubench.engines.runners.binary import runtime_log
+from execubench.engines.timing import MONOTONIC, Stages, Timing
 from execubench.errors import ExecubenchError
+from execubench.models.files import ModelFiles
+from execubench.models.vocabularies.reading import tokenizer_kind
 from execubench.pte.codes import describe_failure
-from execubench.schemas.job import JobSpec, Load, RuntimeIdentity, TimingSource
+from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
+from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol
+from execubench.schemas.request import Exchange
 from execubench.schemas.workload import WorkloadSpec
-from execubench.text import slug
 
 START_TIMEOUT_S = 60
 LOAD_TIMEOUT_S = 300
 DEATH_TIMEOUT_S = 2
+# NPU exports can't be pushed: the app has to download those itself.
+BACKENDS = ("XnnpackBackend", "VulkanBackend")
 # Marks the files that execubench put among the app's models.
 STAGED = "execubench"
 NO_CONTRACT = "does not speak the benchmark contract"
@@ -41,20 +57,63 @@ RELEASED_CAVEATS = (
 )
 
 
+def app_stages(exchange: Exchange) -> Stages | None:
+    """Return a released app's times. Its first_token_ms also counts the queue, the load and emptying the cache."""
+    run = exchange.engine_stats.get("run")
+    prefill, decode = (run.get("prefill_ms"), run.get("decode_ms")) if isinstance(run, dict) else (None, None)
+    return Stages(prefill, decode) if isinstance(prefill, int | float) and isinstance(decode, int | float) else None
+
+
+APP_CLOCK = Timing("execuserve_wall_clock", app_stages, {"prefill": "run.prefill_ms", "decode": "run.decode_ms"})
+
+
 @dataclass(frozen=True)
-class ExecuServe:
+class ExecuServe(Engine):
+    name = "execuserve"
+    timings = (MONOTONIC, APP_CLOCK)
+    plan_keys = frozenset({"apk", "apk_sha256", "reinstall"})
+
     build: Build
     executorch: str
     require_contract: bool = False
     reinstall: bool = False
-    kind: Literal["execuserve"] = "execuserve"
-    # NPU exports can't be pushed: the app has to download those itself.
-    backends = ("XnnpackBackend", "VulkanBackend")
+
+    @classmethod
+    def is_named_by(cls, plan: Plan) -> bool:
+        return bool(plan.apk or plan.apk_sha256)
+
+    @classmethod
+    def obstacle(cls, plan: Plan, platform: Platform, version: str | None) -> str | None:
+        if not platform.is_phone:
+            return "it runs only on a phone"
+        return None if plan.apk or platform.device else "a phone in Device Farm needs its APK, which --apk names"
+
+    @classmethod
+    def possible_backends(cls, platform: Platform) -> Collection[str]:
+        return BACKENDS
+
+    @classmethod
+    def open(cls, plan: Plan, platform: Platform, version: str | None) -> "ExecuServe":
+        build = read_apk(Path(plan.apk)) if plan.apk else platform.device and find_installed(platform.device)
+        if not build:
+            raise ExecubenchError("ExecuServe is not installed on the phone. Install it, or pass its APK with --apk.")
+        if plan.apk_sha256 not in (None, build.sha256):
+            raise ExecubenchError(
+                f"This build of ExecuServe has the sha256 {build.sha256}, and the plan pins {plan.apk_sha256}. "
+                "Pass the pinned APK, or change apk_sha256."
+            )
+        return cls.of(build, plan.runtimes, plan.require_contract, plan.reinstall)
+
+    @classmethod
+    def restated_counts(cls, exchange: Exchange) -> Mapping[str, Any]:
+        run = exchange.engine_stats.get("run")
+        return {"sampled_tokens": run.get("completion_tokens")} if isinstance(run, dict) else {}
 
     @classmethod
     def of(cls, build: Build, runtimes: list[str], require_contract: bool, reinstall: bool = False) -> "ExecuServe":
-        """``runtimes`` are those that the plan names."""
-        name, release = f"ExecuServe {build.version}", build.release
+        """Make the engine for a build of the app. ``runtimes`` are those that the plan names."""
+        name = f"ExecuServe {build.version}"
+        release = build.release
         if release and set(runtimes) - {release.executorch}:
             raise ExecubenchError(
                 f"{name} runs ExecuTorch {release.executorch}, and the plan names {', '.join(runtimes)}. "
@@ -74,7 +133,7 @@ class ExecuServe:
         return RuntimeIdentity(
             executorch=self.executorch,
             executorch_declared=release is None,
-            engine="execuserve",
+            engine=self.name,
             engine_version=self.build.version,
             engine_sha256=self.build.sha256,
             threads=threads,
@@ -82,19 +141,35 @@ class ExecuServe:
             cache_mode=protocol.cache_mode,
         )
 
-    def serving(self, workload: WorkloadSpec) -> Engine:
-        return self
+    @property
+    def backends(self) -> Collection[str]:
+        return BACKENDS
+
+    def blockers(self, plan: Plan, checks_contract: bool) -> list[str]:
+        found = [] if plan.apk_sha256 else [f"The APK is not pinned. Set apk_sha256: {self.build.sha256}"]
+        if checks_contract and self.build.release and not self.build.release.contract:
+            found.append(LACKS_CONTRACT)
+        return found
 
     def refusal(self, workload: WorkloadSpec) -> str | None:
         if workload.is_tensor:
-            return "ExecuServe runs only LLM workloads. Pass ExecuTorch's executor_runner with --runner."
+            return "ExecuServe runs only LLM workloads. Use the built-in engine, or executor_runner."
         if is_check(workload) and (release := self.build.release) and not release.contract:
             return f"ExecuServe {self.build.version} {NO_CONTRACT}, so there is nothing to check."
         return None
 
+    def model_refusal(self, files: ModelFiles) -> str | None:
+        if files.data:
+            return "ExecuServe loads no .ptd file. Use the built-in engine."
+        if tokenizer_kind(files.tokenizer_file) != "tokenizer.json":
+            return "ExecuServe takes only a tokenizer.json. Pass the source model's, or use the built-in engine."
+        return text_runner_refusal("ExecuServe", files)
+
     @contextmanager
     def start(self, device: Device, files: ModelFiles, spec: JobSpec, log: Path) -> Iterator[RunningEngine]:
-        app, model_id, key = App(device, self.build), _model_id(spec), f"es-adb-{secrets.token_hex(20)}"
+        app = App(device, self.build)
+        model_id = _model_id(spec)
+        key = f"es-adb-{secrets.token_hex(20)}"
         app.install(self.reinstall)
         with app.awake():
             place = f"{models_folder(self.build.package)}/{model_id}"
@@ -112,7 +187,8 @@ class ExecuServe:
                         log.write_text(runtime_log(device, pid) if pid else "", encoding="utf-8")
 
     def _endpoint(self, client: ServerClient, files: ModelFiles, spec: JobSpec) -> AppEndpoint:
-        lacking, unaided = lacking_of_contract(client), any(map(is_check, spec.workloads))
+        lacking = lacking_of_contract(client)
+        unaided = any(map(is_check, spec.workloads))
         if lacking and (self.require_contract or unaided):
             raise ExecubenchError(f"ExecuServe {self.build.version} {NO_CONTRACT}, which the plan requires: {lacking}.")
         prompts = Prompts(files, spec.model.window)
@@ -123,7 +199,7 @@ class ExecuServe:
         try:
             load, status = _load(app, pid, endpoint.client)
         except ServerError as error:
-            why = f"{ended} while loading." if (ended := death()) else describe_failure(str(error))
+            why = f"{ended.what} while loading." if (ended := death()) else describe_failure(str(error))
             raise ExecubenchError(f"ExecuServe did not load the model. {why}") from None
         if status.get("executorch", self.executorch) != self.executorch:
             raise ExecubenchError(
@@ -139,18 +215,21 @@ class ExecuServe:
         return RunningEngine(endpoint, process, spec.runtime.model_copy(update=reported), load, death, caveats)
 
 
-def _timing_source(has_contract: bool) -> TimingSource:
-    return "native_monotonic" if has_contract else "execuserve_wall_clock"
+def _timing_source(has_contract: bool) -> str:
+    return MONOTONIC.source if has_contract else APP_CLOCK.source
 
 
 def _model_id(spec: JobSpec) -> str:
-    """The app finds a model's family, and whether it is for Vulkan, in its name."""
+    """Name a model for the app. The app finds a model's family, and whether it is for Vulkan, in its name."""
     name = re.sub("-?vulkan", "", slug(spec.model.name)) + ("-vulkan" if "VulkanBackend" in spec.model.backends else "")
     return f"{name.strip('-.')}-{STAGED}-{spec.model.sha256[:8]}"
 
 
 def _await_server(app: App, client: ServerClient) -> None:
-    """A forward connects even to a closed port, and /health also answers for a server that has another key."""
+    """Wait until the server takes our key.
+
+    A forward connects even to a closed port, and /health also answers for a server that has another key.
+    """
 
     def answers() -> bool:
         try:
@@ -167,7 +246,8 @@ def _await_server(app: App, client: ServerClient) -> None:
 
 
 def _load(app: App, pid: int | None, client: ServerClient) -> tuple[Load, dict[str, Any]]:
-    route, before = f"/v1/execuserve/models/{client.model}", client.status()
+    route = f"/v1/execuserve/models/{client.model}"
+    before = client.status()
     baseline = app.rss_kib(pid) or before.get("VmRSS")
     if before.get("resident") or before.get("lane") == "loading":
         # The app has loaded a model by itself. What it keeps of that would pass for its own size.
@@ -178,15 +258,15 @@ def _load(app: App, pid: int | None, client: ServerClient) -> tuple[Load, dict[s
     return Load(load_ms=1000 * (time.monotonic() - started), baseline_rss_kib=baseline), status
 
 
-def _death(app: App, pid: int | None, endpoint: AppEndpoint) -> str | None:
+def _death(app: App, pid: int | None, endpoint: AppEndpoint) -> Death | None:
     try:
         if why := endpoint.paused():
-            return f"ExecuServe refused to go on because {why}, and had not resumed in time,"
+            return Death(f"ExecuServe refused to go on because {why}, and had not resumed in time,")
         # A dying process closes its sockets a moment before it is gone.
         if wait_until(lambda: app.pid() != pid, DEATH_TIMEOUT_S):
-            return "ExecuServe was killed (by a crash, by someone, or by the system for lack of memory)"
+            return Death("ExecuServe was killed (by a crash, by someone, or by the system for lack of memory)")
     except DeviceLostError:
-        return "The phone was disconnected"
+        return PHONE_LOST
     except DeviceError:
-        return "The phone stopped answering"
+        return Death("The phone stopped answering")
     return None

@@ -45,7 +45,8 @@ function timeline({ view, job_id }) {
 
 function conversation(view, talk) {
   const [hits, of] = Object.values(talk.scores)[0] ?? [];
-  const verdict = of == null ? "not scored" : hits === of ? "right" : hits === 0 ? "wrong" : `${short(hits)} of ${short(of)}`;
+  const isAmount = Object.keys(talk.scores)[0] === "kl_nats";
+  const verdict = of == null ? "not scored" : isAmount ? `${short(hits / of)} nats` : hits === of ? "right" : hits === 0 ? "wrong" : `${short(hits)} of ${short(of)}`;
   const turn = (line) => {
     const request = JSON.parse(view[REQUESTS][line - 1]);
     const asked = request.messages?.at(-1) ?? { role: "prompt", content: request.prompt };
@@ -53,7 +54,7 @@ function conversation(view, talk) {
       el("div", { class: "quiet" }, `reply (${request.error ?? request.finish_reason}), line ${line}`), el("pre", { class: "reply" }, request.reply)];
   };
   return folded([el("span", { class: verdict }, verdict), ` ${talk.row} `, el("span", { class: "quiet" }, [talk.cell.slice(0, -9), ...talk.flags].join(", "))], () => [
-    talk.lines.map(turn),
+    !isAmount && talk.lines.map(turn),
     quiet([...Object.entries(talk.scores).map(([name, [hit, tries]]) => `${name} ${short(hit)}/${short(tries)}`), talk.detail].filter(Boolean).join("; ")),
   ]);
 }

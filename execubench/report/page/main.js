@@ -39,9 +39,13 @@ function chartsOf(cells) {
   ];
 }
 
+function plainSection(section) {
+  return [el("h3", {}, section.title), section.notes.map((note) => quiet(note)), section.tables.map((each) => table(each.columns, each.rows))];
+}
+
 function overview() {
   const parts = {
-    Results: (cells) => [resultTables(cells), quiet(data.legend), data.agreement.map((each) => [el("h3", {}, each.title), table(each.columns, each.rows)])],
+    Results: (cells) => [resultTables(cells), quiet(data.legend), data.sections.map(plainSection)],
     Charts: chartsOf,
     Grid: stateGrid,
     "Left out or flagged": leftOut,

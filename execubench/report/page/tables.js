@@ -14,7 +14,7 @@ const PLACE = [
 ];
 const BASIS = [
   metricColumn("model's MiB", (cell) => (cell.metrics.model_memory_mib?.n ? "model_memory_mib" : null)),
-  metricColumn("peak MiB", (cell) => (cell.metrics.launch_peak_mib?.n ? "launch_peak_mib" : "peak_rss_mib")),
+  metricColumn("peak MiB", (cell) => (cell.metrics.launch_peak_mib?.value > (cell.metrics.peak_rss_mib?.value ?? 0) ? "launch_peak_mib" : "peak_rss_mib")),
   plainColumn("n", (cell) => headline(cell)?.n ?? 0),
   plainColumn("jobs", (cell) => cell.jobs.length),
   plainColumn("units", (cell) => cell.units),

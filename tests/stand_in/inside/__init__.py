@@ -1,1 +1,6 @@
-"""What runs on the stand-in phone in place of Android programs, over the real ExecuTorch runtime."""
+"""Programs that run on the stand-in phone."""
+
+import execubench
+
+# Where the checkout's top-level folders are, which an installed execubench maps by itself.
+execubench.__path__.append("/opt/checkout")

@@ -1,4 +1,4 @@
-"""ExecuServe's process: it takes intents, and runs the host server in one of the app's two dialects."""
+"""ExecuServe's process: it takes intents, and runs a server in one of the app's two dialects."""
 
 import ctypes
 import os

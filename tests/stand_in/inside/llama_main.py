@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from execubench.host.server.native import bindings
+from execubench.isolated.native import bindings
 
 
 def main():
@@ -22,7 +22,8 @@ def main():
     bindings()._unsafe_reset_threadpool(flags.cpu_threads)
     from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
 
-    runner, prompt = TextLLMRunner(flags.model_path, flags.tokenizer_path), Path(flags.prompt_file).read_text()
+    runner = TextLLMRunner(flags.model_path, flags.tokenizer_path)
+    prompt = Path(flags.prompt_file).read_text()
     settings = {"max_new_tokens": flags.max_new_tokens, "temperature": flags.temperature}
     if flags.warmup:
         runner.generate(prompt, GenerationConfig(echo=False, warming=True, **settings))

@@ -1,24 +1,27 @@
-"""ExecuServe's routes over the host server: with contract 1, and as the released app answers, faults included."""
+"""ExecuServe's routes over our own server: with contract 1, and as the released app answers, faults included."""
 
 import re
 import time
 from pathlib import Path
 from types import SimpleNamespace
 
+from execubench.devices.procfs import MEMORY_KEYS, parse_kib
+from execubench.engines.server.api import ApiError, ChatRequest, Extension
+from execubench.engines.server.handler import Handler, Server
+from execubench.engines.server.service import FEATURES, ServerSettings, Service
 from execubench.errors import ExecubenchError
-from execubench.host.server import native
-from execubench.host.server.api import ApiError, ChatRequest, Extension
-from execubench.host.server.handler import Handler, Server
-from execubench.host.server.service import Service, own_memory
-from execubench.host.server.settings import ServerSettings
 from execubench.models.chat_template import read_chat_template
+from execubench.models.files import ModelFiles
+from execubench.schemas.job import Load, RuntimeIdentity
+from inside.runtime import start_runtime
 
 STATE = Path("/data/stand-in")
 # The app has templates of its own. This one has the tiny model's.
 FAMILY = Path("/opt/family")
 SEVERE = 3
 QUEUE_MS = 150
-WHOLE_CHARACTERS, PIECE_CHARACTERS = 1600, 800
+WHOLE_CHARACTERS = 1600
+PIECE_CHARACTERS = 800
 
 
 def knob(name, pattern=r"(\d+)"):
@@ -31,25 +34,31 @@ def is_paused():
 
 
 class AppServer(Server):
+    write_log = print
+
     def __init__(self, handler, models, extras):
-        native.facts()
-        self.models, self.extras, self.loaded, self.runs, self.last_exchange = models, extras, False, [], None
+        self.runner = start_runtime()
+        self.models = models
+        self.extras = extras
+        self.loaded = False
+        self.runs = []
+        self.last_exchange = None
         self.service = SimpleNamespace(settings=SimpleNamespace(key=extras["key"]))
         super().__init__(("127.0.0.1", int(extras["port"])), handler)
 
     def load(self, name):
         if not (self.models / f"{name}.pte").exists():
             raise ApiError(404, "No such model.", code="model_not_found")
-        settings = ServerSettings(
-            model_id=name,
-            pte=self.models / f"{name}.pte",
-            tokenizer=self.models / f"{name}.tokenizer.json",
-            chat_template=read_chat_template(FAMILY / "chat_template.jinja", FAMILY / "tokenizer_config.json"),
-            threads=int(self.extras["threads"]) or 1,
-            key=self.extras["key"],
-        )
+        template = read_chat_template(FAMILY / "chat_template.jinja", FAMILY / "tokenizer_config.json")
+        files = ModelFiles(name, self.models / f"{name}.pte", self.models / f"{name}.tokenizer.json", template)
+        threads = int(self.extras["threads"]) or 1
+        runtime = RuntimeIdentity.model_construct(engine="execuserve", executorch="1.5.1", threads=threads)
+        settings = ServerSettings(files, runtime, Load(load_ms=0, baseline_rss_kib=None), self.extras["key"], 0)
         try:
-            self.service, self.loaded = Service(settings), True
+            self.runner.call("configure", threads=threads)
+            self.runner.call("load", program=str(files.pte), method="forward", profile=0)
+            self.service = Service(settings, self.runner)
+            self.loaded = True
         except ExecubenchError as error:
             raise ApiError(500, str(error), code="model_load_failed") from None
 
@@ -76,14 +85,16 @@ class ContractHandler(Handler):
             super()._route(body)
 
     def _status(self):
-        return self.server.service.status() if self.server.loaded else own_memory()
+        own_memory = parse_kib(Path("/proc/self/status").read_text(), MEMORY_KEYS)
+        return (self.server.service.status() if self.server.loaded else {}) | own_memory
 
     def _capabilities(self):
-        self._send(Service.capabilities(None))
+        self._send({"benchmark": {"contract": 1, "features": [*FEATURES, "status_memory"]}})
 
-    def text(self, piece):
-        time.sleep(knob("token_delay_ms") / 1000)
-        super().text(piece)
+    def text(self, pieces):
+        for piece in pieces:
+            time.sleep(knob("token_delay_ms") / 1000)
+            super().text([piece])
 
 
 class ReleasedHandler(ContractHandler):
@@ -94,7 +105,8 @@ class ReleasedHandler(ContractHandler):
         self._start(404, {"Content-Length": "0"})
 
     def _complete(self, prompt, options):
-        server, generator = self.server, self.server.service.generator
+        server = self.server
+        generator = self.server.service.generator
         chat = isinstance(options, ChatRequest)
         if len(generator.tokenizer.encode(prompt)) + options.cap > generator.window:
             (STATE / "overran").write_text("The released app has no guard for this.")
@@ -108,7 +120,8 @@ class ReleasedHandler(ContractHandler):
             server.last_exchange = prompt + "".join(result.pieces) if chat and result.finish_reason == "stop" else None
             return result
 
-        self._result, server.service.generate = None, generate
+        self._result = None
+        server.service.generate = generate
         try:
             super()._complete(prompt, options)
         finally:
@@ -120,7 +133,8 @@ class ReleasedHandler(ContractHandler):
         super()._end_stream(*events)
 
     def _as_released(self, event):
-        result, marks = self._result, event.pop("x_execuserve")["runner_stats"]
+        result = self._result
+        marks = event.pop("x_execuserve")["runner_stats"]
         prefill_ms = marks["prompt_eval_end_ms"] - marks["inference_start_ms"]
         decode_ms = marks["inference_end_ms"] - marks["prompt_eval_end_ms"]
         # The app has no tokenizer, so it guesses at all but the last piece of a long prompt.

@@ -1,0 +1,77 @@
+"""Uploads are named by their hash, and used again while they are valid."""
+
+import json
+import logging
+import time
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from execubench.common.files import MIB
+from execubench.common.hashing import sha256_file
+from execubench.common.transfer import CONTENT_TYPE
+from execubench.devicefarm.aws.api import Farm, Json, NotFoundError
+from execubench.devicefarm.aws.site import masked
+from execubench.devicefarm.aws.transfer import put
+from execubench.errors import ExecubenchError
+
+log = logging.getLogger(__name__)
+
+APP = "ANDROID_APP"
+PACKAGE = "APPIUM_PYTHON_TEST_PACKAGE"
+SPEC = "APPIUM_PYTHON_TEST_SPEC"
+SUFFIXES = {APP: "apk", PACKAGE: "zip", SPEC: "yml"}
+# Uploads are kept for 30 days, and a run can queue for one.
+MAX_AGE = timedelta(days=28)
+
+
+def ensure_upload(farm: Farm, file: Path, kind: str) -> str:
+    """Upload a file unless it is there already, and return its ARN once Device Farm has accepted it."""
+    name = f"execubench-{sha256_file(file)[:32]}.{SUFFIXES[kind]}"
+    # Each run has a spec of its own, so there is none to find.
+    for upload in farm.listed("list_uploads", "uploads", arn=farm.site.project, type=kind) if kind != SPEC else ():
+        if upload.get("name") == name and _is_valid(upload):
+            return str(upload["arn"])
+    if (size := file.stat().st_size) > MIB:
+        log.info("Uploading the test package (%s MiB)", f"{size // MIB:,}")
+    return _upload(farm, file, kind, name)
+
+
+def _is_valid(upload: Json) -> bool:
+    created = upload.get("created")
+    return upload.get("status") == "SUCCEEDED" and created is not None and datetime.now(UTC) - created < MAX_AGE
+
+
+def _upload(farm: Farm, file: Path, kind: str, name: str) -> str:
+    upload = farm.call("create_upload", projectArn=farm.site.project, name=name, type=kind, contentType=CONTENT_TYPE)
+    arn = upload["upload"]["arn"]
+    try:
+        put(file, upload["upload"]["url"])
+        _await_verdict(farm, arn, kind)
+    except ExecubenchError:
+        with suppress(ExecubenchError):
+            farm.call("delete_upload", arn=arn)
+        raise
+    return str(arn)
+
+
+def _await_verdict(farm: Farm, arn: str, kind: str) -> None:
+    patience = farm.site.patience
+    deadline = time.monotonic() + patience.upload
+    upload = Json()
+    while time.monotonic() < deadline:
+        with suppress(NotFoundError):
+            upload = farm.call("get_upload", arn=arn)["upload"]
+        if upload.get("status") == "SUCCEEDED":
+            return
+        if upload.get("status") == "FAILED":
+            raise ExecubenchError(f"Device Farm rejected the {kind} upload: {masked(_reason(upload))}")
+        time.sleep(patience.poll / 5)
+    raise ExecubenchError(f"The {kind} upload is still {upload.get('status')} after {patience.upload:g} s. Run again.")
+
+
+def _reason(upload: Json) -> object:
+    with suppress(ValueError, KeyError, TypeError):
+        metadata = json.loads(upload["metadata"])
+        return f"{metadata['errorCode']}. {metadata.get('errorMessage', '')}"
+    return upload.get("message", "it gives no reason")

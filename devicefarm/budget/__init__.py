@@ -1,0 +1,1 @@
+"""What work costs, how it is packed into runs, and the ledger."""

@@ -1,0 +1,1 @@
+"""The test package and the test spec."""

@@ -1,0 +1,1 @@
+"""Brings a run's evidence into a store."""

@@ -1,0 +1,1 @@
+"""Takes paid runs from their reservation to their end."""

@@ -1,0 +1,131 @@
+"""Makes reserved runs ready to be sent: their devices, uploads and request."""
+
+import tempfile
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from execubench.common.hashing import sha256_text
+from execubench.common.locations import cache_dir, packaged
+from execubench.devicefarm.aws.api import Farm, Json
+from execubench.devicefarm.aws.catalogue import android_devices, check_account, device_arn
+from execubench.devicefarm.aws.uploads import APP, PACKAGE, SPEC, ensure_upload
+from execubench.devicefarm.budget.cost import CLOSING_S
+from execubench.devicefarm.budget.sharding import positions
+from execubench.devicefarm.budget.work import PaidWork
+from execubench.devicefarm.package.model_addresses import ModelAddresses
+from execubench.devicefarm.package.packer import Packer
+from execubench.devicefarm.package.spec import spec_text
+from execubench.devices.lock import between_measurements
+from execubench.devices.salt import unit_salt
+from execubench.errors import ExecubenchError, TransientError
+from execubench.harness.instructions import RunInstructions
+from execubench.schemas.farm import PaidRun
+from execubench.schemas.job import FarmOrigin
+from execubench.schemas.plan import FarmSettings
+
+CARRIER = packaged("devicefarm", "carrier", "carrier.apk")
+
+
+@dataclass(frozen=True)
+class _Package:
+    arn: str
+    checksums_sha256: str
+
+
+@dataclass
+class Dispatcher:
+    farm: Farm
+    works: dict[tuple[str, int], PaidWork]
+    runs: Sequence[PaidRun]
+    settings: FarmSettings
+    carrier: Path = CARRIER
+    devices: dict[str, str] = field(default_factory=dict)
+    """ARNs by a run's device."""
+    _packages: dict[object, _Package | ExecubenchError] = field(default_factory=dict)
+    _sharing: threading.Lock = field(default_factory=threading.Lock)
+    _app: str | None = None
+
+    def can_send(self, run: PaidRun) -> bool:
+        """Say whether this plan has all the work of a run. Another plan's run can share work with this one's."""
+        return all((shard.work, shard.replicate) in self.works for shard in run.claims)
+
+    def check(self) -> None:
+        """Check all that can be known before the first minute is paid."""
+        if unsent := self._unsent():
+            check_account(self.farm, self.settings.billing, (run.timeout_minutes for run in unsent))
+            phones = {run.device: self._works(run)[0].phone for run in unsent if run.device not in self.devices}
+            catalogue = android_devices(self.farm) if phones else []
+            self.devices |= {name: device_arn(phone, catalogue) for name, phone in phones.items()}
+
+    def request(self, run: PaidRun) -> Json:
+        """Upload what a run needs, and return its ScheduleRun request."""
+        with self._sharing:  # Runs share the app and their model's package, which only the first of them uploads.
+            self._app = self._app or ensure_upload(self.farm, self.carrier, APP)
+            package = self._package(self._models(run))
+        with tempfile.TemporaryDirectory() as folder:
+            spec = Path(folder, "spec")
+            spec.write_text(spec_text(run.name, package.checksums_sha256, self.farm.site.native))
+            spec_arn = ensure_upload(self.farm, spec, SPEC)
+        return self._request(run, package.arn, spec_arn)
+
+    def _request(self, run: PaidRun, package_arn: str, spec_arn: str) -> Json:
+        device = {"attribute": "ARN", "operator": "IN", "values": [self.devices[run.device]]}
+        return {
+            "projectArn": self.farm.site.project,
+            "name": run.name,
+            "appArn": self._app,
+            "deviceSelectionConfiguration": {"filters": [device], "maxDevices": 1},
+            "test": {"type": "APPIUM_PYTHON", "testPackageArn": package_arn, "testSpecArn": spec_arn},
+            "configuration": {"billingMethod": self.settings.billing.upper(), "insightsTypes": ["NONE"]},
+            "executionConfiguration": {"jobTimeoutMinutes": run.timeout_minutes, "videoCapture": False},
+        }
+
+    def _package(self, models: object) -> _Package:
+        """Return the package that all the runs of a model share. One that was rejected is not sent again."""
+        if models not in self._packages:
+            try:
+                self._packages[models] = self._upload([run for run in self._unsent() if self._models(run) == models])
+            except TransientError:
+                raise
+            except ExecubenchError as error:
+                self._packages[models] = error
+        if isinstance(found := self._packages[models], ExecubenchError):
+            raise found
+        return found
+
+    def _upload(self, runs: Sequence[PaidRun]) -> _Package:
+        site = self.farm.site
+        models = {model.sha256: model for model in self._works(runs[0])[0].models}
+        packer = Packer(ModelAddresses(models, self.settings.model_bucket, site.rehearsal))
+        instructions_by_run = {run.name: self._instructions(run, packer) for run in runs}
+        with tempfile.TemporaryDirectory(dir=cache_dir("test-host")) as folder:
+            with between_measurements():
+                checksums_sha256 = packer.write(path := Path(folder, "package.zip"), instructions_by_run, site.native)
+            return _Package(ensure_upload(self.farm, path, PACKAGE), checksums_sha256)
+
+    def _instructions(self, run: PaidRun, packer: Packer) -> RunInstructions:
+        works = self._works(run)
+        assignments = [
+            work.assignment(shard.folder, positions(shard)) for work, shard in zip(works, run.claims, strict=True)
+        ]
+        assignments, downloads = packer.packed(assignments)
+        return RunInstructions(
+            origin=FarmOrigin(run=run.name, rehearsal=self.farm.site.rehearsal),
+            assignments=assignments,
+            downloads=downloads,
+            stop_after_s=None if works[0].killed_after_minutes else 60 * run.timeout_minutes - CLOSING_S,
+            device="host" if self.farm.site.on_host else "adb",
+            # Derived, so that the salt of this machine's own phones stays here.
+            unit_salt=sha256_text(f"devicefarm {unit_salt()}"),
+        )
+
+    def _unsent(self) -> list[PaidRun]:
+        return [run for run in self.runs if run.state in ("reserved", "sending") and self.can_send(run)]
+
+    def _works(self, run: PaidRun) -> list[PaidWork]:
+        return [self.works[shard.work, shard.replicate] for shard in run.claims]
+
+    def _models(self, run: PaidRun) -> tuple[str, ...]:
+        return tuple(model.sha256 for model in self._works(run)[0].models)

@@ -1,0 +1,188 @@
+"""Takes one paid run from `reserved` to `pulled`: upload, schedule, wait, pull.
+
+Each step starts from what the ledger says, since another process that shares the store may have moved the run on.
+"""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from execubench.devicefarm.aws.api import Json
+from execubench.devicefarm.aws.site import Site
+from execubench.devicefarm.budget.ledger import live_workers
+from execubench.devicefarm.budget.work import has_an_answer
+from execubench.devicefarm.runs.breaker import Breaker
+from execubench.devicefarm.runs.dispatch import Dispatcher
+from execubench.devicefarm.runs.session import stop_runs
+from execubench.devicefarm.runs.steps import RunSteps, age_s
+from execubench.errors import EvidenceError, ExecubenchError, TransientError, in_words
+from execubench.schemas.farm import PaidRun
+from execubench.schemas.plan import FarmSettings
+from execubench.store.raw import RawJob
+
+log = logging.getLogger(__name__)
+
+STARTED = ("PREPARING", "RUNNING", "STOPPING")
+UNSENT = ("reserved", "sending")
+# How long set-up and teardown may take, beyond a run's timeout.
+LATE_S = 15 * 60
+# How long a stop may take to have an effect.
+STOP_S = 30 * 60
+
+
+@dataclass
+class FarmRun:
+    name: str
+    steps: RunSteps
+    dispatcher: Dispatcher | None = None
+    """None for a run that is only collected."""
+    settings: FarmSettings = field(default_factory=FarmSettings)
+    breaker: Breaker = field(default_factory=Breaker)
+    _ours: bool = False
+    _started_at: float | None = None
+    _stopped_at: float | None = None
+    _failing_since: float | None = None
+
+    @property
+    def site(self) -> Site:
+        return self.steps.farm.site
+
+    @property
+    def label(self) -> str:
+        """Its model and phone, and the random end of its name in Device Farm."""
+        return self.name.removeprefix("execubench-")
+
+    def read(self) -> PaidRun:
+        self.steps.require_not_halted()
+        return self.steps.ledger_file.read().runs[self.name]
+
+    def needs_sending(self) -> bool:
+        run = self.read()
+        return run.state in UNSENT and self.dispatcher is not None and self.dispatcher.can_send(run)
+
+    def upload(self) -> Json:
+        """Upload the app, the test package and the spec, and return the request that schedules them."""
+        assert self.dispatcher
+        run = self.read()
+        self.breaker.require_worth_sending(run)
+        return self.dispatcher.request(run)
+
+    def schedule(self, request: Json) -> None:
+        """Wait for a free place, and send the request. After an unclear answer, look for the run by its name."""
+        while (run := self.read()).state in UNSENT:
+            with self._riding_out_outages():
+                if run.state == "reserved":
+                    self.breaker.require_worth_sending(run)
+                    self.steps.send(run, request, self.settings.concurrency)
+                elif self._take_over(run):
+                    self.steps.look_up(run)
+            if self.read().state in UNSENT:
+                self.steps.pause()
+        if run.state == "void":
+            raise ExecubenchError(why_incomplete(run))
+
+    def wait(self) -> None:
+        """Wait until the run has ended. If another live process looks after it, wait until that has pulled it."""
+        while (run := self.read()).is_open:
+            if run.state == "reserved":
+                raise ExecubenchError("Another plan has reserved this work. Run again once that has ended.")
+            with self._riding_out_outages():
+                if self._take_over(run) and self._advance(run).state in ("settled", "pulled"):
+                    return
+            self.steps.pause()
+        if run.state == "void":
+            raise ExecubenchError(why_incomplete(run))
+
+    def pull(self, last_attempt: bool) -> None:
+        """Bring the run's evidence into the store. Raise unless every folder that was ordered is there."""
+        run = self.read()
+        if run.state == "settled" and run.owner == self.steps.worker:
+            run = self.steps.pull(run, last_attempt)
+        store = self.steps.ledger_file.store
+        kept = sum(store.folder(shard.folder).exists() for shard in run.claims)
+        log.info(
+            "%s ended %s after %.1f paid minutes, and gave %d of %d folders",
+            *(run.name, run.result, run.minutes, kept, len(run.claims)),
+        )
+        if run.is_open:
+            raise EvidenceError(
+                f"{' '.join(run.problems)} Running again pulls it again. To pay for its work anew instead, run "
+                f"`execubench devicefarm reconcile --give-up {run.name}`."
+            )
+        if kept < len(run.claims):
+            raise EvidenceError(why_incomplete(run))
+
+    def finish(self, fault: BaseException | None) -> None:
+        """Tell the breaker how the run went. After a fault, see that it costs no more and holds no place."""
+        run = self.read()
+        root = self.steps.ledger_file.store.root
+        if (self._ours and run.minutes) or isinstance(fault, TransientError):
+            self.breaker.record(run, useful=any(_has_a_result(root / shard.folder) for shard in run.claims))
+        if fault is None:
+            return
+        if run.state == "reserved" and self.needs_sending():
+            self.steps.ledger_file.amend(run.name, "reserved", state="void", problems=[in_words(fault)])
+        elif run.is_open and run.owner == self.steps.worker:
+            stop_runs(self.steps, [run], "execubench could not look after it")
+            self.steps.abandon(run)
+
+    def _take_over(self, run: PaidRun) -> bool:
+        """Say whether this process looks after the run, adopting it if its owner has gone."""
+        if run.owner != self.steps.worker and run.owner not in live_workers(self.steps.ledger_file.read()):
+            run = self.steps.adopt(run)
+        self._ours = run.owner == self.steps.worker
+        return self._ours
+
+    def _advance(self, run: PaidRun) -> PaidRun:
+        if run.state == "sending":
+            run = self.steps.look_up(run)
+        if run.state != "scheduled":
+            return run
+        run, status = self.steps.poll(run)
+        if run.state == "scheduled":
+            self._enforce_deadlines(run, status)
+        return run
+
+    def _enforce_deadlines(self, run: PaidRun, status: str) -> None:
+        now = time.monotonic()
+        if status in STARTED and self._started_at is None:
+            self._started_at = now
+        running_s = 0 if self._started_at is None else now - self._started_at
+        limit_s = 60 * run.timeout_minutes + LATE_S
+        queue_s = 60 * self.settings.max_queue_minutes
+        if run.stopped_because:
+            self._stopped_at = self._stopped_at or now
+            if now - self._stopped_at > STOP_S:
+                raise ExecubenchError("It was stopped, and has not ended. Run `execubench devicefarm reconcile` later.")
+        elif running_s > limit_s or age_s(run) > queue_s + limit_s:
+            self.steps.stop(run, "it ran far past its timeout")
+        elif self._started_at is None and age_s(run) > queue_s:
+            self.steps.stop(run, f"it got no device in {self.settings.max_queue_minutes} minutes")
+
+    @contextmanager
+    def _riding_out_outages(self) -> Iterator[None]:
+        """Swallow a transient error in a polling loop, unless such errors have gone on for too long."""
+        try:
+            yield
+        except TransientError as error:
+            self._failing_since = self._failing_since or time.monotonic()
+            if time.monotonic() - self._failing_since > self.site.patience.outage:
+                raise TransientError(f"{error} That has gone on for too long. Run again later.") from None
+            log.warning("%s", error)
+        else:
+            self._failing_since = None
+
+
+def why_incomplete(run: PaidRun) -> str:
+    """Say what the ledger knows of why a run gave less than was ordered."""
+    stopped = [f"The run was stopped: {run.stopped_because}."] if run.stopped_because else []
+    return " ".join([*stopped, *run.problems]) or "It was not delivered."
+
+
+def _has_a_result(folder: Path) -> bool:
+    if folder.parent.name == "comparisons":
+        return any(has_an_answer(RawJob(launch)) for launch in folder.glob("*/"))
+    return folder.exists() and (folder.parent.name != "raw" or has_an_answer(RawJob(folder)))

@@ -1,0 +1,95 @@
+"""Settles what a process that was killed has left in the ledger."""
+
+import time
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from execubench.devicefarm.aws.api import Farm, Json
+from execubench.devicefarm.aws.site import Site
+from execubench.devicefarm.budget.ledger import LedgerFile, live_workers
+from execubench.devicefarm.runs.session import LedgerSession, stop_runs
+from execubench.devicefarm.runs.steps import RunSteps, age_s
+from execubench.errors import ExecubenchError, choices_hint
+from execubench.schemas.farm import Ledger, PaidRun
+from execubench.store.base import Store
+
+# A run can queue for a day, so one that was taken not to exist is looked for that long.
+DOUBT_S = 26 * 3600
+
+
+@dataclass(frozen=True)
+class Adopted:
+    names: list[str]
+    ending: list[str]
+    """Those that have ended or were stopped, and can be collected now."""
+
+
+def statement(runs: Sequence[PaidRun], site: Site, store: Store) -> Json:
+    """Describe some runs and the ledger's totals, without ARNs, which hold the account's number."""
+    every = LedgerFile(store, site.rehearsal).read().runs.values()
+    return {
+        "runs": [
+            run.model_dump(include={"name", "state", "result", "problems"}) | {"minutes": run.minutes} for run in runs
+        ],
+        "used_minutes": sum(run.minutes for run in every if run.state in ("settled", "pulled")),
+        "reserved_minutes": sum(run.minutes for run in every if run.state not in ("settled", "pulled")),
+    }
+
+
+def adopt_orphans(session: LedgerSession, names: Collection[str], stop: bool) -> Adopted:
+    """Take over those of these runs that no live process looks after. They go on, unless ``stop``."""
+    steps = session.steps
+    found = list(_late_arrivals(steps, names))
+    found += [steps.adopt(run) for run in _orphans(steps.ledger_file.read(), names)]
+    ours = {run.name: run for run in found if run.owner == steps.worker}
+    steps.ledger_file.update(lambda ledger: session.watch(ledger, ours))
+    if stop:
+        stop_runs(steps, ours.values(), "the process that scheduled it has gone")
+    return Adopted(list(ours), [name for name in ours if _is_ending(steps, name, stop)])
+
+
+def stop_runs_of(flow_run: str, site: Site, store: Store) -> None:
+    """Stop a flow run's paid runs. Prefect's hooks call this, perhaps in another process than the flow's."""
+    steps = RunSteps(Farm(site), LedgerFile(store, site.rehearsal), "-")
+    ledger = steps.ledger_file.read()
+    owners = {name for name, worker in ledger.workers.items() if worker.flow_run == flow_run}
+    stop_runs(steps, (run for run in ledger.runs.values() if run.owner in owners), "its flow run has ended")
+
+
+def _orphans(ledger: Ledger, names: Collection[str]) -> list[PaidRun]:
+    live = live_workers(ledger)
+    runs = (ledger.runs[name] for name in names if name in ledger.runs)
+    return [run for run in runs if run.is_open and run.state != "reserved" and run.owner not in live]
+
+
+def _late_arrivals(steps: RunSteps, names: Collection[str]) -> Iterable[PaidRun]:
+    """Stop the void runs that have shown up after all. Their work may have been reserved again since."""
+    for run in steps.ledger_file.read().runs.values():
+        doubtful = run.name in names and run.state == "void" and run.sent and age_s(run) < DOUBT_S
+        if doubtful and (run := steps.look_up(run)).state == "scheduled":
+            steps.stop(run, "it appeared after it had been given up")
+            yield steps.adopt(run)
+
+
+def _is_ending(steps: RunSteps, name: str, stop: bool) -> bool:
+    run = steps.ledger_file.read().runs[name]
+    if run.state == "sending":
+        while (run := steps.look_up(run)).state == "sending":  # It is given up once it is overdue.
+            time.sleep(steps.farm.site.patience.poll)
+        if stop:
+            stop_runs(steps, [run], "the process that scheduled it has gone")
+    if run.state == "scheduled":
+        run = steps.poll(run)[0]
+    return run.state == "settled" or (run.state == "scheduled" and (stop or bool(run.stopped_because)))
+
+
+def give_up_runs(steps: RunSteps, names: Sequence[str]) -> None:
+    """Stop and close runs that can't be pulled, which frees their work."""
+    ledger = steps.ledger_file.read()
+    stuck = [run.name for run in _orphans(ledger, ledger.runs) if run.arn]
+    for name in names:
+        if name not in stuck:
+            hint = choices_hint(name, stuck) if stuck else "There is none."
+            raise ExecubenchError(f"{name} is no open run that was left behind. {hint}")
+        stop_runs(steps, [ledger.runs[name]], "it was given up")
+        steps.ledger_file.amend(name, state="pulled", problems=["It was given up."])

@@ -1,0 +1,173 @@
+"""The steps of a paid run. Each is written to the ledger, so a kill between any two loses nothing."""
+
+import logging
+import threading
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from execubench.devicefarm.aws.api import BusyError, Farm, Json, NotFoundError, RefusedError
+from execubench.devicefarm.budget.ledger import LedgerFile, alter, live_workers
+from execubench.devicefarm.pull.fetch import pull_run
+from execubench.errors import ExecubenchError, TransientError
+from execubench.schemas.farm import Ledger, PaidRun
+
+log = logging.getLogger(__name__)
+
+NOT_CREATED = "Device Farm gave no clear answer to ScheduleRun, and lists no such run. Run again to schedule it anew."
+
+
+def age_s(run: PaidRun) -> float:
+    return (datetime.now(UTC) - run.sent).total_seconds() if run.sent else 0.0
+
+
+def going(ledger: Ledger) -> int:
+    """Count the runs that are going.
+
+    A run that nobody looks after may have ended long ago, and must not hold a place for ever.
+    """
+    live = live_workers(ledger)
+    return sum(run.may_be_running and run.owner in live for run in ledger.runs.values())
+
+
+@dataclass(frozen=True)
+class RunSteps:
+    farm: Farm
+    ledger_file: LedgerFile
+    worker: str
+    abandoned: set[str] = field(default_factory=set)
+    """Runs that this process has given up on. It tries once more to stop them as it ends."""
+    _halted: threading.Event = field(default_factory=threading.Event)
+    _sending: threading.Lock = field(default_factory=threading.Lock)
+
+    def halt(self) -> None:
+        """Let no thread send another run. Once this returns, the ledger has every run that may have been sent."""
+        with self._sending:
+            self._halted.set()
+
+    def require_not_halted(self) -> None:
+        if self._halted.is_set():
+            raise ExecubenchError("execubench was cancelled or failed.")
+
+    def pause(self) -> None:
+        """Wait until the next poll, or until the process halts."""
+        self._halted.wait(self.farm.site.patience.poll)
+
+    def send(self, run: PaidRun, request: Json, concurrency: int) -> None:
+        """Schedule a run. Only the process that moves a run from `reserved` to `sending` sends it."""
+        uploads = [request["appArn"], request["test"]["testPackageArn"], request["test"]["testSpecArn"]]
+
+        def begin(ledger: Ledger) -> bool:
+            if ledger.runs[run.name].state != "reserved" or going(ledger) >= concurrency:
+                return False
+            about = {"uploads": uploads, "project_arn": request["projectArn"], "sent": datetime.now(UTC)}
+            alter(ledger, run.name, state="sending", owner=self.worker, **about)
+            return True
+
+        with self._sending:
+            self.require_not_halted()
+            if not self.ledger_file.update(begin):
+                return
+        try:
+            arn = self.farm.schedule(request)["arn"]
+        except BusyError:
+            self.ledger_file.amend(run.name, "sending", state="reserved", owner=None, sent=None)
+            raise
+        except RefusedError as error:
+            self.ledger_file.amend(run.name, "sending", state="void", sent=None, problems=[str(error)])
+        except TransientError as error:
+            log.warning("%s Looking for %s by its name.", error, run.name)
+        else:
+            self.ledger_file.amend(run.name, state="scheduled", arn=arn)
+            log.info("Scheduled %s, with a limit of %d minutes", run.name, run.timeout_minutes)
+
+    def adopt(self, run: PaidRun) -> PaidRun:
+        """Take over a run whose owner has gone."""
+
+        def change(ledger: Ledger) -> PaidRun:
+            if ledger.runs[run.name].owner not in live_workers(ledger):
+                alter(ledger, run.name, owner=self.worker)
+            return ledger.runs[run.name]
+
+        return self.ledger_file.update(change)
+
+    def abandon(self, run: PaidRun) -> None:
+        """Give up a run that is still open, so that it holds no place."""
+        self.abandoned.add(run.name)
+        self.ledger_file.amend(run.name, owner=None)
+
+    def look_up(self, run: PaidRun) -> PaidRun:
+        """Look for a run that may or may not exist, and record what is found."""
+        overdue = age_s(run) > self.farm.site.patience.listing_lag  # Before the listing, which takes time.
+        if found := self.farm.run_named(run.project_arn, run.name):
+            return self.ledger_file.amend(run.name, run.state, state="scheduled", arn=found["arn"], problems=[])
+        if overdue:
+            return self.ledger_file.amend(run.name, "sending", state="void", problems=[NOT_CREATED])
+        return self.ledger_file.read().runs.get(
+            run.name, run
+        )  # The thread that sends it may have had its answer by now.
+
+    def poll(self, run: PaidRun) -> tuple[PaidRun, str]:
+        """Return a run with its status in Device Farm. One that has ended is settled to what was metered."""
+        try:
+            found = self.farm.call("get_run", arn=run.arn)["run"]
+        except NotFoundError:
+            if age_s(run) < self.farm.site.patience.listing_lag or self._is_listed(run):
+                return run, "PENDING"
+            gone = ["Device Farm no longer has this run. Its worst case stays counted."]
+            return self.ledger_file.amend(run.name, "scheduled", state="pulled", problems=gone), "COMPLETED"
+        if found.get("status") == "COMPLETED":
+            settled = {"state": "settled", "result": found.get("result"), "used_minutes": _used_minutes(found)}
+            run = self.ledger_file.amend(run.name, "scheduled", **settled)
+        return run, str(found.get("status"))
+
+    def stop(self, run: PaidRun, because: str) -> PaidRun:
+        try:
+            self.farm.call("stop_run", arn=run.arn)
+        except RefusedError:
+            if (polled := self.poll(run))[1] not in ("COMPLETED", "STOPPING"):
+                raise
+            return polled[0]
+        log.warning("Stopped %s: %s", run.name, because)
+        return self.ledger_file.amend(run.name, stopped_because=because)
+
+    def pull(self, run: PaidRun, last_attempt: bool) -> PaidRun:
+        """Pull a run, and close it.
+
+        A run stays open while pulling again could give more, so that its work is not paid for twice.
+        """
+        assert run.arn
+        try:
+            report = pull_run(self.farm, run.arn, self.ledger_file.store, run.claims, last_attempt)
+        except NotFoundError as error:
+            if self._is_listed(run):
+                raise TransientError(str(error)) from None
+            return self.ledger_file.amend(
+                run.name, "settled", state="pulled", problems=["Device Farm no longer has this run."]
+            )
+        problems = list(dict.fromkeys(report.missing.values()))
+        closing = {"state": "pulled"} if report.final else {"owner": None}
+        return self.ledger_file.amend(run.name, "settled", problems=problems, **closing)
+
+    def _is_listed(self, run: PaidRun) -> bool:
+        """Say whether Device Farm lists a run.
+
+        Under another account's credentials a run is not found either, but then neither is its project.
+        """
+        try:
+            return self.farm.run_named(run.project_arn, run.name) is not None
+        except NotFoundError:
+            raise RefusedError(
+                f"These AWS credentials see neither {run.name} nor its project. Use those that scheduled it, or if the "
+                f"project was deleted, run `execubench devicefarm reconcile --give-up {run.name}`."
+            ) from None
+
+
+def _used_minutes(run: Json) -> float | None:
+    """Return a run's metered minutes.
+
+    `total` is higher than what is charged. Where nothing is stated, the worst case stays counted.
+    """
+    minutes = run.get("deviceMinutes", {})
+    if "metered" in minutes or "unmetered" in minutes:
+        return float(minutes.get("metered", 0) + minutes.get("unmetered", 0))
+    return 0.0 if run.get("totalJobs") == 0 else None

@@ -1,0 +1,1 @@
+"""From a comparison's sealed folder to its row."""

@@ -1,0 +1,177 @@
+"""From a comparison's folder to its row of the results."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import median, stdev
+from typing import Any
+
+import pyarrow as pa
+
+from execubench.analysis.compare.design import in_sweep_of
+from execubench.analysis.compare.gates import with_gates
+from execubench.analysis.compare.outputs import accuracy_changes, tensor_outputs, text_outputs
+from execubench.analysis.parsing.flags import HEAT_FLAGS
+from execubench.analysis.parsing.parse import request_rows
+from execubench.analysis.parsing.sample_table import sample_table
+from execubench.analysis.peak_memory import peak_sample, process_peak_mib, sampled_peak_mib
+from execubench.analysis.profiles import operator_changes, profiles_of
+from execubench.analysis.tables import TableRow
+from execubench.common.hashing import sha256_file
+from execubench.harness.pairs.comparison import RECORD
+from execubench.harness.pairs.launches import WHOLE, Launch, launches_in, paired_times, profile_name
+from execubench.harness.pairs.verdict import decide_stages, log_ratios, paired_ratio
+from execubench.schemas.comparison import (
+    SIDES,
+    ArmFigures,
+    ComparisonRecord,
+    ComparisonRow,
+    Design,
+    Margins,
+    Side,
+    TokenDifference,
+)
+from execubench.schemas.job import JobSpec
+from execubench.store.base import Store
+from execubench.store.raw import RawJob
+from execubench.store.records import read_record
+from execubench.store.seal import MANIFEST
+
+Arms = tuple[Sequence[Launch], Sequence[Launch]]
+
+STAGES = ("prefill", "decode")
+WHERE = {"a": "A only", "b": "B only", "both": "both arms"}
+
+
+def row_of(
+    store: Store, name: str, model: str, device: str, comparisons: int, margins: Margins, data_dir: Path | None
+) -> ComparisonRow:
+    """Judge a comparison as one of a sweep of ``comparisons``, which need not be the sweep that measured it."""
+    folder = store.folder(name)
+    record = read_record(folder / RECORD, ComparisonRecord)
+    a, b = ([each for each in launches_in(folder, side) if each.raw.job.state != "interrupted"] for side in SIDES)
+    if record.state == "failed":  # Its last launches failed through no fault of their arm.
+        a, b = ([each for each in side if not each.error] for side in (a, b))
+    answers = [list(map(RawJob, sorted(folder.glob(f"quality-*-{side}/")))) for side in SIDES]
+    specs = [arm.launch for arm in record.spec.arms]
+    about = described((a, b), specs, answers, record.first_difference, data_dir)
+    design = in_sweep_of(comparisons, record.spec.design)
+    judged = _failure(record, (a, b), answers) or _verdict(record, (a, b), design)
+    source = {"folder": name, "manifest_sha256": sha256_file(folder / MANIFEST)}
+    operators = list(operator_changes(*(profiles_of([folder / profile_name(side)]) for side in SIDES)))
+    row = ComparisonRow(
+        model=model, device=device, design=design.order, operators=operators, **about, **source, **judged
+    )
+    return with_gates(row, design.margin, design.stage_margins, margins)
+
+
+def _failure(record: ComparisonRecord, arms: Arms, answers: Sequence[Sequence[RawJob]]) -> dict[str, Any] | None:
+    if record.failed_launch:
+        return {"verdict": "failed", "reason": record.failure}
+    errors: dict[Side, str] = {}
+    for side, launches, jobs in zip(SIDES, arms, answers, strict=True):
+        failures = [launch.error for launch in launches]
+        if record.state != "failed":
+            failures += [raw.job.failure for raw in jobs if raw.job.state == "failed"]
+        if first := next(filter(None, failures), None):
+            errors[side] = first
+    return failure_of_arms(errors) if errors else None
+
+
+def failure_of_arms(errors: Mapping[Side, str]) -> dict[str, Any]:
+    """Return the fields of a row whose model fails in some arm."""
+    fails_in = "both" if len(errors) == 2 else next(iter(errors))
+    error = errors.get("b") or errors["a"]
+    return {"verdict": "failed", "fails_in": fails_in, "reason": f"Fails in {WHERE[fails_in]}: {error}"}
+
+
+def _verdict(record: ComparisonRecord, arms: Arms, design: Design) -> dict[str, Any]:
+    pairs = paired_times(*arms)
+    decisions = decide_stages(*arms, design)
+    verdict, count, ratio = decisions.pop(WHOLE)
+    if ratio is None:
+        return {"verdict": "undecided", "pairs": count, "reason": f"It ended before its first look. {record.failure}"}
+    # A stage with a margin is decided by itself. One of an older design has the pairs of the whole.
+    times = {name: paired_times(*arms, name)[:count] for name in STAGES}
+    stages = {name: paired_ratio(each, design.critical_t[count]) for name, each in times.items() if len(each) == count}
+    stages |= {name: each.ratio for name, each in decisions.items() if each.ratio}
+    return {
+        "verdict": verdict,
+        "reason": record.failure if verdict == "undecided" else None,
+        "pairs": count,
+        "ratio": ratio,
+        "log_ratio_sd": stdev(log_ratios(pairs[:count])),
+        "stages": stages,
+    }
+
+
+def described(
+    arms: Arms,
+    specs: Sequence[JobSpec],
+    answers: Sequence[Sequence[RawJob]],
+    first: TokenDifference | None,
+    data_dir: Path | None,
+) -> dict[str, Any]:
+    """Return all of a row that does not depend on pairing."""
+    a, b = ([each for each in side if not each.error] for side in arms)
+    by_growth = all(each.raw.job.load and each.raw.job.load.baseline_rss_kib for each in (*a, *b))
+    by_mean = any(each.has_only_totals for each in (*a, *b))
+    found: dict[str, Any] = {
+        **{name: _figures(side, spec, by_growth, by_mean) for name, side, spec in zip(SIDES, arms, specs, strict=True)},
+        "memory": "model" if by_growth else "process",
+        "flagged_launches": sum(map(_was_hot, (*a, *b))),
+        "contended_launches": sum(each.raw.job.contended for each in (*a, *b)),
+        "stand_in": any(
+            each.raw.job.device and each.raw.job.device.kind == "stand-in" for side in arms for each in side
+        ),
+    }
+    if a and b and specs[0].is_tensor:
+        found["outputs"] = tensor_outputs(a, b)
+    elif a and b:
+        found["outputs"] = text_outputs([a[0].raw, *answers[0]], [b[0].raw, *answers[1]], first)
+        found["accuracy"] = list(accuracy_changes(answers[0], answers[1], data_dir))
+    return found
+
+
+def _figures(launches: Sequence[Launch], spec: JobSpec, by_growth: bool, by_mean: bool) -> ArmFigures:
+    sound = [each for each in launches if not each.error]
+    runtime = spec.runtime
+    torch = f", torch {runtime.torch}" if runtime.torch else ""
+    engine = f"{runtime.engine} {runtime.engine_sha256[:8]}, threads {runtime.threads or 'unset'}"
+    memories = [mib for each in sound if (mib := _memory_mib(each, by_growth)) is not None]
+    return ArmFigures(
+        runtime=f"ExecuTorch {runtime.executorch}{torch}, {engine}",
+        launches=len(sound),
+        median_ms=_median([time for each in sound for time in each.times(by_mean=by_mean)]),
+        load_ms=_median([each.raw.job.load and each.raw.job.load.load_ms for each in sound]),
+        memory_mib=_median(memories),
+        memory_range_mib=(min(memories), max(memories)) if memories else None,
+        file_bytes=spec.model.bytes + spec.model.data_bytes,
+        settings=runtime.settings,
+        error=next((each.error for each in launches if each.error), None),
+    )
+
+
+def _memory_mib(launch: Launch, by_growth: bool) -> float | None:
+    samples = sample_table(launch.raw)
+    sample = peak_sample(samples)
+    launch_peaks = [request["launch_peak_mib"] for request in _requests(launch, samples)]
+    peak_mib = process_peak_mib(sampled_peak_mib(sample) if sample else None, *launch_peaks)
+    load = launch.raw.job.load
+    if peak_mib and by_growth and load and load.baseline_rss_kib:
+        return peak_mib - load.baseline_rss_kib / 1024
+    return peak_mib
+
+
+def _was_hot(launch: Launch) -> bool:
+    """Say whether any request has a flag for heat. Such launches stay in: a build can cause its own heat."""
+    requests = _requests(launch, sample_table(launch.raw))
+    return any(HEAT_FLAGS.intersection(request["flags"]) for request in requests)
+
+
+def _requests(launch: Launch, samples: pa.Table) -> list[TableRow]:
+    return [row for row in request_rows(launch.raw, samples) if launch.bucket in (None, row["bucket"])]
+
+
+def _median(values: Sequence[Any]) -> float | None:
+    known = [value for value in values if value is not None]
+    return median(known) if known else None

@@ -1,0 +1,1 @@
+"""From a raw folder to tables of requests and samples."""

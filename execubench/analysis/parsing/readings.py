@@ -1,0 +1,103 @@
+"""What a job's samples say about each of its requests."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from execubench.schemas.protocol import Protocol
+from execubench.schemas.request import Exchange
+from execubench.schemas.sample import SENSORS
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Reading:
+    lines: range
+    """From the sample taken as the request started to the one taken as it ended, counted from 0."""
+    values: dict[str, float | None]
+    capped: bool
+
+
+def read_requests(samples: pa.Table, requests: Sequence[Exchange], protocol: Protocol) -> Iterator[Reading]:
+    times = samples["t_ns"].to_numpy()
+    firsts, stops = _spans(samples, times, requests)
+    highest = {
+        sensor.metric: _highest(floats(samples[field]) / sensor.per_unit, firsts, stops)
+        for field, sensor in SENSORS.items()
+        if sensor.metric
+    }
+    rss = floats(samples["rss_kib"])
+    (current, ceiling, top) = fastest_domain(samples)
+    capped = ceiling < top * (1 - protocol.clock_capped_share)
+    for index, (request, first, stop) in enumerate(zip(requests, firsts.tolist(), stops.tolist(), strict=True)):
+        # An idle core's clock says nothing, so only the samples during decode count for it.
+        start_ns = request.started_ns if request.execution else request.first_text_ns or request.ended_ns
+        low, high = (first + int(at) for at in np.searchsorted(times[first:stop], [start_ns, request.ended_ns]))
+        frequencies = [each for each in current[low:high].tolist() if each > 0]
+        values = {name: None if math.isnan(column[index]) else column[index] for name, column in highest.items()}
+        values["rss_mean_mib"] = _mean_rss(times[first:stop], rss[first:stop])
+        values["clock_mhz"] = median(frequencies) / 1000 if frequencies else None
+        yield Reading(range(first, stop), values, bool(capped[low:high].any()))
+
+
+def floats(column: pa.ChunkedArray | pa.Array) -> Floats:
+    """Return a column as floats, with NaN for null."""
+    return np.asarray(column.to_numpy(zero_copy_only=False), dtype=np.float64)
+
+
+def fastest_domain(samples: pa.Table) -> tuple[Floats, Floats, Floats]:
+    """Return the fastest clock domain's current, allowed and highest kHz in each sample.
+
+    Where several domains share the top clock (one for each core, on many PCs), the busiest stands for them.
+    """
+    clocks = samples["clocks"].combine_chunks()
+    found = np.full((3, samples.num_rows), np.nan)
+    flat = pc.list_flatten(clocks)
+    parents = pc.list_parent_indices(clocks).to_numpy()
+    if len(parents):
+        columns = np.array([floats(flat.field(name)) for name in ("current_khz", "ceiling_khz", "hardware_max_khz")])
+        starts = np.flatnonzero(np.diff(parents, prepend=-1))
+        sizes = np.diff(starts, append=len(parents))
+        best = np.ones(len(parents), bool)
+        for key in (columns[2], columns[0]):
+            among = np.where(best, np.nan_to_num(key), -1)
+            best = among == np.repeat(np.maximum.reduceat(among, starts), sizes)
+        chosen = np.flatnonzero(best)[::-1]  # Backwards, so that the first of equals is the one that stays.
+        found[:, parents[chosen]] = columns[:, chosen]
+    return found[0], found[1], found[2]
+
+
+def _spans(
+    samples: pa.Table, times: NDArray[np.int64], requests: Sequence[Exchange]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def at(trigger: str) -> NDArray[np.intp]:
+        return np.flatnonzero(pc.equal(samples["trigger"], trigger).to_numpy())
+
+    starts = np.append(0, at("request_start"))
+    ends = np.append(at("request_end"), len(times))
+    before = np.searchsorted(times, [each.started_ns for each in requests], side="right") - 1
+    after = np.searchsorted(times, [each.ended_ns for each in requests])
+    firsts = starts[np.maximum(np.searchsorted(starts, before, side="right") - 1, 0)]
+    return firsts, np.minimum(ends[np.searchsorted(ends, after)] + 1, len(times))
+
+
+def _highest(column: Floats, firsts: NDArray[np.int64], stops: NDArray[np.int64]) -> list[float]:
+    if not len(firsts):
+        return []
+    found = np.fmax.reduceat(np.append(column, np.nan), np.column_stack([firsts, stops]).ravel())[::2]
+    return list(np.where(stops > firsts, found, np.nan).tolist())
+
+
+def _mean_rss(times: NDArray[np.int64], rss: Floats) -> float | None:
+    times = times[known := rss > 0]
+    rss = rss[known]
+    if not len(times) or times[0] == times[-1]:
+        return None
+    return float(((times[1:] - times[:-1]) * (rss[1:] + rss[:-1])).sum() / 2 / (times[-1] - times[0]) / 1024)

@@ -1,0 +1,1 @@
+"""Compares two builds byte by byte."""

@@ -1,0 +1,96 @@
+"""A child process that never outlives its parent."""
+
+import os
+import signal
+import site
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+LAUNCHER = Path(__file__).with_name("launch.py")
+STOP_GRACE_S = 15
+
+Stream = int | IO[bytes]
+
+
+@contextmanager
+def child(
+    python: Path,
+    module: str,
+    arguments: Sequence[str | Path] = (),
+    *,
+    env: Mapping[str, str] | None = None,
+    stdin: Stream = subprocess.DEVNULL,
+    stdout: Stream = subprocess.DEVNULL,
+    stderr: Stream = subprocess.STDOUT,
+    grace_s: float = STOP_GRACE_S,
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Run ``module`` under ``python`` for the length of the block, with ``env`` added to this process's variables.
+
+    The child has a session of its own, so Ctrl-C reaches only the parent, which then closes things in order.
+    """
+    child_end, lifeline = os.pipe()
+    try:
+        with subprocess.Popen(
+            [*isolated_command(python, module, child_end), *arguments],
+            env={**os.environ, **_user_site(python), **(env or {})},
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            pass_fds=[child_end],
+            start_new_session=True,
+        ) as process:
+            try:
+                yield process
+            finally:
+                _stop(process, grace_s)
+    finally:
+        os.close(child_end)
+        os.close(lifeline)
+
+
+def isolated_command(python: Path, module: str, lifeline: int | None = None) -> list[str | Path]:
+    """Return the command that runs one of execubench's modules under another Python.
+
+    Without a ``lifeline``, the module itself must see to it that it ends with its parent.
+    """
+    return [python, "-I", "-u", "-X", "utf8", LAUNCHER, "-" if lifeline is None else str(lifeline), module]
+
+
+def _user_site(python: Path) -> dict[str, str]:
+    """Return the variables that lead a child to the user's packages.
+
+    After `pip install --user`, our own packages lie where an isolated Python does not look.
+    """
+    ours = python == Path(sys.executable) and site.USER_SITE in sys.path
+    return {"EXECUBENCH_CHILD_PACKAGES": str(site.USER_SITE)} if ours else {}
+
+
+def _stop(process: subprocess.Popen[bytes], grace_s: float) -> None:
+    if process.poll() is not None:
+        return
+    try:
+        os.killpg(process.pid, signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(grace_s)
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def describe_exit(code: int) -> str:
+    """Say how a process ended, to follow its name in a sentence."""
+    if code == -signal.SIGKILL:
+        return "was killed (SIGKILL: by someone, or by the system for lack of memory)"
+    if code < 0:
+        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with code {code}"
+
+
+def log_tail(log_file: Path, lines: int = 8) -> str:
+    """Return the end of a child's log, indented to stand in an error message."""
+    tail = log_file.read_text(errors="replace").strip().splitlines()[-lines:]
+    return "\n".join(f"  {line[:300]}" for line in tail)

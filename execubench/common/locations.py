@@ -1,0 +1,38 @@
+"""Where the cache and the packaged files are."""
+
+import os
+import re
+from collections.abc import Iterable
+from importlib.resources import files
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from platformdirs import user_cache_path
+
+
+def cache_dir(*parts: str) -> Path:
+    """Return a folder in the cache, created if need be."""
+    root = Path(os.environ.get("EXECUBENCH_CACHE") or user_cache_path("execubench"))
+    folder = root.expanduser().absolute().joinpath(*parts)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def packaged(package: str, *parts: str) -> Path:
+    """Return a file that ships with execubench, as in ``packaged("data", "runtime.yaml")``."""
+    return Path(str(files(f"execubench.{package}"))).joinpath(*parts)
+
+
+def source_files(patterns: Iterable[str]) -> list[Path]:
+    """Return the modules that match, for hashing. A pattern that matches none has missed a move, and is an error."""
+    found: list[Path] = []
+    for pattern in patterns:
+        matches = list(Path(__file__).parents[1].glob(pattern))
+        if not matches:
+            raise FileNotFoundError(f"execubench has no source file like {pattern}")
+        found += matches
+    return found
+
+
+def is_loopback(url: str | None) -> bool:
+    return bool(re.fullmatch(r"localhost|127(\.[0-9]+){3}|::1", urlsplit(url or "").hostname or ""))

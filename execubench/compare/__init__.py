@@ -1,1 +1,0 @@
-"""Two builds against each other: time, memory, outputs and bytes."""

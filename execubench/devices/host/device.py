@@ -1,0 +1,174 @@
+"""This machine."""
+
+import json
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from execubench.common.files import MIB, replacing, write_text
+from execubench.common.hashing import sha256_file, sha256_json
+from execubench.common.locations import cache_dir
+from execubench.devices.base import Device, Sensors, Watched, device_id, require_unchanged, unit_hash
+from execubench.devices.host.sensors import HostSensors
+from execubench.devices.host.shell import host_stream
+from execubench.devices.salt import unit_salt
+from execubench.devices.shell import DeviceError, Stream
+from execubench.errors import ExecubenchError
+from execubench.schemas.device import DeviceRecord, Fact
+from execubench.schemas.job import PerformanceMode
+
+ANDROID_ONLY = "Only Android has a fixed-performance mode. Leave it out for this machine."
+DUMP = "host.json"
+# An allow-list: on some boards /proc/cpuinfo also holds a serial number.
+CPUINFO_LINE = re.compile(r"^(model name|cpu family|model|flags|Features|CPU implementer|CPU part)\s*: (.+)$", re.M)
+
+
+class Host(Device):
+    spellings = ("host",)
+    name = lock_name = "host"
+
+    def __init__(self) -> None:
+        self.programs_folder = str(cache_dir("programs"))
+
+    @classmethod
+    def open(cls, name: str) -> Self:
+        return cls()
+
+    @classmethod
+    def checked_address(cls, address: str) -> str:
+        raise ExecubenchError("There is no such kind of device. Did you mean 'host'?")
+
+    @property
+    def system(self) -> str:
+        return sys.platform
+
+    @property
+    def architecture(self) -> str:
+        return platform.machine()
+
+    def _probe(self, dumps: Path | None) -> DeviceRecord:
+        cpuinfo = _cpuinfo()
+        facts = {
+            "cpu": cpuinfo.get("model name") or _mac_cpu(),
+            "architecture": platform.machine(),
+            "kernel": platform.release(),
+            "cores": psutil.cpu_count(logical=False),
+            "usable_cpus": _usable_cpus(),
+            "memory_mib": psutil.virtual_memory().total // MIB,
+        }
+        system, version = _operating_system()
+        dump = {**facts, "os": system, "os_version": version, "cpuinfo": cpuinfo}
+        if dumps:
+            dumps.mkdir(exist_ok=True)
+            write_text(dumps / DUMP, json.dumps(dump, indent=2) + "\n")
+        # The kernel's count of memory moves by a few pages from boot to boot.
+        fingerprint = sha256_json({**dump, "memory_mib": round(psutil.virtual_memory().total / 2**30)})
+        model = str(facts["cpu"] or f"{platform.machine()} host")
+        return DeviceRecord(
+            id=device_id(model, version, fingerprint),
+            kind="host",
+            model=model,
+            os=system,
+            os_version=version,
+            fingerprint_sha256=fingerprint,
+            unit=unit_hash(unit_salt(), platform.node()),
+            facts={name: _fact(value) for name, value in facts.items()},
+        )
+
+    def stream(self, command: str) -> AbstractContextManager[Stream]:
+        return host_stream(command)
+
+    def push(self, file: Path, to: str) -> None:
+        _copy(file, Path(to))
+
+    def pull(self, path: str, to: Path) -> None:
+        _copy(Path(path), to)
+
+    def forward(self, port: int) -> AbstractContextManager[int]:
+        return nullcontext(port)
+
+    def scratch(self) -> AbstractContextManager[str]:
+        return tempfile.TemporaryDirectory(prefix="execubench-")
+
+    def stage(self, file: Path, sha256: str, to: str | None = None) -> str:
+        require_unchanged(file, sha256)
+        if to:
+            self.push(file, to)
+        return to or str(file.absolute())
+
+    def hashes_in(self, folder: str) -> dict[str, str]:
+        return {file.name: sha256_file(file) for file in Path(folder).glob("[!.]*")}
+
+    def sensors(self, watched: Watched) -> AbstractContextManager[Sensors]:
+        return nullcontext(HostSensors(watched))
+
+    def fixed_performance(self, report: Callable[[PerformanceMode], None]) -> AbstractContextManager[None]:
+        raise DeviceError(ANDROID_ONLY)
+
+    def undo_leftovers(self) -> None:
+        """Do nothing: a job changes nothing on this machine."""
+
+    def scrubbed(self, text: str) -> str:
+        return text.replace(f"{Path.home()}/", "~/")
+
+
+def _copy(file: Path, to: Path) -> None:
+    try:
+        to.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(to) as draft:
+            shutil.copyfile(file, draft)
+    except OSError as error:
+        raise DeviceError(f"Can't copy {file} to {to}: {error.strerror}") from None
+
+
+def default_threads() -> int:
+    """Count the physical cores that this process may use: a second thread on a core only slows XNNPACK."""
+    return min(_usable_cpus(), psutil.cpu_count(logical=False) or _usable_cpus())
+
+
+def _usable_cpus() -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # A container's quota; "max" where there is none.
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return max(1, min(cpus, quota // period))
+    return cpus
+
+
+def _fact(value: object) -> Fact:
+    if isinstance(value, int | str):
+        return Fact(value=value, provenance="reported", source=f"probe/{DUMP}")
+    return Fact(value=None, provenance="unknown", source="the system does not report it")
+
+
+def _cpuinfo() -> dict[str, str]:
+    try:
+        lines = CPUINFO_LINE.findall(Path("/proc/cpuinfo").read_text())
+    except OSError:
+        return {}
+    return {key: ", ".join(sorted({value for other, value in lines if other == key})) for key, _ in lines}
+
+
+def _mac_cpu() -> str | None:
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip() or None
+    return None
+
+
+def _operating_system() -> tuple[str, str]:
+    if mac_version := platform.mac_ver()[0]:
+        return "macOS", f"macos {mac_version}"
+    with suppress(OSError):
+        release = platform.freedesktop_os_release()
+        return platform.system(), f"{release['ID']} {release.get('VERSION_ID', '')}".strip()
+    return platform.system(), platform.release()

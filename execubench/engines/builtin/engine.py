@@ -1,0 +1,148 @@
+"""The built-in engine."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+from execubench.common.hashing import sha256_json
+from execubench.devices.base import Device
+from execubench.devices.shell import command
+from execubench.engines.base import Platform
+from execubench.engines.builtin.build import ensure_runner, plugin_names
+from execubench.engines.builtin.pins import runner_pins
+from execubench.engines.builtin.self_test import run_self_test
+from execubench.engines.runners.binary import Binary, declared_version
+from execubench.engines.timing import MONOTONIC
+from execubench.engines.wire.diagnosis import StartError
+from execubench.engines.wire.engine import RunnerEngine, sources_sha256
+from execubench.engines.wire.frames import ANNOUNCEMENT
+from execubench.engines.wire.process import launch_runner
+from execubench.environments.executorch import runtime_pins
+from execubench.errors import ExecubenchError
+from execubench.pte.backends.xnnpack import XNNPACK
+from execubench.schemas.job import RuntimeIdentity
+from execubench.schemas.plan import Plan
+from execubench.schemas.protocol import Protocol
+
+OTHER_ENGINES = {
+    True: "Use ExecuServe (--engine execuserve, or --apk), or a build of ExecuTorch made with the NDK (--runner).",
+    False: "Use --engine python, or your own build of ExecuTorch (--runner).",
+}
+"""By whether the device is a phone."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Builtin(RunnerEngine):
+    name = "builtin"
+    plan_keys = frozenset({"runner", "runner_env", "backend_options"})
+
+    binary: Binary
+    executorch: str | None
+    """None for a user's build whose version the plan does not state."""
+    loader: str | None
+    """The dynamic loader among the binary's files. None for a user's build, which uses the system's."""
+
+    @classmethod
+    def is_named_by(cls, plan: Plan) -> bool:
+        program = Path(plan.runner).expanduser() if plan.runner else None
+        return bool(program and program.is_file() and ANNOUNCEMENT.encode() in program.read_bytes())
+
+    @classmethod
+    def obstacle(cls, plan: Plan, platform: Platform, version: str | None) -> str | None:
+        pins = runner_pins()
+        if plan.runner:
+            return None if cls.is_named_by(plan) else "the runner is no build of execubench's own"
+        if platform.system not in ("android", "linux") or platform.architecture not in pins.architectures:
+            return f"it runs on Android and Linux, on {' or '.join(pins.architectures)}"
+        if (version or runtime_pins().default) not in pins.wheels:
+            return f"it has ExecuTorch {' and '.join(pins.wheels)}, and not {version}"
+        return None
+
+    @classmethod
+    def possible_backends(cls, platform: Platform) -> Collection[str] | None:
+        return [XNNPACK]
+
+    @classmethod
+    def open(cls, plan: Plan, platform: Platform, version: str | None) -> Self:
+        if plan.runner:
+            version = declared_version(plan)
+            binary = Binary.read(Path(plan.runner))
+            loader = None
+        else:
+            version = version or runtime_pins().default
+            binary = ensure_runner(version, platform.architecture)
+            loader = runner_pins().architectures[platform.architecture].loader
+        return cls(
+            binary=binary,
+            executorch=version,
+            loader=loader,
+            environment=plan.runner_env,
+            backend_options=plan.backend_options,
+            default_threads=platform.default_threads,
+        )
+
+    @property
+    def backends(self) -> Collection[str] | None:
+        return [XNNPACK] if self.loader else None
+
+    def missing_kernels(self, kernels: Collection[str]) -> list[str]:
+        if not self.loader:
+            return []
+        libraries = tuple(file for file in self.binary.hashes if file.name.startswith(("libexecutorch", "libcustom")))
+        return list(_absent_kernels(libraries, frozenset(kernels)))
+
+    def identity(self, threads: int | None, protocol: Protocol) -> RuntimeIdentity:
+        return RuntimeIdentity(
+            executorch=self.executorch or "unknown",
+            executorch_declared=bool(self.executorch and not self.loader),
+            engine=self.name,
+            engine_version=f"runner {self.binary.sha256[:12]}",
+            engine_sha256=sha256_json([self.binary.sha256, sources_sha256()]),
+            threads=threads or self.default_threads,
+            timing_source=MONOTONIC.source,
+            cache_mode=protocol.cache_mode,
+            environment=dict(self.environment) or None,
+            backend_options=dict(self.backend_options) or None,
+        )
+
+    def prepare(self, device: Device, log: Path) -> None:
+        """Run the self-test, unless this runner has passed it on this build of the device's system."""
+        proof = f"{device.folder_for(self.binary.hashes)}/.passed-on-{device.record.id}"
+        if device.run(command("test", "-f", proof)).code == 0:
+            return
+        try:
+            with launch_runner(device, self.launch_command(device), log) as process:
+                run_self_test(device, process, has_own_kernels=not self.loader)
+        except StartError as error:
+            device.run("true")  # Raises if the phone has gone, which is no fault of the engine.
+            others = OTHER_ENGINES[device.record.is_phone]
+            raise ExecubenchError(
+                f"The built-in engine can't run on the {device.record.model}. {error} {others}"
+            ) from None
+        device.run(command("touch", proof))
+
+    def launch_command(self, device: Device) -> str:
+        folder = device.stage_programs(self.binary.hashes)
+        program = f"./{self.binary.program.name}"
+        if self.loader:
+            plugins = plugin_names(self.binary.hashes)
+            start = self.clean_start(f"./{self.loader}", "--inhibit-cache", "--library-path", ".", program, *plugins)
+        else:
+            # Qualcomm's DSP looks for its libraries on a path of its own.
+            start = self.clean_start(program, LD_LIBRARY_PATH=folder, ADSP_LIBRARY_PATH=folder)
+        return f"{command('cd', folder)} && {start}"
+
+
+@cache
+def _absent_kernels(libraries: tuple[Path, ...], names: frozenset[str]) -> tuple[str, ...]:
+    """Return the kernels that none of the libraries has.
+
+    A library holds the name of each kernel that it registers. One for another processor can't be asked.
+    """
+    absent = sorted(names)
+    for library in libraries:
+        content = library.read_bytes()
+        absent = [name for name in absent if name.encode() + b"\0" not in content]
+    return tuple(absent)

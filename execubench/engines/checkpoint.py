@@ -1,0 +1,167 @@
+"""Runs a model's source checkpoint on this machine, so that its answers can stand beside those of its exports.
+
+It takes no .pte, so it is not in the registry, and no plan can name it as its engine.
+"""
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from subprocess import PIPE
+from typing import Any, NoReturn
+
+from execubench.common.channel import Channel
+from execubench.common.child import child, describe_exit
+from execubench.common.hashing import sha256_file, sha256_json
+from execubench.devices.base import Device, Watched
+from execubench.engines.base import Clock, Death, Engine, Generate, Platform, RunningEngine, failed, opening
+from execubench.engines.server.text_stream import TextStream
+from execubench.engines.timing import MONOTONIC, NS_PER_MS
+from execubench.engines.wire.engine import sources_sha256
+from execubench.environments.build import lock_file
+from execubench.environments.executorch import HostRuntime
+from execubench.errors import ExecubenchError
+from execubench.models.chat_template import ChatTemplate, ChatTemplateError
+from execubench.models.files import ModelFiles
+from execubench.models.tokenizer import Tokenizer
+from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
+from execubench.schemas.plan import Plan
+from execubench.schemas.protocol import Protocol
+from execubench.schemas.request import Exchange, Message
+
+LOAD_TIMEOUT_S = 3600
+SOURCES = ("isolated/checkpoint.py", "engines/checkpoint.py")
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+CAVEAT = "The source runs in transformers, in float32. Its speed and memory say nothing of ExecuTorch."
+
+
+@dataclass(frozen=True)
+class CheckpointFiles:
+    """All that transformers gets to read, by file name."""
+
+    texts: Mapping[str, str]
+    weights: Mapping[str, Path]
+
+
+@contextmanager
+def loaded_checkpoint(
+    files: CheckpointFiles, python: Path, threads: int | None
+) -> Iterator[tuple[Channel, dict[str, int]]]:
+    """Load a checkpoint in a child process. Yield the channel to it, with the time of loading and the threads."""
+    with tempfile.TemporaryDirectory(prefix="execubench-checkpoint-") as name:
+        folder = Path(name)
+        for file, text in files.texts.items():
+            (folder / file).write_text(text)
+        for file, path in files.weights.items():
+            (folder / file).symlink_to(path)
+        with (
+            (folder / "log").open("wb") as log,
+            child(
+                python, "execubench.isolated.checkpoint", env=OFFLINE, stdin=PIPE, stdout=PIPE, stderr=log
+            ) as process,
+        ):
+            channel = Channel(process, folder / "log", "transformers")
+            yield channel, channel.call({"command": "load", "folder": name, "threads": threads}, LOAD_TIMEOUT_S)
+
+
+@dataclass(frozen=True)
+class Transformers(Engine):
+    name = "transformers"
+    timings = (MONOTONIC,)
+    holds_tokenizer = False
+
+    runtime: HostRuntime
+    checkpoint: CheckpointFiles
+    end_tokens: Sequence[int]
+    """The export's, so that both stop alike."""
+    default_threads: int
+
+    @classmethod
+    def open(cls, plan: Plan, platform: Platform, version: str | None) -> NoReturn:
+        raise ExecubenchError("transformers runs only a model's source. Name that with --reference.")
+
+    def identity(self, threads: int | None, protocol: Protocol) -> RuntimeIdentity:
+        lock_sha256 = sha256_file(lock_file(f"executorch-{self.runtime.executorch}"))
+        return RuntimeIdentity(
+            executorch="none",
+            torch=self.runtime.torch,
+            engine=self.name,
+            engine_sha256=sha256_json([lock_sha256, sources_sha256(*SOURCES), self.end_tokens]),
+            threads=threads or self.default_threads,
+            timing_source=MONOTONIC.source,
+            cache_mode="off",
+        )
+
+    @contextmanager
+    def start(self, device: Device, files: ModelFiles, spec: JobSpec, log: Path) -> Iterator[RunningEngine]:
+        tokenizer = Tokenizer(files.tokenizer_file)
+        with loaded_checkpoint(self.checkpoint, self.runtime.python, spec.runtime.threads) as (channel, loaded):
+            endpoint = _Endpoint(channel, tokenizer, files.chat_template, spec.model.window, self.end_tokens)
+            runtime = spec.runtime.model_copy(update={"threads": loaded["threads"]})
+            load = Load(load_ms=loaded["load_ns"] / NS_PER_MS, baseline_rss_kib=None)
+            yield RunningEngine(endpoint, Watched(lambda: channel.process.pid), runtime, load, endpoint.death, [CAVEAT])
+
+
+@dataclass(frozen=True)
+class _Endpoint:
+    channel: Channel
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    window_tokens: int
+    end_tokens: Sequence[int]
+
+    def generate(self, ask: Generate, timeout_s: float, clock: Clock) -> Exchange:
+        started_ns = clock()
+        try:
+            text, prompt = self._prompt(ask)
+            if len(prompt) + ask.max_tokens > self.window_tokens:
+                return failed(ask, started_ns, clock, "overflow", f"It exceeds the window of {self.window_tokens}.")
+            ends = [] if ask.ignore_eos else self.end_tokens
+            request = {"command": "generate", "prompt": prompt, "cap": ask.max_tokens, "end_tokens": ends}
+            answer = self.channel.call(request, timeout_s)
+        except ExecubenchError as error:
+            return failed(ask, started_ns, clock, "timeout" if self.channel.timed_out.is_set() else "error", str(error))
+        tokens = answer["tokens"]
+        has_ended = tokens[-1] in ends
+        stream = TextStream(self.tokenizer, context=prompt[-1:] if isinstance(ask.prompt, str) else ())
+        pieces = [stream.add(token) for token in (tokens[:-1] if has_ended else tokens)]
+        readings = {
+            "call_start_ns": answer["start_ns"],
+            "first_sampled_token_ns": answer["times_ns"][0],
+            "call_end_ns": answer["times_ns"][-1],
+        }
+        return Exchange(
+            **(opening(ask, started_ns) | {"prompt": text}),
+            ended_ns=clock(),
+            status="ok",
+            reply="".join(pieces) + stream.finish(),
+            finish_reason="stop" if has_ended else "length",
+            prompt_tokens=len(prompt),
+            cached_tokens=0,
+            sampled_tokens=len(tokens),
+            engine_stats={"monotonic": readings},
+        )
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None) -> str:
+        if self.template is None:
+            raise ChatTemplateError("The model has no chat template. Pass one with --chat-template.")
+        return self.template.render(messages, tools)
+
+    def status(self) -> dict[str, Any]:
+        return {"engine": Transformers.name}
+
+    def window(self) -> int:
+        return self.window_tokens
+
+    def death(self) -> Death | None:
+        if self.channel.timed_out.is_set():
+            return Death("transformers ran out of time and was stopped", "Raise protocol.request_timeout_s.")
+        code = self.channel.process.poll()
+        return None if code is None else Death(f"transformers {describe_exit(code)}")
+
+    def _prompt(self, ask: Generate) -> tuple[str, list[int]]:
+        if isinstance(ask.prompt, str):
+            return ask.prompt, self.tokenizer.encode_raw(ask.prompt)
+        text = self.render(ask.prompt, ask.tools)
+        return text, self.tokenizer.encode(text)

@@ -1,0 +1,76 @@
+"""The Python worker: the runner protocol over ExecuTorch's Python bindings, on this machine."""
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Self
+
+from execubench.common.child import isolated_command
+from execubench.common.hashing import sha256_file, sha256_json
+from execubench.devices.base import Device
+from execubench.engines.base import Platform
+from execubench.engines.timing import MONOTONIC
+from execubench.engines.wire.engine import RunnerEngine, sources_sha256
+from execubench.environments.build import lock_file
+from execubench.environments.executorch import HostRuntime, ensure_runtime
+from execubench.pte.method import vendor_kernels
+from execubench.schemas.job import RuntimeIdentity
+from execubench.schemas.plan import Plan
+from execubench.schemas.protocol import Protocol
+
+SOURCES = ("isolated/native.py", "isolated/worker/*.py")
+# All that the pinned versions' Linux bindings have. A model for another backend is refused before torch is installed.
+LINUX_BACKENDS = ("CudaBackend", "OpenvinoBackend", "QnnBackend", "VgfBackend", "XnnpackBackend")
+# Some builds of Python can't find their own library without it.
+NEEDED_VARIABLES = ("LD_LIBRARY_PATH",)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PythonWorker(RunnerEngine):
+    name = "python"
+    plan_keys = frozenset({"runner_env", "backend_options"})
+
+    runtime: HostRuntime
+
+    @classmethod
+    def obstacle(cls, plan: Plan, platform: Platform, version: str | None) -> str | None:
+        return "it runs only on this machine" if platform.is_phone or platform.device else None
+
+    @classmethod
+    def possible_backends(cls, platform: Platform) -> Collection[str] | None:
+        return LINUX_BACKENDS if platform.system == "linux" else None
+
+    @classmethod
+    def open(cls, plan: Plan, platform: Platform, version: str | None) -> Self:
+        runtime = ensure_runtime(version)
+        return cls(
+            runtime=runtime,
+            environment=plan.runner_env,
+            backend_options=plan.backend_options,
+            default_threads=platform.default_threads,
+        )
+
+    @property
+    def backends(self) -> Collection[str]:
+        return self.runtime.backends
+
+    def missing_kernels(self, kernels: Collection[str]) -> list[str]:
+        return vendor_kernels(kernels)
+
+    def identity(self, threads: int | None, protocol: Protocol) -> RuntimeIdentity:
+        lock_sha256 = sha256_file(lock_file(f"executorch-{self.runtime.executorch}"))
+        return RuntimeIdentity(
+            executorch=self.runtime.executorch,
+            torch=self.runtime.torch,
+            engine=self.name,
+            engine_sha256=sha256_json([lock_sha256, sources_sha256(*SOURCES)]),
+            threads=threads or self.default_threads,
+            timing_source=MONOTONIC.source,
+            cache_mode=protocol.cache_mode,
+            environment=dict(self.environment) or None,
+            backend_options=dict(self.backend_options) or None,
+        )
+
+    def launch_command(self, device: Device) -> str:
+        needed = {name: os.environ[name] for name in NEEDED_VARIABLES if name in os.environ}
+        return self.clean_start(*isolated_command(self.runtime.python, "execubench.isolated.worker"), **needed)

@@ -1,0 +1,1 @@
+"""ExecuTorch's own example programs as engines."""

@@ -1,0 +1,233 @@
+"""ExecuTorch's `executor_runner` as an engine: a process for each request, whose times are lines of its log."""
+
+import logging
+import re
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from execubench.devices.base import COMMAND_TIMEOUT_S, Device, Watched
+from execubench.devices.shell import DeviceError, DeviceLostError, DeviceTimeoutError, Finished, command
+from execubench.engines.base import (
+    LACKS_CONTRACT,
+    PHONE_LOST,
+    Clock,
+    Death,
+    Engine,
+    Execute,
+    Platform,
+    RunningEngine,
+    failed,
+    opening,
+)
+from execubench.engines.profiles import keep_profile, stage_of
+from execubench.engines.runners.binary import (
+    EXECUTOR_RUNNER,
+    LOG_LINES,
+    UNSUPPORTED,
+    Binary,
+    declared_version,
+    describe_crash,
+    find_programs,
+    logged_threads,
+    runtime_log,
+)
+from execubench.engines.tensors import keep_output, loaded_methods, profiled_request, request_of, stage_inputs
+from execubench.engines.timing import Timing, runner_stages
+from execubench.errors import ExecubenchError
+from execubench.models.files import ModelFiles
+from execubench.pte.program import read_program
+from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
+from execubench.schemas.plan import Plan
+from execubench.schemas.protocol import Protocol
+from execubench.schemas.request import Exchange, Execution, Output
+from execubench.schemas.workload import WorkloadSpec
+from execubench.store.raw import ETDUMP
+
+log = logging.getLogger(__name__)
+
+# A launch can be over between two samples. These report its peak when it has ended.
+PEAK_REPORTERS = ("toybox time -v", "/usr/bin/time -v")
+PEAK = re.compile(r"(?:Max RSS \(KiB\)|Maximum resident set size \(kbytes\)):\s*([1-9][0-9]*)")
+QUALCOMM_TIMES = re.compile(r"[0-9]+ inferences? took ")
+LOGGED_TIMES = Timing("runner_log", runner_stages, {})
+LLM_REFUSAL = "executor_runner runs only tensor workloads. Put a llama_main beside it."
+NO_TIMES = "executor_runner logged no times. Build it with EXECUTORCH_ENABLE_LOGGING=ON and a log level of Info."
+ONLY_TOTAL = "This executor_runner logs only its total time, so its latency is a mean that takes in the warm-ups."
+
+
+@dataclass(frozen=True)
+class ExecutorRunner(Engine):
+    name = EXECUTOR_RUNNER
+    timings = (LOGGED_TIMES,)
+    plan_keys = frozenset({"runner", "runner_env"})
+
+    binary: Binary
+    executorch: str | None
+
+    @classmethod
+    def is_named_by(cls, plan: Plan) -> bool:
+        return bool(plan.runner) and EXECUTOR_RUNNER in find_programs(plan)
+
+    @classmethod
+    def open(cls, plan: Plan, platform: Platform, version: str | None) -> Self:
+        version = declared_version(plan)
+        programs = find_programs(plan)
+        if EXECUTOR_RUNNER not in programs:
+            raise ExecubenchError("The runner is no executor_runner, and none lies beside it. Leave out --engine.")
+        return cls(programs[EXECUTOR_RUNNER], version)
+
+    @classmethod
+    def request_seconds(cls, workload: WorkloadSpec, compute_s: float, load_s: float) -> float:
+        """Add a load of the model to each request."""
+        return load_s + compute_s
+
+    def blockers(self, plan: Plan, checks_contract: bool) -> list[str]:
+        return [LACKS_CONTRACT] if checks_contract else []
+
+    def identity(self, threads: int | None, protocol: Protocol) -> RuntimeIdentity:
+        return self.binary.identity(self.name, self.executorch, threads, LOGGED_TIMES)
+
+    def refusal(self, workload: WorkloadSpec) -> str | None:
+        if not workload.is_tensor:
+            return LLM_REFUSAL
+        if len(workload.methods) > 1:
+            return "executor_runner loads one method at a time. Use the built-in engine to load several together."
+        inputs = [each for row in workload.rows for each in row.data["inputs"]]
+        if any("scalar" in each or "bound" in each for each in inputs):
+            return "executor_runner takes only tensors of their full size. Use the built-in engine."
+        return None
+
+    @contextmanager
+    def start(self, device: Device, files: ModelFiles, spec: JobSpec, log: Path) -> Iterator[RunningEngine]:
+        flags = _flags(device, files, spec)
+        reporter = next((each for each in PEAK_REPORTERS if PEAK.search(device.run(f"{each} true").stderr)), "")
+        with device.scratch() as folder:
+            program = f"cd {command(folder)} && {self.binary.install(device)} {command(*flags)}"
+            endpoint = _TensorLaunches(device, program, reporter, folder, stage_inputs(device, files, spec), log)
+            timeout_s = spec.protocol.request_timeout_s
+            first = endpoint.launch(request_of(spec.workloads[0].rows[0], warmups=0), 1, timeout_s, keep_log=True)
+            load_ms = _numbers(r"Model loaded in (\S+) ms", first)
+            load = Load(load_ms=load_ms[-1] if load_ms else None, baseline_rss_kib=None)
+            caveats = [] if read_times(first, 0, 1)["latencies_ms"] else [ONLY_TOTAL]
+            runtime = spec.runtime.model_copy(update={"threads": logged_threads(first) or spec.runtime.threads})
+            yield RunningEngine(endpoint, Watched(lambda: endpoint.pid), runtime, load, lambda: endpoint.lost, caveats)
+            if request := profiled_request(spec):
+                endpoint.profile(request, files.pte, timeout_s, self.binary.has_flag("etdump_path"))
+
+
+def _flags(device: Device, files: ModelFiles, spec: JobSpec) -> list[str]:
+    """Return the runner's flags.
+
+    A flag is left out where its default will do, since an older build refuses those that it lacks.
+    """
+    program = read_program(files.pte)
+    values = {
+        "model_path": device.stage(files.pte, spec.model.sha256),
+        "data_path": files.data and device.stage(files.data, spec.model.data_sha256 or ""),
+        "method_name": loaded_methods(spec)[0] if len(program.methods) + len(program.metadata) > 1 else None,
+        "cpu_threads": spec.runtime.threads,
+        "output_file": "output",
+    }
+    return [f"--{name}={value}" for name, value in values.items() if value]
+
+
+@dataclass
+class _TensorLaunches:
+    device: Device
+    program: str
+    reporter: str
+    folder: str
+    staged: Mapping[str, str]
+    """The inputs' paths on the device, by sha256."""
+    log: Path
+    pid: int | None = None
+    lost: Death | None = None
+
+    def execute(self, request: Execute, timeout_s: float, clock: Clock) -> Exchange:
+        started_ns = clock()
+        try:
+            said = self.launch(request, request.warmups + request.executions, timeout_s)
+            ended_ns = clock()
+            peak = PEAK.search(said)
+            times = read_times(said, request.warmups, request.executions)
+            run = Execution(**times, outputs=self._outputs(request), peak_kib=int(peak[1]) if peak else None)
+        except ExecubenchError as error:
+            self.lost = PHONE_LOST if isinstance(error, DeviceLostError) else None
+            return failed(
+                request, started_ns, clock, "timeout" if isinstance(error, DeviceTimeoutError) else "error", str(error)
+            )
+        return Exchange(**opening(request, started_ns), ended_ns=ended_ns, status="ok", execution=run)
+
+    def launch(self, request: Execute, times: int, timeout_s: float, flags: str = "", keep_log: bool = False) -> str:
+        """Run the runner once, and return its log."""
+        inputs = ",".join(self.staged[str(each.sha256)] for each in request.inputs)
+        if inputs:
+            flags += f" {command(f'--inputs={inputs}')}"
+        # Its log takes the place of its stdout, which leaves stderr to the reporter.
+        inner = f"echo $$; rm -f {command(self.folder)}/output-*; "
+        inner += f"{self.program} --num_executions={times} {flags} 2>&1 >/dev/null"
+        deadline = time.monotonic() + timeout_s
+        try:
+            with self.device.stream(f"{self.reporter} {command('sh', '-c', inner)}") as stream:
+                if not (first := stream.read_until(b"\n", COMMAND_TIMEOUT_S)) or not first.isdecimal():
+                    raise DeviceError(f"The device's shell did not start: {stream.finish(COMMAND_TIMEOUT_S).said}")
+                self.pid = pid = int(first)
+                ended = stream.finish(deadline - time.monotonic())
+        finally:
+            self.pid = None
+        said = self.device.scrubbed(ended.stdout) + runtime_log(self.device, pid, LOG_LINES + times)
+        if ended.code or keep_log:
+            with self.log.open("a", encoding="utf-8") as kept:
+                kept.write(said)
+        if ended.code:
+            raise ExecubenchError(describe_crash("executor_runner", Finished(ended.code, "", said), said))
+        return said + ended.stderr
+
+    def profile(self, request: Execute, pte: Path, timeout_s: float, has_tracer: bool) -> None:
+        try:
+            if not has_tracer:
+                raise DeviceError("It has no --etdump_path.")
+            self.launch(request, request.executions, timeout_s, f"--etdump_path={ETDUMP}")
+            dump = self.log.with_name(ETDUMP)
+            self.device.pull(f"{self.folder}/{ETDUMP}", dump)
+            keep_profile([(stage_of(request), dump.read_bytes())], pte, self.log.parent)
+        except ExecubenchError as error:
+            log.warning("executor_runner gave no profile. %s Build it with EXECUTORCH_ENABLE_EVENT_TRACER=ON.", error)
+
+    def _outputs(self, request: Execute) -> list[Output]:
+        outputs = []
+        with tempfile.TemporaryDirectory() as here:
+            pulled = Path(here, "output")
+            for index, signature in enumerate(request.outputs):
+                if signature:
+                    self.device.pull(f"{self.folder}/output-{index}.bin", pulled)
+                    outputs.append(keep_output(signature, pulled.read_bytes(), self.log.parent))
+        return outputs
+
+
+def read_times(said: str, warmups: int, executions: int) -> dict[str, Any]:
+    """Read the fields of an execution.
+
+    A log can hold the lines of an earlier process of the same id, so the last count.
+    """
+    count = warmups + executions
+    totals = _numbers(rf"Model executed successfully {count} time\(s\) in (\S+) ms", said)
+    each = _numbers(rf"Iteration [0-9]+ of {count}: (\S+) ms", said)[-count:]
+    if not totals and QUALCOMM_TIMES.search(said):
+        raise ExecubenchError(f"The log is that of Qualcomm's qnn_executor_runner. {UNSUPPORTED}")
+    if not totals:
+        raise ExecubenchError(NO_TIMES)
+    if 0 < len(each) < count:
+        raise ExecubenchError(
+            "Some of executor_runner's log was lost. Use fewer executions, or a larger logcat buffer."
+        )
+    return {"warmups": warmups, "executions": executions, "latencies_ms": each, "total_ms": totals[-1]}
+
+
+def _numbers(pattern: str, said: str) -> list[float]:
+    return [float(each) for each in re.findall(pattern, said) if re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", each)]

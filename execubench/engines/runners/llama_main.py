@@ -1,0 +1,235 @@
+"""ExecuTorch's `llama_main` as an engine: a process for each request."""
+
+import json
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from execubench.devices.base import Device, Watched
+from execubench.devices.shell import DeviceError, DeviceLostError, DeviceTimeoutError, Finished, command
+from execubench.engines.base import (
+    LACKS_CONTRACT,
+    PHONE_LOST,
+    Clock,
+    Death,
+    Engine,
+    Generate,
+    Platform,
+    RunningEngine,
+    failed,
+    is_check,
+    opening,
+    stage_tokenizer,
+)
+from execubench.engines.prompts import Prompts, text_runner_refusal
+from execubench.engines.runners.binary import (
+    EXECUTOR_RUNNER,
+    LLAMA_MAIN,
+    Binary,
+    declared_version,
+    describe_crash,
+    find_programs,
+    logged_threads,
+    runtime_log,
+)
+from execubench.engines.runners.executor_runner import ExecutorRunner
+from execubench.engines.timing import Timing, runner_stages
+from execubench.errors import ExecubenchError
+from execubench.models.files import ModelFiles
+from execubench.pte.llm import llm_metadata
+from execubench.pte.program import read_program
+from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
+from execubench.schemas.plan import Plan
+from execubench.schemas.protocol import Protocol
+from execubench.schemas.request import Exchange, Message
+from execubench.schemas.workload import WorkloadSpec
+
+STATISTICS = "\nPyTorchObserver "
+WALL_CLOCK = Timing(
+    "runner_wall_clock",
+    runner_stages,
+    {"prefill": "(prompt_eval_end_ms - inference_start_ms)", "decode": "(inference_end_ms - prompt_eval_end_ms)"},
+)
+FIRST_LAUNCH = Generate("Light", max_tokens=2)
+CAVEATS = (
+    "llama_main starts anew for each request: later turns of a conversation prefill all of it again, client times "
+    "include loading, and memory is seen only at the samples that fall inside a launch.",
+    "llama_main does not print a token that is a lone byte, so emoji and rare scripts can be missing from replies. "
+    "It can't vouch for the scores of tasks that need them.",
+)
+
+
+@dataclass(frozen=True)
+class LlamaMain(Engine):
+    name = LLAMA_MAIN
+    timings = (WALL_CLOCK,)
+    plan_keys = frozenset({"runner", "runner_env"})
+
+    binary: Binary
+    executorch: str | None
+    """The binary does not say."""
+    beside: Binary | None = None
+    """The executor_runner of the same build."""
+
+    @classmethod
+    def is_named_by(cls, plan: Plan) -> bool:
+        return bool(plan.runner) and LLAMA_MAIN in find_programs(plan)
+
+    @classmethod
+    def open(cls, plan: Plan, platform: Platform, version: str | None) -> Self:
+        version = declared_version(plan)
+        programs = find_programs(plan)
+        if LLAMA_MAIN not in programs:
+            raise ExecubenchError("The runner is no llama_main, and none lies beside it. Leave out --engine.")
+        return cls(programs[LLAMA_MAIN], version, programs.get(EXECUTOR_RUNNER))
+
+    @classmethod
+    def request_seconds(cls, workload: WorkloadSpec, compute_s: float, load_s: float) -> float:
+        """Add a load of the model to each request, and count a timed one twice."""
+        return load_s + compute_s * (2 if workload.name == "speed" else 1)
+
+    def blockers(self, plan: Plan, checks_contract: bool) -> list[str]:
+        return [LACKS_CONTRACT] if checks_contract else []
+
+    def identity(self, threads: int | None, protocol: Protocol) -> RuntimeIdentity:
+        return self.binary.identity(self.name, self.executorch, threads, WALL_CLOCK)
+
+    def serving(self, workload: WorkloadSpec) -> Engine:
+        return ExecutorRunner(self.beside, self.executorch) if workload.is_tensor and self.beside else self
+
+    def refusal(self, workload: WorkloadSpec) -> str | None:
+        if workload.is_tensor:
+            return "llama_main runs only LLM workloads. Put an executor_runner beside it."
+        return "llama_main is no server, so the server contract does not apply to it." if is_check(workload) else None
+
+    def model_refusal(self, files: ModelFiles) -> str | None:
+        return text_runner_refusal("llama_main", files)
+
+    @contextmanager
+    def start(self, device: Device, files: ModelFiles, spec: JobSpec, log: Path) -> Iterator[RunningEngine]:
+        flags = [
+            f"--model_path={device.stage(files.pte, spec.model.sha256)}",
+            f"--tokenizer_path={stage_tokenizer(device, files, spec)}",
+            *([f"--data_paths={device.stage(files.data, spec.model.data_sha256 or '')}"] if files.data else []),
+            "--temperature=0",
+            *([f"--cpu_threads={spec.runtime.threads}"] if spec.runtime.threads else []),
+        ]
+        with device.scratch() as folder:
+            prompt_file = f"{folder}/prompt.txt"
+            program = f"{self.binary.install(device)} {command(*flags, f'--prompt_file={prompt_file}')}"
+            launch = f"cat > {command(prompt_file)} && {program}"
+            endpoint = _TextLaunches(device, launch, Prompts(files, spec.model.window), spec.protocol.warmups > 0, log)
+            load = endpoint.load(spec.protocol.request_timeout_s)
+            threads = logged_threads(log.read_text(encoding="utf-8")) or spec.runtime.threads
+            runtime = spec.runtime.model_copy(update={"threads": threads})
+            yield RunningEngine(endpoint, Watched(lambda: endpoint.pid), runtime, load, lambda: endpoint.lost, CAVEATS)
+
+
+@dataclass
+class _TextLaunches:
+    device: Device
+    launch: str
+    prompts: Prompts
+    warm_up: bool
+    log: Path
+    pid: int | None = None
+    lost: Death | None = None
+    _end_marks: list[str] = field(init=False)
+    _chunk: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        files = self.prompts.files
+        program = read_program(self.prompts.files.pte)
+        tokenizer = self.prompts.tokenizer
+        marks = map(tokenizer.token, tokenizer.end_ids(llm_metadata(program, files.name), files.chat_template))
+        self._end_marks = [mark for mark in marks if mark]
+        self._chunk = int(next(iter(program.metadata.get("get_max_seq_len", [])), self.prompts.window))
+
+    def load(self, timeout_s: float) -> Load:
+        first = self.generate(FIRST_LAUNCH, timeout_s, time.monotonic_ns)
+        if first.status != "ok":
+            raise ExecubenchError(first.error)
+        stats: Any = first.engine_stats["runner_stats"]
+        return Load(load_ms=stats["model_load_end_ms"] - stats["model_load_start_ms"], baseline_rss_kib=None)
+
+    def generate(self, ask: Generate, timeout_s: float, clock: Clock) -> Exchange:
+        prompt = self.prompts.text(ask)
+        tokens = self.prompts.count(prompt)
+        started_ns = clock()
+        if overflow := self.prompts.overflow(tokens, ask):
+            return failed(ask, started_ns, clock, "overflow", overflow)
+        try:
+            ended, log, times = self._run(ask, prompt, timeout_s, clock)
+        except DeviceTimeoutError:
+            return failed(ask, started_ns, clock, "timeout", f"llama_main did not finish within {timeout_s:g} s.")
+        except DeviceError as error:
+            self.lost = PHONE_LOST if isinstance(error, DeviceLostError) else None
+            return failed(ask, started_ns, clock, "error", str(error))
+        if ended.code == 1 and tokens >= self._chunk:
+            why = f"The runner fails on a prompt as long as this export's prefill chunk ({self._chunk} tokens). "
+            return failed(ask, started_ns, clock, "overflow", why + describe_crash("llama_main", ended, log))
+        if ended.code:
+            return failed(ask, started_ns, clock, "error", describe_crash("llama_main", ended, log))
+        try:
+            answer = read_output(ended.stdout, prompt, () if ask.ignore_eos else self._end_marks, ask.max_tokens)
+            return Exchange.model_validate({**opening(ask, started_ns), **times, **answer})
+        except (ValueError, KeyError, TypeError):
+            why = "The runner did not print the prompt, a reply and a PyTorchObserver line. Is it llama_main?"
+            return failed(ask, started_ns, clock, "error", why)
+
+    def _run(self, ask: Generate, prompt: str, timeout_s: float, clock: Clock) -> tuple[Finished, str, dict[str, Any]]:
+        # A process's first request pays for page faults, so one that is timed for its own sake runs twice.
+        flags = ["--ignore_eos", *(["--warmup"] if self.warm_up else [])] if ask.ignore_eos else []
+        deadline = time.monotonic() + timeout_s
+        try:
+            with self.device.stream(f"{self.launch} --max_new_tokens={ask.max_tokens} {' '.join(flags)}") as stream:
+                stream.write(prompt.encode())
+                stream.close_input()
+                self.pid = stream.pid
+                first_text_ns = clock() if stream.await_output(len(prompt.encode()) + 1, timeout_s) else None
+                ended = stream.finish(deadline - time.monotonic())
+        finally:
+            self.pid = None
+        times = {"first_text_ns": first_text_ns, "ended_ns": clock()}
+        log = ""
+        if ended.code or ask is FIRST_LAUNCH:
+            log = self.device.scrubbed(ended.stderr) + runtime_log(self.device, stream.pid)
+            with self.log.open("a", encoding="utf-8") as kept:
+                kept.write(log)
+        return ended, log, times
+
+    def render(self, messages: Sequence[Message]) -> str:
+        return self.prompts.text(Generate(messages, 1))
+
+    def status(self) -> dict[str, Any]:
+        return {}
+
+    def window(self) -> int:
+        return self.prompts.window
+
+
+def read_output(stdout: str, prompt: str, end_marks: Sequence[str], max_tokens: int) -> dict[str, Any]:
+    """Read the fields of an exchange.
+
+    The runner prints the prompt, each token's text, a line end and its statistics.
+    """
+    text, _, last = stdout.rpartition(STATISTICS)
+    stats = json.loads(last.partition("\n")[0])
+    reply = text[text.index(prompt) + len(prompt) :]
+    # The runner goes on after an end token that comes first, so the reply is cut at the first, not the last.
+    reply, *rest = re.split("|".join(map(re.escape, end_marks)), reply, maxsplit=1) if end_marks else [reply]
+    sampled = stats["generated_tokens"] + 1
+    return {
+        "status": "ok",
+        "prompt": prompt,
+        "reply": reply,
+        "finish_reason": "stop" if rest or sampled < max_tokens else "length",
+        "prompt_tokens": stats["prompt_tokens"],
+        "cached_tokens": 0,
+        "sampled_tokens": sampled,
+        "engine_stats": {"runner_stats": stats},
+    }

@@ -1,0 +1,214 @@
+"""An LLM that a runner has loaded, and the tokens in its KV cache."""
+
+import struct
+import time
+from array import array
+from collections.abc import Collection, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from execubench.common.text import shared_length
+from execubench.engines.base import Score
+from execubench.engines.wire.frames import Field, joined
+from execubench.engines.wire.runner import LOAD_TIMEOUT_S, Runner, RunnerError, RunnerLostError
+from execubench.pte.convention import Convention
+from execubench.pte.llm import LlmMetadata
+from execubench.schemas.request import ScoredToken
+
+# How often the caller gets a turn while no token arrives.
+WAKE_S = 0.25
+# The longest wait for a token. A job's own deadline is usually far shorter.
+SILENCE_TIMEOUT_S = 86_400
+# The runner looks for a cancel between chunks.
+CANCEL_TIMEOUT_S = 600
+REPEAT_TOLERANCE = 1e-4
+# Held after a failure. It matches no prompt, so the next request starts cold.
+UNKNOWN = -1
+
+
+class Instant(NamedTuple):
+    """A moment on the device's two clocks."""
+
+    monotonic_ns: int
+    wall_ms: int
+
+
+class Sampled(NamedTuple):
+    token: int
+    at: Instant
+
+
+class Batch(NamedTuple):
+    sampled: list[Sampled]
+    started: Instant | None
+    """When the runner began the prefill. None in the empty batches that come while it is silent."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0
+    top_p: float = 1
+    seed: int = 0
+    end_tokens: Collection[int] = ()
+    batch_ms: int = 0
+    """How long the runner holds tokens back, after ``Decoder.ask_for_batches``."""
+
+
+class Decoder:
+    def __init__(self, runner: Runner, metadata: LlmMetadata) -> None:
+        self.metadata = metadata
+        self.held: list[int] = []
+        self._runner = runner
+        self._resets_at_zero = True
+        self._can_rewind = True
+
+    def learn_cache_rules(self) -> None:
+        """Find out by trial what state the model keeps.
+
+        A plain KV cache can be written again from any position. A recurrent state (LFM2's, say) can't, and some
+        exports don't clear it at position 0 either, so that only loading again gives a cold start.
+        """
+        if self.metadata.convention.cache == "none":
+            return
+        first = self.logits_after([0], 0)
+        second = self.logits_after([1], 1)
+        self.logits_after([2], 2)
+        rewinds = _are_equal(second, self.logits_after([1], 1))
+        self._can_rewind = rewinds and self.metadata.convention.can_rewind
+        self._resets_at_zero = _are_equal(first, self.logits_after([0], 0))
+        self.clear()
+
+    def logits_after(self, tokens: Sequence[int], position: int) -> Sequence[float]:
+        """Run tokens from a position, whatever the cache holds, and return the logits after the last."""
+        self.held = [UNKNOWN]
+        return array("f", self._runner.call("feed", LOAD_TIMEOUT_S, **self._call_fields(tokens, position)).payload)
+
+    def logits_along(self, prompt: Sequence[int], tokens: Sequence[int]) -> Iterator[Sequence[float]]:
+        """Yield the logits before each of the tokens that follow a prompt, from an empty cache."""
+        self.clear()
+        yield self.logits_after(prompt, 0)
+        for count, token in enumerate(tokens[:-1]):
+            if self.metadata.convention.cache == "none":
+                yield self.logits_after([*prompt, *tokens[: count + 1]], 0)
+            else:
+                yield self.logits_after([token], len(prompt) + count)
+
+    def score(self, request: Score, timeout_s: float) -> list[ScoredToken]:
+        """Return how likely each token is after the prompt and the tokens before it, from an empty cache."""
+        self.clear()
+        self.held = [UNKNOWN]
+        tokens = request.tokens
+        fields = self._call_fields([*request.prompt, *tokens], 0)
+        watched = [token for at_position in request.watched for token in at_position]
+        reply = self._runner.call(
+            "score", timeout_s, **fields, prompt_tokens=len(request.prompt), top=request.top, watched=joined(watched)
+        )
+        top_tokens = iter(reply.values["top_tokens"])
+        top = len(reply.values["top_tokens"]) // len(tokens)  # The vocabulary may be smaller.
+        rows = struct.iter_unpack(f"<{1 + top + len(watched) // len(tokens)}f", reply.payload)
+        return [
+            ScoredToken(
+                token=token,
+                log_probability=own,
+                top=[(next(top_tokens), each) for each in others[:top]],
+                watched=others[top:],
+            )
+            for token, (own, *others) in zip(tokens, rows, strict=True)
+        ]
+
+    def clear(self) -> None:
+        if self.held and not self._resets_at_zero:
+            self._runner.call("reset", LOAD_TIMEOUT_S)
+        self.held = []
+
+    def keep_prefix_of(self, prompt: Sequence[int]) -> int:
+        """Keep what the cache holds of this prompt, and return its length. The last token must run, to give logits."""
+        shared = shared_length(self.held, prompt[:-1])
+        if shared and (self._can_rewind or shared == len(self.held)):
+            del self.held[shared:]
+        else:
+            self.clear()
+        return len(self.held)
+
+    def generate(self, tokens: Sequence[int], cap: int, sampling: Sampling) -> Generator[Batch, None, None]:
+        """Append tokens to the cache, and yield the sampled ones as they arrive. Closing the generator cancels."""
+        sequence = [*self.held, *tokens]
+        self._runner.send(
+            "generate",
+            **self._call_fields(tokens, len(self.held)),
+            cap=cap,
+            end_tokens=joined(sorted(sampling.end_tokens)),
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            seed=sampling.seed,
+            batch_ms=sampling.batch_ms,
+        )
+        self.held = [UNKNOWN]
+        values: dict[str, Any] = {}
+        try:
+            while "finish" not in values:
+                yield from self._wait()
+                values = self._receive(sequence, LOAD_TIMEOUT_S)
+                yield _batch(values)
+        except GeneratorExit:
+            if "finish" not in values:
+                self._cancel(sequence)
+            raise
+
+    def ask_for_batches(self) -> None:
+        """Let the runner hold tokens back for the rest of this generation."""
+        self._runner.send("batch")
+
+    def _call_fields(self, tokens: Sequence[int], position: int) -> dict[str, Field]:
+        return {**convention_fields(self.metadata.convention), "position": position, "tokens": joined(tokens)}
+
+    def _wait(self) -> Generator[Batch, None, None]:
+        deadline = time.monotonic() + SILENCE_TIMEOUT_S
+        while not self._runner.has_reply(WAKE_S):
+            if time.monotonic() > deadline:
+                raise self._runner.give_up()
+            yield Batch([], None)
+
+    def _receive(self, sequence: list[int], timeout_s: float) -> dict[str, Any]:
+        """Read one reply, and add its tokens to the sequence. The last reply says how much of that the cache holds."""
+        values = self._runner.receive(timeout_s).values
+        sequence += values["tokens"]
+        if "finish" in values:
+            self.held = [] if self.metadata.convention.cache == "none" else sequence[: values["held"]]
+        return values
+
+    def _cancel(self, sequence: list[int]) -> None:
+        self._runner.send("cancel")
+        try:
+            while "finish" not in self._receive(sequence, CANCEL_TIMEOUT_S):
+                pass
+        except RunnerLostError:
+            raise
+        except RunnerError:  # In a step whose token nobody wants.
+            return
+
+
+def convention_fields(convention: Convention) -> dict[str, Field]:
+    """Return the fields that tell a runner how to call a model."""
+    return {
+        "window": convention.window,
+        "chunk": convention.chunk,
+        "cache": convention.cache,
+        "each_position": int(convention.positions == "each"),
+        "padded": int(convention.padded),
+        "selects_logits": int(convention.selects_logits),
+        "logit_scale": convention.logit_scale,
+        "logit_zero_point": convention.logit_zero_point,
+    }
+
+
+def _are_equal(first: Sequence[float], second: Sequence[float]) -> bool:
+    """Say whether the same call gave the same logits. On a GPU they need not be equal in every bit."""
+    return first == second or all(
+        abs(one - other) <= REPEAT_TOLERANCE for one, other in zip(first, second, strict=True)
+    )
+
+
+def _batch(values: dict[str, Any]) -> Batch:
+    instants = map(Instant, values["monotonic_ns"], values["wall_ms"])
+    return Batch(list(map(Sampled, values["tokens"], instants)), Instant(values["start_ns"], values["start_wall_ms"]))

@@ -1,0 +1,176 @@
+"""HTTP: access, routes and server-sent events."""
+
+import hmac
+import json
+import re
+import select
+import socket
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+from typing import Any
+from urllib.parse import unquote
+
+from execubench.common.text import printable
+from execubench.engines.server.api import ApiError, ChatRequest, CompletionRequest, Options, parse_request
+from execubench.engines.server.responses import Response
+from execubench.engines.server.service import Service
+
+MAX_BODY_BYTES = 4 * 2**20
+# A web page can make a browser call loopback under a name of its own; such names are refused.
+LOOPBACK_HOST = re.compile(r"(([\w-]+\.)*localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
+
+
+class Server(ThreadingTCPServer):
+    """Not http.server's, which looks its own name up in DNS as it starts."""
+
+    allow_reuse_address = True
+    daemon_threads = True
+    service: Service
+    write_log: Callable[[str], None]
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """Log what a handler raised, unless its client merely left. The default would print it."""
+        if not isinstance(sys.exception(), ConnectionError):
+            self.write_log(traceback.format_exc())
+
+
+class Handler(BaseHTTPRequestHandler):
+    server: Server
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    timeout = 120
+
+    def do_GET(self) -> None:
+        self._streaming = False
+        try:
+            self._answer()
+        except (ConnectionError, TimeoutError):
+            self.close_connection = True
+
+    do_POST = do_GET  # noqa: N815
+
+    def log_request(self, code: int | str = "-", size: int | str = "-") -> None:
+        """Log only the route, since a query could hold a key."""
+        self.log_message("%s %s %s", self.command, getattr(self, "path", "").partition("?")[0][:200], code)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        self.server.write_log(f"{printable(format % args)}\n")
+
+    def _answer(self) -> None:
+        try:
+            self._route(self._read_body())
+        except ApiError as error:
+            self._fail(error)
+        except (ConnectionError, TimeoutError):
+            raise
+        except Exception as error:  # noqa: BLE001
+            self.server.write_log(traceback.format_exc())
+            self._fail(ApiError(500, f"{type(error).__name__}: {error}", code="internal_error"))
+
+    def _route(self, body: bytes) -> None:
+        service = self.server.service
+        path = self.path.partition("?")[0]
+        self._check_access(needs_key=path != "/health")
+        match self.command, [unquote(part) for part in path.strip("/").split("/")]:
+            case "GET", ["health"]:
+                self._send({"status": "ok"})
+            case "GET", ["v1", "models"]:
+                self._send({"object": "list", "data": [service.model_entry()]})
+            case "GET", ["v1", "models", name]:
+                service.require_model(name)
+                self._send(service.model_entry())
+            case "GET", ["v1", "execuserve", "capabilities"]:
+                self._send(service.capabilities())
+            case "GET", ["v1", "execuserve", "status"]:
+                self._send(service.status())
+            case "POST", ["apply-template"]:
+                prompt = service.render(parse_request(ChatRequest, body))
+                self._send({"model": service.model_id, "prompt": prompt, "characters": len(prompt)})
+            case "POST", ["v1", "chat", "completions"]:
+                chat = parse_request(ChatRequest, body)
+                self._complete(service.render(chat), chat)
+            case "POST", ["v1", "completions"]:
+                completion = parse_request(CompletionRequest, body)
+                self._complete(completion.prompt, completion)
+            case _:
+                raise ApiError(404, f"There is no route {self.command} {path[:200]}.", code="unknown_route")
+
+    def _read_body(self) -> bytes:
+        length = self.headers.get("Content-Length", "0")
+        if self.headers.get("Transfer-Encoding") or not re.fullmatch(r"[0-9]{1,18}", length):
+            self.close_connection = True
+            raise ApiError(411, "Send the body with a Content-Length.")
+        if int(length) > MAX_BODY_BYTES:
+            self.close_connection = True
+            self._discard(min(int(length), 16 * MAX_BODY_BYTES))
+            raise ApiError(413, f"The body is over {MAX_BODY_BYTES:,} bytes.", code="request_too_large")
+        return self.rfile.read(int(length))
+
+    def _discard(self, length: int) -> None:
+        """Read and drop a body. A client that is still sending would see a reset in place of the answer."""
+        while length > 0 and (block := self.rfile.read(min(length, 2**16))):
+            length -= len(block)
+
+    def _check_access(self, needs_key: bool) -> None:
+        if not LOOPBACK_HOST.fullmatch(self.headers.get("Host", "")):
+            raise ApiError(403, "Call this server as localhost or 127.0.0.1.", code="host_not_allowed")
+        scheme, _, token = self.headers.get("Authorization", "").partition(" ")
+        given = token.strip() if scheme.lower() == "bearer" else self.headers.get("x-api-key", "")
+        if needs_key and not hmac.compare_digest(given.encode(), self.server.service.settings.key.encode()):
+            raise ApiError(401, "Send the server's key as `Authorization: Bearer KEY`.", code="invalid_api_key")
+
+    def _complete(self, prompt: str, options: Options) -> None:
+        service = self.server.service
+        chat = isinstance(options, ChatRequest)
+        service.require_model(options.model)
+        self._options = options
+        self._response = Response(service.model_id, chat, service.settings.runtime.threads)
+        result = service.generate(prompt, not chat, options, listener=self)
+        if options.stream:
+            include_usage = bool(options.stream_options and options.stream_options.include_usage)
+            self._end_stream(*self._response.closing_chunks(result, include_usage))
+        else:
+            self._send(self._response.whole(result))
+
+    def text(self, pieces: Sequence[str]) -> None:
+        if pieces and self._options.stream:
+            self._send_events(*(json.dumps(self._response.chunk(piece)) for piece in pieces))
+
+    def check_connected(self) -> None:
+        readable, _, _ = select.select([self.connection], [], [], 0)
+        if readable and not self.connection.recv(1, socket.MSG_PEEK):
+            raise ConnectionError
+
+    def _fail(self, error: ApiError) -> None:
+        if self._streaming:
+            self._end_stream(error.body)
+        else:
+            self._send(error.body, error.status)
+
+    def _send(self, body: dict[str, Any], status: int = 200) -> None:
+        data = json.dumps(body).encode()
+        self._start(status, {"Content-Type": "application/json", "Content-Length": str(len(data))})
+        self.wfile.write(data)
+
+    def _send_events(self, *events: str) -> None:
+        # Headers wait for the first event, so that a refusal can still have its own status.
+        if not self._streaming:
+            self._start(200, {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"})
+            self._streaming = True
+        data = "".join(f"data: {event}\n\n" for event in events).encode()
+        self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
+
+    def _end_stream(self, *events: dict[str, Any]) -> None:
+        self._send_events(*map(json.dumps, events), "[DONE]")
+        self.wfile.write(b"0\r\n\r\n")
+
+    def _start(self, status: int, headers: dict[str, str]) -> None:
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        if self.close_connection:
+            self.send_header("Connection", "close")
+        self.end_headers()

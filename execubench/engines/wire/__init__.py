@@ -1,0 +1,1 @@
+"""The client of the runner protocol, which the built-in runner and the Python worker both speak."""

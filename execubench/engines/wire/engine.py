@@ -1,0 +1,225 @@
+"""What the engines that speak the runner protocol share: one launch for each job, with the server in front."""
+
+import json
+import logging
+import secrets
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from execubench.common.hashing import sha256_files
+from execubench.common.locations import source_files
+from execubench.devices.base import Device, Watched
+from execubench.devices.shell import command
+from execubench.engines.base import (
+    Endpoint,
+    Engine,
+    RunningEngine,
+    Scorer,
+    TensorEndpoint,
+    require_unchanged_tokenizer,
+)
+from execubench.engines.client import ServerClient
+from execubench.engines.profiles import keep_profile
+from execubench.engines.server.listener import listening
+from execubench.engines.server.service import ServerSettings, Service
+from execubench.engines.tensors import loaded_methods, stage_inputs
+from execubench.engines.timing import MONOTONIC, NS_PER_MS
+from execubench.engines.wire.diagnosis import describe_failed_load
+from execubench.engines.wire.encoder_decoder import RunnerEncoderDecoder
+from execubench.engines.wire.execution import RunnerExecutions
+from execubench.engines.wire.frames import Field
+from execubench.engines.wire.process import RunnerProcess, launch_runner
+from execubench.engines.wire.profiling import profile_llm, profile_method
+from execubench.engines.wire.runner import LOAD_TIMEOUT_S, RunnerError, RunnerLostError
+from execubench.engines.wire.scoring import score_on
+from execubench.models.files import ModelFiles
+from execubench.models.tokenizer import Tokenizer
+from execubench.pte.llm import llm_metadata, require_backends
+from execubench.pte.program import read_program
+from execubench.schemas.job import BackendOption, JobSpec, Load, ModelIdentity, RuntimeIdentity
+
+log = logging.getLogger(__name__)
+
+# The code on this side of the socket that decides a reply's text or its times.
+SERVER_SOURCES = (
+    "engines/server/*.py",
+    "engines/wire/encoder_decoder.py",
+    "engines/wire/execution.py",
+    "engines/client.py",
+    "models/tokenizer.py",
+    "models/chat_template.py",
+    "models/vocabularies/*.py",
+    "pte/convention.py",
+    "pte/llm.py",
+)
+# How long the runner holds sampled tokens back, once the first text is out. Nobody watches a job's reply arrive.
+JOB_BATCH_MS = 1000
+INTERACTIVE_BATCH_MS = 50
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A runner with a model loaded."""
+
+    process: RunnerProcess
+    runtime: RuntimeIdentity
+    """With the threads that it really uses."""
+    load: Load
+    scorer: Scorer | None = None
+
+    def running(self, endpoint: Endpoint | TensorEndpoint) -> RunningEngine:
+        watched = Watched(lambda: self.process.pid)
+        return RunningEngine(
+            endpoint, watched, self.runtime, self.load, self.process.death, scorer=self.scorer, rest=self._rest
+        )
+
+    def _rest(self) -> None:
+        with suppress(RunnerLostError):  # The next request reports that, with its cause.
+            self.process.runner.call("rest")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunnerEngine(Engine):
+    timings = (MONOTONIC,)
+    holds_tokenizer = False
+    scores_tokens = True
+    chains_methods = True
+    profiles_llms = True
+    takes_turns = True
+
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """All the variables that the runner gets."""
+    backend_options: Mapping[str, BackendOption] = field(default_factory=dict)
+    """By BACKEND.OPTION."""
+    default_threads: int | None = None
+    """None on a phone, where they are counted at the launch."""
+
+    @abstractmethod
+    def launch_command(self, device: Device) -> str:
+        """Put the runner on the device, and return the shell command that becomes it."""
+
+    def clean_start(self, *words: str | Path, **needed: str) -> str:
+        """Return the command that starts a program with no variables but the plan's and those that it needs."""
+        variables = [f"{name}={value}" for name, value in {**needed, **self.environment}.items()]
+        return command("exec", "env", "-i", *variables, *words)
+
+    @contextmanager
+    def start(self, device: Device, files: ModelFiles, spec: JobSpec, log: Path) -> Iterator[RunningEngine]:
+        if spec.is_tensor:
+            with self.load(device, files, spec.model, spec.runtime, log, loaded_methods(spec)) as loaded:
+                yield _running_on_tensors(loaded, stage_inputs(device, files, spec), files, spec, log.parent)
+        else:
+            with self.serve(device, files, spec.model, spec.runtime, log, JOB_BATCH_MS) as (loaded, client):
+                yield loaded.running(client)
+        if spec.workloads[0].profiled_row:
+            self._profile(device, files, spec, log)
+
+    @contextmanager
+    def serve(
+        self,
+        device: Device,
+        files: ModelFiles,
+        model: ModelIdentity,
+        runtime: RuntimeIdentity,
+        log: Path,
+        batch_ms: int = INTERACTIVE_BATCH_MS,
+        port: int = 0,
+        key: str | None = None,
+    ) -> Iterator[tuple[Loaded, ServerClient]]:
+        """Load an LLM on the device, and serve it on this machine's loopback."""
+        require_unchanged_tokenizer(files, model)
+        key = key or secrets.token_urlsafe(24)
+        convention = llm_metadata(read_program(files.pte), files.pte.name).convention
+        with self.load(device, files, model, runtime, log, convention.methods) as loaded:
+            settings = ServerSettings(files, loaded.runtime, loaded.load, key, batch_ms)
+            try:
+                service = Service(settings, loaded.process.runner)
+            except RunnerError as error:
+                raise loaded.process.explained(error, f"trying {files.pte.name}") from None
+            loaded.process.write_log(f"The model has {convention}. Its load check gave {service.load_check}.\n")
+            with listening(service, port, loaded.process.write_log) as url:
+                scorer = partial(score_on, service.generator.decoder)
+                yield replace(loaded, scorer=scorer), ServerClient(url, key, files.name)
+
+    @contextmanager
+    def load(
+        self,
+        device: Device,
+        files: ModelFiles,
+        model: ModelIdentity,
+        runtime: RuntimeIdentity,
+        log: Path,
+        methods: Sequence[str],
+        profile: bool = False,
+    ) -> Iterator[Loaded]:
+        """Stage the model, launch a runner, and load methods in it."""
+        self.prepare(device, log)
+        launch = self.launch_command(device)
+        paths: dict[str, Field] = {"program": device.stage(files.pte, model.sha256)}
+        if files.data:
+            paths["data"] = device.stage(files.data, model.data_sha256 or "")
+        program = read_program(files.pte)
+        backends = {backend for name in methods for backend in program.methods[name].delegates}
+        with launch_runner(device, launch, log) as process:
+            try:
+                status = self._configure(process, device, runtime.threads)
+                require_backends(backends, status["backends"], files.pte.name)
+                reply = process.runner.call("load", LOAD_TIMEOUT_S, **paths, method=methods, profile=int(profile))
+            except RunnerError as error:
+                cause = describe_failed_load(program, backends, error.code)
+                raise process.explained(error, f"loading {files.pte.name}", cause) from None
+            load = Load(load_ms=reply.values["load_ns"] / NS_PER_MS, baseline_rss_kib=status.get("VmRSS"))
+            yield Loaded(process, runtime.model_copy(update={"threads": status["threads"]}), load)
+
+    def _configure(self, process: RunnerProcess, device: Device, threads: int | None) -> dict[str, Any]:
+        """Set the threads and the backend options, and return the runner's status."""
+        if threads is None:
+            threads = device.default_threads(process.runner.call("status").values["allowed_cpus"])
+        options = [_option_field(name, value) for name, value in self.backend_options.items()]
+        status = process.runner.call("configure", threads=threads, option=options).values
+        process.write_log(f"The runner's status: {json.dumps(status)}\n")
+        return status
+
+    def _profile(self, device: Device, files: ModelFiles, spec: JobSpec, log_file: Path) -> None:
+        """Keep a profile. It comes from a launch of its own, since tracing costs time and memory."""
+        metadata = None if spec.is_tensor else llm_metadata(read_program(files.pte), files.pte.name)
+        methods = metadata.convention.methods if metadata else loaded_methods(spec)
+        try:
+            with self.load(device, files, spec.model, spec.runtime, log_file, methods, profile=True) as loaded:
+                runner = loaded.process.runner
+                if metadata:
+                    dumps = profile_llm(runner, metadata, spec)
+                else:
+                    dumps = profile_method(runner, stage_inputs(device, files, spec), spec)
+            keep_profile(dumps, files.pte, log_file.parent)
+        except RunnerError as error:
+            log.warning("The job has no profile. %s", error)
+
+
+def _running_on_tensors(
+    loaded: Loaded, staged: Mapping[str, str], files: ModelFiles, spec: JobSpec, raw_folder: Path
+) -> RunningEngine:
+    runner = loaded.process.runner
+    methods = loaded_methods(spec)
+    running = loaded.running(RunnerExecutions(runner, methods, staged, raw_folder))
+    if not spec.workloads[0].chains_methods:
+        return running
+    require_unchanged_tokenizer(files, spec.model)
+    chain = RunnerEncoderDecoder(runner, methods, staged, Tokenizer(files.tokenizer_file), spec.protocol.warmups > 0)
+    return replace(running, encoder_decoder=chain)
+
+
+def sources_sha256(*patterns: str) -> str:
+    """Hash the server's sources, and those that the patterns match."""
+    return sha256_files(source_files([*SERVER_SOURCES, *patterns]))
+
+
+def _option_field(name: str, value: BackendOption) -> str:
+    backend, _, option = name.partition(".")
+    text = str(int(value)) if isinstance(value, bool) else str(value)
+    return f"{backend}:{option}:{type(value).__name__}:{text}"

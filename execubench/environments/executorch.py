@@ -1,0 +1,102 @@
+"""The ExecuTorch runtime on this machine: one pinned environment for each version."""
+
+import json
+import subprocess
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+import yaml
+from pydantic import BaseModel
+
+from execubench.common.child import child, describe_exit, log_tail
+from execubench.common.locations import packaged
+from execubench.environments.build import Environment, ensure_environment, environment_of
+from execubench.environments.torch_build import install_torch
+from execubench.errors import ExecubenchError, choices_hint
+
+SELF_CHECK_TIMEOUT_S = 300
+
+
+class RuntimePin(BaseModel):
+    torch: str
+
+
+class RuntimePins(BaseModel):
+    default: str
+    versions: dict[str, RuntimePin]
+
+
+@dataclass(frozen=True)
+class HostRuntime:
+    """A built environment, and what it said of itself when it was checked."""
+
+    python: Path
+    executorch: str
+    torch: str
+    backends: list[str]
+
+
+@cache
+def runtime_pins() -> RuntimePins:
+    return RuntimePins.model_validate(yaml.safe_load(packaged("data", "runtime.yaml").read_text()))
+
+
+def pinned_version(version: str | None) -> str:
+    """Return the version asked for, or the default."""
+    pins = runtime_pins()
+    if version is not None and version not in pins.versions:
+        hint = choices_hint("", pins.versions)
+        raise ExecubenchError(f"There is no pinned environment for ExecuTorch {version!r}. {hint}")
+    return version or pins.default
+
+
+def is_built() -> bool:
+    """Say whether the default version is ready for use."""
+    pins = runtime_pins()
+    return environment_of(f"executorch-{pins.default}", pins.versions[pins.default].torch).is_complete
+
+
+def ensure_runtime(version: str | None = None) -> HostRuntime:
+    version = pinned_version(version)
+    torch = runtime_pins().versions[version].torch
+    environment = ensure_environment(
+        f"executorch-{version}", variant=torch, finish=partial(_finish, torch=torch), is_sound=_has_facts
+    )
+    return _runtime(environment)
+
+
+def _runtime(environment: Environment) -> HostRuntime:
+    return HostRuntime(environment.python, **json.loads(_facts_file(environment).read_text()))
+
+
+def _has_facts(environment: Environment) -> bool:
+    try:
+        return bool(_runtime(environment))
+    except (OSError, ValueError, TypeError):
+        return False
+
+
+def _facts_file(environment: Environment) -> Path:
+    return environment.folder / "runtime.json"
+
+
+def _finish(environment: Environment, torch: str) -> None:
+    install_torch(environment, torch)
+    _check(environment, "execubench.isolated.native", _facts_file(environment))
+    # This also compiles all that a job imports, so that the first job's memory and load time are like any other's.
+    _check(environment, "execubench.isolated.worker.session")
+
+
+def _check(environment: Environment, module: str, *arguments: Path) -> None:
+    log_file = environment.folder / "self-check.log"
+    with log_file.open("wb") as output, child(environment.python, module, arguments, stdout=output) as check:
+        try:
+            outcome = check.wait(SELF_CHECK_TIMEOUT_S) and describe_exit(check.returncode)
+        except subprocess.TimeoutExpired:
+            outcome = f"took over {SELF_CHECK_TIMEOUT_S} s"
+    if outcome:
+        raise ExecubenchError(
+            f"ExecuTorch was installed but does not load here: its check {outcome}. Try another --runtime.\n"
+            + log_tail(log_file)
+        )

@@ -1,0 +1,1 @@
+"""Runs planned work on a local device, and says how it went."""

@@ -1,0 +1,108 @@
+"""How a run went, job by job."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from execubench.analysis.rebuild import rejection
+from execubench.errors import EvidenceError, ExecubenchError, GateError, failure_of
+from execubench.schemas.grid import Grid, GridJob, GridPosition, Limit
+from execubench.schemas.summary import Cell, Summary
+from execubench.store.base import Store
+from execubench.store.file_names import file_names
+from execubench.store.raw import RawJob
+
+
+@dataclass(frozen=True)
+class Outcome:
+    grid: Grid
+    store: Store
+    device_minutes: float
+    """Paid minutes, at worst."""
+    summary: Summary | None = None
+    """None after a dry run."""
+    used_minutes: float = 0
+    shortfall: bool = False
+    """Some paid run gave less than was ordered."""
+
+    @property
+    def is_rehearsal(self) -> bool:
+        return any(job.device.startswith("rehearsal-") for job in self.grid.jobs)
+
+    @property
+    def results(self) -> Path | None:
+        return self.store.results(self.grid.run_id) if self.summary else None
+
+    @property
+    def jobs(self) -> list[dict[str, Any]]:
+        """The jobs that the plan asked for, and the work that could become no job."""
+        asked = [self._job(job) for job in self.grid.jobs if job.origin != "earlier"]
+        gaps = [gap.model_dump(exclude={"ineligible"}) | {"raw": None} for gap in self.grid.gaps]
+        return asked + [gap for gap in gaps if gap["state"] != "not_run"]
+
+    def error(self) -> ExecubenchError | None:
+        """Return what went wrong, of the gravest kind that did."""
+        if self.summary and (lost := rejection(self.summary, self.store)):
+            return EvidenceError(str(lost)) if self.shortfall else lost
+        cells = self.summary.cells if self.summary else []
+        reasons = [job["reason"] for job in self.jobs if job["state"] == "failed"]
+        reasons += [cell.reason for cell in cells if cell.state == "failed"]
+        reasons += [gap.reason for gap in self.grid.gaps if gap.state == "not_run" and not self.grid.jobs]
+        if reasons:
+            return failure_of(reasons, evidence_lost=self.shortfall)
+        checks = [(cell.bucket, cell.metrics["passed"].value) for cell in cells if "passed" in cell.metrics]
+        if failed := [str(name) for name, passed in checks if passed not in (None, 1)]:
+            return GateError(
+                f"The engine does not meet contract 1: {', '.join(failed)} failed. Don't cite its timings."
+            )
+        if missed := [each for limit in self.grid.limits for each in _misses(limit, cells)]:
+            return GateError(" ".join(dict.fromkeys(missed)))
+        return None
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "results": str(self.results) if self.results else None,
+            "jobs": self.jobs,
+            "not_run": [gap.model_dump(exclude={"ineligible"}) for gap in self.grid.gaps if gap.state == "not_run"],
+            "earlier_replicates": [
+                str(self.store.raw(job.job_id)) for job in self.grid.jobs if job.origin == "earlier"
+            ],
+            "files": self._file_names(),
+            "device_minutes": self.device_minutes,
+            "used_device_minutes": self.used_minutes,
+        }
+
+    def _file_names(self) -> dict[str, str]:
+        buckets = {cell.bucket for cell in self.summary.cells} if self.summary else set()
+        return {bucket: name for bucket, name in file_names(self.store).items() if bucket in buckets}
+
+    def _job(self, job: GridJob) -> dict[str, Any]:
+        is_planned = self.summary is None and job.origin == "new"
+        folder = None if is_planned else self.store.raw(job.job_id)
+        reason = None
+        if self.summary:
+            reason = self.summary.rejected.get(job.job_id)
+            # A stored shard that was cut short counts for the rows that it finished.
+            if not reason and folder and job.origin == "new":
+                reason = RawJob(folder).job.failure
+        if reason:
+            state = "failed"
+        elif job.origin == "cached":
+            state = "cached"
+        else:
+            state = "planned" if is_planned else "measured"
+        raw = str(folder) if folder and folder.exists() else None
+        return job.model_dump(exclude={"origin"}) | {"state": state, "reason": reason, "raw": raw}
+
+
+def _misses(limit: Limit, cells: Sequence[Cell]) -> Iterator[str]:
+    for cell in cells:
+        if any(getattr(cell, name) != getattr(limit, name) for name in GridPosition.model_fields):
+            continue
+        metric = cell.metrics.get(limit.metric)
+        where = f"{cell.model} on {cell.device}"
+        if metric is None or metric.value is None or cell.left_out:
+            yield f"{where} has no {limit.metric} for some rows, so it can't be held to {limit.at_most:g}."
+        elif metric.value > limit.at_most:
+            yield f"{where} has a {limit.metric} of {metric.value:.3g}, over the limit of {limit.at_most:g}."

@@ -1,1 +1,0 @@
-"""The datasets' official grading code, run in an environment of its own."""

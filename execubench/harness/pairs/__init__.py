@@ -1,0 +1,1 @@
+"""A comparison's paired launches, and the rule that stops them."""

@@ -1,0 +1,131 @@
+"""The time of a launch, which is the unit of evidence. It is computed afresh from the clock readings."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import median
+
+from execubench.engines.timing import latency_ms
+from execubench.harness.measurement import Measurement, measurements
+from execubench.schemas.comparison import Side
+from execubench.schemas.request import RequestRecord
+from execubench.store.raw import RawJob
+
+WHOLE = "whole"
+NO_SPEED = "No request gave a speed: each ended early, or was too short for the engine's clock."
+MISCOUNTED = ("prompt_length", "uncertain_count")
+
+
+def launch_name(number: int, side: Side) -> str:
+    return f"{number:03}-{side}"
+
+
+def quality_name(index: int, side: Side) -> str:
+    return f"quality-{index}-{side}"
+
+
+def profile_name(side: Side) -> str:
+    return f"profile-{side}"
+
+
+def side_at(number: int, first: Side) -> Side:
+    """Return the arm of a launch, counted from 0. With `a` first: ABBA ABBA."""
+    return first if number % 4 in (0, 3) else "b" if first == "a" else "a"
+
+
+@dataclass(frozen=True)
+class Launch:
+    raw: RawJob
+    bucket: str | None = None
+
+    @cached_property
+    def measurements(self) -> list[Measurement]:
+        return [each for each in measurements(self.raw) if self.bucket in (None, each.request.bucket)]
+
+    @property
+    def requests(self) -> list[RequestRecord]:
+        return [each.request for each in self.measurements if each.request.status == "ok"]
+
+    @property
+    def error(self) -> str | None:
+        if self.raw.job.failure:
+            return self.raw.job.failure
+        if self.times():
+            return None
+        reasons = {each.left_out for each in self.measurements}
+        if miscounted := sorted(reason for reason in reasons if reason in MISCOUNTED):
+            return f"No request ran as planned ({', '.join(miscounted)}). See requests.jsonl."
+        return NO_SPEED
+
+    @property
+    def has_only_totals(self) -> bool:
+        return any(each.execution and not each.execution.latencies_ms for each in self.requests)
+
+    def times(self, stage: str = WHOLE, by_mean: bool = False) -> list[float]:
+        """Return the milliseconds of each request that counts."""
+        found = (_stages_ms(each, by_mean).get(stage) for each in self.measurements if not each.left_out)
+        return [each for each in found if each]
+
+    def times_by_turn(self, stage: str) -> dict[str, float]:
+        found = {
+            each.request.row: _stages_ms(each, by_mean=False).get(stage)
+            for each in self.measurements
+            if not each.left_out
+        }
+        return {row: time for row, time in found.items() if time}
+
+
+def _stages_ms(measured: Measurement, by_mean: bool) -> dict[str, float]:
+    if measured.request.execution:
+        return {WHOLE: latency_ms(measured.request.execution, by_mean)}
+    derived = measured.derived
+    if not derived.decode_tps or derived.ttft_ms is None:
+        return {}
+    decode_ms = 1000 * (derived.decode_steps or 0) / derived.decode_tps
+    return {WHOLE: derived.ttft_ms + decode_ms, "prefill": derived.ttft_ms, "decode": decode_ms}
+
+
+def passing_fault(a: Sequence[Launch], b: Sequence[Launch]) -> Launch | None:
+    """Return a launch whose failure says nothing of its build: it came after a good one, or the clock was stepped."""
+    for side in (a, b):
+        for earlier_launches, launch in enumerate(side):
+            clock_stepped = any(each.left_out == "clock_disagreement" for each in launch.measurements)
+            if launch.error and (earlier_launches or clock_stepped):
+                return launch
+    return None
+
+
+def launches_in(folder: Path, side: Side) -> list[Launch]:
+    return [Launch(RawJob(each)) for each in sorted(folder.glob(f"[0-9][0-9][0-9]-{side}/"))]
+
+
+def medians(a: Sequence[Launch], b: Sequence[Launch], stage: str = WHOLE) -> tuple[list[float], list[float]]:
+    """Return the median of each launch that has a time.
+
+    If one arm's runner gives only means, means are taken of both.
+    """
+    by_mean = any(launch.has_only_totals for launch in (*a, *b))
+    first, second = (
+        [median(t) for each in side if not each.error and (t := each.times(stage, by_mean))] for side in (a, b)
+    )
+    return first, second
+
+
+def paired_times(a: Sequence[Launch], b: Sequence[Launch], stage: str = WHOLE) -> list[tuple[float, float]]:
+    """Pair the arms' times. A failure ends a comparison, so only its last launch can lack a partner."""
+    if a and a[0].raw.job.spec.workloads[0].is_in_turns:
+        return [
+            _of_turns(x, y, stage) for x, y in zip(a, b, strict=False) if not (x.error or y.error) and x.times(stage)
+        ]
+    return list(zip(*medians(a, b, stage), strict=False))
+
+
+def _of_turns(a: Launch, b: Launch, stage: str) -> tuple[float, float]:
+    """Return A's median, and that times the median ratio of B's turns to the turns of A that lay next to them."""
+    ours = a.times_by_turn(stage)
+    theirs = b.times_by_turn(stage)
+    a_ms = median(ours.values())
+    logs = [math.log(theirs[row] / ours[row]) for row in ours if row in theirs]
+    return a_ms, a_ms * math.exp(median(logs)) if logs else median(theirs.values())

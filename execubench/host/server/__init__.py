@@ -1,1 +1,0 @@
-"""The OpenAI-compatible host server. It runs in an ExecuTorch environment, not in execubench's own."""

@@ -1,0 +1,1 @@
+"""`execubench inspect`: what a model file holds, and where it fits."""

@@ -1,0 +1,183 @@
+"""All that `execubench inspect` says of a file, as JSON values."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from execubench.errors import ExecubenchError
+from execubench.inspection.address import Opened, open_address
+from execubench.inspection.npu import estimate_facts, target_facts
+from execubench.inspection.sharing import find_sharing
+from execubench.inspection.traps import find_traps
+from execubench.pte.bundle import bundled_program
+from execubench.pte.convention import UnknownConventionError, find_convention
+from execubench.pte.data_file import DataFile, parse_data_file
+from execubench.pte.identify import PTD, PTE, kind_of, read_head
+from execubench.pte.llm import is_llm
+from execubench.pte.memory import FORMULA, Prediction, caller_cache_bytes, opaque_backends, predict_peak
+from execubench.pte.metadata import Constant
+from execubench.pte.method import Method
+from execubench.pte.program import Program, parse_program, stated_window
+from execubench.pte.values import Value
+from execubench.pte.windows import cache_change_bytes, why_more_than_the_cache_changes
+
+Json = dict[str, Any]
+
+FORMAT_VERSION = 1
+USUAL_WINDOWS = (2048, 4096, 8192, 16384, 32768)
+HOW_TO_MEASURE = (
+    "To measure the rest, read the process's PSS on the device (`adb shell dumpsys meminfo PID`, or Instruments on "
+    "Apple's systems) before loading and while running. GPU and NPU buffers may lie outside PSS, so also note how far "
+    "the system's free memory falls."
+)
+
+
+def inspect_file(
+    address: str,
+    data: Sequence[str] = (),
+    window: int | None = None,
+    store: Path | None = None,
+    with_tokenizer: bool = False,
+    qnn_library: Path | None = None,
+) -> Json:
+    """Describe a .pte, .bpte or .ptd. ``with_tokenizer`` predicts for an engine that holds the tokenizer."""
+    with open_address(address, store) as opened:
+        if kind_of(read_head(opened.source)) != PTD:
+            bundle = bundled_program(opened.source)
+            program = parse_program(bundle or opened.source)
+            data_files = list(map(_read_data, data))
+            found = _of_program(opened, program, data_files, window, with_tokenizer)
+            found["prediction"] |= estimate_facts(program, None if bundle else opened.path, qnn_library)
+            found["bundle"] = bundle and {"file_bytes": opened.source.size, "test_cases": bundle.test_cases}
+            return found
+        if data or window:
+            raise ExecubenchError(f"{opened.source.name} is a .ptd file. Inspect its .pte, and pass it with --data.")
+        return _of_data_file(opened.address, parse_data_file(opened.source))
+
+
+def _read_data(address: str) -> DataFile:
+    with open_address(address) as opened:
+        return parse_data_file(opened.source)
+
+
+def _of_program(
+    opened: Opened, program: Program, data_files: list[DataFile], window: int | None, with_tokenizer: bool
+) -> Json:
+    methods = list(program.methods.values())
+    tokenizer_bytes = opened.tokenizer_bytes() if is_llm(program) else None
+    held_bytes = tokenizer_bytes if with_tokenizer else None
+    prediction = predict_peak(program, held_bytes)
+    sharing = find_sharing(program)
+    return {
+        **_of_file(opened.address, PTE, program),
+        "metadata": {name: list(map(_literal, values)) for name, values in program.metadata.items()},
+        "llm": _of_llm(program) if is_llm(program) else None,
+        "qnn": target_facts(program),
+        "methods": [_of_method(program, method, predict_peak(program, held_bytes, [method])) for method in methods],
+        "shared": sharing and asdict(sharing),
+        "external_data_bytes": sum(program.external_data.values()),
+        "data_files": [_of_file(file.name, PTD, file) | {"entries": len(file.entries)} for file in data_files],
+        "predicted_peak_bytes": prediction.peak_bytes,
+        "prediction": {
+            "provenance": "unknown" if prediction.peak_bytes is None else "derived",
+            "formula": prediction.formula,
+            "terms": prediction.terms,
+            "tokenizer_bytes": tokenizer_bytes,
+            "lower_bound_bytes": prediction.lower_bound_bytes,
+            "caller_cache_bytes": caller_cache_bytes(methods),
+            "reason": prediction.reason,
+            "how_to_measure": HOW_TO_MEASURE if opaque_backends(methods) else None,
+            "other_windows": _other_windows(opened.source.name, program, prediction, window),
+        },
+        "warnings": [asdict(trap) for trap in find_traps(program, data_files)],
+    }
+
+
+def _of_data_file(address: str, file: DataFile) -> Json:
+    return {
+        **_of_file(address, PTD, file),
+        "entries": len(file.entries),
+        "methods": [],
+        "predicted_peak_bytes": None,
+        "prediction": {
+            "provenance": "unknown",
+            "formula": FORMULA,
+            "lower_bound_bytes": file.account.named_data,
+            "reason": "A .ptd file holds only weights. Inspect its .pte, and pass this file with --data.",
+        },
+        "warnings": [],
+    }
+
+
+def _of_file(address: str, kind: str, file: Program | DataFile) -> Json:
+    identity = {"format_version": FORMAT_VERSION, "file": address, "kind": kind.lstrip(".")}
+    return {**identity, "file_bytes": file.size, "bytes": asdict(file.account)}
+
+
+def _of_llm(program: Program) -> Json:
+    try:
+        convention = find_convention(program, stated_window(program.metadata))
+    except UnknownConventionError as error:
+        return {"convention": None, "description": f"execubench can't generate text with it: it is {error}"}
+    return {"convention": asdict(convention), "description": f"a window of {convention.window:,}, {convention}"}
+
+
+def _weights(program: Program, method: Method) -> dict[str, int]:
+    """Count the weights in a method's XNNPACK partitions by precision, the commonest first."""
+    counts = Counter[str]()
+    for graph in program.graphs_of(method):
+        counts.update(graph.weight_elements)
+    return dict(counts.most_common())
+
+
+def _of_method(program: Program, method: Method, alone: Prediction) -> Json:
+    cache = method.kv_cache
+    planned = method.planned_bytes
+    return {
+        "name": method.name,
+        "inputs": list(map(_of_value, method.inputs)),
+        "outputs": list(map(_of_value, method.outputs)),
+        "planned_bytes": planned,
+        "planned_buffers": method.planned_buffers,
+        "kv_cache": cache and {**asdict(cache), "share_of_planned": cache.bytes / planned if planned else None},
+        "caller_cache": method.caller_cache and asdict(method.caller_cache),
+        "delegated_weights": _weights(program, method),
+        "instructions": method.instructions,
+        "operators": method.operators,
+        "delegates": method.delegates,
+        "delegate_calls": method.delegate_calls,
+        "undelegated": method.kernel_calls,
+        "predicted_peak_bytes": alone.peak_bytes,
+    }
+
+
+def _of_value(value: Value) -> Json:
+    return asdict(value) | {"scalar": None if value.scalar is None else _literal(value.scalar)}
+
+
+def _other_windows(name: str, program: Program, prediction: Prediction, window: int | None) -> list[Json]:
+    methods = list(program.methods.values())
+    own = {method.kv_cache.tokens for method in methods if method.kv_cache}
+    if window and not own:
+        raise ExecubenchError(
+            f"No KV cache was found in the planned memory of {name}, so its window can't be varied. Leave out --window."
+        )
+    windows = [window] if window else [usual for usual in USUAL_WINDOWS if own and usual not in own]
+    found = []
+    for each in windows:
+        change = cache_change_bytes(methods, each)
+        reason = why_more_than_the_cache_changes(program) if change else None
+        peak = None if reason or prediction.peak_bytes is None else prediction.peak_bytes + change
+        least = prediction.lower_bound_bytes + change
+        if reason and change < 0:  # Of its planned memory, only the cache is sure to stay.
+            least -= sum(method.planned_bytes - method.kv_cache.bytes for method in methods if method.kv_cache)
+        found.append({"window": each, "predicted_peak_bytes": peak, "lower_bound_bytes": least, "reason": reason})
+    return found
+
+
+def _literal(value: Constant) -> Constant:
+    """Return a value as JSON can hold it. JSON has no infinity and no NaN."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,1 @@
+"""Code that runs in other environments than execubench's own."""

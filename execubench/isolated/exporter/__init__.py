@@ -1,0 +1,1 @@
+"""The exporter, which runs in an ExecuTorch environment."""

@@ -1,0 +1,93 @@
+"""Runs the job in the folder that the only argument names, and writes the outcome beside it."""
+
+import gc
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from execubench.errors import ExecubenchError
+from execubench.isolated.exporter import check, lowering
+from execubench.isolated.exporter.graph import CompactLlama
+from execubench.isolated.exporter.rounding import round_weights
+from execubench.isolated.exporter.source import load_source
+from execubench.isolated.native import bindings
+from execubench.models.export.job import JOB_FILE, OUTCOME_FILE, REFUSAL_FILE, STAGES_FILE, ExportJob, ExportResult
+
+
+def export(job: ExportJob, stage: Callable[[str], None]) -> ExportResult:
+    stage("Running the source model")
+    source = load_source(job.checkpoint)
+    probe = check.plan_probe(job)
+    expected = check.reference_logits(source, probe)
+    rounded = {}
+    expected_rounded = None
+    if quantized := job.quantization != "fp32":
+        stage("Quantizing the weights")
+        rounded = round_weights(source, job.quantization)
+        expected_rounded = check.reference_logits(source, probe)
+
+    stage("Tracing the graph")
+    metadata = _metadata(job, source.config)
+    program = lowering.trace(CompactLlama(source, rounded, job.window), job.prefill_chunk)
+    del source, rounded
+    gc.collect()
+    stage("Lowering to XNNPACK, the longest stage")
+    program = lowering.lower(program, metadata, quantized=quantized)
+    stage("Writing the file")
+    lowering.write(program, job.pte)
+    del program
+    gc.collect()
+
+    stage("Checking the file against the source model")
+    module = check.load_file(job.pte)
+    found = check.file_logits(module, probe)
+    return ExportResult(
+        versions={name: version(name) for name in ("executorch", "torch", "torchao", "transformers")},
+        metadata={name: _read_constant(module, name) for name in metadata},
+        positions=len(probe.calls),
+        tokens=probe.tokens.shape[1],
+        source=check.compare(found, expected),
+        rounded_source=None if expected_rounded is None else check.compare(found, expected_rounded),
+    )
+
+
+def _metadata(job: ExportJob, config: Any) -> dict[str, object]:
+    return {
+        "get_max_seq_len": job.prefill_chunk,
+        "get_max_context_len": job.window,
+        "get_vocab_size": config.vocab_size,
+        "get_n_layers": config.num_hidden_layers,
+        "get_bos_id": job.bos_id,
+        "get_eos_ids": job.eos_ids,
+        "use_kv_cache": True,
+        "use_sdpa_with_kv_cache": True,
+        "enable_dynamic_shape": True,
+    }
+
+
+def _read_constant(module: Any, name: str) -> Any:
+    values = module.run_method(name, [])
+    return values if name == "get_eos_ids" else values[0]
+
+
+def main(folder: Path) -> None:
+    bindings()._unsafe_reset_threadpool(1)
+    # Lowering makes millions of long-lived objects, which the collector would otherwise walk again and again.
+    gc.freeze()
+    gc.set_threshold(200_000, 50, 100)
+    job = ExportJob.model_validate_json((folder / JOB_FILE).read_bytes())
+    with (folder / STAGES_FILE).open("a") as stages, torch.no_grad():
+        try:
+            outcome = export(job, lambda name: print(name, file=stages, flush=True))
+        except ExecubenchError as error:
+            (folder / REFUSAL_FILE).write_text(str(error))
+            raise
+    (folder / OUTCOME_FILE).write_text(outcome.model_dump_json())
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

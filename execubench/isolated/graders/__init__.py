@@ -1,0 +1,1 @@
+"""The official graders, which run in an environment of their own."""

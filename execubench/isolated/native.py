@@ -1,0 +1,47 @@
+"""Loads ExecuTorch's native code. Run as a program, it writes what this environment holds to a JSON file."""
+
+import json
+import os
+import sys
+from functools import cache
+from importlib import import_module
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+NATIVE_MODULES = ("executorch.extension.pybindings._C", "executorch.extension.pybindings._portable_lib")
+KERNEL_LIBRARIES = {
+    "extension/llm/custom_ops": "*custom_ops_aot_lib.*",
+    "kernels/quantized": "*quantized_ops_aot_lib.*",
+}
+
+
+@cache
+def bindings() -> Any:
+    """Return ExecuTorch's Python bindings, with the LLM and quantized kernels registered."""
+    # torch's own threads would compete with ExecuTorch's pool, and by more on some versions than on others.
+    # set_num_threads holds only for the calling thread, and the variables only if torch is not yet imported.
+    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    import executorch
+    import torch
+
+    torch.set_num_threads(1)
+    # Their public wrapper, portable_lib, imports the whole export toolchain: seconds and 100 MiB for every job.
+    module = import_module(next(name for name in NATIVE_MODULES if find_spec(name)))
+
+    # Importing the kernels' Python packages would also pull in torch's compiler, which takes seconds.
+    for root in executorch.__path__:
+        for folder, pattern in KERNEL_LIBRARIES.items():
+            for library in Path(root, folder).glob(pattern):
+                torch.ops.load_library(library)
+    return module
+
+
+def facts() -> dict[str, Any]:
+    backends = sorted(bindings()._get_registered_backend_names())
+    return {"executorch": version("executorch"), "torch": version("torch"), "backends": backends}
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_text(json.dumps(facts()))

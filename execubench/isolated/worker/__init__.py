@@ -1,0 +1,1 @@
+"""The runner protocol over ExecuTorch's Python bindings."""

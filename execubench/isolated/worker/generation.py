@@ -1,0 +1,84 @@
+"""The commands for a language model.
+
+ExecuTorch's own TextLLMRunner is not used: from Python it can't ignore the end token, aborts on a character that is
+split over tokens, fails on prompts longer than its chunk, and times in whole milliseconds of the wall clock.
+"""
+
+import math
+import time
+from typing import Any
+
+from execubench.isolated.worker.caller import ModelCaller
+from execubench.isolated.worker.connection import Connection
+from execubench.isolated.worker.model import LoadedModel
+from execubench.isolated.worker.request import MAX_INTEGER, Request
+from execubench.isolated.worker.sampler import TokenSampler
+
+MAX_BATCH_MS = 3_600_000
+MAX_TEMPERATURE = 100
+NS_PER_MS = 1_000_000
+
+
+class UnsentTokens:
+    """Sampled tokens that have not been sent yet. The request's time starts when this is made."""
+
+    def __init__(self) -> None:
+        self._start = {"start_wall_ms": time.time_ns() // NS_PER_MS, "start_ns": time.monotonic_ns()}
+        self._sampled: list[tuple[int, int, int]] = []
+
+    def add(self, token: int, sampled_ns: int) -> None:
+        self._sampled.append((token, sampled_ns, time.time_ns() // NS_PER_MS))
+
+    def take(self) -> dict[str, Any]:
+        """Return them as a reply, and forget them."""
+        names = ("tokens", "monotonic_ns", "wall_ms")
+        columns = {name: [each[index] for each in self._sampled] for index, name in enumerate(names)}
+        self._sampled = []
+        return {**self._start, **columns}
+
+
+def feed(model: LoadedModel, request: Request, connection: Connection) -> None:
+    caller = ModelCaller(model, request, connection)
+    logits = caller.feed(caller.read_tokens(request))
+    connection.send({"held": caller.position}, b"" if logits is None else logits.tobytes())
+
+
+def generate(model: LoadedModel, request: Request, connection: Connection) -> None:
+    caller = ModelCaller(model, request, connection)
+    unseen = caller.read_tokens(request)
+    # The last sampled token does not enter the cache.
+    cap = request.integer("cap", 1, caller.window - caller.position - len(unseen) + 1)
+    end_tokens = request.integers("end_tokens", 0, MAX_INTEGER)
+    batch_ns = request.integer("batch_ms", 0, MAX_BATCH_MS) * NS_PER_MS
+    temperature = request.real("temperature", 0, MAX_TEMPERATURE)
+    sampler = TokenSampler(temperature, request.real("top_p", 0, 1), request.integer("seed", 0, MAX_INTEGER))
+    banned = _optional_tokens(request, "banned", caller.vocabulary)
+    banned_now = banned + _optional_tokens(request, "banned_first", caller.vocabulary)
+
+    finish = "length"
+    sent_ns = 0
+    batch = UnsentTokens()
+    for _ in range(cap):
+        logits = caller.feed(unseen)
+        if logits is None:
+            finish = "cancelled"
+            break
+        if banned_now:
+            logits = logits.copy()
+            logits[banned_now] = -math.inf
+        banned_now = banned
+        token = sampler.choose(logits)
+        now_ns = time.monotonic_ns()
+        batch.add(token, now_ns)
+        if token in end_tokens:
+            finish = "stop"
+            break
+        if not connection.batching or now_ns - sent_ns >= batch_ns:
+            connection.send(batch.take())
+            sent_ns = now_ns
+        unseen = [token]
+    connection.send({**batch.take(), "finish": finish, "held": caller.position})
+
+
+def _optional_tokens(request: Request, name: str, vocabulary: int) -> list[int]:
+    return request.integers(name, 0, vocabulary - 1) if request.values(name) else []

@@ -1,0 +1,1 @@
+"""The pinned models, and the scan that finds them."""

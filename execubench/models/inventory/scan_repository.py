@@ -1,0 +1,167 @@
+"""The pins of one repository at one commit, with all that it says of its files checked against the Hub's hashes."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+from execubench.common.files import MIB
+from execubench.errors import EvidenceError
+from execubench.hub.listing import Snapshot, snapshot
+from execubench.models.inventory.scan_documents import FolderIndex, PublishedReport, StatedFile, Variant, parse_document
+from execubench.schemas.inventory import CHUNK, ModelPin, PinnedPart, ScannedRepo
+
+REPORT = re.compile(r"export-report(-[^/]+)?\.json", re.IGNORECASE)
+WINDOW_IN_NAME = re.compile(r"-(\d+)k$")
+WEIGHTS = (".pte", ".ptd", ".bin")
+DOCUMENT_LIMIT = 8 * MIB
+TOKENIZER_LIMIT = 64 * MIB
+
+
+@dataclass(frozen=True)
+class RepoScan:
+    repo: ScannedRepo
+    pins: list[ModelPin]
+    problems: list[str] = field(default_factory=list)
+
+
+def scan_repo(repo: str, revision: str | None) -> RepoScan:
+    """Scan one repository. All is read at one commit, so a push in the meantime can't mix two states."""
+    reader = _Reader(snapshot(repo, revision or "main"))
+    paths = sorted(reader.files.blobs)
+    reports = [path for path in paths if REPORT.fullmatch(PurePosixPath(path).name)]
+    programs = [path for path in paths if _is_pte(path)]
+    for path in reports:
+        reader.read_report(path)
+    for index in sorted({_beside(path, "config.json") for path in reports + programs} & set(paths)):
+        reader.check_index(index)
+    counts = Counter(pin.file for pin in reader.pins)
+    reader.problems += [f"{file} is described by {count} export reports" for file, count in counts.items() if count > 1]
+    unreported = [path for path in programs if path not in reader.stated]
+    return RepoScan(ScannedRepo(revision=reader.files.revision, unreported=unreported), reader.pins, reader.problems)
+
+
+@dataclass
+class _Reader:
+    files: Snapshot
+    pins: list[ModelPin] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    stated: dict[str, tuple[StatedFile, int]] = field(default_factory=dict)
+    """What the reports say of each file, and their window."""
+    tokenizers: dict[str, str] = field(default_factory=dict)
+
+    def read_report(self, path: str) -> None:
+        try:
+            report = parse_document(PublishedReport, self.files.read(path, DOCUMENT_LIMIT), path)
+            self.stated |= {file.path: (file, report.window.context) for file in report.files}
+            problems = [f"{path}: {problem}" for problem in self._report_problems(report)]
+            self.problems += problems
+            self.pins += [] if problems else [self._pin(report, export) for export in _exports(report)]
+        except EvidenceError as error:
+            self.problems.append(str(error))
+
+    def check_index(self, path: str) -> None:
+        try:
+            index = parse_document(FolderIndex, self.files.read(path, DOCUMENT_LIMIT), path)
+        except EvidenceError as error:
+            self.problems.append(str(error))
+            return
+        self.problems += [f"{path}: {each}" for variant in index.variants for each in self._differences(variant, path)]
+
+    def _report_problems(self, report: PublishedReport) -> Iterator[str]:
+        if report.tokenizer not in self.files.blobs:
+            yield f"its tokenizer {report.tokenizer} is not in the repository"
+        yield from filter(None, (self._file_problem(file, report) for file in report.files))
+        yield from _self_contradictions(report)
+
+    def _file_problem(self, file: StatedFile, report: PublishedReport) -> str | None:
+        if (blob := self.files.blobs.get(file.path)) is None:
+            return f"{file.path} is not in the repository"
+        if blob.size != file.bytes:
+            return f"{file.path} has {blob.size} bytes on the Hub, not the reported {file.bytes}"
+        if _is_weights(file.path) and not (blob.lfs and blob.size):
+            return f"{file.path} is empty or not in LFS, so the Hub has no sha256 to check it against"
+        found = self._tokenizer_hash(file.path) if file.path == report.tokenizer else blob.lfs and blob.lfs.sha256
+        if found not in (None, file.sha256):
+            return f"{file.path} has sha256 {found} on the Hub, not the reported {file.sha256}"
+        return None
+
+    def _differences(self, variant: Variant, index: str) -> Iterator[str]:
+        for name, sha256 in variant.hashes.items():
+            if (stated := self.stated.get(_beside(index, name))) is None:
+                yield f"it lists {name}, which no readable export report describes"
+                continue
+            file, window = stated
+            if sha256 not in (None, file.sha256):
+                yield f"it gives {name} the sha256 {sha256}, and the export report {file.sha256}"
+            if name == variant.file and variant.size_bytes not in (None, file.bytes):
+                yield f"it gives {name} {variant.size_bytes} bytes, and the export report {file.bytes}"
+            # An embedding table serves every window.
+            if _is_pte(name) and variant.context not in (None, window):
+                yield f"it gives {name} a window of {variant.context}, and the export report {window}"
+
+    def _tokenizer_hash(self, path: str) -> str:
+        if path not in self.tokenizers:
+            self.tokenizers[path] = self.files.sha256(path, TOKENIZER_LIMIT)
+        return self.tokenizers[path]
+
+    def _pin(self, report: PublishedReport, export: list[StatedFile]) -> ModelPin:
+        first, *others = (PinnedPart(file=file.path, bytes=file.bytes, sha256=file.sha256) for file in export)
+        return ModelPin(
+            repo=self.files.repo,
+            revision=self.files.revision,
+            **first.model_dump(),
+            parts=others,
+            tokenizer=report.tokenizer,
+            tokenizer_sha256=self._tokenizer_hash(report.tokenizer),
+            window=report.window.context,
+            backend=report.backend,
+            target=report.target,
+            executorch=report.toolchain.executorch,
+            recipe=report.recipe,
+            source_model=report.source.id,
+            source_revision=report.source.sha,
+            verified=True,
+        )
+
+
+def _exports(report: PublishedReport) -> list[list[StatedFile]]:
+    """List the files of each export that a report describes, with the first program first. Chunks make one export."""
+    programs = [file for file in report.files if _is_pte(file.path)]
+    data = [file for file in report.files if _is_weights(file.path) and file not in programs]
+    chunks = sorted((int(match["index"]), at) for at, file in enumerate(programs) if (match := _chunk(file.path)))
+    whole = [[file, *data] for file in programs if not _chunk(file.path)]
+    return whole + ([[*(programs[at] for _, at in chunks), *data]] if chunks else [])
+
+
+def _self_contradictions(report: PublishedReport) -> Iterator[str]:
+    window = report.window.context
+    exports = _exports(report)
+    if not exports:
+        yield "it lists no .pte file"
+    if report.metadata and (found := report.metadata.get_max_context_len) not in (None, window):
+        yield f"it gives a window of {window}, and the file's own metadata {found}"
+    for export in exports:
+        path = export[0].path
+        if (label := WINDOW_IN_NAME.search(CHUNK.sub("", PurePosixPath(path).stem))) and int(label[1]) * 1024 != window:
+            yield f"it gives {path} a window of {window}, against its name"
+        count = len({file.path for file in export if _is_pte(file.path)})
+        if (chunk := _chunk(path)) and count != int(chunk["count"]):
+            yield f"it lists {count} of the {chunk['count']} chunks of {path}"
+
+
+def _chunk(path: str) -> re.Match[str] | None:
+    return CHUNK.search(PurePosixPath(path).stem)
+
+
+def _beside(path: str, name: str) -> str:
+    return str(PurePosixPath(path).parent / name)
+
+
+def _is_pte(path: str) -> bool:
+    return path.lower().endswith(".pte")
+
+
+def _is_weights(path: str) -> bool:
+    return path.lower().endswith(WEIGHTS)

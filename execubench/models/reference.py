@@ -1,0 +1,68 @@
+"""What the fidelity workload needs of the model that an export is held against."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from execubench.errors import ExecubenchError
+from execubench.models.tensor_task import TensorTask
+from execubench.models.tokenizer import Tokenizer
+
+if TYPE_CHECKING:  # The harness imports this module, and a test host has no numpy.
+    from execubench.models.arrays import Array
+
+Logits = Sequence[float]
+
+SAMPLE_TEXT = "The Rays of Light, in 1704, differ in Degrees of Refrangibility."
+
+
+@dataclass(frozen=True)
+class Passage:
+    prompt: list[int]
+    """It goes through prefill."""
+    tokens: list[int]
+    """They are predicted one by one."""
+
+
+class Reference(Protocol):
+    @property
+    def name(self) -> str:
+        """As records may hold it: never a path."""
+
+    @property
+    def identity(self) -> str:
+        """It changes whenever the logits could."""
+
+    @property
+    def vocabulary(self) -> int: ...
+
+    @property
+    def window(self) -> int | None: ...
+
+    @property
+    def tokenizer(self) -> Tokenizer | None: ...
+
+    def logits(self, passages: Sequence[Passage]) -> Iterator[Sequence[Logits]]:
+        """Yield for each passage the logits before each of its tokens."""
+
+
+class TensorReference(Protocol):
+    @property
+    def name(self) -> str:
+        """As records may hold it: never a path."""
+
+    def outputs(self, tasks: Mapping[str, TensorTask]) -> "list[list[Array]]":
+        """Return the tensors that it gives for each task, from the first on. A task is known by its input's name."""
+
+
+def require_same_vocabulary(
+    reference: Reference, vocabulary: int, tokenizer: Tokenizer, texts: Sequence[str] = (SAMPLE_TEXT,)
+) -> None:
+    theirs = reference.tokenizer
+    if reference.vocabulary != vocabulary:
+        problem = f"it has {reference.vocabulary:,} tokens, and the model {vocabulary:,}"
+    elif theirs and any(theirs.encode(text) != tokenizer.encode(text) for text in texts):
+        problem = "its tokenizer gives other tokens for the same text"
+    else:
+        return
+    raise ExecubenchError(f"The reference {reference.name} has another vocabulary: {problem}. Name the model's source.")

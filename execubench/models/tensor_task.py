@@ -1,0 +1,43 @@
+"""A method with the inputs that it is to run on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+USERS_FILES = "the user's files"
+
+
+@dataclass(frozen=True)
+class Signature:
+    dtype: str
+    shape: Sequence[int]
+    sha256: str | None = None
+    """Of an input's bytes."""
+    scalar: str | None = None
+    """The value of an input that is no tensor. Its ``dtype`` is int, float, bool or none."""
+    bound: Sequence[int] | None = None
+    """The largest shape, for an input that is smaller."""
+
+    def as_input_data(self) -> dict[str, Any]:
+        optional = {"scalar": self.scalar, "bound": self.bound and list(self.bound)}
+        given = {name: value for name, value in optional.items() if value is not None}
+        return {"dtype": self.dtype, "shape": list(self.shape), "sha256": self.sha256, **given}
+
+
+@dataclass(frozen=True)
+class TensorTask:
+    method: str
+    inputs: Sequence[Signature]
+    outputs: Sequence[Signature | None]
+    """None for one that is no tensor."""
+    origin: str
+
+    @property
+    def is_seeded(self) -> bool:
+        return self.origin != USERS_FILES
+
+    def as_row_data(self, executions: int) -> dict[str, Any]:
+        """Return what a row holds of it."""
+        inputs = [each.as_input_data() for each in self.inputs]
+        outputs = [{"dtype": each.dtype, "shape": list(each.shape)} if each else None for each in self.outputs]
+        return {"method": self.method, "executions": executions, "inputs": inputs, "outputs": outputs}

@@ -1,0 +1,1 @@
+"""The kinds of tokenizer file, each read by its own library."""

@@ -1,0 +1,1 @@
+"""Plans a sweep of comparisons."""

@@ -1,0 +1,87 @@
+"""How an arm is spelled: `1.5.1`, `app.apk`, `build/llama_main`, `other.pte`, or `runner=build,env.NAME=1`."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from execubench.common.text import shared_length
+from execubench.errors import ExecubenchError, choices_hint
+from execubench.models.inventory.pins import first_problem
+from execubench.schemas.comparison import Arm
+
+VERSION = re.compile(r"v?([0-9]+\.[0-9]+\.[0-9]+\S*)")
+KEYS = ("runtime", "engine", "runner", "apk", "threads", "model")
+
+
+def parse_arm(text: str) -> Arm:
+    values: dict[str, Any] = {"env": {}, "options": {}}
+    for part in [text] if Path(text).exists() else re.split(r",(?=\s*[\w.]+=)", text):
+        key, value = _keyed(part.strip())
+        if key == "defaults":
+            continue
+        if key.startswith("env."):
+            values["env"][key[4:]] = value
+        elif key.startswith("option."):
+            values["options"][key.removeprefix("option.")] = value
+        else:
+            is_path = key in ("runner", "apk", "model") and Path(value).expanduser().exists()
+            values[key] = str(Path(value).expanduser().absolute()) if is_path else value
+    try:
+        return Arm.model_validate(values)
+    except ValidationError as error:
+        raise ExecubenchError(f"The arm {text!r} is wrong at {first_problem(error)}.") from None
+
+
+def _keyed(part: str) -> tuple[str, str]:
+    path = Path(part).expanduser()
+    if not path.exists() and (pair := re.fullmatch(r"([\w.]+)=(.*)", part, re.DOTALL)):
+        group, dot, name = pair[1].partition(".")
+        if dot and group.lower() in ("env", "option"):
+            return f"{group.lower()}.{name}", pair[2]
+        if pair[1].lower() not in KEYS:
+            hint = choices_hint(pair[1], [*KEYS, "env.NAME", "option.BACKEND.NAME"])
+            raise ExecubenchError(f"An arm has no key {pair[1]!r}. {hint}")
+        return pair[1].lower(), pair[2]
+    if path.suffix.lower() == ".apk":
+        return "apk", part
+    if path.suffix.lower() == ".pte" or (path.is_dir() and any(path.glob("*.pte"))):
+        return "model", part
+    if part.lower() == "default":
+        return "defaults", ""
+    if version := VERSION.fullmatch(part):
+        return "runtime", version[1]
+    if part and path.exists():
+        return "runner", part
+    raise ExecubenchError(f"The arm {part!r} is no version and no file. Write it as 1.5.1, a path, or threads=4.")
+
+
+def arm_labels(a: Arm, b: Arm) -> tuple[str, str]:
+    """Name both arms. Files of one name get the first folder in which their paths differ."""
+    return _label(a, b), _label(b, a)
+
+
+def _label(arm: Arm, other: Arm) -> str:
+    """Name an arm without its folders, which belong to one machine."""
+    runner = arm.runner and _file_label(arm.runner, other.runner, 1 if Path(arm.runner).is_dir() else 2)
+    parts = [
+        arm.runtime and f"ExecuTorch {arm.runtime}",
+        arm.engine,
+        runner,
+        *(f"{name}={value}" for name, value in (arm.env | arm.options).items()),
+        arm.apk and _file_label(arm.apk, other.apk),
+        arm.model and _file_label(arm.model, other.model),
+        arm.threads and f"{arm.threads} thread{'s' * (arm.threads > 1)}",
+    ]
+    return ", ".join(map(str, filter(None, parts))) or "the defaults"
+
+
+def _file_label(path: str, other: str | None, shown: int = 1) -> str:
+    ours = Path(path).parts[::-1]
+    shared = shared_length(ours, Path(other).parts[::-1]) if other else 0
+    name = "/".join(reversed(ours[:shown]))
+    if not shown <= shared < len(ours):
+        return name
+    folder = "~" if Path(*reversed(ours[shared:])) == Path.home() else ours[shared]
+    return f"{folder}/{name}" if shared == shown else f"{folder}/.../{name}"

@@ -1,0 +1,1 @@
+"""What the blobs of XNNPACK and QNN say of their memory."""

@@ -1,0 +1,119 @@
+"""What an XNNPACK delegate will hold once it is loaded, read from the graph in its blob."""
+
+import heapq
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+from execubench.pte.flatbuffer import Buffer, FlatTable, MalformedError
+from execubench.pte.layout import Extent
+from execubench.pte.source import ByteSource
+from execubench.pte.values import element_count
+
+XNNPACK = "XnnpackBackend"
+QUANTIZED_VALUE = 2
+EXTERNAL_INPUT_OR_OUTPUT = 3
+# By XNNDatatype. The others take one byte or less.
+WIDTHS = {1: 4, 2: 2, 5: 4, 7: 4, 12: 4, 13: 4, 14: 2}
+PRECISIONS = {
+    1: "float32",
+    2: "float16",
+    3: "int8",
+    4: "uint8",
+    5: "int32",
+    6: "int8 per channel",
+    7: "int32",
+    8: "int4 per channel",
+    10: "int4",
+    12: "int32",
+    14: "bfloat16",
+}
+IN_GROUPS = 4
+# By XNodeUnion: how the names of its profile's events start, and the slot of its filter.
+LAYER_NODES = {2: ("Fully Connected", 1), 7: ("Convolution", 16), 13: ("Convolution", 16), 39: ("Deconvolution", 16)}
+# XNNPACK reuses its workspace. At the widest point it holds a layer's input, its output and a skip connection.
+LIVE_TENSORS = 3
+
+
+@dataclass(frozen=True)
+class XnnpackGraph:
+    named_weights: dict[str, int]
+    """Bytes by key. They lie in the file's named data, or in a .ptd."""
+    own_weight_bytes: int
+    """Weights inside the blob, as old files have them."""
+    workspace_bytes: int
+    weight_elements: dict[str, int]
+    """By precision."""
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return self.own_weight_bytes + sum(self.named_weights.values())
+
+
+def read_graphs(source: ByteSource, blobs: Collection[Extent]) -> dict[Extent, XnnpackGraph]:
+    """Read XNNPACK's graphs.
+
+    A blob that can't be read is left out. It may be newer than this reader, and the rest of the file still holds.
+    """
+    graphs: dict[Extent, XnnpackGraph] = {}
+    if blobs := sorted(blob for blob in blobs if blob.size):
+        # Blobs lie side by side, so that one page of a common buffer holds dozens.
+        buffer = Buffer(source, blobs[0].start, max(blob.end for blob in blobs))
+        for blob in blobs:
+            with suppress(MalformedError):
+                graphs[blob] = _graph(buffer, blob)
+    return graphs
+
+
+def read_layers(source: ByteSource, blob: Extent) -> list[tuple[str, list[int]]]:
+    """Return the kind and the weights' shape of each linear layer and convolution. Empty for an unreadable blob."""
+    try:
+        root = _root(Buffer(source, blob.start, blob.end), blob)
+        shapes = {tensor.scalar(6, "I"): tensor.scalars(2, "I") for tensor, _ in _tensors(root)}
+        layers = []
+        for node in root.tables(1):
+            kind, filter_slot = LAYER_NODES.get(node.scalar(0, "B"), (None, 0))
+            if kind and (fields := node.table(1)):
+                layers.append((kind, list(shapes.get(fields.scalar(filter_slot, "I"), ()))))
+    except MalformedError:
+        return []
+    return layers
+
+
+def _root(buffer: Buffer, blob: Extent) -> FlatTable:
+    if buffer.scalars("s", blob.start + 4, 4) != (b"XH00",):
+        raise MalformedError("its header is unknown")
+    return buffer.root(blob.start + buffer.scalar("I", blob.start + 10))
+
+
+def _tensors(root: FlatTable) -> Iterator[tuple[FlatTable, FlatTable | None]]:
+    """Yield each tensor of a graph, with its quantization if it has one."""
+    for value in root.tables(2):
+        quantized = value.table(1) if value.scalar(0, "B") == QUANTIZED_VALUE else None
+        if tensor := quantized.table(0) if quantized else value.table(1):
+            yield tensor, quantized
+
+
+def _graph(buffer: Buffer, blob: Extent) -> XnnpackGraph:
+    root = _root(buffer, blob)
+    named = {key: entry.scalar(1, "Q") for entry in root.tables(8) if (key := entry.string(2))}
+    workspace = []
+    weights = Counter[str]()
+    for tensor, quantized in _tensors(root):
+        elements = element_count(tensor.scalars(2, "I"))
+        if tensor.scalar(3, "I"):
+            weights[_precision(tensor, quantized)] += elements
+        elif not tensor.scalar(5, "I") & EXTERNAL_INPUT_OR_OUTPUT:
+            workspace.append(WIDTHS.get(tensor.scalar(0, "h"), 1) * elements)
+    own_weight_bytes = min(buffer.scalar("Q", blob.start + 22), blob.size)
+    return XnnpackGraph(named, own_weight_bytes, sum(heapq.nlargest(LIVE_TENSORS, workspace)), dict(weights))
+
+
+def _precision(tensor: FlatTable, quantized: FlatTable | None) -> str:
+    code = tensor.scalar(0, "h")
+    name = PRECISIONS.get(code, f"XNNPACK type {code}")
+    if quantized and quantized.scalar(1, "B") == IN_GROUPS and (parameters := quantized.table(2)):
+        return f"{name} in groups of {parameters.scalar(2, 'i')}"
+    return name

@@ -1,0 +1,56 @@
+"""A sweep's results: its files, and its verdict as an exit code."""
+
+from pathlib import Path
+from typing import Any
+
+from execubench.common.files import write_text
+from execubench.errors import ExecubenchError, GateError, UndecidedError, failure_of
+from execubench.report.comparison import comparison_markdown, coverage, headline, regressions
+from execubench.schemas.comparison import ComparisonResults, ComparisonRow
+from execubench.store.base import COMPARISON
+from execubench.store.records import write_record
+
+MARKDOWN = "compare.md"
+PLOT = "compare.svg"
+
+
+def write_comparison(results: ComparisonResults, folder: Path) -> None:
+    from execubench.report.comparison_plot import draw  # matplotlib is slow to import, and `verify` has no use for it.
+
+    folder.mkdir(parents=True, exist_ok=True)
+    write_text(folder / MARKDOWN, comparison_markdown(results))
+    draw(results, folder / PLOT)
+    write_record(folder / COMPARISON, results)
+
+
+def as_json(results: ComparisonResults, folder: Path | None) -> dict[str, Any]:
+    verdicts = {row.verdict for row in results.models}
+    overall = next(each for each in ("slower", "failed", "undecided", "faster", "unchanged") if each in verdicts)
+    return {
+        "results": folder and str(folder),
+        "verdict": overall,
+        "headline": headline(results),
+        "regressions": regressions(results),
+        "coverage": coverage(results),
+        **results.model_dump(mode="json"),
+    }
+
+
+def gate(results: ComparisonResults) -> ExecubenchError | None:
+    """Return the error that a sweep ends with, if any.
+
+    A regression comes before a model that could not be compared, and that before an open verdict.
+    """
+
+    def named(rows: list[ComparisonRow]) -> str:
+        return ", ".join(dict.fromkeys(row.model for row in rows))
+
+    failed = [row for row in results.models if row.verdict == "failed"]
+    if regressions(results):
+        return GateError(headline(results))
+    if not_compared := [row for row in failed if row.fails_in != "a"]:
+        reasons = [f"{row.model}: {row.reason}" for row in not_compared]
+        return failure_of(reasons, evidence_lost=any(row.evidence_lost for row in not_compared))
+    if undecided := [row for row in results.models if row.verdict == "undecided"]:
+        return UndecidedError(f"Undecided: {named(undecided)}. Use a quieter device, more launches or a wider margin.")
+    return None

@@ -1,0 +1,128 @@
+"""The store seam. Whatever a store hands out is on this machine: it fetches for its callers."""
+
+import logging
+import re
+import secrets
+from collections.abc import Callable, Container
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import Protocol
+
+from execubench.common.text import slug
+from execubench.errors import ExecubenchError
+from execubench.schemas.job import JobSpec
+from execubench.store.raw import RawJob
+from execubench.store.seal import MANIFEST, is_sealed, seal_problems
+
+log = logging.getLogger(__name__)
+
+GRID = "grid.json"
+SUMMARY = "summary.json"
+COMPARISON = "compare.json"
+KEY_LENGTH = 12
+DOCUMENT_TIMEOUT_S = 600
+
+
+class Store(Protocol):
+    """Folders that are sealed once, small shared files, and documents that change."""
+
+    root: Path
+    """The store's folder on this machine."""
+
+    @property
+    def address(self) -> str:
+        """What ``open_store`` takes, on any machine."""
+
+    def folder(self, name: str) -> Path:
+        """Return the folder named `KIND/ID`. If no machine has made it, there is nothing at the path."""
+
+    def folders(self, kind: str, containing: str = "") -> list[Path]:
+        """List the folders of a kind whose names contain some text. Those of this machine need not be sealed."""
+
+    def seal(self, folder: Path) -> None:
+        """Seal a folder of this store for good, and make it known to other machines."""
+
+    def share(self, file: Path) -> None:
+        """Make a small file of this store, such as an inventory, known to other machines."""
+
+    def read_document(self, name: str) -> str | None:
+        """Return a document's text, or None if there is no such document."""
+
+    def update_document(self, name: str, change: Callable[[str | None], str]) -> None:
+        """Change a document, with no other write between the read and the write. ``change`` may be called again."""
+
+    def raw(self, job_id: str) -> Path:
+        return self.folder(f"raw/{job_id}")
+
+    def raw_job(self, job_id: str) -> RawJob:
+        """Return a job. The last one that was asked for is kept, so that the stages of a job read its files once."""
+        folder = self.raw(job_id)
+        if not is_sealed(folder):
+            return RawJob(folder)
+        return _last_job(folder, (folder / MANIFEST).stat().st_mtime_ns)
+
+    def tables(self, job_id: str) -> Path:
+        """Return the folder of a job's tables. They are made from its raw folder, and each machine has its own."""
+        return self.root / "tables" / job_id
+
+    def results(self, run_id: str) -> Path:
+        return self.folder(f"results/{run_id}")
+
+    def job_ids(self) -> list[str]:
+        return [folder.name for folder in self.folders("raw")]
+
+    def complete_replicates(self, spec: JobSpec, with_spoiled: bool = True) -> list[tuple[int, str]]:
+        """Return the replicate number and id of each job that did this work to its end and still verifies."""
+        work_key = spec.work_key()
+        found = []
+        for folder in self.sound_folders("raw", work_key):
+            job = RawJob(folder).job
+            is_complete = job.state == "complete" and job.job_id == folder.name and job.spec.work_key() == work_key
+            if is_complete and (with_spoiled or not job.is_spoiled):
+                found.append((job.spec.replicate, job.job_id))
+        return found
+
+    def sound_folders(self, kind: str, key: str, besides: Container[str] = ()) -> list[Path]:
+        """List the sealed folders that bear this key in their name and still verify."""
+        found = []
+        for folder in self.folders(kind, f"-{key[:KEY_LENGTH]}-r"):
+            if folder.name in besides or not is_sealed(folder):
+                continue
+            if problems := seal_problems(folder):
+                log.warning("Not using a stored job. %s", problems[0])
+            else:
+                found.append(folder)
+        return found
+
+    def find_results(self, name: str) -> Path:
+        """Return a results folder, from its path, the path of a file in it, a run id, or ``latest``."""
+        known = self.folders("results", "" if name == "latest" else Path(name).name)
+        finished = [folder for folder in known if (folder / SUMMARY).exists() or (folder / COMPARISON).exists()]
+        latest = finished[-1:] if name == "latest" else []
+        given = Path(name).parent if Path(name).is_file() else Path(name)
+        for folder in [*latest, given, self.root / "results" / name]:
+            if any((folder / each).exists() for each in (GRID, SUMMARY, COMPARISON)):
+                return folder.resolve()
+        raise ExecubenchError(
+            f"There are no results at {name!r}. Give a folder of {self.root / 'results'}, a run id, or `latest`."
+        )
+
+
+@lru_cache(maxsize=1)
+def _last_job(folder: Path, _sealed_ns: int) -> RawJob:
+    return RawJob(folder)
+
+
+def new_folder_name(subject: str, key: str, replicate: int) -> str:
+    """Name a folder of work. The key lets the cache find it unopened, and the random end keeps attempts apart."""
+    return f"{subject}-{key[:KEY_LENGTH]}-r{replicate}-{secrets.token_hex(3)}"
+
+
+def new_job_id(spec: JobSpec) -> str:
+    subject = f"{slug(spec.model.name)}-{slug(spec.workloads[0].name)}"
+    return new_folder_name(subject, spec.part.of if spec.part else spec.work_key(), spec.replicate)
+
+
+def new_run_id(created: datetime) -> str:
+    return f"{re.sub(r'[-:]', '', created.isoformat(timespec='milliseconds'))[:19]}Z-{secrets.token_hex(2)}"

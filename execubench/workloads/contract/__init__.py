@@ -1,0 +1,1 @@
+"""The acceptance checks of the server contract."""

@@ -1,0 +1,1 @@
+"""IFEval and Multi-IF."""

@@ -1,0 +1,1 @@
+"""Generated tasks that fill the window."""

@@ -1,0 +1,1 @@
+"""How tools are offered to a model, and how its calls are read."""

@@ -1,0 +1,194 @@
+"""Finds the tool calls in a raw reply, in whichever family's syntax they come."""
+
+import ast
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+from execubench.schemas.request import ToolCall
+from execubench.workloads.grading_version import grading_version
+from execubench.workloads.reasoning import answer_of
+from execubench.workloads.tools.literals import (
+    UnreadableError,
+    literal_of,
+    parse_expression,
+    read_literal,
+    source_of,
+    split_items,
+)
+from execubench.workloads.tools.markup import FUNCTION_TAG, markup_calls
+
+MAX_CALLS = 256
+QWEN_TAG = "<tool_call>"
+PYTHON_TAG = "<|python_tag|>"
+CLOSING_TAGS = {QWEN_TAG: "</tool_call>", "<|tool_call_start|>": "<|tool_call_end|>"}
+# From grading version 2 on: Gemma 4's, FunctionGemma's and Phi-4-mini's.
+LATER_CLOSING_TAGS = {
+    "<|tool_call>": "<tool_call|>",
+    "<start_function_call>": "<end_function_call>",
+    "<|tool_call|>": "<|/tool_call|>",
+}
+# Only a call has these. The last ones are of syntaxes that are not read: Mistral's, DeepSeek's, gpt-oss's and others.
+LATER_MARKS = re.compile(
+    r"<tool_call\|>|<\|/tool_call\|>|</?function[=>]|<parameter=|\A\s*+call:[\w.]++\{|\bfunctools\[\s*+\{"
+    r"|\[TOOL_CALLS\]|<\uff5ctool\u2581call|\bto=functions\.|<function_calls?>|<invoke name=|<\|tool_calls_section"
+)
+END_TOKENS = ("<|eom_id|>", "<|eot_id|>", "<|im_end|>")
+FENCE_LANGUAGE = re.compile(r"```(?:json|python|tool_code)\s")
+LOOKS_LIKE_A_CALL = re.compile(
+    r"""</?tool_call>|<\|tool_call_(?:start|end)\|>|<\|python_tag\|>"""
+    r"""|["'](?:parameters|arguments)["']\s*+:\s*+\{"""
+    r"""|\A[\s`]*+(?:\[\s*+[A-Za-z_][\w.]*+\(|[A-Za-z_][\w.]*+\(\s*+[A-Za-z_]\w*+\s*+=)"""
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: Mapping[str, Any]
+    positional: tuple[Any, ...] = ()
+    literal: bool = True
+    """If not, each argument that is more than a literal stands as its source text."""
+    loose: bool = False
+    """It is clear enough, but framed in a way that none of BFCL's decoders reads."""
+    written: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The text of each argument whose syntax does not say whether it is a string."""
+
+    def record(self) -> ToolCall:
+        unnamed = {f"#{place}": value for place, value in enumerate(self.positional, 1)}
+        return ToolCall(name=self.name, arguments=json.loads(json.dumps({**unnamed, **self.arguments})))
+
+
+@dataclass(frozen=True)
+class ParsedCalls:
+    calls: tuple[Call, ...] = ()
+    broken: bool = False
+    """The reply tries a call that can't be read."""
+
+    @property
+    def attempted(self) -> bool:
+        return self.broken or bool(self.calls)
+
+
+def read_reply(reply: str, offered: Collection[str] = ()) -> ParsedCalls:
+    """Read the tool calls in a reply.
+
+    ``offered`` only helps to tell a broken call from prose. A call to any other name is still a call.
+    """
+    answer = answer_of(reply)
+    is_later = grading_version() > 1
+    closing_tags = CLOSING_TAGS | LATER_CLOSING_TAGS if is_later else CLOSING_TAGS
+    if tag := next((tag for tag in closing_tags if tag in answer), None):
+        reading = _read_tagged(answer, tag, closing_tags[tag])
+    elif is_later and FUNCTION_TAG in answer:
+        reading = _read_functions(answer)
+    else:
+        reading = _read_bare(answer, offered)
+    return reading if len(reading.calls) <= MAX_CALLS else ParsedCalls(broken=True)
+
+
+def recorded_calls(reply: str) -> list[ToolCall]:
+    return [call.record() for call in read_reply(reply).calls]
+
+
+def _read_tagged(answer: str, tag: str, closing_tag: str) -> ParsedCalls:
+    """Read calls between tags. Each block stands alone: a broken one does not spoil the others."""
+    blocks = answer.split(tag, MAX_CALLS + 1)[1:]
+    if len(blocks) > MAX_CALLS:
+        return ParsedCalls(broken=True)
+    calls: list[Call] = []
+    broken = False
+    for block in blocks:
+        body, closed, _ = block.partition(closing_tag)
+        on_own_line = body.startswith("\n") and body.endswith("\n")
+        well_framed = closed and (tag != QWEN_TAG or on_own_line or body.lstrip().startswith(("[", FUNCTION_TAG)))
+        try:
+            calls += _framed(_calls_in(body), loose=not well_framed)
+        except UnreadableError:
+            broken = True
+    return ParsedCalls(tuple(calls), broken)
+
+
+def _read_functions(answer: str) -> ParsedCalls:
+    """Read Llama's `<function=NAME>{...}</function>`, with or without prose around it."""
+    framed = answer.replace(FUNCTION_TAG, QWEN_TAG + FUNCTION_TAG).replace("</function>", "</function></tool_call>")
+    return _read_tagged(framed, QWEN_TAG, CLOSING_TAGS[QWEN_TAG])
+
+
+def _read_bare(answer: str, offered: Collection[str]) -> ParsedCalls:
+    """Read calls that have no tags.
+
+    Without tags, calls must open the answer. One quoted in the middle of prose is only an attempt.
+    """
+    text = answer.replace(PYTHON_TAG, "").strip()
+    for token in END_TOKENS:
+        text = text.removesuffix(token)
+    fence = FENCE_LANGUAGE.match(text)
+    text = text[fence.end() if fence else 0 :].strip("` \t\r\n")
+    with suppress(UnreadableError):
+        return ParsedCalls(_framed(_calls_in(text), loose=bool(fence)))
+    with suppress(UnreadableError):
+        # LFM2.5 may go on in prose, and some runtimes drop the tags that set its list apart.
+        first = next(split_items(text), "")
+        if first.startswith("[") and not _tries_a_call(text[len(first) :], offered) and (calls := _calls_in(first)):
+            return ParsedCalls(_framed(calls, loose=True))
+    return ParsedCalls(broken=_tries_a_call(answer, offered))
+
+
+def _framed(calls: list[Call], loose: bool) -> tuple[Call, ...]:
+    return tuple(replace(call, loose=call.loose or loose) for call in calls)
+
+
+def _tries_a_call(text: str, offered: Collection[str]) -> bool:
+    names = "|".join(map(re.escape, offered))
+    by_name = rf"""(?<![\w.])(?:{names})\(\s*+\w++\s*+=|["'](?:name|function)["']\s*+:\s*+["'](?:{names})["']"""
+    has_later_mark = grading_version() > 1 and LATER_MARKS.search(text)
+    return bool(LOOKS_LIKE_A_CALL.search(text) or has_later_mark or (offered and re.search(by_name, text)))
+
+
+def _calls_in(text: str) -> list[Call]:
+    """Read the calls in a block. Reading stops just past the limit on calls."""
+    if grading_version() > 1 and (found := markup_calls(text)) is not None:
+        return [Call(each.name, each.arguments, written=each.written) for each in found]
+    return list(islice((call for item in split_items(text) for call in _calls_of_item(item)), MAX_CALLS + 1))
+
+
+def _calls_of_item(item: str) -> Iterator[Call]:
+    node = parse_expression(item)
+    nodes = node.elts if isinstance(node, ast.List) else [node]
+    if all(isinstance(each, ast.Call) for each in nodes):
+        return map(python_call, nodes)
+    value = read_literal(item)
+    return map(_json_call, value if isinstance(value, list) else [value])
+
+
+def _json_call(value: Any) -> Call:
+    if isinstance(value, dict) and isinstance(value.get("name"), str):
+        given = value.get("arguments", value.get("parameters"))
+        arguments = read_literal(given) if isinstance(given, str) else given
+        if isinstance(arguments, dict) and all(isinstance(key, str) for key in arguments):
+            return Call(value["name"], arguments, loose=isinstance(given, str))
+    raise UnreadableError("it lacks a name or arguments")
+
+
+def python_call(node: ast.expr) -> Call:
+    if not isinstance(node, ast.Call):
+        raise UnreadableError("it is not a call")
+    positional = [_argument(value) for value in node.args]
+    named = {keyword.arg or "**": _argument(keyword.value) for keyword in node.keywords}
+    if len(named) < len(node.keywords):
+        raise UnreadableError("it gives an argument twice")
+    literal = all(is_literal for _, is_literal in [*positional, *named.values()])
+    arguments = {name: value for name, (value, _) in named.items()}
+    return Call(source_of(node.func), arguments, tuple(value for value, _ in positional), literal)
+
+
+def _argument(node: ast.expr) -> tuple[Any, bool]:
+    try:
+        return literal_of(node), True
+    except UnreadableError:
+        return source_of(node), False

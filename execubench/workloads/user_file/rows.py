@@ -1,0 +1,197 @@
+"""Reads a user's own prompts and answers. The same content gives the same rows, however it was saved."""
+
+import json
+import logging
+import math
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from execubench.common.files import MIB
+from execubench.errors import ExecubenchError
+from execubench.workloads.rowfiles import Numbered, RowTable, UnclearCell, csv_table, json_rows, read_text
+from execubench.workloads.user_file.answers import (
+    ends_in_a_zero,
+    one_spelling,
+    refuse_unclear_cell,
+    shows_decimal_points,
+    split_answers,
+)
+from execubench.workloads.user_file.shifted_cells import first_shifted_line
+
+log = logging.getLogger(__name__)
+
+MAX_FILE_BYTES = 32 * MIB
+MAX_ROWS = 100_000
+MAX_CATEGORIES = 50
+MAX_CATEGORY_CHARS = 60
+WORKBOOKS = (".xlsx", ".xlsm")
+OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers", ".parquet")
+LISTS = ("answers", "accepted_answers", "accept")
+# The first name of each wins where a file has several.
+ALIASES = {
+    "prompt": ("prompt", "question", "input", "query", "instruction", "problem"),
+    "answer": ("answer", *LISTS, "expected", "expected_answer", "expected_output", "target", "reference", "output",
+               "ground_truth", "gold", "label"),
+    "system": ("system", "system_prompt"),
+    "category": ("category",),
+    "id": ("id", "key"),
+}  # fmt: skip
+FURTHER_ANSWER = re.compile(r"answer_?[0-9]+")
+WANTED = "a 'prompt' (or question, input) and an 'answer' (or answers, expected, target)"
+
+
+@dataclass(frozen=True)
+class Question:
+    id: str
+    prompt: str
+    answers: list[str]
+    system: str
+    category: str = ""
+
+    def as_row_data(self) -> dict[str, Any]:
+        """Leave out an empty category, so that a file without any has the hash that it always had."""
+        return {name: value for name, value in asdict(self).items() if value or name != "category"}
+
+
+@dataclass(frozen=True)
+class _Style:
+    is_table: bool
+    may_have_decimal_commas: bool
+
+
+def read_questions(path: Path) -> list[Question]:
+    table = _read_rows(path)
+    numbered = table.rows if isinstance(table, RowTable) else table
+    if not 0 < len(numbered) <= MAX_ROWS:
+        raise ExecubenchError(f"{path} has {len(numbered):,} rows. It needs from 1 to {MAX_ROWS:,}, with {WANTED}.")
+    columns = _choose_columns(list(dict.fromkeys(name for _, row in numbered for name in row)), path)
+    style = _check_table(table, columns, path) if isinstance(table, RowTable) else _Style(False, False)
+    questions: dict[str, Question] = {}
+    for place, (line, row) in enumerate(numbered, 1):
+        try:
+            question = _question(row, columns, place, style)
+            if questions.setdefault(question.id, question) is not question:
+                raise ValueError(f"the id {question.id!r} was used before. Give each row its own")
+        except ValueError as error:
+            raise ExecubenchError(f"{path}:{line}: {error}.") from None
+    return _with_one_category_spelling(_with_one_spelling(list(questions.values()), path), path)
+
+
+def _read_rows(path: Path) -> RowTable | Numbered:
+    suffix = path.suffix.lower()
+    if suffix in OTHER_SPREADSHEETS:
+        raise ExecubenchError(f"execubench does not read {suffix} files. Save it as .xlsx, CSV UTF-8 or JSON Lines.")
+    if suffix in WORKBOOKS:
+        from execubench.workloads.user_file.workbook import workbook_table  # A test host lacks its library.
+
+        return workbook_table(path, _is_header, WANTED)
+    text = read_text(path, MAX_FILE_BYTES)
+    if suffix in (".jsonl", ".ndjson", ".json") or text.lstrip().startswith("{"):
+        return json_rows(text, path, numbers_as_text=True)
+    return csv_table(text, path, _is_header, WANTED)
+
+
+def _is_header(names: Sequence[str]) -> bool:
+    return all(_named(role, names) for role in ("prompt", "answer"))
+
+
+def _check_table(table: RowTable, columns: Mapping[str, list[str]], path: Path) -> _Style:
+    """Refuse a table whose cells have moved, and return how its numbers may be written."""
+    if table.delimiter in (",", ";") and (line := first_shifted_line(table, columns["prompt"][:1], columns["answer"])):
+        raise ExecubenchError(
+            f"{path}:{line}: a {table.delimiter!r} in this row may belong to its text, and would then move the other "
+            "cells. Put quotes around its prompt and its answer."
+        )
+    cells = [row[name] for _, row in table.rows for name in columns["answer"]]
+    return _Style(True, table.delimiter not in (",", "") and not shows_decimal_points(cells))
+
+
+def _named(role: str, names: Sequence[str]) -> list[str]:
+    further = list(filter(FURTHER_ANSWER.fullmatch, names)) if role == "answer" else []
+    return [alias for alias in ALIASES[role] if alias in names] + further
+
+
+def _choose_columns(names: Sequence[str], path: Path) -> dict[str, list[str]]:
+    columns = {}
+    for role in ALIASES:
+        found = _named(role, names)
+        own = [name for name in found if name in (role, *LISTS) or FURTHER_ANSWER.fullmatch(name)]
+        if not own and len(found) > 1:
+            raise ExecubenchError(f"{path}: {' and '.join(found)} could each be the {role}. Rename one to {role!r}.")
+        columns[role] = own or found
+    if not (columns["prompt"] and columns["answer"]):
+        raise ExecubenchError(f"{path} has the fields {', '.join(names[:20]) or '(none)'}. It needs {WANTED}.")
+    if unused := [name for name in names if not any(name in used for used in columns.values())]:
+        log.warning("%s: not used: %s", path.name, ", ".join(unused[:20]))
+    return columns
+
+
+def _question(row: Mapping[str, Any], columns: Mapping[str, list[str]], place: int, style: _Style) -> Question:
+    prompt, system, category, given_id = (
+        _text(row.get(columns[role][0]), role) if columns[role] else ""
+        for role in ("prompt", "system", "category", "id")
+    )
+    answers = [answer for name in columns["answer"] for answer in _answers(row.get(name), name, style) if answer]
+    for role, value in (("prompt", prompt), ("answer", answers), ("id", given_id)):
+        if columns[role] and not value:
+            raise ValueError(f"the {role} is empty. Fill it in, or remove the row")
+    return Question(_whole(given_id) or str(place), prompt, answers, system, _whole(category))
+
+
+def _whole(text: str) -> str:
+    """Undo what a data frame makes of a whole number."""
+    return re.sub(r"^([0-9]+)\.0$", r"\1", text)
+
+
+def _text(value: Any, role: str) -> str:
+    if isinstance(value, UnclearCell):
+        raise ValueError(value)
+    if isinstance(value, list | dict):
+        raise ValueError(f"the {role} must be text or a number")
+    # Python writes a missing value as NaN.
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    text = json.dumps(value) if isinstance(value, bool) else str(value)
+    if re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"the {role} holds half of a Unicode character. Remove the stray \\u escape")
+    return text.strip()
+
+
+def _answers(value: Any, column: str, style: _Style) -> list[str]:
+    if not isinstance(value, list):
+        text = _text(value, "answer")
+        value = split_answers(text, column in LISTS)
+        if value is None:
+            if style.is_table:
+                refuse_unclear_cell(text, style.may_have_decimal_commas)
+            value = text.split("|") if column in LISTS else [text]
+    return [_text(each, "answer") for each in value]
+
+
+def _with_one_spelling(questions: list[Question], path: Path) -> list[Question]:
+    """Spell the numbers among the answers alike. No program writes 3.10 by itself, so such a file keeps its zeros."""
+    written = next((answer for each in questions for answer in each.answers if ends_in_a_zero(answer)), None)
+    if written:
+        log.warning("%s: a reply must have %s with its last zero, but for the score `numeric`", path.name, written)
+    spelled = ([one_spelling(answer, keeps_zeros=bool(written)) for answer in each.answers] for each in questions)
+    return [replace(each, answers=list(dict.fromkeys(own))) for each, own in zip(questions, spelled, strict=True)]
+
+
+def _with_one_category_spelling(questions: list[Question], path: Path) -> list[Question]:
+    """Give categories that differ only in letter case, spacing or a last point the spelling of the first."""
+    spellings: dict[str, str] = {}
+    named = [" ".join(unicodedata.normalize("NFKC", each.category).split()) for each in questions]
+    named = [spellings.setdefault(name.casefold().rstrip("."), name) for name in named]
+    if len(spellings) > MAX_CATEGORIES or max(map(len, spellings)) > MAX_CATEGORY_CHARS:
+        log.warning(
+            "%s: no scores by category: the limit is %d names of %d characters",
+            path.name,
+            MAX_CATEGORIES,
+            MAX_CATEGORY_CHARS,
+        )
+        named = [""] * len(questions)
+    return [replace(each, category=name) for each, name in zip(questions, named, strict=True)]

@@ -1,0 +1,37 @@
+"""The chain of tasks from sealed jobs to a report."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from execubench.errors import in_words
+from execubench.schemas.grid import Grid
+from execubench.schemas.summary import Summary
+from execubench.store.base import Store
+from execubench.tasks.analyse import grade, parse, summarise_run, validate
+from execubench.tasks.report import report
+
+
+def analyse(grid: Grid, store: Store, problems: Mapping[str, str], data_dir: Path | None) -> Summary:
+    """Summarise a grid's jobs. ``problems`` says, by job id, which are already known to be unusable, and why."""
+    rejected = {}
+    for job in grid.jobs:
+        if problem := problems.get(job.job_id) or _analyse(job.job_id, store, data_dir):
+            rejected[job.job_id] = problem
+    return summarise_run(grid, store, rejected)
+
+
+def analyse_and_report(grid: Grid, store: Store, problems: Mapping[str, str], data_dir: Path | None) -> Summary:
+    summary = analyse(grid, store, problems, data_dir)
+    report(summary, store)
+    return summary
+
+
+def _analyse(job_id: str, store: Store, data_dir: Path | None) -> str | None:
+    """Return why a job can't be used, if it can't."""
+    try:
+        parse(job_id, store)
+        validate(job_id, store)
+        grade(job_id, store, data_dir)
+    except Exception as error:  # noqa: BLE001
+        return in_words(error)
+    return None

@@ -1,0 +1,105 @@
+"""Flows whose outcome reaches their caller even if Prefect's server dies while they run."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar, cast
+
+from prefect import Flow
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+
+from execubench.errors import ExecubenchError
+from execubench.tasks.prefect_api import server_answers
+
+log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass
+class _Call:
+    """How a flow's function ended, for the caller on the other side of Prefect's engine."""
+
+    settings: ExitStack = field(default_factory=ExitStack)
+    server_lost: bool = False
+    result: Any = None
+    error: BaseException | None = None
+
+
+_current_call: ContextVar[_Call] = ContextVar("current_call")
+
+
+class _ResilientFlow(Flow[P, R]):
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        run_in_engine: Callable[..., Any] = super().__call__
+        call = _Call()
+        token = _current_call.set(call)
+        try:
+            with call.settings:
+                return run_in_engine(*arguments, **keywords)
+        except Exception:
+            if not call.server_lost:
+                raise
+        finally:
+            _current_call.reset(token)
+        if call.error:
+            raise call.error
+        return call.result
+
+
+def resilient_flow(**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
+    """Make a flow as ``prefect.flow`` does, with no persisted result."""
+
+    def decorate(function: Callable[P, R]) -> Flow[P, R]:
+        @wraps(function)
+        def remembered(*arguments: P.args, **keywords: P.kwargs) -> R:
+            call = _current_call.get(None)
+            if call is None:  # A worker runs it.
+                return function(*arguments, **keywords)
+            try:
+                call.result = function(*arguments, **keywords)
+            except BaseException as error:
+                call.error = error
+                raise
+            finally:
+                _note_a_lost_server(call)
+            return cast(R, call.result)
+
+        return _ResilientFlow(remembered, persist_result=False, **options)
+
+    return decorate
+
+
+def run_as_flow(name: str, chain: Callable[[], R]) -> R:
+    """Run a chain of tasks as a flow with no parameters, so that Prefect keeps no ARN, which holds the account."""
+
+    @resilient_flow(name=name, flow_run_name=name)
+    def without_parameters() -> R:
+        return chain()
+
+    return without_parameters()
+
+
+def _note_a_lost_server(call: _Call) -> None:
+    """Switch Prefect's retries off if its server has gone.
+
+    Without a server, the engine would try for minutes to record the flow's final state.
+    """
+    if not server_answers():
+        log.warning("Prefect's server does not answer, so its history lacks this run. No result depends on it.")
+        call.server_lost = True
+        call.settings.enter_context(temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}))
+
+
+class IncompleteRunError(ExecubenchError):
+    """Marks a flow run as failed, with the exit code of its cause. Its results are written all the same."""
+
+    def __init__(self, outcome: Any, cause: ExecubenchError) -> None:
+        super().__init__(str(cause))
+        self.outcome = outcome
+        """What the flow would have returned."""
+        self.exit_code = cause.exit_code

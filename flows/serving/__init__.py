@@ -1,0 +1,1 @@
+"""The Prefect server, its UI and the deployments."""

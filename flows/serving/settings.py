@@ -1,0 +1,49 @@
+"""Prefect reads its settings when it is imported, so they are set here first. This module must not import it."""
+
+import logging
+import os
+from pathlib import Path
+
+from execubench.common.locations import cache_dir
+
+NO_ANALYTICS = {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    "PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS": "false",
+}
+# Their polling would take processor time from the model that is being measured.
+IDLE_SERVICES = (
+    "CANCELLATION_CLEANUP",
+    "CLEANUP_RECONCILER",
+    "FOREMAN",
+    "LATE_RUNS",
+    "PAUSE_EXPIRATIONS",
+    "REPOSSESSOR",
+    "SCHEDULER",
+    "TRIGGERS",
+)
+NO_IDLE_SERVICES = {f"PREFECT_SERVER_SERVICES_{service}_ENABLED": "false" for service in IDLE_SERVICES}
+
+
+def configure_prefect(verbose: bool = False) -> None:
+    """Set Prefect's defaults. The user's own variables win, and the user's profile still says which server to use."""
+    own_home = {
+        "PREFECT_HOME": str(cache_dir("prefect")),
+        "PREFECT_PROFILES_PATH": str(Path.home() / ".prefect/profiles.toml"),
+    }
+    logs = {
+        # The command line prints its own progress and errors. The server still gets every log line.
+        "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "INFO" if verbose else "CRITICAL",
+        "PREFECT_LOGGING_EXTRA_LOGGERS": "execubench",
+        "PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW": "ignore",
+        "PREFECT_INTERNAL_LOGGING_LEVEL": "ERROR" if verbose else "CRITICAL",
+    }
+    logging.raiseExceptions = verbose  # Otherwise Prefect prints a traceback for each log line that it can't send.
+    for name, value in (NO_ANALYTICS | logs | ({} if "PREFECT_HOME" in os.environ else own_home)).items():
+        os.environ.setdefault(name, value)
+    # Otherwise a proxy would get the calls to the private server, and its password.
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    if direct != "*":
+        os.environ.update(dict.fromkeys(["no_proxy", "NO_PROXY"], ",".join(filter(None, [direct, "127.0.0.1"]))))

@@ -1,0 +1,28 @@
+"""Runs a plan on this machine without Prefect, which saves seconds."""
+
+from contextlib import suppress
+
+from execubench.analysis.rebuild import rebuild
+from execubench.errors import ExecubenchError
+from execubench.execution.measuring import measure
+from execubench.plans.assembly import PlanningSteps, assemble
+from execubench.plans.load import checked_plan
+from execubench.schemas.plan import Plan
+
+
+def summary_of_run(store, model, workloads, data_dir=None, **settings):
+    model = model if isinstance(model, dict) else str(model)
+    protocol = {"warmups": 1, "cooldown": "never"}
+    plan = Plan.model_validate(
+        {"models": [model], "workloads": workloads, "threads": 1, "protocol": protocol, **settings}
+    )
+    grid, jobs = assemble(checked_plan(plan), store, False, data_dir, PlanningSteps()).finish()
+    for job in jobs:
+        with suppress(ExecubenchError):
+            measure(job, job.new_folder(), store)
+    return rebuild(grid, store, None)
+
+
+def cells_of(store, model, workloads, data_dir=None, **settings):
+    """Return the cells of a run. What failed is among them, with its reason."""
+    return summary_of_run(store, model, workloads, data_dir, **settings).cells

@@ -1,0 +1,70 @@
+"""Every form of runner, started on this machine: ours, ours under sanitizers, ours for Arm, and the Python worker."""
+
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from filelock import FileLock
+
+from execubench.common.hashing import sha256_file
+from execubench.devices.host.device import Host
+from execubench.devices.shell import command
+from execubench.engines.base import Platform
+from execubench.engines.builtin.build import ensure_runner, plugin_names, runner_folder
+from execubench.engines.builtin.engine import Builtin
+from execubench.engines.builtin.toolchain import SOURCES, ensure_toolchain
+from execubench.engines.python.engine import PythonWorker
+from execubench.schemas.plan import Plan
+from tests.stand_in.lab import QEMU
+
+PLAN = Plan(models=["none"], workloads=["speed"])
+SANITIZE = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+
+
+def why_missing(form):
+    if form == "arm" and not QEMU.exists():
+        return "run `make stand-in` to unpack qemu"
+    if form == "sanitized" and not (shutil.which("cmake") and shutil.which("g++")):
+        return "install CMake and g++"
+    return None
+
+
+def launch_command(form, version="1.5.1", cpu="cortex-a76"):
+    if form == "sanitized":
+        folder = sanitized_build(version).parent
+        plugins = plugin_names(folder.iterdir())
+        return command("exec", "env", "-i", f"LD_LIBRARY_PATH={folder}", folder / "runner", *plugins)
+    engine = PythonWorker if form == "python" else Builtin
+    platform = Platform("linux", "aarch64" if form == "arm" else "x86_64")
+    start = engine.open(PLAN, platform, version).launch_command(Host())
+    return start.replace("env -i", command("env", "-i", QEMU, "-cpu", cpu)) if form == "arm" else start
+
+
+def sanitized_build(version="1.5.1"):
+    """Build the runner as a user would, with CMake and the system's compiler and C library, and return its path."""
+    ours = ensure_runner(version, "x86_64").program.parent
+    folder = Path(f"{runner_folder(version, 'x86_64')}-sanitized-{sha256_file(SOURCES / 'CMakeLists.txt')[:8]}")
+    with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory() as build:
+        if not (folder / "runner").exists():
+            executorch = ensure_toolchain(version, "x86_64").executorch
+            settings = {
+                "CMAKE_PREFIX_PATH": executorch,
+                "CMAKE_CXX_FLAGS": SANITIZE,
+                "CMAKE_UNITY_BUILD": "ON",
+                "CMAKE_UNITY_BUILD_BATCH_SIZE": 0,
+                "CMAKE_SKIP_RPATH": "ON",
+                "CMAKE_EXE_LINKER_FLAGS": "-Wl,--allow-shlib-undefined",
+            }
+            _run("cmake", "-S", SOURCES, "-B", build, *(f"-D{name}={value}" for name, value in settings.items()))
+            _run("cmake", "--build", build)
+            folder.mkdir(exist_ok=True)
+            for library in (*executorch.glob("lib/*.so"), *ours.glob("*.so"), ours / "libstdc++.so.6"):
+                shutil.copy(library, folder)
+            shutil.copy(Path(build, "runner"), folder)
+    return folder / "runner"
+
+
+def _run(*words):
+    done = subprocess.run(words, capture_output=True, text=True, timeout=900, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
