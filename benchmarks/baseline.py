@@ -1,23 +1,48 @@
-"""Starts the bare runner."""
+"""Starts the two baselines: a bare C++ loop on the built-in runner's libraries, and ExecuTorch's TextLLMRunner."""
 
+import platform
 import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from execubench.engines.base import ModelFiles
-from execubench.environments.child import child
-from execubench.graders.process import GraderProcess
-from execubench.host.runtime import HostRuntime
+from execubench.common.channel import Channel
+from execubench.common.child import child
+from execubench.devices.host.device import Host
+from execubench.engines.builtin.build import ensure_runner, plugin_names
+from execubench.engines.builtin.pins import runner_pins
+from execubench.engines.builtin.toolchain import ensure_toolchain
+from execubench.environments.executorch import HostRuntime, pinned_version
+from execubench.models.files import ModelFiles
+
+HERE = Path(__file__).parent
+
+
+def build_bare_loop(folder: Path) -> Path:
+    program = folder / "bare_loop"
+    ensure_toolchain(pinned_version(None), platform.machine()).build_program([HERE / "bare_loop.cpp"], program)
+    return program
+
+
+def bare_loop(program: Path, pte: Path, threads: int, steps: int, log: Path) -> AbstractContextManager[Channel]:
+    folder = Path(Host().stage_programs(ensure_runner(pinned_version(None), platform.machine()).hashes))
+    loader = folder / runner_pins().architectures[platform.machine()].loader
+    plugins = plugin_names(folder.iterdir())
+    arguments: list[str | Path] = ["--library-path", folder, program, pte, str(threads), str(steps), *plugins]
+    return _started(Path(sys.executable), "execubench.common.program", ["env", "-i", loader, *arguments], log)
+
+
+def text_llm_runner(
+    runtime: HostRuntime, files: ModelFiles, threads: int, log: Path
+) -> AbstractContextManager[Channel]:
+    return _started(
+        runtime.python, str(HERE / "text_llm_runner.py"), [files.pte, files.tokenizer_file, str(threads)], log
+    )
 
 
 @contextmanager
-def bare_runner(runtime: HostRuntime, files: ModelFiles, log: Path) -> Iterator[GraderProcess]:
-    script, pipe = str(Path(__file__).with_name("text_llm_runner.py")), subprocess.PIPE
-    with (
-        log.open("wb") as output,
-        child(
-            runtime.python, script, [files.pte, files.tokenizer_file], stdin=pipe, stdout=pipe, stderr=output
-        ) as process,
-    ):
-        yield GraderProcess(process, log)
+def _started(python: Path, module: str, arguments: Sequence[str | Path], log: Path) -> Iterator[Channel]:
+    pipe = subprocess.PIPE
+    with log.open("wb") as output, child(python, module, arguments, stdin=pipe, stdout=pipe, stderr=output) as process:
+        yield Channel(process, log)

@@ -9,11 +9,15 @@ import time
 from pathlib import Path
 from statistics import median
 
-from execubench.environments.child import child
+from execubench.common.child import child
 
 RUNS = 5
-PRIVATE_S, RUNNING_S, PLANNING_S = 15, 5, 2
-RUN, BUDGET, EMPTY = ["execubench", "run"], ["execubench", "budget"], [f"{__package__}.empty_flow"]
+PRIVATE_S = 15
+RUNNING_S = 5
+PLANNING_S = 2
+RUN = ["execubench", "run"]
+BUDGET = ["execubench", "budget"]
+EMPTY = [f"{__package__}.empty_flow"]
 
 
 def main() -> bool:

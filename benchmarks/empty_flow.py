@@ -1,7 +1,7 @@
 """What Prefect alone costs: a flow with as many tasks as the default plan has, none of which does anything."""
 
-from execubench.flows.settings import configure_prefect
-from execubench.startup import collect_garbage_less_often
+from execubench.common.startup import collect_garbage_less_often
+from execubench.flows.serving.settings import configure_prefect
 
 TASKS = 45
 
@@ -11,7 +11,7 @@ def main() -> None:
     configure_prefect()
     from prefect import flow
 
-    from execubench.flows.server import prefect_server
+    from execubench.flows.serving.server import prefect_server
     from execubench.tasks.stage import stage
 
     @stage("nothing")

@@ -3,9 +3,9 @@
 import subprocess
 import sys
 
-TRIALS = 200
+TRIALS = 500
 
 
 def main() -> bool:
-    code = f"from tests.farm_faults import main; main({TRIALS})"
+    code = f"from tests.support.farm_faults import main; main({TRIALS})"
     return subprocess.run([sys.executable, "-c", code], timeout=4 * 3600, check=False).returncode == 0

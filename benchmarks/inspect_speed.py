@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from execubench.files import MIB
-from execubench.host.runtime import ensure_runtime
+from execubench.common.files import MIB
+from execubench.environments.executorch import ensure_runtime
 
 from .models import SMOL_135M, compact
 
 RUNS = 5
-TARGET_RATIO, TARGET_MIB = 20, 80
+TARGET_RATIO = 20
+TARGET_MIB = 80
 NOISE_MIB = 1
 DESERIALIZE = """
 import sys
@@ -55,13 +56,15 @@ def _verdict(text: str, met: bool) -> bool:
 
 
 def main() -> bool:
-    small, large = compact(SMOL_135M, "8da4w", 8192), compact(SMOL_135M, "fp32", 2048)
+    small = compact(SMOL_135M, "8da4w", 8192)
+    large = compact(SMOL_135M, "fp32", 2048)
     python = ensure_runtime().python
     rounds = [(_inspect(small), _cost(python, "-I", "-c", DESERIALIZE, small), _inspect(large)) for _ in range(RUNS)]
     ours, theirs, ours_large = (_typical(list(costs)) for costs in zip(*rounds, strict=True))
     for name, pte, cost in (("inspect", small, ours), ("deserializer", small, theirs), ("inspect", large, ours_large)):
         print(f"  {name}, {pte.stat().st_size / 1e6:.0f} MB: {cost.seconds:.2f} s, {cost.mib:.1f} MiB")
-    ratio, more = theirs.seconds / ours.seconds, ours_large.mib - ours.mib
+    ratio = theirs.seconds / ours.seconds
+    more = ours_large.mib - ours.mib
     met = [
         _verdict(f"{ratio:.0f} times faster; target {TARGET_RATIO}", ratio >= TARGET_RATIO),
         _verdict(f"{ours.mib:.1f} MiB; target under {TARGET_MIB}", ours.mib < TARGET_MIB),

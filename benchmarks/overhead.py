@@ -1,6 +1,6 @@
-"""What measuring costs: the harness with and without sampling, against a bare TextLLMRunner, on one thread.
+"""What measuring costs: the built-in engine's decode rate under the harness, beside a bare loop's and TextLLMRunner's.
 
-A round launches both processes anew, and the three arms then take turns in every order. A round's ratio is one
+A round launches every process anew, and the arms then take turns, forwards and backwards. A round's ratio is one
 observation, since requests of one launch resemble each other.
 """
 
@@ -9,112 +9,122 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import permutations
 from pathlib import Path
 from statistics import fmean, median, stdev
-from typing import NamedTuple
 
-from execubench.devices.host_sensors import HostSensors
-from execubench.engines.base import Ask, RunningEngine
-from execubench.engines.host_server import HostServer
+from scipy.stats import t as student_t
+
+from execubench.devices.host.device import Host, default_threads
+from execubench.devices.host.sensors import HostSensors
+from execubench.engines.base import Generate, RunningEngine
+from execubench.environments.executorch import ensure_runtime
 from execubench.harness.recorder import Recorder
 from execubench.harness.sampler import Sampler
-from execubench.host.runtime import ensure_runtime
-from execubench.models.resolve import ResolvedModel, resolve_model
-from execubench.plans.grid import choose_rows
+from execubench.models.tokenizer import Tokenizer
+from execubench.plans.grid import PlannedJob
 from execubench.schemas.base import digest
-from execubench.schemas.plan import ModelEntry, WorkloadEntry
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Placement
 from execubench.store.records import Journal, journal
 
-from .baseline import bare_runner
+from .baseline import bare_loop, build_bare_loop, text_llm_runner
+from .jobs import planned_job
 
-ROUNDS = 12
-T_975 = 2.201  # Student's t with ROUNDS - 1 degrees of freedom
-PROMPT_TOKENS, STEPS = 128, 96
+ROUNDS = 16
+TURNS = 3
+PROMPT_TOKENS = 32
+STEPS = 96
+TIMEOUT_S = 600
 
+Arm = Callable[[], float]
+"""Gives one request's decode rate."""
+Round = dict[str, list[float]]
 
-class Speeds(NamedTuple):
-    decode: float
-    whole_request: float
-
-
-Arm = Callable[[], Speeds]
-Round = dict[str, list[Speeds]]
-
-COMPARISONS = [
-    ("decode, sampling on / off", "sampling", "quiet", "decode", 0.97),
-    ("decode, harness / bare runner", "sampling", "bare", "decode", 0.95),
-    ("whole request, harness / bare runner", "sampling", "bare", "whole_request", 0.95),
-]
+HARNESS = "harness"
+UNSAMPLED = "harness without sampling"
+BARE = "bare loop"
+TEXT_RUNNER = "TextLLMRunner"
+# What the harness's rate is divided by, and the least that the ratio may be.
+TARGETS = {BARE: 0.99, UNSAMPLED: 0.97, TEXT_RUNNER: None}
 
 
 def main() -> bool:
-    engine = HostServer(ensure_runtime())
-    model = resolve_model(ModelEntry(model="default"), engine.backends)
-    entry = WorkloadEntry(name="speed", prompt_tokens=[PROMPT_TOKENS], steps=[STEPS], rows=1)
-    ask = Ask(choose_rows(entry, model, 0, None).rows[0].data["prompt"], STEPS + 1, ignore_eos=True)
-    rounds = [_round(engine, model, ask) for _ in range(ROUNDS)]
-    print(f"{model.identity.name}, {PROMPT_TOKENS} prompt tokens and {STEPS} steps, {ROUNDS} rounds")
-    for arm in rounds[0]:
-        print(f"  {arm}: median decode {median(s.decode for each in rounds for s in each[arm]):.1f} tok/s")
-    return all([_compare(rounds, *comparison) for comparison in COMPARISONS])  # noqa: C419
+    met = []
+    with tempfile.TemporaryDirectory() as folder:
+        program = build_bare_loop(Path(folder))
+        for threads in sorted({1, default_threads()}):
+            speed = {"name": "speed", "prompt_tokens": [PROMPT_TOKENS], "steps": [STEPS], "rows": 1}
+            job = planned_job(Path(folder), models="default", workloads=[speed], threads=threads)
+            rounds = [_round(job, program, threads, Path(folder)) for _ in range(ROUNDS)]
+            print(f"  {job.spec.model.name}, {STEPS} steps after {PROMPT_TOKENS} tokens, threads {threads}")
+            for arm in rounds[0]:
+                print(f"    {arm}: median {median(rate for each in rounds for rate in each[arm]):.1f} tok/s")
+            met += [_compare(rounds, against, target) for against, target in TARGETS.items()]
+    return all(met)
 
 
-def _round(engine: HostServer, model: ResolvedModel, ask: Ask) -> Round:
+def _round(job: PlannedJob, program: Path, threads: int, scratch: Path) -> Round:
+    prompt = job.spec.workloads[0].rows[0].data["prompt"]
+    tokens = Tokenizer(job.files.tokenizer_file).encode_raw(prompt)
+    ask = Generate(prompt, STEPS + 1, ignore_eos=True)
+    (scratch / "records.jsonl").unlink(missing_ok=True)
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        server = stack.enter_context(engine.launch(model.files, engine.identity(1, Protocol()), scratch / "server.log"))
-        runner = stack.enter_context(bare_runner(engine.runtime, model.files, scratch / "runner.log"))
+        engine = stack.enter_context(job.target.engine.start(Host(), job.files, job.spec, scratch / "server.log"))
+        loop = stack.enter_context(bare_loop(program, job.files.pte, threads, STEPS, scratch / "loop.log"))
+        runner = stack.enter_context(text_llm_runner(ensure_runtime(), job.files, threads, scratch / "runner.log"))
         records = stack.enter_context(journal(scratch / "records.jsonl"))
 
-        def bare() -> Speeds:
-            stats = runner.call({"prompt": ask.prompt, "max_tokens": ask.max_tokens}, 600)
+        def text_runner() -> float:
+            stats = runner.call({"prompt": prompt, "max_tokens": ask.max_tokens}, TIMEOUT_S)
             if stats["steps"] != STEPS:
-                raise SystemExit("The bare runner ended early, so the arms did unequal work.")
-            return Speeds(1000 * STEPS / stats["decode_ms"], 1000 / stats["call_ms"])
+                raise SystemExit("TextLLMRunner ended early, so the arms did unequal work.")
+            return float(1000 * STEPS / stats["decode_ms"])
 
-        arms = {
-            "bare": bare,
-            "sampling": _harness_arm(server, model, ask, records, Protocol()),
-            "quiet": _harness_arm(server, model, ask, records, Protocol(sample_period_ms=None)),
+        arms: dict[str, Arm] = {
+            BARE: lambda: float(1000 * STEPS / loop.call(tokens, TIMEOUT_S)),
+            HARNESS: _harness_arm(engine, job, ask, records, Protocol()),
+            UNSAMPLED: _harness_arm(engine, job, ask, records, Protocol(sample_period_ms=None)),
+            TEXT_RUNNER: text_runner,
         }
         for warm_up in arms.values():
             warm_up()
         found: Round = {name: [] for name in arms}
-        for name in (name for order in permutations(arms) for name in order):
-            found[name].append(arms[name]())
+        for turn in range(TURNS):
+            for name in reversed(arms) if turn % 2 else arms:
+                found[name].append(arms[name]())
         return found
 
 
-def _harness_arm(server: RunningEngine, model: ResolvedModel, ask: Ask, records: Journal, protocol: Protocol) -> Arm:
-    sampler = Sampler(HostSensors(server.process), records, protocol, time.monotonic_ns)
-    recorder = Recorder(server, sampler, records, protocol, time.monotonic_ns)
-    identity = {"model_sha256": model.identity.sha256, "runtime": server.runtime, "protocol_sha256": digest(protocol)}
+def _harness_arm(engine: RunningEngine, job: PlannedJob, ask: Generate, records: Journal, protocol: Protocol) -> Arm:
+    sampler = Sampler(HostSensors(engine.process), records, protocol, time.monotonic_ns)
+    recorder = Recorder(engine, sampler, records, protocol, time.monotonic_ns)
+    identity = {"model_sha256": job.spec.model.sha256, "runtime": engine.runtime, "protocol_sha256": digest(protocol)}
     placement = Placement.model_validate(
         {"job_id": "bench", "phase": "measure", "workload": "speed", "bucket": "-", "row": "-", "step": 0, **identity}
     )
 
-    def arm() -> Speeds:
+    def arm() -> float:
         with sampler.ticking():
-            started = time.perf_counter()
             record = recorder.send(ask, placement)
-            seconds = time.perf_counter() - started
         if record.decode_tps is None:
             raise SystemExit(f"A request gave no speed: {record.error or 'its clocks disagree'}")
-        return Speeds(record.decode_tps, 1 / seconds)
+        return record.decode_tps
 
     return arm
 
 
-def _compare(rounds: list[Round], label: str, arm: str, against: str, speed: str, target: float) -> bool:
+def _compare(rounds: list[Round], against: str, target: float | None) -> bool:
     logs = [
-        median(math.log(getattr(a, speed) / getattr(b, speed)) for a, b in zip(each[arm], each[against], strict=True))
+        median(math.log(ours / theirs) for ours, theirs in zip(each[HARNESS], each[against], strict=True))
         for each in rounds
     ]
-    centre, half = fmean(logs), T_975 * stdev(logs) / math.sqrt(len(logs))
-    ratio, low, high = (math.exp(value) for value in (centre, centre - half, centre + half))
+    centre = fmean(logs)
+    half_width = student_t.ppf(0.975, len(logs) - 1) * stdev(logs) / math.sqrt(len(logs))
+    ratio, low, high = (math.exp(value) for value in (centre, centre - half_width, centre + half_width))
+    line = f"    harness / {against}: {ratio:.3f} [{low:.3f}, {high:.3f}]"
+    if target is None:
+        print(line, flush=True)
+        return True
     verdict = "met" if low >= target else "met, but the interval reaches below" if ratio >= target else "MISSED"
-    print(f"  {label}: {ratio:.3f} [{low:.3f}, {high:.3f}], target {target}: {verdict}")
+    print(f"{line}, target {target}: {verdict}", flush=True)
     return ratio >= target

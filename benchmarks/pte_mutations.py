@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from execubench.common.files import MIB
 from execubench.errors import ExecubenchError
-from execubench.files import MIB
-from execubench.pte.describe import describe
-from execubench.pte.inspection import inspect_file
+from execubench.inspection.describe import describe
+from execubench.inspection.facts import inspect_file
 
 CASES = 10_000
-TARGET_S, TARGET_MIB = 1, 16
+TARGET_S = 1
+TARGET_MIB = 16
 FIXTURES = Path(__file__).parents[1] / "tests/fixtures"
 EXTREMES = (0, 1, 4, 2**15, 2**16 - 1, 2**20, 2**31 - 1, 2**31, 2**32 - 4, 2**32 - 1, 2**63 - 1, 2**64 - 1)
 
@@ -52,7 +53,8 @@ def mutate(data: bytes, rng: random.Random) -> bytes:
 
 
 def outcomes(cases: int, seed: int) -> Iterator[Outcome]:
-    rng, originals = random.Random(seed), [path.read_bytes() for path in sorted(FIXTURES.rglob("*.pt[ed]"))]
+    rng = random.Random(seed)
+    originals = [path.read_bytes() for path in sorted(FIXTURES.rglob("*.pt[ed]"))]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "damaged.pte")
         for case in range(cases):
@@ -60,7 +62,8 @@ def outcomes(cases: int, seed: int) -> Iterator[Outcome]:
             tracemalloc.start()
             started = time.perf_counter()
             kind = _attempt(path)
-            seconds, (_, allocated) = time.perf_counter() - started, tracemalloc.get_traced_memory()
+            seconds = time.perf_counter() - started
+            (_, allocated) = tracemalloc.get_traced_memory()
             tracemalloc.stop()
             yield Outcome(kind, seconds, allocated)
 
@@ -82,7 +85,8 @@ def main() -> bool:
     found = list(outcomes(CASES, seed=0))
     kinds = [outcome.kind for outcome in found]
     crashes = [kind for kind in kinds if kind not in ("result", "error")]
-    slowest, largest = max(each.seconds for each in found), max(each.allocated_bytes for each in found) / MIB
+    slowest = max(each.seconds for each in found)
+    largest = max(each.allocated_bytes for each in found) / MIB
     met = not crashes and slowest < TARGET_S and largest < TARGET_MIB
     print(f"  {CASES:,} cases: {kinds.count('result'):,} results, {kinds.count('error'):,} clear errors")
     print(

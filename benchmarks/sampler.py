@@ -18,7 +18,8 @@ from execubench.store.records import journal, read_lines
 from .stand_in import with_stand_in
 
 SECONDS = 150
-TOLERANCE_MS, TARGET = 50, 0.99
+TOLERANCE_MS = 50
+TARGET = 0.99
 
 
 def main() -> bool:
@@ -26,7 +27,8 @@ def main() -> bool:
 
 
 def _measure() -> bool:
-    device, protocol = AdbDevice(), Protocol()
+    device = AdbDevice()
+    protocol = Protocol()
     period_ms = protocol.sample_period_ms or 0
     with (
         tempfile.TemporaryDirectory() as folder,

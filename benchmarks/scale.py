@@ -15,22 +15,27 @@ from pathlib import Path
 from execubench.analysis.rebuild import merged_grid, rebuild
 from execubench.analysis.stages import grade_stage, parse_stage, validate_stage
 from execubench.analysis.summarise import summarise
+from execubench.common.startup import collect_garbage_less_often
 from execubench.report.results import HTML, write_grid, write_results
-from execubench.startup import collect_garbage_less_often
-from execubench.store.local import Store
+from execubench.store.base import Store
+from execubench.store.local import LocalStore
 from execubench.store.raw import JOB, REQUESTS, SAMPLES, RawJob
 
 from .synthetic import Campaign
 
 SIZES = (10, 100, 1000)
-MAX_RATIO, MAX_GROWTH, MAX_MIB, MAX_OPEN_S = 1, 1.25, 2048, 3
+MAX_RATIO = 1
+MAX_GROWTH = 1.25
+MAX_MIB = 2048
+MAX_OPEN_S = 3
 STAGES = ("json.loads", "parse", "validate", "summarise", "grade", "report")
 COMPARED = ("parse", "validate", "summarise")
 
 
 def main(sizes: tuple[int, ...] = SIZES) -> bool:
     with tempfile.TemporaryDirectory() as folder:
-        campaign, found = Campaign(Store(Path(folder))), {}
+        campaign = Campaign(LocalStore(Path(folder)))
+        found = {}
         for size in sizes:
             for number in range(len(campaign.store.job_ids()), size):
                 campaign.add_job(number)
@@ -40,11 +45,13 @@ def main(sizes: tuple[int, ...] = SIZES) -> bool:
             ours = sum(seconds[stage] for stage in COMPARED)
             times = ", ".join(f"{stage} {seconds[stage]:.1f}" for stage in STAGES)
             print(f"  {size} jobs: {times} s; ratio {ours / seconds['json.loads']:.2f}; {seconds['mib']:.0f} MiB")
-        opens_s, redone = _opening_s(campaign.store.find_results("latest") / HTML), _add_one(campaign, size)
+        opens_s = _opening_s(campaign.store.find_results("latest") / HTML)
+        redone = _add_one(campaign, size)
     each = [sum(found[size][stage] for stage in STAGES[1:]) / size for size in sizes]
     print(f"  a job takes {each[-1] / each[-2]:.2f} times as long at {sizes[-1]} jobs as at {sizes[-2]}")
     print(f"  the report opens in {opens_s:.1f} s")
-    linear, small = each[-1] / each[-2] <= MAX_GROWTH, seconds["mib"] < MAX_MIB
+    linear = each[-1] / each[-2] <= MAX_GROWTH
+    small = seconds["mib"] < MAX_MIB
     return ours <= MAX_RATIO * seconds["json.loads"] and linear and small and opens_s < MAX_OPEN_S and redone == 1
 
 
@@ -60,7 +67,8 @@ def _analyse(store: Store) -> dict[str, float]:
 
     write_grid(grid := merged_grid(store, []), store)
     for job in grid.jobs:
-        raw, tables = RawJob(store.raw(job.job_id)), store.tables(job.job_id)
+        raw = RawJob(store.raw(job.job_id))
+        tables = store.tables(job.job_id)
         with timed("json.loads"):
             _bare_loop(raw.folder)
         with timed("parse"):
@@ -86,7 +94,8 @@ def _bare_loop(folder: Path) -> None:
 
 
 def _add_one(campaign: Campaign, number: int) -> int:
-    store, before = campaign.store, time.time()
+    store = campaign.store
+    before = time.time()
     campaign.add_job(number)
     rebuild(merged_grid(store, []), store, None)
     redone = {file.parent for file in store.root.glob("tables/*/*") if file.stat().st_mtime >= before}

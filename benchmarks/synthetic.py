@@ -13,10 +13,10 @@ from functools import cached_property
 from pathlib import Path
 
 from execubench import __version__
+from execubench.common.hashing import sha256_text
 from execubench.devices.android.readings import parse_readings
 from execubench.devices.base import device_id
 from execubench.engines.timing import derive
-from execubench.hashing import sha256_text
 from execubench.schemas.base import Record, digest
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.job import JobRecord, JobSpec, Load, ModelIdentity, RuntimeIdentity
@@ -24,12 +24,14 @@ from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Exchange, RequestRecord
 from execubench.schemas.sample import SampleRecord
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
-from execubench.store.local import Store
+from execubench.store.base import Store
 from execubench.store.raw import JOB, REQUESTS, SAMPLES
 from execubench.store.records import write_record
 from execubench.workloads.selection import new_bucket
 
-MODELS, PHONES, SPEED_EVERY = 16, 11, 6
+MODELS = 16
+PHONES = 11
+SPEED_EVERY = 6
 TICK_NS = 250_000_000
 SHAPES = [(length, steps) for length in (128, 512, 1024, 2048, 4096) for steps in (64, 256)]
 STARTED = datetime(2026, 1, 1, tzinfo=UTC)
@@ -50,7 +52,8 @@ class Campaign:
     sample_files: int = 10
 
     def add_job(self, number: int) -> str:
-        rng, folder = random.Random(f"{self.seed} {number}"), self.store.raw(f"synthetic-{number:04d}")
+        rng = random.Random(f"{self.seed} {number}")
+        folder = self.store.raw(f"synthetic-{number:04d}")
         is_speed = number % SPEED_EVERY == 0
         place = number // SPEED_EVERY if is_speed else number
         device = _phone(place // MODELS % PHONES)
@@ -71,7 +74,7 @@ class Campaign:
         write_record(folder / JOB, job)
         _write_lines(folder / REQUESTS, self._requests(job, rng))
         os.link(self._sample_files[number % self.sample_files], folder / SAMPLES)
-        self.store.keep(folder)
+        self.store.seal(folder)
         return folder.name
 
     def _speed(self, rng: random.Random) -> WorkloadSpec:
@@ -90,7 +93,8 @@ class Campaign:
         return WorkloadSpec(name="gsm8k", uses_chat_template=True, buckets=buckets, rows=rows)
 
     def _requests(self, job: JobRecord, rng: random.Random) -> Iterator[RequestRecord]:
-        (work,), span_ns = job.spec.workloads, self.samples_each * TICK_NS
+        (work,) = job.spec.workloads
+        span_ns = self.samples_each * TICK_NS
         buckets = {bucket.name: bucket for bucket in work.buckets}
         shared = {"job_id": job.job_id, "phase": "measure", "workload": work.name, "step": 0, "runtime": RUNTIME}
         shared |= {"model_sha256": job.spec.model.sha256, "protocol_sha256": digest(job.spec.protocol)}
@@ -112,7 +116,8 @@ class Campaign:
     def _samples(self, rng: random.Random) -> Iterator[SampleRecord]:
         triggers = {0: "request_start", self.samples_each - 1: "request_end"}
         for index in range(self.generations * self.samples_each):
-            anon, trigger = rng.randrange(900_000, 1_000_000), triggers.get(index % self.samples_each, "tick")
+            anon = rng.randrange(900_000, 1_000_000)
+            trigger = triggers.get(index % self.samples_each, "tick")
             memory = {"VmHWM": 1_300_000, "VmRSS": anon + 200_000, "RssAnon": anon, "RssFile": 200_000, "VmSwap": 0}
             raw = {
                 "status": "\n".join(f"{key}:\t{kib:8} kB" for key, kib in memory.items()),
@@ -140,7 +145,8 @@ def _heat(rng: random.Random) -> dict[str, str]:
 
 
 def _exchange(row: Row, bucket: Bucket, started_ns: int, lasts_ns: int, rng: random.Random) -> Exchange:
-    is_speed, prompt = bucket.kind == "speed", row.data.get("prompt") or row.data["question"]
+    is_speed = bucket.kind == "speed"
+    prompt = row.data.get("prompt") or row.data["question"]
     tokens = bucket.max_tokens if is_speed else rng.randrange(100, 400)
     first_ns, end_ns = (started_ns + int(lasts_ns * rng.uniform(low, low + 0.1)) for low in (0.1, 0.85))
     marks = {"call_start_ns": started_ns, "first_sampled_token_ns": first_ns, "call_end_ns": end_ns}
@@ -171,7 +177,8 @@ def _model(number: int) -> ModelIdentity:
 
 
 def _phone(number: int) -> DeviceRecord:
-    model, build = f"Synthetic {number}", sha256_text(str(number))
+    model = f"Synthetic {number}"
+    build = sha256_text(str(number))
     named = {"id": device_id(model, "0", build), "model": model, "fingerprint_sha256": build, "unit": build[:16]}
     return DeviceRecord.model_validate({**named, "kind": "stand-in", "os": "none", "os_version": "0", "facts": {}})
 

@@ -8,11 +8,12 @@ import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
 
-CHANNELS, SIZE = 32, 40
+CHANNELS = 32
+SIZE = 40
 
 
 def convolutions(layers: int) -> tuple[Any, tuple[Any, ...]]:
-    """Equal layers, so that twelve are a fifth more work than ten."""
+    """Equal layers, so that eleven are a tenth more work than ten."""
     torch.manual_seed(0)
     blocks = [
         each for _ in range(layers) for each in (torch.nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1), torch.nn.ReLU())
@@ -29,7 +30,8 @@ def embedder(checkpoint: str) -> tuple[Any, tuple[Any, ...]]:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    kind, pte = sys.argv[1], Path(sys.argv[2])
+    kind = sys.argv[1]
+    pte = Path(sys.argv[2])
     module, inputs = convolutions(int(kind)) if kind.isdecimal() else embedder(sys.argv[3])
     traced = torch.export.export(module.eval(), inputs)
     program = to_edge_transform_and_lower(traced, partitioner=[XnnpackPartitioner()]).to_executorch()

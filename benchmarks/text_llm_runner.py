@@ -1,15 +1,14 @@
-"""ExecuTorch's own runner with nothing around it, as the baseline. It runs in the ExecuTorch environment."""
+"""ExecuTorch's own runner with nothing around it, as a baseline. It runs in the ExecuTorch environment."""
 
 import sys
-import time
 from typing import Any
 
-from execubench.graders.serve import serve
-from execubench.host.server.native import bindings
+from execubench.common.serve import serve
+from execubench.isolated.native import bindings
 
 
 def main() -> None:
-    bindings()._unsafe_reset_threadpool(1)
+    bindings()._unsafe_reset_threadpool(int(sys.argv[3]))
     from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
 
     runner = TextLLMRunner(*sys.argv[1:3])
@@ -25,9 +24,8 @@ def main() -> None:
 
         runner.reset()
         config = GenerationConfig(echo=False, max_new_tokens=request["max_tokens"], temperature=0.0, warming=True)
-        started = time.perf_counter()
         runner.generate(request["prompt"], config, pieces.append if request.get("text") else None, keep)
-        return {**found, "pieces": pieces, "call_ms": 1000 * (time.perf_counter() - started)}
+        return {**found, "pieces": pieces}
 
     serve(generate)
 

@@ -1,58 +1,85 @@
-"""How often real comparisons are wrong: a build against itself, and against an export that does a fifth more work."""
+"""How often real comparisons decide, and how often wrongly, in both designs. The designs alternate."""
 
 import math
 import tempfile
+import time
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from statistics import fmean, median, stdev
+from statistics import fmean, stdev
+from typing import Any
 
-from execubench.compare.launches import launches_in, paired_times
-from execubench.compare.paired import decide, log_ratios
-from execubench.compare.planning import Planned, arm_plan, plan_sweep
-from execubench.devices.host import Host
-from execubench.harness.comparison import run_comparison
+from execubench.devices.host.device import Host
+from execubench.harness.pairs.comparison import run_comparison
+from execubench.harness.pairs.launches import launches_in, paired_times
+from execubench.harness.pairs.verdict import decide, log_ratios
 from execubench.models.resolve import resolve_model
+from execubench.plans.compare.planning import PlannedComparison, arm_plan, plan_sweep
 from execubench.plans.targets import find_targets
-from execubench.schemas.comparison import Arm, ComparePlan
-from execubench.schemas.plan import ModelEntry
+from execubench.schemas.comparison import ComparePlan
 
 from .models import convolutions
 
-SAME, HEAVIER = 100, 30
-MAX_FALSE, MIN_FOUND = 0.05, 0.8
+DESIGNS = ("turns", "launches")
+MARGIN = 0.02
+SAME = 100
+HEAVIER = 30
+MIN_UNCHANGED = 90
+MAX_FALSE = 2
+MIN_FOUND = 29
+
+
+@dataclass
+class Tally:
+    verdicts: Counter[str] = field(default_factory=Counter)
+    logs: list[float] = field(default_factory=list)
+    seconds: float = 0
+
+    def add(self, planned: PlannedComparison) -> None:
+        started = time.monotonic()
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch, "comparison")
+            run_comparison(planned.spec, folder, planned.setups, Host())
+            pairs = paired_times(launches_in(folder, "a"), launches_in(folder, "b"))
+        self.seconds += time.monotonic() - started
+        self.verdicts[decide(pairs, planned.spec.design).verdict] += 1
+        self.logs += log_ratios(pairs)
+
+    def __str__(self) -> str:
+        count = self.verdicts.total()
+        return (
+            f"{dict(self.verdicts)}; {len(self.logs) / count:.1f} pairs and {self.seconds / count:.1f} s each; "
+            f"ratio {math.exp(fmean(self.logs)):.3f}; standard deviation of a pair's log ratio {stdev(self.logs):.3f}"
+        )
 
 
 def main() -> bool:
     base = convolutions(10)
-    same, heavier = _tally("itself", base, base, SAME), _tally("a fifth more work", base, convolutions(12), HEAVIER)
-    false, found = (same["faster"] + same["slower"]) / SAME, heavier["slower"] / HEAVIER
-    print(f"  false verdicts {false:.0%}, target {MAX_FALSE:.0%}; slowdowns found {found:.0%}, target {MIN_FOUND:.0%}")
-    return false <= MAX_FALSE and found >= MIN_FOUND
+    same = tallies("itself", partial(planned_comparison, base, base, threads=1), SAME)
+    heavier = tallies("a tenth more work", partial(planned_comparison, base, convolutions(11), threads=1), HEAVIER)
+    print(f"  targets in turns: {MIN_UNCHANGED} unchanged, at most {MAX_FALSE} false, and {MIN_FOUND} slower")
+    is_right = same["unchanged"] >= MIN_UNCHANGED and same["faster"] + same["slower"] <= MAX_FALSE
+    return is_right and heavier["slower"] >= MIN_FOUND
 
 
-def _planned(a: Path, b: Path) -> Planned:
-    arms = [Arm(runtime="1.6.0", model=str(each)) for each in (a, b)]
-    plan = ComparePlan(a=arms[0], b=arms[1], models=[ModelEntry(model=str(a))], threads=1)
+def tallies(against: str, plan: Callable[..., PlannedComparison], count: int) -> Counter[str]:
+    """Print the figures of so many comparisons in each design, and return the verdicts of those in turns."""
+    planned = {design: plan(design=design) for design in DESIGNS}
+    found = {design: Tally() for design in DESIGNS}
+    for _ in range(count):
+        for design in DESIGNS:
+            found[design].add(planned[design])
+    for design, tally in found.items():
+        print(f"  {count} against {against}, {design}: {tally}", flush=True)
+    return found["turns"].verdicts
+
+
+def planned_comparison(a: Path, b: Path, **settings: Any) -> PlannedComparison:
+    arms = {"a": {"model": str(a)}, "b": {"model": str(b)}}
+    plan = ComparePlan.model_validate({**arms, "models": str(a), "margin": MARGIN, "quality": [], **settings})
     (target,) = find_targets("host", arm_plan(plan, plan.a))
     (planned,) = plan_sweep(plan, [(target, target)], lambda entry: resolve_model(entry, None), None)
-    assert isinstance(planned, Planned), planned
+    assert isinstance(planned, PlannedComparison), planned
     return planned
-
-
-def _tally(against: str, a: Path, b: Path, count: int) -> Counter[str]:
-    planned, verdicts, logs, used = _planned(a, b), Counter[str](), [], []
-    plain = {"the first pair": Counter[str](), "the pooled medians": Counter[str]()}
-    for _ in range(count):
-        with tempfile.TemporaryDirectory() as scratch:
-            run_comparison(planned.spec, folder := Path(scratch, "comparison"), planned.kits, Host())
-            pairs = paired_times(launches_in(folder, "a"), launches_in(folder, "b"))
-        verdicts[decide(pairs, planned.spec.design).verdict] += 1
-        logs += log_ratios(pairs)
-        used.append(len(pairs))
-        for tally, (x, y) in zip(plain.values(), [pairs[0], map(median, zip(*pairs, strict=True))], strict=True):
-            tally["slower" if y / x > 1.05 else "faster" if y / x < 1 / 1.05 else "unchanged"] += 1
-    print(f"  {count} against {against}: {dict(verdicts)}, in {fmean(used):.1f} pairs on average")
-    print(f"    ratio {math.exp(fmean(logs)):.3f}; standard deviation of a pair's log ratio {stdev(logs):.3f}")
-    for name, tally in plain.items():
-        print(f"    a plain 5% threshold on {name}: {dict(tally)}", flush=True)
-    return verdicts
