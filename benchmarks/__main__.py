@@ -8,7 +8,7 @@ from execubench.errors import ExecubenchError, choices_hint
 
 USUAL = ("startup", "launch", "cached_run", "overhead", "inspect_speed", "pte_mutations", "sampler", "paid_seconds")
 # Each takes a long time.
-ON_REQUEST = ("memory_prediction", "farm_faults", "verdicts", "llm_verdicts", "sweep", "scale")
+ON_REQUEST = ("memory_prediction", "farm_faults", "sharing", "verdicts", "llm_verdicts", "sweep", "scale")
 
 
 def main() -> None:

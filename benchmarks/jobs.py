@@ -5,7 +5,7 @@ from typing import Any
 
 from execubench.errors import ExecubenchError
 from execubench.plans.assembly import PlanningSteps, assemble
-from execubench.plans.grid import PlannedJob
+from execubench.plans.jobs import PlannedJob
 from execubench.plans.load import checked_plan
 from execubench.schemas.plan import Plan
 from execubench.store.opening import open_store

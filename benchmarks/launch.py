@@ -7,7 +7,7 @@ from statistics import median
 
 from execubench.devices.host.device import Host
 from execubench.engines.builtin.self_test import MODEL
-from execubench.plans.grid import PlannedJob
+from execubench.plans.jobs import PlannedJob
 
 from .jobs import planned_job
 

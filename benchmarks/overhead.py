@@ -14,14 +14,15 @@ from statistics import fmean, median, stdev
 
 from scipy.stats import t as student_t
 
-from execubench.devices.host.device import Host, default_threads
+from execubench.devices.host.cores import default_threads
+from execubench.devices.host.device import Host
 from execubench.devices.host.sensors import HostSensors
 from execubench.engines.base import Generate, RunningEngine
 from execubench.environments.executorch import ensure_runtime
 from execubench.harness.recorder import Recorder
 from execubench.harness.sampler import Sampler
 from execubench.models.tokenizer import Tokenizer
-from execubench.plans.grid import PlannedJob
+from execubench.plans.jobs import PlannedJob
 from execubench.schemas.base import digest
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Placement

@@ -33,7 +33,7 @@ def _measure() -> bool:
     with (
         tempfile.TemporaryDirectory() as folder,
         device.stream("while :; do :; done") as busy,
-        adb_sensors(device, Watched(lambda: busy.pid)) as sensors,
+        adb_sensors(device, Watched(lambda: busy.pid), shells_stay_open=True) as sensors,
     ):
         with journal(path := Path(folder, "samples.jsonl")) as samples:
             before = _adbd_seconds(device)

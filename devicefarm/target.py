@@ -34,6 +34,10 @@ class FarmTarget:
     def label(self) -> str:
         return self.device_id
 
+    @property
+    def relative_cost(self) -> int:
+        return self.phone.slowness
+
     def using(self, choice: EngineChoice, plan: Plan) -> Self:
         runtime = choice.engine.identity(plan.thread_count, plan.protocol)
         return replace(self, engine=choice.engine, runtime=runtime, choice=choice)

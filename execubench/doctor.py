@@ -14,8 +14,9 @@ from execubench import __version__
 from execubench.common.locations import cache_dir
 from execubench.devices.adb.device import AdbDevice
 from execubench.devices.adb.link import attached, choose, server_is_running
-from execubench.devices.android.record import require_64_bit
-from execubench.devices.host.device import Host, default_threads
+from execubench.devices.android.record import MOMENTARY, require_64_bit
+from execubench.devices.host.cores import default_threads
+from execubench.devices.host.device import Host
 from execubench.devices.registry import checked_device, kind_of
 from execubench.devices.salt import unit_salt
 from execubench.engines.builtin.build import runner_folder
@@ -129,10 +130,9 @@ def _phone(name: str) -> Iterator[Finding]:
 
 
 def _heat(record: DeviceRecord) -> Finding:
-    limits = heat_limits(Protocol())
-    read = {name: value for name in limits if isinstance(value := record.facts[name].value, int | float)}
+    read = {name: value for name in MOMENTARY if isinstance(value := record.facts[name].value, int | float)}
     if not read:
         return Finding("  heat", "note", "The phone gives no temperature, so jobs can't wait for it to cool.")
-    warm = any(value >= limits[name] for name, value in read.items())
+    warm = any(read[name] >= limit for name, limit in heat_limits(read, Protocol()).items())
     listed = ", ".join(f"{name} {value:g}" for name, value in read.items())
     return Finding("  heat", "note" if warm else "ok", listed + (". A job will wait for it to cool." if warm else ""))

@@ -241,8 +241,9 @@ class ComparisonRow(Model):
     gates: list[Gate] = Field(default_factory=list)
     a: ArmFigures | None = None
     b: ArmFigures | None = None
-    memory: Literal["model", "process"] | None = None
-    """Whether `memory_mib` is the growth since before loading, or the whole process's peak."""
+    memory: Literal["model", "process", "footprint"] | None = None
+    """Whether `memory_mib` is the growth since before loading, the whole process's peak RSS, or on a Mac its
+    peak physical footprint."""
     outputs: Outputs | None = None
     accuracy: list[AccuracyChange] = Field(default_factory=list)
     operators: list[OperatorChange] = Field(default_factory=list)

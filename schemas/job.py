@@ -85,6 +85,15 @@ class ShardOf(Model):
     """The whole's rows in each bucket."""
 
 
+class AuditOf(Model):
+    """That a job repeats a few rows of another device's work, to check that the two may share its scores."""
+
+    of: Sha256
+    """The work key of that work."""
+    buckets: list[Text]
+    """Those whose scores are shared."""
+
+
 class JobSpec(Model):
     model: ModelIdentity
     device_id: Text
@@ -94,6 +103,7 @@ class JobSpec(Model):
     workloads: Annotated[list[WorkloadSpec], Field(min_length=1)]
     replicate: Positive
     part: ShardOf | None = None
+    audit: AuditOf | None = None
 
     def work_key(self) -> str:
         """Return a hash that is equal for the replicates of a job.
@@ -123,12 +133,31 @@ class Load(Model):
     """From opening the file until its method can run. Null where a runner does not say."""
     baseline_rss_kib: Positive | None
     """The engine's resident memory before it opened the tokenizer and the model."""
+    baseline_footprint_kib: Positive | None = None
+    """On macOS, its physical footprint at that time."""
 
 
 class Cooldown(Model):
     started_ns: Count
     waited_s: Duration
-    outcome: Literal["cool", "timed_out", "no_sensor"]
+    outcome: Literal["cool", "idle", "timed_out", "no_sensor"]
+    """`idle`: a little over a limit, and no longer cooling. `timed_out`: still warm when the wait was given up."""
+    idle_sample_ns: Count | None = None
+    """The time of the sample in which the device was found cool or idle."""
+
+
+class Conditions(Model):
+    """The state of the device once the model was loaded. What it does not tell is null."""
+
+    allowed_cpus: list[Count] | None = None
+    """Those that the engine may use."""
+    clock_domains: list[Text] | None = None
+    """Of those CPUs. Only their clocks count."""
+    screen: Literal["on", "off"] | None = None
+    power: Literal["external", "battery"] | None = None
+    low_power_mode: bool | None = None
+    sampled_by_commands: bool = False
+    """Each reading started a shell on the phone, since adb passed no input to one that stays open."""
 
 
 class PerformanceMode(Model):
@@ -161,10 +190,13 @@ class JobRecord(Record):
     runtime: RuntimeIdentity | None = None
     """As the running engine reported it."""
     caveats: list[Text] = Field(default_factory=list)
-    """What the engine can't vouch for."""
+    """What the engine can't vouch for, and what about the device a reader must know."""
     load: Load | None = None
     performance_mode: PerformanceMode | None = None
+    conditions: Conditions | None = None
     cooldowns: list[Cooldown] = Field(default_factory=list)
+    sensor_rules: Literal[1, 2] = 1
+    """The version of the rules that read a phone's sensor text."""
     missing_sensors: dict[str, Text] = Field(default_factory=dict)
     """For each reading that is null in the samples, why."""
     contended: bool = False
@@ -172,6 +204,11 @@ class JobRecord(Record):
     rows_finished: Count = 0
     """Rows run in the spec's order, so this many from the start were taken to their end."""
     spec: JobSpec
+
+    @property
+    def whole_key(self) -> str:
+        """The work key of the job, or of the whole that it is a part of."""
+        return self.spec.part.of if self.spec.part else self.cache_key.rpartition("-r")[0]
 
     @property
     def is_spoiled(self) -> bool:

@@ -193,7 +193,7 @@ class Plan(Record):
         Annotated[Threads | Annotated[list[Threads], Field(min_length=1, max_length=32)], BeforeValidator(_counts)]
         | None
     ) = None
-    """A count, or several to try. By default, one for each physical core; on a phone, each performance core."""
+    """A count, or several to try. By default, one for each physical performance core."""
     replicates: Replicates = 1
     """Jobs for each workload. A median gets its interval from five up."""
     precision: Annotated[float, Field(gt=0, lt=1), BeforeValidator(_share), NotSwitch] | None = None
@@ -202,6 +202,8 @@ class Plan(Record):
     """The most jobs that `precision` may ask for."""
     force_fit: bool = False
     """Run a model even if it is predicted not to fit the device's memory."""
+    share_quality: bool = False
+    """Run quality rows once for all devices that compute the same bits, and audit the others with a few rows."""
     protocol: Protocol = Protocol()
     max_device_minutes: Annotated[float, Field(ge=0), NotSwitch] | None = None
     """The ceiling for paid devices. Earlier attempts at the same work count towards it."""

@@ -21,6 +21,8 @@ class Protocol(Model):
     """Hold Android's fixed-performance mode during the job."""
     max_skin_c: Celsius = 35.0
     max_battery_c: Celsius = 35.0
+    max_soc_c: Celsius = 70.0
+    """The chip's limit. It counts only on a device with no skin sensor."""
     sample_period_ms: Period | None = 250
     """How often memory and clocks are read. With null, they are read only at both ends of a request."""
     heat_period_ms: Period = 1000

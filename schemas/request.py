@@ -99,8 +99,8 @@ class Exchange(Model):
     prompt_tokens: Positive | None = None
     cached_tokens: Count | None = None
     sampled_tokens: Positive | None = None
-    uncertain: list[Literal["cached_tokens", "sampled_tokens"]] | None = None
-    """Counts that the engine can't vouch for. No rate is derived from them."""
+    uncertain: list[Literal["cached_tokens", "sampled_tokens", "prompt"]] | None = None
+    """What the engine can't vouch for. No rate is derived from such a count. `prompt` stands for its tokens too."""
     engine_stats: dict[str, JsonValue] = Field(default_factory=dict)
     """Verbatim."""
     execution: Execution | None = None

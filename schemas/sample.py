@@ -10,6 +10,12 @@ from execubench.schemas.base import Celsius, Count, Model, Positive, Record, Tex
 
 Trigger = Literal["tick", "request_start", "request_end", "cooldown"]
 ThermalStatus = Annotated[int, Field(ge=0, le=6)]
+SENSOR_RULES = 2
+"""The version of the rules by which a phone's sensor text becomes values. A job is verified by those that it names.
+
+1. Drops a temperature that CPU, GPU and NPU share, and takes status 0 from a service with no sensor.
+2. Does neither.
+"""
 
 
 class Clock(Model):
@@ -41,6 +47,10 @@ class SampleRecord(Record):
     swap_kib: Annotated[Count | None, Sensor("swap_mib", "MiB", 1024)] = None
     hwm_kib: Annotated[Positive | None, Sensor()] = None
     pss_kib: Annotated[Positive | None, Sensor("pss_mib", "MiB", 1024)] = None
+    footprint_kib: Annotated[Positive | None, Sensor()] = None
+    """macOS's physical footprint. Unlike RSS, it counts Metal's memory, and no clean mapped file."""
+    peak_footprint_kib: Annotated[Positive | None, Sensor()] = None
+    """The highest since the process started."""
     soc_c: Annotated[Celsius | None, Sensor("soc_c", "C")] = None
     skin_c: Annotated[Celsius | None, Sensor("skin_c", "C")] = None
     battery_c: Annotated[Celsius | None, Sensor("battery_c", "C")] = None

@@ -12,7 +12,7 @@ from execubench.schemas.profile import CellProfile
 from execubench.schemas.workload import BucketKind, DatasetIdentity, Ineligible
 
 Better = Literal["higher", "lower", "neither"]
-CellState = Literal["planned", "measured", "partial", "failed", "not_applicable", "not_run"]
+CellState = Literal["planned", "measured", "derived", "partial", "failed", "not_applicable", "not_run"]
 Flag = Literal[
     "clock_disagreement", "not_cooled", "thermal_event", "clock_drop", "clock_capped", "degenerate", "contended"
 ]
@@ -84,6 +84,19 @@ class CellKey(Model):
     runtime: RuntimeIdentity
 
 
+class SharedFrom(Model):
+    """Where the scores of a cell come from that its own device did not measure."""
+
+    cell: Text
+    device: Text
+    """The one that measured them."""
+    fingerprint: Sha256
+    """Of both devices."""
+    audit_jobs: list[JobId]
+    audited_rows: Positive
+    """Rows of the workload that this device repeated, with the same replies."""
+
+
 class Cell(GridPosition):
     id: Text
     bucket: Text | None = None
@@ -111,6 +124,9 @@ class Cell(GridPosition):
     headline: str | None = None
     """The metric to cite first."""
     metrics: dict[str, Metric] = Field(default_factory=dict)
+    fingerprint: Sha256 | None = None
+    """For the fingerprint workload. Null if the device did not compute the same each time."""
+    shared_from: SharedFrom | None = None
 
     @model_validator(mode="after")
     def _state_is_explained(self) -> Self:

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from execubench.schemas.base import Count, Model, Positive, Sha256, Text, require
 
-BucketKind = Literal["speed", "quality", "check", "tensor"]
+BucketKind = Literal["speed", "quality", "check", "tensor", "fingerprint"]
 Modality = Literal["text", "tokens", "tensor", "tensor_to_text"]
 
 
@@ -66,6 +66,8 @@ class WorkloadSpec(Model):
     buckets: list[Bucket]
     rows: list[Row]
     """In the order in which they run."""
+    is_outline: bool = False
+    """The rows only stand in for the real ones, in a dry run."""
 
     @property
     def is_tensor(self) -> bool:
@@ -87,6 +89,11 @@ class WorkloadSpec(Model):
     @property
     def is_timed(self) -> bool:
         return any(bucket.kind in ("speed", "tensor") for bucket in self.buckets)
+
+    @property
+    def scores_answers(self) -> bool:
+        """Whether its result is the quality of text replies."""
+        return all(bucket.kind == "quality" and bucket.modality == "text" for bucket in self.buckets)
 
     @property
     def profiled_row(self) -> Row | None:

@@ -8,7 +8,8 @@ from execubench.devicefarm.target import any_targets
 from execubench.devices.build import keep_record
 from execubench.harness.assignments import DEVICE
 from execubench.models.resolve import ResolvedModel, resolve_model
-from execubench.plans.grid import choose_rows
+from execubench.plans.assembly import find_model
+from execubench.plans.rows import AnyModel, choose_rows
 from execubench.plans.targets import Destination
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
@@ -36,6 +37,11 @@ def inventory(entry: ModelEntry, backends: set[str] | None, store: Path | None =
     return resolve_model(entry, backends, store)
 
 
+@stage("inventory", "inventory {entry.model}")
+def inventory_or_pin(entry: ModelEntry, backends: set[str] | None, store: Path, needs_file: bool) -> AnyModel:
+    return find_model(entry, backends, store, needs_file)
+
+
 @stage("select_rows", "rows of {entry.name} for {model.identity.name}")
-def select_rows(entry: WorkloadEntry, model: ResolvedModel, seed: int, data_dir: Path | None) -> WorkloadSpec:
+def select_rows(entry: WorkloadEntry, model: AnyModel, seed: int, data_dir: Path | None) -> WorkloadSpec:
     return choose_rows(entry, model, seed, data_dir)

@@ -1,4 +1,4 @@
-# Six experiments to run before a campaign. `execubench pilot check p1` says what still blocks it.
+# Seven experiments to run before a campaign. `execubench pilot check p1` says what still blocks it.
 models: [SmolLM2-135M-Instruct@8k]
 devices: farm:tier-a
 workloads:
@@ -6,6 +6,11 @@ workloads:
 max_device_minutes: 900
 farm: {campaign: p1}
 tracks:
+  # Run this first, with `--track fingerprints`. Do the phones compute the same bits, and do those that do give the same
+  # replies? v1-lean assumes both. The results list the classes, and how many replies differ between any two phones.
+  - name: fingerprints
+    devices: farm:all
+    workloads: [fingerprint, {name: smoke, rows: 5}]
   # 1. Does the engine meet the contract?
   - name: contract
     workloads: [contract]

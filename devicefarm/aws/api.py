@@ -23,6 +23,7 @@ NO_CREDENTIALS = (
     exceptions.CredentialRetrievalError,
     exceptions.TokenRetrievalError,
     exceptions.SSOError,
+    exceptions.LoginError,
     exceptions.ProfileNotFound,
 )
 
@@ -97,8 +98,8 @@ def errors_in_words(operation: str) -> Iterator[None]:
     except exceptions.ClientError as error:
         raise _answered(name, error.response) from None
     except NO_CREDENTIALS as error:
-        raise RefusedError(f"There are no AWS credentials ({masked(error)}). Run `aws configure` or log in.") from None
-    except exceptions.ParamValidationError as error:
+        raise RefusedError(f"There are no AWS credentials ({masked(error)}). Run `aws login`.") from None
+    except (exceptions.ParamValidationError, exceptions.MissingDependencyException) as error:
         raise RefusedError(f"{name} was not sent: {masked(error)}") from None
     except exceptions.BotoCoreError as error:
         raise TransientError(f"AWS gave no answer to {name} ({type(error).__name__}).") from None

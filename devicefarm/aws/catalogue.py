@@ -14,7 +14,7 @@ from execubench.errors import ExecubenchError, choices_hint
 AVAILABILITY = ("HIGHLY_AVAILABLE", "AVAILABLE", "BUSY")
 # The test host amazon_linux_2023 serves no older one.
 OLDEST_ANDROID = 9
-# `memory` and `cpu` are not what their names say, and `instances` names units.
+# `memory` and the `cpu`'s clock are not what their names say, and `instances` names units.
 SNAPSHOT_KEYS = ("name", "manufacturer", "model", "modelId", "os", "formFactor", "type", "fleetType", "availability")
 
 
@@ -48,6 +48,10 @@ def device_arn(phone: FarmPhone, catalogue: Sequence[Json]) -> str:
     )
     if major_version(best) < OLDEST_ANDROID:
         raise ExecubenchError(f"The test host serves Android {OLDEST_ANDROID} and later. Choose a newer {phone.name}.")
+    if (abi := best.get("cpu", {}).get("architecture", "")).startswith("armeabi"):
+        raise ExecubenchError(
+            f"The {phone.name} has a 32-bit system ({abi}), and no engine runs on one. Choose another."
+        )
     return str(best["arn"])
 
 

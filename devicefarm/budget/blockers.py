@@ -1,7 +1,6 @@
 """Everything that stands between a plan and a paid run, found without calling AWS."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from execubench.devicefarm.aws.api import has_credentials
@@ -10,29 +9,34 @@ from execubench.devicefarm.budget.estimate import estimate
 from execubench.devicefarm.target import FARM_PLATFORM
 from execubench.devices.registry import kind_of
 from execubench.engines.choice import choose_engines
-from execubench.errors import ExecubenchError
+from execubench.errors import ExecubenchError, UnavailableError, in_words
 from execubench.models.inventory.pins import pin_named
+from execubench.models.pinned import pinned_model
+from execubench.models.resolve import resolve_model
 from execubench.plans.tracks import all_devices, tracks_of
-from execubench.schemas.plan import Plan
+from execubench.schemas.plan import ModelEntry, Plan
 from execubench.store.base import Store
-from execubench.workloads.registry import names_a_file
+from execubench.workloads.registry import find_workload, names_a_file
 from execubench.workloads.sources import find_source, source_pins
 
 
 def blockers(plan: Plan, site: Site, store: Store, data_dir: Path | None) -> list[str]:
     parts = [each for _, each in tracks_of(plan)]
     workloads = dict.fromkeys(entry.name for each in parts for entry in each.workloads)
-    return [
+    models = {entry.model_dump_json(): entry for each in parts for entry in each.models}
+    chatting = {entry.model_dump_json() for each in parts if _chats(each) for entry in each.models}
+    found = [
         *_account(plan, site),
         *_ceiling(plan, store),
         *_engine(plan, "contract" in workloads),
-        *(
-            why
-            for model in dict.fromkeys(e.model for each in parts for e in each.models)
-            for why in _model(model, store)
-        ),
+        *(why for key, entry in models.items() for why in _model(entry, key in chatting, store)),
         *(why for workload in workloads for why in _data(workload, data_dir)),
     ]
+    return list(dict.fromkeys(found))
+
+
+def _chats(track: Plan) -> bool:
+    return any(find_workload(entry.name).uses_chat_template for entry in track.workloads)
 
 
 def _account(plan: Plan, site: Site) -> Iterator[str]:
@@ -43,7 +47,7 @@ def _account(plan: Plan, site: Site) -> Iterator[str]:
     except ExecubenchError as error:
         yield str(error)
     if not site.rehearsal and not has_credentials():
-        yield "No AWS credentials were found; an instance's role is not looked for. Run `aws configure` or log in."
+        yield "No AWS credentials were found; an instance's role is not looked for. Run `aws login`."
 
 
 def _ceiling(plan: Plan, store: Store) -> Iterator[str]:
@@ -63,19 +67,26 @@ def _engine(plan: Plan, checks_contract: bool) -> list[str]:
     return [why for choice in choices for why in choice.engine.blockers(plan, checks_contract)]
 
 
-def _model(spelling: str, store: Store) -> Iterator[str]:
-    with suppress(OSError):
-        if spelling.startswith("hf://") or Path(spelling).expanduser().is_file():
-            return
-    try:
-        pin = pin_named(spelling, store.root)
-    except ExecubenchError as error:
-        yield str(error)
+def _model(entry: ModelEntry, needs_template: bool, store: Store) -> Iterator[str]:
+    """Check a model's pin, and that its tokenizer and chat template can be had. No weights are downloaded."""
+    spelling = entry.model
+    if spelling.startswith("hf://"):
         return
-    if pin is None:
-        yield f"{spelling} is neither a file nor pinned in the inventory. Run `execubench models scan`."
-    elif not pin.verified:
-        yield f"The pin of {spelling} is not verified. Run `execubench models scan`, and name a file that it lists."
+    try:
+        pin = None if Path(spelling).expanduser().is_file() else pin_named(spelling, store.root)
+        if pin and not pin.verified:
+            yield f"The pin of {spelling} is not verified. Run `execubench models scan`, and name a file that it lists."
+        if not pin and not Path(spelling).expanduser().is_file():
+            yield f"{spelling} is neither a file nor pinned in the inventory. Run `execubench models scan`."
+            return
+        model = pinned_model(entry, pin, None) if pin else resolve_model(entry, None, store.root)
+    except (ExecubenchError, OSError) as error:
+        yield in_words(error)
+        return
+    if isinstance(model.text_error, UnavailableError):
+        yield str(model.text_error)
+    if model.template_error and needs_template:
+        yield str(model.template_error)
 
 
 def _data(workload: str, data_dir: Path | None) -> Iterator[str]:

@@ -113,7 +113,8 @@ def row_seconds(spec: JobSpec, work: WorkloadSpec, rates: Rates) -> list[float]:
         reply = min(cap, REPLY_SPARE * rates.replies.get((work.name, row.bucket), cap))
         prompt = row.prompt_tokens or spec.model.window
         # A later turn may have to prefill the whole conversation again.
-        turns = [min(prompt + turn * reply, spec.model.window) for turn in range(workload.generations(row))]
+        generations = 1 if work.is_outline else workload.generations(row)
+        turns = [min(prompt + turn * reply, spec.model.window) for turn in range(generations)]
         cooling = _cooling_seconds(spec) if row.cool_first and spec.protocol.cooldown == "each" else 0
         return cooling + sum(_request_seconds(spec, rates, tokens, reply) for tokens in turns)
 

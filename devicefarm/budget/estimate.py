@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,11 @@ from execubench.devicefarm.budget.history import History
 from execubench.devices.farm import FarmPhone, farm_phones
 from execubench.devices.registry import kind_of
 from execubench.models.inventory.pins import pin_named
+from execubench.plans.sharing import AUDIT_ROWS
 from execubench.plans.tracks import tracks_of
-from execubench.schemas.plan import Plan, Track
+from execubench.schemas.plan import Plan, WorkloadEntry
 from execubench.store.base import Store
+from execubench.workloads import fingerprint
 from execubench.workloads.registry import find_workload, recorded_name
 
 ASSUMPTIONS = (
@@ -24,68 +26,145 @@ ASSUMPTIONS = (
     f"{cost.RETRY_SHARE:.0%} is added for retries. Metered: ${cost.DOLLARS_PER_MINUTE} a minute. "
     f"Unmetered: ${cost.SLOT_DOLLARS} for a slot's month, kept busy."
 )
+SHARING_ASSUMPTIONS = (
+    "The total assumes that all phones have one fingerprint for each model, which no real phone has shown yet: "
+    "`execubench run p1 --track fingerprints` tests that. The quickest phone then runs the quality rows, and each "
+    f"other repeats {AUDIT_ROWS} rows of each workload in a job of its own. A fingerprint counts as "
+    f"{fingerprint.REQUESTS} generations, and joins a job of its model's other work if there is one. A local device "
+    "is not counted on. If no class holds, every phone has its own fingerprint, and runs all its rows."
+)
+FINGERPRINTS = "fingerprints"
 
 
 @dataclass(frozen=True)
-class _Estimate:
-    """Of one model on one phone, in one track."""
+class _Work:
+    """One replicate of one workload, of one model on one phone."""
 
-    work_s: float
-    runs: int
+    track: int
+    """Its place among the plan's tracks."""
+    plan: Plan
+    model: str
+    phone: FarmPhone
+    entry: WorkloadEntry
+    replicate: int
+    seconds: float
     measured: bool
+    needs_a_run: bool = True
+    """False for work that joins another track's run."""
+
+    @property
+    def is_shareable(self) -> bool:
+        workload = find_workload(self.entry.name)
+        is_single = (self.entry.replicates or self.plan.replicates) == 1
+        return workload.scores_answers and workload.modality == "text" and is_single
 
 
 def estimate(plan: Plan, store: Store) -> dict[str, Any]:
-    history = History(store)
+    names = [track.name for track, _ in tracks_of(plan)]
+    works = list(_works(plan, store))
+    about: dict[str, Any] = {"ceiling": plan.max_device_minutes, "assumptions": ASSUMPTIONS}
+    if plan.share_quality:
+        works += _fingerprints(works, track=len(names))
+        names.append(FINGERPRINTS)
+        about |= {"assumptions": f"{ASSUMPTIONS} {SHARING_ASSUMPTIONS}", "if_no_class_holds": _figures(works)}
+        works = list(_shared(works))
+    tracks = [
+        {"name": name, **_figures([each for each in works if each.track == track])} for track, name in enumerate(names)
+    ]
+    return {**_figures(works), "tracks": tracks, **about}
+
+
+def _works(plan: Plan, store: Store) -> Iterator[_Work]:
+    history = cache(History(store).generation_seconds)
 
     @cache
     def name_of(model: str) -> str:
         pin = pin_named(model, store.root)
         return Path(pin.file).stem if pin else Path(model).name.removesuffix(".pte")
 
-    @cache
-    def measured_s(model: str, phone: FarmPhone) -> Mapping[str, float]:
-        return history.generation_seconds(name_of(model), phone)
+    for number, (track, own) in enumerate(tracks_of(plan)):
+        counts = [find_workload(entry.name).nominal_generations(entry) for entry in own.workloads]
+        assume = track.assume
+        scale = assume.generations / sum(counts) if assume and assume.generations else 1
+        assumed_s = 60 * assume.minutes / sum(counts) if assume and assume.minutes else cost.GENERATION_S
+        phones = [phone for name in own.devices if kind_of(name) == "farm" for phone in farm_phones(name)]
+        for model, phone in ((entry.model, phone) for entry in own.models for phone in phones):
+            measured_s = history(name_of(model), phone)
+            for entry, count in zip(own.workloads, counts, strict=True):
+                name = recorded_name(entry.name).partition(":")[0]
+                seconds = scale * count * measured_s.get(name, assumed_s * phone.slowness)
+                for replicate in range(entry.replicates or own.replicates):
+                    yield _Work(number, own, model, phone, entry, replicate, seconds, name in measured_s)
 
-    tracks = [(track.name, _track_estimates(track, own, measured_s)) for track, own in tracks_of(plan)]
-    total = _figures([each for _, estimates in tracks for each in estimates])
-    listed = [{"name": name, **_figures(estimates)} for name, estimates in tracks]
-    return {**total, "tracks": listed, "ceiling": plan.max_device_minutes, "assumptions": ASSUMPTIONS}
+
+def _fingerprints(works: Sequence[_Work], track: int) -> list[_Work]:
+    """Return a fingerprint for each model on each phone that may share with another."""
+    members = defaultdict[str, dict[FarmPhone, _Work]](dict)
+    for work in (each for each in works if each.is_shareable):
+        members[work.model].setdefault(work.phone, work)
+    with_other_work = {(work.model, work.phone) for work in works if not work.is_shareable}
+    return [
+        replace(
+            work,
+            track=track,
+            entry=WorkloadEntry(name=fingerprint.NAME),
+            seconds=fingerprint.REQUESTS * cost.GENERATION_S * phone.slowness,
+            measured=False,
+            needs_a_run=(model, phone) not in with_other_work,
+        )
+        for model, phones in members.items()
+        for phone, work in phones.items()
+        if len(phones) > 1
+    ]
 
 
-def _figures(estimates: Sequence[_Estimate]) -> dict[str, Any]:
-    work_minutes = sum(each.work_s for each in estimates) / 60
-    runs = sum(each.runs for each in estimates)
-    minutes = cost.likely_minutes(work_minutes, runs)
-    measured = sum(each.measured for each in estimates)
-    rates = "measured" if measured == len(estimates) else f"{measured} of {len(estimates)} measured"
+def _shared(works: Sequence[_Work]) -> Iterator[_Work]:
+    """Yield the work as it is if all phones form one class."""
+    yield from (work for work in works if not work.is_shareable)
+    sources = defaultdict[str, list[_Work]](list)
+    shareable = (work for work in works if work.is_shareable)
+    for work in sorted(shareable, key=lambda each: (each.phone.slowness, -_rows(each))):
+        if any(_covers(source, work) for source in sources[work.model]):
+            yield replace(work, seconds=work.seconds * min(AUDIT_ROWS / _rows(work), 1))
+        else:
+            sources[work.model].append(work)
+            yield work
+
+
+def _rows(work: _Work) -> int:
+    return find_workload(work.entry.name).nominal_rows(work.entry)
+
+
+def _covers(source: _Work, work: _Work) -> bool:
+    """Say whether another phone's work has all of this one's rows. A smaller suite is the start of a larger."""
+    if source.phone == work.phone or source.plan.protocol != work.plan.protocol:
+        return False
+    theirs, own = (each.entry.model_dump(exclude={"name", "rows"}) for each in (source, work))
+    has_the_part = source.entry.name in (work.entry.name, work.entry.name.partition(":")[0])
+    return theirs == own and has_the_part and (source.entry.rows or math.inf) >= (work.entry.rows or math.inf)
+
+
+def _figures(works: Sequence[_Work]) -> dict[str, Any]:
+    by_run = defaultdict(list)
+    by_cell = defaultdict[object, bool](bool)
+    for work in works:
+        by_run[work.track, work.model, work.phone, work.replicate].append(work)
+        by_cell[work.track, work.model, work.phone] |= work.measured
+    work_s = 0.0
+    runs = 0
+    for group in by_run.values():
+        limit_s = 60 * (group[0].plan.protocol.killed_after_minutes or math.inf)
+        seconds = min(sum(each.seconds for each in group), limit_s)
+        work_s += seconds
+        runs += cost.runs_needed(seconds) if group[0].needs_a_run else 0
+    minutes = cost.likely_minutes(work_s / 60, runs)
+    measured = sum(by_cell.values())
+    rates = "measured" if measured == len(by_cell) else f"{measured} of {len(by_cell)} measured"
     return {
-        "work_minutes": round(work_minutes, 1),
+        "work_minutes": round(work_s / 60, 1),
         "jobs": runs,
         "device_minutes": minutes,
         "metered_usd": round(minutes * cost.DOLLARS_PER_MINUTE, 2),
         "unmetered_usd": cost.SLOT_DOLLARS * math.ceil(minutes / cost.SLOT_MINUTES),
         "rates": rates if measured else "assumed",
     }
-
-
-def _track_estimates(
-    track: Track, plan: Plan, measured_s: Callable[[str, FarmPhone], Mapping[str, float]]
-) -> list[_Estimate]:
-    phones = [phone for name in plan.devices if kind_of(name) == "farm" for phone in farm_phones(name)]
-    return [_estimate(track, plan, phone, measured_s(entry.model, phone)) for entry in plan.models for phone in phones]
-
-
-def _estimate(track: Track, plan: Plan, phone: FarmPhone, measured_s: Mapping[str, float]) -> _Estimate:
-    counts = [find_workload(entry.name).nominal_generations(entry) for entry in plan.workloads]
-    assume = track.assume
-    scale = assume.generations / sum(counts) if assume and assume.generations else 1
-    assumed_s = 60 * assume.minutes / sum(counts) if assume and assume.minutes else cost.GENERATION_S
-    names = [recorded_name(entry.name).partition(":")[0] for entry in plan.workloads]
-    by_replicate = defaultdict[int, float](float)  # Each has runs of its own.
-    for entry, name, count in zip(plan.workloads, names, counts, strict=True):
-        for replicate in range(entry.replicates or plan.replicates):
-            by_replicate[replicate] += scale * count * measured_s.get(name, assumed_s * phone.slowness)
-    limit_s = 60 * (plan.protocol.killed_after_minutes or math.inf)
-    seconds = [min(each, limit_s) for each in by_replicate.values()]
-    return _Estimate(sum(seconds), sum(map(cost.runs_needed, seconds)), any(name in measured_s for name in names))

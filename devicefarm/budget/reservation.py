@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from execubench.devicefarm.aws.site import Site
@@ -36,9 +36,12 @@ class Reservation:
         return sum(run.reserved_minutes for run in self.runs if run.state == "reserved")
 
 
-def work_out(ledger: Ledger, works: Sequence[PaidWork], site: Site, campaign: str | None) -> Reservation:
+def work_out(
+    ledger: Ledger, works: Sequence[PaidWork], site: Site, campaign: str | None, related: Set[str] = frozenset()
+) -> Reservation:
     """Work out which runs are still needed, and which open ones already hold some of the work.
 
+    ``related`` has the keys of the plan's work in other rounds, whose minutes count towards the same ceiling.
     A pull puts folders in the store before it closes their run, so with the ledger read first none is missed.
     """
     release_unwatched(ledger)
@@ -54,11 +57,14 @@ def work_out(ledger: Ledger, works: Sequence[PaidWork], site: Site, campaign: st
         work: {at for piece in work.pieces for at in piece} - claimed[work.key, work.replicate] - work.done()
         for work in works
     }
-    counted = {
-        run.name: run for run in (*ours, *(r for r in ledger.runs.values() if campaign and r.campaign == campaign))
-    }
+    all_keys = keys | related
+    counted = [
+        run
+        for run in ledger.runs.values()
+        if (campaign and run.campaign == campaign) or any(shard.work in all_keys for shard in run.claims)
+    ]
     new = new_runs(missing, site.project_arn or "-", campaign)
-    return Reservation(new, attached, sum(run.minutes for run in counted.values()))
+    return Reservation(new, attached, sum(run.minutes for run in counted))
 
 
 def checked_ceiling(ceiling: float | None) -> float | None:

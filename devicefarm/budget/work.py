@@ -1,7 +1,7 @@
 """What can be reserved: rows that are shared among runs, each row paid for once."""
 
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,15 +9,15 @@ from itertools import groupby
 
 from execubench.devicefarm.budget.cost import Rates, launch_seconds, row_seconds
 from execubench.devicefarm.budget.history import History
+from execubench.devicefarm.budget.ledger import LedgerFile
 from execubench.devicefarm.target import FarmTarget
 from execubench.devices.farm import FarmPhone
 from execubench.harness.instructions import Assignment, LaunchSetup
-from execubench.plans.grid import JobPlan
+from execubench.plans.jobs import JobPlan
 from execubench.plans.units import WorkUnit
 from execubench.schemas.grid import GridPosition
 from execubench.schemas.job import JobSpec, ModelIdentity, ShardOf
-from execubench.schemas.workload import Row
-from execubench.store.base import Store, new_job_id
+from execubench.store.base import KEY_LENGTH, Store, new_job_id
 from execubench.store.raw import RawJob
 
 
@@ -167,7 +167,8 @@ def paid_jobs(plans: Iterable[JobPlan], store: Store, fresh: bool) -> list[PaidJ
         assert isinstance(plan.target, FarmTarget)
         phone = plan.target.phone
         setup = LaunchSetup(files=plan.files, engine=plan.target.engine)
-        job = ShardedJob(plan.position, _by_row(plan.spec), setup, phone, history.rates(plan.spec.model, phone), store)
+        spec = _as_first_paid_for(plan, store)
+        job = ShardedJob(plan.position, spec, setup, phone, history.rates(spec.model, phone), store)
         jobs.setdefault(job.key, job)
         replicates[job.key] = max(replicates[job.key], plan.replicates)
     return [work for key, job in jobs.items() for work in _replicates(job, replicates[key], fresh)]
@@ -183,14 +184,12 @@ def _replicates(job: ShardedJob, count: int, fresh: bool) -> Iterator[PaidJob]:
         yield further
 
 
-def _by_row(spec: JobSpec) -> JobSpec:
-    """Put the modes of each row side by side.
-
-    The modes of one row are graded against each other, so they run together, and a cut falls between rows.
-    """
-    (work,) = spec.workloads
-    by_id: dict[str, list[Row]] = defaultdict(list)
-    for row in work.rows:
-        by_id[row.id].append(row)
-    rows = [row for group in by_id.values() for row in group]
-    return spec.model_copy(update={"workloads": [work.model_copy(update={"rows": rows})]})
+def _as_first_paid_for(plan: JobPlan, store: Store) -> JobSpec:
+    """Return a plan's spec, or the one by which version 0.1 has paid for some of the same work."""
+    if plan.former_model is None:
+        return plan.spec
+    former = plan.spec.model_copy(update={"model": plan.former_model})
+    key = former.work_key()
+    runs = LedgerFile(store, rehearsal=False).read().runs.values()
+    is_claimed = any(shard.work == key for run in runs if run.is_open for shard in run.claims)
+    return former if is_claimed or store.folders("raw", key[:KEY_LENGTH]) else plan.spec

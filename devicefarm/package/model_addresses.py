@@ -32,10 +32,17 @@ class ModelAddresses:
     rehearsal: bool
     _found: dict[str, str | None] = field(default_factory=dict)
 
-    def __call__(self, file: Path, sha256: str) -> str | None:
+    def of(self, file: Path, sha256: str) -> str | None:
+        """Return the address of a file of this machine, if it is a model that need not travel in the package."""
         if sha256 in self.models and sha256 not in self._found:
             self._found[sha256] = _on_hub(self.models[sha256]) or self._in_bucket(file, sha256)
         return self._found.get(sha256)
+
+    def of_remote(self, model: ModelIdentity) -> str | None:
+        """Return the address of a model that is known only by its pin. None if the Hub wants a token for it."""
+        if model.origin not in self._found:
+            self._found[model.origin] = _on_hub(model, if_unreachable=True)
+        return self._found[model.origin]
 
     def _in_bucket(self, file: Path, sha256: str) -> str | None:
         if not self.bucket:
@@ -58,14 +65,21 @@ class ModelAddresses:
             return str(s3.generate_presigned_url("get_object", place, PRESIGNED_FOR_S))
 
 
-def _on_hub(model: ModelIdentity) -> str | None:
-    """Return a model's address, if the Hub gives it to anyone. A private or gated file has to travel another way."""
+def _on_hub(model: ModelIdentity, if_unreachable: bool = False) -> str | None:
+    """Return a model's address, if the Hub gives it to anyone. A private or gated file has to travel another way.
+
+    With ``if_unreachable``, a Hub that this machine can't ask is taken to give it.
+    """
     if not model.origin.startswith("hf://"):
         return None
     file = parse_hf_url(model.origin)
     url = hf_hub_url(file.repo, file.path, revision=file.revision)
-    with suppress(HfHubHTTPError, httpx2.HTTPError, OfflineModeIsEnabled):
+    try:
         if get_hf_file_metadata(url, token=False, timeout=METADATA_TIMEOUT_S).size == model.bytes:
             return url
+    except (httpx2.TransportError, OfflineModeIsEnabled):
+        return url if if_unreachable else None
+    except (HfHubHTTPError, httpx2.HTTPError):
+        pass
     log.info("The Hub does not give %s without a token, so it is sent from here", model.name)
     return None

@@ -4,7 +4,7 @@ import re
 import shutil
 import zipfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,13 @@ from execubench.common.files import MIB
 from execubench.common.hashing import sha256_file, sha256_text
 from execubench.common.text import slug
 from execubench.devicefarm.package.libraries import CHECKSUMS, GRADERS, SITE, add, checksums_sha256, libraries_zip
+from execubench.devicefarm.package.model_addresses import ModelAddresses
 from execubench.environments.graders import PACKAGED
 from execubench.errors import ExecubenchError
 from execubench.harness.instructions import Assignment, Download, LaunchSetup, RunInstructions
+from execubench.hub.files import fetch, parse_hf_url
 from execubench.models.vocabularies.reading import tokenizer_kind
+from execubench.schemas.job import ModelIdentity
 from execubench.workloads.bfcl.data import MULTI_TURN
 
 # AWS states no limit for a test package. That for an app is 4 GB.
@@ -38,8 +41,7 @@ main()
 
 @dataclass
 class Packer:
-    address: Callable[[Path, str], str | None]
-    """Where the test host can download a file with this hash, if it can."""
+    addresses: ModelAddresses
     members: dict[str, Path] = field(default_factory=dict)
     hashes: Callable[[Path], str] = field(default_factory=lambda: cache(sha256_file))
     has_other_tokenizers: bool = False
@@ -51,22 +53,33 @@ class Packer:
 
         def place(file: Path) -> Path:
             sha256 = self.hashes(file)
-            # A library is found by its name. Others get one that needs no quoting in a list of checksums.
-            name = file.name if LIBRARY_NAME.fullmatch(file.name) else slug(file.stem) + file.suffix.lower()
-            there = Path("files", sha256[:16], name)
-            if url := self.address(file, sha256):
+            there = _on_test_host(file, sha256)
+            if url := self.addresses.of(file, sha256):
                 downloads[there] = Download(path=there, url=url, sha256=sha256, bytes=file.stat().st_size)
             else:
                 self.members[there.as_posix()] = file
             return there
 
-        def moved(assignment: Assignment) -> Assignment:
-            tokenizers = filter(None, (setup.files.tokenizer for setup in assignment.setups))
-            self.has_other_tokenizers |= any(tokenizer_kind(file) != "tokenizer.json" for file in tokenizers)
-            setups = [LaunchSetup.model_validate(_with_paths(setup.model_dump(), place)) for setup in assignment.setups]
-            return assignment.model_copy(update={"setups": setups})
+        def place_remote(name: Path, model: ModelIdentity) -> Path:
+            url = self.addresses.of_remote(model)
+            if url is None:
+                return place(fetch(replace(parse_hf_url(model.origin), sha256=model.sha256)))
+            there = _on_test_host(name, model.sha256)
+            downloads[there] = Download(path=there, url=url, sha256=model.sha256, bytes=model.bytes)
+            return there
 
-        return list(map(moved, assignments)), list(downloads.values())
+        def moved(setup: LaunchSetup, assignment: Assignment) -> LaunchSetup:
+            files = setup.files
+            self.has_other_tokenizers |= bool(files.tokenizer and tokenizer_kind(files.tokenizer) != "tokenizer.json")
+            fields = _with_paths(setup.model_dump(exclude={"files": {"pte", "is_remote"}}), place)
+            model = assignment.job_specs[0].model
+            fields["files"]["pte"] = place_remote(files.pte, model) if files.is_remote else place(files.pte)
+            return LaunchSetup.model_validate(fields)
+
+        placed = [
+            each.model_copy(update={"setups": [moved(setup, each) for setup in each.setups]}) for each in assignments
+        ]
+        return placed, list(downloads.values())
 
     def write(self, path: Path, instructions_by_run: Mapping[str, RunInstructions], native: bool) -> str:
         """Write the package, and return the sha256 of its list of checksums."""
@@ -93,6 +106,12 @@ class Packer:
 
 def order_file(run: str) -> str:
     return f"orders/{run}.json"
+
+
+def _on_test_host(file: Path, sha256: str) -> Path:
+    # A library is found by its name. Others get one that needs no quoting in a list of checksums.
+    name = file.name if LIBRARY_NAME.fullmatch(file.name) else slug(file.stem) + file.suffix.lower()
+    return Path("files", sha256[:16], name)
 
 
 def _with_paths(value: Any, place: Callable[[Path], Path]) -> Any:

@@ -20,19 +20,17 @@ from uv import find_uv_bin
 from execubench.common.child import child, log_tail
 from execubench.common.locations import cache_dir, packaged
 from execubench.devicefarm.package.libraries import PYTHON
+from execubench.devicefarm.rehearsal.adb_relay import adb_relay
 from execubench.devicefarm.rehearsal.validation import PHASES
-from execubench.devices.adb.link import choose
+from execubench.devices.adb.link import choose, server_address
 from execubench.devices.lock import using
 from execubench.devices.registry import open_device
 from execubench.devices.salt import unit_salt
 
 log = logging.getLogger(__name__)
 
-# The way to the adb server and to the internet. Nothing else of this environment is passed on.
-PASSED_ON = (
-    "ANDROID_ADB_SERVER_HOST ANDROID_ADB_SERVER_PORT REQUESTS_CA_BUNDLE SSL_CERT_FILE "
-    "http_proxy https_proxy no_proxy HTTP_PROXY HTTPS_PROXY NO_PROXY"
-)
+# The way to the internet. Nothing else of this environment is passed on.
+PASSED_ON = "REQUESTS_CA_BUNDLE SSL_CERT_FILE http_proxy https_proxy no_proxy HTTP_PROXY HTTPS_PROXY NO_PROXY"
 PRELUDE = f"""trap 'exit 130' INT TERM
 devicefarm-cli() {{ [ "$*" = "use python {PYTHON}" ] && export PATH="$HOME/python:$PATH" || echo "No such version"; }}
 """
@@ -79,22 +77,22 @@ class LocalHost:
         self._hidden = [each.resolve() for each in ours if each.is_dir()]
 
     def __call__(self, task: HostJob) -> str:
-        with using(self._device):
+        with using(self._device), adb_relay(server_address()) as adb_port:
             started = time.monotonic()
             with zipfile.ZipFile(task.package) as archive:
                 archive.extractall(task.folder / "package")
             log.debug("Unpacked the test package in %.1f s", time.monotonic() - started)
-            result = self._run(task)
+            result = self._run(task, adb_port)
         if result == "FAILED":
             said = log_tail(task.folder / "output.log").replace(self._serial, "<serial>")
             log.warning("The test spec failed. Its output ends:\n%s", said)
         return result
 
-    def _run(self, task: HostJob) -> str:
+    def _run(self, task: HostJob, adb_port: int) -> str:
         (script := task.folder / "spec.sh").write_text(_script(task.spec))
         (task.folder / "python").mkdir()
         (task.folder / "python/python3").symlink_to(self._python)
-        arguments = [str(script), str(task.folder / "package"), self._variables(task), self._hide(task)]
+        arguments = [str(script), str(task.folder / "package"), self._variables(task, adb_port), self._hide(task)]
         confine = str(Path(__file__).with_name("confine.py"))
         deadline = time.monotonic() + task.timeout_s
         with (
@@ -111,10 +109,11 @@ class LocalHost:
         folders = [each for each in self._hidden if not any(path.is_relative_to(each) for path in needed)]
         return [str(each) for each in folders if not any(other in each.parents for other in folders)]
 
-    def _variables(self, task: HostJob) -> dict[str, str]:
+    def _variables(self, task: HostJob, adb_port: int) -> dict[str, str]:
         return {
             **{name: os.environ[name] for name in PASSED_ON.split() if name in os.environ},
             "PATH": "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
+            "ANDROID_ADB_SERVER_PORT": str(adb_port),
             "HOME": str(task.folder),
             "TMPDIR": str(task.folder),
             "DEVICEFARM_DEVICE_UDID": self._serial,

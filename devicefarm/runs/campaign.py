@@ -1,8 +1,9 @@
 """A plan's paid work: its worst case, and the reservation of its runs."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from execubench.devicefarm.aws.site import Site
@@ -37,6 +38,8 @@ class Campaign:
     carrier: Path = CARRIER
     device_arns: Mapping[str, str] = field(default_factory=dict)
     """For phones that need not be looked up in the catalogue."""
+    related: frozenset[str] = frozenset()
+    """The keys of the plan's work in other rounds. What that has used counts towards the ceiling."""
 
     @property
     def ledger_file(self) -> LedgerFile:
@@ -44,7 +47,22 @@ class Campaign:
 
     def preview(self) -> Reservation:
         """Work out the runs that are needed. This calls nothing of AWS's, and writes nothing."""
-        return work_out(self.ledger_file.read(), self.works, self.site, self.settings.campaign)
+        return work_out(self.ledger_file.read(), self.works, self.site, self.settings.campaign, self.related)
+
+    def cut_to_ceiling(self) -> "Campaign":
+        """Leave out work until the rest is within the ceiling. One model's work on one phone goes or stays whole."""
+        ledger = self.ledger_file.read()
+        left = (self.ceiling or 0) - self.preview().committed_minutes
+        groups = defaultdict(list)
+        for work in self.works:
+            groups[work.phone, tuple(model.sha256 for model in work.models)].append(work)
+        kept = []
+        for works in groups.values():
+            minutes = work_out(ledger, works, self.site, self.settings.campaign).new_minutes
+            if not minutes or minutes <= left:
+                kept += works
+                left -= minutes
+        return replace(self, works=kept, related=self.related | {work.key for work in self.works})
 
     def earlier_runs(self) -> list[str]:
         """Return the names of the ledger's runs that hold any of this work."""
@@ -60,7 +78,7 @@ class Campaign:
             if reservation.unsent_minutes > approved_minutes:
                 raise GateError("The worst case has grown since it was approved. Run again.")
 
-        reservation = session.reserve(self.works, self.settings.campaign, gate)
+        reservation = session.reserve(self.works, self.settings.campaign, self.related, gate)
         if reservation.attached:
             log.info("Attaching to %d runs that already hold some of this work", len(reservation.attached))
         works = {(work.key, work.replicate): work for work in self.works}

@@ -31,6 +31,7 @@ UNSENT = ("reserved", "sending")
 LATE_S = 15 * 60
 # How long a stop may take to have an effect.
 STOP_S = 30 * 60
+TOO_LONG = "That has gone on for too long. Run again later."
 
 
 @dataclass
@@ -56,8 +57,17 @@ class FarmRun:
         return self.name.removeprefix("execubench-")
 
     def read(self) -> PaidRun:
-        self.steps.require_not_halted()
-        return self.steps.ledger_file.read().runs[self.name]
+        """Return the run as the ledger has it. A store that is out of reach gets the same patience as AWS."""
+        deadline = time.monotonic() + self.site.patience.outage
+        while True:
+            self.steps.require_not_halted()
+            try:
+                return self.steps.ledger_file.read().runs[self.name]
+            except TransientError as error:
+                if time.monotonic() > deadline:
+                    raise TransientError(f"{error} {TOO_LONG}") from None
+                log.warning("%s", error)
+            self.steps.pause()
 
     def needs_sending(self) -> bool:
         run = self.read()
@@ -170,7 +180,7 @@ class FarmRun:
         except TransientError as error:
             self._failing_since = self._failing_since or time.monotonic()
             if time.monotonic() - self._failing_since > self.site.patience.outage:
-                raise TransientError(f"{error} That has gone on for too long. Run again later.") from None
+                raise TransientError(f"{error} {TOO_LONG}") from None
             log.warning("%s", error)
         else:
             self._failing_since = None

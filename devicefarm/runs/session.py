@@ -5,7 +5,7 @@ import secrets
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -49,10 +49,10 @@ class LedgerSession:
         self.steps.ledger_file.update(disown)
 
     def reserve(
-        self, works: Sequence[PaidWork], campaign: str | None, gate: Callable[[Reservation], None]
+        self, works: Sequence[PaidWork], campaign: str | None, related: Set[str], gate: Callable[[Reservation], None]
     ) -> Reservation:
         def add_runs(ledger: Ledger) -> Reservation:
-            reservation = work_out(ledger, works, self.steps.farm.site, campaign)
+            reservation = work_out(ledger, works, self.steps.farm.site, campaign, related)
             gate(reservation)
             ledger.runs.update({run.name: run for run in reservation.new})
             self.watch(ledger, (run.name for run in reservation.runs))

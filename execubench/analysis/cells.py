@@ -26,6 +26,7 @@ COLUMNS = {
     **dict.fromkeys(["n", "jobs", "units", "days", "threads", "unflagged_n"], INT),
     **dict.fromkeys(["unflagged_value", "p25", "p50", "p75", "p95", "p99"], FLOAT),
     **dict.fromkeys(["device_id", "timing_source", "model_sha256", "dataset_sha256", "protocol_sha256"], TEXT),
+    **dict.fromkeys(["measured_on", "fingerprint"], TEXT),
 }
 
 
@@ -70,7 +71,9 @@ def _rows(summary: Summary) -> Iterator[dict[str, Any]]:
 
 def _cell_columns(cell: Cell) -> dict[str, Any]:
     identity = {**dict(cell.key), **dict(cell.key.runtime)} if cell.key else {}
-    return {**identity, **dict(cell), "cell": cell.id, "jobs": len(cell.jobs)}
+    shared = cell.shared_from
+    sharing = {"measured_on": shared.device, "fingerprint": shared.fingerprint} if shared else {}
+    return {**identity, **dict(cell), **sharing, "cell": cell.id, "jobs": len(cell.jobs)}
 
 
 def _metric_columns(name: str, metric: Metric, cell: Cell) -> dict[str, Any]:

@@ -72,7 +72,7 @@ PER_REQUEST = {
         sensor="engine_wait_ms",
     ),
     "clock_mhz": Definition(
-        "the median current_khz of the fastest clock domain during decode, / 1000",
+        "the median current_khz of the fastest clock domain that the engine may use, during decode, / 1000",
         "MHz",
         "neither",
         from_samples=True,
@@ -95,6 +95,15 @@ PER_JOB = {
     ),
     "predicted_memory_mib": Definition(f"({FORMULA}) / 2^20", "MiB", statistic="max", provenance="derived"),
 }
+PER_MAC_JOB = {
+    "peak_footprint_mib": Definition("the job's highest peak_footprint_kib, / 1024", "MiB", statistic="max"),
+    "model_footprint_mib": Definition(
+        "(the job's highest peak_footprint_kib - load.baseline_footprint_kib of job.json) / 1024",
+        "MiB",
+        statistic="max",
+        provenance="derived",
+    ),
+}
 PER_CELL = {
     "kept": Definition(
         "requests that ran as planned and gave a speed / requests", "share", "higher", "mean", "derived"
@@ -114,5 +123,5 @@ def definition(workload: str, name: str, source: str) -> Definition:
         return Definition(
             formula, score.unit, score.better, score.statistic, "derived", is_exponential=score.is_exponential
         )
-    found = (PER_REQUEST | PER_JOB | PER_CELL)[name]
+    found = (PER_REQUEST | PER_JOB | PER_MAC_JOB | PER_CELL)[name]
     return replace(found, formula=found.formula.format_map(find_timing(source).formulas))

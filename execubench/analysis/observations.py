@@ -53,6 +53,7 @@ def _observe(cell_part: CellPart) -> Iterator[Finding]:
     if cell_part.bucket.kind != "check":
         yield from _requests(cell_part)
         yield from _job(cell_part)
+        yield from _footprint(cell_part)
     if cell_part.bucket.kind == "quality":
         chosen = cell_part.rows_planned + len(cell_part.bucket.ineligible)
         yield "eligible", Observation(cell_part.job.job_id, JOB, (), cell_part.rows_planned, chosen)
@@ -111,3 +112,16 @@ def _job(cell_part: CellPart) -> Iterator[Finding]:
         growth_mib = peak_mib - baseline_kib / 1024
         detail = f"baseline_rss_kib {baseline_kib}"
         yield "model_memory_mib", Observation(job.job_id, SAMPLES, [peak["line"]], growth_mib, detail=detail)
+
+
+def _footprint(cell_part: CellPart) -> Iterator[Finding]:
+    job = cell_part.job
+    peak = cell_part.footprint_sample
+    if not peak:
+        return
+    peak_mib = peak["peak_footprint_kib"] / 1024
+    yield "peak_footprint_mib", Observation(job.job_id, SAMPLES, [peak["line"]], peak_mib)
+    if job.load and (baseline_kib := job.load.baseline_footprint_kib):
+        growth_mib = peak_mib - baseline_kib / 1024
+        detail = f"baseline_footprint_kib {baseline_kib}"
+        yield "model_footprint_mib", Observation(job.job_id, SAMPLES, [peak["line"]], growth_mib, detail=detail)

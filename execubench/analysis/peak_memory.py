@@ -16,6 +16,15 @@ def peak_sample(samples: pa.Table) -> TableRow | None:
     return dict(known.slice(position, 1).to_pylist()[0])
 
 
+def peak_footprint_sample(samples: pa.Table) -> TableRow | None:
+    """Return the sample with the highest physical footprint. Only a Mac's samples have one."""
+    highest = pc.max(samples["peak_footprint_kib"])
+    if not highest.is_valid:
+        return None
+    position = pc.index(samples["peak_footprint_kib"], highest).as_py()
+    return dict(samples.slice(position, 1).to_pylist()[0])
+
+
 def sampled_peak_mib(sample: TableRow) -> float:
     """Return a sample's high-water mark, or its resident size where the device keeps no mark."""
     return float(sample["hwm_kib"] or sample["rss_kib"]) / 1024

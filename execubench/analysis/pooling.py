@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from execubench.analysis.grade import finished_rows
-from execubench.analysis.peak_memory import peak_sample
+from execubench.analysis.peak_memory import peak_footprint_sample, peak_sample
 from execubench.analysis.tables import TableRow, read_columns, read_table
 from execubench.common.text import slug
 from execubench.schemas.base import digest
@@ -52,6 +52,8 @@ class CellPart:
     tables: _Tables
     peak_sample: TableRow | None
     """The sample with the job's highest memory."""
+    footprint_sample: TableRow | None
+    """On a Mac, the one with its highest physical footprint."""
 
     @property
     def requests(self) -> list[TableRow]:
@@ -74,7 +76,8 @@ def replicate_of(job: JobRecord) -> str:
 
 
 def cell_parts_of(entry: GridJob, raw: RawJob, tables: Path) -> Iterator[CellPart]:
-    peak = peak_sample(read_columns(tables, "samples", ["line", "rss_kib", "hwm_kib"]))
+    samples = read_columns(tables, "samples", ["line", "rss_kib", "hwm_kib", "peak_footprint_kib"])
+    peaks = peak_sample(samples), peak_footprint_sample(samples)
     job = without_rows(raw.job)
     rows = _Tables(tables)
     finished = list(finished_rows(raw))
@@ -84,7 +87,7 @@ def cell_parts_of(entry: GridJob, raw: RawJob, tables: Path) -> Iterator[CellPar
             name = (workload.name, bucket.name)
             planned = part.rows.get(bucket.name, 0) if part else sum(row.bucket == bucket.name for row in workload.rows)
             done = frozenset(row.id for of, row in finished if (of, row.bucket) == name)
-            yield CellPart(_cell_key(raw.job, workload, bucket), entry, job, bucket, planned, done, rows, peak)
+            yield CellPart(_cell_key(raw.job, workload, bucket), entry, job, bucket, planned, done, rows, *peaks)
 
 
 def as_stated_in(summary: Summary, cell_parts: Iterable[CellPart]) -> list[CellPart]:

@@ -115,7 +115,7 @@ def _grid_job(job: JobRecord, names: ModelNames) -> GridJob:
         model=names.of(job.spec.model),
         device="host" if job.device and job.device.kind == "host" else job.spec.device_id,
         executorch=job.spec.runtime.executorch,
-        workload=job.spec.workloads[0].name,
+        workload=f"audit of {job.spec.workloads[0].name}" if job.spec.audit else job.spec.workloads[0].name,
         job_id=job.job_id,
         replicate=job.spec.replicate,
         origin="earlier",

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from execubench.analysis.audits import common_fingerprint
 from execubench.analysis.metrics import definition
 from execubench.analysis.observations import collect
 from execubench.analysis.pooling import CellPart, as_stated_in, cell_id, cell_parts_of, pool, rows_of
 from execubench.analysis.profiles import profiles_of
+from execubench.analysis.shared_cells import shared_cells
 from execubench.analysis.statistics.agreement import against_references, agreements
 from execubench.analysis.statistics.estimates import estimate_metric
 from execubench.analysis.statistics.intervals import NEWEST_METHOD, MedianIntervals
@@ -41,7 +43,9 @@ def summarise(
     cell_parts = [
         cell_part for job in used for cell_part in cell_parts_of(job, RawJob(store.raw(job.job_id)), tables(job.job_id))
     ]
-    pools = pool(cell_parts)
+    # An audit's few rows are evidence for a shared score, and no score of their own.
+    audits = [each for each in cell_parts if each.job.spec.audit]
+    pools = pool(each for each in cell_parts if not each.job.spec.audit)
     if stated:
         pools = [as_stated_in(stated, each) for each in pools]
     lost = [
@@ -52,7 +56,8 @@ def summarise(
         each.entry.model: each.job.spec.model.model_copy(update={"name": each.entry.model}) for each in cell_parts
     }
     how = median_intervals(grid.precision, stated.median_method if stated else NEWEST_METHOD.method)
-    cells = [summarise_cell(each, how) for each in pools]
+    cells = [_with_fingerprint(summarise_cell(each, how), store) for each in pools]
+    shared = shared_cells(audits, [each for parts in pools for each in parts], cells, store)
     return Summary(
         run_id=grid.run_id,
         created=grid.created,
@@ -66,12 +71,18 @@ def summarise(
         rejected=dict(rejected),
         models=list(models.values()),
         devices=list({(device.id, device.unit): device for each in cell_parts if (device := each.job.device)}.values()),
-        cells=[*cells, *lost, *gaps],
+        cells=[*cells, *shared, *lost, *gaps],
         agreements=list(agreements(pools)),
         best_threads=list(best_threads(cells)),
         profiles=list(_profiles(cells, store)),
         against_references=list(against_references(pools, grid.references)),
     )
+
+
+def _with_fingerprint(cell: Cell, store: Store) -> Cell:
+    if cell.kind != "fingerprint":
+        return cell
+    return cell.model_copy(update={"fingerprint": common_fingerprint(RawJob(store.raw(each)) for each in cell.jobs)})
 
 
 def _profiles(cells: Sequence[Cell], store: Store) -> Iterator[CellProfile]:

@@ -39,6 +39,12 @@ def trace(results: Path, cell_name: str, metric: str, data_dir: Path | None = No
     if metric not in cell.metrics or cell.key is None:
         hint = choices_hint(metric, cell.metrics) if cell.metrics else f"It is {cell.state}: {cell.reason}"
         raise ExecubenchError(f"The cell {cell.id} has no metric {metric!r}. {hint}")
+    if cell.shared_from:
+        shared = {"cell": cell.id, "shared_from": cell.shared_from.model_dump()}
+        traced = trace(results, cell.shared_from.cell, metric, data_dir)
+        stated = cell.metrics[metric].model_dump(mode="json", exclude={"provenance", "unflagged"})
+        require_none(summary_differences(results, summary, stated, {key: traced[key] for key in stated}), NEXT_STEP)
+        return traced | shared
     sources = [source for source in summary.sources if source.job_id in cell.jobs]
     require_none([problem for source in sources for problem in source_problems(store, source)], NEXT_STEP)
     with tempfile.TemporaryDirectory(prefix="execubench-trace-") as tables:

@@ -148,5 +148,6 @@ def _sample_problems(raw: RawJob, reread_sensors: bool) -> Iterator[tuple[int, s
         yield index + 2, "its time lies before that of the sample above it"
     for line, sample in enumerate(raw.samples if reread_sensors else (), 1):
         if sample.raw is not None:
-            read = SampleRecord(t_ns=sample.t_ns, trigger=sample.trigger, raw=sample.raw, **parse_readings(sample.raw))
+            values = parse_readings(sample.raw, raw.job.sensor_rules)
+            read = SampleRecord(t_ns=sample.t_ns, trigger=sample.trigger, raw=sample.raw, **values)
             yield from ((line, each) for each in _differences(*((k, getattr(sample, k), v) for k, v in read)))

@@ -38,10 +38,11 @@ def budget(plan_name: str, devices: tuple[str, ...], store: Path, as_json: bool)
     if as_json:
         print_json(found)
         return
-    rows = [
-        [each["name"], *(form.format_map(each) for form in COLUMNS.values())]
-        for each in (*found["tracks"], found | {"name": "total"})
-    ]
+    totals = [found | {"name": "total"}]
+    if unshared := found.get("if_no_class_holds"):
+        totals = [found | {"name": "total, if the classes hold"}, unshared | {"name": "total, if none does"}]
+    listed = [*found["tracks"], *totals]
+    rows = [[each["name"], *(form.format_map(each) for form in COLUMNS.values())] for each in listed]
     print_table(Table("Budget", ["track", *COLUMNS], rows))
     say(
         f"\n{found['assumptions']}"

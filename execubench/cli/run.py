@@ -87,7 +87,7 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
     "--threads",
     multiple=True,
     metavar="N",
-    help="A count, or several as in 1,2,4. [default: one for each physical core; on a phone, each performance core]",
+    help="A count, or several as in 1,2,4. [default: one for each physical performance core]",
 )
 @click.option("--max-device-minutes", type=float, help="The ceiling for paid devices.")
 @project_option
@@ -185,10 +185,21 @@ def _show(outcome: "Outcome", as_json: bool) -> None:
         columns = ["model", "device", "executorch", "workload", "replicate", "state", "reason"]
         listed = outcome.jobs + outcome.as_json()["not_run"]
         print_table(Table("Grid", columns, [[str(job.get(name) or "") for name in columns] for job in listed]))
-        say(f"Paid device minutes, at worst: {outcome.device_minutes:g}")
+        _show_minutes(outcome)
     states = Counter(job["state"].replace("_", " ") for job in outcome.jobs)
     say(f"Jobs: {', '.join(f'{count} {state}' for state, count in states.items()) or 'none'}")
     if outcome.used_minutes:
         say(f"Device minutes used{' in rehearsal, unpaid' * outcome.is_rehearsal}: {outcome.used_minutes:,.2f}")
     if outcome.results:
         say(f"Report: {outcome.results / 'report.html'}")
+
+
+def _show_minutes(outcome: "Outcome") -> None:
+    if outcome.blockers:
+        say("\nThese block a paid run. The work that needs them is costed from usual prompt sizes:")
+        say("".join(f"- {blocker}\n" for blocker in outcome.blockers))
+    if outcome.unshared_minutes is None:
+        say(f"Paid device minutes, at worst: {outcome.device_minutes:g}")
+    else:
+        say(f"Paid device minutes, at worst: {outcome.device_minutes:g} if the classes hold")
+        say(f"If no class holds: {outcome.unshared_minutes:g}")

@@ -71,6 +71,8 @@ def run_harness(plan_name: str, store: Path, data_dir: Path | None) -> None:
 
     _, builder = _assembled(plan_name, store, data_dir)
     grid, jobs = builder.finish()
+    if builder.plan.share_quality:
+        raise ExecubenchError("A plan with share_quality takes several rounds, so it needs `execubench run`.")
     if builder.job_plans or not jobs:
         raise ExecubenchError(" ".join(gap.reason for gap in grid.gaps) or "Paid jobs need `execubench run`.")
     for job in jobs:

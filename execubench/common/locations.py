@@ -1,6 +1,7 @@
 """Where the cache and the packaged files are."""
 
 import os
+import platform
 import re
 from collections.abc import Iterable
 from importlib.resources import files
@@ -8,6 +9,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from platformdirs import user_cache_path
+
+from execubench.common import macos
 
 
 def cache_dir(*parts: str) -> Path:
@@ -36,3 +39,8 @@ def source_files(patterns: Iterable[str]) -> list[Path]:
 
 def is_loopback(url: str | None) -> bool:
     return bool(re.fullmatch(r"localhost|127(\.[0-9]+){3}|::1", urlsplit(url or "").hostname or ""))
+
+
+def machine_name() -> str:
+    """Return what tells this machine from others. It identifies the machine, so only hashes of it may be kept."""
+    return (macos.is_here() and macos.hardware_id()) or platform.node()

@@ -12,7 +12,7 @@ from execubench.common.text import slug
 from execubench.devices.shell import DeviceError, Finished, Stream, command
 from execubench.errors import ExecubenchError
 from execubench.schemas.device import DeviceRecord
-from execubench.schemas.job import PerformanceMode
+from execubench.schemas.job import Conditions, PerformanceMode
 
 COMMAND_TIMEOUT_S = 60
 
@@ -83,7 +83,8 @@ class Device(ABC):
         """Start a command. Leaving the block ends the command, and whatever it has started."""
 
     def run(self, command: str, timeout_s: float = COMMAND_TIMEOUT_S) -> Finished:
-        with self.stream(command) as running:
+        """Run a command to its end. It has no input, so it never waits for an end of input that adb has lost."""
+        with self.stream(f"exec </dev/null; {command}") as running:
             return running.finish(timeout_s)
 
     @abstractmethod
@@ -147,6 +148,14 @@ class Device(ABC):
         fast = [core for core in self.record.cores if core.core_class == "performance" and core.cpu in allowed_cpus]
         return len(fast) or len(allowed_cpus) or 1
 
+    def conditions(self, pid: int | None) -> Conditions:
+        """Return what the process may use and what state the device is in. Without a pid, that of a new process."""
+        return Conditions()
+
+    def footprint_kib(self, pid: int) -> int | None:
+        """Return a process's physical footprint, which only macOS keeps."""
+        return None
+
     @abstractmethod
     def _probe(self, dumps: Path | None) -> DeviceRecord: ...
 
@@ -175,11 +184,17 @@ def device_id(model: str, os_version: str, fingerprint_sha256: str) -> str:
     return f"{slug(model)}-{slug(os_version)}-{fingerprint_sha256[:8]}"
 
 
-def as_rehearsal(record: DeviceRecord) -> DeviceRecord:
-    """Relabel a device, so that nothing from a rehearsal can pool with a phone's results, or pass for them."""
+def as_rehearsal(record: DeviceRecord, playing: str | None = None) -> DeviceRecord:
+    """Relabel a device, so that nothing from a rehearsal can pool with a phone's results, or pass for them.
+
+    It gets another id for each phone that it is ``playing``, as those phones would have.
+    """
     model = f"Rehearsal on {record.model}"
-    own_id = device_id(model, record.os_version, record.fingerprint_sha256)
-    return record.model_copy(update={"id": own_id, "model": model, "kind": "stand-in"})
+    fingerprint = sha256_json([record.fingerprint_sha256, playing]) if playing else record.fingerprint_sha256
+    own_id = device_id(model, record.os_version, fingerprint)
+    return record.model_copy(
+        update={"id": own_id, "model": model, "kind": "stand-in", "fingerprint_sha256": fingerprint}
+    )
 
 
 def unit_hash(salt: str, identifier: str) -> str:

@@ -1,5 +1,6 @@
 """Whether a model's memory fits a phone. docs/devices.md gives the grounds for each figure."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,14 +12,15 @@ Verdict = Literal["fits", "tight", "does not fit", "unknown"]
 # ExecuServe adds this much for itself, and refuses to load a model above this share of MemTotal.
 APP_BYTES = 300 * MIB
 BUDGET_PERCENT = 65
-# A little over half of MemTotal was available on idle 12 GB phones.
-AVAILABLE_PERCENT = 50
+# The least share of MemTotal that was available on idle phones with up to so many GiB of it.
+AVAILABLE_PERCENT = {4: 26, 6: 44, 8: 48, math.inf: 50}
 # Samsung's and Xiaomi's memory guards have killed an app at this PSS. Other phones have run larger ones.
 GUARD_BYTES = 6 * 10**9
 
 FORMULA = (
     f"needed = peak + {APP_BYTES // MIB} MiB; budget = {BUDGET_PERCENT}% of MemTotal; "
-    f"tight above min({AVAILABLE_PERCENT}% of MemTotal, {GUARD_BYTES / 10**9:g} GB)"
+    f"tight above min(an idle phone's available memory, {GUARD_BYTES / 10**9:g} GB), where that is "
+    f"{min(AVAILABLE_PERCENT.values())} to {max(AVAILABLE_PERCENT.values())}% of MemTotal, by its size"
 )
 
 
@@ -41,7 +43,8 @@ def fit(peak_bytes: int | None, lower_bound_bytes: int, phone: Phone) -> Fit:
         reason = f"The record of the {phone.name} has no MemTotal: build it again with a meminfo dump."
         return Fit("unknown", needed, None, None, FORMULA, reason)
     budget = phone.mem_total_bytes * BUDGET_PERCENT // 100
-    tight_above = min(phone.mem_total_bytes * AVAILABLE_PERCENT // 100, GUARD_BYTES)
+    available = next(percent for gib, percent in AVAILABLE_PERCENT.items() if phone.mem_total_bytes <= gib * 2**30)
+    tight_above = min(phone.mem_total_bytes * available // 100, GUARD_BYTES)
     verdict, finding = _judge(needed, budget, tight_above, peak_known=peak_bytes is not None)
     amount = _mib(needed) if peak_bytes is not None else f"at least {_mib(needed)}"
     reason = (

@@ -1,5 +1,7 @@
 """Prompts made and counted on this machine, for engines that can't do it or can't be trusted to."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,6 +21,18 @@ class Prompts:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.files.tokenizer_file)
+
+    @cached_property
+    def end_marks(self) -> list[str]:
+        """The text of the tokens that end a reply. ExecuTorch's text runner hands it over like any other."""
+        metadata = llm_metadata(read_program(self.files.pte), self.files.name)
+        marks = map(self.tokenizer.token, self.tokenizer.end_ids(metadata, self.files.chat_template))
+        return [mark for mark in marks if mark]
+
+    @cached_property
+    def chunk(self) -> int:
+        """The most tokens that one call of the model takes."""
+        return read_program(self.files.pte).number("get_max_seq_len") or self.window
 
     def text(self, ask: Generate) -> str:
         """Return what execubench's own server would run, with every special token spelled out."""
@@ -44,6 +58,11 @@ class Prompts:
         """Say whether some character of the text takes several tokens."""
         ends = self.tokenizer.token_ends(text)
         return not text.isascii() and len(set(ends)) < len(ends)
+
+
+def before_end_mark(text: str, end_marks: Sequence[str]) -> str:
+    """Cut a reply at its first end mark. The runner goes on after an end token that comes first."""
+    return re.split("|".join(map(re.escape, end_marks)), text, maxsplit=1)[0] if end_marks else text
 
 
 def text_runner_refusal(engine: str, files: ModelFiles) -> str | None:

@@ -1,6 +1,7 @@
 """The ExecuTorch runtime on this machine: one pinned environment for each version."""
 
 import json
+import platform
 import subprocess
 from dataclasses import dataclass
 from functools import cache, partial
@@ -16,6 +17,7 @@ from execubench.environments.torch_build import install_torch
 from execubench.errors import ExecubenchError, choices_hint
 
 SELF_CHECK_TIMEOUT_S = 300
+OLDEST_MACOS = 14
 
 
 class RuntimePin(BaseModel):
@@ -59,11 +61,21 @@ def is_built() -> bool:
 
 def ensure_runtime(version: str | None = None) -> HostRuntime:
     version = pinned_version(version)
+    _require_a_wheel()
     torch = runtime_pins().versions[version].torch
     environment = ensure_environment(
         f"executorch-{version}", variant=torch, finish=partial(_finish, torch=torch), is_sound=_has_facts
     )
     return _runtime(environment)
+
+
+def _require_a_wheel() -> None:
+    release, _, machine = platform.mac_ver()
+    if release and (int(release.partition(".")[0]) < OLDEST_MACOS or machine != "arm64"):
+        raise ExecubenchError(
+            f"ExecuTorch's wheels need macOS {OLDEST_MACOS} or later on Apple silicon, and this is {release} on "
+            f"{machine}. Update macOS, use an arm64 Python, or pass your own build with --runner."
+        )
 
 
 def _runtime(environment: Environment) -> HostRuntime:

@@ -25,6 +25,10 @@ class Outcome:
     used_minutes: float = 0
     shortfall: bool = False
     """Some paid run gave less than was ordered."""
+    blockers: Sequence[str] = ()
+    """After a dry run: what can't be had. The work that needs it was costed from an outline."""
+    unshared_minutes: float | None = None
+    """After a dry run with `share_quality`: the worst case if no class holds. `device_minutes` takes all to hold."""
 
     @property
     def is_rehearsal(self) -> bool:
@@ -71,6 +75,8 @@ class Outcome:
             "files": self._file_names(),
             "device_minutes": self.device_minutes,
             "used_device_minutes": self.used_minutes,
+            "device_minutes_if_no_class_holds": self.unshared_minutes,
+            "blockers": list(self.blockers),
         }
 
     def _file_names(self) -> dict[str, str]:

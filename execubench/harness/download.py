@@ -1,7 +1,11 @@
 """A model's way onto a test host."""
 
 import logging
+import shutil
+import tempfile
 import time
+from collections.abc import Sequence
+from pathlib import Path
 
 from execubench.common.files import MIB
 from execubench.common.hashing import sha256_file
@@ -14,6 +18,16 @@ log = logging.getLogger(__name__)
 RETRY_DELAYS_S = (1, 5, 15)
 # A sixth of the slowest download seen on a test host. Every second of it is billed.
 PACE = Pace(silence_s=30, slowest_bytes_per_s=2 * MIB)
+
+
+def make_room_for(downloads: Sequence[Download], temporary: Path) -> None:
+    """Have the downloads' folders lie in a temporary one, which AWS promises a test may write to, if it has room."""
+    if sum(file.bytes for file in downloads) > shutil.disk_usage(temporary).free:
+        return
+    for folder in {file.path.parent for file in downloads}:
+        if not folder.exists():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            folder.symlink_to(tempfile.mkdtemp(dir=temporary), target_is_directory=True)
 
 
 def download_model(file: Download) -> None:

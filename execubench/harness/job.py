@@ -5,7 +5,7 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,7 +14,8 @@ from execubench.devices.android.record import require_64_bit
 from execubench.devices.base import Device, as_rehearsal
 from execubench.engines.base import Engine, Generate, RunningEngine
 from execubench.errors import ExecubenchError
-from execubench.harness.cooldown import cool_down
+from execubench.harness.cooldown import CooldownGate
+from execubench.harness.device_caveats import NO_CEILING, NO_HEAT, hides_ceiling, idle_caveats, state_caveats
 from execubench.harness.disturbance import is_mostly_contended
 from execubench.harness.failure import recording_the_end
 from execubench.harness.recorder import RecordedSession, Recorder
@@ -23,6 +24,7 @@ from execubench.models.files import ModelFiles
 from execubench.schemas.base import digest
 from execubench.schemas.job import FarmOrigin, JobRecord, JobSpec
 from execubench.schemas.request import Placement
+from execubench.schemas.sample import SENSOR_RULES
 from execubench.schemas.workload import WorkloadSpec
 from execubench.store.raw import JOB, PROBE, REQUESTS, SAMPLES, SERVER_LOG
 from execubench.store.records import journal, write_record
@@ -78,24 +80,27 @@ class Job:
             running = stack.enter_context(engine.start(device, files, self.spec, self.folder / SERVER_LOG))
             sensors = stack.enter_context(device.sensors(running.process))
             self.facts.update(runtime=running.runtime, load=running.load, caveats=[*running.caveats, *self._caveats()])
-            self.facts["missing_sensors"] = sensors.missing
-            self._write(state="running")
+            self.facts.update(missing_sensors=sensors.missing, sensor_rules=SENSOR_RULES)
             sampler = Sampler(sensors, samples, self.spec.protocol, self.clock)
+            self._note_conditions(device, running, sampler)
+            self._write(state="running")
+            gate = CooldownGate(partial(sampler.take, "cooldown"), self.spec.protocol, self.clock)
             stack.enter_context(sampler.ticking())
             recorder = Recorder(running, sampler, requests, self.spec.protocol, self.clock)
             yield from self._pause(running)
             if self.spec.protocol.cooldown != "never":
-                self._cool_down(sampler)
+                self._cool_down(gate)
             self._warm_up(recorder)
             yield from self._pause(running)
             for workload in self.spec.workloads:
-                yield from self._run_workload(workload, recorder)
+                yield from self._run_workload(workload, recorder, gate)
             recorder.require_an_answer()
             self.facts["contended"] = is_mostly_contended(sampler.processor_times, recorder.spans, self.spec)
 
     def _identify(self, device: Device) -> None:
         found = device.probe(self.folder / PROBE)
-        self.facts["device"] = as_rehearsal(found) if self.farm and self.farm.rehearsal else found
+        is_rehearsal = self.farm and self.farm.rehearsal
+        self.facts["device"] = as_rehearsal(found, self.spec.device_id) if is_rehearsal else found
         require_64_bit(found)
         if not self.farm and found.id != self.spec.device_id:
             raise ExecubenchError(f"The job was planned for {self.spec.device_id}, and this is {found.id}. Run again.")
@@ -124,11 +129,30 @@ class Job:
         has_no_cache = self.spec.model.kv_cache == "none" and not self.spec.is_tensor
         return [f"{self.spec.model.name} {NO_CACHE}"] if has_no_cache else []
 
-    def _cool_down(self, sampler: Sampler) -> None:
-        self.facts["cooldowns"].append(
-            wait := cool_down(lambda: sampler.take("cooldown"), self.spec.protocol, self.clock)
-        )
-        if wait.outcome == "timed_out":  # A flag rests on it, even if the job is killed.
+    def _note_conditions(self, device: Device, running: RunningEngine, sampler: Sampler) -> None:
+        """Record the state of the device, and which of a phone's flags can't be raised."""
+        conditions = device.conditions(running.process.pid())
+        self.facts["conditions"] = conditions
+        self.facts["caveats"] += state_caveats(conditions, device.record)
+        if not device.record.is_phone:
+            return
+        sample = sampler.take("cooldown")
+        if hides_ceiling(sample, conditions):
+            self.facts["missing_sensors"]["ceiling_khz"] = "scaling_max_freq can't be read"
+            self.facts["caveats"].append(NO_CEILING)
+        if {sample.thermal_status, sample.skin_c, sample.battery_c, sample.soc_c} == {None}:
+            self.facts["caveats"].append(NO_HEAT)
+
+    def _cool_down(self, gate: CooldownGate) -> None:
+        knew_idle_state = gate.idle_sample is not None
+        wait = gate.wait()
+        self.facts["cooldowns"].append(wait)
+        # Flags rest on these outcomes, so they are written now, in case the job is killed.
+        if gate.idle_sample and not knew_idle_state:
+            conditions = self.facts["conditions"]
+            self.facts["caveats"] += idle_caveats(gate.idle_sample, gate.idle, conditions, self.spec.protocol)
+            self._write(state="running")
+        elif wait.outcome == "timed_out":
             self._write(state="running")
 
     def _warm_up(self, recorder: Recorder) -> None:
@@ -139,12 +163,12 @@ class Job:
             if record.status not in ("ok", "overflow"):
                 raise ExecubenchError(f"The model loaded, but its warm-up failed: {record.error}")
 
-    def _run_workload(self, spec: WorkloadSpec, recorder: Recorder) -> Iterator[None]:
+    def _run_workload(self, spec: WorkloadSpec, recorder: Recorder, gate: CooldownGate) -> Iterator[None]:
         workload = find_workload(spec.name)
         buckets = {bucket.name: bucket for bucket in spec.buckets}
         for number, row in enumerate(spec.rows, 1):
             if row.cool_first and self.spec.protocol.cooldown == "each":
-                self._cool_down(recorder.sampler)
+                self._cool_down(gate)
             session = RecordedSession(recorder, self._placement("measure", spec.name, row.bucket, row.id))
             workload.converse(row, buckets[row.bucket], session)
             self.facts["rows_finished"] += 1

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from execubench.devices.registry import open_device
 from execubench.engines.execuserve.clean import clean_phone
 from execubench.errors import ExecubenchError, in_words
 from execubench.harness.assignments import run_assignment
-from execubench.harness.download import download_model
+from execubench.harness.download import download_model, make_room_for
 from execubench.harness.failure import OutOfTime
 from execubench.harness.instructions import Assignment, RunInstructions
 from execubench.harness.time_limit import limited
@@ -47,6 +48,7 @@ class RemoteRun:
             with self._timed("self-test"):
                 for setup in (setup for assignment in self.instructions.assignments for setup in assignment.setups):
                     setup.engine.prepare(self.device, Path(os.devnull))
+        make_room_for(self.instructions.downloads, Path(tempfile.gettempdir()))
         for file in self.instructions.downloads:
             download_model(file)
         for assignment in self.instructions.assignments:

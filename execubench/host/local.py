@@ -84,6 +84,8 @@ def local_model(
     (target,) = find_targets(plan.devices[0], plan)
     model = resolve_model(entry, possible_backends([target]), store)
     model.require_llm()
+    if model.template_error:
+        log.warning("%s", model.template_error)
     if target.choice:
         target = target.using(target.choice.for_model(model.identity.backends, model.kernels), plan)
     if not isinstance(target.engine, RunnerEngine):

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -28,6 +28,7 @@ from execubench.errors import ExecubenchError, TransientError, UnavailableError,
 log = logging.getLogger(__name__)
 
 METADATA_TIMEOUT_S = 30
+XET_STATUS = re.compile(r"HTTP status \w+ error \(([0-9]{3})")
 COMMIT = re.compile(r"[0-9a-f]{40}")
 HF_URL = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(@(?P<revision>[^/]+))?(/(?P<path>.+))?")
 
@@ -92,7 +93,7 @@ def fetch(file: HubFile) -> Path:
         raise _wrong_pin(file, sha256_file(cached))
     if cached:
         log.warning("The cached copy of %s is damaged; fetching it again", file.path)
-    with _in_words(file):
+    with _in_words(file), _xet_errors_in_words(file):
         _require_a_connection(file)
         path = Path(
             hf_hub_download(
@@ -108,6 +109,13 @@ def fetch(file: HubFile) -> Path:
     if file.sha256 and (found := sha256_file(path)) != file.sha256:
         raise _wrong_pin(file, found)
     return path
+
+
+def cached_copy(file: HubFile) -> Path | None:
+    """Return the file's path if the cache has it. Its hash is not checked."""
+    with suppress(NotInRepoError):
+        return _cached(file)
+    return None
 
 
 def _require_a_connection(file: HubFile) -> None:
@@ -185,6 +193,22 @@ def _in_words(file: HubFile, unreachable: str | None = None) -> Iterator[None]:
         raise ExecubenchError(f"{file.repo!r} is not a repository name. Write it as owner/repo.") from None
     except (HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled, httpx2.HTTPError, ValueError) as error:
         raise translate(error, str(file), unreachable or f"and {file} is not in the cache") from None
+
+
+@contextmanager
+def _xet_errors_in_words(file: HubFile) -> Iterator[None]:
+    """Turn the errors of hf_xet, which downloads most large files, into ours. They are untyped, and quote URLs."""
+    try:
+        yield
+    except (RuntimeError, ConnectionError) as error:
+        if isinstance(error, OfflineModeIsEnabled):
+            raise
+        status = XET_STATUS.search(str(error))
+        if status and not is_transient(int(status[1])):
+            raise UnavailableError(f"The Hub's storage refuses {file} (HTTP {status[1]}).") from None
+        if "No space left" in str(error):
+            raise ExecubenchError(f"The disk is too full for {file}. Free some space in {cache_dir()}.") from None
+        raise TransientError(f"The transfer of {file} from the Hub's storage broke. Try again.") from None
 
 
 def translate(error: BaseException, what: str, unreachable: str) -> ExecubenchError:

@@ -71,7 +71,7 @@ def _in_inventory(name: str, store: Path | None) -> Opened:
 
 
 def _remote(file: "HubFile", tokenizers: list[str]) -> Opened:
-    from execubench.inspection.remote import RemoteFile
+    from execubench.hub.remote import RemoteFile
 
     def tokenizer_bytes() -> int | None:
         for path in dict.fromkeys(tokenizers):

@@ -14,6 +14,8 @@ NATIVE_MODULES = ("executorch.extension.pybindings._C", "executorch.extension.py
 KERNEL_LIBRARIES = {
     "extension/llm/custom_ops": "*custom_ops_aot_lib.*",
     "kernels/quantized": "*quantized_ops_aot_lib.*",
+    # Only wheels for Arm have it, and the bindings don't link it.
+    "lib": "libexecutorch_kernels_torchao.*",
 }
 
 
@@ -32,10 +34,13 @@ def bindings() -> Any:
 
     # Importing the kernels' Python packages would also pull in torch's compiler, which takes seconds.
     for root in executorch.__path__:
-        for folder, pattern in KERNEL_LIBRARIES.items():
-            for library in Path(root, folder).glob(pattern):
-                torch.ops.load_library(library)
+        for library in kernel_libraries(Path(root)):
+            torch.ops.load_library(library)
     return module
+
+
+def kernel_libraries(package: Path) -> list[Path]:
+    return [library for folder, pattern in KERNEL_LIBRARIES.items() for library in (package / folder).glob(pattern)]
 
 
 def facts() -> dict[str, Any]:

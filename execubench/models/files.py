@@ -19,6 +19,8 @@ class ModelFiles:
     inputs: Mapping[str, Path] = field(default_factory=dict)
     """The raw tensors that the rows name, by sha256."""
     data: Path | None = None
+    is_remote: bool = False
+    """The .pte is known only by its pin, and ``pte`` is just its name. A test host downloads it."""
 
     @property
     def tokenizer_file(self) -> Path:

@@ -47,7 +47,7 @@ def locate(spelling: str, store: Path | None = None, backends: Collection[str] |
     if spelling.casefold() == DEFAULT:
         return _default_model()
     if pin := pin_named(spelling, store):
-        _require_runnable(pin, backends)
+        require_runnable(pin, backends)
         return _pinned(pin)
     if path.is_dir() or path.suffix.lower() == ".pte" or "/" in spelling:
         problem = "is a folder" if path.is_dir() else "does not exist"
@@ -84,7 +84,7 @@ def _on_disk(pte: Path, origin: str) -> Located:
     return Located(pte, origin, partial(companion, pte))
 
 
-def _require_runnable(pin: ModelPin, backends: Collection[str] | None) -> None:
+def require_runnable(pin: ModelPin, backends: Collection[str] | None) -> None:
     if pin.parts:
         raise ExecubenchError(
             f"{pin.name} is one {pin.backend} export in {len(pin.all_parts)} files, and execubench runs only exports "
@@ -94,11 +94,25 @@ def _require_runnable(pin: ModelPin, backends: Collection[str] | None) -> None:
         require_backends([DELEGATES[pin.backend]], backends, pin.name)
 
 
-def _pinned(pin: ModelPin) -> Located:
-    file = HubFile(pin.repo, pin.revision, pin.file, pin.sha256)
-    tokenizer = fetch(file.sibling(pin.tokenizer, pin.tokenizer_sha256))
+def pinned_file(pin: ModelPin) -> HubFile:
+    return HubFile(pin.repo, pin.revision, pin.file, pin.sha256)
+
+
+def fetch_tokenizer(pin: ModelPin) -> Path:
+    return fetch(pinned_file(pin).sibling(pin.tokenizer, pin.tokenizer_sha256))
+
+
+def find_source(pin: ModelPin) -> HubFile | None:
+    """Return the repository that a pinned file was exported from, as the pin or else its folder's index names it."""
     path = PurePosixPath(pin.file)
-    source = source_of(pin) or _source_in_index(fetch_if_there(file.sibling(str(path.with_name(INDEX)))), path.name)
+    index = pinned_file(pin).sibling(str(path.with_name(INDEX)))
+    return source_of(pin) or _source_in_index(fetch_if_there(index), path.name)
+
+
+def _pinned(pin: ModelPin) -> Located:
+    file = pinned_file(pin)
+    tokenizer = fetch_tokenizer(pin)
+    source = find_source(pin)
     return Located(fetch(file), str(file), {"tokenizer.json": tokenizer}.get, source, pin)
 
 

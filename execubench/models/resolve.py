@@ -8,14 +8,13 @@ from pathlib import Path
 
 from execubench.common.hashing import sha256_file, sha256_text
 from execubench.errors import ExecubenchError, NotApplicableError, TransientError, UnavailableError
-from execubench.hub.files import HubFile
 from execubench.models.bundles import unbundled
-from execubench.models.chat_template import ChatTemplate, read_chat_template
 from execubench.models.companions import TOKENIZERS
 from execubench.models.export.cache import read_report
 from execubench.models.files import ModelFiles
 from execubench.models.inventory.pins import pin_with_hash
-from execubench.models.locate import Located, fetch_if_there, locate, source_of
+from execubench.models.locate import Located, locate, source_of
+from execubench.models.template_sources import find_template, with_special_tokens
 from execubench.models.tensor_inputs import chosen_methods, input_file, tensor_task
 from execubench.models.tensor_task import TensorTask
 from execubench.models.tokenizer import Tokenizer
@@ -30,9 +29,6 @@ from execubench.schemas.workload import WorkloadSpec
 
 log = logging.getLogger(__name__)
 
-TEMPLATE = "chat_template.jinja"
-CONFIG = "tokenizer_config.json"
-
 
 @dataclass(frozen=True)
 class ResolvedModel:
@@ -46,6 +42,8 @@ class ResolvedModel:
     tokenizer: Tokenizer | None = None
     text_error: ExecubenchError | None = None
     """Why it can't generate text. Tensor work does not mind."""
+    template_error: UnavailableError | None = None
+    """Why the chat template that it may have can't be had."""
 
     @property
     def kernels(self) -> Collection[str]:
@@ -82,7 +80,7 @@ class ResolvedModel:
         methods = [self.program.methods[name] for name in work.methods] or self.methods
         tokenizer = self.files.tokenizer if holds_tokenizer and not work.is_tensor else None
         found = predict_peak(self.program, tokenizer.stat().st_size if tokenizer else None, methods)
-        return self.identity.model_copy(update={"memory": _recorded(found)})
+        return self.identity.model_copy(update={"memory": recorded(found)})
 
     def tensor_task(self, seed: int, inputs: Sequence[Path] | None = None, method: str | None = None) -> TensorTask:
         """Return a method with these inputs, or else with the plan's, or else with seeded ones."""
@@ -140,7 +138,7 @@ def _tensor_model(entry: ModelEntry, located: Located, program: Program) -> Reso
         data_sha256=sha256_file(data) if data else None,
         data_bytes=data.stat().st_size if data else 0,
         backends=program.backends,
-        memory=_recorded(predict_peak(program, None, methods)),
+        memory=recorded(predict_peak(program, None, methods)),
     )
     return ResolvedModel(identity, ModelFiles(pte.stem, pte, None, None, data=data), entry, program, located, methods)
 
@@ -154,13 +152,20 @@ def _as_llm(model: ResolvedModel, store: Path | None) -> ResolvedModel:
     _warn_if_window_is_cut(program, metadata, pte.name)
     tokenizer_file = _tokenizer_file(model.entry, located)
     tokenizer = Tokenizer(tokenizer_file)
-    tokenizer.check_fits(metadata, pte.name)
     pin = located.pin or pin_with_hash(model.identity.sha256, store)
+    if not (pin and pin.tokenizer_sha256 == tokenizer.sha256):
+        tokenizer.check_size(metadata, pte.name)
+    tokenizer.check_end_tokens(metadata, pte.name)
     _warn_if_not_its_own(tokenizer, tokenizer_file, model, pin.tokenizer_sha256 if pin else None)
     if not located.source and pin:
         located = replace(located, source=source_of(pin))
-    if template := _chat_template(model.entry, located):
-        template = _with_special_tokens(template, program, metadata, tokenizer)
+    try:
+        template = find_template(model.entry.chat_template, located.beside, located.source)
+    except UnavailableError as error:
+        template = None
+        model = replace(model, template_error=error)
+    if template:
+        template = with_special_tokens(template, _special_tokens(program, metadata, tokenizer))
         template.check_syntax()
 
     methods = [program.methods[name] for name in metadata.convention.methods]
@@ -169,7 +174,7 @@ def _as_llm(model: ResolvedModel, store: Path | None) -> ResolvedModel:
         "chat_template_sha256": template.sha256 if template else None,
         "window": metadata.window,
         "kv_cache": metadata.convention.cache,
-        "memory": _recorded(predict_peak(program, None, methods)),
+        "memory": recorded(predict_peak(program, None, methods)),
     }
     files = replace(model.files, tokenizer=tokenizer_file, chat_template=template)
     identity = model.identity.model_copy(update=facts)
@@ -196,7 +201,7 @@ def _data_file(entry: ModelEntry, located: Located, program: Program) -> Path | 
     return data
 
 
-def _recorded(found: Prediction) -> MemoryPrediction:
+def recorded(found: Prediction) -> MemoryPrediction:
     return MemoryPrediction(**{name: getattr(found, name) for name in MemoryPrediction.model_fields})
 
 
@@ -227,40 +232,11 @@ def _warn_if_not_its_own(tokenizer: Tokenizer, file: Path, model: ResolvedModel,
         log.warning("%s is not the tokenizer that %s was exported with. Check that you mean it.", file.name, pte.name)
 
 
-def _chat_template(entry: ModelEntry, located: Located) -> ChatTemplate | None:
-    if entry.chat_template:
-        given = Path(entry.chat_template).expanduser()
-        is_config = given.suffix.lower() == ".json"
-        template = read_chat_template(None, given) if is_config else read_chat_template(given, located.beside(CONFIG))
-        if template is None:
-            raise ExecubenchError(f"{given} holds no chat template. Pass a Jinja file or a {CONFIG} that has one.")
-        return template
-    return read_chat_template(located.beside(TEMPLATE), located.beside(CONFIG)) or _source_template(located.source)
-
-
-def _source_template(source: HubFile | None) -> ChatTemplate | None:
-    if source is None:
-        return None
-    try:
-        config = fetch_if_there(source.sibling(CONFIG))
-        return read_chat_template(None, config) or read_chat_template(fetch_if_there(source.sibling(TEMPLATE)), config)
-    except UnavailableError as error:
-        log.warning("The source model's chat template can't be had. %s If it is gated, run `hf auth login`.", error)
-        return None
-
-
-def _with_special_tokens(
-    template: ChatTemplate, program: Program, metadata: LlmMetadata, tokenizer: Tokenizer
-) -> ChatTemplate:
-    """Give a template the special tokens that it lacks.
-
-    Without a tokenizer_config.json, `bos_token` would render as nothing. The export or the tokenizer knows it.
-    """
+def _special_tokens(program: Program, metadata: LlmMetadata, tokenizer: Tokenizer) -> dict[str, str | None]:
+    """Return the start and end tokens as the export or the tokenizer knows them."""
     start = program.number("get_bos_id") if metadata.convention.cache != "caller" else None
     end = program.number("get_eos_ids") or min(tokenizer.end_ids(metadata, None), default=None)
-    found = {
+    return {
         "bos_token": tokenizer.start_token() if start is None else tokenizer.token(start),
         "eos_token": None if end is None else tokenizer.token(end),
     }
-    used = {name: token for name, token in found.items() if token and name in template.source}
-    return ChatTemplate(template.source, used | dict(template.special_tokens))

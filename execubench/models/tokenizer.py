@@ -10,9 +10,10 @@ from execubench.models.chat_template import ChatTemplate, ChatTemplateError
 from execubench.models.vocabularies.reading import NEXT_STEP, read_vocabulary
 from execubench.pte.llm import LlmMetadata
 
-# Embedding tables are padded past the last token, by a few hundred rows in the models seen.
-MAX_PADDING_ROWS = 2048
-MAX_PADDING_SHARE = 0.25
+# Embedding tables are padded past the last token: mostly by a few hundred rows, and by 2.3% in LFM2.5-2.6B.
+USUAL_PADDING_ROWS = 2048
+SMALL_MODELS_PADDING_SHARE = 0.25
+LARGE_MODELS_PADDING_SHARE = 0.03
 USUAL_END_TOKENS = ("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>")
 SAMPLE_REPLY = "Yes"
 SAMPLE_CHAT = [
@@ -55,6 +56,11 @@ class Tokenizer:
     def start_token(self) -> str | None:
         return next(map(self.token, self._vocabulary.start_ids), None)
 
+    def usual_special_tokens(self) -> dict[str, str | None]:
+        """Return the start and end tokens by a template's names for them, as far as the tokenizer alone tells."""
+        end = min(self._special_ids(USUAL_END_TOKENS), default=None)
+        return {"bos_token": self.start_token(), "eos_token": None if end is None else self.token(end)}
+
     def token_ends(self, text: str) -> list[int]:
         """Return where in the text each of its tokens ends."""
         return self._vocabulary.token_ends(text)
@@ -67,18 +73,23 @@ class Tokenizer:
             found |= self._end_of_turn(template)
         return frozenset(found or self._special_ids(USUAL_END_TOKENS))
 
-    def check_fits(self, model: LlmMetadata, model_name: str) -> None:
-        """Refuse a tokenizer that can't be the model's.
+    def check_size(self, model: LlmMetadata, model_name: str) -> None:
+        """Refuse a tokenizer that has too many or too few tokens to be the model's.
 
         A wrong tokenizer runs without an error and gives nonsense, so what can be checked is checked first.
         """
         vocabulary = self._vocabulary
         rows = model.vocabulary
-        if vocabulary.ordinary_size > rows or rows - vocabulary.size > min(MAX_PADDING_ROWS, MAX_PADDING_SHARE * rows):
+        padding = max(min(USUAL_PADDING_ROWS, SMALL_MODELS_PADDING_SHARE * rows), LARGE_MODELS_PADDING_SHARE * rows)
+        if vocabulary.ordinary_size > rows or rows - vocabulary.size > padding:
             raise ExecubenchError(
                 f"{self.name} is the wrong tokenizer for {model_name}: it has {vocabulary.size:,} tokens and the model "
                 f"has {rows:,}. It is a {self.kind} file. {NEXT_STEP}"
             )
+
+    def check_end_tokens(self, model: LlmMetadata, model_name: str) -> None:
+        """Refuse a tokenizer for which the model's end tokens are ordinary ones."""
+        vocabulary = self._vocabulary
         # Ranks don't include special tokens, so an export of them may state any.
         if model.eos_ids and model.eos_ids.isdisjoint(vocabulary.special_ids) and self.kind != "tiktoken":
             raise ExecubenchError(

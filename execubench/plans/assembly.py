@@ -4,35 +4,54 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from execubench.errors import ExecubenchError, in_words
+from execubench.errors import ExecubenchError, UnavailableError, in_words
+from execubench.models.pinned import PinnedModel, pinned_model, plain_pin
 from execubench.models.resolve import ResolvedModel, resolve_model
-from execubench.plans.grid import GridBuilder, choose_rows
-from execubench.plans.targets import Destination, find_targets
+from execubench.plans.grid import GridBuilder
+from execubench.plans.rows import AnyModel, choose_rows, needs_the_model_file
+from execubench.plans.sharing import first_round
+from execubench.plans.targets import Destination, Target, find_targets
 from execubench.plans.tracks import tracks_of
 from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
 from execubench.schemas.workload import WorkloadSpec
 from execubench.store.base import Store
+from execubench.workloads import fingerprint
+from execubench.workloads.outline import outline_of
 from execubench.workloads.registry import find_workload
+
+
+def find_model(entry: ModelEntry, backends: set[str] | None, store: Path | None, needs_file: bool) -> AnyModel:
+    """Find a model. Unless its file is needed on this machine, one that has a pin is not downloaded."""
+    pin = None if needs_file else plain_pin(entry, store)
+    return pinned_model(entry, pin, backends) if pin else resolve_model(entry, backends, store)
 
 
 @dataclass(frozen=True)
 class PlanningSteps:
     targets: Callable[[str, Plan], Sequence[Destination]] = find_targets
-    model: Callable[[ModelEntry, set[str] | None, Path], ResolvedModel] = resolve_model
-    rows: Callable[[WorkloadEntry, ResolvedModel, int, Path | None], WorkloadSpec] = choose_rows
+    model: Callable[[ModelEntry, set[str] | None, Path, bool], AnyModel] = find_model
+    rows: Callable[[WorkloadEntry, AnyModel, int, Path | None], WorkloadSpec] = choose_rows
 
 
-def assemble(plan: Plan, store: Store, fresh: bool, data_dir: Path | None, steps: PlanningSteps) -> GridBuilder:
-    """Add a plan's work to a new grid. What goes wrong with one model or workload becomes a gap."""
+def assemble(
+    plan: Plan, store: Store, fresh: bool, data_dir: Path | None, steps: PlanningSteps, dry_run: bool = False
+) -> GridBuilder:
+    """Add a plan's work to a new grid. What goes wrong with one model or workload becomes a gap.
+
+    In a dry run, paid work whose files can't be had is outlined instead, and the cause is a blocker.
+    """
     builder = GridBuilder(plan, store, fresh, [])
-    models = dict[str, ResolvedModel]()
+    models = dict[tuple[str, bool], AnyModel]()
     for _, track in tracks_of(plan):
         builder.plan = track
         builder.targets = [target for device in track.devices for target in steps.targets(device, track)]
+        is_local = any(isinstance(target, Target) for target in builder.targets)
+        needs_file = is_local or any(map(needs_the_model_file, track.workloads))
+        rows = _Rows(builder, data_dir, steps, may_outline=dry_run and not needs_file)
         for entry in track.models:
             try:
-                if (key := entry.model_dump_json()) not in models:
-                    models[key] = builder.named(steps.model(entry, builder.backends, store.root))
+                if (key := (entry.model_dump_json(), needs_file)) not in models:
+                    models[key] = builder.named(steps.model(entry, builder.backends, store.root, needs_file))
             except Exception as error:  # noqa: BLE001
                 for workload in track.workloads:
                     # Unlike a dataset, a model that can't be had is a failure.
@@ -40,18 +59,46 @@ def assemble(plan: Plan, store: Store, fresh: bool, data_dir: Path | None, steps
                         Path(entry.model).name or entry.model, workload.name, ExecubenchError(in_words(error))
                     )
             else:
-                _add_model(builder, models[key], data_dir, steps)
+                _add_model(builder, models[key], rows)
+    for job_plan in first_round(builder.shareable, builder.fingerprints):
+        builder.add_plan(job_plan)
     return builder
 
 
-def _add_model(builder: GridBuilder, model: ResolvedModel, data_dir: Path | None, steps: PlanningSteps) -> None:
+@dataclass(frozen=True)
+class _Rows:
+    """Chooses the rows of one track."""
+
+    builder: GridBuilder
+    data_dir: Path | None
+    steps: PlanningSteps
+    may_outline: bool
+
+    def of(self, entry: WorkloadEntry, model: AnyModel) -> WorkloadSpec:
+        try:
+            if isinstance(model, PinnedModel) and model.text_error:  # No task could do better.
+                raise model.text_error
+            return self.steps.rows(entry, model, self.builder.plan.protocol.seed, self.data_dir)
+        except UnavailableError as error:
+            if not self.may_outline:
+                raise
+            work = outline_of(entry, model.identity.window)
+            causes = [error, model.template_error if work.scores_answers else None]
+            self.builder.blockers += [str(cause) for cause in causes if cause]
+            return work
+
+
+def _add_model(builder: GridBuilder, model: AnyModel, rows: _Rows) -> None:
+    shareable_before = len(builder.shareable)
     for workload in builder.plan.workloads:
         try:
-            work = steps.rows(workload, model, builder.plan.protocol.seed, data_dir)
+            work = rows.of(workload, model)
             found = find_workload(work.name)
             for part in found.split(work):
                 builder.add_work(model, workload, part)
-            if not found.needs_reference:
+            if isinstance(model, ResolvedModel) and not found.needs_reference and not work.is_outline:
                 builder.add_reference(model, work)
         except Exception as error:  # noqa: BLE001
             builder.add_gap(model.identity.name, workload.name, error)
+    if len(builder.shareable) > shareable_before:
+        builder.add_fingerprint(model, rows.of(WorkloadEntry(name=fingerprint.NAME), model))

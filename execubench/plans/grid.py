@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -12,107 +11,24 @@ from execubench.analysis.statistics.precision import looks_up_to
 from execubench.devices.host.device import Host
 from execubench.engines.choice import NoEngineError
 from execubench.errors import NotApplicableError, TransientError, UnavailableError, in_words
-from execubench.harness.instructions import Assignment, LaunchSetup
 from execubench.models.files import ModelFiles
 from execubench.models.names import ModelNames
 from execubench.models.resolve import ResolvedModel
-from execubench.plans.references.opening import open_reference, open_tensor_reference, reference_as_model
+from execubench.plans.jobs import JobPlan, PlannedJob, with_modes_together
+from execubench.plans.references.opening import reference_as_model
+from execubench.plans.rows import AnyModel
 from execubench.plans.targets import Destination, Target, engine_line, engine_refusal, possible_backends, serving
-from execubench.plans.units import WorkUnit, reuses_contended
+from execubench.plans.units import reuses_contended
 from execubench.schemas.grid import Gap, Grid, GridJob, GridPosition, Limit, Precision, ReferenceLink
 from execubench.schemas.job import JobSpec, ModelIdentity
 from execubench.schemas.plan import Plan, WorkloadEntry
+from execubench.schemas.protocol import Protocol
 from execubench.schemas.workload import WorkloadSpec
 from execubench.store.base import Store, new_job_id, new_run_id
 from execubench.store.file_names import keep_file_name
-from execubench.workloads.base import Subject
-from execubench.workloads.registry import find_workload, names_a_file, recorded_name
+from execubench.workloads.registry import names_a_file, recorded_name
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class PlannedJob(WorkUnit):
-    """One replicate on a local device."""
-
-    entry: GridJob
-    spec: JobSpec
-    files: ModelFiles
-    target: Target
-
-    @property
-    def label(self) -> str:
-        return self.entry.label
-
-    @property
-    def activity(self) -> str:
-        methods = self.spec.workloads[0].methods
-        of_methods = f" of {' and '.join(methods)}" if methods else ""
-        return f"measuring {sum(len(workload.rows) for workload in self.spec.workloads)} rows{of_methods}"
-
-    @property
-    def key(self) -> str:
-        return self.spec.work_key()
-
-    @property
-    def replicate(self) -> int:
-        return self.spec.replicate
-
-    @property
-    def device_name(self) -> str:
-        return self.target.name
-
-    def stored_folder(self, store: Store) -> str | None:
-        if self.entry.origin != "new":
-            return f"raw/{self.entry.job_id}"
-        job_id = dict(store.complete_replicates(self.spec, reuses_contended())).get(self.replicate)
-        return job_id and f"raw/{job_id}"
-
-    def new_folder(self) -> str:
-        return f"raw/{self.entry.job_id}"
-
-    def assignment(self, folder: str) -> Assignment:
-        return Assignment(
-            folder=folder, spec=self.spec, setups=[LaunchSetup(files=self.files, engine=self.target.engine)]
-        )
-
-
-@dataclass(frozen=True)
-class JobPlan:
-    """A workload of one model for a paid device. It is cut into jobs only when its minutes are reserved."""
-
-    position: GridPosition
-    spec: JobSpec
-    replicates: int
-    files: ModelFiles
-    target: Destination
-
-
-def choose_rows(entry: WorkloadEntry, model: ResolvedModel, seed: int, data_dir: Path | None) -> WorkloadSpec:
-    """Return the rows of a workload for this model."""
-    workload = find_workload(entry.name)
-    if model.is_for_tensors and workload.tensor_counterpart:
-        workload = find_workload(workload.tensor_counterpart)
-    if workload.modality == "tensor_to_text":
-        model = model.with_tokenizer()
-    methods = [method.name for method in model.tensor_methods]
-    if workload.modality in ("text", "tokens"):
-        model.require_llm()  # Before any dataset is fetched.
-    reference = model.entry.reference
-    subject = Subject(
-        llm_tokenizer=model.tokenizer,
-        chat_template=model.files.chat_template,
-        window=model.identity.window,
-        seed=seed,
-        data_dir=data_dir,
-        make_task=model.tensor_task,
-        methods=methods,
-        vocabulary=model.vocabulary,
-        program=model.program,
-        open_reference=partial(open_reference, reference) if reference else None,
-        open_tensor_reference=partial(open_tensor_reference, reference) if reference else None,
-    )
-    return workload.plan(entry, subject)
 
 
 @dataclass
@@ -123,6 +39,12 @@ class GridBuilder:
     fresh: bool
     targets: Sequence[Destination]
     job_plans: list[JobPlan] = field(default_factory=list)
+    """The work for paid devices."""
+    shareable: list[JobPlan] = field(default_factory=list)
+    """Quality work that waits for `Sharing` to say which device does it."""
+    fingerprints: list[JobPlan] = field(default_factory=list)
+    blockers: list[str] = field(default_factory=list)
+    """In a dry run: what can't be had, so that some work is only outlined."""
     _jobs: dict[str, PlannedJob] = field(default_factory=dict)
     _gaps: list[Gap] = field(default_factory=list)
     _limits: list[Limit] = field(default_factory=list)
@@ -135,7 +57,7 @@ class GridBuilder:
         """Those that some target can run. None if only a run can tell."""
         return possible_backends(self.targets)
 
-    def named(self, model: ResolvedModel) -> ResolvedModel:
+    def named(self, model: AnyModel) -> AnyModel:
         name = self._names.of(model.identity)
         if not name.startswith(model.identity.name):
             log.warning("%s is the same file as %s, and is reported under that name", model.identity.name, name)
@@ -151,39 +73,38 @@ class GridBuilder:
             position = _position(model, target, recorded_name(workload))
             self._gaps.append(Gap(**dict(position), state=state, reason=in_words(error)))
 
-    def add_work(self, model: ResolvedModel, entry: WorkloadEntry, work: WorkloadSpec) -> None:
-        if work.chains_methods:
+    def add_work(self, model: AnyModel, entry: WorkloadEntry, work: WorkloadSpec) -> None:
+        if isinstance(model, ResolvedModel) and work.chains_methods:
             model = model.with_tokenizer()
-        files = model.files_for(work)
-        if len(work.methods) == 1 and len(model.program.methods) > 1 and not model.entry.method:
+        if isinstance(model, ResolvedModel) and _leaves_methods_out(model, work):
             log.info("%s has more methods than %s. `--method all` runs each.", model.identity.name, work.methods[0])
         if names_a_file(entry.name):
             keep_file_name(self.store, work.buckets[0].name, Path(entry.name).name)
+        count = entry.replicates or self.plan.replicates
+        if self.plan.precision and work.is_timed:
+            count = max(count, looks_up_to(self.plan.max_replicates)[0])
         for target in self._serving(model, work):
-            position = _position(model.identity.name, target, work.name)
-            identity = model.identity_for(target.engine.holds_tokenizer, work)
-            if reason := self._refusal(identity, files, target, work):
-                self._gaps.append(Gap(**dict(position), state="not_applicable", reason=reason))
-                continue
-            if not work.rows:
-                self._add_empty_buckets(position, work)
-                continue
-            spec = JobSpec(
-                model=identity,
-                device_id=target.device_id,
-                runtime=target.runtime,
-                protocol=self.plan.protocol,
-                workloads=[work],
-                replicate=1,
-            )
-            self._add_limit(position, entry)
-            count = entry.replicates or self.plan.replicates
-            if self.plan.precision and work.is_timed:
-                count = max(count, looks_up_to(self.plan.max_replicates)[0])
-            if not isinstance(target, Target):
-                self.job_plans.append(JobPlan(position, spec, count, files, target))
-                continue
-            self._add_jobs(position, spec, count, files, target)
+            plan = _job_plan(model, work, target, self.plan.protocol, count)
+            if reason := self._refusal(plan.spec.model, plan.files, target, work):
+                self._gaps.append(Gap(**dict(plan.position), state="not_applicable", reason=reason))
+            elif not work.rows:
+                self._add_empty_buckets(plan.position, work)
+            elif self.plan.share_quality and work.scores_answers and count == 1 and target.engine.scores_tokens:
+                self.shareable.append(plan)
+            else:
+                self._add_limit(plan.position, entry)
+                self.add_plan(plan)
+
+    def add_fingerprint(self, model: AnyModel, work: WorkloadSpec) -> None:
+        """Set a model's fingerprint aside for each target, in case it shares work with another."""
+        protocol = self.plan.protocol.model_copy(update={"warmups": 0, "cooldown": "never"})
+        self.fingerprints += [_job_plan(model, work, target, protocol, 1) for target in self._serving(model, work)]
+
+    def add_plan(self, plan: JobPlan) -> None:
+        if isinstance(plan.target, Target):
+            self._add_jobs(plan.position, plan.spec, plan.replicates, plan.files, plan.target)
+        else:
+            self.job_plans.append(plan)
 
     def add_reference(self, model: ResolvedModel, work: WorkloadSpec) -> None:
         """Let the model's reference answer the same rows on this machine, if they are scored."""
@@ -240,7 +161,7 @@ class GridBuilder:
         if entry.max_kl is not None:
             self._limits.append(Limit(**dict(position), metric="kl_nats", at_most=entry.max_kl))
 
-    def _serving(self, model: ResolvedModel, work: WorkloadSpec) -> Iterator[Destination]:
+    def _serving(self, model: AnyModel, work: WorkloadSpec) -> Iterator[Destination]:
         """Yield each target with the engine for this model. One that has none gets a gap."""
         for default in self.targets:
             try:
@@ -282,6 +203,28 @@ class GridBuilder:
             )
             about = {"job_id": job_id or new_job_id(spec), "replicate": number, "origin": origin}
             yield GridJob.model_validate({**dict(position), **about}), spec
+
+
+def _job_plan(model: AnyModel, work: WorkloadSpec, target: Destination, protocol: Protocol, count: int) -> JobPlan:
+    identity = model.identity_for(target.engine.holds_tokenizer, work)
+    former = None
+    if identity.chat_template_sha256 and not work.uses_chat_template:
+        # The key must not depend on whether this machine may read a gated template.
+        former = identity
+        identity = identity.model_copy(update={"chat_template_sha256": None})
+    spec = JobSpec(
+        model=identity,
+        device_id=target.device_id,
+        runtime=target.runtime,
+        protocol=protocol,
+        workloads=[work if isinstance(target, Target) else with_modes_together(work)],
+        replicate=1,
+    )
+    return JobPlan(_position(identity.name, target, work.name), spec, count, model.files_for(work), target, former)
+
+
+def _leaves_methods_out(model: ResolvedModel, work: WorkloadSpec) -> bool:
+    return len(work.methods) == 1 and len(model.program.methods) > 1 and not model.entry.method
 
 
 def _position(model: str, target: Destination, workload: str) -> GridPosition:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from execubench.analysis.statistics.precision import is_precise, is_timed
-from execubench.plans.grid import PlannedJob
+from execubench.plans.jobs import PlannedJob
 from execubench.schemas.grid import Grid
 from execubench.schemas.summary import Summary
 from execubench.store.base import new_job_id

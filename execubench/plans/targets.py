@@ -10,7 +10,8 @@ from typing import Protocol, Self
 from execubench.common.files import MIB
 from execubench.devices.android.record import require_64_bit
 from execubench.devices.fit import fit
-from execubench.devices.host.device import ANDROID_ONLY, default_threads
+from execubench.devices.host.cores import default_threads
+from execubench.devices.host.device import ANDROID_ONLY
 from execubench.devices.lock import using
 from execubench.devices.phones import Phone, phone_of
 from execubench.devices.registry import open_device
@@ -18,6 +19,7 @@ from execubench.engines.base import Engine, Platform
 from execubench.engines.choice import EngineChoice, choose_engines
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
+from execubench.models.pinned import PinnedModel
 from execubench.models.resolve import ResolvedModel
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.job import ModelIdentity, RuntimeIdentity
@@ -49,6 +51,10 @@ class Destination(Protocol):
     def choice(self) -> EngineChoice | None:
         """Why it has this engine, and which could take its place."""
 
+    @property
+    def relative_cost(self) -> int:
+        """What the same work costs here, against other destinations. 0 if nothing."""
+
     def using(self, choice: EngineChoice, plan: Plan) -> Self: ...
 
     def misfit(self, model: ModelIdentity) -> str | None:
@@ -61,7 +67,7 @@ def possible_backends(targets: Sequence[Destination]) -> set[str] | None:
     return None if None in offered else {backend for each in offered for backend in each or ()}
 
 
-def serving(target: Destination, model: ResolvedModel, work: WorkloadSpec, plan: Plan) -> Destination:
+def serving(target: Destination, model: ResolvedModel | PinnedModel, work: WorkloadSpec, plan: Plan) -> Destination:
     """Return the target with the engine for this model and this kind of work."""
     if target.choice is None:
         return target
@@ -79,7 +85,7 @@ def engine_refusal(target: Destination, files: ModelFiles, work: WorkloadSpec) -
         return f"The workload passes one method's output to another, which {engine.name} can't do. Use builtin."
     if work.profiled_row and not work.is_tensor and not engine.profiles_llms:
         return f"{engine.name} gives no profile of an LLM. Use builtin, or leave out --profile."
-    return engine.refusal(work) or (None if work.is_tensor else engine.model_refusal(files))
+    return engine.refusal(work) or (None if work.is_tensor or files.is_remote else engine.model_refusal(files))
 
 
 def engine_line(target: Destination) -> str:
@@ -112,6 +118,10 @@ class Target:
     @property
     def device_id(self) -> str:
         return self.device.id
+
+    @property
+    def relative_cost(self) -> int:
+        return 0
 
     def using(self, choice: EngineChoice, plan: Plan) -> Self:
         runtime = choice.engine.identity(plan.thread_count, plan.protocol)

@@ -138,7 +138,7 @@ def _margin(gate: Gate) -> str:
 
 def _memory(row: ComparisonRow) -> str:
     both = _both(row, "memory_mib", "MiB")
-    return f"{both} ({'the model' if row.memory == 'model' else 'the process'})" if both else "-"
+    return f"{both} (the {row.memory or 'process'})" if both else "-"
 
 
 def _both(row: ComparisonRow, name: str, unit: str) -> str:

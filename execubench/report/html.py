@@ -52,7 +52,7 @@ def write_report(
         raw = RawJob(store.raw(source.job_id))
         entry = entries[source.job_id]
         cell_parts = as_stated_in(summary, cell_parts_of(entry, raw, tables(entry.job_id)))
-        found = observed(cell_parts)
+        found = {} if raw.job.spec.audit else observed(cell_parts)
         for cell, metrics in found.items():
             for name, observations in metrics.items():
                 lines[cell][name][entry.job_id] = [observations[0].file, line_ranges(observations)]
@@ -90,6 +90,7 @@ def _overview(summary: Summary, jobs: dict[str, Json], lines: Lines) -> Json:
 
     def metrics(cell: Cell) -> Json:
         source = cell.key.runtime.timing_source if cell.key else "native_monotonic"
+        own_lines = lines[cell.shared_from.cell if cell.shared_from else cell.id]
         return {
             name: {
                 "text": marked(cell, name, figure(metric, metric.unit)),
@@ -100,9 +101,9 @@ def _overview(summary: Summary, jobs: dict[str, Json], lines: Lines) -> Json:
                 "reason": text(metric.reason),
                 "formula": text(definition(cell.key.workload if cell.key else cell.workload, name, source).formula),
                 "from": [
-                    [at, metric.by_job.get(job_id), *map(text, lines[cell.id][name][job_id])]
+                    [at, metric.by_job.get(job_id), *map(text, own_lines[name][job_id])]
                     for at, job_id in enumerate(cell.jobs)
-                    if job_id in lines[cell.id][name]
+                    if job_id in own_lines[name]
                 ],
             }
             for name, metric in cell.metrics.items()

@@ -54,11 +54,11 @@ def job_view(raw: RawJob, cell_parts: Sequence[CellPart], found: Observed, table
     requests = sorted((each for cell_part in cell_parts for each in cell_part.requests), key=lambda each: each["line"])
     seconds = samples["t_ns"].to_numpy() / 1e9
     curves = {name: floats(samples[name]) / scale for name, scale in CURVES.items()}
-    current, ceiling, _ = fastest_domain(samples)
+    current, ceiling, _ = fastest_domain(samples, job)
     curves |= {"clock_mhz": current / 1000, "ceiling_mhz": ceiling / 1000}
     return {
         "facts": job.model_dump(
-            mode="json", include={"state", "failure", "started", "load", "runtime", "missing_sensors"}
+            mode="json", include={"state", "failure", "started", "load", "runtime", "conditions", "missing_sensors"}
         ),
         "memory": job.spec.model.memory and job.spec.model.memory.model_dump(),
         "curves": {

@@ -19,12 +19,13 @@ from execubench.workloads.tensor import TOGETHER
 
 SPEEDS = {"TTFT ms": "ttft_ms", "prefill tok/s": "prefill_tps", "decode tok/s": "decode_tps"}
 TIMES = {*SPEEDS.values(), "latency_ms", "real_time_factor"}
-FOOTPRINT = {
+MEMORY = {
     "peak MiB": "peak_rss_mib",
     "model's MiB": "model_memory_mib",
     "predicted": "predicted_memory_mib",
     "load ms": "load_ms",
 }
+MAC_MEMORY = {"peak footprint MiB": "peak_footprint_mib", "model's footprint MiB": "model_footprint_mib"}
 
 
 def with_file_names(summary: Summary, store: Store) -> Summary:
@@ -43,6 +44,8 @@ def sections(summary: Summary) -> list[Section]:
     titles = _titles(summary)
     groups = defaultdict(list)
     for cell in summary.cells:
+        if cell.kind == "fingerprint" and cell.state == "measured":  # Those have a section of their own.
+            continue
         groups[titles[cell.id]].append(cell)
     found = [_section(title, cells) for title, cells in groups.items()]
     return found + further_sections(summary)
@@ -58,6 +61,8 @@ def further_sections(summary: Summary) -> list[Section]:
         found.append(Section("The fastest thread count", [_threads_table(summary)], []))
     if summary.against_references:
         found.append(Section("From the reference to the model", [_references_table(summary)], []))
+    if table := _classes_table(summary):
+        found.append(Section("Devices that compute alike", [table], []))
     if summary.agreements:
         found.append(Section("Agreement on the same rows", [_agreement_table(summary)], []))
     return found
@@ -69,13 +74,15 @@ def settings_of(summary: Summary) -> dict[str, str]:
 
 
 def marked(cell: Cell, name: str | None, text: str) -> str:
-    """Return a metric's text. Beside a time, that says how many of the cell's requests were contended."""
+    """Return a metric's text, with how many requests behind a time were contended, or where a score is from."""
+    if cell.shared_from and name == cell.headline:
+        return f"{text}, derived from {cell.shared_from.device}"
     count = cell.flags.get("contended")
     return f"{text}, {count} contended" if count and name in TIMES and text != "-" else text
 
 
 def cell_notes(cell: Cell) -> list[str]:
-    return list(_remarks(cell)) if cell.metrics and cell.kind != "check" else []
+    return list(_remarks(cell)) if cell.metrics and cell.kind not in ("check", "fingerprint") else []
 
 
 def legend(found: list[Section]) -> str:
@@ -114,7 +121,9 @@ def _titles(summary: Summary) -> dict[str, str]:
     device_models = {each.id: each.model for each in summary.devices}
     titles = {}
     for cell in summary.cells:
-        keys_at[cell.model, cell.device, cell.executorch] += [cell.key] if cell.key else []
+        keys_at[cell.model, cell.device, cell.executorch] += (
+            [cell.key] if cell.key and cell.kind != "fingerprint" else []
+        )
     for cell in summary.cells:
         keys = keys_at[cell.model, cell.device, cell.executorch]
         parts = [f"ExecuTorch {cell.executorch}"]
@@ -137,7 +146,10 @@ def _section(title: str, cells: list[Cell]) -> Section:
         for kind in ("speed", "tensor", "quality", "check")
     }
     # Memory and loading belong to a job, which all the cells of a workload share.
-    by_jobs = {tuple(cell.jobs): cell for cell in ran["speed"] + ran["tensor"] + ran["quality"]}.values()
+    own = [cell for cell in ran["speed"] + ran["tensor"] + ran["quality"] if not cell.shared_from]
+    by_jobs = {tuple(cell.jobs): cell for cell in own}.values()
+    has_footprint = any("peak_footprint_mib" in cell.metrics for cell in cells)
+    memory = MAC_MEMORY | MEMORY if has_footprint else MEMORY
     tables = [
         Table(
             "Speed",
@@ -155,9 +167,7 @@ def _section(title: str, cells: list[Cell]) -> Section:
             [[names[c.id], _shown(c, "latency_ms"), *_counts(c), _outputs(c)] for c in ran["tensor"]],
         ),
         Table("Checks", ["cell", "result", "detail"], [[names[c.id], *_check(c)] for c in ran["check"]]),
-        Table(
-            "Memory", ["jobs of", *FOOTPRINT], [[_job_name(c, ran["tensor"]), *_figures(c, FOOTPRINT)] for c in by_jobs]
-        ),
+        Table("Memory", ["jobs of", *memory], [[_job_name(c, ran["tensor"]), *_figures(c, memory)] for c in by_jobs]),
     ]
     return Section(title, [table for table in tables if table.rows], list(_notes(cells, names)))
 
@@ -212,6 +222,10 @@ def _outputs(cell: Cell) -> str:
     if len(cell.outputs) == 1:
         return " ".join(sha256[:12] for sha256 in cell.outputs[0][:4])
     return f"{len(cell.outputs)} different sets" if cell.outputs else "-"
+
+
+def _fingerprint(cell: Cell) -> str:
+    return cell.fingerprint[:16] if cell.fingerprint else "none: a request failed, or the results vary"
 
 
 def _check(cell: Cell) -> list[str]:
@@ -297,6 +311,15 @@ def _references_table(summary: Summary) -> Table:
         "texts differ",
     ]
     return Table("The same rows, by the reference and by the model", columns, rows)
+
+
+def _classes_table(summary: Summary) -> Table | None:
+    classes = defaultdict(list)
+    for cell in summary.cells:
+        if cell.kind == "fingerprint" and cell.metrics:
+            classes[cell.model, cell.executorch, _fingerprint(cell)].append(cell.device)
+    rows = [[*about, ", ".join(devices)] for about, devices in sorted(classes.items())]
+    return Table("By fingerprint", ["model", "ExecuTorch", "fingerprint", "devices"], rows) if rows else None
 
 
 def _agreement_table(summary: Summary) -> Table:

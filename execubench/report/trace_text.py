@@ -15,6 +15,9 @@ REPLY_SHOWN = 100
 def trace_lines(traced: Mapping[str, Any]) -> Iterator[str]:
     value = f"null ({traced['reason']})" if traced["value"] is None else f"{traced['value']:.6g} {traced['unit']}"
     yield f"{traced['metric']} of {traced['cell']} = {value}  ({traced['provenance']}, n = {traced['n']})"
+    if shared := traced.get("shared_from"):
+        yield f"It was measured on {shared['device']}, as {shared['cell']}. Fingerprint: {shared['fingerprint']}"
+        yield f"{shared['audited_rows']} rows were repeated in {', '.join(shared['audit_jobs'])}, with the same replies"
     if interval := traced["interval"]:
         yield f"95% interval {interval['low']:.6g} to {interval['high']:.6g} ({interval['method']})"
     yield f"It is {STATISTICS[traced['statistic']]}\n  {traced['formula']}"

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import platform
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from execubench.common.hashing import sha256_json
+from execubench.common.locations import machine_name
 from execubench.errors import ExecubenchError
 from execubench.schemas.farm import Worker
 
@@ -25,7 +25,7 @@ SILENT_FOR = timedelta(minutes=10)
 @cache
 def this_machine() -> str:
     """Return this machine's id. Processes that share this can see each other."""
-    marks = [platform.node(), str(os.getuid())]
+    marks = [machine_name(), str(os.getuid())]
     with suppress(OSError):
         marks += [Path("/proc/sys/kernel/random/boot_id").read_text(), str(Path("/proc/self/ns/pid").readlink())]
     return sha256_json(marks)[:16]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol
 
 from execubench.engines.base import Endpoint, Generate, Request
-from execubench.errors import ExecubenchError, NotApplicableError
+from execubench.errors import ExecubenchError, NotApplicableError, UnavailableError
 from execubench.models.chat_template import ChatTemplate
 from execubench.models.reference import Reference, TensorReference
 from execubench.models.tensor_task import TensorTask
@@ -42,6 +42,8 @@ class Subject:
     open_reference: Callable[[], Reference] | None = None
     """None if the plan names none."""
     open_tensor_reference: Callable[[], TensorReference] | None = None
+    template_error: UnavailableError | None = None
+    """Why the chat template that it may have can't be had."""
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -65,10 +67,16 @@ class Subject:
             raise ExecubenchError("The workload needs a reference. Pass a .pte, or saved outputs, as --reference.")
         return self.open_tensor_reference()
 
-    def require_template(self) -> ChatTemplate:
-        if self.chat_template is None:
-            raise NotApplicableError("The model has no chat template. Pass one with --chat-template.")
+    def template_if_any(self) -> ChatTemplate | None:
+        if self.template_error:
+            raise self.template_error
         return self.chat_template
+
+    def require_template(self) -> ChatTemplate:
+        template = self.template_if_any()
+        if template is None:
+            raise NotApplicableError("The model has no chat template. Pass one with --chat-template.")
+        return template
 
     def prompt_tokens(self, ask: Generate) -> int:
         if isinstance(ask.prompt, str):
@@ -168,12 +176,29 @@ class Workload(ABC):
     """What may follow its name after a colon."""
     sizes: ClassVar[Mapping[str, tuple[int, float]]] = {"": (100, 1)}
     """The rows of each part, and the generations that one takes on average."""
+    nominal_tokens: ClassVar[tuple[int, int]] = (256, 256)
+    """A usual prompt's tokens and the cap, for an outline."""
+    scores_answers: ClassVar[bool] = True
+    """Whether its result is the quality of replies, which devices that compute alike can share."""
+    uses_chat_template: ClassVar[bool] = True
+    """Whether it does so for an LLM that has one."""
+
+    def nominal_rows(self, entry: WorkloadEntry) -> int:
+        """Count an entry's rows for a budget, which has neither the dataset nor the model."""
+        return sum(rows for rows, _ in self._nominal_sizes(entry))
 
     def nominal_generations(self, entry: WorkloadEntry) -> int:
-        """Count an entry's generations for a budget, which has neither the dataset nor the model."""
+        return math.ceil(sum(rows * each for rows, each in self._nominal_sizes(entry)))
+
+    def outline(self, entry: WorkloadEntry, window: int) -> list[tuple[int, int]]:
+        """Return the likely prompt and cap of each generation, in tokens, where the rows themselves can't be had."""
+        prompt, cap = self.nominal_tokens
+        return [(min(prompt, window), entry.max_tokens or cap)] * self.nominal_generations(entry)
+
+    def _nominal_sizes(self, entry: WorkloadEntry) -> list[tuple[int, float]]:
         named = entry.name.partition(":")[2].replace("_", "-") if self.parts else ""
         chosen = [size for part, size in self.sizes.items() if named in ("", part.replace("_", "-"))]
-        return math.ceil(sum(min(entry.rows or rows, rows) * each for rows, each in chosen))
+        return [(min(entry.rows or rows, rows), each) for rows, each in chosen]
 
     def split(self, work: WorkloadSpec) -> list[WorkloadSpec]:
         """Return the parts of its rows that need a job each."""

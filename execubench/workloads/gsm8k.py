@@ -33,6 +33,7 @@ class Gsm8k(Workload):
         "missing_marker": ScoreDefinition("replies with no `#### ` number / rows", better="lower"),
     }
     sizes = {"": (1319, 1)}
+    nominal_tokens = (128, MAX_TOKENS)
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         subject.require_template()

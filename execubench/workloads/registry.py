@@ -23,6 +23,7 @@ WORKLOADS = {
     "multi-if": "execubench.workloads.instructions.multi_if:MultiIf",
     "bfcl": "execubench.workloads.bfcl.workload:Bfcl",
     "retrievalqa": "execubench.workloads.retrievalqa.workload:RetrievalQa",
+    "fingerprint": "execubench.workloads.fingerprint:Fingerprint",
     "contract": "execubench.workloads.contract.workload:Contract",
 }
 COMMON_SETTINGS = frozenset({"name", "rows", "replicates"})

@@ -30,6 +30,7 @@ MAX_TOKENS = 64
 class Smoke(Workload):
     scores = {"accuracy": ScoreDefinition("rows in which every checked reply holds an accepted word / rows")}
     sizes = {"": (20, 1.2)}
+    nominal_tokens = (64, MAX_TOKENS)
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         path = packaged("data", "workloads", "smoke.jsonl")

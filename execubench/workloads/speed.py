@@ -1,7 +1,7 @@
 """Prefill and decode speed, on prompts of exact lengths cut from one pinned text."""
 
 from collections.abc import Sequence
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
 
 from execubench.common.hashing import sha256_text
@@ -25,6 +25,8 @@ MAX_START_SHIFTS = 50
 class Speed(Workload):
     tensor_counterpart = "tensor"
     settings = frozenset({"prompt_tokens", "steps", "profile", "profile_at"})
+    scores_answers = False
+    uses_chat_template = False
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         text = packaged("data", "workloads", "opticks.txt").read_text(encoding="utf-8")
@@ -42,6 +44,11 @@ class Speed(Workload):
 
     def nominal_generations(self, entry: WorkloadEntry) -> int:
         return len(entry.prompt_tokens or PROMPT_TOKENS) * len(entry.steps or STEPS) * (entry.rows or REPETITIONS)
+
+    def outline(self, entry: WorkloadEntry, window: int) -> list[tuple[int, int]]:
+        shapes = product(entry.prompt_tokens or PROMPT_TOKENS, entry.steps or STEPS)
+        one_round = [(length, steps + 1) for length, steps in shapes if _fits((length, steps), window)]
+        return one_round * (entry.rows or REPETITIONS)
 
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
         session.ask(Generate(row.data["prompt"], bucket.max_tokens, ignore_eos=True))

@@ -15,7 +15,7 @@ from execubench.devicefarm.budget.reservation import require_within
 from execubench.devicefarm.budget.sharding import positions, ranges
 from execubench.devicefarm.runs.session import farm_session
 from execubench.errors import ExecubenchError, GateError
-from execubench.plans.load import checked_plan
+from execubench.plans.load import checked_plan, load_plan
 from execubench.schemas.farm import Shard
 from execubench.schemas.plan import Plan
 from execubench.store.local import LocalStore
@@ -35,10 +35,26 @@ def test_the_v1_grid_comes_to_its_published_estimate(tmp_path):
     assert by_track == [(67_200, 576), (15_600, 160), (4560, 176), (450, 30), (1280, 64)]
 
 
+def test_the_lean_grid_has_the_same_work_for_a_quarter_of_the_minutes(store):
+    lean = load_plan("v1-lean")
+    full = load_plan("v1")
+    assert lean.model_copy(update={"share_quality": False, "farm": full.farm}) == full
+    found = estimate(checked_plan(lean), store)
+    assert found["device_minutes"] == 28_072
+    assert found["if_no_class_holds"]["device_minutes"] == 117_276
+
+
 def test_pilot_check_lists_every_blocker_and_passes_a_sound_plan(tmp_path, farm):
     cli = Cli(tmp_path)
     found = cli.json("pilot", "check", "data/pilot/p1.yaml", "--apk", APKS / "newer.apk", code=3)
-    for word in ("project", "apk_sha256", "contract", "not verified", "Qwen3-1.7B@8k"):
+    for word in (
+        "project",
+        "apk_sha256",
+        "contract",
+        "not verified",
+        "Qwen3-1.7B@8k",
+        "tokenizer.json is not in the cache",
+    ):
         assert any(word in each for each in found["blockers"]), word
     assert found["device_minutes"] < found["ceiling"] == 900
     sha256 = next(each for each in found["blockers"] if "apk_sha256" in each).split()[-1]

@@ -58,6 +58,12 @@ def test_the_packaged_harness_drives_a_bare_phone(libraries, phone_cli, phone, e
     assert job.farm.rehearsal
     assert (job.runtime.engine == "builtin") == (not engine)
     assert cell_of(outcome, "speed")["key"]["device_id"] == job.device.id
+    assert job.conditions.sampled_by_commands, "the rehearsal's shells get no input"
+    metrics = cell_of(outcome, "speed")["metrics"]
+    assert metrics["skin_c"]["value"] == 33
+    assert metrics["peak_rss_mib"]["value"] > 0
+    if "--runner" not in engine:  # That one has no process between requests.
+        assert job.missing_sensors == {}
     assert phone.leftovers() == []
     assert list(phone.root.glob("[ds]*/**/*.pte")) == []
     assert_nothing_names_the_phone(phone_cli, phone, done.stdout, done.stderr)

@@ -1,18 +1,21 @@
 """Scheduling, through real boto3. R1 to R13 are failures that Device Farm's users have reported."""
 
+import json
 import logging
 import os
 import signal
 import time
 from collections import defaultdict
 
+import boto3
 import pytest
 
-from execubench.devicefarm.aws.api import Farm
+from execubench.devicefarm.aws.api import Farm, RefusedError, errors_in_words
+from execubench.devicefarm.aws.catalogue import device_arn
 from execubench.devicefarm.rehearsal.service import ACCOUNT, ServiceError
 from execubench.devicefarm.runs.clean import clean
 from execubench.devices.farm import farm_phones
-from execubench.errors import ExecubenchError, GateError
+from execubench.errors import ExecubenchError, GateError, TransientError
 from execubench.store.local import LocalStore
 from tests.support import cell_of, states, wait_for
 from tests.support.farm_faults import HARMS, tally
@@ -363,3 +366,37 @@ def test_other_credentials_or_a_refusal_leave_an_earlier_run_alone(cli, farm):
 def test_a_plus_in_a_phones_name_makes_it_another_phone():
     plain, plus = (farm_phones(f"farm:Galaxy S25{mark}@15")[0] for mark in ("", "+"))
     assert plain.device_id(rehearsal=False) != plus.device_id(rehearsal=False)
+
+
+def test_a_ledger_that_cannot_be_read_for_a_moment_stops_no_run(farm, store, monkeypatch):
+    failures = []
+
+    def read(store, name, real=LocalStore.read_document):
+        if "GetRun" in farm.calls and len(failures) < 3:
+            failures.append(name)
+            raise TransientError("S3 gave no answer.")
+        if failures:
+            farm.release()
+        return real(store, name)
+
+    farm.hold()
+    monkeypatch.setattr(LocalStore, "read_document", read)
+    assert carry_out(campaign_for(farm.site, store)) == []
+    assert len(failures) == 3
+    assert "StopRun" not in farm.calls
+
+
+def test_a_32_bit_phone_is_refused_before_anything_is_paid(third_party_data):
+    listed = json.loads((third_party_data / "third-party/devicefarm/catalogue-2026-10-04.excerpt.json").read_text())
+    with pytest.raises(ExecubenchError, match="32-bit"):
+        device_arn(farm_phones("farm:SM-A136U1@11")[0], listed["devices"])
+
+
+def test_a_profile_of_aws_login_that_has_run_out_says_to_log_in(monkeypatch, tmp_path):
+    (tmp_path / "config").write_text("[default]\nlogin_session = arn:aws:iam::000000000000:user/someone\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_LOGIN_CACHE_DIRECTORY", str(tmp_path))
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    with pytest.raises(RefusedError, match="Run `aws login`"), errors_in_words("get_account_settings"):
+        boto3.Session().client("devicefarm").get_account_settings()

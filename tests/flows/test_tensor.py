@@ -12,8 +12,8 @@ from execubench.errors import ExecubenchError
 from execubench.execution.measuring import measure
 from execubench.models.resolve import resolve_model
 from execubench.plans.assembly import PlanningSteps, assemble
-from execubench.plans.grid import choose_rows
 from execubench.plans.load import checked_plan
+from execubench.plans.rows import choose_rows
 from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
 from execubench.store.raw import RawJob
 from tests.support import EXTERNAL, PROGRAMS, SMALL, WHISPER, cell_of, recordings, states

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import socketserver
 import struct
 import threading
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import pytest
 
 from execubench.common.hashing import sha256_file
 from execubench.devices.adb.device import AdbDevice
+from execubench.devices.adb.link import attached
 from execubench.devices.android.dumps import read_dumps
 from execubench.devices.android.record import device_record
 from execubench.devices.base import Watched
@@ -180,3 +182,26 @@ def test_a_model_that_cannot_fit_is_skipped_unless_forced(phone_cli, lab, runtim
         assert states(phone_cli.json(*run, "--force-fit")) == ["planned"]
         judged = phone_cli.json("inspect", TINY, "--device", "adb", "--device", "Pixel 10")["devices"]
     assert [each["verdict"] for each in judged] == ["does not fit", "fits"]
+
+
+def test_a_wireless_serial_may_hold_a_space(monkeypatch):
+    serial = "adb-R5CX-AbCdEf (2)._adb-tls-connect._tcp"
+    listings = {
+        b"host:devices": f"{serial}\tdevice\nother\tno permissions (missing udev rules?)\n",
+        b"host:devices-l": f"{serial} device product:a model:Acme_One device:a transport_id:1\nother no permissions\n",
+    }
+
+    class Listing(socketserver.StreamRequestHandler):
+        def handle(self):
+            listing = listings[self.rfile.read(int(self.rfile.read(4), 16))].encode()
+            self.wfile.write(b"OKAY%04x%b" % (len(listing), listing))
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Listing) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("ANDROID_ADB_SERVER_PORT", str(server.server_address[1]))
+        wireless, other = attached("salt")
+        server.shutdown()
+    assert wireless.serial == serial
+    assert wireless.problem is None
+    assert wireless.model == "Acme_One"
+    assert "udev" in other.problem

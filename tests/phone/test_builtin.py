@@ -7,7 +7,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from execubench.analysis.audits import common_fingerprint
 from execubench.devices.adb.device import AdbDevice
+from execubench.devices.host.device import Host
 from execubench.engines.builtin import self_test
 from execubench.engines.server import generation
 from execubench.errors import ExecubenchError
@@ -209,3 +211,14 @@ def test_two_arms_take_turns_on_the_phone_and_their_disturbance_is_read(phone_cl
     assert ends[0].busy_ms <= ends[-1].busy_ms
     phone_cli("verify", found["results"])
     assert phone.leftovers() == []
+
+
+def test_two_arm_cores_have_one_fingerprint_and_x86_has_another(phone, store):
+    def fingerprint(**settings):
+        return common_fingerprint([run(store, workloads=["fingerprint"], **settings)])
+
+    on_a76 = fingerprint()
+    phone.set("cpu", "cortex-a53")
+    assert on_a76
+    assert fingerprint() == on_a76
+    assert fingerprint(device=Host(), devices="host") not in (None, on_a76)

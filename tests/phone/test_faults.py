@@ -31,11 +31,12 @@ def finish(process, code):
 
 def test_heat_and_a_cap_are_flagged_and_a_pause_is_waited_out(phone_cli, phone):
     phone.set("token_delay_ms", 40)
+    phone.set("cpuset", 1)  # So the clock that counts is that of CPU 0, and not of the fastest.
     arguments = ["run", plan(phone_cli, SLOW_SPEED, warmups=0, cooldown_limit_s=4, heat_period_ms=200), *RELEASED]
     with phone_cli.start(*arguments, "--json") as process:
         await_requests(phone_cli, 3)
         phone.heat(status=1, skin_c=41)
-        phone.cap(policy=7, khz=1_200_000)
+        phone.cap(policy=0, khz=1_200_000)
         folder = await_requests(phone_cli, 4)
         phone.heat(status=3, skin_c=46)
         assert any("paused because the phone is too hot" in line for line in process.stderr)
@@ -48,6 +49,7 @@ def test_heat_and_a_cap_are_flagged_and_a_pause_is_waited_out(phone_cli, phone):
     assert cell["rows_finished"] == 6
     assert {cell["flags"][name] for name in ("thermal_event", "clock_capped", "clock_drop")} <= {2, 3}
     assert cell["flags"]["not_cooled"] == 2
+    assert any("kept the engine off its fastest cores (CPU 7)" in each for each in cell["caveats"])
     assert cell["metrics"]["skin_c"]["value"] == 46
     assert [each.outcome for each in RawJob(folder).job.cooldowns][-3:] == ["cool", "timed_out", "timed_out"]
     phone_cli("verify", outcome["results"])

@@ -7,8 +7,9 @@ import pytest
 
 from execubench.common.hashing import sha256_file
 from execubench.store.raw import RawJob
-from tests.stand_in.phone import LLAMA_MAIN
-from tests.support import cell_of, copy_of_tiny, states
+from tests.stand_in.phone import LLAMA_MAIN, RUNNERS
+from tests.support import SMALL, cell_of, copy_of_tiny, states
+from tests.support.local_runs import cells_of
 from tests.support.phone_plans import CONTRACT, RELEASED, SPEED, assert_nothing_names_the_phone, plan
 
 
@@ -38,7 +39,8 @@ def test_execuserve_is_measured_in_both_dialects(phone_cli, phone, engine, timin
     assert job.device.model == "Stand-in for Acme One"
     assert job.runtime.timing_source == timing_source
     assert job.runtime.engine_sha256 == sha256_file(engine[1])
-    assert bool(job.caveats) == (engine is RELEASED)
+    assert any("ExecuServe" in each for each in job.caveats) == (engine is RELEASED)
+    assert job.conditions.screen == "on"
     assert job.performance_mode.before == job.performance_mode.after != job.performance_mode.during
 
     requests = measured(raw_of(outcome, "smoke"))
@@ -48,6 +50,7 @@ def test_execuserve_is_measured_in_both_dialects(phone_cli, phone, engine, timin
     assert "Paris" in next(request["reply"] for request in requests if request["row"] == "capital-france")
     metrics = cell_of(outcome, "smoke")["metrics"]
     assert metrics["peak_rss_mib"]["value"] > 20
+    assert metrics["model_memory_mib"]["value"] > 0
     assert metrics["skin_c"]["value"] == 33
     assert metrics["pss_mib"]["value"] > 20
 
@@ -74,3 +77,20 @@ def test_llama_mains_output_gives_a_reply_and_speeds(phone_cli, phone):
     assert "<|" not in asked["reply"]
     assert phone.leftovers() == []
     assert_nothing_names_the_phone(phone_cli, phone)
+
+
+def test_a_killed_executor_runner_is_said_to_be_killed(phone, store, tmp_path):
+    (tmp_path / "executor_runner").write_text("#!/bin/sh\nkill -9 $$\n")
+    (cell,) = cells_of(store, SMALL, ["tensor"], devices="adb", runner=str(tmp_path / "executor_runner"))
+    assert "was killed (SIGKILL" in cell.reason
+
+
+def test_what_colours_a_phones_numbers_is_recorded(phone, store):
+    phone.power(wakefulness="Asleep", powered=False)
+    for file in phone.root.glob("sys/devices/system/cpu/cpufreq/policy*/scaling_max_freq"):
+        file.unlink()
+    engine = {"runner": str(RUNNERS / "executor_runner"), "runner_env": {"STAND_IN_TRACER": "1"}}
+    (cell,) = cells_of(store, SMALL, [{"name": "tensor", "rows": 1}], devices="adb", **engine)
+    for words in ("times include tracing", "on battery with its screen off", "clock_capped can't be raised"):
+        assert any(words in each for each in cell.caveats), words
+    assert "ceiling_khz" in store.raw_job(cell.jobs[0]).job.missing_sensors

@@ -65,6 +65,10 @@ class Phone:
     def heat(self, status, skin_c):
         self.set("thermalservice", thermal_dump(("big", 0, skin_c + 20), ("back", 3, skin_c), status=status))
 
+    def power(self, wakefulness, powered):
+        state = f"  mWakefulness={wakefulness}\n  mWakefulnessChanging=false\n  mIsPowered={str(powered).lower()}"
+        self.set("power", f"POWER MANAGER (dumpsys power)\n\nPower Manager State:\n  mDirty=0x0\n{state}")
+
     def cap(self, policy, khz):
         for name in ("scaling_max_freq", "scaling_cur_freq"):
             self.write(f"{CPUS}/cpufreq/policy{policy}/{name}", f"{khz}\n")
@@ -149,6 +153,7 @@ def _lay_out(phone):
 def _fill(phone, dumps):
     for name, text in dumps.items():
         phone.set(name, text.rstrip("\n"))
+    phone.power(wakefulness="Awake", powered=True)
     # XNNPACK has to see the processor that it really runs on.
     chip = "".join(re.findall(r"^Hardware.*\n", dumps.get("cpuinfo", ""), re.MULTILINE))
     phone.set("cpuinfo", f"{Path('/proc/cpuinfo').read_text()}{chip}Serial\t\t: {SERIAL}")

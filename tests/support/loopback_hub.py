@@ -30,6 +30,7 @@ class LoopbackHub:
         lfs_suffixes: Files with these endings are in LFS.
         lfs_hashes: By path, a sha256 to state in place of the true one.
         before_request: Called with the method and path before each answer.
+        xet_status: If set, LFS files are announced as Xet's, and its storage answers with this status.
     """
 
     def __init__(self):
@@ -39,6 +40,7 @@ class LoopbackHub:
         self.lfs_suffixes = (".pte", ".ptd", ".bin", ".safetensors", ".parquet")
         self.lfs_hashes = {}
         self.before_request = lambda method, path: None
+        self.xet_status = None
         self._repos = {}
         self._refused = {}
         self._failures = deque()
@@ -90,6 +92,13 @@ class LoopbackHub:
         if self._failures:
             return self._failures.popleft()
         query = parse_qs(url.query)
+        if url.path == "/xet/token":
+            access = {"X-Xet-Cas-Url": f"{self.url}/xet/SIGNED", "X-Xet-Access-Token": "dummy"}
+            expiry = 2**32
+            body = {"casUrl": access["X-Xet-Cas-Url"], "accessToken": "dummy", "exp": expiry}
+            return _json(body, access | {"X-Xet-Token-Expiration": expiry})
+        if url.path.startswith("/xet/"):
+            return self.xet_status, {}, b""
         if url.path == "/api/models":
             return self._listing(query)
         if not (match := INFO.fullmatch(url.path) or RESOLVE.fullmatch(url.path)):
@@ -139,6 +148,8 @@ class LoopbackHub:
         headers["ETag"] = f'"{blob["blobId"]}"'
         if "lfs" in blob:
             headers |= {"X-Linked-Etag": f'"{blob["lfs"]["sha256"]}"', "X-Linked-Size": size}
+            if self.xet_status:
+                headers |= {"X-Xet-Hash": blob["lfs"]["sha256"], "X-Xet-Refresh-Route": f"{self.url}/xet/token"}
         if not (match := RANGE.fullmatch(wanted or "")):
             return 200, headers, data
         first = int(match[1]) if match[1] else max(size - int(match[2]), 0)

@@ -10,7 +10,7 @@ from pathlib import Path
 from execubench.common.hashing import sha256_file
 from execubench.devices.base import Watched
 from execubench.devices.host.device import Host
-from execubench.engines.base import RunningEngine
+from execubench.engines.base import RunningEngine, opening
 from execubench.harness.job import run_job
 from execubench.models.chat_template import ChatTemplate
 from execubench.models.files import ModelFiles
@@ -18,7 +18,7 @@ from execubench.models.tokenizer import Tokenizer
 from execubench.schemas.job import JobSpec, Load, ModelIdentity, RuntimeIdentity
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.protocol import Protocol
-from execubench.schemas.request import Exchange
+from execubench.schemas.request import Exchange, ScoredToken
 from execubench.store.raw import RawJob
 from execubench.workloads.base import Conversation, Subject, Tally
 from execubench.workloads.registry import checked_entry, find_workload
@@ -44,25 +44,31 @@ class ScriptedEngine:
 
     script: object
     template: ChatTemplate
+    log_probability: float = -1.0
+    """Of every token that it scores."""
 
     def prepare(self, device, log):
         pass
 
     @contextmanager
     def start(self, device, files, spec, log):
-        yield RunningEngine(
-            self, Watched(os.getpid), spec.runtime, Load(load_ms=0, baseline_rss_kib=None), lambda: None
-        )
+        load = Load(load_ms=0, baseline_rss_kib=None)
+        yield RunningEngine(self, Watched(os.getpid), spec.runtime, load, lambda: None, scorer=self.score)
+
+    def score(self, ask, timeout_s, clock):
+        scored = [ScoredToken(token=token, log_probability=self.log_probability) for token in ask.tokens]
+        return Exchange(**opening(ask, clock()), ended_ns=clock(), status="ok", scored=scored)
 
     def generate(self, ask, timeout_s, clock):
         now = clock()
         reply = self.script(ask)
         asked = {"max_tokens": ask.max_tokens, "reuse_cache": ask.reuse_cache, "notes": ask.notes}
-        known = {**asked, "messages": ask.prompt, "started_ns": now, "ended_ns": now}
+        is_raw = isinstance(ask.prompt, str)
+        known = {**asked, "messages": None if is_raw else ask.prompt, "started_ns": now, "ended_ns": now}
         if reply is None:
             return Exchange(**known, status="overflow", error="scripted overflow")
         counts = {"prompt_tokens": 1, "cached_tokens": 0, "sampled_tokens": 1}
-        prompt = self.template.render(ask.prompt, ask.tools)
+        prompt = ask.prompt if is_raw else self.template.render(ask.prompt, ask.tools)
         return Exchange(**known, **counts, status="ok", prompt=prompt, reply=reply, finish_reason="stop")
 
 

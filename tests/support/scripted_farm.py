@@ -21,8 +21,9 @@ from execubench.harness.failure import OutOfTime
 from execubench.harness.instructions import RunInstructions
 from execubench.harness.remote import OURS, RemoteRun
 from execubench.models.resolve import resolve_model
-from execubench.plans.grid import GridBuilder, choose_rows
+from execubench.plans.grid import GridBuilder
 from execubench.plans.load import checked_plan
+from execubench.plans.rows import choose_rows
 from execubench.schemas.plan import Plan
 from execubench.store.raw import RawJob
 from tests.stand_in.phone import APKS
@@ -49,18 +50,21 @@ class ScriptedHost:
         self.on_request = lambda task: None
         self.afterwards = lambda records: None
         """May spoil the records, and give the job's result."""
+        self.reply = lambda run, ask: "Paris"
+        self.log_probability = lambda run: -1.0
+        """These two take the run's name, which has its phone's."""
 
     def __call__(self, task):
         with zipfile.ZipFile(task.package) as package:
             order = RunInstructions.model_validate_json(package.read(re.search(r"orders/\S+", task.spec)[0]))
 
-        def script(_ask):
+        def script(ask):
             self.on_request(task)
             if task.stop.is_set():
                 raise OutOfTime("Device Farm stopped the job.")
-            return "Paris"
+            return self.reply(order.origin.run, ask)
 
-        engine = ScriptedEngine(script, NO_TOOLS)
+        engine = ScriptedEngine(script, NO_TOOLS, self.log_probability(order.origin.run))
         assignments = [
             e.model_copy(update={"setups": [k.model_copy(update={"engine": engine}) for k in e.setups]})
             for e in order.assignments

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import median, stdev
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 
@@ -13,7 +13,7 @@ from execubench.analysis.compare.outputs import accuracy_changes, tensor_outputs
 from execubench.analysis.parsing.flags import HEAT_FLAGS
 from execubench.analysis.parsing.parse import request_rows
 from execubench.analysis.parsing.sample_table import sample_table
-from execubench.analysis.peak_memory import peak_sample, process_peak_mib, sampled_peak_mib
+from execubench.analysis.peak_memory import peak_footprint_sample, peak_sample, process_peak_mib, sampled_peak_mib
 from execubench.analysis.profiles import operator_changes, profiles_of
 from execubench.analysis.tables import TableRow
 from execubench.common.hashing import sha256_file
@@ -37,6 +37,7 @@ from execubench.store.records import read_record
 from execubench.store.seal import MANIFEST
 
 Arms = tuple[Sequence[Launch], Sequence[Launch]]
+Memory = Literal["model", "process", "footprint"]
 
 STAGES = ("prefill", "decode")
 WHERE = {"a": "A only", "b": "B only", "both": "both arms"}
@@ -113,11 +114,11 @@ def described(
 ) -> dict[str, Any]:
     """Return all of a row that does not depend on pairing."""
     a, b = ([each for each in side if not each.error] for side in arms)
-    by_growth = all(each.raw.job.load and each.raw.job.load.baseline_rss_kib for each in (*a, *b))
+    memory = _memory_measure([*a, *b])
     by_mean = any(each.has_only_totals for each in (*a, *b))
     found: dict[str, Any] = {
-        **{name: _figures(side, spec, by_growth, by_mean) for name, side, spec in zip(SIDES, arms, specs, strict=True)},
-        "memory": "model" if by_growth else "process",
+        **{name: _figures(side, spec, memory, by_mean) for name, side, spec in zip(SIDES, arms, specs, strict=True)},
+        "memory": memory,
         "flagged_launches": sum(map(_was_hot, (*a, *b))),
         "contended_launches": sum(each.raw.job.contended for each in (*a, *b)),
         "stand_in": any(
@@ -132,12 +133,12 @@ def described(
     return found
 
 
-def _figures(launches: Sequence[Launch], spec: JobSpec, by_growth: bool, by_mean: bool) -> ArmFigures:
+def _figures(launches: Sequence[Launch], spec: JobSpec, memory: Memory, by_mean: bool) -> ArmFigures:
     sound = [each for each in launches if not each.error]
     runtime = spec.runtime
     torch = f", torch {runtime.torch}" if runtime.torch else ""
     engine = f"{runtime.engine} {runtime.engine_sha256[:8]}, threads {runtime.threads or 'unset'}"
-    memories = [mib for each in sound if (mib := _memory_mib(each, by_growth)) is not None]
+    memories = [mib for each in sound if (mib := _memory_mib(each, memory)) is not None]
     return ArmFigures(
         runtime=f"ExecuTorch {runtime.executorch}{torch}, {engine}",
         launches=len(sound),
@@ -151,13 +152,23 @@ def _figures(launches: Sequence[Launch], spec: JobSpec, by_growth: bool, by_mean
     )
 
 
-def _memory_mib(launch: Launch, by_growth: bool) -> float | None:
+def _memory_measure(launches: Sequence[Launch]) -> Memory:
+    """Choose the best measure of memory that every launch has. On a Mac, RSS misses Metal's memory."""
+    if launches and all(peak_footprint_sample(sample_table(each.raw)) for each in launches):
+        return "footprint"
+    has_baselines = all(each.raw.job.load and each.raw.job.load.baseline_rss_kib for each in launches)
+    return "model" if has_baselines else "process"
+
+
+def _memory_mib(launch: Launch, memory: Memory) -> float | None:
     samples = sample_table(launch.raw)
+    if memory == "footprint" and (highest := peak_footprint_sample(samples)):
+        return float(highest["peak_footprint_kib"]) / 1024
     sample = peak_sample(samples)
     launch_peaks = [request["launch_peak_mib"] for request in _requests(launch, samples)]
     peak_mib = process_peak_mib(sampled_peak_mib(sample) if sample else None, *launch_peaks)
     load = launch.raw.job.load
-    if peak_mib and by_growth and load and load.baseline_rss_kib:
+    if peak_mib and memory == "model" and load and load.baseline_rss_kib:
         return peak_mib - load.baseline_rss_kib / 1024
     return peak_mib
 

@@ -30,7 +30,7 @@ def parse_job(raw: RawJob, tables: Path) -> None:
 def request_rows(raw: RawJob, samples: pa.Table) -> Iterator[TableRow]:
     """Yield each measured request with its readings and flags."""
     protocol = raw.job.spec.protocol
-    readings = list(read_requests(samples, raw.requests, protocol))
+    readings = list(read_requests(samples, raw.requests, raw.job))
     spans = [(request.started_ns, request.ended_ns) for request in raw.requests]
     disturbed = disturbances(_processor_times(samples), spans, raw.job.spec)
     first_clock_mhz: dict[tuple[str, str], float] = {}
@@ -44,7 +44,7 @@ def request_rows(raw: RawJob, samples: pa.Table) -> Iterator[TableRow]:
         seen = {
             "clock_disagreement": measured.derived.clock_disagreement,
             "not_cooled": not_cooled(raw.job.cooldowns, request),
-            "thermal_event": bool(reading.values["thermal_status"]),
+            "thermal_event": reading.heated,
             "clock_drop": clock_dropped(clock_mhz, first_clock_mhz.get(cell), protocol),
             "clock_capped": reading.capped,
             "degenerate": is_degenerate(request.reply),

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from execubench.schemas.protocol import Protocol
+from execubench.schemas.job import JobRecord
 from execubench.schemas.request import Exchange
 from execubench.schemas.sample import SENSORS
 
@@ -23,9 +23,11 @@ class Reading:
     """From the sample taken as the request started to the one taken as it ended, counted from 0."""
     values: dict[str, float | None]
     capped: bool
+    heated: bool
+    """The thermal status was above the device's idle one."""
 
 
-def read_requests(samples: pa.Table, requests: Sequence[Exchange], protocol: Protocol) -> Iterator[Reading]:
+def read_requests(samples: pa.Table, requests: Sequence[Exchange], job: JobRecord) -> Iterator[Reading]:
     times = samples["t_ns"].to_numpy()
     firsts, stops = _spans(samples, times, requests)
     highest = {
@@ -34,8 +36,13 @@ def read_requests(samples: pa.Table, requests: Sequence[Exchange], protocol: Pro
         if sensor.metric
     }
     rss = floats(samples["rss_kib"])
-    (current, ceiling, top) = fastest_domain(samples)
-    capped = ceiling < top * (1 - protocol.clock_capped_share)
+    current, ceiling, top = fastest_domain(samples, job)
+    # Heat and ceilings are judged against the device's best idle state. Without one, against the hardware's.
+    idle = np.isin(times, [wait.idle_sample_ns for wait in job.cooldowns if wait.idle_sample_ns is not None])
+    idle_ceilings = ceiling[idle & (ceiling > 0)]
+    usual_ceiling = idle_ceilings.max() if len(idle_ceilings) else top
+    capped = ceiling < usual_ceiling * (1 - job.spec.protocol.clock_capped_share)
+    idle_status = min(np.nan_to_num(floats(samples["thermal_status"])[idle]), default=0)
     for index, (request, first, stop) in enumerate(zip(requests, firsts.tolist(), stops.tolist(), strict=True)):
         # An idle core's clock says nothing, so only the samples during decode count for it.
         start_ns = request.started_ns if request.execution else request.first_text_ns or request.ended_ns
@@ -44,7 +51,8 @@ def read_requests(samples: pa.Table, requests: Sequence[Exchange], protocol: Pro
         values = {name: None if math.isnan(column[index]) else column[index] for name, column in highest.items()}
         values["rss_mean_mib"] = _mean_rss(times[first:stop], rss[first:stop])
         values["clock_mhz"] = median(frequencies) / 1000 if frequencies else None
-        yield Reading(range(first, stop), values, bool(capped[low:high].any()))
+        heated = bool((values["thermal_status"] or 0) > idle_status)
+        yield Reading(range(first, stop), values, bool(capped[low:high].any()), heated)
 
 
 def floats(column: pa.ChunkedArray | pa.Array) -> Floats:
@@ -52,8 +60,8 @@ def floats(column: pa.ChunkedArray | pa.Array) -> Floats:
     return np.asarray(column.to_numpy(zero_copy_only=False), dtype=np.float64)
 
 
-def fastest_domain(samples: pa.Table) -> tuple[Floats, Floats, Floats]:
-    """Return the fastest clock domain's current, allowed and highest kHz in each sample.
+def fastest_domain(samples: pa.Table, job: JobRecord) -> tuple[Floats, Floats, Floats]:
+    """Return the current, allowed and highest kHz of the fastest clock domain that the engine may use, in each sample.
 
     Where several domains share the top clock (one for each core, on many PCs), the busiest stands for them.
     """
@@ -61,6 +69,10 @@ def fastest_domain(samples: pa.Table) -> tuple[Floats, Floats, Floats]:
     found = np.full((3, samples.num_rows), np.nan)
     flat = pc.list_flatten(clocks)
     parents = pc.list_parent_indices(clocks).to_numpy()
+    if job.conditions and job.conditions.clock_domains:
+        allowed = pc.is_in(flat.field("domain"), pa.array(job.conditions.clock_domains))
+        flat = flat.filter(allowed)
+        parents = parents[allowed.to_numpy(zero_copy_only=False)]
     if len(parents):
         columns = np.array([floats(flat.field(name)) for name in ("current_khz", "ceiling_khz", "hardware_max_khz")])
         starts = np.flatnonzero(np.diff(parents, prepend=-1))

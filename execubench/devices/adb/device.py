@@ -6,14 +6,16 @@ import secrets
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Self
 
 from execubench.common.files import MIB
+from execubench.devices.adb.conditions import read_conditions
 from execubench.devices.adb.link import UNIT_PREFIX, Link, choose
 from execubench.devices.adb.performance import fixed_performance
 from execubench.devices.adb.probe import take_dumps, write_dumps
-from execubench.devices.adb.sensors import adb_sensors
+from execubench.devices.adb.sensors import adb_sensors, passes_input
 from execubench.devices.adb.stream import adb_stream
 from execubench.devices.adb.transfer import receive_file, send_file
 from execubench.devices.adb.undo import HOME, undo_leftovers, undoing
@@ -22,7 +24,7 @@ from execubench.devices.base import COMMAND_TIMEOUT_S, Device, Sensors, Watched,
 from execubench.devices.salt import unit_salt
 from execubench.devices.shell import DeviceError, Stream, command
 from execubench.schemas.device import DeviceRecord
-from execubench.schemas.job import PerformanceMode
+from execubench.schemas.job import Conditions, PerformanceMode
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +141,17 @@ class AdbDevice(Device):
         return record
 
     def sensors(self, watched: Watched) -> AbstractContextManager[Sensors]:
-        return adb_sensors(self, watched)
+        return adb_sensors(self, watched, self._passes_input)
+
+    def conditions(self, pid: int | None) -> Conditions:
+        return read_conditions(self, pid).model_copy(update={"sampled_by_commands": not self._passes_input})
+
+    @cached_property
+    def _passes_input(self) -> bool:
+        passes = passes_input(self)
+        if not passes:
+            log.info("This adb does not pass input to a shell, so each reading of the sensors is a command.")
+        return passes
 
     def fixed_performance(self, report: Callable[[PerformanceMode], None]) -> AbstractContextManager[None]:
         return fixed_performance(self, report)

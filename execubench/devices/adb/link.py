@@ -40,25 +40,43 @@ class Attached:
         return None if self.state == READY else ADVICE.get(self.state, other)
 
 
-def server_is_running() -> bool:
+def server_address() -> tuple[str, int]:
     client = _client()
-    with suppress(OSError), socket.create_connection((client.host, client.port), SOCKET_TIMEOUT_S):
+    return client.host, client.port
+
+
+def server_is_running() -> bool:
+    with suppress(OSError), socket.create_connection(server_address(), SOCKET_TIMEOUT_S):
         return True
     return False
 
 
 def attached(salt: str) -> list[Attached]:
+    """List the phones. A wireless serial can hold spaces, so it is taken from the listing that has tabs."""
     try:
-        listed = _client().list(extended=True)
+        states = [line.split("\t", 1) for line in _listing("host:devices") if "\t" in line]
+        details = _listing("host:devices-l")
     except (AdbError, OSError, ValueError, subprocess.SubprocessError) as error:
         raise DeviceError(
             f"The adb server does not answer and could not be started ({type(error).__name__}). "
             "Install Android's platform tools, and check that `adb devices` works."
         ) from None
     return [
-        Attached(each.serial, f"adb:{UNIT_PREFIX}{unit_hash(salt, each.serial)}", each.tags.get("model"), each.state)
-        for each in listed
+        Attached(serial, f"adb:{UNIT_PREFIX}{unit_hash(salt, serial)}", _model(serial, details), state.split()[0])
+        for serial, state in states
     ]
+
+
+def _listing(request: str) -> list[str]:
+    with _client().make_connection() as connection:
+        connection.send_command(request)
+        connection.check_okay()
+        return str(connection.read_string_block()).splitlines()
+
+
+def _model(serial: str, details: list[str]) -> str | None:
+    found = (re.match(rf"{re.escape(serial)} .* model:(\S+)", line) for line in details)
+    return next((match[1] for match in found if match), None)
 
 
 def choose(name: str, salt: str) -> Attached:

@@ -1,7 +1,8 @@
 """A phone's sensors, through shells that stay open for the whole job and answer a line with a reading.
 
 The harness keeps the time, so the phone needs no timer, and a reading of memory and clocks starts no process there.
-`dumpsys` can take longer than a sample's period, so it has a second shell.
+`dumpsys` can take longer than a sample's period, so it has a second shell. Where adb does not pass a shell's input on,
+as is reported of Device Farm, each reading is a command of its own.
 """
 
 import json
@@ -15,17 +16,18 @@ from execubench.devices.android.lines import sections
 from execubench.devices.android.readings import KEEP, parse_readings
 from execubench.devices.base import Device, Watched
 from execubench.devices.procfs import MEMORY_KEYS, PROCESSOR_FIELDS
-from execubench.devices.shell import DeviceError, Stream
+from execubench.devices.shell import DeviceError, DeviceTimeoutError, Stream
 from execubench.errors import ExecubenchError
 
 END = "== end of the reading"
 ANSWER_TIMEOUT_S = 20
 REOPEN_AFTER_S = 5
+INPUT_TIMEOUT_S = 2
 # Written for mksh, whose arithmetic has 32 bits: it only copies text.
-SCRIPT = f"""exec 2>/dev/null
+FUNCTIONS = f"""exec 2>/dev/null
 show() {{ v=; IFS= read -rN-1 v <$2; print -r -- "== $1
 $v"; }}
-while read -r what pid; do
+answer() {{
   case $what in
   quick)
     show status /proc/$pid/status
@@ -56,13 +58,14 @@ $v"; done
   esac
   echo "
 {END}"
-done"""
+}}"""
+LOOP = f"{FUNCTIONS}\nwhile read -r what pid; do answer; done"
 WHY_MISSING = {
     **dict.fromkeys(MEMORY_KEYS.values(), "the phone hides the engine's /proc/PID/status, or no engine was running"),
     **dict.fromkeys(PROCESSOR_FIELDS, "the phone hides /proc/stat or the engine's schedstat, or no engine was running"),
     "pss_kib": "neither smaps_rollup nor `dumpsys meminfo` gave it, or no engine was running after the request",
     "clocks": "the phone has no readable cpufreq policy",
-    "thermal_status": "the phone has no thermal service (before Android 10), or its status is overridden",
+    "thermal_status": "the phone has no thermal service (before Android 10), or one with no sensor, or overrides it",
     "battery_c": "the phone gives no current battery temperature",
     "skin_c": "the phone gives no current skin temperature",
     "soc_c": "the phone gives no current CPU temperature",
@@ -72,9 +75,10 @@ WHY_MISSING = {
 class SensorShell:
     """One that breaks gives no readings, and is opened again a little later."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, stays_open: bool) -> None:
         self.failure: str | None = None
         self._device = device
+        self._stays_open = stays_open
         self._stack = ExitStack()
         self._lock = threading.Lock()
         self._stream: Stream | None = None
@@ -86,10 +90,7 @@ class SensorShell:
             if self._stream is None and time.monotonic() < self._reopen_at:
                 return {}
             try:
-                self._stream = self._stream or self._stack.enter_context(self._device.stream(SCRIPT))
-                self._stream.write(f"{what} {pid or 0}\n".encode())
-                if (answer := self._stream.read_until(END.encode(), ANSWER_TIMEOUT_S)) is None:
-                    raise DeviceError("The shell that reads the sensors was ended.")
+                answer = self._ask_open_shell(what, pid or 0) if self._stays_open else self._ask_once(what, pid or 0)
             except DeviceError as error:
                 self.failure = str(error)
                 self._reopen_at = time.monotonic() + REOPEN_AFTER_S
@@ -101,6 +102,17 @@ class SensorShell:
     def close(self) -> None:
         self._stream = None
         self._stack.close()
+
+    def _ask_open_shell(self, what: str, pid: int) -> str:
+        self._stream = self._stream or self._stack.enter_context(self._device.stream(LOOP))
+        self._stream.write(f"{what} {pid}\n".encode())
+        answer = self._stream.read_until(END.encode(), ANSWER_TIMEOUT_S)
+        if answer is None:
+            raise DeviceError("The shell that reads the sensors was ended.")
+        return answer
+
+    def _ask_once(self, what: str, pid: int) -> str:
+        return self._device.run(f"{FUNCTIONS}\nwhat={what} pid={pid}; answer", ANSWER_TIMEOUT_S).stdout
 
 
 class AdbSensors:
@@ -144,11 +156,24 @@ class AdbSensors:
         return found | {"raw": raw}
 
 
+def passes_input(device: Device) -> bool:
+    """Say whether lines that are written to a shell arrive there unchanged."""
+    with device.stream('while IFS= read -r line; do print -r -- "$line"; done') as stream:
+        for line in ("quick 1234567890", "processor 1"):
+            stream.write(f"{line}\n".encode())
+            try:
+                if stream.read_until(b"\n", INPUT_TIMEOUT_S) != line:
+                    return False
+            except DeviceTimeoutError:
+                return False
+    return True
+
+
 @contextmanager
-def adb_sensors(device: Device, watched: Watched) -> Iterator[AdbSensors]:
+def adb_sensors(device: Device, watched: Watched, shells_stay_open: bool) -> Iterator[AdbSensors]:
     with ExitStack() as stack:
-        quick = SensorShell(device)
-        slow = SensorShell(device)
+        quick = SensorShell(device, shells_stay_open)
+        slow = SensorShell(device, shells_stay_open)
         for shell in (quick, slow):
             stack.callback(shell.close)
             shell.ask("nothing")  # Opens it, so that the first sample is not late.

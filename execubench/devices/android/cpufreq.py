@@ -27,11 +27,18 @@ class Cpu:
     siblings: tuple[int, ...]
     """The CPUs of its package, which is no clock domain."""
     policy: Policy
+    capacity: int | None
+    """The scheduler's measure of its speed."""
 
 
 def parse_cpus(text: str) -> dict[int, Cpu]:
     return {
-        cpu: Cpu(parse_midr(files.get("midr_el1")), _cpu_list(files.get("core_siblings_list", "")), _policy(files))
+        cpu: Cpu(
+            midr=parse_midr(files.get("midr_el1")),
+            siblings=cpu_list(files.get("core_siblings_list", "")),
+            policy=_policy(files),
+            capacity=positive(files.get("cpu_capacity")),
+        )
         for cpu, files in _folders(text, "cpu")
     }
 
@@ -54,15 +61,15 @@ def _base_name(path: str) -> str:
 def _policy(files: dict[str, str]) -> Policy:
     governor = files.get("scaling_governor", "")
     return Policy(
-        related=_cpu_list(files.get("related_cpus", "")),
-        affected=_cpu_list(files.get("affected_cpus", "")),
+        related=cpu_list(files.get("related_cpus", "")),
+        affected=cpu_list(files.get("affected_cpus", "")),
         min_khz=positive(files.get("cpuinfo_min_freq")),
         max_khz=positive(files.get("cpuinfo_max_freq")),
         governor=governor if re.fullmatch(r"[\w-]{1,32}", governor) else None,
     )
 
 
-def _cpu_list(text: str) -> tuple[int, ...]:
+def cpu_list(text: str) -> tuple[int, ...]:
     """Read a list such as ``0 1 2`` or ``0-2,4``. Anything else, such as an error of `cat`, is no list."""
     ranges = [CPU_RANGE.fullmatch(word) for word in text.replace(",", " ").split()]
     if not all(ranges):

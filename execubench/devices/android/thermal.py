@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import dropwhile, takewhile
 
 from execubench.devices.android.lines import integer, pairs, short_lines
+from execubench.schemas.sample import SENSOR_RULES
 
 CPU = 0
 GPU = 1
@@ -41,7 +42,7 @@ class ThermalReading:
 @dataclass(frozen=True)
 class Thermal:
     status: int | None
-    """None where there is no thermal service (before Android 10), or `cmd thermalservice` has overridden it."""
+    """None where there is no thermal service (before Android 10), it has no sensor, or its status is overridden."""
     sensors: list[ThermalReading]
 
 
@@ -53,12 +54,17 @@ def filter_thermalservice(text: str) -> str:
     return "".join(f"{line}\n" for line in (*status, *([CURRENT_HEADING, *current] if current else [])))
 
 
-def parse_thermalservice(text: str) -> Thermal:
+def parse_thermalservice(text: str, rules: int = SENSOR_RULES) -> Thermal:
     found = short_lines(text)
     fields = pairs(found, ":")
     status = integer(fields.get("Thermal Status"))
-    real = status in range(7) and fields.get("IsStatusOverride") != "true"
-    return Thermal(status if real else None, _real_readings(_current_sensors(found)))
+    if status not in range(7) or fields.get("IsStatusOverride") == "true":
+        status = None
+    sensors = _real_readings(_current_sensors(found))
+    if rules == 1:
+        return Thermal(status, _without_shared_value(sensors))
+    # A service with no sensor says 0 however hot the phone is.
+    return Thermal(None if status == 0 and not sensors else status, sensors)
 
 
 def parse_thermal_zones(text: str) -> list[ThermalReading]:
@@ -87,9 +93,12 @@ def _current_sensors(found: list[str]) -> list[ThermalReading]:
 
 
 def _real_readings(sensors: list[ThermalReading]) -> list[ThermalReading]:
-    real = [each for each in sensors if COLDEST_C <= each.celsius <= HOTTEST_C and each.type not in ELECTRICAL_TYPES]
+    return [each for each in sensors if COLDEST_C <= each.celsius <= HOTTEST_C and each.type not in ELECTRICAL_TYPES]
+
+
+def _without_shared_value(real: list[ThermalReading]) -> list[ThermalReading]:
+    """Drop a value that is given as the CPU's, the GPU's and the NPU's. It is the whole chip's."""
     chip = [each for each in real if each.type in (CPU, GPU, NPU)]
-    # Some thermal services give one value under all three types, and don't say of what it is.
     repeated = {each.type for each in chip} == {CPU, GPU, NPU} and len({each.celsius for each in chip}) == 1
     return [each for each in real if not (repeated and each.type in (CPU, GPU, NPU))]
 

@@ -10,6 +10,8 @@ from execubench.devices.android.facts import derived, reported
 from execubench.devices.specs import CoreDesign, design_of
 from execubench.schemas.device import ClockDomain, Core, Fact
 
+# The scheduler gives this to the fastest core.
+TOP_CAPACITY = 1024
 UNLISTED = "the dumps don't list every core; that takes the cpus or cpufreq_policies dump"
 
 
@@ -30,13 +32,13 @@ class Processor:
     def domains(self) -> list[ClockDomain]:
         """The fastest first."""
         by_cpu = {core.cpu: core for core in self.cores}
-        return sorted(self._domains, key=lambda domain: _fastest_first(by_cpu[domain.cpus[0]]))
+        return sorted(self._domains, key=lambda domain: self._fastest_first(by_cpu[domain.cpus[0]]))
 
     @cached_property
     def tiers(self) -> list[list[Core]]:
         """Cores of one design and top clock, the fastest first. Empty unless both are known of every core."""
         groups = defaultdict(list)
-        for core in sorted(self.cores, key=_fastest_first):
+        for core in sorted(self.cores, key=self._fastest_first):
             groups[core.implementer, core.part, core.max_khz].append(core)
         return list(groups.values()) if self._all_listed and all(map(all, groups)) else []
 
@@ -101,6 +103,11 @@ class Processor:
             source=", ".join(name for name, used in sources.items() if used) or "cpus",
         )
 
+    def _fastest_first(self, core: Core) -> tuple[int, bool, bool, int]:
+        """Capacities of like cores differ by a point or two, so they only tell which core is the prime one."""
+        is_prime = core.cpu in self._cpus and self._cpus[core.cpu].capacity == TOP_CAPACITY
+        return -(core.max_khz or 0), core.core_class == "efficiency", not is_prime, core.cpu
+
     def _all_big_cores(self) -> Fact:
         classes = {core.core_class for core in self.cores}
         if unplaced := _design(self.cpuinfo.unplaced):
@@ -126,10 +133,6 @@ def _domain(number: int, cpus: tuple[int, ...], policy: Policy, fallback: Policy
 
 def _design(midr: Midr | None) -> CoreDesign | None:
     return design_of(midr.implementer, midr.part, midr.variant) if midr else None
-
-
-def _fastest_first(core: Core) -> tuple[int, bool, int]:
-    return -(core.max_khz or 0), core.core_class == "efficiency", core.cpu
 
 
 def _sizes(groups: Iterable[list[int] | list[Core]]) -> str | None:

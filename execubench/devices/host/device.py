@@ -1,31 +1,31 @@
 """This machine."""
 
 import json
-import os
 import platform
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import psutil
 
+from execubench.common import macos
 from execubench.common.files import MIB, replacing, write_text
 from execubench.common.hashing import sha256_file, sha256_json
-from execubench.common.locations import cache_dir
+from execubench.common.locations import cache_dir, machine_name
 from execubench.devices.base import Device, Sensors, Watched, device_id, require_unchanged, unit_hash
+from execubench.devices.host import cores
 from execubench.devices.host.sensors import HostSensors
 from execubench.devices.host.shell import host_stream
 from execubench.devices.salt import unit_salt
 from execubench.devices.shell import DeviceError, Stream
 from execubench.errors import ExecubenchError
 from execubench.schemas.device import DeviceRecord, Fact
-from execubench.schemas.job import PerformanceMode
+from execubench.schemas.job import Conditions, PerformanceMode
 
 ANDROID_ONLY = "Only Android has a fixed-performance mode. Leave it out for this machine."
 DUMP = "host.json"
@@ -59,13 +59,15 @@ class Host(Device):
     def _probe(self, dumps: Path | None) -> DeviceRecord:
         cpuinfo = _cpuinfo()
         facts = {
-            "cpu": cpuinfo.get("model name") or _mac_cpu(),
+            "cpu": cpuinfo.get("model name") or cores.arm_designs_in_words(),
             "architecture": platform.machine(),
             "kernel": platform.release(),
             "cores": psutil.cpu_count(logical=False),
-            "usable_cpus": _usable_cpus(),
+            "usable_cpus": cores.usable_cpus(),
             "memory_mib": psutil.virtual_memory().total // MIB,
         }
+        if macos.is_here():
+            facts |= _mac_facts()
         system, version = _operating_system()
         dump = {**facts, "os": system, "os_version": version, "cpuinfo": cpuinfo}
         if dumps:
@@ -81,7 +83,7 @@ class Host(Device):
             os=system,
             os_version=version,
             fingerprint_sha256=fingerprint,
-            unit=unit_hash(unit_salt(), platform.node()),
+            unit=unit_hash(unit_salt(), machine_name()),
             facts={name: _fact(value) for name, value in facts.items()},
         )
 
@@ -112,6 +114,16 @@ class Host(Device):
     def sensors(self, watched: Watched) -> AbstractContextManager[Sensors]:
         return nullcontext(HostSensors(watched))
 
+    def conditions(self, pid: int | None) -> Conditions:
+        if macos.is_here():
+            return _mac_conditions()
+        cpus = cores.allowed_cpus(pid or 0)
+        return Conditions(allowed_cpus=cpus, clock_domains=cores.clock_domains_of(cpus or []) or None)
+
+    def footprint_kib(self, pid: int) -> int | None:
+        found = macos.footprint_kib(pid) if macos.is_here() else None
+        return found[0] if found else None
+
     def fixed_performance(self, report: Callable[[PerformanceMode], None]) -> AbstractContextManager[None]:
         raise DeviceError(ANDROID_ONLY)
 
@@ -131,19 +143,6 @@ def _copy(file: Path, to: Path) -> None:
         raise DeviceError(f"Can't copy {file} to {to}: {error.strerror}") from None
 
 
-def default_threads() -> int:
-    """Count the physical cores that this process may use: a second thread on a core only slows XNNPACK."""
-    return min(_usable_cpus(), psutil.cpu_count(logical=False) or _usable_cpus())
-
-
-def _usable_cpus() -> int:
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # A container's quota; "max" where there is none.
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return max(1, min(cpus, quota // period))
-    return cpus
-
-
 def _fact(value: object) -> Fact:
     if isinstance(value, int | str):
         return Fact(value=value, provenance="reported", source=f"probe/{DUMP}")
@@ -151,18 +150,24 @@ def _fact(value: object) -> Fact:
 
 
 def _cpuinfo() -> dict[str, str]:
-    try:
-        lines = CPUINFO_LINE.findall(Path("/proc/cpuinfo").read_text())
-    except OSError:
-        return {}
+    lines = CPUINFO_LINE.findall(cores.read_or_empty(cores.CPUINFO))
     return {key: ", ".join(sorted({value for other, value in lines if other == key})) for key, _ in lines}
 
 
-def _mac_cpu() -> str | None:
-    with suppress(OSError, subprocess.SubprocessError):
-        command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
-        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip() or None
-    return None
+def _mac_facts() -> dict[str, int | str | None]:
+    """The chip's name also gives its GPU."""
+    return {
+        "cpu": macos.sysctl("machdep.cpu.brand_string"),
+        "mac_model": macos.sysctl("hw.model"),
+        "performance_cores": macos.cores_of_level(0),
+        "efficiency_cores": macos.cores_of_level(1),
+    }
+
+
+def _mac_conditions() -> Conditions:
+    on_battery = macos.is_on_battery()
+    supply: Literal["battery", "external"] = "battery" if on_battery else "external"
+    return Conditions(power=None if on_battery is None else supply, low_power_mode=macos.is_in_low_power_mode())
 
 
 def _operating_system() -> tuple[str, str]:

@@ -13,7 +13,7 @@ from execubench.engines.base import Platform
 from execubench.engines.builtin.build import ensure_runner, plugin_names
 from execubench.engines.builtin.pins import runner_pins
 from execubench.engines.builtin.self_test import run_self_test
-from execubench.engines.runners.binary import Binary, declared_version
+from execubench.engines.runners.binary import Binary, declared_version, library_paths
 from execubench.engines.timing import MONOTONIC
 from execubench.engines.wire.diagnosis import StartError
 from execubench.engines.wire.engine import RunnerEngine, sources_sha256
@@ -130,8 +130,7 @@ class Builtin(RunnerEngine):
             plugins = plugin_names(self.binary.hashes)
             start = self.clean_start(f"./{self.loader}", "--inhibit-cache", "--library-path", ".", program, *plugins)
         else:
-            # Qualcomm's DSP looks for its libraries on a path of its own.
-            start = self.clean_start(program, LD_LIBRARY_PATH=folder, ADSP_LIBRARY_PATH=folder)
+            start = self.clean_start(program, **library_paths(device, folder))
         return f"{command('cd', folder)} && {start}"
 
 

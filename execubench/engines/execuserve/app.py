@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 SERVICE = f"{PACKAGE}.app.serve.ServeService"
 PORT = 8080
+# The app loads its default model as it starts, before its own size can be read. It skips one that it does not have.
+NO_MODEL = "execubench-none"
 INSTALL_TIMEOUT_S = 300
 FOLDER_TIMEOUT_S = 10
 POLL_S = 0.25
@@ -74,7 +76,8 @@ class App:
         package = self.build.package
         exempt = f",{package}," in self.device.run("cmd deviceidle whitelist").stdout
         undo = self._intent("STOP") + ("" if exempt else f"; cmd deviceidle whitelist -{package}; true")
-        self.device.run(f"am force-stop {package}")
+        self._require_background_use()
+        self.kill()
         with undoing(self.device, undo):
             # A phone that lies still with its screen off dozes.
             self.device.run(f"cmd deviceidle whitelist +{package}")
@@ -84,9 +87,13 @@ class App:
                 raise DeviceError("ExecuServe did not make its models folder. Open the app once on the unlocked phone.")
             yield
 
-    def start(self, model_id: str, key: str, threads: int | None) -> None:
-        strings = ("--es", "model", model_id, "--es", "bind", "loopback", "--es", "key", key)
-        self._send("START", *strings, "--ei", "port", PORT, "--ei", "threads", threads or 0)
+    def start(self, key: str, threads: int) -> None:
+        """Start the server, with no model loaded."""
+        strings = ("--es", "model", NO_MODEL, "--es", "bind", "loopback", "--es", "key", key)
+        self._send("START", *strings, "--ei", "port", PORT, "--ei", "threads", threads)
+
+    def kill(self) -> None:
+        self.device.run(f"am force-stop {self.build.package}")
 
     def pid(self) -> int | None:
         found = self.device.run(f"pidof {self.build.package}").stdout.split()
@@ -94,6 +101,14 @@ class App:
 
     def rss_kib(self, pid: int | None) -> int | None:
         return parse_kib(self.device.run(f"cat /proc/{pid}/status").stdout, ["VmRSS"]).get("VmRSS")
+
+    def _require_background_use(self) -> None:
+        mode = self.device.run(f"cmd appops get {self.build.package} RUN_ANY_IN_BACKGROUND").stdout
+        if re.search(r"RUN_ANY_IN_BACKGROUND: (ignore|deny)", mode):
+            raise DeviceError(
+                "ExecuServe's battery use is set to Restricted, so the phone would freeze it in mid-job. "
+                "Set it to Unrestricted in the app's settings page."
+            )
 
     def _is_installed(self) -> bool:
         found = installed_build(self.device, self.build.package)

@@ -5,7 +5,7 @@ from execubench.devices.base import Device
 from execubench.devices.shell import DeviceError
 from execubench.engines.execuserve.app import models_folder
 from execubench.engines.execuserve.build import PACKAGES
-from execubench.engines.execuserve.engine import STAGED
+from execubench.engines.execuserve.staging import KINDS, STAGED
 
 
 def clean_phone(device: Device) -> int:
@@ -14,7 +14,7 @@ def clean_phone(device: Device) -> int:
     The app stays installed, with the models that it had before.
     """
     stems = [f"{models_folder(package)}/*-{STAGED}-{'[0-9a-f]' * 8}" for package in PACKAGES]
-    ours = " ".join([HOME, *(f"{stem}.{kind}" for stem in stems for kind in ("pte", "tokenizer.json"))])
+    ours = " ".join([HOME, *(f"{stem}.{kind}" for stem in stems for kind in KINDS)])
     device.undo_leftovers()
     sizes = device.run(f"du -sk {ours} 2>/dev/null").stdout.splitlines()
     if (removed := device.run(f"rm -rf {ours}")).code:

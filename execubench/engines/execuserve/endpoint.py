@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from execubench.engines.base import Clock, Generate, failed
 from execubench.engines.client import ServerClient, ServerError
 from execubench.engines.execuserve.app import wait_until
-from execubench.engines.prompts import Prompts
+from execubench.engines.prompts import Prompts, before_end_mark
 from execubench.schemas.request import Exchange, Message
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,9 @@ class AppEndpoint:
             exchange = self.client.generate(sent, timeout_s, clock)
         asked = {"prompt": exchange.prompt or prompt, "messages": None if isinstance(ask.prompt, str) else ask.prompt}
         exchange = exchange.model_copy(update=asked)
-        return _vouched(exchange if self.has_contract or exchange.status != "ok" else self._counted(exchange, tokens))
+        if exchange.status == "ok" and not self.has_contract:
+            exchange = self._without_end_mark(self._counted(exchange, tokens))
+        return _vouched(exchange)
 
     def render(self, messages: Sequence[Message]) -> str:
         return self.client.render(messages)
@@ -74,6 +76,13 @@ class AppEndpoint:
         except ServerError:
             return False
 
+    def _without_end_mark(self, exchange: Exchange) -> Exchange:
+        """Cut the end token's text off. The app does that only if it knows the model's family by the file's name."""
+        reply = before_end_mark(exchange.reply, self.prompts.end_marks)
+        if reply == exchange.reply:
+            return exchange
+        return exchange.model_copy(update={"reply": reply, "finish_reason": "stop"})
+
     def _pause_ended(self) -> bool:
         if why := self.paused():
             log.warning("ExecuServe has paused because %s. Waiting up to %.0f s.", why, self.pause_limit_s)
@@ -95,6 +104,8 @@ class AppEndpoint:
             # The app counts pieces of text, and one piece holds all the tokens of a character.
             doubts = {
                 "cached_tokens": not cache_sure,
+                # Its cache holds earlier replies as they were generated, which a template may render otherwise.
+                "prompt": not cache_sure,
                 "sampled_tokens": self.prompts.splits_a_character(exchange.reply),
             }
             counts = {

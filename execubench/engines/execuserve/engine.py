@@ -1,6 +1,5 @@
 """The app as an engine: install, stage, start, forward, load, stop."""
 
-import re
 import secrets
 import time
 from collections.abc import Collection, Iterator, Mapping
@@ -10,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from execubench.common.text import slug
 from execubench.devices.base import Device, Watched
 from execubench.devices.shell import DeviceError, DeviceLostError
 from execubench.engines.base import (
@@ -21,13 +19,13 @@ from execubench.engines.base import (
     Platform,
     RunningEngine,
     is_check,
-    stage_tokenizer,
 )
 from execubench.engines.client import ServerClient, ServerError
 from execubench.engines.contract import lacking_of_contract
-from execubench.engines.execuserve.app import PORT, App, models_folder, wait_until
-from execubench.engines.execuserve.build import Build, find_installed, read_apk
+from execubench.engines.execuserve.app import PORT, App, wait_until
+from execubench.engines.execuserve.build import Build, find_installed, read_apk, releases
 from execubench.engines.execuserve.endpoint import AppEndpoint
+from execubench.engines.execuserve.staging import StagedModel
 from execubench.engines.prompts import Prompts, text_runner_refusal
 from execubench.engines.runners.binary import runtime_log
 from execubench.engines.timing import MONOTONIC, Stages, Timing
@@ -46,15 +44,9 @@ LOAD_TIMEOUT_S = 300
 DEATH_TIMEOUT_S = 2
 # NPU exports can't be pushed: the app has to download those itself.
 BACKENDS = ("XnnpackBackend", "VulkanBackend")
-# Marks the files that execubench put among the app's models.
-STAGED = "execubench"
 NO_CONTRACT = "does not speak the benchmark contract"
-RELEASED_CAVEATS = (
-    f"This ExecuServe {NO_CONTRACT}: times are whole milliseconds of the phone's wall clock, and there are no token "
-    "times. It feeds a prompt of over 1,600 characters in pieces, which can change its tokens where they join.",
-    "This ExecuServe can't ignore the end token, so speed requests that stop early are left out. It cuts a reply that "
-    "repeats one piece 33 times, and can drop a leading <think> block, so it can't vouch for scores of such replies.",
-)
+# The app feeds a longer prompt in pieces, and so one that has as many characters as the prefill chunk has tokens.
+WHOLE_PROMPT_CHARACTERS = 1600
 
 
 def app_stages(exchange: Exchange) -> Stages | None:
@@ -120,9 +112,11 @@ class ExecuServe(Engine):
                 "Leave out --runtime, or pass the APK of a release that has that version."
             )
         if not release and len(runtimes) != 1:
+            newest = max(releases(), key=lambda each: each.version_code)
             raise ExecubenchError(
                 f"execubench does not know which ExecuTorch {name} was built with, and the app does not say. "
-                "Name that one version with --runtime."
+                f"Name that one version with --runtime. The newest known build, {newest.version_name} "
+                f"({newest.version_code}), would take --runtime {newest.executorch}."
             )
         if require_contract and release and not release.contract:
             raise ExecubenchError(f"{name} {NO_CONTRACT}, which the plan requires. Take require_contract out.")
@@ -168,23 +162,27 @@ class ExecuServe(Engine):
     @contextmanager
     def start(self, device: Device, files: ModelFiles, spec: JobSpec, log: Path) -> Iterator[RunningEngine]:
         app = App(device, self.build)
-        model_id = _model_id(spec)
+        model = StagedModel(app, spec)
         key = f"es-adb-{secrets.token_hex(20)}"
         app.install(self.reinstall)
-        with app.awake():
-            place = f"{models_folder(self.build.package)}/{model_id}"
-            stage_tokenizer(device, files, spec, f"{place}.tokenizer.json")
-            device.stage(files.pte, spec.model.sha256, f"{place}.pte")
-            app.start(model_id, key, spec.runtime.threads)
-            with device.forward(PORT) as port:
-                client = ServerClient(f"http://127.0.0.1:{port}", key, model_id)
-                _await_server(app, client)
-                pid = app.pid()
-                try:
-                    yield self._loaded(app, pid, self._endpoint(client, files, spec), spec)
-                finally:
-                    with suppress(DeviceError):
-                        log.write_text(runtime_log(device, pid) if pid else "", encoding="utf-8")
+        with app.awake(), device.forward(PORT) as port:
+            model_id = model.stage(files)
+            client = ServerClient(f"http://127.0.0.1:{port}", key, model_id)
+            # Left to itself, the app takes one thread fewer than there are performance cores, and does not say so.
+            threads = spec.runtime.threads or _default_threads(app)
+            _start_server(app, client, threads)
+            barred = client.status().get("broken") or ()
+            if model_id in barred:
+                # The app refuses a model for good once its process has died in a call of it.
+                app.kill()
+                client = ServerClient(client.url, key, model.rename(model_id, barred))
+                _start_server(app, client, threads)
+            pid = app.pid()
+            try:
+                yield self._loaded(app, pid, self._endpoint(client, files, spec), spec, threads)
+            finally:
+                with suppress(DeviceError):
+                    log.write_text(runtime_log(device, pid) if pid else "", encoding="utf-8")
 
     def _endpoint(self, client: ServerClient, files: ModelFiles, spec: JobSpec) -> AppEndpoint:
         lacking = lacking_of_contract(client)
@@ -194,7 +192,7 @@ class ExecuServe(Engine):
         prompts = Prompts(files, spec.model.window)
         return AppEndpoint(client, prompts, not lacking, unaided, spec.protocol.cooldown_limit_s)
 
-    def _loaded(self, app: App, pid: int | None, endpoint: AppEndpoint, spec: JobSpec) -> RunningEngine:
+    def _loaded(self, app: App, pid: int | None, endpoint: AppEndpoint, spec: JobSpec, threads: int) -> RunningEngine:
         death = partial(_death, app, pid, endpoint)
         try:
             load, status = _load(app, pid, endpoint.client)
@@ -205,13 +203,13 @@ class ExecuServe(Engine):
             raise ExecubenchError(
                 f"The app says that it runs ExecuTorch {status['executorch']}. Pass that as --runtime."
             )
-        threads = status.get("threads")
+        stated = status.get("threads")
         reported = {
             "timing_source": _timing_source(endpoint.has_contract),
-            "threads": threads if isinstance(threads, int) and threads > 0 else spec.runtime.threads,
+            "threads": stated if isinstance(stated, int) and stated > 0 else threads,
         }
         process = Watched(lambda: pid, endpoint.status if "VmRSS" in status else None)
-        caveats = () if endpoint.has_contract else RELEASED_CAVEATS
+        caveats = () if endpoint.has_contract else _released_caveats(endpoint.prompts.chunk)
         return RunningEngine(endpoint, process, spec.runtime.model_copy(update=reported), load, death, caveats)
 
 
@@ -219,14 +217,25 @@ def _timing_source(has_contract: bool) -> str:
     return MONOTONIC.source if has_contract else APP_CLOCK.source
 
 
-def _model_id(spec: JobSpec) -> str:
-    """Name a model for the app. The app finds a model's family, and whether it is for Vulkan, in its name."""
-    name = re.sub("-?vulkan", "", slug(spec.model.name)) + ("-vulkan" if "VulkanBackend" in spec.model.backends else "")
-    return f"{name.strip('-.')}-{STAGED}-{spec.model.sha256[:8]}"
+def _released_caveats(chunk: int) -> tuple[str, ...]:
+    whole = min(WHOLE_PROMPT_CHARACTERS, chunk - 1)
+    return (
+        f"This ExecuServe {NO_CONTRACT}: times are whole milliseconds of the phone's wall clock, and there are no "
+        f"token times. It feeds a prompt of over {whole:,} characters in pieces, which can change its tokens where "
+        "they join, and gives a prefill rate that can't be compared with another engine's.",
+        "This ExecuServe can't ignore the end token, so speed requests that stop early are left out. It cuts a reply "
+        "that repeats one piece 33 times, and can drop a leading <think> block, so it can't vouch for scores of such "
+        "replies.",
+    )
 
 
-def _await_server(app: App, client: ServerClient) -> None:
-    """Wait until the server takes our key.
+def _default_threads(app: App) -> int:
+    allowed = app.device.conditions(app.pid()).allowed_cpus
+    return app.device.default_threads(allowed or [core.cpu for core in app.device.record.cores])
+
+
+def _start_server(app: App, client: ServerClient, threads: int) -> None:
+    """Start the server, and wait until it takes our key.
 
     A forward connects even to a closed port, and /health also answers for a server that has another key.
     """
@@ -238,6 +247,7 @@ def _await_server(app: App, client: ServerClient) -> None:
             app.device.run("true")  # Raises if the phone has gone.
             return False
 
+    app.start(client.key, threads)
     if not wait_until(answers, START_TIMEOUT_S):
         raise DeviceError(
             f"ExecuServe's server did not come up within {START_TIMEOUT_S} s. "

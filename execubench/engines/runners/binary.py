@@ -19,6 +19,8 @@ from execubench.schemas.plan import Plan
 
 LLAMA_MAIN = "llama_main"
 EXECUTOR_RUNNER = "executor_runner"
+# MLX looks for its Metal kernels beside its library.
+LIBRARIES = (".so", ".dylib", ".metallib")
 MAX_LIBRARIES = 200
 CANNOT_EXECUTE = (126, 127)
 LOG_LINES = 200
@@ -43,7 +45,7 @@ class Binary:
             raise ExecubenchError(
                 f"{path} is not a file. Give the path of the runner; docs/engines.md says how to build it."
             )
-        libraries = sorted(each for each in path.parent.glob("*.so") if each.is_file())
+        libraries = sorted(each for each in path.parent.iterdir() if each.suffix in LIBRARIES and each.is_file())
         if len(libraries) > MAX_LIBRARIES:
             raise ExecubenchError(
                 f"Over {MAX_LIBRARIES} libraries lie beside {path.name}. Give it a folder of its own."
@@ -76,10 +78,17 @@ class Binary:
     def install(self, device: Device) -> str:
         """Stage the files, and return the start of a command that becomes the program. Add its arguments."""
         folder = device.stage_programs(self.hashes)
-        # Qualcomm's DSP looks for its libraries on a path of its own.
-        variables = {"LD_LIBRARY_PATH": folder, "ADSP_LIBRARY_PATH": folder, **self.environment}
+        variables = {**library_paths(device, folder), **self.environment}
         exports = command("export", *(f"{name}={value}" for name, value in variables.items()))
         return f"{exports} && {command('exec', f'{folder}/{self.program.name}')}"
+
+
+def library_paths(device: Device, folder: str) -> dict[str, str]:
+    """Return the variables that lead a program to the libraries in a folder."""
+    if device.system == "darwin":
+        return {"DYLD_LIBRARY_PATH": folder}
+    # Qualcomm's DSP looks for its libraries on a path of its own.
+    return {"LD_LIBRARY_PATH": folder, "ADSP_LIBRARY_PATH": folder}
 
 
 def declared_version(plan: Plan) -> str | None:

@@ -58,6 +58,10 @@ LOGGED_TIMES = Timing("runner_log", runner_stages, {})
 LLM_REFUSAL = "executor_runner runs only tensor workloads. Put a llama_main beside it."
 NO_TIMES = "executor_runner logged no times. Build it with EXECUTORCH_ENABLE_LOGGING=ON and a log level of Info."
 ONLY_TOTAL = "This executor_runner logs only its total time, so its latency is a mean that takes in the warm-ups."
+ALWAYS_TRACES = (
+    "This executor_runner was built with the event tracer, and traces every launch, so its times include tracing. "
+    "Time with a build that has none."
+)
 
 
 @dataclass(frozen=True)
@@ -114,6 +118,8 @@ class ExecutorRunner(Engine):
             load_ms = _numbers(r"Model loaded in (\S+) ms", first)
             load = Load(load_ms=load_ms[-1] if load_ms else None, baseline_rss_kib=None)
             caveats = [] if read_times(first, 0, 1)["latencies_ms"] else [ONLY_TOTAL]
+            if "ETDump written to file" in first:
+                caveats.append(ALWAYS_TRACES)
             runtime = spec.runtime.model_copy(update={"threads": logged_threads(first) or spec.runtime.threads})
             yield RunningEngine(endpoint, Watched(lambda: endpoint.pid), runtime, load, lambda: endpoint.lost, caveats)
             if request := profiled_request(spec):
@@ -171,9 +177,11 @@ class _TensorLaunches:
         # Its log takes the place of its stdout, which leaves stderr to the reporter.
         inner = f"echo $$; rm -f {command(self.folder)}/output-*; "
         inner += f"{self.program} --num_executions={times} {flags} 2>&1 >/dev/null"
+        # toybox's `time` gives a signal's bare number as its exit code. A shell in between gives 128 more.
+        outer = f"{command('sh', '-c', inner)}; exit $?"
         deadline = time.monotonic() + timeout_s
         try:
-            with self.device.stream(f"{self.reporter} {command('sh', '-c', inner)}") as stream:
+            with self.device.stream(f"{self.reporter} {command('sh', '-c', outer)} </dev/null") as stream:
                 if not (first := stream.read_until(b"\n", COMMAND_TIMEOUT_S)) or not first.isdecimal():
                     raise DeviceError(f"The device's shell did not start: {stream.finish(COMMAND_TIMEOUT_S).said}")
                 self.pid = pid = int(first)

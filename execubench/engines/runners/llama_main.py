@@ -1,11 +1,11 @@
 """ExecuTorch's `llama_main` as an engine: a process for each request."""
 
 import json
-import re
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,7 +25,7 @@ from execubench.engines.base import (
     opening,
     stage_tokenizer,
 )
-from execubench.engines.prompts import Prompts, text_runner_refusal
+from execubench.engines.prompts import Prompts, before_end_mark, text_runner_refusal
 from execubench.engines.runners.binary import (
     EXECUTOR_RUNNER,
     LLAMA_MAIN,
@@ -40,8 +40,6 @@ from execubench.engines.runners.executor_runner import ExecutorRunner
 from execubench.engines.timing import Timing, runner_stages
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
-from execubench.pte.llm import llm_metadata
-from execubench.pte.program import read_program
 from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
 from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol
@@ -121,8 +119,8 @@ class LlamaMain(Engine):
         with device.scratch() as folder:
             prompt_file = f"{folder}/prompt.txt"
             program = f"{self.binary.install(device)} {command(*flags, f'--prompt_file={prompt_file}')}"
-            launch = f"cat > {command(prompt_file)} && {program}"
-            endpoint = _TextLaunches(device, launch, Prompts(files, spec.model.window), spec.protocol.warmups > 0, log)
+            prompts = Prompts(files, spec.model.window)
+            endpoint = _TextLaunches(device, program, prompt_file, prompts, spec.protocol.warmups > 0, log)
             load = endpoint.load(spec.protocol.request_timeout_s)
             threads = logged_threads(log.read_text(encoding="utf-8")) or spec.runtime.threads
             runtime = spec.runtime.model_copy(update={"threads": threads})
@@ -133,21 +131,12 @@ class LlamaMain(Engine):
 class _TextLaunches:
     device: Device
     launch: str
+    prompt_file: str
     prompts: Prompts
     warm_up: bool
     log: Path
     pid: int | None = None
     lost: Death | None = None
-    _end_marks: list[str] = field(init=False)
-    _chunk: int = field(init=False)
-
-    def __post_init__(self) -> None:
-        files = self.prompts.files
-        program = read_program(self.prompts.files.pte)
-        tokenizer = self.prompts.tokenizer
-        marks = map(tokenizer.token, tokenizer.end_ids(llm_metadata(program, files.name), files.chat_template))
-        self._end_marks = [mark for mark in marks if mark]
-        self._chunk = int(next(iter(program.metadata.get("get_max_seq_len", [])), self.prompts.window))
 
     def load(self, timeout_s: float) -> Load:
         first = self.generate(FIRST_LAUNCH, timeout_s, time.monotonic_ns)
@@ -169,13 +158,13 @@ class _TextLaunches:
         except DeviceError as error:
             self.lost = PHONE_LOST if isinstance(error, DeviceLostError) else None
             return failed(ask, started_ns, clock, "error", str(error))
-        if ended.code == 1 and tokens >= self._chunk:
-            why = f"The runner fails on a prompt as long as this export's prefill chunk ({self._chunk} tokens). "
+        if ended.code == 1 and tokens >= self.prompts.chunk:
+            why = f"The runner fails on a prompt as long as this export's prefill chunk ({self.prompts.chunk} tokens). "
             return failed(ask, started_ns, clock, "overflow", why + describe_crash("llama_main", ended, log))
         if ended.code:
             return failed(ask, started_ns, clock, "error", describe_crash("llama_main", ended, log))
         try:
-            answer = read_output(ended.stdout, prompt, () if ask.ignore_eos else self._end_marks, ask.max_tokens)
+            answer = read_output(ended.stdout, prompt, () if ask.ignore_eos else self.prompts.end_marks, ask.max_tokens)
             return Exchange.model_validate({**opening(ask, started_ns), **times, **answer})
         except (ValueError, KeyError, TypeError):
             why = "The runner did not print the prompt, a reply and a PyTorchObserver line. Is it llama_main?"
@@ -185,10 +174,13 @@ class _TextLaunches:
         # A process's first request pays for page faults, so one that is timed for its own sake runs twice.
         flags = ["--ignore_eos", *(["--warmup"] if self.warm_up else [])] if ask.ignore_eos else []
         deadline = time.monotonic() + timeout_s
+        launch = f"{self.launch} --max_new_tokens={ask.max_tokens} {' '.join(flags)} </dev/null"
+        with tempfile.TemporaryDirectory() as here:
+            file = Path(here, "prompt.txt")
+            file.write_bytes(prompt.encode())
+            self.device.push(file, self.prompt_file)
         try:
-            with self.device.stream(f"{self.launch} --max_new_tokens={ask.max_tokens} {' '.join(flags)}") as stream:
-                stream.write(prompt.encode())
-                stream.close_input()
+            with self.device.stream(launch) as stream:
                 self.pid = stream.pid
                 first_text_ns = clock() if stream.await_output(len(prompt.encode()) + 1, timeout_s) else None
                 ended = stream.finish(deadline - time.monotonic())
@@ -219,15 +211,14 @@ def read_output(stdout: str, prompt: str, end_marks: Sequence[str], max_tokens: 
     """
     text, _, last = stdout.rpartition(STATISTICS)
     stats = json.loads(last.partition("\n")[0])
-    reply = text[text.index(prompt) + len(prompt) :]
-    # The runner goes on after an end token that comes first, so the reply is cut at the first, not the last.
-    reply, *rest = re.split("|".join(map(re.escape, end_marks)), reply, maxsplit=1) if end_marks else [reply]
+    printed = text[text.index(prompt) + len(prompt) :]
+    reply = before_end_mark(printed, end_marks)
     sampled = stats["generated_tokens"] + 1
     return {
         "status": "ok",
         "prompt": prompt,
         "reply": reply,
-        "finish_reason": "stop" if rest or sampled < max_tokens else "length",
+        "finish_reason": "stop" if reply != printed or sampled < max_tokens else "length",
         "prompt_tokens": stats["prompt_tokens"],
         "cached_tokens": 0,
         "sampled_tokens": sampled,

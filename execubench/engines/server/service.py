@@ -61,7 +61,7 @@ class Service:
         files = self.settings.files
         metadata = llm_metadata(read_program(files.pte), files.pte.name)
         tokenizer = Tokenizer(files.tokenizer_file)
-        tokenizer.check_fits(metadata, files.pte.name)
+        tokenizer.check_end_tokens(metadata, files.pte.name)
         decoder = Decoder(self._runner, metadata)
         decoder.learn_cache_rules()
         sample = [token for token in tokenizer.encode_raw(TEXT) if token < metadata.vocabulary]

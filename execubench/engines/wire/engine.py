@@ -169,11 +169,13 @@ class RunnerEngine(Engine):
             try:
                 status = self._configure(process, device, runtime.threads)
                 require_backends(backends, status["backends"], files.pte.name)
+                footprint_kib = device.footprint_kib(process.pid)
                 reply = process.runner.call("load", LOAD_TIMEOUT_S, **paths, method=methods, profile=int(profile))
             except RunnerError as error:
                 cause = describe_failed_load(program, backends, error.code)
                 raise process.explained(error, f"loading {files.pte.name}", cause) from None
-            load = Load(load_ms=reply.values["load_ns"] / NS_PER_MS, baseline_rss_kib=status.get("VmRSS"))
+            load_ms = reply.values["load_ns"] / NS_PER_MS
+            load = Load(load_ms=load_ms, baseline_rss_kib=status.get("VmRSS"), baseline_footprint_kib=footprint_kib)
             yield Loaded(process, runtime.model_copy(update={"threads": status["threads"]}), load)
 
     def _configure(self, process: RunnerProcess, device: Device, threads: int | None) -> dict[str, Any]:

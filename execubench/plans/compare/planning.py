@@ -16,8 +16,8 @@ from execubench.harness.instructions import Assignment, LaunchSetup
 from execubench.models.resolve import ResolvedModel
 from execubench.plans.compare.cache import KIND, stored
 from execubench.plans.compare.turns import choose_order, in_turns
-from execubench.plans.grid import choose_rows
 from execubench.plans.load import checked_plan
+from execubench.plans.rows import choose_rows
 from execubench.plans.targets import Destination, engine_line, engine_refusal, serving
 from execubench.plans.units import WorkUnit
 from execubench.schemas.comparison import Arm, ArmSpec, ComparePlan, ComparisonSpec
@@ -168,7 +168,7 @@ def _works(plan: ComparePlan, checked: Plan, model: ResolvedModel, data_dir: Pat
     timed = choose_rows(entry, model, seed, None)
     if len(timed.methods) > 1:
         raise ExecubenchError("A comparison times one method. Name only one.")
-    entries = checked.workloads[1:] if model.files.chat_template else []
+    entries = checked.workloads[1:] if model.files.chat_template or model.template_error else []
     quality = [work for each in entries if (work := choose_rows(each, model, seed, data_dir)).rows]
     profiled = choose_rows(entry.model_copy(update={"profile": True}), model, seed, None) if plan.profile else None
     return _Works(timed, quality, profiled)

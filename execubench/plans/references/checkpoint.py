@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from execubench.common.hashing import sha256_file, sha256_json
-from execubench.devices.host.device import default_threads
+from execubench.devices.host.cores import default_threads
 from execubench.engines.checkpoint import CheckpointFiles, Transformers, loaded_checkpoint
 from execubench.environments.executorch import ensure_runtime
 from execubench.errors import ExecubenchError

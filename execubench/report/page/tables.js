@@ -1,5 +1,5 @@
 // The overview's tables. Each takes the cells that pass the filter.
-const MARKS = { measured: "✓", partial: "◐", failed: "✗", not_applicable: "–", not_run: "?", planned: "…" };
+const MARKS = { measured: "✓", derived: "≈", partial: "◐", failed: "✗", not_applicable: "–", not_run: "?", planned: "…" };
 const metricColumn = (title, pick) => ({
   title,
   draw: (cell) => number(cell, pick(cell)),
@@ -26,6 +26,7 @@ const KINDS = {
   tensor: ["Latency", [metricColumn("latency, ms", () => "latency_ms"), metricColumn("load, ms", () => "load_ms")]],
   quality: ["Quality", [...SCORE, metricColumn("cut off", () => "truncated")]],
   check: ["Checks", SCORE],
+  fingerprint: ["Fingerprints", [plainColumn("fingerprint", (cell) => cell.fingerprint?.slice(0, 16) ?? "varies")]],
 };
 
 // With too few values for a pooled figure, the first job's own stands in for it in sorting and in charts.

@@ -44,6 +44,7 @@ class Bfcl(Workload):
     settings = frozenset({"max_tokens", "tool_format"})
     parts = PARTS
     sizes = dict(zip(PARTS, [(400, 1), (200, 1), (200, 1), (200, 1), (240, 1), (200, 10)], strict=True))
+    nominal_tokens = (2048, MAX_TOKENS)
 
     def generations(self, row: Row) -> int:
         """Allow time for each turn. A turn of the reference conversations has under two calls, and then a reply."""

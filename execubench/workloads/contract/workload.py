@@ -25,6 +25,8 @@ class Contract(Workload):
     scores = {"passed": ScoreDefinition("times that the check held / times that it could be decided")}
     settings = frozenset()
     sizes = {"": (1, 20)}
+    nominal_tokens = (128, LONG_CAP)
+    scores_answers = False
 
     def generations(self, row: Row) -> int:
         return 4

@@ -59,7 +59,7 @@ class Fidelity(Workload):
         from execubench.workloads.fidelity.expectations import expectations, expectations_key
 
         reference = subject.reference()
-        named = all_passages(subject.tokenizer, subject.chat_template)
+        named = all_passages(subject.tokenizer, subject.template_if_any())
         require_same_vocabulary(reference, subject.vocabulary, subject.tokenizer, [each.text for each in named])
         window = min(subject.window, reference.window or subject.window)
         fitting = [each for each in named if len(each.passage.prompt) + len(each.passage.tokens) <= window]

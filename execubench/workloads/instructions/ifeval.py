@@ -37,6 +37,7 @@ class IfEval(Workload):
         "prompt_strict_corrected": ScoreDefinition(CORRECTED_FORMULA),
     }
     sizes = {"": (541, 1)}
+    nominal_tokens = (96, MAX_TOKENS)
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         subject.require_template()

@@ -57,6 +57,8 @@ class MultiIf(Workload):
         "prompt_strict_corrected": ScoreDefinition(CORRECTED_FORMULA),
     }
     sizes = {"": (909, 3)}
+    # A later turn has the earlier replies in its prompt.
+    nominal_tokens = (96 + MAX_TOKENS, MAX_TOKENS)
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         subject.require_template()

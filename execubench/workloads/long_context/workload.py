@@ -27,20 +27,31 @@ class LongContext(Workload):
     }
     parts = tuple(TASKS)
 
+    def nominal_rows(self, entry: WorkloadEntry) -> int:
+        return len(_shapes(entry)) * (entry.rows or ROWS)
+
     def nominal_generations(self, entry: WorkloadEntry) -> int:
-        return len(PERCENTS) * (1 if ":" in entry.name else len(TASKS)) * (entry.rows or ROWS)
+        return self.nominal_rows(entry)
+
+    def outline(self, entry: WorkloadEntry, window: int) -> list[tuple[int, int]]:
+        shapes = [(window * percent // 100, entry.max_tokens or MAX_TOKENS[task]) for task, percent in _shapes(entry)]
+        return shapes * (entry.rows or ROWS)
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         subject.require_template()
-        part = entry.name.partition(":")[2]
-        shapes = [(task, percent) for percent in PERCENTS for task in TASKS if part in ("", task)]
-        return workload_spec("long-context", [_select(task, percent, entry, subject) for task, percent in shapes])
+        selections = [_select(task, percent, entry, subject) for task, percent in _shapes(entry)]
+        return workload_spec("long-context", selections)
 
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
         session.ask(Generate([user(row.data["prompt"])], bucket.max_tokens))
 
     def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
         return [_grade(Haystack(**each.row.data), answer_of(each.reply() or "")) for each in conversations]
+
+
+def _shapes(entry: WorkloadEntry) -> list[tuple[str, int]]:
+    part = entry.name.partition(":")[2]
+    return [(task, percent) for percent in PERCENTS for task in TASKS if part in ("", task)]
 
 
 def _grade(task: Haystack, answer: str) -> Verdict:

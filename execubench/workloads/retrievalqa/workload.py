@@ -50,6 +50,7 @@ class RetrievalQa(Workload):
     settings = frozenset({"max_tokens", "tool_format"})
     parts = (*MODES, "closed_book")
     sizes = {mode: (2785, 1 + (mode == WITH_SEARCH)) for mode in PROMPTS}
+    nominal_tokens = (512, MAX_TOKENS)
 
     def nominal_generations(self, entry: WorkloadEntry) -> int:
         part = entry.name.partition(":")[2]

@@ -56,6 +56,8 @@ def main():
     for number, each in enumerate(times, 1):
         log("I", f"Iteration {number} of {len(times)}: {each:f} ms")
     log("I", f"Model executed successfully {len(times)} time(s) in {sum(times):f} ms.")
+    if os.environ.get("STAND_IN_TRACER"):  # Such a build writes a dump at every launch, asked or not.
+        log("I", "ETDump written to file 'model.etdump'.")
     sys.exit(0 if flags.output_file == "output" else "Only --output_file=output is supported.")
 
 

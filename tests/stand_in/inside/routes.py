@@ -1,7 +1,9 @@
 """ExecuServe's routes over our own server: with contract 1, and as the released app answers, faults included."""
 
+import json
 import re
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,8 +18,12 @@ from execubench.schemas.job import Load, RuntimeIdentity
 from inside.runtime import start_runtime
 
 STATE = Path("/data/stand-in")
-# The app has templates of its own. This one has the tiny model's.
+# The app has templates and stop markers of its own, by a family in the file's name. This one knows the tiny model's.
 FAMILY = Path("/opt/family")
+FAMILY_NAME = "tiny"
+END_TOKEN = "<|im_end|>"
+IN_CALL = STATE / "in_native_call"
+BROKEN = STATE / "broken"
 SEVERE = 3
 QUEUE_MS = 150
 WHOLE_CHARACTERS = 1600
@@ -33,6 +39,25 @@ def is_paused():
     return knob("thermalservice", r"Thermal Status: (\d)") >= SEVERE
 
 
+def broken_models():
+    """A model in whose call the process died is barred from then on."""
+    broken = json.loads(BROKEN.read_text()) if BROKEN.exists() else {}
+    if IN_CALL.exists():
+        broken[IN_CALL.read_text()] = "The app closed while this model was running."
+        BROKEN.write_text(json.dumps(broken))
+        IN_CALL.unlink()
+    return broken
+
+
+@contextmanager
+def native_call(name):
+    IN_CALL.write_text(name)
+    try:
+        yield
+    finally:
+        IN_CALL.unlink(missing_ok=True)
+
+
 class AppServer(Server):
     write_log = print
 
@@ -44,14 +69,30 @@ class AppServer(Server):
         self.runs = []
         self.last_exchange = None
         self.service = SimpleNamespace(settings=SimpleNamespace(key=extras["key"]))
+        self.broken = broken_models()
         super().__init__(("127.0.0.1", int(extras["port"])), handler)
+        # As soon as it listens, it loads its default model. One that it does not have is skipped.
+        if (models / f"{extras['model']}.pte").exists() and extras["model"] not in self.broken:
+            self.load(extras["model"])
 
     def load(self, name):
+        if name in self.broken:
+            raise ApiError(500, f"{self.broken[name]} Retry it in the app.", code="model_load_failed")
+        with native_call(name):
+            self._load(name)
+
+    def unload(self):
+        self.runner.hang_up()
+        self.runner = start_runtime()
+        self.loaded = False
+
+    def _load(self, name):
         if not (self.models / f"{name}.pte").exists():
             raise ApiError(404, "No such model.", code="model_not_found")
         template = read_chat_template(FAMILY / "chat_template.jinja", FAMILY / "tokenizer_config.json")
         files = ModelFiles(name, self.models / f"{name}.pte", self.models / f"{name}.tokenizer.json", template)
         threads = int(self.extras["threads"]) or 1
+        (STATE / "app_threads").write_text(self.extras["threads"])
         runtime = RuntimeIdentity.model_construct(engine="execuserve", executorch="1.5.1", threads=threads)
         settings = ServerSettings(files, runtime, Load(load_ms=0, baseline_rss_kib=None), self.extras["key"], 0)
         try:
@@ -72,15 +113,23 @@ class ContractHandler(Handler):
         self._check_access(needs_key=route != "/health")
         if loading := re.fullmatch("/v1/execuserve/models/(.+)/load", route):
             self.server.load(loading[1])
-        if loading or route == "/v1/execuserve/status":
+        if unloading := route.endswith("/unload"):
+            self.server.unload()
+        if loading or unloading or route == "/v1/execuserve/status":
             admission = "paused_thermal" if is_paused() else "open"
-            self._send({"lane": "idle", "resident": [], "admission": admission, **self._status()})
+            known = {"lane": "idle", "resident": [], "admission": admission, "broken": self.server.broken}
+            self._send(known | self._status())
         elif route == "/v1/execuserve/capabilities":
             self._capabilities()
         elif route == "/v1/execuserve/runs":
             self._send({"object": "list", "data": self.server.runs[::-1][:8]})
         elif route.endswith("completions") and is_paused():
             raise ApiError(503, "The phone is too hot.", code="server_overloaded")
+        elif route.endswith("completions"):
+            with native_call(self.server.service.model_id):
+                super()._route(body)
+        elif route == "/apply-template" and FAMILY_NAME not in self.server.service.model_id:
+            raise ApiError(400, "No chat template is known for this model.", code="unsupported_model")
         else:
             super()._route(body)
 
@@ -117,6 +166,8 @@ class ReleasedHandler(ContractHandler):
 
         def generate(*arguments, **keywords):
             self._result = result = whole_generate(*arguments, **keywords)
+            if result.finish_reason == "stop" and FAMILY_NAME not in server.service.model_id:
+                self.text([END_TOKEN])
             server.last_exchange = prompt + "".join(result.pieces) if chat and result.finish_reason == "stop" else None
             return result
 
@@ -141,6 +192,8 @@ class ReleasedHandler(ContractHandler):
         long = len(result.prompt) > WHOLE_CHARACTERS
         guessed = (len(result.prompt) - PIECE_CHARACTERS) // 5 if long else 0
         event["usage"]["prompt_tokens"] = tokens = guessed + 200 if long else result.prompt_tokens
+        # Its cache holds earlier replies as the runtime saw them: for some families, with an empty think block.
+        tokens += knob("think_tokens") if result.cached_tokens else 0
         count = len(result.sampled)
         if event["object"] != "text_completion":
             event["timings"] = {

@@ -8,6 +8,7 @@ from execubench.devices.android.accelerators import gles_renderer, parse_npu_lib
 from execubench.devices.android.battery import battery_celsius
 from execubench.devices.android.memory import parse_process_meminfo
 from execubench.devices.android.properties import filter_getprop, parse_getprop
+from execubench.devices.android.readings import parse_readings
 from execubench.devices.android.record import device_record
 from execubench.devices.android.thermal import parse_thermal_zones, parse_thermalservice
 from execubench.schemas.device import DeviceRecord
@@ -135,11 +136,29 @@ def test_a_code_of_several_chips_is_not_named(model, soc, name):
         [],
         [("a", 2, 0.0), ("b", 5, -20.0), ("c", 1, "-3.4028235E38"), ("d", 0, "NaN"), ("e", 0, "3.4E38")],
         [("volts", 6, 4.2), ("amps", 7, 2.0), ("percent", 8, 80.0)],
-        [("CPU", 0, 44.1), ("GPU", 1, 44.1), ("NPU", 9, 44.1)],
     ],
 )
 def test_cached_and_placeholder_temperatures_are_no_readings(sensors):
     assert [each.name for each in parse_thermalservice(thermal_dump(*sensors, ("real", 3, 30.0))).sensors] == ["real"]
+
+
+def test_a_value_that_cpu_gpu_and_npu_share_is_the_chips():
+    raw = {"thermalservice": thermal_dump(("CPU", 0, 44.1), ("GPU", 1, 44.1), ("NPU", 9, 44.1))}
+    assert parse_readings(raw)["soc_c"] == 44.1
+    assert "soc_c" not in parse_readings(raw, rules=1), "stored samples are verified by the rules that read them"
+
+
+def test_a_service_with_no_sensor_gives_no_all_clear():
+    assert parse_thermalservice(thermal_dump(status=0)).status is None
+    assert parse_thermalservice(thermal_dump(status=0), rules=1).status == 0
+
+
+def test_of_two_domains_with_one_top_clock_the_one_of_more_capacity_is_first():
+    dump = cpus_dump([((0, 1, 2), "410fd411", 2400000), ((3,), "410fd411", 2400000)])
+    dump = dump.replace("== cpu0\n", "== cpu0\ncpu_capacity=1003\n").replace(
+        "== cpu3\n", "== cpu3\ncpu_capacity=1024\n"
+    )
+    assert values({"cpus": dump}, "topology") == ["1+3"]
 
 
 def test_a_status_that_is_absent_or_forced_is_none():

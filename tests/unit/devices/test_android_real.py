@@ -114,3 +114,24 @@ def test_the_other_dumps(phones):
     assert parse_gles(text("pixel-11.surfaceflinger_gles.excerpt.txt")) is None
     memory = parse_process_meminfo(text("dumpsys_meminfo_pid.txt"))
     assert memory == {"pss_kib": 337790, "rss_kib": 421296}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "galaxy-a14-5g",
+        "galaxy-a17",
+        "galaxy-a73",
+        "galaxy-tab-a9",
+        "galaxy-tab-s9",
+        "redmi-note-13",
+        "xiaomi-12",
+        "xiaomi-13",
+    ],
+)
+def test_the_partial_dumps(phones, name):
+    _, facts, expected = built(phones / "partial" / name)
+    if "thermal_status_printed" in expected:
+        expected["thermal_status"] = None
+    for fact in {"thermal_status", "skin_c", "battery_c", "soc_c", "topology", "tiers", "max_mhz"} & expected.keys():
+        assert facts[fact] == expected[fact], fact

@@ -68,6 +68,8 @@ def test_validate_finds_contradictions(monkeypatch):
         (10_000, 6_200, 100, "tight", "memory guards"),
         (10_000, 6_201, 100, "does not fit", "6,500 MiB budget"),
         (16_000, 5_500, 100, "tight", "memory guards"),
+        (3_450, 925, 100, "tight", "no more than 897 MiB"),
+        (5_400, 2_269, 100, "tight", "idle phone"),
         (10_000, None, 100, "unknown", "at least 400 MiB"),
         (10_000, None, 6_201, "does not fit", "at least 6,501 MiB"),
         (None, 100, 100, "unknown", "no MemTotal"),

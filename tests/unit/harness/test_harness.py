@@ -12,11 +12,10 @@ from execubench.devices.base import Watched
 from execubench.devices.host.device import Host
 from execubench.devices.host.sensors import HostSensors
 from execubench.engines.base import RunningEngine
-from execubench.harness.cooldown import cool_down
 from execubench.harness.job import run_job
-from execubench.plans.grid import choose_rows
+from execubench.plans.rows import choose_rows
 from execubench.report.overview import sections
-from execubench.schemas.job import JobSpec, Load
+from execubench.schemas.job import Conditions, JobSpec, Load
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.sample import SampleRecord
@@ -25,6 +24,7 @@ from execubench.store.local import LocalStore
 from execubench.store.seal import seal
 from execubench.workloads.base import user
 from execubench.workloads.smoke import Smoke
+from tests.support.mac import pretend_to_be_a_mac
 
 POLICY = "sys/devices/system/cpu/cpufreq/policy"
 SPEED = WorkloadEntry(name="speed", prompt_tokens=[32], steps=[600], rows=4)
@@ -48,6 +48,9 @@ class Board(Host):
         for name, value in files.items():
             (self.root / name).parent.mkdir(parents=True, exist_ok=True)
             (self.root / name).write_text(f"{value}\n")
+
+    def conditions(self, pid):
+        return Conditions()
 
     def sensors(self, watched):
         return nullcontext(HostSensors(watched, self.root))
@@ -130,6 +133,8 @@ def test_a_system_with_no_sensors_gives_reasons_and_no_zeros(tmp_path):
         "trigger",
         "rss_kib",
         "raw",
+        "footprint_kib",
+        "peak_footprint_kib",
     }
 
 
@@ -214,18 +219,25 @@ def test_two_runtimes_never_pool_and_their_agreement_is_given(measure, served):
     assert agreement.difference.interval.method == "bonett_price"
 
 
-@pytest.mark.parametrize(
-    ("readings", "outcome", "waited_s"),
-    [
-        ([{}], "no_sensor", 0),
-        ([{"thermal_status": 1}, {"thermal_status": 0, "skin_c": 36}, {"thermal_status": 0, "skin_c": 34}], "cool", 2),
-        ([{"battery_c": 40}] * 9, "timed_out", 5),
-        ([{"battery_c": 40}, {}, {"thermal_status": 0}, {"battery_c": 30}], "cool", 3),
-    ],
-)
-def test_cooling_waits_up_to_its_limit(readings, outcome, waited_s):
-    samples = (SampleRecord(t_ns=0, trigger="cooldown", **each) for each in readings)
-    slept = []
-    found = cool_down(samples.__next__, Protocol(cooldown_limit_s=5), lambda: int(sum(slept) * 1e9), slept.append)
-    assert found.outcome == outcome
-    assert found.waited_s == waited_s
+def test_a_device_that_idles_capped_is_flagged_only_below_its_own_ceiling(measure, served, tmp_path):
+    board = Board(tmp_path / "board")
+    board.write({f"{POLICY}4/scaling_max_freq": 2_100_000})
+
+    def throttle(number, ask):
+        if number == 4:
+            board.write({f"{POLICY}4/scaling_max_freq": 1_500_000})
+        return ask
+
+    (cell,) = measure(SPEED, Meddler(served, throttle), board, sample_period_ms=10).cells
+    assert cell.flags["clock_capped"] == 1
+    assert cell.caveats == ["Even when idle, the device holds its fastest cores to 70% of their top clock."]
+
+
+def test_a_macs_footprint_stands_beside_its_rss(measure, served, monkeypatch):
+    pretend_to_be_a_mac(monkeypatch, footprint_mib=900, peak_mib=1100, pressure=0)
+    summary = measure(WorkloadEntry(name="smoke", rows=1), Meddler(served))
+    (cell,) = summary.cells
+    assert cell.metrics["peak_footprint_mib"].value == 1100
+    assert cell.metrics["peak_rss_mib"].value < 100
+    assert cell.caveats == ["The machine was on battery.", "Low Power Mode was on."]
+    assert sections(summary)[0].tables[-1].columns[1:4] == ["peak footprint MiB", "model's footprint MiB", "peak MiB"]

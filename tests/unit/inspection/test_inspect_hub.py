@@ -3,11 +3,12 @@
 import re
 import traceback
 from types import SimpleNamespace
+from urllib.parse import parse_qs, urlencode, urlsplit
 
 import pytest
 
 from execubench.errors import ExecubenchError, TransientError
-from execubench.inspection import remote
+from execubench.hub import remote
 from execubench.inspection.facts import inspect_file
 from execubench.pte.program import read_program
 from tests.support import ROOT
@@ -21,7 +22,7 @@ FILES = {FILE: TINY.read_bytes(), "tokenizer.json": TINY.with_name("tokenizer.js
 
 
 class Storage(LoopbackHub):
-    """Notes which bytes of the model it sends."""
+    """Notes which bytes of the model it sends. An address that was signed for one range gives no other."""
 
     def __init__(self):
         super().__init__()
@@ -29,6 +30,9 @@ class Storage(LoopbackHub):
         self.honours_ranges = True
 
     def answer(self, method, target, headers):
+        signed_for = parse_qs(urlsplit(target).query).get("Range")
+        if signed_for and signed_for != [headers.get("Range")]:
+            return 403, {}, b"Auth failed: invalid range"
         status, answered, body = super().answer(method, target, headers if self.honours_ranges else {})
         if status == 206:
             first = int(re.search(r"\d+", answered["Content-Range"])[0])
@@ -39,8 +43,9 @@ class Storage(LoopbackHub):
 class Redirecting(LoopbackHub):
     def answer(self, method, target, headers):
         status, answered, body = super().answer(method, target, headers)
-        if status == 206 and target.endswith(".pte"):
-            return 302, {"Location": f"{self.storage.url}{target}?Signature=SECRET"}, b""
+        if status in (200, 206) and target.endswith(".pte"):
+            query = urlencode({"Signature": "SECRET", "Range": headers.get("Range", "")})
+            return 302, {"Location": f"{self.storage.url}{target}?{query}"}, b""
         return status, answered, body
 
 

@@ -2,6 +2,9 @@
 
 import json
 import logging
+import os
+import subprocess
+import sys
 
 import pytest
 from huggingface_hub import constants
@@ -14,8 +17,11 @@ from execubench.models.inventory.scan_outcome import save_survey
 from execubench.models.inventory.scan_survey import survey_organisation
 from execubench.models.locate import locate
 from execubench.models.resolve import resolve_model
+from execubench.plans.load import load_plan
+from execubench.plans.rows import choose_rows
+from execubench.plans.tracks import tracks_of
 from execubench.schemas.inventory import Inventory
-from execubench.schemas.plan import ModelEntry
+from execubench.schemas.plan import ModelEntry, WorkloadEntry
 from execubench.store.records import write_record
 from tests.support import TINY
 from tests.support.loopback_hub import SOURCE_COMMIT, LoopbackHub, export_files
@@ -100,10 +106,32 @@ def test_a_branch_is_recorded_as_its_commit_and_a_pin_ignores_later_pushes(hub, 
     assert resolve(NAME).identity.origin == f"hf://{REPO}@{hub.commit}/{PTE}"
 
 
-def test_a_gated_source_leaves_no_template_and_says_why(hub, resolve, spelling, said):
+def test_a_gated_source_is_no_model_without_a_template(hub, resolve, spelling):
     hub.refuse("maker/Tiny")
-    assert resolve(spelling).files.chat_template is None
-    assert "hf auth login" in said.text
+    with pytest.raises(UnavailableError, match="hf auth login"):
+        choose_rows(WorkloadEntry(name="smoke"), resolve(spelling), 0, None)
+
+
+@pytest.mark.parametrize(("status", "kind"), [(503, "TransientError"), (403, "UnavailableError")])
+def test_a_failure_of_xets_storage_is_put_in_words(hub, status, kind):
+    hub.xet_status = status
+    code = f"""from execubench.hub.files import HubFile, fetch
+try:
+    fetch(HubFile({REPO!r}, {hub.commit!r}, {PTE!r}))
+except Exception as error:
+    print(type(error).__name__, error)"""
+    quick = {"HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "1", "HF_XET_CLIENT_RETRY_BASE_DELAY": "1ms"}
+    variables = os.environ | quick | {"HF_HUB_DISABLE_XET": "0", "HF_XET_CACHE": os.environ["EXECUBENCH_CACHE"]}
+    said = subprocess.check_output([sys.executable, "-c", code], env=variables, text=True, timeout=120)
+    assert any(path.startswith("/xet/SIGNED") for _, path in hub.requests)
+    assert said.startswith(kind)
+    assert "SIGNED" not in said
+
+
+def test_the_shipped_plans_name_only_shipped_pins():
+    names = {entry.model for name in ("v1", "p1") for _, track in tracks_of(load_plan(name)) for entry in track.models}
+    assert [name for name in names if not pin_named(name)] == []
+    assert pin_named("LFM2.5-1.2B-Instruct@largest").window == 32768
 
 
 def test_damaged_cached_copies_are_fetched_again(resolve, spelling, said, tmp_path):

@@ -46,14 +46,14 @@ def pinned(path):
 
 def test_the_shipped_pins_claim_no_scan():
     inventory = shipped_inventory()
-    assert len({pin.name for pin in inventory.files}) == 11
+    assert len({pin.name for pin in inventory.files}) == 79
     assert inventory.scanned_utc is None
     assert inventory.repos == {}
     assert not any(pin.verified for pin in inventory.files)
 
 
 def test_the_store_hides_shipped_names_but_not_the_default(hub, plain_cli):
-    assert plain_cli("models", "list").stdout.count("not yet") == 11
+    assert plain_cli("models", "list").stdout.count("not yet") == 79
     files = export_files("SmolLM2-135M-Instruct", [8192])
     renamed = {path.replace("8da4w", "8da4w-gptq"): data for path, data in files.items()}
     for path in (path for path in renamed if path.endswith(".json")):
@@ -61,7 +61,7 @@ def test_the_store_hides_shipped_names_but_not_the_default(hub, plain_cli):
     hub.publish("lab/Smol", renamed | export_files("Npu", folder="mtk/mt6991"))
     path = pinned(inventory_path(plain_cli.store, "Lab"))
     listed = {model["name"]: model for model in plain_cli.json("models", "list")["models"]}
-    assert len(listed) == 13
+    assert len(listed) == 81
     assert listed[DEFAULT_MODEL]["repo"] == "lab/Smol"
     assert listed["default"]["inventory"] == "shipped"
     (row,) = plain_cli("models", "list", "NPU", "--backend", "MTK", "--inventory", path).stdout.strip().splitlines()[2:]

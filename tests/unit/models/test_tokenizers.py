@@ -2,8 +2,10 @@
 
 import base64
 import shutil
+from contextlib import nullcontext
 from importlib.resources import files
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -11,6 +13,8 @@ from hypothesis import strategies as st
 from mistral_common.protocol.instruct.messages import UserMessage
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+from tokenizers import Tokenizer as HuggingFaceTokenizer
+from tokenizers.models import WordLevel
 
 from execubench.engines.server.text_stream import TextStream
 from execubench.errors import ExecubenchError
@@ -123,3 +127,11 @@ def test_the_cases(cases, store):
     for name, kind in (("tekken.json", "Tekken"), ("tokenizer.model.v1", "SentencePiece")):
         (cell,) = cells_of(store, {"model": str(TINY), "tokenizer": str(folder / name)}, [SPEED])
         assert kind in cell.reason
+
+
+@pytest.mark.parametrize(("tokens", "rows", "fits"), [(125_017, 128_000, True), (100_277, 128_000, False)])
+def test_a_large_model_may_be_padded_by_a_share(tmp_path, tokens, rows, fits):
+    words = WordLevel({f"w{number}": number for number in range(tokens)}, "w0")
+    HuggingFaceTokenizer(words).save(str(tmp_path / "tokenizer.json"))
+    with nullcontext() if fits else pytest.raises(ExecubenchError, match="wrong tokenizer"):
+        Tokenizer(tmp_path / "tokenizer.json").check_size(SimpleNamespace(vocabulary=rows), "LFM2.5-2.6B.pte")

@@ -11,6 +11,7 @@ from execubench.errors import ExecubenchError, TransientError
 from execubench.hub.files import METADATA_TIMEOUT_S, HubFile, _in_words
 
 DEADLINE_S = 300
+MAX_REDIRECTS = 5
 RETRY_WAITS_S = (0.5, 2.0)
 CONTENT_RANGE = re.compile(r"bytes (?P<first>\d+)-\d+/(?P<size>\d+)")
 
@@ -25,6 +26,7 @@ class RemoteFile:
         with _in_words(file):
             self._url = hf_hub_url(file.repo, file.path, revision=file.revision)
         self._headers = httpx2.Headers({**build_hf_headers(), "Accept-Encoding": "identity"})
+        self._is_resolved = False
         _, self.size = self._get(0, 1)
 
     def read(self, offset: int, length: int) -> bytes:
@@ -44,8 +46,31 @@ class RemoteFile:
                 time.sleep(wait_s)
         return self._request(offset, length)
 
+    def _resolve(self) -> None:
+        """Follow the Hub's redirects to the address of the bytes.
+
+        The Hub signs that address for the range that was asked of it, so this asks for none.
+        """
+        hub = httpx2.URL(self._url).netloc
+        with _in_words(self.file, f"so {self.file} can't be read"):
+            for _ in range(MAX_REDIRECTS):
+                response = get_session().head(
+                    self._url, headers=self._headers, timeout=METADATA_TIMEOUT_S, follow_redirects=False
+                )
+                if response.next_request is None:
+                    response.raise_for_status()
+                    break
+                # The client drops the token from a request to another host.
+                self._url = str(response.next_request.url)
+                self._headers = response.next_request.headers.copy()
+                if response.next_request.url.netloc != hub:
+                    break
+        self._is_resolved = True
+
     def _request(self, offset: int, length: int) -> tuple[bytes, int]:
         """Fetch a range. Return the bytes, and the size of the whole file."""
+        if not self._is_resolved:
+            self._resolve()
         self._headers["Range"] = f"bytes={offset}-{offset + length - 1}"
         with (
             _in_words(self.file, f"so {self.file} can't be read"),
@@ -57,9 +82,6 @@ class RemoteFile:
             sent = CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
             if response.status_code != 206 or not sent or int(sent["first"]) != offset:
                 raise ExecubenchError(f"The server does not give {self.file} in parts. Download it, and inspect that.")
-            # Later requests skip the redirect. The client has dropped the token if it led to another host.
-            self._url = str(response.url)
-            self._headers = response.request.headers.copy()
             return self._body(response, length), int(sent["size"])
 
     def _body(self, response: httpx2.Response, length: int) -> bytes:

@@ -1,0 +1,123 @@
+"""The cells of devices that take their quality scores from another device of their class.
+
+The class is worked out from the jobs alone: nothing that a plan or a grid says of it is trusted.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from execubench.analysis.audits import Audit, Member, audit_of, common_fingerprint, member_of
+from execubench.analysis.metrics import PER_JOB, PER_MAC_JOB, PER_REQUEST
+from execubench.analysis.pooling import CellPart, cell_id
+from execubench.schemas.summary import Cell, SharedFrom
+from execubench.store.base import Store
+from execubench.store.raw import RawJob
+
+OF_THE_DEVICE = {*PER_REQUEST, *PER_JOB, *PER_MAC_JOB}
+"""The metrics of speed, memory and heat, which are never shared."""
+OF_THE_MEMBER = {"device_id", "runtime"}
+
+
+@dataclass(frozen=True)
+class _Claim:
+    """One audit, with the cell parts of the work that it repeats."""
+
+    own: Sequence[CellPart]
+    source: Sequence[CellPart]
+
+    @property
+    def members(self) -> tuple[Member, Member]:
+        return member_of(self.own[0].job.spec), member_of(self.source[0].job.spec)
+
+    @property
+    def audit(self) -> Audit:
+        own, source = ([score for part in parts for score in part.scores] for parts in (self.own, self.source))
+        return audit_of(own, source)
+
+
+def shared_cells(
+    audit_parts: Sequence[CellPart], measured_parts: Sequence[CellPart], cells: Sequence[Cell], store: Store
+) -> Iterator[Cell]:
+    """Yield a cell for each score that an audit vouches for, unless its device has measured that itself."""
+    claims = [(claim, claim.audit) for claim in _claims(audit_parts, measured_parts)]
+    fingerprints = _fingerprints(measured_parts, store) if claims else {}
+    split = {frozenset(claim.members) for claim, audit in claims if audit.differing}
+    by_id = {cell.id: cell for cell in cells}
+    answered = {_question(part, member_of(part.job.spec)) for part in measured_parts}
+    # Of two audits that vouch for the same cell, the one of more rows counts.
+    for claim, audit in sorted(claims, key=lambda each: -max(part.rows_planned for part in each[0].source)):
+        member, source = claim.members
+        fingerprint = fingerprints.get(member)
+        is_one_class = fingerprint and fingerprint == fingerprints.get(source) and member.build == source.build
+        if not (fingerprint and is_one_class and audit.passed) or frozenset(claim.members) in split:
+            continue
+        buckets = claim.own[0].job.spec.audit.buckets if claim.own[0].job.spec.audit else []
+        wanted = [part for part in claim.source if part.bucket.name in buckets]
+        parts = {part.key: part for part in wanted if _question(part, member) not in answered}
+        answered |= {_question(part, member) for part in wanted}
+        shared = (_shared(by_id[cell_id(key)], claim, fingerprint, audit) for key in parts)
+        # A phone on a desk and one in Device Farm can have the same id. Their cell is then one.
+        yield from (cell for cell in shared if cell.metrics and cell.id not in by_id)
+
+
+def _claims(audit_parts: Sequence[CellPart], measured_parts: Sequence[CellPart]) -> Iterator[_Claim]:
+    sources = _by_work(measured_parts)
+    for own in _by_work(audit_parts).values():
+        audit = own[0].job.spec.audit
+        if audit and audit.of in sources:
+            yield _Claim(own, sources[audit.of])
+
+
+def _by_work(parts: Sequence[CellPart]) -> Mapping[str, list[CellPart]]:
+    grouped = defaultdict(list)
+    for part in parts:
+        grouped[part.job.whole_key].append(part)
+    return dict(grouped)
+
+
+def _fingerprints(parts: Sequence[CellPart], store: Store) -> dict[Member, str | None]:
+    jobs = defaultdict(list)
+    for part in parts:
+        if part.bucket.kind == "fingerprint":
+            jobs[member_of(part.job.spec)].append(RawJob(store.raw(part.job.job_id)))
+    return {member: common_fingerprint(raws) for member, raws in jobs.items()}
+
+
+def _question(part: CellPart, member: Member) -> tuple[Member, str]:
+    return member, part.key.model_dump_json(exclude=OF_THE_MEMBER)
+
+
+def _shared(source: Cell, claim: _Claim, fingerprint: str, audit: Audit) -> Cell:
+    """Return a source's cell as the auditing device's, with nothing in it but its scores."""
+    assert source.key
+    own = claim.own[0]
+    key = source.key.model_copy(update={"device_id": own.key.device_id, "runtime": own.key.runtime})
+    shared_from = SharedFrom(
+        cell=source.id,
+        device=source.device,
+        fingerprint=fingerprint,
+        audit_jobs=list(dict.fromkeys(part.job.job_id for part in claim.own)),
+        audited_rows=audit.compared,
+    )
+    reason = (
+        f"The scores were measured on {source.device}, which has the same fingerprint. "
+        f"This device repeated {audit.compared} of the rows, with the same replies. {source.reason or ''}"
+    )
+    scores = {
+        name: metric.model_copy(update={"provenance": "derived", "unflagged": None})
+        for name, metric in source.metrics.items()
+        if name not in OF_THE_DEVICE
+    }
+    changed = {
+        "id": cell_id(key),
+        "key": key,
+        "device": own.entry.device,
+        "state": "derived" if source.state == "measured" else source.state,
+        "reason": reason.strip(),
+        "metrics": scores,
+        "flags": {},
+        "caveats": [],
+        "shared_from": shared_from,
+    }
+    return source.model_copy(update=changed)

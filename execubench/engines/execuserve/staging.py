@@ -1,0 +1,56 @@
+"""A model's files in the app's folder. Their name is the model's id in the app."""
+
+import re
+from collections.abc import Container
+from dataclasses import dataclass
+from itertools import count
+
+from execubench.common.text import slug
+from execubench.devices.shell import DeviceError, command
+from execubench.engines.base import stage_tokenizer
+from execubench.engines.execuserve.app import App, models_folder
+from execubench.models.files import ModelFiles
+from execubench.schemas.job import JobSpec
+
+# Marks the files that execubench put among the app's models.
+STAGED = "execubench"
+KINDS = ("pte", "tokenizer.json")
+
+
+@dataclass(frozen=True)
+class StagedModel:
+    app: App
+    spec: JobSpec
+
+    def stage(self, files: ModelFiles) -> str:
+        """Put the files there, under the id that an earlier job left if there is one, and return the id."""
+        device = self.app.device
+        folder = models_folder(self.app.build.package)
+        present = device.run(f"ls {folder}").stdout.split()
+        earlier = re.compile(rf"{re.escape(self._name)}(-try[0-9]+)?{re.escape(self._suffix)}(?=\.pte$)")
+        model_id = next((match[0] for match in map(earlier.match, present) if match), self._name + self._suffix)
+        stage_tokenizer(device, files, self.spec, f"{folder}/{model_id}.tokenizer.json")
+        device.stage(files.pte, self.spec.model.sha256, f"{folder}/{model_id}.pte")
+        return model_id
+
+    def rename(self, model_id: str, barred: Container[str]) -> str:
+        """Give the files an id that is not barred, and return it."""
+        ids = (f"{self._name}-try{number}{self._suffix}" for number in count(2))
+        new_id = next(each for each in ids if each not in barred)
+        moves = [command("mv", f"{model_id}.{kind}", f"{new_id}.{kind}") for kind in KINDS]
+        moved = self.app.device.run(" && ".join([f"cd {models_folder(self.app.build.package)}", *moves]))
+        if moved.code:
+            raise DeviceError(f"The model's files could not be renamed: {moved.said}. Run `execubench devices clean`.")
+        return new_id
+
+    @property
+    def _name(self) -> str:
+        """The app finds a model's family, and whether it is for Vulkan, in its name."""
+        name = re.sub("-?vulkan", "", slug(self.spec.model.name))
+        if "VulkanBackend" in self.spec.model.backends:
+            name += "-vulkan"
+        return name.strip("-.")
+
+    @property
+    def _suffix(self) -> str:
+        return f"-{STAGED}-{self.spec.model.sha256[:8]}"

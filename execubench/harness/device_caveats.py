@@ -1,0 +1,55 @@
+"""What a reader of a job's numbers must know about the state of its device."""
+
+from collections.abc import Iterator
+
+from execubench.harness.cooldown import Readings
+from execubench.schemas.device import DeviceRecord
+from execubench.schemas.job import Conditions
+from execubench.schemas.protocol import Protocol
+from execubench.schemas.sample import Clock, SampleRecord
+
+NO_CEILING = "The phone hides the ceiling of its fastest cores' clock, so clock_capped can't be raised."
+NO_HEAT = "The phone gives no temperature and no thermal status, so heat is neither waited for nor flagged."
+
+
+def state_caveats(conditions: Conditions, device: DeviceRecord) -> Iterator[str]:
+    if conditions.screen == "off" and conditions.power == "battery":
+        yield (
+            "The phone was on battery with its screen off, and may have slept during requests. "
+            "Plug it in, or keep its screen on."
+        )
+    elif conditions.screen == "off":
+        yield "The phone's screen was off. Some phones run slower then."
+    elif conditions.power == "battery" and not device.is_phone:
+        yield "The machine was on battery."
+    if conditions.low_power_mode:
+        yield "Low Power Mode was on."
+    if device.clock_domains and conditions.clock_domains:
+        fastest = device.clock_domains[0]
+        if fastest.name not in conditions.clock_domains:
+            cpus = ", ".join(map(str, fastest.cpus))
+            yield f"The system kept the engine off its fastest cores (CPU {cpus}). Clocks are those of the others."
+
+
+def idle_caveats(
+    sample: SampleRecord, warm: Readings | None, conditions: Conditions, protocol: Protocol
+) -> Iterator[str]:
+    """Describe a device that idles warm or capped. ``warm`` holds its readings if they are over a limit."""
+    if warm:
+        yield "The device idles over the cool-down's limits, so its heat is judged against its own idle readings."
+    clock = fastest_clock(sample, conditions)
+    if clock and clock.ceiling_khz and clock.hardware_max_khz:
+        share = clock.ceiling_khz / clock.hardware_max_khz
+        if share < 1 - protocol.clock_capped_share:
+            yield f"Even when idle, the device holds its fastest cores to {share:.0%} of their top clock."
+
+
+def hides_ceiling(sample: SampleRecord, conditions: Conditions) -> bool:
+    clock = fastest_clock(sample, conditions)
+    return not (clock and clock.ceiling_khz)
+
+
+def fastest_clock(sample: SampleRecord, conditions: Conditions) -> Clock | None:
+    allowed = conditions.clock_domains
+    clocks = [clock for clock in sample.clocks or () if not allowed or clock.domain in allowed]
+    return max(clocks, key=lambda clock: clock.hardware_max_khz or 0, default=None)

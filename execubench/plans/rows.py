@@ -1,0 +1,55 @@
+"""The rows of a workload for one model."""
+
+from functools import partial
+from pathlib import Path
+
+from execubench.models.pinned import PinnedModel
+from execubench.models.resolve import ResolvedModel
+from execubench.plans.references.opening import open_reference, open_tensor_reference
+from execubench.schemas.plan import WorkloadEntry
+from execubench.schemas.workload import WorkloadSpec
+from execubench.workloads import fingerprint
+from execubench.workloads.base import Subject
+from execubench.workloads.registry import find_workload
+
+AnyModel = ResolvedModel | PinnedModel
+
+
+def needs_the_model_file(entry: WorkloadEntry) -> bool:
+    """Say whether planning a workload takes more of an LLM than its window, tokenizer and chat template."""
+    return find_workload(entry.name).modality != "text" and entry.name != fingerprint.NAME
+
+
+def choose_rows(entry: WorkloadEntry, model: AnyModel, seed: int, data_dir: Path | None) -> WorkloadSpec:
+    """Return the rows of a workload for this model."""
+    workload = find_workload(entry.name)
+    if isinstance(model, PinnedModel):
+        if model.text_error:
+            raise model.text_error
+        template = model.files.chat_template
+        window = model.identity.window
+        subject = Subject(model.tokenizer, template, window, seed, data_dir, template_error=model.template_error)
+        return workload.plan(entry, subject)
+    if model.is_for_tensors and workload.tensor_counterpart:
+        workload = find_workload(workload.tensor_counterpart)
+    if workload.modality == "tensor_to_text":
+        model = model.with_tokenizer()
+    methods = [method.name for method in model.tensor_methods]
+    if workload.modality in ("text", "tokens"):
+        model.require_llm()  # Before any dataset is fetched.
+    reference = model.entry.reference
+    subject = Subject(
+        llm_tokenizer=model.tokenizer,
+        chat_template=model.files.chat_template,
+        window=model.identity.window,
+        seed=seed,
+        data_dir=data_dir,
+        make_task=model.tensor_task,
+        methods=methods,
+        vocabulary=model.vocabulary,
+        program=model.program,
+        open_reference=partial(open_reference, reference) if reference else None,
+        open_tensor_reference=partial(open_tensor_reference, reference) if reference else None,
+        template_error=model.template_error,
+    )
+    return workload.plan(entry, subject)

@@ -1,0 +1,73 @@
+"""A hash of what a model computes on a device, bit for bit. Devices with equal hashes may share quality scores."""
+
+from collections.abc import Sequence
+from itertools import cycle, islice
+from pathlib import Path
+
+from execubench.common.hashing import sha256_json, sha256_text
+from execubench.common.locations import packaged
+from execubench.engines.base import Generate, Score
+from execubench.schemas.plan import WorkloadEntry
+from execubench.schemas.request import Exchange
+from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
+from execubench.workloads.base import Conversation, Session, Subject, Verdict, Workload
+from execubench.workloads.selection import new_bucket
+
+NAME = "fingerprint"
+SHORT_TOKENS = 12
+# Past a prefill chunk of 512, and past the first block of 512 keys in ExecuTorch's attention kernel.
+LONG_TOKENS = 528
+STEPS = 6
+TOP = 64
+PROMPT = "Light that passes through a prism"
+REPLY_TOKENS = 12
+REQUESTS = 4
+
+
+class Fingerprint(Workload):
+    modality = "tokens"
+    scores_answers = False
+    uses_chat_template = False
+    settings = frozenset()
+    sizes = {"": (1, REQUESTS)}
+
+    def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
+        text = packaged("data", "workloads", "opticks.txt").read_text(encoding="utf-8")
+        source = DatasetIdentity(
+            name="opticks", sha256=sha256_text(text), origin="Newton, Opticks", licence="public domain"
+        )
+        length = min(LONG_TOKENS + STEPS, subject.window)
+        tokens = list(islice(cycle(subject.tokenizer.encode_raw(text)), length))
+        method = [SHORT_TOKENS, length, STEPS, TOP, PROMPT]
+        bucket = new_bucket("all", REPLY_TOKENS, method, source, "fingerprint")
+        # One row, so that it is never cut between two paid runs.
+        row = Row(id="0", bucket=bucket.name, data={"tokens": tokens}, prompt_tokens=length // REQUESTS)
+        buckets = [bucket.model_copy(update={"modality": self.modality})]
+        return WorkloadSpec(name=NAME, uses_chat_template=False, buckets=buckets, rows=[row])
+
+    def outline(self, entry: WorkloadEntry, window: int) -> list[tuple[int, int]]:
+        return [(min(LONG_TOKENS, window) // REQUESTS, REPLY_TOKENS)] * REQUESTS
+
+    def generations(self, row: Row) -> int:
+        return REQUESTS
+
+    def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
+        """Score a short and a long prompt, generate, and score the short one again."""
+        tokens = row.data["tokens"]
+        short = Score(tokens[:SHORT_TOKENS], tokens[SHORT_TOKENS:][:STEPS], TOP)
+        session.ask(short)
+        session.ask(Score(tokens[:-STEPS], tokens[-STEPS:], TOP))
+        session.ask(Generate(PROMPT, bucket.max_tokens, ignore_eos=True))
+        session.ask(short)
+
+    def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
+        return [Verdict({}) for _ in conversations]
+
+
+def fingerprint_of(exchanges: Sequence[Exchange]) -> str | None:
+    """Hash one job's requests. None if one failed, or if the device did not give the same numbers twice."""
+    if len(exchanges) != REQUESTS or any(each.status != "ok" for each in exchanges):
+        return None
+    if exchanges[0].scored != exchanges[-1].scored:
+        return None
+    return sha256_json([each.model_dump(include={"scored", "reply"}) for each in exchanges])
