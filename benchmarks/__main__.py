@@ -6,7 +6,17 @@ from importlib import import_module
 
 from execubench.errors import ExecubenchError, choices_hint
 
-USUAL = ("startup", "launch", "cached_run", "overhead", "inspect_speed", "pte_mutations", "sampler", "paid_seconds")
+USUAL = (
+    "startup",
+    "launch",
+    "cached_run",
+    "overhead",
+    "inspect_speed",
+    "pte_mutations",
+    "limits",
+    "sampler",
+    "paid_seconds",
+)
 # Each takes a long time.
 ON_REQUEST = ("memory_prediction", "farm_faults", "sharing", "verdicts", "llm_verdicts", "sweep", "scale")
 

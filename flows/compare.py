@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+from execubench import __version__
+from execubench.analysis.compare.rows import sealed_labels
+from execubench.common.privacy import without_local_names
 from execubench.devicefarm.aws.site import Site
 from execubench.devicefarm.budget.comparison import paid_comparison
 from execubench.devices.registry import kind_of
@@ -71,7 +74,7 @@ def compare(
         if unit.key in works:
             done[unit.key] = paid_result(unit, pulled)
             progress.advance()
-    results = _results(plan, [_row(item, done, opened, plan.margins, data_dir) for item in sweep])
+    results = _results(plan, [_row(item, done, opened, plan.margins, data_dir) for item in sweep], opened)
     compared = Compared(results, report_comparison(results, opened))
     if error := gate(results):
         raise IncompleteRunError(compared, error)
@@ -102,24 +105,26 @@ def _row(
     """Judge one comparison. Whatever has gone wrong becomes its row."""
     if isinstance(item, Skipped):
         log.warning("%s: %s", item.model, item.reason)
-        return ComparisonRow(model=item.model, device=item.device, verdict="failed", reason=item.reason)
+        return ComparisonRow(
+            model=item.model, device=item.device, verdict="failed", reason=without_local_names(item.reason)
+        )
     device = item.target.label
     try:
         folder = done[item.key].require_folder()
         return judge(store, folder, item.model, device, item.spec.design.comparisons, margins, data_dir)
     except Exception as error:  # noqa: BLE001
         lost = isinstance(error, EvidenceError)
-        return ComparisonRow(
-            model=item.model, device=device, verdict="failed", reason=in_words(error), evidence_lost=lost
-        )
+        reason = without_local_names(in_words(error).replace(f"{store.root}/", ""))
+        return ComparisonRow(model=item.model, device=device, verdict="failed", reason=reason, evidence_lost=lost)
 
 
-def _results(plan: ComparePlan, rows: Sequence[ComparisonRow]) -> ComparisonResults:
-    a, b = arm_labels(plan.a, plan.b)
+def _results(plan: ComparePlan, rows: Sequence[ComparisonRow], store: Store) -> ComparisonResults:
+    a, b = sealed_labels(store, rows) or arm_labels(plan.a, plan.b)
     created = datetime.now(UTC)
     return ComparisonResults(
         run_id=new_run_id(created),
         created=created,
+        execubench=__version__,
         a=a,
         b=b,
         paired=True,

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 FORMAT_VERSION = 1
+FIRST_VERSION = "0.1.0"
+"""Of execubench. Its results do not name it."""
 
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Text = Annotated[str, Field(min_length=1)]
@@ -17,6 +19,7 @@ Duration = Annotated[float, Field(ge=0)]
 Rate = Annotated[float, Field(gt=0)]
 Celsius = Annotated[float, Field(ge=-40, le=150)]
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Version = Annotated[str, Field(pattern=r"^[0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4}\S{0,40}$")]
 Provenance = Literal["measured", "reported", "published", "derived", "unknown"]
 
 

@@ -5,7 +5,18 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AwareDatetime, Field, model_validator
 
-from execubench.schemas.base import Count, Model, Positive, Record, Sha256, Text, digest, require
+from execubench.schemas.base import (
+    FIRST_VERSION,
+    Count,
+    Model,
+    Positive,
+    Record,
+    Sha256,
+    Text,
+    Version,
+    digest,
+    require,
+)
 from execubench.schemas.job import FarmOrigin, JobId, JobSpec
 from execubench.schemas.plan import (
     Amount,
@@ -133,6 +144,8 @@ class ComparisonSpec(Model):
     arms: tuple[ArmSpec, ArmSpec]
     design: Design
     replicate: Positive = 1
+    labels: tuple[Text, Text] | None = None
+    """What the plan that measured it called its arms."""
 
     def work_key(self) -> str:
         jobs = [[job.work_key() for job in arm.jobs] for arm in self.arms]
@@ -225,6 +238,8 @@ class Gate(Model):
 class ComparisonRow(Model):
     model: Text
     device: Text
+    measured_as: Text | None = None
+    """The model's name in the raw files, if that is another."""
     verdict: Verdict
     """On the whole time. `gates` has the others."""
     reason: Text | None = None
@@ -259,6 +274,10 @@ class ComparisonResults(Record):
 
     run_id: JobId
     created: AwareDatetime
+    execubench: Version = FIRST_VERSION
+    """The version that made it."""
+    pages_sha256: Sha256 | None = None
+    """Of the code that drew its pages. Only the same code can draw them again."""
     a: Text
     b: Text
     paired: bool
@@ -267,4 +286,4 @@ class ComparisonResults(Record):
     require_identical: bool = False
     grading: Positive = 1
     """The version of the grading rules."""
-    models: list[ComparisonRow]
+    models: Annotated[list[ComparisonRow], Field(min_length=1)]

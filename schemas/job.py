@@ -124,6 +124,11 @@ class JobSpec(Model):
     def is_tensor(self) -> bool:
         return self.workloads[0].is_tensor
 
+    @property
+    def workload_label(self) -> str:
+        """As a grid has it."""
+        return f"audit of {self.workloads[0].name}" if self.audit else self.workloads[0].name
+
     def cache_key(self) -> str:
         return f"{self.work_key()}-r{self.replicate}"
 
@@ -201,9 +206,16 @@ class JobRecord(Record):
     """For each reading that is null in the samples, why."""
     contended: bool = False
     """Other processes disturbed most of its requests."""
+    files_changed: bool = False
+    """Its model, tokenizer, inputs or runner changed while it ran, so none of its requests counts."""
     rows_finished: Count = 0
     """Rows run in the spec's order, so this many from the start were taken to their end."""
     spec: JobSpec
+
+    @property
+    def device_label(self) -> str:
+        """As a grid has it."""
+        return "host" if self.device and self.device.kind == "host" and not self.farm else self.spec.device_id
 
     @property
     def whole_key(self) -> str:
@@ -221,6 +233,7 @@ class JobRecord(Record):
         require(self.rows_finished <= planned, "more rows finished than were planned")
         require((self.ended is None) == (self.state == "running"), "a job has an end exactly when it is not running")
         require((self.failure is None) == (self.state in ("running", "complete")), "only a job cut short has a failure")
+        require(not self.files_changed or self.state == "failed", "a job whose files changed has failed")
         if self.state == "complete":
             require(self.device and self.runtime and self.load, "a complete job needs its device, runtime and load")
             require(self.rows_finished == planned, "a complete job has finished every row")

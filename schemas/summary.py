@@ -4,7 +4,18 @@ from typing import Literal, Self
 
 from pydantic import AwareDatetime, Field, model_validator
 
-from execubench.schemas.base import Count, Model, Positive, Provenance, Record, Sha256, Text, require
+from execubench.schemas.base import (
+    FIRST_VERSION,
+    Count,
+    Model,
+    Positive,
+    Provenance,
+    Record,
+    Sha256,
+    Text,
+    Version,
+    require,
+)
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.grid import GridPosition, Precision
 from execubench.schemas.job import JobId, ModelIdentity, RuntimeIdentity
@@ -171,6 +182,10 @@ class Summary(Record):
 
     run_id: JobId
     created: AwareDatetime
+    execubench: Version = FIRST_VERSION
+    """The version that made it."""
+    pages_sha256: Sha256 | None = None
+    """Of the code that drew its pages. Only the same code can draw them again."""
     analysis_sha256: Sha256
     """Of the code that graded and summarised."""
     grading: Positive = 1

@@ -9,6 +9,7 @@ from execubench.report.overview import with_file_names
 from execubench.report.results import write_results
 from execubench.schemas.summary import Summary
 from execubench.store.base import Store
+from execubench.store.file_names import file_names
 from execubench.tasks.prefect_api import if_reachable
 from execubench.tasks.stage import stage
 
@@ -16,6 +17,6 @@ from execubench.tasks.stage import stage
 @stage("report")
 def report(summary: Summary, store: Store) -> Path:
     results = write_results(summary, store)
-    text = markdown(with_file_names(summary, store))
+    text = markdown(with_file_names(summary, file_names(store)))
     if_reachable(create_markdown_artifact, text, key="results", description=f"Run {summary.run_id}")
     return results

@@ -115,6 +115,8 @@ class ShardedJob:
 
 
 def has_an_answer(raw: RawJob) -> bool:
+    if raw.job.files_changed:
+        return False
     return raw.job.state == "complete" or any(each.phase == "measure" and each.status == "ok" for each in raw.requests)
 
 

@@ -18,7 +18,7 @@ from execubench.schemas.summary import Summary
 from execubench.store.base import GRID, Store, new_run_id
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
-from execubench.store.seal import is_sealed
+from execubench.store.seal import is_copy, is_sealed
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +85,9 @@ def _sealed_jobs(store: Store, job_ids: Iterable[str], expected: bool) -> Iterat
         if not is_sealed(folder) and (folder.exists() or not expected):
             log.warning("Leaving out %s: it is not sealed, so it is running or was killed", job_id)
             continue
+        if is_copy(folder) and not expected:
+            log.warning("Leaving out %s: it is a copy of a job, or was renamed", job_id)
+            continue
         try:
             yield without_rows(RawJob(folder).job).model_copy(update={"job_id": job_id})
         except EvidenceError as error:
@@ -113,9 +116,9 @@ def _best_attempts(jobs: Iterable[JobRecord]) -> list[JobRecord]:
 def _grid_job(job: JobRecord, names: ModelNames) -> GridJob:
     return GridJob(
         model=names.of(job.spec.model),
-        device="host" if job.device and job.device.kind == "host" else job.spec.device_id,
+        device=job.device_label,
         executorch=job.spec.runtime.executorch,
-        workload=f"audit of {job.spec.workloads[0].name}" if job.spec.audit else job.spec.workloads[0].name,
+        workload=job.spec.workload_label,
         job_id=job.job_id,
         replicate=job.spec.replicate,
         origin="earlier",

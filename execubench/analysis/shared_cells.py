@@ -109,6 +109,7 @@ def _shared(source: Cell, claim: _Claim, fingerprint: str, audit: Audit) -> Cell
         for name, metric in source.metrics.items()
         if name not in OF_THE_DEVICE
     }
+    of_its_device = {caveat for part in claim.source for caveat in part.job.caveats}
     changed = {
         "id": cell_id(key),
         "key": key,
@@ -117,7 +118,7 @@ def _shared(source: Cell, claim: _Claim, fingerprint: str, audit: Audit) -> Cell
         "reason": reason.strip(),
         "metrics": scores,
         "flags": {},
-        "caveats": [],
+        "caveats": [each for each in source.caveats if each not in of_its_device],
         "shared_from": shared_from,
     }
     return source.model_copy(update=changed)

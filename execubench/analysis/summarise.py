@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from execubench import __version__
 from execubench.analysis.audits import common_fingerprint
+from execubench.analysis.differences import is_of_first_release
 from execubench.analysis.metrics import definition
 from execubench.analysis.observations import collect
 from execubench.analysis.pooling import CellPart, as_stated_in, cell_id, cell_parts_of, pool, rows_of
@@ -18,8 +20,10 @@ from execubench.analysis.statistics.precision import median_intervals
 from execubench.analysis.statistics.threads import best_threads
 from execubench.analysis.version import analysis_sha256
 from execubench.common.hashing import sha256_json
+from execubench.common.privacy import without_local_names
 from execubench.common.text import slug
 from execubench.errors import ExecubenchError
+from execubench.models.names import is_name_of
 from execubench.schemas.grid import Grid, GridPosition
 from execubench.schemas.profile import CellProfile
 from execubench.schemas.summary import Cell, CellState, Metric, Source, Summary
@@ -39,6 +43,7 @@ def summarise(
     ``rejected`` holds the jobs that have no usable raw folder, with the reason. ``stated`` is the stored summary that
     the new one will be held against.
     """
+    rejected = {job_id: without_local_names(why.replace(f"{store.root}/", "")) for job_id, why in rejected.items()}
     used = [job for job in grid.jobs if job.job_id not in rejected]
     cell_parts = [
         cell_part for job in used for cell_part in cell_parts_of(job, RawJob(store.raw(job.job_id)), tables(job.job_id))
@@ -57,10 +62,13 @@ def summarise(
     }
     how = median_intervals(grid.precision, stated.median_method if stated else NEWEST_METHOD.method)
     cells = [_with_fingerprint(summarise_cell(each, how), store) for each in pools]
+    if not (stated and is_of_first_release(stated.execubench)):
+        cells = list(map(_with_other_names, cells, pools))
     shared = shared_cells(audits, [each for parts in pools for each in parts], cells, store)
     return Summary(
         run_id=grid.run_id,
         created=grid.created,
+        execubench=stated.execubench if stated else __version__,
         analysis_sha256=analysis_sha256(),
         grading=grading_version(),
         median_method=how.method,
@@ -77,6 +85,15 @@ def summarise(
         profiles=list(_profiles(cells, store)),
         against_references=list(against_references(pools, grid.references)),
     )
+
+
+def _with_other_names(cell: Cell, cell_parts: Sequence[CellPart]) -> Cell:
+    """Say so if a cell's jobs know its model by another name. The job cache goes by a model's bytes alone."""
+    others = dict.fromkeys(
+        each.job.spec.model.name for each in cell_parts if not is_name_of(cell.model, each.job.spec.model)
+    )
+    said = [f"{cell.model} was measured under the name {name}." for name in others]
+    return cell.model_copy(update={"caveats": [*cell.caveats, *said]})
 
 
 def _with_fingerprint(cell: Cell, store: Store) -> Cell:

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from execubench.analysis.metrics import PER_REQUEST
 from execubench.common.files import replacing
+from execubench.errors import EvidenceError
 from execubench.schemas.base import Model
 from execubench.schemas.sample import Clock, SampleRecord, number_fields
 
@@ -55,8 +56,12 @@ def write_table(folder: Path, name: str, rows: Sequence[Mapping[str, Any]] | pa.
 
 
 def read_columns(folder: Path, name: str, columns: list[str] | None = None) -> pa.Table:
-    with pq.ParquetFile(folder / f"{name}.parquet") as file:
-        return file.read(columns, use_threads=False)
+    path = folder / f"{name}.parquet"
+    try:
+        with pq.ParquetFile(path) as file:
+            return file.read(columns, use_threads=False)
+    except (OSError, pa.ArrowException) as error:
+        raise EvidenceError(f"{path}: can't be read ({error})") from error
 
 
 def read_table(folder: Path, name: str) -> list[TableRow]:

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from execubench.analysis.differences import differences
 from execubench.analysis.metrics import definition
 from execubench.analysis.observations import Observation, collect
 from execubench.analysis.pooling import CellPart, as_stated_in, cell_parts_of
 from execubench.analysis.rebuild import make_tables
 from execubench.analysis.statistics.estimates import estimate_metric
 from execubench.analysis.statistics.precision import median_intervals
-from execubench.analysis.validate import require_none
-from execubench.analysis.verify import source_problems, summary_differences
+from execubench.analysis.validate import require_none, source_problems
 from execubench.common.hashing import sha256_file
 from execubench.common.text import slug
 from execubench.errors import ExecubenchError, choices_hint
@@ -43,7 +43,7 @@ def trace(results: Path, cell_name: str, metric: str, data_dir: Path | None = No
         shared = {"cell": cell.id, "shared_from": cell.shared_from.model_dump()}
         traced = trace(results, cell.shared_from.cell, metric, data_dir)
         stated = cell.metrics[metric].model_dump(mode="json", exclude={"provenance", "unflagged"})
-        require_none(summary_differences(results, summary, stated, {key: traced[key] for key in stated}), NEXT_STEP)
+        _require_equal(results, summary, stated, {key: traced[key] for key in stated}, metric)
         return traced | shared
     sources = [source for source in summary.sources if source.job_id in cell.jobs]
     require_none([problem for source in sources for problem in source_problems(store, source)], NEXT_STEP)
@@ -53,12 +53,17 @@ def trace(results: Path, cell_name: str, metric: str, data_dir: Path | None = No
     stated = cell.metrics[metric].model_dump(mode="json")
     how = median_intervals(summary.precision, summary.median_method)
     computed = estimate_metric(metric, defined, evidence, how).model_dump(mode="json")
-    require_none(summary_differences(results, summary, stated, computed, metric), NEXT_STEP)
+    _require_equal(results, summary, stated, computed, metric)
     files: dict[Path, list[Observation]] = {}
     for observation in evidence.observations:
         files.setdefault(store.raw(observation.job_id) / observation.file, []).append(observation)
     sourced = [_source(path, observations) for path, observations in files.items()]
     return {"cell": cell.id, "metric": metric, "formula": defined.formula, **stated, "sources": sourced}
+
+
+def _require_equal(results: Path, summary: Summary, stated: object, derived: object, metric: str) -> None:
+    found = differences(stated, derived, summary.execubench, metric)
+    require_none([f"{results / SUMMARY}: {each}" for each in found], NEXT_STEP)
 
 
 def find_cell(summary: Summary, name: str) -> Cell:

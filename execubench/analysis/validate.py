@@ -18,8 +18,10 @@ from execubench.schemas.base import digest
 from execubench.schemas.job import JobRecord
 from execubench.schemas.request import RequestRecord
 from execubench.schemas.sample import SampleRecord
+from execubench.schemas.summary import Source
+from execubench.store.base import Store
 from execubench.store.raw import JOB, REQUESTS, SAMPLES, RawJob
-from execubench.store.seal import seal_problems
+from execubench.store.seal import MANIFEST, seal_problems
 
 MAX_PROBLEMS_SHOWN = 10
 
@@ -27,6 +29,15 @@ MAX_PROBLEMS_SHOWN = 10
 def raw_problems(raw: RawJob) -> list[str]:
     """List everything wrong with a raw folder, each with its file."""
     return seal_problems(raw.folder) + (record_problems(raw) if raw.folder.is_dir() else [])
+
+
+def source_problems(store: Store, source: Source) -> list[str]:
+    """List what is wrong with a job that some results were made from."""
+    raw = RawJob(store.raw(source.job_id))
+    problems = raw_problems(raw)
+    if not problems and raw.manifest_sha256 != source.manifest_sha256:
+        return [f"{raw.folder / MANIFEST}: is not the manifest that these results were made from"]
+    return problems
 
 
 def record_problems(raw: RawJob, reread_sensors: bool = True) -> list[str]:

@@ -22,7 +22,13 @@ Members = dict[str, Path]
 
 MAX_BYTES = 8192 * MIB
 MAX_FILES = 200_000
+MAX_FOLDERS = 50_000
+"""Devices and pipes count among them."""
 MAX_DEPTH = 4
+MAX_ZIP_LIST_BYTES = 24 * MIB
+MAX_TAR_NAMES_BYTES = 128 * MIB
+# GNU's long name and long link, and pax's and Solaris's headers.
+EXTENDED_HEADERS = (b"L", b"K", b"x", b"g", b"X")
 ZIPS = (".zip", ".aar", ".apk", ".aab", ".jar", ".whl")
 TARS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.bz2")
 AR_MAGIC = b"!<arch>\n"
@@ -38,6 +44,7 @@ DAMAGE = (
     arpy.ArchiveFormatError,
     arpy.ArchiveAccessError,
     ValueError,
+    KeyError,  # A hard link to nothing.
 )
 
 
@@ -61,6 +68,7 @@ class _Unpacker:
     scratch: Path
     size: int = 0
     count: int = 0
+    others: int = 0
 
     def of_folder(self, folder: Path) -> Iterator[tuple[str, Path]]:
         for parent, folders, files in os.walk(folder):
@@ -92,19 +100,30 @@ class _Unpacker:
             yield from self.opened(f"{name}!/{member}" if name else member, kept, depth + 1)
 
     def _of_zip(self, file: Path) -> Iterator[tuple[str, Path]]:
-        with zipfile.ZipFile(file) as archive:
+        with _ShortReads(file) as listed, zipfile.ZipFile(listed) as archive:
             members = [each for each in archive.infolist() if not each.is_dir()]
-            self._count(sum(each.file_size for each in members), len(members))
+            self._count(sum(each.file_size for each in members), len(members), len(archive.infolist()) - len(members))
             for member in members:
                 with archive.open(member) as source:
                     yield member.filename, self._kept(source, 0, 0)
 
     def _of_tar(self, file: Path) -> Iterator[tuple[str, Path]]:
-        with tarfile.open(file) as archive:
+        with tarfile.open(file, tarinfo=_ShortHeader) as archive:
+            names_bytes = 0
+            for member in archive:  # All are counted before any is unpacked.
+                is_file = member.isfile() or member.issym() or member.islnk()
+                self._count(member.size, int(is_file), int(not is_file))
+                names_bytes += member.offset_data - member.offset - tarfile.BLOCKSIZE
+                _require_short(names_bytes, MAX_TAR_NAMES_BYTES)
+            kept: dict[str, Path] = {}
             for member in archive:
-                source = _link(member.linkname) if member.issym() else archive.extractfile(member)
-                if source:
-                    yield member.name.removeprefix("./"), self._kept(source, member.size)
+                if member.islnk():
+                    kept[member.name] = kept[member.linkname]
+                elif source := _link(member.linkname) if member.issym() else archive.extractfile(member):
+                    kept[member.name] = self._kept(source, 0, 0)
+                else:
+                    continue
+                yield member.name.removeprefix("./"), kept[member.name]
 
     def _of_ar(self, file: Path) -> Iterator[tuple[str, Path]]:
         """Yield a static library's objects. Its index follows from them, and holds a date."""
@@ -124,11 +143,37 @@ class _Unpacker:
                 kept.write(block)
         return Path(kept.name)
 
-    def _count(self, size: int, files: int = 1) -> None:
+    def _count(self, size: int, files: int = 1, others: int = 0) -> None:
         self.size += size
         self.count += files
-        if self.size > MAX_BYTES or self.count > MAX_FILES:
-            raise ExecubenchError(f"That is over {MAX_BYTES // MIB:,} MiB or {MAX_FILES:,} files. Compare it in parts.")
+        self.others += others
+        if self.size > MAX_BYTES or self.count > MAX_FILES or self.others > MAX_FOLDERS:
+            raise ExecubenchError(
+                f"That is over {MAX_BYTES // MIB:,} MiB, {MAX_FILES:,} files or {MAX_FOLDERS:,} folders. "
+                "Compare it in parts."
+            )
+
+
+class _ShortHeader(tarfile.TarInfo):
+    """tarfile reads a long name, or any other extended header, into memory whole."""
+
+    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
+        if self.type in EXTENDED_HEADERS:
+            _require_short(self.size, MIB)
+        return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
+
+
+class _ShortReads(io.FileIO):
+    """zipfile reads the list of members whole, in one call."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        _require_short(size or 0, MAX_ZIP_LIST_BYTES)
+        return super().read(size)
+
+
+def _require_short(size: int, limit: int) -> None:
+    if size > limit:
+        raise ExecubenchError(f"An archive's names take over {limit // MIB} MiB. Unpack it, and compare it in parts.")
 
 
 def _link(target: str) -> IO[bytes]:

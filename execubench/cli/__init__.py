@@ -26,6 +26,7 @@ from execubench.cli import (
     task,
 )
 from execubench.cli.common import debug_option, debugging
+from execubench.cli.streams import tolerate_closed_pipes
 from execubench.common.startup import collect_garbage_less_often, skip_exit_handlers
 from execubench.common.text import printable
 from execubench.errors import ExecubenchError, in_words
@@ -61,6 +62,7 @@ for command in (*COMMANDS, *GROUPS):
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     collect_garbage_less_often()
+    tolerate_closed_pipes()
     for request_to_stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(request_to_stop) != signal.SIG_IGN:  # As under nohup.
             signal.signal(request_to_stop, signal.default_int_handler)

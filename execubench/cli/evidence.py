@@ -4,7 +4,16 @@ from pathlib import Path
 
 import click
 
-from execubench.cli.common import FOLDER, data_dir_option, debug_option, json_option, print_json, say, store_option
+from execubench.cli.common import (
+    FILE,
+    FOLDER,
+    data_dir_option,
+    debug_option,
+    json_option,
+    print_json,
+    say,
+    store_option,
+)
 from execubench.errors import ExecubenchError
 
 
@@ -23,6 +32,7 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, as_json: b
     from execubench.report.overview import with_file_names
     from execubench.report.results import HTML, write_grid, write_results
     from execubench.report.terminal import print_summary
+    from execubench.store.file_names import file_names
     from execubench.store.opening import open_store, store_of
 
     folders = [open_store(store).find_results(run) for run in runs]
@@ -36,7 +46,7 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, as_json: b
     if as_json:
         print_json({"results": str(results), "rejected": summary.rejected})
     else:
-        print_summary(with_file_names(summary, opened))
+        print_summary(with_file_names(summary, file_names(opened)))
         say(f"Report: {results / HTML}")
     if error := rejection(summary, opened):
         raise error
@@ -44,31 +54,40 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, as_json: b
 
 @click.command()
 @click.argument("results")
+@click.option("--signer", "signers", type=FILE, metavar="KEYS", help="Require a signature by an SSH key in this file.")
 @store_option
 @data_dir_option
 @json_option
 @debug_option
-def verify(results: str, store: Path, data_dir: Path | None, as_json: bool) -> None:
-    """Recompute every number of a run from its raw bytes.
+def verify(results: str, signers: Path | None, store: Path, data_dir: Path | None, as_json: bool) -> None:
+    """Derive all that results state again from their raw bytes, and say what could only be hashed.
 
     RESULTS is a results folder, a run id, `latest` or a published folder. Exits 2 if anything is missing or altered.
     """
+    from dataclasses import asdict
+
     from execubench.analysis.validate import require_none
-    from execubench.analysis.verify import results_problems
-    from execubench.publish.checking import PUBLICATION, publication_problems
+    from execubench.publish.checking import verify_publication
+    from execubench.publish.layout import PUBLICATION
     from execubench.store.opening import open_store
+    from execubench.verification.results import verify_results
 
     if (Path(results) / PUBLICATION).exists():
         folder = Path(results)
-        problems = publication_problems(folder, data_dir)
+        found = verify_publication(folder, data_dir, signers)
+    elif signers:
+        raise ExecubenchError("Only a published folder can be signed. Name one, or leave out --signer.")
     else:
-        folder = open_store(store).find_results(results)
-        problems = results_problems(folder, data_dir)
+        opened = open_store(store)
+        folder = opened.find_results(results)
+        found = verify_results(folder, data_dir, opened)
     if as_json:
-        print_json({"results": str(folder), "verified": not problems, "problems": problems})
-    require_none(problems, "Don't cite these results. Restore the files, or run the plan again.")
+        print_json({"results": str(folder), "verified": not found.problems, **asdict(found)})
+    require_none(found.problems, "Don't cite these results. Restore the files, or run the plan again.")
     if not as_json:
-        say(f"Verified {folder.name}: every hash holds, and every number follows from the raw files.")
+        say(f"Verified {folder.name}." + (f" It is signed by the key {found.signer}." if found.signer else ""))
+        say("\n- ".join(["Derived again from the raw files, and equal:", *found.derived]))
+        say("\n- ".join(["Only checked by hash:", *found.only_hashed]))
 
 
 @click.command()

@@ -5,7 +5,16 @@ from pathlib import Path
 
 import click
 
-from execubench.cli.common import data_dir_option, debug_option, debugging, json_option, print_json, say, store_option
+from execubench.cli.common import (
+    FILE,
+    data_dir_option,
+    debug_option,
+    debugging,
+    json_option,
+    print_json,
+    say,
+    store_option,
+)
 
 
 @click.command()
@@ -38,17 +47,20 @@ def ui(port: int, scan_cron: str | None, organisation: str | None, benchmark_new
 @click.argument("results")
 @click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="A new folder.")
 @click.option("--upload", metavar="OWNER/NAME", help="Also upload it to this dataset. A new one is made private.")
+@click.option("--sign", "key", type=FILE, metavar="KEY", help="Sign the folder with this SSH key.")
 @store_option
 @data_dir_option
 @json_option
 @debug_option
-def publish(results: str, out: Path, upload: str | None, store: Path, data_dir: Path | None, as_json: bool) -> None:
+def publish(
+    results: str, out: Path, upload: str | None, key: Path | None, store: Path, data_dir: Path | None, as_json: bool
+) -> None:
     """Make a run's results into a folder fit to be a Hugging Face dataset. Nothing is uploaded unless you ask."""
     from execubench.publish.build import build_publication
     from execubench.publish.upload import upload_dataset
     from execubench.store.opening import open_store
 
-    publication = build_publication(open_store(store).find_results(results), out, data_dir)
+    publication = build_publication(open_store(store).find_results(results), out, data_dir, key)
     address = upload_dataset(out, upload) if upload else None
     if as_json:
         print_json(
@@ -58,5 +70,7 @@ def publish(results: str, out: Path, upload: str | None, store: Path, data_dir: 
     say(f"Wrote {len(publication.files)} files to {out}. `execubench verify {out}` checks them.")
     if publication.withheld:
         say(f"The prompts of {len(publication.withheld)} jobs are withheld, for their licence.")
+    if publication.scrubbed:
+        say(f"Local paths or names were replaced in {len(publication.scrubbed)} logs.")
     if address:
         say(f"Uploaded to {address}")

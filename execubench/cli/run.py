@@ -175,12 +175,13 @@ def _show(outcome: "Outcome", as_json: bool) -> None:
     from execubench.report.overview import with_file_names
     from execubench.report.tables import Table
     from execubench.report.terminal import print_summary, print_table
+    from execubench.store.file_names import file_names
 
     if as_json:
         print_json(outcome.as_json())
         return
     if outcome.summary:
-        print_summary(with_file_names(outcome.summary, outcome.store))
+        print_summary(with_file_names(outcome.summary, file_names(outcome.store)))
     else:
         columns = ["model", "device", "executorch", "workload", "replicate", "state", "reason"]
         listed = outcome.jobs + outcome.as_json()["not_run"]

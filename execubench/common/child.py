@@ -44,12 +44,28 @@ def child(
             start_new_session=True,
         ) as process:
             try:
-                yield process
+                # A child that was stopped can't see its lifeline close.
+                with signalled_if_orphaned(process.pid, "CONT"):
+                    yield process
             finally:
                 _stop(process, grace_s)
     finally:
         os.close(child_end)
         os.close(lifeline)
+
+
+@contextmanager
+def signalled_if_orphaned(group: int, signal_name: str) -> Iterator[None]:
+    """Have a process group sent a signal if this process dies during the block, even by SIGKILL."""
+    watcher = ["/bin/sh", "-c", f"read _ || kill -s {signal_name} -- -{group}"]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(
+        watcher, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    ) as process:
+        try:
+            yield
+        finally:
+            process.kill()
 
 
 def isolated_command(python: Path, module: str, lifeline: int | None = None) -> list[str | Path]:

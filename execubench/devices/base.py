@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
 
@@ -25,6 +26,16 @@ class Watched:
     """None between the launches of an engine that starts anew for each request."""
     status: Callable[[], Mapping[str, Any]] | None = None
     """What a server says of itself, for a device that hides /proc."""
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A file on a device whose hash has been checked."""
+
+    path: str
+    sha256: str
+    stamp: str
+    """From before it was hashed."""
 
 
 class Sensors(Protocol):
@@ -105,21 +116,45 @@ class Device(ABC):
 
     @abstractmethod
     def stage(self, file: Path, sha256: str, to: str | None = None) -> str:
-        """Put a file where an engine can read it, unless it is there already, and check its hash there."""
+        """Put a file where an engine can read it, unless it is there already, and check its hash there.
+
+        The file is added to ``staged``.
+        """
+
+    @cached_property
+    def staged(self) -> list[Staged]:
+        """Every file that has been staged, in order."""
+        return []
+
+    @abstractmethod
+    def stamps(self, paths: Sequence[str]) -> list[str]:
+        """Return a text for each file that any write to it, or a file put in its place, changes for good.
+
+        Empty for a file that is not there.
+        """
 
     def stage_programs(self, hashes: Mapping[Path, str]) -> str:
         """Put a program and its libraries in one folder that stays, with permission to run, and return the folder."""
         folder = self.folder_for(hashes)
         expected = {file.name: sha256 for file, sha256 in hashes.items()}
+        paths = {file: f"{folder}/{file.name}" for file in hashes}
+        stamps = self._executable_stamps(list(paths.values()))
         present = self.hashes_in(folder)
         missing = [file for file in hashes if present.get(file.name) != expected[file.name]]
         for file in missing:
             require_unchanged(file, hashes[file])
-            self.push(file, f"{folder}/{file.name}")
-        if missing and not expected.items() <= self.hashes_in(folder).items():
-            raise DeviceError("A program has another sha256 on the device than here. Try another cable or port.")
-        self.run(f"chmod 755 {command(folder)}/*")
+            self.push(file, paths[file])
+        if missing:
+            stamps = self._executable_stamps(list(paths.values()))
+            if not expected.items() <= self.hashes_in(folder).items():
+                raise DeviceError("A program has another sha256 on the device than here. Try another cable or port.")
+        self.staged.extend(Staged(paths[file], hashes[file], stamp) for file, stamp in zip(hashes, stamps, strict=True))
         return folder
+
+    def _executable_stamps(self, paths: Sequence[str]) -> list[str]:
+        # A needless chmod would change the stamp under a job that is running the program.
+        self.run(f'for file in {command(*paths)}; do [ -x "$file" ] || chmod 755 "$file"; done')
+        return self.stamps(paths)
 
     def folder_for(self, hashes: Mapping[Path, str]) -> str:
         """Return the folder in which `stage_programs` puts these files."""

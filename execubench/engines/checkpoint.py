@@ -76,6 +76,8 @@ class Transformers(Engine):
     end_tokens: Sequence[int]
     """The export's, so that both stop alike."""
     default_threads: int
+    weight_hashes: Mapping[str, str]
+    """By file name."""
 
     @classmethod
     def open(cls, plan: Plan, platform: Platform, version: str | None) -> NoReturn:
@@ -96,6 +98,8 @@ class Transformers(Engine):
     @contextmanager
     def start(self, device: Device, files: ModelFiles, spec: JobSpec, log: Path) -> Iterator[RunningEngine]:
         tokenizer = Tokenizer(files.tokenizer_file)
+        for name, path in self.checkpoint.weights.items():
+            device.stage(path, self.weight_hashes[name])
         with loaded_checkpoint(self.checkpoint, self.runtime.python, spec.runtime.threads) as (channel, loaded):
             endpoint = _Endpoint(channel, tokenizer, files.chat_template, spec.model.window, self.end_tokens)
             runtime = spec.runtime.model_copy(update={"threads": loaded["threads"]})

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from execubench.common.privacy import without_local_names
 from execubench.devices.base import Device
 from execubench.errors import ExecubenchError, in_words
 
@@ -20,11 +21,10 @@ def recording_the_end(close: Callable[[str, str | None], object], device: Device
     """
     try:
         yield
-    except ExecubenchError as error:
-        close("failed", device.scrubbed(str(error)))
     except Exception as error:
-        close("failed", device.scrubbed(in_words(error)))
-        raise
+        close("failed", without_local_names(device.scrubbed(in_words(error))))
+        if not isinstance(error, ExecubenchError):
+            raise
     except BaseException as error:
         why = str(error) if isinstance(error, OutOfTime) else f"The {what} was interrupted."
         close("interrupted", f"{why} Finished requests are kept.")

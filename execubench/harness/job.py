@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from execubench.harness.disturbance import is_mostly_contended
 from execubench.harness.failure import recording_the_end
 from execubench.harness.recorder import RecordedSession, Recorder
 from execubench.harness.sampler import Sampler
+from execubench.harness.watching import FilesChangedError, FileWatch
 from execubench.models.files import ModelFiles
 from execubench.schemas.base import digest
 from execubench.schemas.job import FarmOrigin, JobRecord, JobSpec
@@ -77,7 +78,10 @@ class Job:
             self._identify(device)
             if not is_second:
                 self._prepare(device, stack)
+            watch = FileWatch(device, files, self.spec)
+            stack.enter_context(self._discarding_if_changed(watch))
             running = stack.enter_context(engine.start(device, files, self.spec, self.folder / SERVER_LOG))
+            watch.note_staged()
             sensors = stack.enter_context(device.sensors(running.process))
             self.facts.update(runtime=running.runtime, load=running.load, caveats=[*running.caveats, *self._caveats()])
             self.facts.update(missing_sensors=sensors.missing, sensor_rules=SENSOR_RULES)
@@ -96,6 +100,16 @@ class Job:
                 yield from self._run_workload(workload, recorder, gate)
             recorder.require_an_answer()
             self.facts["contended"] = is_mostly_contended(sampler.processor_times, recorder.spans, self.spec)
+
+    @contextmanager
+    def _discarding_if_changed(self, watch: FileWatch) -> Iterator[None]:
+        try:
+            with watch.checked_after():
+                yield
+        except FilesChangedError:
+            self.facts.update(files_changed=True, rows_finished=0)
+            self.sound_rows = 0
+            raise
 
     def _identify(self, device: Device) -> None:
         found = device.probe(self.folder / PROBE)

@@ -25,7 +25,9 @@ class Measurement:
 
 
 def measurements(raw: RawJob) -> list[Measurement]:
-    """Judge every request of a job but its warm-ups."""
+    """Judge every request of a job but its warm-ups. A job whose files changed under it has none."""
+    if raw.job.files_changed:
+        return []
     spec = raw.job.spec
     timing_source = (raw.job.runtime or spec.runtime).timing_source
     speed_rows = _speed_rows(spec)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from execubench.common.privacy import without_local_names
 from execubench.engines.base import Clock, Endpoint, Generate, Request, RunningEngine
 from execubench.engines.timing import derive
 from execubench.errors import ExecubenchError
@@ -35,6 +36,8 @@ class Recorder:
             ask = replace(ask, reuse_cache=False)
         self.sampler.take("request_start")
         exchange = self._judge(self.engine.send(ask, self.protocol.request_timeout_s, self.clock))
+        if exchange.error:
+            exchange = exchange.model_copy(update={"error": without_local_names(exchange.error)})
         try:
             self.sampler.take("request_end")
         finally:

@@ -1,5 +1,6 @@
 """A tensor's bytes as numbers."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -35,3 +36,18 @@ def differ_where_not_finite(first: Array, second: Array) -> bool:
     """Say whether one has NaN or infinity where the other has something else."""
     equal = (first == second) | (np.isnan(first) & np.isnan(second))
     return bool((~equal & ~(np.isfinite(first) & np.isfinite(second))).any())
+
+
+def load_arrays(file: Path) -> list[Array]:
+    """Read the array of a .npy file, mapped, or those of a .npz file. Empty if it is neither.
+
+    numpy refuses a header of over 10,000 bytes. A damaged one makes it raise whatever its parser runs into.
+    """
+    try:
+        with file.open("rb") as source:
+            if source.read(2) == b"PK" and file.suffix.lower() == ".npz":
+                source.seek(0)
+                return list(np.load(source, allow_pickle=False).values())
+        return [np.lib.format.open_memmap(file, mode="r")]  # type: ignore[no-untyped-call]
+    except Exception:  # noqa: BLE001
+        return []

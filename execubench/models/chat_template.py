@@ -1,33 +1,30 @@
-"""Renders a model's own chat template as transformers does, but in a sandbox and with the date fixed."""
+"""A model's own chat template. It is other people's code, so a child process renders it, as transformers would."""
 
+import atexit
 import json
+import os
 import sys
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from datetime import date
-from functools import cached_property
+from functools import cache
 from pathlib import Path
-from types import FrameType
-from typing import Any, NoReturn
+from subprocess import DEVNULL, PIPE
+from typing import Any
 
-from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
-from jinja2.exceptions import SecurityError
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+import jinja2
 
+from execubench.common.channel import Channel
+from execubench.common.child import child
 from execubench.common.files import MIB, read_user_text
 from execubench.common.hashing import sha256_json
 from execubench.errors import ExecubenchError
 
-# Llama 3's own fallback. A prompt that changed with the day could not be cached or compared.
-FIXED_DATE = date(2024, 7, 26)
+RENDERER = "execubench.models.template_renderer"
 MAX_TEMPLATE_BYTES = MIB
 MAX_CONFIG_BYTES = 16 * MIB
-MAX_PROMPT_CHARACTERS = 8 * MIB
+START_TIMEOUT_S = 60
 RENDER_TIMEOUT_S = 3
 SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 
@@ -54,23 +51,19 @@ class ChatTemplate:
         """Return the prompt for the next reply. Thinking is off unless ``variables`` turn it on."""
         fixed = {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
         context = {"enable_thinking": False, **self.special_tokens, **(variables or {}), **fixed}
-        compiled = self._compiled
-        try:
-            with _deadline(RENDER_TIMEOUT_S):
-                return _bounded_text(compiled.generate(context))
-        except Exception as error:  # A template can raise whatever Python's operators raise.
-            raise ChatTemplateError(f"The chat template can't render these messages: {error}") from error
+        return self._answer(context)
 
     def check_syntax(self) -> None:
-        _ = self._compiled
+        self._answer(None)
 
-    @cached_property
-    def _compiled(self) -> Template:
-        try:
-            return _Sandbox().from_string(self.source)
-        except (TemplateSyntaxError, RecursionError) as error:
-            where = f"line {error.lineno}: {error.message}" if isinstance(error, TemplateSyntaxError) else "too deep"
-            raise ChatTemplateError(f"The chat template is not valid Jinja ({where}). Fix it.") from error
+    def _answer(self, context: Mapping[str, Any] | None) -> str:
+        answer = _renderer(os.getpid()).call(self.source, context)
+        if "invalid" in answer:
+            raise ChatTemplateError(f"The chat template is not valid Jinja ({answer['invalid']}). Fix it.")
+        if "refuses" in answer:
+            what = "be compiled" if context is None else "render these messages"
+            raise ChatTemplateError(f"The chat template can't {what}: {answer['refuses']}")
+        return answer["text"]
 
 
 def read_chat_template(template_file: Path | None, config_file: Path | None) -> ChatTemplate | None:
@@ -101,73 +94,43 @@ def _read_config(path: Path) -> dict[str, Any]:
     return config if isinstance(config, dict) else {}
 
 
-class _GenerationBlock(Extension):
-    """``{% generation %}`` marks the assistant's part for training, and renders as its body."""
-
-    tags = {"generation"}
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**", "+"})
+class _Renderer:
+    """One child serves the whole process. It is started at first use, and again after it has been stopped."""
 
     def __init__(self) -> None:
-        # Unoptimized, so that nothing of the template is evaluated outside the deadline.
-        extensions = [loopcontrols, _GenerationBlock]
-        super().__init__(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=extensions)
-        self.filters["tojson"] = _to_json
-        self.globals.update(raise_exception=_raise, strftime_now=FIXED_DATE.strftime)
+        self._lock = threading.Lock()
+        self._stack = ExitStack()
+        self._channel: Channel | None = None
 
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        size = _size(left) + _size(right) if operator == "+" else _size(left) * _size(right)
-        if operator == "**" or size > MAX_PROMPT_CHARACTERS:
-            raise SecurityError("it builds a value that is too large")
-        return super().call_binop(context, operator, left, right)
+    def call(self, source: str, context: Mapping[str, Any] | None) -> dict[str, str]:
+        with self._lock:
+            channel = self._channel or self._start()
+            try:
+                return dict(channel.call({"source": source, "context": context}, RENDER_TIMEOUT_S))
+            except ExecubenchError:
+                self.close()
+                limit = f"runs for over {RENDER_TIMEOUT_S} s" if channel.timed_out.is_set() else "takes too much memory"
+                return {"refuses": f"it {limit}"}
+            except BaseException:
+                self.close()  # Its answer would be taken for that of the next request.
+                raise
 
+    def close(self) -> None:
+        self._channel = None
+        self._stack.close()
 
-def _size(value: Any) -> int:
-    return len(value) if isinstance(value, str | list | tuple) else abs(value) if isinstance(value, int) else 0
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Write JSON for a template. Jinja's own filter escapes for HTML and sorts keys, which changes the prompt."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _raise(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _bounded_text(pieces: Iterator[str]) -> str:
-    kept = []
-    length = 0
-    for piece in pieces:
-        kept.append(piece)
-        length += len(piece)
-        if length > MAX_PROMPT_CHARACTERS:
-            raise SecurityError(f"its output passes {MAX_PROMPT_CHARACTERS:,} characters")
-    return "".join(kept)
+    def _start(self) -> Channel:
+        packages = {"EXECUBENCH_CHILD_PACKAGES": str(Path(str(jinja2.__file__)).parents[1])}
+        running = child(Path(sys.executable), RENDERER, env=packages, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
+        channel = Channel(self._stack.enter_context(running), Path(os.devnull), "The renderer of chat templates")
+        channel.call({"source": "", "context": None}, START_TIMEOUT_S)
+        self._channel = channel
+        return channel
 
 
-@contextmanager
-def _deadline(seconds: float) -> Iterator[None]:
-    """Limit the block's time.
-
-    Signals work only in the main thread, and the server renders in others; a trace function works in any.
-    """
-    end = time.monotonic() + seconds
-
-    def check(_frame: FrameType, _event: str, _argument: Any) -> Any:
-        if time.monotonic() > end:
-            raise SecurityError(f"it runs for over {seconds} s")
-        return check
-
-    previous = sys.gettrace()
-    sys.settrace(check)
-    try:
-        yield
-    finally:
-        sys.settrace(previous)
+@cache
+def _renderer(_pid: int) -> _Renderer:
+    """Return this process's. A forked one must not share its parent's."""
+    renderer = _Renderer()
+    atexit.register(renderer.close)
+    return renderer

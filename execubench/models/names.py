@@ -19,3 +19,12 @@ class ModelNames:
             return model.name
         name = f"{model.name}@{model.sha256[:8]}"
         return f"{name}+{model.data_sha256[:8]}" if model.data_sha256 else name
+
+
+def is_name_of(label: str, model: ModelIdentity) -> bool:
+    """Say whether a name in results is a model's own, with or without the hash that tells it from another's."""
+    return _without_hash(label, model) == _without_hash(model.name, model)
+
+
+def _without_hash(name: str, model: ModelIdentity) -> str:
+    return name.removesuffix(f"+{(model.data_sha256 or '')[:8]}").removesuffix(f"@{model.sha256[:8]}")

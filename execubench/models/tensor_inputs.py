@@ -12,7 +12,7 @@ from execubench.common.files import MIB, replacing
 from execubench.common.hashing import sha256_file
 from execubench.common.locations import cache_dir
 from execubench.errors import ExecubenchError, NotApplicableError, choices_hint
-from execubench.models.arrays import NUMPY_TYPES
+from execubench.models.arrays import NUMPY_TYPES, load_arrays
 from execubench.models.images import image_input, is_image
 from execubench.models.tensor_task import USERS_FILES, Signature, TensorTask
 from execubench.pte.method import Method
@@ -107,11 +107,11 @@ def _from_file(path: Path, value: Value, preprocess: Preprocess | None) -> Signa
                 f"{path.name} has {size:,} bytes, and the input {value} takes {value.bytes:,}.{advice}"
             )
         return kept_input(path.read_bytes(), value, value.shape)
-    try:
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
-        dtype, shape = array.dtype.name, array.shape
-    except (ValueError, OSError, EOFError, AttributeError):
-        raise ExecubenchError(f"{path.name} is no array as numpy.save writes it. Save it again.") from None
+    arrays = load_arrays(path)
+    if not arrays:
+        raise ExecubenchError(f"{path.name} is no array as numpy.save writes it. Save it again.")
+    (array,) = arrays
+    dtype, shape = array.dtype.name, array.shape
     # numpy lacks some types. An array of their bits stands for them.
     expected = value.dtype if value.dtype in NUMPY_TYPES else f"uint{8 * WIDTHS[str(value.dtype)]}"
     if dtype != expected or not _fits(shape, value):

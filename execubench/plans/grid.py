@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from execubench.analysis.statistics.precision import looks_up_to
+from execubench.common.privacy import without_local_names
 from execubench.devices.host.device import Host
 from execubench.engines.choice import NoEngineError
 from execubench.errors import NotApplicableError, TransientError, UnavailableError, in_words
@@ -71,7 +72,7 @@ class GridBuilder:
             state = "not_run"
         for target in self.targets:
             position = _position(model, target, recorded_name(workload))
-            self._gaps.append(Gap(**dict(position), state=state, reason=in_words(error)))
+            self._gaps.append(Gap(**dict(position), state=state, reason=without_local_names(in_words(error))))
 
     def add_work(self, model: AnyModel, entry: WorkloadEntry, work: WorkloadSpec) -> None:
         if isinstance(model, ResolvedModel) and work.chains_methods:
@@ -168,7 +169,7 @@ class GridBuilder:
                 target = serving(default, model, work, self.plan)
             except NoEngineError as error:
                 position = _position(model.identity.name, default, work.name)
-                self._gaps.append(Gap(**dict(position), state="failed", reason=str(error)))
+                self._gaps.append(Gap(**dict(position), state="failed", reason=without_local_names(str(error))))
                 continue
             line = engine_line(target)
             if line not in self._engine_lines:

@@ -19,8 +19,10 @@ from execubench.plans.located_yaml import Document, Location, read_yaml
 from execubench.plans.tracks import all_devices, tracks_of
 from execubench.schemas.plan import Assumption, FarmSettings, ModelEntry, Plan, Preprocess, Track, WorkloadEntry
 from execubench.schemas.protocol import Protocol
+from execubench.workloads.base import require_at_most
 from execubench.workloads.registry import checked_entry, find_workload
 
+MAX_JOBS = 100_000
 DEFAULT_PLAN = "quick"
 # Flags that go only to the workloads that take them, each with a workload that does.
 OPTIONAL_SETTINGS = {"max_kl": "fidelity", "profile": "speed", "profile_at": "speed", "language": "transcribe"}
@@ -72,7 +74,21 @@ def checked_plan(plan: Plan) -> Plan:
     if plan.precision and "farm" in map(kind_of, all_devices(plan)):
         raise ExecubenchError("A precision would buy runs that no gate has seen. For Device Farm, set replicates.")
     tracks = [_spelled(track) for track in plan.tracks]
-    return _spelled(plan).model_copy(update={"runtimes": list(dict.fromkeys(plan.runtimes)), "tracks": tracks})
+    spelled = _spelled(plan).model_copy(update={"runtimes": list(dict.fromkeys(plan.runtimes)), "tracks": tracks})
+    require_at_most(
+        _job_count(spelled), MAX_JOBS, "jobs (models, devices, runtimes, threads, workloads and replicates)"
+    )
+    return spelled
+
+
+def _job_count(plan: Plan) -> int:
+    count = 0
+    for track in plan.tracks or [Track(name="all")]:
+        replicates = (
+            each.replicates or track.replicates or plan.replicates for each in track.workloads or plan.workloads
+        )
+        count += sum(replicates) * len(track.models or plan.models) * len(track.devices or plan.devices)
+    return count * len(plan.thread_counts) * max(len(plan.runtimes), 1)
 
 
 def _spelled(section: Section) -> Section:

@@ -197,8 +197,8 @@ def _audit_plan(plan: JobPlan, source: JobPlan) -> JobPlan:
     buckets = [each.model_copy(update={"ineligible": []}) for each in plan.work.buckets if each.name in used]
     work = plan.work.model_copy(update={"rows": rows, "buckets": buckets})
     audit = AuditOf(of=source.key, buckets=[each.name for each in plan.work.buckets if not each.not_applicable])
-    position = plan.position.model_copy(update={"workload": f"audit of {plan.position.workload}"})
-    return replace(plan, position=position, spec=plan.spec.model_copy(update={"workloads": [work], "audit": audit}))
+    spec = plan.spec.model_copy(update={"workloads": [work], "audit": audit})
+    return replace(plan, position=plan.position.model_copy(update={"workload": spec.workload_label}), spec=spec)
 
 
 def _pair(a: JobPlan, b: JobPlan) -> frozenset[Member]:

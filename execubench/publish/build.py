@@ -1,73 +1,105 @@
-"""Makes the folder. It is laid out as a store, so that `verify` can compute its numbers again."""
+"""Makes a published folder.
 
-import re
+All of it is put together and checked in a private temporary folder, in which the files that need no change are links.
+Only then is anything written where the user asked.
+"""
+
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import pyarrow as pa
 
+from execubench import __version__
 from execubench.analysis.rebuild import make_tables
 from execubench.analysis.tables import read_columns, write_table
 from execubench.analysis.validate import require_none
-from execubench.analysis.verify import results_problems
 from execubench.common.files import write_text
 from execubench.common.hashing import sha256_file
+from execubench.common.privacy import without_local_names
 from execubench.errors import ExecubenchError, GateError
-from execubench.publish.card import card
-from execubench.publish.checking import PUBLICATION, RESULT_FILES, publication_problems
+from execubench.publish.checking import file_problems, publication_problems
 from execubench.publish.flat_tables import DATA, write_flat_tables
-from execubench.publish.withholding import is_restricted, withhold
-from execubench.report.html import write_report
-from execubench.schemas.grid import Grid
+from execubench.publish.layout import PUBLICATION, WITHHELD_TABLES, copied_paths, write_pages
+from execubench.publish.private import private_problems
+from execubench.publish.signature import sign
+from execubench.publish.withholding import is_restricted, quotes_of, withheld_files
+from execubench.report.version import pages_sha256
 from execubench.schemas.publication import Publication, PublishedFile
 from execubench.schemas.summary import Summary
-from execubench.store.base import GRID, SUMMARY, Store
-from execubench.store.identifiers import identifier_problems
+from execubench.store.base import SUMMARY, Store
 from execubench.store.local import LocalStore
 from execubench.store.opening import store_of
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record, write_record
-from execubench.store.seal import LITTER
+from execubench.verification.results import results_problems
 from execubench.workloads.grading_version import graded_by
 from execubench.workloads.registry import USER_FILE
 
 NEXT_STEP = "Nothing was published."
-LOCAL_PATH = re.compile(r"(?<![\w:/.@>])~?/[\w.-]+/")
+IF_PRIVATE = f"{NEXT_STEP} Run the plan again without that work, or with it put right, and publish that."
+DRAFT = ".publishing-"
 
 
-def build_publication(results: Path, out: Path, data_dir: Path | None) -> Publication:
-    """Build a published folder. ``out`` appears only once all of it has been checked."""
+def build_publication(results: Path, out: Path, data_dir: Path | None, key: Path | None = None) -> Publication:
+    """Build a published folder, signed if there is a ``key``. It gets its publication.json once it is whole."""
     if not (results / SUMMARY).exists():
         raise ExecubenchError("Only the results of `run` or `report` can be published. A comparison has compare.md.")
-    if out.exists() and any(out.iterdir()):
+    if out.exists() and any(each.name != "lost+found" and not each.name.startswith(DRAFT) for each in out.iterdir()):
         raise ExecubenchError(f"{out} is not empty. Name a new folder.")
     summary = read_record(results / SUMMARY, Summary)
     store = store_of(results)
     _require_real(summary)
-    _require_nothing_private(summary)
+    _require_no_quoted_row(summary)
     require_none(results_problems(results, data_dir), NEXT_STEP)
-    out.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory(dir=out.absolute().parent, prefix=".publishing-") as scratch,
-        graded_by(summary.grading),
-    ):
+    with tempfile.TemporaryDirectory(prefix="execubench-publish-") as scratch, graded_by(summary.grading):
         public = LocalStore(Path(scratch, "public"))
-        tables = Path(scratch).joinpath
-        withheld = [
-            each.job_id for each in summary.sources if _add_job(each.job_id, store, public, Path(scratch), data_dir)
-        ]
-        (copy := public.results(summary.run_id)).mkdir(parents=True)
-        for name in RESULT_FILES:
-            shutil.copyfile(results / name, copy / name)
-        write_flat_tables(public.root / DATA, summary, results, Path(scratch))
-        write_report(public.root, summary, read_record(results / GRID, Grid), public, tables, raw_path="raw")
-        write_text(public.root / "README.md", card(summary, withheld))
-        publication = Publication(run_id=summary.run_id, withheld=withheld, files=_files(public, store))
-        write_record(public.root / PUBLICATION, publication)
-        require_none(identifier_problems(public.root) + publication_problems(public.root, data_dir), NEXT_STEP)
-        public.root.replace(out)
+        publication = _assemble(results, summary, store, public, Path(scratch), data_dir)
+        require_none(private_problems(public.root, store.root), IF_PRIVATE)
+        require_none(publication_problems(public.root, data_dir), NEXT_STEP)
+        if key:
+            sign(public.root / PUBLICATION, key)
+        _copy_out(public.root, out, publication)
     return publication
+
+
+def _assemble(
+    results: Path, summary: Summary, store: Store, public: Store, scratch: Path, data_dir: Path | None
+) -> Publication:
+    sources = {path: _source_file(path, results, store) for path in copied_paths(store, summary)}
+    tables = scratch.joinpath
+    withheld = []
+    for source in summary.sources:
+        raw = RawJob(store.raw(source.job_id))
+        make_tables(store, source.job_id, tables, data_dir)
+        public.raw(source.job_id).mkdir(parents=True)
+        if is_restricted(raw.job):
+            withheld.append(source.job_id)
+            _withhold(raw, public, tables)
+        _scrub_logs(raw, public.raw(source.job_id))
+    for path, file in sources.items():
+        if not (link := public.root / path).exists():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(file.absolute())
+    write_flat_tables(public.root / DATA, summary, results, scratch)
+    write_pages(public.root, public, summary, withheld, tables)
+    files = _files(public.root, sources)
+    publication = Publication(
+        run_id=summary.run_id,
+        execubench=__version__,
+        pages_sha256=pages_sha256(),
+        withheld=withheld,
+        scrubbed=[each.path for each in files if each.path.endswith(".log") and each.sha256 != each.source_sha256],
+        files=files,
+    )
+    write_record(public.root / PUBLICATION, publication)
+    return publication
+
+
+def _source_file(path: str, results: Path, store: Store) -> Path:
+    """Return the sealed file behind a published one. The results may be a copy, under another name."""
+    return results / Path(path).name if path.startswith("results/") else store.root / path
 
 
 def _require_real(summary: Summary) -> None:
@@ -82,45 +114,67 @@ def _require_real(summary: Summary) -> None:
         raise ExecubenchError("These results hold no job, so there is nothing to publish.")
 
 
-def _require_nothing_private(summary: Summary) -> None:
-    """Refuse results that may hold private text.
-
-    Why work could not be planned is said in words that can quote a path, or a row of a user's file.
-    """
-    for cell in (each for each in summary.cells if each.key is None):
-        if LOCAL_PATH.search(cell.reason or "") or (cell.workload, cell.state) == (USER_FILE, "failed"):
+def _require_no_quoted_row(summary: Summary) -> None:
+    """Refuse results with a user's file that could not be read. The reason why may quote one of its rows."""
+    for cell in summary.cells:
+        if cell.key is None and (cell.workload, cell.state) == (USER_FILE, "failed"):
             raise ExecubenchError(
                 f"The reason why {cell.workload} of {cell.model} did not run quotes a file of yours. Run the plan "
                 "without it, which measures nothing again, and publish that."
             )
 
 
-def _add_job(job_id: str, store: Store, public: Store, scratch: Path, data_dir: Path | None) -> bool:
-    """Copy a job, and say whether its prompts are withheld.
-
-    It can't be graded without them, so its tables then go with it.
-    """
-    raw = RawJob(store.raw(job_id))
-    tables = scratch / job_id
-    make_tables(store, job_id, scratch.joinpath, data_dir)
-    shutil.copytree(raw.folder, public.raw(job_id), ignore=shutil.ignore_patterns(*LITTER))
-    if not is_restricted(raw.job):
-        return False
-    withhold(raw, public.raw(job_id))
-    scores = read_columns(tables, "scores")
+def _withhold(raw: RawJob, public: Store, tables: Callable[[str], Path]) -> None:
+    """Write a job's records without its prompts. It can't be graded without them, so its tables go with it."""
+    job_id = raw.job.job_id
+    for name, text in withheld_files(raw).items():
+        write_text(public.raw(job_id) / name, text)
+    scores = read_columns(tables(job_id), "scores")
     # A verdict's detail can quote the expected answer.
     blank = pa.nulls(scores.num_rows, pa.string())
-    write_table(tables, "scores", scores.set_column(scores.schema.get_field_index("detail"), "detail", blank))
-    for name in ("requests", "scores"):
-        write_table(public.tables(job_id), name, read_columns(tables, name))
-    return True
+    write_table(tables(job_id), "scores", scores.set_column(scores.schema.get_field_index("detail"), "detail", blank))
+    for name in WITHHELD_TABLES:
+        write_table(public.tables(job_id), name, read_columns(tables(job_id), name))
 
 
-def _files(public: Store, store: Store) -> list[PublishedFile]:
+def _scrub_logs(raw: RawJob, folder: Path) -> None:
+    """Write those of a job's logs that hold a local name or a withheld prompt, without it."""
+    quotes = quotes_of(raw.job) if is_restricted(raw.job) else None
+    for log in raw.folder.glob("*.log"):
+        text = log.read_text(encoding="utf-8", errors="replace")
+        lines = map(without_local_names, text.split("\n"))
+        scrubbed = "\n".join(map(quotes.kept, lines) if quotes else lines)
+        if scrubbed != text:
+            write_text(folder / log.name, scrubbed)
+
+
+def _files(folder: Path, sources: dict[str, Path]) -> list[PublishedFile]:
     found = []
-    for file in sorted(each for each in public.root.rglob("*") if each.is_file()):
-        path = file.relative_to(public.root).as_posix()
-        copied = path.startswith(("raw/", "results/"))
-        source = {"source": path, "source_sha256": sha256_file(store.root / path)} if copied else {}
+    for file in sorted(each for each in folder.rglob("*") if each.is_file()):
+        path = file.relative_to(folder).as_posix()
+        source = {"source": path, "source_sha256": sha256_file(sources[path])} if path in sources else {}
         found.append(PublishedFile(path=path, bytes=file.stat().st_size, sha256=sha256_file(file), **source))
     return found
+
+
+def _copy_out(checked: Path, out: Path, publication: Publication) -> None:
+    """Copy a checked folder to its place. The draft lies inside that, which may be a disk of its own."""
+    is_new = not out.exists()
+    out.mkdir(parents=True, exist_ok=True)
+    for left_behind in out.glob(f"{DRAFT}*"):
+        shutil.rmtree(left_behind)
+    try:
+        with tempfile.TemporaryDirectory(dir=out, prefix=DRAFT) as name:
+            draft = Path(name)
+            for file in (each for each in checked.rglob("*") if each.is_file()):
+                copy = draft / file.relative_to(checked)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)
+            require_none(list(file_problems(draft, publication)), NEXT_STEP)
+            for each in sorted(draft.iterdir(), key=lambda path: path.name == PUBLICATION):
+                each.rename(out / each.name)
+    except OSError as error:
+        raise ExecubenchError(f"Can't write to {out}: {error.strerror}. {NEXT_STEP} Name another folder.") from None
+    finally:
+        if is_new and not any(out.iterdir()):
+            out.rmdir()

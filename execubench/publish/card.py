@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import yaml
 
-from execubench import __version__
 from execubench.common.text import for_markdown
 from execubench.report.markdown import markdown
 from execubench.schemas.summary import Summary
@@ -19,14 +18,16 @@ CONTENTS = """| Path | Holds |
 | `raw/` | Each job's records, with the manifest that sealed them |
 | `publication.json` | Each file's sha256, and that of the sealed file that it comes from |
 
-`execubench verify FOLDER` checks every hash, and computes the numbers again."""
+`execubench verify FOLDER` checks every hash, and derives the results again. If there is a `publication.json.sig`,
+add `--signer` with the publisher's SSH public key."""
 WITHHELD = (
     "In {count} jobs the licence does not allow passing the prompts on. Each row there has its id and a hash in their "
     "place, and so has a reply that quotes one. Their scores are given as graded, and can't be computed again."
 )
 
 
-def card(summary: Summary, withheld: Sequence[str]) -> str:
+def card(summary: Summary, withheld: Sequence[str], measured_as: Sequence[tuple[str, str]]) -> str:
+    """Write the card. ``measured_as`` has each model's name in the results, with that in its jobs."""
     front = {
         "pretty_name": f"execubench run {summary.run_id}",
         "license": "other",
@@ -37,7 +38,7 @@ def card(summary: Summary, withheld: Sequence[str]) -> str:
     parts = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         f"# execubench run {summary.run_id}",
-        f"ExecuTorch models, measured with execubench {__version__} and summarised on {summary.created:%Y-%m-%d}.",
+        f"ExecuTorch models, summarised by execubench {summary.execubench} on {summary.created:%Y-%m-%d}.",
         CONTENTS,
         markdown(summary) if len(summary.cells) <= MAX_CELLS_SHOWN else "",
         "## Sources and licences",
@@ -45,6 +46,11 @@ def card(summary: Summary, withheld: Sequence[str]) -> str:
         "\n".join(f"- {for_markdown(f'{name}: {origin} ({licence})')}" for name, origin, licence in sorted(datasets)),
         "\n".join(
             f"- {for_markdown(f'{each.name}: {each.origin}')}, sha256 `{each.sha256}`" for each in summary.models
+        ),
+        "\n".join(
+            for_markdown(f"{label} was measured under the name {name}.")
+            for label, name in measured_as
+            if label.partition("@")[0] != name.partition("@")[0]
         ),
         WITHHELD.format(count=len(withheld)) if withheld else "",
     ]

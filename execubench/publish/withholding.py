@@ -3,11 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from execubench.common.files import write_text
 from execubench.common.hashing import sha256_json, sha256_text
+from execubench.errors import ExecubenchError
 from execubench.schemas.job import JobRecord
 from execubench.store.raw import JOB, REQUESTS, RawJob
 
@@ -25,20 +24,26 @@ def is_restricted(job: JobRecord) -> bool:
     return any(dataset and dataset.licence not in OPEN_LICENCES for dataset in datasets)
 
 
-def withhold(raw: RawJob, folder: Path) -> None:
-    """Write the job's record and requests into ``folder``, with each row's id, and hashes in place of its text."""
+def withheld_files(raw: RawJob) -> dict[str, str]:
+    """Return the text of a job's record and requests, with each row's id, and hashes in place of its text."""
     job = json.loads((raw.folder / JOB).read_bytes())
     for row in (row for work in job["spec"]["workloads"] for row in work["rows"]):
         row["data"] = {"withheld_sha256": sha256_json(row["data"])}
-    write_text(folder / JOB, json.dumps(job, indent=2, ensure_ascii=False) + "\n")
-    quotes = _Quotes([text for work in raw.job.spec.workloads for row in work.rows for text in _prompts(row.data)])
+    quotes = quotes_of(raw.job)
+    if raw.job.failure and quotes.kept(raw.job.failure) != raw.job.failure:
+        raise ExecubenchError(f"The failure of {raw.job.job_id} quotes a prompt that must be withheld. Run it again.")
     lines = (_withheld(json.loads(line), quotes) for line in (raw.folder / REQUESTS).read_bytes().splitlines())
-    write_text(
-        folder / REQUESTS, "".join(json.dumps(each, ensure_ascii=False, separators=(",", ":")) + "\n" for each in lines)
-    )
+    return {
+        JOB: json.dumps(job, indent=2, ensure_ascii=False) + "\n",
+        REQUESTS: "".join(json.dumps(each, ensure_ascii=False, separators=(",", ":")) + "\n" for each in lines),
+    }
 
 
-def _withheld(request: dict[str, Any], quotes: "_Quotes") -> dict[str, Any]:
+def quotes_of(job: JobRecord) -> "Quotes":
+    return Quotes([text for work in job.spec.workloads for row in work.rows for text in _prompts(row.data)])
+
+
+def _withheld(request: dict[str, Any], quotes: "Quotes") -> dict[str, Any]:
     if request["phase"] == "warmup":
         return request
     changed: dict[str, Any] = {"notes": {}, "calls": None}
@@ -67,7 +72,7 @@ def _prompts(value: Any, key: str = "") -> Iterator[str]:
         yield value
 
 
-class _Quotes:
+class Quotes:
     def __init__(self, prompts: list[str]) -> None:
         split = [words for words in map(_words, prompts) if words]
         self._runs = {run for words in split for run in _runs(words, min(QUOTED_WORDS, len(words)))}

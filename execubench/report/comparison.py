@@ -184,6 +184,8 @@ def _notes(results: ComparisonResults) -> Iterator[str]:
         where = f"{row.model} on {row.device}"
         if row.reason:
             yield f"{where}: {row.reason}"
+        if row.measured_as:
+            yield f"{where}: it was measured under the name {row.measured_as}."
         if row.design and row.ratio:
             yield f"{where}: {DESIGNS[row.design]}, in ABBA order."
         if row.contended_launches:

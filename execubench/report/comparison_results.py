@@ -6,6 +6,7 @@ from typing import Any
 from execubench.common.files import write_text
 from execubench.errors import ExecubenchError, GateError, UndecidedError, failure_of
 from execubench.report.comparison import comparison_markdown, coverage, headline, regressions
+from execubench.report.version import pages_sha256
 from execubench.schemas.comparison import ComparisonResults, ComparisonRow
 from execubench.store.base import COMPARISON
 from execubench.store.records import write_record
@@ -15,12 +16,16 @@ PLOT = "compare.svg"
 
 
 def write_comparison(results: ComparisonResults, folder: Path) -> None:
-    from execubench.report.comparison_plot import draw  # matplotlib is slow to import, and `verify` has no use for it.
-
     folder.mkdir(parents=True, exist_ok=True)
+    write_comparison_pages(results, folder)
+    write_record(folder / COMPARISON, results.model_copy(update={"pages_sha256": pages_sha256()}))
+
+
+def write_comparison_pages(results: ComparisonResults, folder: Path) -> None:
+    from execubench.report.comparison_plot import draw  # matplotlib is slow to import.
+
     write_text(folder / MARKDOWN, comparison_markdown(results))
     draw(results, folder / PLOT)
-    write_record(folder / COMPARISON, results)
 
 
 def as_json(results: ComparisonResults, folder: Path | None) -> dict[str, Any]:

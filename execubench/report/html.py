@@ -3,7 +3,7 @@
 import base64
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -40,9 +40,18 @@ Lines = dict[str, dict[str, dict[str, list[str]]]]
 
 
 def write_report(
-    folder: Path, summary: Summary, grid: Grid, store: Store, tables: Callable[[str], Path], raw_path: str = "../../raw"
+    folder: Path,
+    summary: Summary,
+    grid: Grid,
+    store: Store,
+    tables: Callable[[str], Path],
+    names: Mapping[str, str],
+    raw_path: str = "../../raw",
 ) -> None:
-    """Write the HTML report. ``raw_path`` leads from the report to the raw folders."""
+    """Write the HTML report.
+
+    ``names`` are those of the user's files, by bucket. ``raw_path`` leads from the report to the raw folders.
+    """
     entries = {job.job_id: job for job in grid.jobs}
     size = sum((store.raw(each.job_id) / REQUESTS).stat().st_size for each in summary.sources)
     campaign = len(summary.sources) > MAX_JOBS or size > MAX_REQUEST_BYTES
@@ -72,7 +81,7 @@ def write_report(
             (folder / JOB_PAGES / f"{entry.job_id}.html").write_text(_page(entry.job_id, data), encoding="utf-8")
         else:
             jobs[entry.job_id] = viewed
-    summary = with_file_names(summary, store)
+    summary = with_file_names(summary, names)
     data = _overview(summary, jobs, lines) | {"raw": raw_path}
     write_text(folder / HTML, _page(summary.run_id, data, [] if campaign else sections(summary)))
 

@@ -109,7 +109,7 @@ def _conversations(cell_part: CellPart) -> list[Json]:
             "row": row,
             "lines": scores[0]["lines"],
             "detail": scores[0]["detail"],
-            "scores": {each["metric"]: [each["hits"], each["of"]] for each in scores if each["of"]},
+            "scores": {each["metric"]: [_short(each["hits"]), each["of"]] for each in scores if each["of"]},
             "flags": sorted({flag for line in scores[0]["lines"] for flag in flags[line]}),
         }
         for row, group in groupby(cell_part.scores, lambda each: each["row"])

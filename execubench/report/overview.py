@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from execubench.analysis.peak_memory import process_peak_mib
 from execubench.analysis.statistics.precision import is_precise, is_timed, precision_of
@@ -12,8 +12,6 @@ from execubench.report.tables import Section, Table
 from execubench.schemas.grid import Precision
 from execubench.schemas.job import RuntimeIdentity
 from execubench.schemas.summary import Cell, CellKey, Metric, Summary
-from execubench.store.base import Store
-from execubench.store.file_names import file_names
 from execubench.workloads.registry import USER_FILE, find_workload
 from execubench.workloads.tensor import TOGETHER
 
@@ -28,12 +26,11 @@ MEMORY = {
 MAC_MEMORY = {"peak footprint MiB": "peak_footprint_mib", "model's footprint MiB": "model_footprint_mib"}
 
 
-def with_file_names(summary: Summary, store: Store) -> Summary:
+def with_file_names(summary: Summary, names: Mapping[str, str]) -> Summary:
     """Return a summary to show, in which a user's file goes by its name. It must never be stored."""
-    names = file_names(store)
     cells = [
         cell.model_copy(update={"workload": names[cell.bucket]})
-        if cell.workload == USER_FILE and cell.bucket in names
+        if cell.workload == USER_FILE and cell.bucket and cell.bucket in names
         else cell
         for cell in summary.cells
     ]

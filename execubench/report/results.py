@@ -1,15 +1,22 @@
 """A run's results folder."""
 
+import json
 from pathlib import Path
 
 from execubench.analysis.cells import CSV, PARQUET, write_csv, write_parquet
+from execubench.common.files import write_text
 from execubench.report.html import HTML, write_report
+from execubench.report.version import pages_sha256
 from execubench.schemas.grid import Grid
 from execubench.schemas.summary import Summary
 from execubench.store.base import GRID, SUMMARY, Store
+from execubench.store.file_names import file_names
 from execubench.store.records import read_record, write_record
 
-__all__ = ["HTML", "write_grid", "write_results"]
+__all__ = ["FILE_NAMES", "HTML", "write_grid", "write_results"]
+
+# What the report calls the user's own files of questions. It is never published.
+FILE_NAMES = "file-names.json"
 
 
 def write_grid(grid: Grid, store: Store) -> None:
@@ -22,7 +29,11 @@ def write_results(summary: Summary, store: Store) -> Path:
     folder = store.results(summary.run_id)
     write_csv(folder / CSV, summary)
     write_parquet(folder / PARQUET, summary)
-    write_report(folder, summary, read_record(folder / GRID, Grid), store, store.tables)
-    write_record(folder / SUMMARY, summary)
+    buckets = {cell.bucket for cell in summary.cells}
+    names = {bucket: name for bucket, name in file_names(store).items() if bucket in buckets}
+    if names:
+        write_text(folder / FILE_NAMES, json.dumps(names, indent=2) + "\n")
+    write_report(folder, summary, read_record(folder / GRID, Grid), store, store.tables, names)
+    write_record(folder / SUMMARY, summary.model_copy(update={"pages_sha256": pages_sha256()}))
     store.seal(folder)
     return folder

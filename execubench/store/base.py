@@ -1,19 +1,21 @@
 """The store seam. Whatever a store hands out is on this machine: it fetches for its callers."""
 
+import json
 import logging
 import re
 import secrets
 from collections.abc import Callable, Container
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
 from typing import Protocol
 
 from execubench.common.text import slug
-from execubench.errors import ExecubenchError
+from execubench.errors import EvidenceError, ExecubenchError
 from execubench.schemas.job import JobSpec
 from execubench.store.raw import RawJob
-from execubench.store.seal import MANIFEST, is_sealed, seal_problems
+from execubench.store.seal import LITTER, MANIFEST, is_copy, is_sealed, seal_problems
 
 log = logging.getLogger(__name__)
 
@@ -91,15 +93,14 @@ class Store(Protocol):
                 continue
             if problems := seal_problems(folder):
                 log.warning("Not using a stored job. %s", problems[0])
-            else:
+            elif not is_copy(folder):
                 found.append(folder)
         return found
 
     def find_results(self, name: str) -> Path:
         """Return a results folder, from its path, the path of a file in it, a run id, or ``latest``."""
         known = self.folders("results", "" if name == "latest" else Path(name).name)
-        finished = [folder for folder in known if (folder / SUMMARY).exists() or (folder / COMPARISON).exists()]
-        latest = finished[-1:] if name == "latest" else []
+        latest = newest_results(known) if name == "latest" else []
         given = Path(name).parent if Path(name).is_file() else Path(name)
         for folder in [*latest, given, self.root / "results" / name]:
             if any((folder / each).exists() for each in (GRID, SUMMARY, COMPARISON)):
@@ -107,6 +108,27 @@ class Store(Protocol):
         raise ExecubenchError(
             f"There are no results at {name!r}. Give a folder of {self.root / 'results'}, a run id, or `latest`."
         )
+
+
+def newest_results(folders: list[Path]) -> list[Path]:
+    """Return the newest finished run's folder, if there is one. Of copies, the one under the run's own id counts."""
+    by_run = sorted((run_id, run_id == folder.name, folder) for folder in folders if (run_id := run_id_of(folder)))
+    for run_id, _, folder in reversed(by_run):
+        if {file.name for file in folder.iterdir()} - LITTER <= {GRID}:
+            log.warning("Passing over the newer run %s, which is still going or was stopped", run_id)
+        elif (folder / SUMMARY).exists() or (folder / COMPARISON).exists():
+            return [folder]
+        else:
+            raise EvidenceError(f"{folder} is the newest run, and has lost its results. Restore it, or name another.")
+    return []
+
+
+def run_id_of(folder: Path) -> str | None:
+    """Return the id in a folder's own record, which starts with its time. If none can be read, its name must do."""
+    for name in (GRID, COMPARISON, SUMMARY):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return str(json.loads((folder / name).read_bytes())["run_id"])
+    return folder.name if re.match(r"[0-9]{8}T", folder.name) else None
 
 
 @lru_cache(maxsize=1)

@@ -16,9 +16,17 @@ def is_sealed(folder: Path) -> bool:
     return (folder / MANIFEST).exists()
 
 
+def is_copy(folder: Path) -> bool:
+    """Say whether a folder was sealed under another name."""
+    try:
+        return read_record(folder / MANIFEST, Manifest).id != folder.name
+    except EvidenceError:
+        return False
+
+
 def seal(folder: Path) -> None:
     if not is_sealed(folder):
-        files = [_entry(folder, name) for name in _file_names(folder)]
+        files = [_entry(folder, name) for name in file_names_in(folder)]
         write_record(folder / MANIFEST, Manifest(id=folder.name, files=files))
 
 
@@ -34,7 +42,7 @@ def seal_problems(folder: Path) -> list[str]:
     except EvidenceError as error:
         return [str(error)]
     listed = {entry.path: entry for entry in manifest.files}
-    present = set(_file_names(folder))
+    present = set(file_names_in(folder))
     return [
         *(f"{folder / name}: is missing" for name in sorted(listed.keys() - present)),
         *(f"{folder / name}: was added after sealing" for name in sorted(present - listed.keys())),
@@ -46,7 +54,7 @@ def seal_problems(folder: Path) -> list[str]:
     ]
 
 
-def _file_names(folder: Path) -> list[str]:
+def file_names_in(folder: Path) -> list[str]:
     files = (path for path in folder.rglob("*") if path.is_file() and path.name not in LITTER)
     return sorted({path.relative_to(folder).as_posix() for path in files} - {MANIFEST})
 

@@ -183,6 +183,10 @@ class Workload(ABC):
     uses_chat_template: ClassVar[bool] = True
     """Whether it does so for an LLM that has one."""
 
+    def check_size(self, entry: WorkloadEntry) -> None:
+        """Refuse an entry that would make too many rows. A workload that only chooses from a file has no need to."""
+        return
+
     def nominal_rows(self, entry: WorkloadEntry) -> int:
         """Count an entry's rows for a budget, which has neither the dataset nor the model."""
         return sum(rows for rows, _ in self._nominal_sizes(entry))
@@ -227,6 +231,11 @@ class Workload(ABC):
 
         ``data_dir`` is only for pinned files that a grader itself needs.
         """
+
+
+def require_at_most(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise ExecubenchError(f"The plan asks for {count:,} {what}, and the most is {limit:,}. Ask for fewer.")
 
 
 def user(text: Any) -> Message:

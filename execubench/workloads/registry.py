@@ -62,4 +62,5 @@ def checked_entry(entry: WorkloadEntry) -> WorkloadEntry:
     allowed = find_workload(name).settings | COMMON_SETTINGS
     if stray := sorted(entry.model_dump(exclude_none=True).keys() - allowed):
         raise ExecubenchError(f"The workload {name} takes no {stray[0]!r}. It takes: {', '.join(sorted(allowed))}.")
+    find_workload(name).check_size(entry)
     return entry.model_copy(update={"name": name})

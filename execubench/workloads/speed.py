@@ -11,7 +11,7 @@ from execubench.errors import ExecubenchError
 from execubench.models.tokenizer import Tokenizer
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
-from execubench.workloads.base import Conversation, Session, Subject, Verdict, Workload
+from execubench.workloads.base import Conversation, Session, Subject, Verdict, Workload, require_at_most
 from execubench.workloads.selection import Selection, new_bucket, not_applicable
 
 PROMPT_TOKENS = (128, 512, 1024, 2048, 4096)
@@ -20,6 +20,8 @@ REPETITIONS = 10
 # For windows too small for any of the above, in order of preference.
 SMALL_SHAPES = ((64, 64), (64, 32), (32, 16), (8, 16))
 MAX_START_SHIFTS = 50
+MAX_SHAPES = 500
+MAX_REQUESTS = 100_000
 
 
 class Speed(Workload):
@@ -41,6 +43,11 @@ class Speed(Workload):
             tokens = _tokens_to_profile(text, entry.profile_at or rows[0].data["prompt_tokens"], subject)
             rows[0] = rows[0].model_copy(update={"data": rows[0].data | {"profile": tokens}})
         return WorkloadSpec(name="speed", uses_chat_template=False, buckets=[s.bucket for s in selections], rows=rows)
+
+    def check_size(self, entry: WorkloadEntry) -> None:
+        shapes = len(set(entry.prompt_tokens or PROMPT_TOKENS)) * len(set(entry.steps or STEPS))
+        require_at_most(shapes, MAX_SHAPES, "shapes of speed (prompt_tokens times steps)")
+        require_at_most(shapes * (entry.rows or REPETITIONS), MAX_REQUESTS, "requests of speed (shapes times rows)")
 
     def nominal_generations(self, entry: WorkloadEntry) -> int:
         return len(entry.prompt_tokens or PROMPT_TOKENS) * len(entry.steps or STEPS) * (entry.rows or REPETITIONS)

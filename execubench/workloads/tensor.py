@@ -9,18 +9,22 @@ from execubench.errors import NotApplicableError
 from execubench.models.tensor_task import TensorTask
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
-from execubench.workloads.base import Conversation, Session, Subject, Verdict, Workload
+from execubench.workloads.base import Conversation, Session, Subject, Verdict, Workload, require_at_most
 from execubench.workloads.selection import Selection, new_bucket, not_applicable
 
 ROWS = 5
 EXECUTIONS = 10
 TOGETHER = "@together"
+MAX_ROWS = 100_000
 
 
 class Tensor(Workload):
     modality = "tensor"
     settings = frozenset({"executions", "profile"})
     sizes = {"": (ROWS, 1)}
+
+    def check_size(self, entry: WorkloadEntry) -> None:
+        require_at_most(entry.rows or 0, MAX_ROWS, "rows of tensor")
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         """Plan a bucket for each method. With several methods, each has another, for a job that loads them all."""

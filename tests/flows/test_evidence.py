@@ -6,17 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from execubench.analysis.metrics import PER_JOB
 from execubench.analysis.validate import raw_problems
-from execubench.analysis.verify import results_problems
 from execubench.store.raw import RawJob
-from execubench.store.seal import seal
+from execubench.verification.results import results_problems
 from tests.support import cell_of, summary_of
-
-
-def reseal(folder):
-    (folder / "manifest.json").unlink()
-    seal(folder)
+from tests.support.alterations import reseal
 
 
 def test_verify_passes_after_a_store_is_moved_and_its_tables_deleted(cli, finished):
@@ -55,16 +49,6 @@ def test_a_changed_number_is_found_even_under_a_new_manifest(cli, finished, name
     path.write_text(path.read_text().replace(str(value), str(value + 1), 1))
     reseal(path.parent)
     assert f"{path}: " in cli("verify", path.parent, code=2).stderr
-
-
-def test_results_of_another_version_verify_as_far_as_they_go(finished, monkeypatch):
-    results = Path(finished["results"])
-    monkeypatch.setitem(PER_JOB, "added_later", PER_JOB["load_ms"])
-    assert "added_later" in results_problems(results)[0]
-    monkeypatch.setattr("execubench.analysis.verify.analysis_sha256", lambda: "0" * 64)
-    assert results_problems(results) == []
-    monkeypatch.setattr("execubench.workloads.smoke.holds_any", lambda reply, accepted: True)
-    assert "another version of execubench" in results_problems(results)[0]
 
 
 def test_a_raw_folder_sealed_again_is_not_the_source(finished):
@@ -120,14 +104,14 @@ def test_trace_names_the_choices(cli, finished):
 
 
 def test_report_regrades_with_no_model_runtime_or_prefect(cli, finished):
-    for link in cli.cache.iterdir():
+    for link in filter(Path.is_symlink, cli.cache.iterdir()):
         link.unlink()
     cli.env["PREFECT_API_URL"] = "http://127.0.0.1:9/api"
     again = cli.json("report", "latest")
     assert again["results"] != finished["results"]
     assert summary_of(again)["cells"] == summary_of(finished)["cells"]
     assert cell_of(cli.json("report"), "smoke")["metrics"] == cell_of(finished, "smoke")["metrics"]
-    assert list(cli.cache.iterdir()) == []
+    assert [each for each in cli.cache.iterdir() if each.is_dir()] == []
     cli("verify", again["results"])
 
 

@@ -7,16 +7,15 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
-from execubench.analysis.rebuild import merged_grid, rebuild
-from execubench.analysis.verify import results_problems
 from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError, GateError
 from execubench.publish.build import build_publication
 from execubench.publish.checking import publication_problems
-from execubench.report.results import write_grid, write_results
 from execubench.store.local import LocalStore
+from execubench.verification.results import results_problems
 from execubench.workloads.grading_version import graded_by
 from tests.support import TINY, cell_of
+from tests.support.alterations import reseal
 from tests.support.reports import reported
 from tests.support.scripted_engine import planned, scripted_job
 from tests.support.scripted_farm import campaign_for, carry_out
@@ -120,10 +119,9 @@ def test_a_failed_upload_leaves_the_folder_whole(cli, finished):
 
 @pytest.mark.parametrize("name", ["cells", "requests", "scores"])
 def test_a_changed_table_is_found_even_under_a_new_hash(published, name):
-    before = sha256_file(file := published / f"data/{name}.parquet")
+    file = published / f"data/{name}.parquet"
     pq.write_table(pq.read_table(file).slice(1), file)
-    manifest = published / "publication.json"
-    manifest.write_text(manifest.read_text().replace(before, sha256_file(file), 1))
+    reseal(published)
     assert publication_problems(published) == [f"{file}: does not follow from the raw files"]
 
 
@@ -160,15 +158,14 @@ def test_a_users_file_goes_by_its_name_here_and_by_its_hash_in_public(cli):
     ]
 
 
-def test_results_are_verified_by_the_rules_that_graded_them_and_reported_by_todays(cli):
-    (cli.folder / "a.csv").write_text("prompt,answer\nWhat is 12 + 30?,84/2\n")
-    outcome = cli.json("run", "--model", TINY, "--workload", "a.csv", "--threads", 1)
-    store = LocalStore(cli.store)
-    grid = merged_grid(store, [])
-    shutil.rmtree(cli.store / "tables")
+def test_results_are_verified_by_the_rules_that_graded_them_and_reported_by_todays(store, tmp_path, monkeypatch):
+    for module in ("harness.job", "analysis.summarise"):
+        monkeypatch.setattr(f"execubench.{module}.__version__", "0.1.0")
+    (tmp_path / "a.csv").write_text("prompt,answer\nWhat is 12 + 30?,84/2\n")
+    store.seal(scripted_job(planned(str(tmp_path / "a.csv")), lambda ask: "42", store.raw("a")).folder)
     with graded_by(1):
-        old = rebuild(grid, store, None)
-    write_grid(grid, store)
-    assert results_problems(write_results(old, store)) == []
-    assert old.cells[0].metrics["contains"].value == 0
-    assert cell_of(outcome, "file")["metrics"]["contains"]["value"] == 1
+        old = reported(store).parent
+    shutil.rmtree(store.root / "tables")
+    assert results_problems(old) == []
+    assert cell_of({"results": old}, "file")["metrics"]["contains"]["value"] == 0
+    assert cell_of({"results": reported(store).parent}, "file")["metrics"]["contains"]["value"] == 1

@@ -14,11 +14,11 @@ import pytest
 
 from execubench.analysis.rebuild import merged_grid, rebuild
 from execubench.analysis.trace import trace
-from execubench.analysis.verify import results_problems
 from execubench.devicefarm.budget.ledger import LedgerFile
 from execubench.flows.serving.settings import NO_ANALYTICS
 from execubench.publish.build import build_publication
 from execubench.store.local import LocalStore
+from execubench.verification.results import results_problems
 from tests.support import ROOT, TINY, Cli
 
 TESTS = ROOT / "tests"

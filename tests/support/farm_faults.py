@@ -9,13 +9,13 @@ from collections import Counter
 from pathlib import Path
 
 from execubench.analysis.validate import raw_problems
-from execubench.analysis.verify import results_problems
 from execubench.common.hashing import sha256_file
 from execubench.devicefarm.budget.ledger import LedgerFile
 from execubench.schemas.summary import Summary
 from execubench.store.local import LocalStore
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
+from execubench.verification.results import results_problems
 from tests.support import Cli, running_prefect
 from tests.support.scripted_farm import scripted_farm, write_plan
 

@@ -7,6 +7,7 @@ import time
 import zipfile
 from collections import Counter
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from execubench.devicefarm.aws.site import Site
@@ -65,10 +66,13 @@ class ScriptedHost:
             return self.reply(order.origin.run, ask)
 
         engine = ScriptedEngine(script, NO_TOOLS, self.log_probability(order.origin.run))
-        assignments = [
-            e.model_copy(update={"setups": [k.model_copy(update={"engine": engine}) for k in e.setups]})
-            for e in order.assignments
-        ]
+
+        def scripted(setup):
+            """The package is not unpacked, so the tokenizer is the one that it was made from."""
+            files = replace(setup.files, tokenizer=setup.files.tokenizer and TINY.with_name("tokenizer.json"))
+            return setup.model_copy(update={"engine": engine, "files": files})
+
+        assignments = [e.model_copy(update={"setups": list(map(scripted, e.setups))}) for e in order.assignments]
         remote_run = RemoteRun(
             order.model_copy(update={"assignments": assignments, "device": "host"}), task.log_dir / OURS
         )

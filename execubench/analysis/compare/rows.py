@@ -20,6 +20,7 @@ from execubench.common.hashing import sha256_file
 from execubench.harness.pairs.comparison import RECORD
 from execubench.harness.pairs.launches import WHOLE, Launch, launches_in, paired_times, profile_name
 from execubench.harness.pairs.verdict import decide_stages, log_ratios, paired_ratio
+from execubench.models.names import is_name_of
 from execubench.schemas.comparison import (
     SIDES,
     ArmFigures,
@@ -59,10 +60,17 @@ def row_of(
     judged = _failure(record, (a, b), answers) or _verdict(record, (a, b), design)
     source = {"folder": name, "manifest_sha256": sha256_file(folder / MANIFEST)}
     operators = list(operator_changes(*(profiles_of([folder / profile_name(side)]) for side in SIDES)))
-    row = ComparisonRow(
-        model=model, device=device, design=design.order, operators=operators, **about, **source, **judged
-    )
+    measured_as = None if is_name_of(model, specs[0].model) else specs[0].model.name
+    names = {"model": model, "device": device, "measured_as": measured_as}
+    facts = {**names, "design": design.order, "operators": operators, **about, **source, **judged}
+    row = ComparisonRow.model_validate(facts)
     return with_gates(row, design.margin, design.stage_margins, margins)
+
+
+def sealed_labels(store: Store, rows: Sequence[ComparisonRow]) -> tuple[str, str] | None:
+    """Return the arms' names as the first comparison that has any was sealed with."""
+    records = (read_record(store.folder(row.folder) / RECORD, ComparisonRecord) for row in rows if row.folder)
+    return next((record.spec.labels for record in records if record.spec.labels), None)
 
 
 def _failure(record: ComparisonRecord, arms: Arms, answers: Sequence[Sequence[RawJob]]) -> dict[str, Any] | None:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
+from execubench import __version__
 from execubench.analysis.compare.design import unpaired_ratio
 from execubench.analysis.compare.gates import with_gates
 from execubench.analysis.compare.outputs import accuracy_changes
 from execubench.analysis.compare.rows import STAGES, described, failure_of_arms
-from execubench.analysis.validate import require_none
-from execubench.analysis.verify import source_problems
+from execubench.analysis.validate import require_none, source_problems
 from execubench.errors import ExecubenchError
 from execubench.harness.pairs.launches import Launch, medians
 from execubench.harness.pairs.verdict import verdict_of
@@ -54,6 +54,7 @@ def compare_results(a: Path, b: Path, margin: float, margins: Margins, data_dir:
     return ComparisonResults(
         run_id=new_run_id(created),
         created=created,
+        execubench=__version__,
         a=a.name,
         b=b.name,
         paired=False,

@@ -4,7 +4,7 @@ import logging
 import re
 import secrets
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -20,7 +20,7 @@ from execubench.devices.adb.stream import adb_stream
 from execubench.devices.adb.transfer import receive_file, send_file
 from execubench.devices.adb.undo import HOME, undo_leftovers, undoing
 from execubench.devices.android.record import device_record
-from execubench.devices.base import COMMAND_TIMEOUT_S, Device, Sensors, Watched, require_unchanged, unit_hash
+from execubench.devices.base import COMMAND_TIMEOUT_S, Device, Sensors, Staged, Watched, require_unchanged, unit_hash
 from execubench.devices.salt import unit_salt
 from execubench.devices.shell import DeviceError, Stream, command
 from execubench.schemas.device import DeviceRecord
@@ -107,7 +107,7 @@ class AdbDevice(Device):
     def stage(self, file: Path, sha256: str, to: str | None = None) -> str:
         to = to or f"{HOME}/files/{sha256[:16]}/{file.name}"
         size = file.stat().st_size
-        if self.sha256(to, size) == sha256:
+        if self._holds(to, sha256, size):
             return to
         require_unchanged(file, sha256)
         self.run(command("rm", "-f", to))
@@ -115,10 +115,22 @@ class AdbDevice(Device):
         if size > 10 * MIB:
             log.info("Copying %s to the phone (%s MiB)", file.name, f"{size // MIB:,}")
         self.push(file, to)
-        if self.sha256(to, size) != sha256:
+        if not self._holds(to, sha256, size):
             self.run(command("rm", "-f", to))
             raise DeviceError(f"{file.name} has another sha256 on the phone than here. Try another cable or port.")
         return to
+
+    def stamps(self, paths: Sequence[str]) -> list[str]:
+        script = f'for file in {command(*paths)}; do stat -c "%i %s %y %z" "$file" || echo; done'
+        return self.run(script).stdout.splitlines() if paths else []
+
+    def _holds(self, path: str, sha256: str, size: int) -> bool:
+        """Say whether a file on the phone has a hash, and if so, note it as staged."""
+        (stamp,) = self.stamps([path])
+        if self.sha256(path, size) != sha256:
+            return False
+        self.staged.append(Staged(path, sha256, stamp))
+        return True
 
     def sha256(self, path: str, size: int) -> str | None:
         """Return a file's sha256, or None if there is no such file. ``size`` only sets the deadline."""

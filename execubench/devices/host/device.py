@@ -6,7 +6,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Literal, Self
@@ -17,7 +17,8 @@ from execubench.common import macos
 from execubench.common.files import MIB, replacing, write_text
 from execubench.common.hashing import sha256_file, sha256_json
 from execubench.common.locations import cache_dir, machine_name
-from execubench.devices.base import Device, Sensors, Watched, device_id, require_unchanged, unit_hash
+from execubench.common.privacy import without_local_names
+from execubench.devices.base import Device, Sensors, Staged, Watched, device_id, require_unchanged, unit_hash
 from execubench.devices.host import cores
 from execubench.devices.host.sensors import HostSensors
 from execubench.devices.host.shell import host_stream
@@ -103,10 +104,16 @@ class Host(Device):
         return tempfile.TemporaryDirectory(prefix="execubench-")
 
     def stage(self, file: Path, sha256: str, to: str | None = None) -> str:
-        require_unchanged(file, sha256)
         if to:
             self.push(file, to)
-        return to or str(file.absolute())
+        path = to or str(file.absolute())
+        (stamp,) = self.stamps([path])
+        require_unchanged(Path(path), sha256)
+        self.staged.append(Staged(path, sha256, stamp))
+        return path
+
+    def stamps(self, paths: Sequence[str]) -> list[str]:
+        return list(map(_stamp, paths))
 
     def hashes_in(self, folder: str) -> dict[str, str]:
         return {file.name: sha256_file(file) for file in Path(folder).glob("[!.]*")}
@@ -131,7 +138,15 @@ class Host(Device):
         """Do nothing: a job changes nothing on this machine."""
 
     def scrubbed(self, text: str) -> str:
-        return text.replace(f"{Path.home()}/", "~/")
+        return without_local_names(text)
+
+
+def _stamp(path: str) -> str:
+    try:
+        status = Path(path).stat()
+    except OSError:
+        return ""
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _copy(file: Path, to: Path) -> None:

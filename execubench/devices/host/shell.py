@@ -7,7 +7,11 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from execubench.common.child import signalled_if_orphaned
 from execubench.devices.shell import SIGNALLED, Stream
+
+# Any other variable could change a runner's speed or memory, and is not in a job's key. A plan's `runner_env` is.
+PASSED_ON = ("PATH", "HOME", "TMPDIR")
 
 
 class HostStream(Stream):
@@ -42,11 +46,19 @@ class HostStream(Stream):
 @contextmanager
 def host_stream(command: str) -> Iterator[Stream]:
     pipe = subprocess.PIPE
+    variables = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
     with subprocess.Popen(
-        ["/bin/sh", "-c", command], stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, start_new_session=True
+        ["/bin/sh", "-c", command],
+        env=variables,
+        stdin=pipe,
+        stdout=pipe,
+        stderr=pipe,
+        bufsize=0,
+        start_new_session=True,
     ) as process:
         try:
-            yield HostStream(process)
+            with signalled_if_orphaned(process.pid, "KILL"):
+                yield HostStream(process)
         finally:
             if process.returncode is None:
                 with suppress(ProcessLookupError, PermissionError):

@@ -59,6 +59,7 @@ class App:
         log.info("Installing ExecuServe %s", self.build.version)
         with self.device.scratch() as folder:
             apk = self.device.stage(self.build.apk, self.build.sha256, f"{folder}/execuserve.apk")
+            self.device.staged.pop()  # It is removed again, and the installed copy's hash is checked below.
             answer = self.device.run(install := f"pm install -r -t -d --user 0 {apk}", INSTALL_TIMEOUT_S)
             if reinstall and re.search(CANNOT_REPLACE, answer.said):
                 answer = self.device.run(f"pm uninstall {self.build.package} >/dev/null; {install}", INSTALL_TIMEOUT_S)

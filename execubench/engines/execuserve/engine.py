@@ -175,7 +175,8 @@ class ExecuServe(Engine):
             if model_id in barred:
                 # The app refuses a model for good once its process has died in a call of it.
                 app.kill()
-                client = ServerClient(client.url, key, model.rename(model_id, barred))
+                model.rename(model_id, barred)
+                client = ServerClient(client.url, key, model.stage(files))
                 _start_server(app, client, threads)
             pid = app.pid()
             try:

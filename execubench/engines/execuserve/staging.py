@@ -33,15 +33,14 @@ class StagedModel:
         device.stage(files.pte, self.spec.model.sha256, f"{folder}/{model_id}.pte")
         return model_id
 
-    def rename(self, model_id: str, barred: Container[str]) -> str:
-        """Give the files an id that is not barred, and return it."""
+    def rename(self, model_id: str, barred: Container[str]) -> None:
+        """Give the files an id that is not barred."""
         ids = (f"{self._name}-try{number}{self._suffix}" for number in count(2))
         new_id = next(each for each in ids if each not in barred)
         moves = [command("mv", f"{model_id}.{kind}", f"{new_id}.{kind}") for kind in KINDS]
         moved = self.app.device.run(" && ".join([f"cd {models_folder(self.app.build.package)}", *moves]))
         if moved.code:
             raise DeviceError(f"The model's files could not be renamed: {moved.said}. Run `execubench devices clean`.")
-        return new_id
 
     @property
     def _name(self) -> str:

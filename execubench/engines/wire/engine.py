@@ -53,6 +53,7 @@ SERVER_SOURCES = (
     "engines/client.py",
     "models/tokenizer.py",
     "models/chat_template.py",
+    "models/template_renderer.py",
     "models/vocabularies/*.py",
     "pte/convention.py",
     "pte/llm.py",

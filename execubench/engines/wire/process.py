@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from execubench.common.privacy import without_local_names
 from execubench.devices.base import Device
 from execubench.devices.shell import DeviceError, Stream
 from execubench.engines.base import Death
@@ -50,7 +51,7 @@ class RunnerProcess:
         with self._log_lock:
             if not self._stopped:
                 with self._log.open("a", encoding="utf-8") as file:
-                    file.write(self._device.scrubbed(text))
+                    file.write(without_local_names(self._device.scrubbed(text)))
 
     def wait(self, timeout_s: float | None) -> None:
         """Wait until the runner has ended, or the device is lost."""

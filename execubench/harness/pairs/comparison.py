@@ -143,7 +143,11 @@ class _Comparison:
             self._run(spec, folder, side)
         finally:
             _close_folder(folder, keep_outputs=False)
-        return RawJob(folder)
+        raw = RawJob(folder)
+        if raw.job.files_changed:
+            self.facts["failed_launch"] = name
+            raise ExecubenchError(raw.job.failure)
+        return raw
 
     def _run(self, spec: JobSpec, folder: Path, side: Side) -> None:
         setup = self.setups[side]

@@ -88,11 +88,12 @@ def _stages_ms(measured: Measurement, by_mean: bool) -> dict[str, float]:
 
 
 def passing_fault(a: Sequence[Launch], b: Sequence[Launch]) -> Launch | None:
-    """Return a launch whose failure says nothing of its build: it came after a good one, or the clock was stepped."""
+    """Return a launch whose failure says nothing of its build: it came after a good one, the clock was stepped,
+    or its files changed."""
     for side in (a, b):
         for earlier_launches, launch in enumerate(side):
             clock_stepped = any(each.left_out == "clock_disagreement" for each in launch.measurements)
-            if launch.error and (earlier_launches or clock_stepped):
+            if launch.error and (earlier_launches or clock_stepped or launch.raw.job.files_changed):
                 return launch
     return None
 

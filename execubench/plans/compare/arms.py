@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from execubench.common.privacy import without_local_names
 from execubench.common.text import shared_length
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.models.inventory.pins import first_problem
@@ -74,7 +75,7 @@ def _label(arm: Arm, other: Arm) -> str:
         arm.model and _file_label(arm.model, other.model),
         arm.threads and f"{arm.threads} thread{'s' * (arm.threads > 1)}",
     ]
-    return ", ".join(map(str, filter(None, parts))) or "the defaults"
+    return without_local_names(", ".join(map(str, filter(None, parts)))) or "the defaults"
 
 
 def _file_label(path: str, other: str | None, shown: int = 1) -> str:
@@ -83,5 +84,5 @@ def _file_label(path: str, other: str | None, shown: int = 1) -> str:
     name = "/".join(reversed(ours[:shown]))
     if not shown <= shared < len(ours):
         return name
-    folder = "~" if Path(*reversed(ours[shared:])) == Path.home() else ours[shared]
+    folder = "home" if Path(*reversed(ours[shared:])) == Path.home() else ours[shared]
     return f"{folder}/{name}" if shared == shown else f"{folder}/.../{name}"

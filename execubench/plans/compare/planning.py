@@ -14,6 +14,7 @@ from execubench.engines.registry import DEFAULTS
 from execubench.errors import ExecubenchError, NotApplicableError, in_words
 from execubench.harness.instructions import Assignment, LaunchSetup
 from execubench.models.resolve import ResolvedModel
+from execubench.plans.compare.arms import arm_labels
 from execubench.plans.compare.cache import KIND, stored
 from execubench.plans.compare.turns import choose_order, in_turns
 from execubench.plans.load import checked_plan
@@ -133,7 +134,7 @@ def plan_sweep(
                     arms = tuple(in_turns(arm, plan.executions) for arm in arms)
                 stage_margins = None if works[0].timed.is_tensor else plan.margins.of_stages(plan.margin)
                 design = design_for(plan.looks, plan.margin, len(plan.models) * len(targets), order, stage_margins)
-                spec = ComparisonSpec(arms=arms, design=design)
+                spec = ComparisonSpec(arms=arms, design=design, labels=arm_labels(plan.a, plan.b))
                 yield PlannedComparison(models[0].identity.name, pair[0], spec, setups)
             except (NotApplicableError, NoEngineError) as error:
                 yield Skipped(models[0].identity.name, pair[0].label, str(error))

@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -40,9 +41,7 @@ class CheckpointReference:
         except NotExportableError as error:
             raise ExecubenchError(f"{spelling} can't be the reference. {error}") from None
         self.name = f"{source.id}@{source.commit}" if source.commit else source.id
-        self.identity = sha256_json(
-            source.commit or [self._config, [sha256_file(source.get(each)) for each in self._weights]]
-        )
+        self.identity = sha256_json(source.commit or [self._config, list(self._weight_hashes.values())])
         self.vocabulary: int = text_config["vocab_size"]
         self.window: int | None = text_config.get("max_position_embeddings")
         self.tokenizer = Tokenizer(source.get(TOKENIZER)) if TOKENIZER in source.names else None
@@ -76,8 +75,12 @@ class CheckpointReference:
         }
         metadata = llm_metadata(export.program, export.files.pte.name)
         end_tokens = sorted(export.tokenizer.end_ids(metadata, export.files.chat_template))
-        engine = Transformers(ensure_runtime(), files, end_tokens, default_threads())
+        engine = Transformers(ensure_runtime(), files, end_tokens, default_threads(), self._weight_hashes)
         return ReferenceModel(export.identity.model_copy(update=facts), replace(export.files, name=name), engine)
+
+    @cached_property
+    def _weight_hashes(self) -> dict[str, str]:
+        return {name: sha256_file(self._source.get(name)) for name in self._weights}
 
     def _files(self) -> CheckpointFiles:
         weights = {name: self._source.get(name) for name in self._weights}

@@ -9,7 +9,7 @@ import numpy as np
 from execubench.common.files import MIB
 from execubench.engines.tensors import MAX_KEPT_BYTES
 from execubench.errors import ExecubenchError
-from execubench.models.arrays import Array
+from execubench.models.arrays import Array, load_arrays
 from execubench.models.tensor_task import TensorTask
 
 SUFFIXES = (".npy", ".npz")
@@ -55,9 +55,8 @@ def _read(file: Path) -> list[Array]:
     try:
         if _unpacked_bytes(file) > MAX_FILE_BYTES:
             raise ExecubenchError(f"{file.name} holds over {MAX_FILE_BYTES // MIB} MiB. Compare a smaller output.")
-        loaded = np.load(file, mmap_mode="r", allow_pickle=False)
-        arrays = [loaded] if isinstance(loaded, np.ndarray) else list(loaded.values())
-    except (ValueError, OSError, EOFError, BadZipFile, MemoryError):
+        arrays = load_arrays(file)
+    except (ValueError, OSError, BadZipFile):
         arrays = []
     if not arrays or not all(isinstance(each, np.ndarray) and each.dtype.kind in "biuf" for each in arrays):
         raise ExecubenchError(f"{file.name} holds no numbers as numpy.save or numpy.savez writes them. Save it again.")

@@ -22,6 +22,7 @@ from execubench.workloads.base import (
     Unscored,
     Verdict,
     Workload,
+    require_at_most,
 )
 from execubench.workloads.input_files import input_files
 from execubench.workloads.selection import new_bucket, row_rank
@@ -35,6 +36,7 @@ BUCKET = "all"
 SEEDED_ROWS = 8
 # Equal outputs have no noise at all, and records hold only finite numbers. float32 resolves about 150 dB.
 MAX_SQNR_DB = 200
+MAX_ROWS = 100_000
 
 
 class TensorFidelity(Workload):
@@ -58,6 +60,9 @@ class TensorFidelity(Workload):
         "not_finite": ScoreDefinition("rows with NaN or infinity where the reference has none / rows", "lower"),
     }
     also_shown = ("sqnr_db", "largest_difference", "top1_agreement", "not_finite")
+
+    def check_size(self, entry: WorkloadEntry) -> None:
+        require_at_most(entry.rows or 0, MAX_ROWS, "rows of tensor-fidelity")
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         reference = subject.tensor_reference()

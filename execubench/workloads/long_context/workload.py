@@ -8,7 +8,17 @@ from random import Random
 from execubench.engines.base import Generate
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, Row, WorkloadSpec
-from execubench.workloads.base import Conversation, ScoreDefinition, Session, Subject, Tally, Verdict, Workload, user
+from execubench.workloads.base import (
+    Conversation,
+    ScoreDefinition,
+    Session,
+    Subject,
+    Tally,
+    Verdict,
+    Workload,
+    require_at_most,
+    user,
+)
 from execubench.workloads.long_context.haystacks import TASKS, Haystack, found
 from execubench.workloads.reasoning import answer_of
 from execubench.workloads.selection import Selection, new_bucket, not_applicable, workload_spec
@@ -17,6 +27,7 @@ PERCENTS = (25, 50, 90)
 MAX_TOKENS = {"needle": 128, "keys": 128, "aggregation": 50}
 ROWS = 5
 MIN_SIZE = 4
+MAX_ROWS = 1000
 
 
 class LongContext(Workload):
@@ -26,6 +37,9 @@ class LongContext(Workload):
         )
     }
     parts = tuple(TASKS)
+
+    def check_size(self, entry: WorkloadEntry) -> None:
+        require_at_most(entry.rows or 0, MAX_ROWS, "rows of long-context")
 
     def nominal_rows(self, entry: WorkloadEntry) -> int:
         return len(_shapes(entry)) * (entry.rows or ROWS)

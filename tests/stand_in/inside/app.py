@@ -12,6 +12,7 @@ PR_SET_DUMPABLE = 4
 
 def main():
     package, dialect = sys.argv[1:]
+    sys.executable = "/opt/python/bin/python3"  # Python looks for itself under the name that this process goes by.
     # Like a real app's, its smaps are then closed to the shell.
     ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)
     models = Path(f"/sdcard/Android/data/{package}/files/models")

@@ -12,7 +12,6 @@ from execubench.analysis.compare.design import design_for
 from execubench.analysis.compare.evidence import comparison_problems
 from execubench.analysis.compare.rows import row_of
 from execubench.analysis.rebuild import merged_grid, rebuild
-from execubench.analysis.verify import results_problems
 from execubench.devices.host.device import Host
 from execubench.errors import ExecubenchError
 from execubench.harness.job import run_job
@@ -29,6 +28,7 @@ from execubench.schemas.comparison import ArmSpec, ComparisonResults, Comparison
 from execubench.schemas.request import Exchange
 from execubench.store.base import new_job_id
 from execubench.store.raw import RawJob
+from execubench.verification.results import results_problems
 from tests.support.scripted_engine import NO_TOOLS, TINY, ScriptedEngine, planned, scripted_job
 
 FILES = ModelFiles("scripted", TINY / "tiny.pte", TINY / "tokenizer.json", NO_TOOLS)

@@ -11,11 +11,11 @@ from benchmarks.synthetic import Campaign
 from execubench.analysis.parsing.flags import is_degenerate
 from execubench.analysis.parsing.sample_table import COLUMNS, quick_table
 from execubench.analysis.rebuild import merged_grid, rebuild
-from execubench.analysis.verify import results_problems
 from execubench.errors import EvidenceError, GateError
 from execubench.publish.build import build_publication
 from execubench.schemas.sample import SampleRecord
 from execubench.store.records import parse_record
+from execubench.verification.results import results_problems
 from tests.support.reports import reported
 
 CLOCK = {"domain": "policy0", "current_khz": 5, "ceiling_khz": 6, "hardware_max_khz": 7}
