@@ -2,6 +2,20 @@
 name: execubench
 pull: []
 deployments:
+- name: measure
+  entrypoint: execubench.flows.short_forms.measure
+  work_pool:
+    name: execubench
+  parameters:
+    store: '{{ $EXECUBENCH_STORE }}'
+  schedules: []
+- name: compare-builds
+  entrypoint: execubench.flows.short_forms.compare_builds
+  work_pool:
+    name: execubench
+  parameters:
+    store: '{{ $EXECUBENCH_STORE }}'
+  schedules: []
 - name: benchmark
   entrypoint: execubench.flows.benchmark.benchmark
   work_pool:
@@ -36,10 +50,8 @@ deployments:
   parameters:
     store: '{{ $EXECUBENCH_STORE }}'
     plan:
-      a:
-        runtime: 1.5.1
-      b:
-        runtime: 1.6.0
+      a: {}
+      b: {}
       models:
       - model: default
   schedules: []

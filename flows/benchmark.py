@@ -24,7 +24,8 @@ from execubench.plans.tracks import all_devices
 from execubench.schemas.plan import Plan
 from execubench.store.opening import open_store
 from execubench.tasks.inventory import inventory_or_pin, prepare_device, select_rows
-from execubench.tasks.report import report
+from execubench.tasks.progress import Progress
+from execubench.tasks.report import report, show_dry_run
 
 
 @resilient_flow(name="benchmark", flow_run_name=plan_run_name, **HOOKS)
@@ -58,8 +59,10 @@ def benchmark(
         campaign = replace(campaign, related=sharing.keys())
         if dry_run:
             outcome = _preview(builder, works, sharing, campaign)
+            show_dry_run(outcome)
         else:
-            outcome = _run(builder, works, sharing, campaign, data_dir)
+            with Progress() as progress:
+                outcome = _run(Rounds(opened, progress), builder, works, sharing, campaign, data_dir)
     if error := outcome.error():
         raise IncompleteRunError(outcome, error)
     return outcome
@@ -84,10 +87,14 @@ def _preview(builder: GridBuilder, works: Sequence[PaidJob], sharing: Sharing, c
 
 
 def _run(
-    builder: GridBuilder, works: Sequence[PaidJob], sharing: Sharing, campaign: Campaign, data_dir: Path | None
+    rounds: Rounds,
+    builder: GridBuilder,
+    works: Sequence[PaidJob],
+    sharing: Sharing,
+    campaign: Campaign,
+    data_dir: Path | None,
 ) -> Outcome:
     store = builder.store
-    rounds = Rounds(store)
     rounds.run(builder, works, campaign)
     if sharing.plans:
         rounds.run_shared(sharing, builder, campaign)

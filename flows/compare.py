@@ -64,8 +64,7 @@ def compare(
         works = {unit.key: paid_comparison(unit, opened) for unit in units if kind_of(unit.device_name) == "farm"}
         campaign = campaign_of([*works.values()], site, opened, plan.farm, plan.max_device_minutes, bool(rehearse_on))
         budget_gate(campaign)
-        with reserved(campaign) as reserved_runs:
-            progress = Progress(len(units))
+        with Progress(len(units)) as progress, reserved(campaign) as reserved_runs:
             # Local comparisons come first, so that no upload competes with them.
             local = [unit for unit in units if unit.key not in works]
             done = {unit.key: result for unit, result in measure_all(local, opened, progress)}

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from datetime import UTC, datetime
 from pathlib import Path
 
 from execubench.devices.registry import kind_of
@@ -86,6 +87,7 @@ def _plan(
         devices=allowed or ["host"],
         apk=apk if on_phones else None,
         max_device_minutes=ceiling,
+        label=f"nightly {datetime.now(UTC):%Y-%m-%d}",
     )
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +25,14 @@ from execubench.schemas.farm import PaidRun
 from execubench.schemas.plan import FarmSettings
 from execubench.store.base import Store
 from execubench.store.opening import open_store
-from execubench.tasks.budget import reserve_minutes
+from execubench.tasks.budget import NO_CEILING, reserve_minutes
 from execubench.tasks.farm import adopt_runs, pull_artifacts, schedule_run, upload_package, wait_for_run
+from execubench.tasks.paid_runs import PaidRunsTable
 from execubench.tasks.stage import retried_after
 
 log = logging.getLogger(__name__)
 
-# A rehearsal costs nothing, so it needs no ceiling, and its runs queue for its one device.
-NO_CEILING = 1e12
+# A rehearsal's runs queue for its one device.
 LONGEST_QUEUE = 1440
 
 
@@ -81,21 +82,23 @@ def carry_out(runs: Sequence[FarmRun], store: Store, on_jobs_ended: Callable[[in
     if not runs:
         return PulledRuns(store)
     faults = {}
+    table = PaidRunsTable(runs)
 
     def on_run_ended(run: FarmRun, fault: Exception | None) -> None:
         if fault:
             log.warning("%s: %s", run.name, in_words(fault))
             faults[run.name] = in_words(fault)
+        table.show()
         if on_jobs_ended:
             on_jobs_ended(len(run.read().claims))
 
     steps = runs[0].steps
-    in_parallel(_run_tasks, runs, runs[0].settings.concurrency, on_run_ended, halt=steps.halt)
+    in_parallel(partial(_run_tasks, table=table), runs, runs[0].settings.concurrency, on_run_ended, halt=steps.halt)
     ledger = steps.ledger_file.read()
     return PulledRuns(store, [ledger.runs[run.name] for run in runs], faults)
 
 
-def _run_tasks(run: FarmRun) -> Exception | None:
+def _run_tasks(run: FarmRun, table: PaidRunsTable) -> Exception | None:
     """Chain one run's tasks, and return the fault that ended them, if any did."""
     delays_s = run.site.patience.retry_delays
     fault = None
@@ -103,6 +106,7 @@ def _run_tasks(run: FarmRun) -> Exception | None:
         if run.needs_sending():
             request = retried_after(upload_package, delays_s)(run)
             schedule_run(run, request)
+        table.show()
         wait_for_run(run)
         retried_after(pull_artifacts, delays_s)(run)
     except Exception as error:

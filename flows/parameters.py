@@ -1,6 +1,7 @@
 """What the flows' forms and run names share."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,22 +10,36 @@ from prefect.runtime import flow_run
 from pydantic import BeforeValidator
 
 from execubench.devices.registry import kind_of
+from execubench.tasks.forms import is_from_a_form
 
 # Text in a form. Python callers may pass a path.
 StoreAddress = Annotated[str, BeforeValidator(str)]
 MAX_NAMED = 3
+MADE_UP_NAME = re.compile(r"[a-z0-9]+-[a-z]+")
 
 
 def plan_run_name() -> str:
-    """Name a flow run by its models and devices.
-
-    A name is kept for good, so it holds no folder and no serial number.
-    """
     plan: Any = flow_run.get_parameters()["plan"]
     if isinstance(plan, str):
-        return f"plan {Path(plan).name}"
-    models = [Path(entry.model).name.removesuffix(".pte") for entry in plan.models]
-    return f"{_listed(models)} on {_listed('adb' if kind_of(each) == 'adb' else each for each in plan.devices)}"
+        return run_name(f"plan {Path(plan).name}")
+    return run_name(subject([entry.model for entry in plan.models], plan.devices))
+
+
+def subject(models: Iterable[str], devices: Iterable[str]) -> str:
+    """Name models and devices. A run's name is kept for good, so it holds no folder and no serial number."""
+    names = [Path(model).name.removesuffix(".pte") for model in models]
+    return f"{_listed(names)} on {_listed('adb' if kind_of(each) == 'adb' else each for each in devices)}"
+
+
+def run_name(about: str) -> str:
+    """Name a flow run by what it is about, unless a name was typed into its form.
+
+    Two words with a hyphen may be typed, or made up by Prefect, so they stay at the front.
+    """
+    given = flow_run.get_name() or ""
+    if not is_from_a_form() or flow_run.get_parent_flow_run_id():
+        return about
+    return f"{given}: {about}" if MADE_UP_NAME.fullmatch(given) else given
 
 
 def data_folder(given: Path | None) -> Path | None:

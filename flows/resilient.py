@@ -10,8 +10,11 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from prefect import Flow
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+from prefect.states import Failed
 
 from execubench.errors import ExecubenchError
+from execubench.flows.run_log import set_up_run_log
+from execubench.tasks.forms import in_the_forms_words, is_from_a_form
 from execubench.tasks.prefect_api import server_answers
 
 log = logging.getLogger(__name__)
@@ -58,8 +61,14 @@ def resilient_flow(**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
         @wraps(function)
         def remembered(*arguments: P.args, **keywords: P.kwargs) -> R:
             call = _current_call.get(None)
-            if call is None:  # A worker runs it.
+            if call is None and not is_from_a_form():
                 return function(*arguments, **keywords)
+            if call is None:  # A worker runs it.
+                set_up_run_log()
+                try:
+                    return function(*arguments, **keywords)
+                except ExecubenchError as error:  # Its words say all, so the log gets no traceback.
+                    return cast(R, Failed(message=in_the_forms_words(str(error))))
             try:
                 call.result = function(*arguments, **keywords)
             except BaseException as error:

@@ -28,6 +28,7 @@ class Rounds:
     """What the rounds so far have come to."""
 
     store: Store
+    progress: Progress
     local: list[PlannedJob] = field(default_factory=list)
     problems: dict[str, str] = field(default_factory=dict)
     """By job id, why a job can't be used."""
@@ -35,7 +36,6 @@ class Rounds:
     used_minutes: float = 0
     shortfall: bool = False
     grid: Grid = field(init=False)
-    progress: Progress = field(init=False)
     _has_begun: bool = False
 
     def run(self, builder: GridBuilder, works: Sequence[PaidJob], campaign: Campaign) -> None:
@@ -82,11 +82,10 @@ class Rounds:
             known = {job.job_id for job in self.grid.jobs}
             new = [job for job in grid.jobs if job.job_id not in known]
             self.grid = self.grid.model_copy(update={"jobs": [*self.grid.jobs, *new]})
-            self.progress.add(jobs)
         else:
             self.grid = grid
-            self.progress = Progress(jobs)
             self._has_begun = True
+        self.progress.add(jobs)
         write_grid(self.grid, self.store)
 
     def _measure(self, jobs: Sequence[PlannedJob]) -> None:

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from prefect.artifacts import create_table_artifact
 
-from execubench.analysis.rebuild import merged_grid, rejection
+from execubench.analysis.compare.rows import judged_again
+from execubench.analysis.rebuild import comparison_among, merged_grid, rejection
 from execubench.common.text import for_markdown
 from execubench.devicefarm.aws.site import Site
 from execubench.devicefarm.runs.reconcile import statement
@@ -12,7 +13,7 @@ from execubench.errors import EvidenceError
 from execubench.flows.analysis import analyse_and_report
 from execubench.flows.farm import probe_pool, pull_by_hand, reconcile_ledger
 from execubench.flows.paid import HOOKS
-from execubench.flows.parameters import StoreAddress, data_folder
+from execubench.flows.parameters import StoreAddress, data_folder, run_name
 from execubench.flows.resilient import resilient_flow
 from execubench.flows.units import measure_all
 from execubench.plans.probe import PlannedProbe
@@ -21,12 +22,13 @@ from execubench.report.results import write_grid
 from execubench.schemas.device import DeviceRecord
 from execubench.store.base import Store
 from execubench.store.opening import open_store
+from execubench.tasks.compare import report_comparison
 from execubench.tasks.inventory import record_device
 from execubench.tasks.prefect_api import if_reachable
 from execubench.tasks.progress import Progress
 
 
-@resilient_flow(name="probe", flow_run_name="probe", **HOOKS)
+@resilient_flow(name="probe", flow_run_name=lambda: run_name("probe"), **HOOKS)
 def probe(
     store: StoreAddress, device: str = "adb", pool_arn: str | None = None, max_device_minutes: float | None = None
 ) -> None:
@@ -50,13 +52,13 @@ def probe(
     _require_nothing(missing)
 
 
-@resilient_flow(name="pull", flow_run_name="pull")
+@resilient_flow(name="pull", flow_run_name=lambda: run_name("pull"))
 def pull(store: StoreAddress, run_arn: str) -> None:
     """Bring a finished Device Farm run's evidence into the store.
 
     Args:
         store: The folder or s3:// address to pull into.
-        run_arn: The run.
+        run_arn: The run, as the artifact `paid-runs` of its flow run shows it.
     """
     found = pull_by_hand(Site.from_environment(), run_arn, open_store(store))
     outcomes = dict.fromkeys(found.kept, "kept") | found.missing
@@ -64,7 +66,7 @@ def pull(store: StoreAddress, run_arn: str) -> None:
     _require_nothing(found.missing)
 
 
-@resilient_flow(name="report", flow_run_name="report")
+@resilient_flow(name="report", flow_run_name=lambda: run_name("report"))
 def report(store: StoreAddress, runs: list[str] | None = None, data_dir: Path | None = None) -> None:
     """Grade and summarise stored jobs again, with no model loaded.
 
@@ -74,14 +76,18 @@ def report(store: StoreAddress, runs: list[str] | None = None, data_dir: Path | 
         data_dir: A folder with local dataset files.
     """
     opened = open_store(store)
-    grid = merged_grid(opened, [opened.find_results(run) for run in runs or []])
+    folders = [opened.find_results(run) for run in runs or []]
+    if comparison := comparison_among(folders, opened):
+        report_comparison(judged_again(comparison, opened, data_folder(data_dir)), opened)
+        return
+    grid = merged_grid(opened, folders)
     write_grid(grid, opened)
     summary = analyse_and_report(grid, opened, {}, data_folder(data_dir))
     if error := rejection(summary, opened):
         raise error
 
 
-@resilient_flow(name="reconcile", flow_run_name="reconcile")
+@resilient_flow(name="reconcile", flow_run_name=lambda: run_name("reconcile"))
 def reconcile(store: StoreAddress, leave_running: bool = False) -> None:
     """Stop, settle and pull the Device Farm runs that a killed process has left.
 

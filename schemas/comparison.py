@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import Annotated, Literal, Self
 
-from pydantic import AwareDatetime, Field, model_validator
+from pydantic import AwareDatetime, Field, WithJsonSchema, model_validator
 
 from execubench.schemas.base import (
     FIRST_VERSION,
@@ -77,10 +77,14 @@ class Margins(Model):
         return {"prefill": self.prefill or margin, "decode": self.decode or margin}
 
 
+def _arm_schema(title: str) -> WithJsonSchema:
+    """Give an arm's schema a title of its own. A form takes it from the definition, which both arms would share."""
+    return WithJsonSchema(Arm.model_json_schema() | {"title": title})
+
+
 class ComparePlan(Record):
-    a: Arm
-    """The baseline."""
-    b: Arm
+    a: Annotated[Arm, _arm_schema("A, the baseline")]
+    b: Annotated[Arm, _arm_schema("B, the candidate")]
     models: Annotated[list[ModelEntry], Field(min_length=1), OneOrMore]
     devices: Annotated[list[Text], Field(min_length=1), OneOrMore] = Field(default=["host"])
     threads: Annotated[int, Field(ge=1, le=1024), NotSwitch] | None = None

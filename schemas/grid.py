@@ -6,6 +6,7 @@ from pydantic import AwareDatetime, Field
 
 from execubench.schemas.base import Model, Positive, Record, Text
 from execubench.schemas.job import JobId
+from execubench.schemas.plan import Label, Limits
 from execubench.schemas.workload import Ineligible
 
 
@@ -71,3 +72,6 @@ class Grid(Record):
     limits: list[Limit] = Field(default_factory=list)
     references: list[ReferenceLink] = Field(default_factory=list)
     precision: Precision | None = None
+    label: Label | None = None
+    plan_limits: Limits = Limits()
+    """For every model. `limits` are for one workload of one."""

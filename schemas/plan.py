@@ -48,6 +48,8 @@ OneOrMore = BeforeValidator(_as_list)
 Amount = Annotated[int, Field(ge=1, le=1_000_000), NotSwitch]
 Replicates = Annotated[int, Field(ge=1, le=1000), NotSwitch]
 Threads = Annotated[int, Field(ge=1, le=1024), NotSwitch]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_share), NotSwitch]
+Label = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{1,80}$")]
 BackendOptions = dict[
     Annotated[str, Field(pattern=r"^\w{1,63}\.\w{1,63}$")], Annotated[BackendOption, BeforeValidator(_typed_option)]
 ]
@@ -104,6 +106,8 @@ class WorkloadEntry(_Entry):
     shorthand = "name"
 
     name: Text
+    """speed, smoke, gsm8k, ifeval, multi-if, bfcl, retrievalqa, long-context, fidelity, tensor, classify, transcribe,
+    or the path of your own file of questions."""
     rows: Amount | None = None
     """How many rows of each bucket; for speed, how many repetitions. By default, the whole workload."""
     replicates: Replicates | None = None
@@ -139,6 +143,29 @@ class FarmSettings(Model):
     """s3://bucket/prefix, for models that are not public. Without it they travel in the test package."""
     campaign: Text | None = None
     """Plans with the same campaign name share their ceiling."""
+
+
+class Limits(Model):
+    """What a model must achieve on a device. The results say who does."""
+
+    max_memory_mib: Annotated[float, Field(gt=0), NotSwitch] | None = None
+    """The peak of the process that runs it."""
+    max_first_token_ms: Annotated[float, Field(gt=0), NotSwitch] | None = None
+    min_decode_tps: Annotated[float, Field(gt=0), NotSwitch] | None = None
+    """Tokens a second."""
+    min_score: Share | None = None
+    """For each workload that counts right answers, as in 80% or 0.8."""
+    enforce: bool = False
+    """Fail the run, with exit code 3, if any model misses a limit."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.model_dump(exclude={"enforce"}, exclude_none=True)
+
+    @model_validator(mode="after")
+    def _enforces_something(self) -> Self:
+        require(not (self.enforce and self.is_empty), "there is no limit to enforce. State one")
+        return self
 
 
 class Assumption(Model):
@@ -204,6 +231,9 @@ class Plan(Record):
     """Run a model even if it is predicted not to fit the device's memory."""
     share_quality: bool = False
     """Run quality rows once for all devices that compute the same bits, and audit the others with a few rows."""
+    limits: Limits = Limits()
+    label: Label | None = None
+    """A commit or a version, by which `execubench history` names the run."""
     protocol: Protocol = Protocol()
     max_device_minutes: Annotated[float, Field(ge=0), NotSwitch] | None = None
     """The ceiling for paid devices. Earlier attempts at the same work count towards it."""

@@ -1,5 +1,6 @@
 """The numbers of a run."""
 
+from statistics import median
 from typing import Literal, Self
 
 from pydantic import AwareDatetime, Field, model_validator
@@ -19,6 +20,7 @@ from execubench.schemas.base import (
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.grid import GridPosition, Precision
 from execubench.schemas.job import JobId, ModelIdentity, RuntimeIdentity
+from execubench.schemas.plan import Label, Limits
 from execubench.schemas.profile import CellProfile
 from execubench.schemas.workload import BucketKind, DatasetIdentity, Ineligible
 
@@ -36,6 +38,9 @@ class Interval(Model):
     low: float
     high: float
     method: Literal["wilson", "bootstrap_over_rows", "bonett_price"] | MedianMethod
+
+    def overlaps(self, other: "Interval") -> bool:
+        return self.low <= other.high and other.low <= self.high
 
     @model_validator(mode="after")
     def _is_ordered(self) -> Self:
@@ -69,6 +74,15 @@ class Metric(Estimate):
     """The same statistic within each job."""
     unflagged: Estimate | None = None
     """The view without flagged requests, where there are any."""
+
+    @property
+    def median_of_jobs(self) -> float | None:
+        return median(self.by_job.values()) if self.by_job else None
+
+    @property
+    def best_value(self) -> float | None:
+        """Its value, or where too few requests give none, the median of its jobs' own."""
+        return self.median_of_jobs if self.value is None else self.value
 
     @model_validator(mode="after")
     def _value_fits_its_unit(self) -> Self:
@@ -193,6 +207,8 @@ class Summary(Record):
     median_method: MedianMethod = "bootstrap_over_jobs"
     """Of its medians' intervals. The default is version 0.1's, which covers less than 95%."""
     precision: Precision | None = None
+    label: Label | None = None
+    plan_limits: Limits = Limits()
     sources: list[Source]
     rejected: dict[JobId, Text]
     """Jobs of the grid that gave no usable raw folder, and why."""

@@ -17,6 +17,7 @@ from execubench.devicefarm.budget.cost import DOLLARS_PER_MINUTE
 from execubench.devicefarm.budget.reservation import Reservation, require_within
 from execubench.devicefarm.runs.campaign import Campaign, ReservedRuns
 from execubench.devicefarm.runs.session import LedgerSession
+from execubench.devices.farm import usual_spelling
 from execubench.errors import GateError
 from execubench.tasks.prefect_api import if_reachable
 from execubench.tasks.stage import stage
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 
 APPROVAL_TIMEOUT_S = 12 * 3600
 MAX_RUNS_SHOWN = 50
+# A rehearsal costs nothing, so it needs no ceiling.
+NO_CEILING = 1e12
 
 
 class Approval(RunInput):
@@ -64,7 +67,7 @@ def _require_within_ceiling(reservation: Reservation, campaign: Campaign) -> Non
 
 
 def _ask_approval(cost: str) -> None:
-    log.warning("Waiting for approval. %s", cost)
+    log.warning("Waiting for approval: choose Resume, and switch on Approve. %s", cost.replace("**", ""))
     question = Approval.with_initial_data(description=cost, approve=False)
     # Prefect keeps an answer under its key, and would give it again to a flow run that is retried.
     key = f"approval-{secrets.token_hex(8)}"
@@ -90,15 +93,15 @@ def _cost(minutes: float, rehearsal: bool) -> str:
 
 def _show(reservation: Reservation, campaign: Campaign) -> None:
     cost = _cost(reservation.unsent_minutes, campaign.site.rehearsal)
-    ceiling = "no ceiling" if campaign.ceiling is None else f"a ceiling of {campaign.ceiling:,g}"
+    ceiling = "no ceiling" if campaign.ceiling in (None, NO_CEILING) else f"a ceiling of {campaign.ceiling:,g} minutes"
     lines = [
-        f"{cost} {reservation.committed_minutes:,.1f} were used or reserved before, under {ceiling}.",
+        f"{cost} {reservation.committed_minutes:,.1f} minutes were used or booked before. There is {ceiling}.",
         "",
-        "| Phone | Jobs | Timeout, minutes | State |",
-        "|---|---|---|---|",
+        "| Phone | Jobs | Most minutes |",
+        "|---|---|---|",
     ]
     for run in reservation.runs[:MAX_RUNS_SHOWN]:
-        lines.append(f"| {for_markdown(run.device)} | {len(run.claims)} | {run.timeout_minutes} | {run.state} |")
+        lines.append(f"| {for_markdown(usual_spelling(run.device))} | {len(run.claims)} | {run.timeout_minutes} |")
     if len(reservation.runs) > MAX_RUNS_SHOWN:
         lines.append(f"\nAnd {len(reservation.runs) - MAX_RUNS_SHOWN:,} more runs.")
     if_reachable(create_markdown_artifact, "\n".join(lines), key="budget", description="The worst case")

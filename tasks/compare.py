@@ -2,16 +2,15 @@
 
 from pathlib import Path
 
-from prefect.artifacts import create_markdown_artifact
-
 from execubench.analysis.compare.evidence import comparison_problems
 from execubench.analysis.compare.rows import row_of
 from execubench.analysis.validate import require_none
 from execubench.report.comparison import comparison_markdown
-from execubench.report.comparison_results import write_comparison
+from execubench.report.comparison_results import PLOT, store_comparison
 from execubench.schemas.comparison import ComparisonResults, ComparisonRow, Margins
 from execubench.store.base import Store
 from execubench.tasks.prefect_api import if_reachable
+from execubench.tasks.report import show_results
 from execubench.tasks.stage import stage
 
 
@@ -25,10 +24,6 @@ def judge(
 
 @stage("report")
 def report_comparison(results: ComparisonResults, store: Store) -> Path:
-    folder = store.results(results.run_id)
-    write_comparison(results, folder)
-    store.seal(folder)
-    if_reachable(
-        create_markdown_artifact, comparison_markdown(results), key="comparison", description=f"Run {results.run_id}"
-    )
+    folder = store_comparison(results, store)
+    if_reachable(show_results, store, results.run_id, "comparison", comparison_markdown(results), PLOT)
     return folder

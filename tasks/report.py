@@ -1,22 +1,62 @@
 """Writes a run's results, and shows them in Prefect."""
 
+import logging
 from pathlib import Path
 
-from prefect.artifacts import create_markdown_artifact
+from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
 
-from execubench.report.markdown import markdown
+from execubench.common.text import for_markdown
+from execubench.devicefarm.budget.cost import DOLLARS_PER_MINUTE
+from execubench.execution.outcome import Outcome
+from execubench.report.dry_run import cost_lines, grid_table
+from execubench.report.markdown import markdown, markdown_table
 from execubench.report.overview import with_file_names
-from execubench.report.results import write_results
+from execubench.report.results import HTML, write_results
+from execubench.report.tables import Table
 from execubench.schemas.summary import Summary
 from execubench.store.base import Store
 from execubench.store.file_names import file_names
+from execubench.tasks.forms import in_the_forms_words, is_from_a_form
+from execubench.tasks.links import RANKING_PLOT, results_address
 from execubench.tasks.prefect_api import if_reachable
 from execubench.tasks.stage import stage
+
+log = logging.getLogger(__name__)
+
+MAX_JOBS_SHOWN = 300
 
 
 @stage("report")
 def report(summary: Summary, store: Store) -> Path:
     results = write_results(summary, store)
     text = markdown(with_file_names(summary, file_names(store)))
-    if_reachable(create_markdown_artifact, text, key="results", description=f"Run {summary.run_id}")
+    if_reachable(show_results, store, summary.run_id, "results", text, RANKING_PLOT)
     return results
+
+
+def show_results(store: Store, run_id: str, key: str, text: str, plot: str) -> None:
+    """Give the run's page its tables, its plot and a link to its report."""
+    address = results_address(store, run_id)
+    link = f"{address}/{HTML}"
+    where = f"`execubench ui` serves it on the machine that ran this. In the store it is `results/{run_id}/{HTML}`."
+    page = f"**[Open the report]({link})**. {where}\n\n{in_the_forms_words(text)}"
+    create_markdown_artifact(page, key=key, description=f"Run {run_id}")
+    create_link_artifact(link, "Open the report", key="report", description=f"[Open the report]({link})")
+    create_image_artifact(f"{address}/{plot}", key="plot", description="The results as a plot")
+    if is_from_a_form():
+        log.info("Report: %s", link)
+
+
+def show_dry_run(outcome: Outcome) -> None:
+    grid = grid_table(outcome)
+    dollars = f"That is ${outcome.device_minutes * DOLLARS_PER_MINUTE:,.2f} at most. Nothing was measured or booked."
+    blocks = [
+        *(f"{line}." for line in cost_lines(outcome)),
+        dollars,
+        *(f"- Blocker: {for_markdown(each)}" for each in outcome.blockers),
+        markdown_table(Table(grid.title, grid.columns, grid.rows[:MAX_JOBS_SHOWN])),
+    ]
+    if len(grid.rows) > MAX_JOBS_SHOWN:
+        blocks.append(f"And {len(grid.rows) - MAX_JOBS_SHOWN:,} more jobs.")
+    text = in_the_forms_words("\n\n".join(blocks))
+    if_reachable(create_markdown_artifact, text, key="grid", description="What would run, and its cost")

@@ -96,6 +96,7 @@ class FarmRun:
 
     def wait(self) -> None:
         """Wait until the run has ended. If another live process looks after it, wait until that has pulled it."""
+        log.info("Waiting for %s to get its phone and to end", self.name)
         while (run := self.read()).is_open:
             if run.state == "reserved":
                 raise ExecubenchError("Another plan has reserved this work. Run again once that has ended.")

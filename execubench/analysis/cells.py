@@ -26,7 +26,8 @@ COLUMNS = {
     **dict.fromkeys(["n", "jobs", "units", "days", "threads", "unflagged_n"], INT),
     **dict.fromkeys(["unflagged_value", "p25", "p50", "p75", "p95", "p99"], FLOAT),
     **dict.fromkeys(["device_id", "timing_source", "model_sha256", "dataset_sha256", "protocol_sha256"], TEXT),
-    **dict.fromkeys(["measured_on", "fingerprint"], TEXT),
+    **dict.fromkeys(["measured_on", "fingerprint", "date", "run", "label", "kind"], TEXT),
+    "median_of_jobs": FLOAT,
 }
 
 
@@ -63,9 +64,13 @@ def read_parquet(path: Path) -> list[dict[str, Any]]:
         raise EvidenceError(f"{path}: can't be read ({error})") from error
 
 
+def run_columns(summary: Summary) -> dict[str, str | None]:
+    return {"date": f"{summary.created:%Y-%m-%d}", "run": summary.run_id, "label": summary.label}
+
+
 def _rows(summary: Summary) -> Iterator[dict[str, Any]]:
     for cell in summary.cells:
-        about = _cell_columns(cell)
+        about = _cell_columns(cell) | run_columns(summary)
         yield from [about | _metric_columns(name, metric, cell) for name, metric in cell.metrics.items()] or [about]
 
 
@@ -84,6 +89,7 @@ def _metric_columns(name: str, metric: Metric, cell: Cell) -> dict[str, Any]:
         **metric.percentiles,
         **({"low": interval.low, "high": interval.high, "interval_method": interval.method} if interval else {}),
         "metric": name,
+        "median_of_jobs": metric.median_of_jobs,
         "reason": metric.reason or cell.reason,
         "unflagged_value": clean.value,
         "unflagged_n": clean.n,

@@ -13,7 +13,7 @@ FIRST_RELEASE = (0, 1)
 ADDED_SINCE_FIRST_RELEASE = re.compile(
     r"""execubench|pages_sha256|grading
     # summary.json
-    |median_method|precision|best_threads|against_references|profiles
+    |label|plan_limits|median_method|precision|best_threads|against_references|profiles
     |models\.(data_bytes|kv_cache)
     |cells\.(worst_rows|fingerprint|shared_from)
     |cells\.key\.(data_sha256|runtime\.environment|runtime\.backend_options)
@@ -25,7 +25,7 @@ ADDED_SINCE_FIRST_RELEASE = re.compile(
     # publication.json
     |scrubbed
     # Columns of tables
-    |measured_on|fingerprint|other_load_cores|core_wait_share""",
+    |date|run|kind|median_of_jobs|measured_on|fingerprint|other_load_cores|core_wait_share""",
     re.VERBOSE,
 )
 _ABSENT = object()

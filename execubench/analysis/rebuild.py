@@ -3,22 +3,25 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 from execubench.analysis.pooling import without_rows
 from execubench.analysis.stages import grade_stage, parse_stage, run_stages
 from execubench.analysis.summarise import summarise
-from execubench.analysis.validate import raw_problems
+from execubench.analysis.validate import raw_problems, require_none
 from execubench.errors import EvidenceError, ExecubenchError, in_words
 from execubench.models.names import ModelNames
-from execubench.schemas.grid import Grid, GridJob
+from execubench.schemas.comparison import ComparisonResults
+from execubench.schemas.grid import Gap, Grid, GridJob
 from execubench.schemas.job import JobRecord
+from execubench.schemas.plan import Limits
 from execubench.schemas.summary import Summary
-from execubench.store.base import GRID, Store, new_run_id
+from execubench.store.base import COMPARISON, GRID, Store, new_run_id, newest_results
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
-from execubench.store.seal import is_copy, is_sealed
+from execubench.store.seal import is_copy, is_sealed, seal_problems
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +53,21 @@ def rejection(summary: Summary, store: Store) -> ExecubenchError | None:
     return kind("\n".join(f"{job_id} is left out of the results. {why}" for job_id, why in summary.rejected.items()))
 
 
+def comparison_among(runs: Sequence[Path], store: Store) -> ComparisonResults | None:
+    """Return the comparison that is to be reported: the one that is named, or the newest of a store with no job."""
+    named = runs or ([] if store.job_ids() else newest_results(store.folders("results")))
+    folders = [folder for folder in named if (folder / COMPARISON).exists()]
+    if not folders:
+        return None
+    if len(named) > 1:
+        raise ExecubenchError("A comparison can't be pooled with other results. Name it alone.")
+    stated = read_record(folders[0] / COMPARISON, ComparisonResults)
+    if not stated.paired:
+        raise ExecubenchError(f"Make these results again with `execubench compare results {stated.a} {stated.b}`.")
+    require_none(seal_problems(folders[0]), "Restore those files, or compare again.")
+    return stated
+
+
 def merged_grid(store: Store, runs: Sequence[Path]) -> Grid:
     """Return a new grid over the jobs of some runs, or with none, over every sealed job of the store."""
     grids = [read_record(run / GRID, Grid) for run in runs]
@@ -59,7 +77,8 @@ def merged_grid(store: Store, runs: Sequence[Path]) -> Grid:
     if not jobs:
         raise ExecubenchError(f"There is no finished job to report on in {store.root}. Start with `execubench run`.")
     covered = {(job.model, job.device, job.executorch, job.workload) for job in jobs}
-    gaps = {gap.model_dump_json(): gap for grid in grids for gap in grid.gaps}.values()
+    met = [gap for grid in grids for gap in grid.gaps] if runs else _gaps_of_earlier_runs(store, jobs)
+    gaps = {(gap.model, gap.device, gap.executorch, gap.workload, gap.bucket): gap for gap in met}.values()
     open_gaps = [gap for gap in gaps if (gap.model, gap.device, gap.executorch, gap.workload) not in covered]
     created = datetime.now(UTC)
     references = list(dict.fromkeys(link for grid in grids for link in grid.references))
@@ -72,7 +91,19 @@ def merged_grid(store: Store, runs: Sequence[Path]) -> Grid:
         gaps=open_gaps,
         references=references,
         precision=precision,
+        label=grids[0].label if len(grids) == 1 else None,
+        plan_limits=grids[0].plan_limits if len(grids) == 1 else Limits(),
     )
+
+
+def _gaps_of_earlier_runs(store: Store, jobs: Sequence[GridJob]) -> list[Gap]:
+    """Return what the store's runs asked of these jobs' models and devices, and could not run."""
+    measured = {(job.model, job.device) for job in jobs}
+    gaps = []
+    for folder in sorted(store.folders("results")):
+        with suppress(EvidenceError):  # A comparison has no grid.
+            gaps += read_record(folder / GRID, Grid).gaps
+    return [gap for gap in gaps if (gap.model, gap.device) in measured and gap.state != "failed"]
 
 
 def _sealed_jobs(store: Store, job_ids: Iterable[str], expected: bool) -> Iterator[JobRecord]:

@@ -73,6 +73,8 @@ def summarise(
         grading=grading_version(),
         median_method=how.method,
         precision=grid.precision,
+        label=grid.label,
+        plan_limits=grid.plan_limits,
         sources=[
             Source(job_id=job.job_id, manifest_sha256=RawJob(store.raw(job.job_id)).manifest_sha256) for job in used
         ],

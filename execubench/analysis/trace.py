@@ -28,10 +28,13 @@ from execubench.workloads.grading_version import graded_by
 NEXT_STEP = "Run `execubench verify` on these results."
 
 
-def trace(results: Path, cell_name: str, metric: str, data_dir: Path | None = None) -> dict[str, Any]:
+def trace(
+    results: Path, cell_name: str, metric: str, data_dir: Path | None = None, is_checked: bool = False
+) -> dict[str, Any]:
     """Follow one number to its files and lines.
 
     The number is computed again from the lines shown, so a trace never vouches for an altered one.
+    ``is_checked`` says that the caller has checked the raw files' hashes.
     """
     summary = read_record(results / SUMMARY, Summary)
     store = store_of(results)
@@ -41,11 +44,11 @@ def trace(results: Path, cell_name: str, metric: str, data_dir: Path | None = No
         raise ExecubenchError(f"The cell {cell.id} has no metric {metric!r}. {hint}")
     if cell.shared_from:
         shared = {"cell": cell.id, "shared_from": cell.shared_from.model_dump()}
-        traced = trace(results, cell.shared_from.cell, metric, data_dir)
+        traced = trace(results, cell.shared_from.cell, metric, data_dir, is_checked)
         stated = cell.metrics[metric].model_dump(mode="json", exclude={"provenance", "unflagged"})
         _require_equal(results, summary, stated, {key: traced[key] for key in stated}, metric)
         return traced | shared
-    sources = [source for source in summary.sources if source.job_id in cell.jobs]
+    sources = [source for source in summary.sources if source.job_id in cell.jobs and not is_checked]
     require_none([problem for source in sources for problem in source_problems(store, source)], NEXT_STEP)
     with tempfile.TemporaryDirectory(prefix="execubench-trace-") as tables:
         evidence = collect(list(_shares(results, summary, cell, Path(tables), data_dir)))[metric]

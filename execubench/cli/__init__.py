@@ -18,6 +18,7 @@ from execubench.cli import (
     evidence,
     farm,
     grade,
+    history,
     host,
     inspect,
     models,
@@ -26,6 +27,7 @@ from execubench.cli import (
     task,
 )
 from execubench.cli.common import debug_option, debugging
+from execubench.cli.repeats import warn_of_repeats
 from execubench.cli.streams import tolerate_closed_pipes
 from execubench.common.startup import collect_garbage_less_often, skip_exit_handlers
 from execubench.common.text import printable
@@ -44,7 +46,7 @@ def execubench() -> None:
     """
 
 
-EVIDENCE = (evidence.report, evidence.verify, evidence.trace, evidence.validate)
+EVIDENCE = (evidence.report, evidence.verify, evidence.trace, evidence.validate, history.history)
 COMMANDS = (run.run, inspect.inspect, grade.grade, doctor.doctor, operate.ui, operate.publish, budget.budget, *EVIDENCE)
 GROUPS = (
     task.task,
@@ -76,6 +78,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def _exit_code(arguments: Sequence[str] | None) -> int:
     try:
+        warn_of_repeats(execubench, sys.argv[1:] if arguments is None else arguments)
         return int(execubench.main(arguments, prog_name="execubench", standalone_mode=False) or 0)
     except click.ClickException as error:
         # click's own code for bad usage is 2, which here means altered evidence.

@@ -58,6 +58,7 @@ debug_option = click.option(
     "--debug", is_flag=True, expose_value=False, is_eager=True, callback=_set_up_logging, help="Show tracebacks."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON on stdout.")
+details_option = click.option("--details", is_flag=True, help="With several models, print each one's tables too.")
 runtime_option = click.option("--runtime", metavar="VERSION", help="ExecuTorch version. [default: the pinned one]")
 store_option = click.option(
     "--store",

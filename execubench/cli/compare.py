@@ -37,6 +37,8 @@ def _share(_context: click.Context, parameter: click.Parameter, text: str | None
         share = math.nan
     is_of_time = parameter.name in ("margin", "prefill", "decode")
     most = math.inf if text.endswith("%") and not is_of_time else 1
+    if text.endswith("%") and is_of_time and share >= most:
+        raise click.BadParameter("a margin of time must be under 100%.")
     if not 0 <= share < most or (is_of_time and not share):
         raise click.BadParameter("write it as 5% or 0.05.")
     return share
@@ -235,4 +237,4 @@ def _show(found: "ComparisonResults", folder: Path | None, as_json: bool) -> Non
     if as_json:
         print_json(written.as_json(found, folder))
     else:
-        say(comparison_markdown(found) + (f"\nResults: {folder}" if folder else ""))
+        say(comparison_markdown(found) + (f"\nReport: {folder / 'report.html'}" if folder else ""))

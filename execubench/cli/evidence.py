@@ -1,6 +1,7 @@
 """``execubench report``, ``verify``, ``trace`` and ``validate``: all that follows from raw folders."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -9,6 +10,7 @@ from execubench.cli.common import (
     FOLDER,
     data_dir_option,
     debug_option,
+    details_option,
     json_option,
     print_json,
     say,
@@ -16,22 +18,28 @@ from execubench.cli.common import (
 )
 from execubench.errors import ExecubenchError
 
+if TYPE_CHECKING:
+    from execubench.schemas.comparison import ComparisonResults
+    from execubench.store.base import Store
+
 
 @click.command()
 @click.argument("runs", metavar="[RUN]...", nargs=-1)
 @store_option
 @data_dir_option
+@details_option
 @json_option
 @debug_option
-def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, as_json: bool) -> None:
-    """Regrade and summarise stored runs, with no model loaded.
+def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, details: bool, as_json: bool) -> None:
+    """Grade and summarise stored runs again, or judge a comparison again, with no model loaded.
 
     A RUN is a results folder, a run id or `latest`. Without any, every sealed job of the store is taken.
     """
-    from execubench.analysis.rebuild import merged_grid, rebuild, rejection
+    from execubench.analysis.rebuild import comparison_among, merged_grid, rebuild, rejection
     from execubench.report.overview import with_file_names
     from execubench.report.results import HTML, write_grid, write_results
     from execubench.report.terminal import print_summary
+    from execubench.store.base import PUBLICATION
     from execubench.store.file_names import file_names
     from execubench.store.opening import open_store, store_of
 
@@ -39,6 +47,11 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, as_json: b
     opened, *others = dict.fromkeys(map(store_of, folders)) or [open_store(store)]
     if others:
         raise ExecubenchError("These runs lie in different stores. Copy their raw and results folders into one.")
+    if (opened.root / PUBLICATION).exists():
+        raise ExecubenchError("A published folder must not change. Copy its other folders into a store, and name that.")
+    if comparison := comparison_among(folders, opened):
+        _report_comparison(comparison, opened, data_dir, as_json)
+        return
     grid = merged_grid(opened, folders)
     summary = rebuild(grid, opened, data_dir)
     write_grid(grid, opened)
@@ -46,10 +59,24 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, as_json: b
     if as_json:
         print_json({"results": str(results), "rejected": summary.rejected})
     else:
-        print_summary(with_file_names(summary, file_names(opened)))
+        print_summary(with_file_names(summary, file_names(opened)), details)
         say(f"Report: {results / HTML}")
     if error := rejection(summary, opened):
         raise error
+
+
+def _report_comparison(stated: "ComparisonResults", store: "Store", data_dir: Path | None, as_json: bool) -> None:
+    from execubench.analysis.compare.rows import judged_again
+    from execubench.report.comparison import comparison_markdown
+    from execubench.report.comparison_results import store_comparison
+    from execubench.report.results import HTML
+
+    judged = judged_again(stated, store, data_dir)
+    results = store_comparison(judged, store)
+    if as_json:
+        print_json({"results": str(results), "rejected": {}})
+    else:
+        say(f"{comparison_markdown(judged)}\nReport: {results / HTML}")
 
 
 @click.command()
@@ -68,7 +95,7 @@ def verify(results: str, signers: Path | None, store: Path, data_dir: Path | Non
 
     from execubench.analysis.validate import require_none
     from execubench.publish.checking import verify_publication
-    from execubench.publish.layout import PUBLICATION
+    from execubench.store.base import PUBLICATION
     from execubench.store.opening import open_store
     from execubench.verification.results import verify_results
 
@@ -102,16 +129,30 @@ def trace(results: str, cell: str, metric: str, store: Path, data_dir: Path | No
     """Show the files, lines and formula behind one number.
 
     CELL is a cell's id, or any part of it that no other has, as in: execubench trace latest p128-d64 decode_tps
+
+    In a comparison, CELL is a model, and METRIC is time, prefill or decode.
     """
-    from execubench.analysis.trace import trace as follow
-    from execubench.report.trace_text import trace_lines
+    from execubench.analysis.compare.trace import trace_comparison
+    from execubench.analysis.trace import trace as trace_run
+    from execubench.publish.checking import require_traceable
+    from execubench.report.trace_text import comparison_trace_lines, trace_lines
+    from execubench.store.base import COMPARISON, PUBLICATION
     from execubench.store.opening import open_store
 
-    traced = follow(open_store(store).find_results(results), cell, metric.lower(), data_dir)
+    folder = open_store(store).find_results(results)
+    if (folder / COMPARISON).exists():
+        traced = trace_comparison(folder, cell, metric.lower(), data_dir)
+        lines = comparison_trace_lines(traced)
+    else:
+        is_published = (folder.parents[1] / PUBLICATION).exists()
+        if is_published:
+            require_traceable(folder, cell)
+        traced = trace_run(folder, cell, metric.lower(), data_dir, is_checked=is_published)
+        lines = trace_lines(traced)
     if as_json:
         print_json(traced)
     else:
-        say("\n".join(trace_lines(traced)))
+        say("\n".join(lines))
 
 
 @click.command()

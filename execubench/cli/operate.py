@@ -55,7 +55,7 @@ def ui(port: int, scan_cron: str | None, organisation: str | None, benchmark_new
 def publish(
     results: str, out: Path, upload: str | None, key: Path | None, store: Path, data_dir: Path | None, as_json: bool
 ) -> None:
-    """Make a run's results into a folder fit to be a Hugging Face dataset. Nothing is uploaded unless you ask."""
+    """Make a run or a comparison into a folder fit to be a Hugging Face dataset. Nothing is uploaded unless you ask."""
     from execubench.publish.build import build_publication
     from execubench.publish.upload import upload_dataset
     from execubench.store.opening import open_store

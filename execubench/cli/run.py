@@ -12,6 +12,7 @@ from execubench.cli.common import (
     data_dir_option,
     debug_option,
     debugging,
+    details_option,
     json_option,
     print_json,
     say,
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from execubench.execution.outcome import Outcome
 
 WORKLOAD_FLAGS = ("rows", "replicates", "max_kl", "profile", "profile_at", "language")
+LIMIT_FLAGS = ("max_memory_mib", "max_first_token_ms", "min_decode_tps", "min_score", "enforce")
 PROFILED_SHAPE = {"prompt_tokens": 128, "steps": 64}
 ENGINE_FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
 engine_option = click.option(
@@ -89,6 +91,13 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
     metavar="N",
     help="A count, or several as in 1,2,4. [default: one for each physical performance core]",
 )
+@click.option("--max-memory-mib", type=float, metavar="MIB", help="A limit on each model's peak memory.")
+@click.option("--max-first-token-ms", type=float, metavar="MS", help="A limit on the wait for the first token.")
+@click.option("--min-decode-tps", type=float, metavar="RATE", help="The least decode rate, in tokens a second.")
+@click.option("--min-score", metavar="SHARE", help="The least share of right answers, as in 80%.")
+@click.option("--enforce-limits", "enforce", is_flag=True, default=None, help="Exit with 3 if a model misses a limit.")
+@click.option("--label", metavar="TEXT", help="A commit or a version, for `history`.")
+@details_option
 @click.option("--max-device-minutes", type=float, help="The ceiling for paid devices.")
 @project_option
 @click.option("--dry-run", is_flag=True, help="Show the grid, what is cached and the worst case; measure nothing.")
@@ -117,6 +126,7 @@ def run_plan(
     as_json: bool,
     rehearse_on: str | None = None,
     fallback_device: str | None = None,
+    details: bool = False,
     **flags: Any,
 ) -> None:
     from execubench.devices.registry import checked_device, kind_of
@@ -144,6 +154,7 @@ def run_plan(
         | {name: flags.pop(name) for name in ("method", "inputs", "reference")},
         every_workload=every_workload,
         protocol={"fixed_performance": flags.pop("fixed_performance")},
+        limits={name: flags.pop(name, None) for name in LIMIT_FLAGS},
         settings=flags,
     )
     if fallback_device and "farm" not in map(kind_of, all_devices(plan)):
@@ -158,35 +169,33 @@ def run_plan(
         from execubench.flows.resilient import IncompleteRunError
 
         try:
-            _show(
-                benchmark(
-                    plan, open_store(store).address, data_dir and data_dir.absolute(), fresh, dry_run, rehearse_on
-                ),
-                as_json,
-            )
+            address = open_store(store).address
+            outcome = benchmark(plan, address, data_dir and data_dir.absolute(), fresh, dry_run, rehearse_on)
         except IncompleteRunError as error:
-            _show(error.outcome, as_json)
+            _show(error.outcome, as_json, details)
             raise
+        _show(outcome, as_json, details)
 
 
-def _show(outcome: "Outcome", as_json: bool) -> None:
+def _show(outcome: "Outcome", as_json: bool, details: bool) -> None:
     from collections import Counter
 
+    from execubench.report.dry_run import cost_lines, grid_table
     from execubench.report.overview import with_file_names
-    from execubench.report.tables import Table
     from execubench.report.terminal import print_summary, print_table
+    from execubench.report.wide_table import wide_rows
     from execubench.store.file_names import file_names
 
+    summary = outcome.summary and with_file_names(outcome.summary, file_names(outcome.store))
     if as_json:
-        print_json(outcome.as_json())
+        print_json(outcome.as_json() | {"ranking": wide_rows(summary) if summary else []})
         return
-    if outcome.summary:
-        print_summary(with_file_names(outcome.summary, file_names(outcome.store)))
+    if summary:
+        print_summary(summary, details)
     else:
-        columns = ["model", "device", "executorch", "workload", "replicate", "state", "reason"]
-        listed = outcome.jobs + outcome.as_json()["not_run"]
-        print_table(Table("Grid", columns, [[str(job.get(name) or "") for name in columns] for job in listed]))
-        _show_minutes(outcome)
+        print_table(grid_table(outcome))
+        _show_blockers(outcome)
+        say("\n".join(cost_lines(outcome)))
     states = Counter(job["state"].replace("_", " ") for job in outcome.jobs)
     say(f"Jobs: {', '.join(f'{count} {state}' for state, count in states.items()) or 'none'}")
     if outcome.used_minutes:
@@ -195,12 +204,7 @@ def _show(outcome: "Outcome", as_json: bool) -> None:
         say(f"Report: {outcome.results / 'report.html'}")
 
 
-def _show_minutes(outcome: "Outcome") -> None:
+def _show_blockers(outcome: "Outcome") -> None:
     if outcome.blockers:
         say("\nThese block a paid run. The work that needs them is costed from usual prompt sizes:")
         say("".join(f"- {blocker}\n" for blocker in outcome.blockers))
-    if outcome.unshared_minutes is None:
-        say(f"Paid device minutes, at worst: {outcome.device_minutes:g}")
-    else:
-        say(f"Paid device minutes, at worst: {outcome.device_minutes:g} if the classes hold")
-        say(f"If no class holds: {outcome.unshared_minutes:g}")

@@ -40,6 +40,12 @@ class FarmPhone:
         return f"{'rehearsal' if rehearsal else 'farm'}-{self.slug}-{slug(self.android)}"
 
 
+def usual_spelling(spelling: str) -> str:
+    """Return a phone as people name it: `farm:pixel-10@16` for `farm:GLBW0@16`."""
+    (phone,) = farm_phones(spelling)
+    return f"farm:{phone.slug}@{phone.android}" if phone.known else spelling
+
+
 def farm_phones(spelling: str) -> list[FarmPhone]:
     """Return the phones that a name stands for.
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from execubench.analysis.ranking.table import ranking_of
 from execubench.analysis.rebuild import rejection
 from execubench.errors import EvidenceError, ExecubenchError, GateError, failure_of
 from execubench.schemas.grid import Grid, GridJob, GridPosition, Limit
@@ -60,7 +61,10 @@ class Outcome:
             return GateError(
                 f"The engine does not meet contract 1: {', '.join(failed)} failed. Don't cite its timings."
             )
-        if missed := [each for limit in self.grid.limits for each in _misses(limit, cells)]:
+        missed = [each for limit in self.grid.limits for each in _misses(limit, cells)]
+        if self.summary and self.summary.plan_limits.enforce:
+            missed += _missed_plan_limits(self.summary)
+        if missed:
             return GateError(" ".join(dict.fromkeys(missed)))
         return None
 
@@ -100,6 +104,12 @@ class Outcome:
             state = "planned" if is_planned else "measured"
         raw = str(folder) if folder and folder.exists() else None
         return job.model_dump(exclude={"origin"}) | {"state": state, "reason": reason, "raw": raw}
+
+
+def _missed_plan_limits(summary: Summary) -> Iterator[str]:
+    for entry in ranking_of(summary).entries:
+        if missed := [each.what for each in entry.checks if not each.is_met]:
+            yield f"{entry.first.model} on {entry.first.device} misses the limit on {' and '.join(missed)}."
 
 
 def _misses(limit: Limit, cells: Sequence[Cell]) -> Iterator[str]:

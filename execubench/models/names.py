@@ -1,5 +1,11 @@
 """Within one set of results, a name stands for one .pte file with one .ptd file."""
 
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from execubench.common.privacy import without_local_names
+from execubench.common.text import shared_length
 from execubench.schemas.job import ModelIdentity
 
 
@@ -28,3 +34,27 @@ def is_name_of(label: str, model: ModelIdentity) -> bool:
 
 def _without_hash(name: str, model: ModelIdentity) -> str:
     return name.removesuffix(f"+{(model.data_sha256 or '')[:8]}").removesuffix(f"@{model.sha256[:8]}")
+
+
+def file_label(path: str, other: str | None, shown: int = 1) -> str:
+    """Name a file by the last parts of its path, and by the first folder that tells it from another of that name."""
+    ours = Path(path).parts[::-1]
+    shared = shared_length(ours, Path(other).parts[::-1]) if other else 0
+    name = "/".join(reversed(ours[:shown]))
+    if not shown <= shared < len(ours):
+        return name
+    folder = "home" if Path(*reversed(ours[shared:])) == Path.home() else ours[shared]
+    return f"{folder}/{name}" if shared == shown else f"{folder}/.../{name}"
+
+
+def names_with_folders(spellings: Iterable[str]) -> dict[str, str]:
+    """Name the local files that share their name with another, as in `v1/model` and `v2/model`."""
+    files = {each: Path(each).expanduser().absolute() for each in spellings}
+    files = {each: file for each, file in files.items() if os.path.isfile(file)}  # noqa: PTH113
+    names = {}
+    for spelling, file in files.items():
+        if alike := [other for other in files.values() if other.name == file.name and other != file]:
+            nearest = max(alike, key=lambda other: shared_length(file.parts[::-1], other.parts[::-1]))
+            label = file_label(str(file), str(nearest)).removesuffix(file.suffix)
+            names[spelling] = "/".join(map(without_local_names, label.split("/")))
+    return names

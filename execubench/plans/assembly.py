@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from execubench.errors import ExecubenchError, UnavailableError, in_words
+from execubench.models.names import names_with_folders
 from execubench.models.pinned import PinnedModel, pinned_model, plain_pin
 from execubench.models.resolve import ResolvedModel, resolve_model
 from execubench.plans.grid import GridBuilder
@@ -42,6 +43,7 @@ def assemble(
     """
     builder = GridBuilder(plan, store, fresh, [])
     models = dict[tuple[str, bool], AnyModel]()
+    names = names_with_folders(entry.model for _, track in tracks_of(plan) for entry in track.models)
     for _, track in tracks_of(plan):
         builder.plan = track
         builder.targets = [target for device in track.devices for target in steps.targets(device, track)]
@@ -51,12 +53,15 @@ def assemble(
         for entry in track.models:
             try:
                 if (key := (entry.model_dump_json(), needs_file)) not in models:
-                    models[key] = builder.named(steps.model(entry, builder.backends, store.root, needs_file))
+                    model = steps.model(entry, builder.backends, store.root, needs_file)
+                    models[key] = builder.named(model, names.get(entry.model))
             except Exception as error:  # noqa: BLE001
                 for workload in track.workloads:
                     # Unlike a dataset, a model that can't be had is a failure.
                     builder.add_gap(
-                        Path(entry.model).name or entry.model, workload.name, ExecubenchError(in_words(error))
+                        names.get(entry.model) or Path(entry.model).name or entry.model,
+                        workload.name,
+                        ExecubenchError(in_words(error)),
                     )
             else:
                 _add_model(builder, models[key], rows)

@@ -58,10 +58,12 @@ class GridBuilder:
         """Those that some target can run. None if only a run can tell."""
         return possible_backends(self.targets)
 
-    def named(self, model: AnyModel) -> AnyModel:
-        name = self._names.of(model.identity)
-        if not name.startswith(model.identity.name):
-            log.warning("%s is the same file as %s, and is reported under that name", model.identity.name, name)
+    def named(self, model: AnyModel, wanted: str | None = None) -> AnyModel:
+        """Give a model its name in the results: ``wanted`` or its own, unless these files already have one."""
+        wanted = wanted or model.identity.name
+        name = self._names.of(model.identity.model_copy(update={"name": wanted}))
+        if not name.startswith(wanted):
+            log.warning("%s is the same file as %s, and is reported under that name", wanted, name)
         return replace(model, identity=model.identity.model_copy(update={"name": name}))
 
     def add_gap(self, model: str, workload: str, error: Exception) -> None:
@@ -146,6 +148,8 @@ class GridBuilder:
             gaps=gaps,
             limits=self._limits,
             references=self._references,
+            label=self.plan.label,
+            plan_limits=self.plan.limits,
             precision=Precision(target=self.plan.precision, looks=looks_up_to(self.plan.max_replicates))
             if self.plan.precision
             else None,

@@ -17,7 +17,7 @@ from execubench.environments.executorch import pinned_version
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.plans.located_yaml import Document, Location, read_yaml
 from execubench.plans.tracks import all_devices, tracks_of
-from execubench.schemas.plan import Assumption, FarmSettings, ModelEntry, Plan, Preprocess, Track, WorkloadEntry
+from execubench.schemas.plan import Assumption, FarmSettings, Limits, ModelEntry, Plan, Preprocess, Track, WorkloadEntry
 from execubench.schemas.protocol import Protocol
 from execubench.workloads.base import require_at_most
 from execubench.workloads.registry import checked_entry, find_workload
@@ -32,6 +32,7 @@ SECTIONS: dict[str | int, type[BaseModel]] = {
     "preprocess": Preprocess,
     "protocol": Protocol,
     "farm": FarmSettings,
+    "limits": Limits,
     "tracks": Track,
     "assume": Assumption,
 }
@@ -112,6 +113,7 @@ def with_flags(
     every_workload: Mapping[str, Any],
     settings: Mapping[str, Any],
     protocol: Mapping[str, Any] | None = None,
+    limits: Mapping[str, Any] | None = None,
     tracks: Sequence[str] = (),
 ) -> Plan:
     """Apply the command line's flags to a plan.
@@ -131,6 +133,7 @@ def with_flags(
         **dict(plan),
         **_given(settings),
         "protocol": dict(plan.protocol) | _given(protocol or {}),
+        "limits": dict(plan.limits) | _given(limits or {}),
         "models": [dict(entry) | _given(every_model) for entry in model_entries],
         "workloads": [_with_settings(entry, every_workload) for entry in workload_entries],
         "tracks": [
@@ -149,6 +152,7 @@ def with_flags(
         flag = next(
             part for part in reversed(first["loc"]) if isinstance(part, str) and part.isidentifier() and part != "int"
         )
+        flag = "enforce_limits" if flag == "limits" else flag
         raise ExecubenchError(f"--{flag.replace('_', '-')}: {_problem(first)}") from None
 
 

@@ -20,19 +20,22 @@ from execubench.common.hashing import sha256_file
 from execubench.common.privacy import without_local_names
 from execubench.errors import ExecubenchError, GateError
 from execubench.publish.checking import file_problems, publication_problems
+from execubench.publish.comparisons import require_publishable, sealed_files, write_comparison_card
 from execubench.publish.flat_tables import DATA, write_flat_tables
-from execubench.publish.layout import PUBLICATION, WITHHELD_TABLES, copied_paths, write_pages
+from execubench.publish.layout import WITHHELD_TABLES, copied_paths, write_pages
 from execubench.publish.private import private_problems
 from execubench.publish.signature import sign
 from execubench.publish.withholding import is_restricted, quotes_of, withheld_files
 from execubench.report.version import pages_sha256
+from execubench.schemas.comparison import ComparisonResults
 from execubench.schemas.publication import Publication, PublishedFile
 from execubench.schemas.summary import Summary
-from execubench.store.base import SUMMARY, Store
+from execubench.store.base import COMPARISON, PUBLICATION, SUMMARY, Store
 from execubench.store.local import LocalStore
 from execubench.store.opening import store_of
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record, write_record
+from execubench.store.seal import is_sealed
 from execubench.verification.results import results_problems
 from execubench.workloads.grading_version import graded_by
 from execubench.workloads.registry import USER_FILE
@@ -44,18 +47,16 @@ DRAFT = ".publishing-"
 
 def build_publication(results: Path, out: Path, data_dir: Path | None, key: Path | None = None) -> Publication:
     """Build a published folder, signed if there is a ``key``. It gets its publication.json once it is whole."""
-    if not (results / SUMMARY).exists():
-        raise ExecubenchError("Only the results of `run` or `report` can be published. A comparison has compare.md.")
+    if (results / COMPARISON).exists() and not is_sealed(results):
+        raise ExecubenchError("These results only set two runs side by side. Publish those.")
     if out.exists() and any(each.name != "lost+found" and not each.name.startswith(DRAFT) for each in out.iterdir()):
         raise ExecubenchError(f"{out} is not empty. Name a new folder.")
-    summary = read_record(results / SUMMARY, Summary)
     store = store_of(results)
-    _require_real(summary)
-    _require_no_quoted_row(summary)
-    require_none(results_problems(results, data_dir), NEXT_STEP)
-    with tempfile.TemporaryDirectory(prefix="execubench-publish-") as scratch, graded_by(summary.grading):
+    assemble = _assemble_comparison if (results / COMPARISON).exists() else _assemble_run
+    with tempfile.TemporaryDirectory(prefix="execubench-publish-") as scratch:
         public = LocalStore(Path(scratch, "public"))
-        publication = _assemble(results, summary, store, public, Path(scratch), data_dir)
+        publication = assemble(results, store, public, Path(scratch), data_dir)
+        write_record(public.root / PUBLICATION, publication)
         require_none(private_problems(public.root, store.root), IF_PRIVATE)
         require_none(publication_problems(public.root, data_dir), NEXT_STEP)
         if key:
@@ -64,28 +65,43 @@ def build_publication(results: Path, out: Path, data_dir: Path | None, key: Path
     return publication
 
 
-def _assemble(
-    results: Path, summary: Summary, store: Store, public: Store, scratch: Path, data_dir: Path | None
+def _assemble_comparison(
+    results: Path, store: Store, public: Store, _scratch: Path, data_dir: Path | None
 ) -> Publication:
+    require_none(results_problems(results, data_dir), NEXT_STEP)
+    stated = read_record(results / COMPARISON, ComparisonResults)
+    require_publishable(stated, store)
+    sources = dict(sealed_files(stated, results, store))
+    _link(sources, public.root)
+    write_comparison_card(public.root, stated, public)
+    files = _files(public.root, sources)
+    return Publication(
+        run_id=stated.run_id, execubench=__version__, pages_sha256=pages_sha256(), withheld=[], files=files
+    )
+
+
+def _assemble_run(results: Path, store: Store, public: Store, scratch: Path, data_dir: Path | None) -> Publication:
+    summary = read_record(results / SUMMARY, Summary)
+    _require_real(summary)
+    _require_no_quoted_row(summary)
+    require_none(results_problems(results, data_dir), NEXT_STEP)
     sources = {path: _source_file(path, results, store) for path in copied_paths(store, summary)}
     tables = scratch.joinpath
     withheld = []
     for source in summary.sources:
         raw = RawJob(store.raw(source.job_id))
-        make_tables(store, source.job_id, tables, data_dir)
+        with graded_by(summary.grading):
+            make_tables(store, source.job_id, tables, data_dir)
         public.raw(source.job_id).mkdir(parents=True)
         if is_restricted(raw.job):
             withheld.append(source.job_id)
             _withhold(raw, public, tables)
         _scrub_logs(raw, public.raw(source.job_id))
-    for path, file in sources.items():
-        if not (link := public.root / path).exists():
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(file.absolute())
+    _link(sources, public.root)
     write_flat_tables(public.root / DATA, summary, results, scratch)
     write_pages(public.root, public, summary, withheld, tables)
     files = _files(public.root, sources)
-    publication = Publication(
+    return Publication(
         run_id=summary.run_id,
         execubench=__version__,
         pages_sha256=pages_sha256(),
@@ -93,8 +109,14 @@ def _assemble(
         scrubbed=[each.path for each in files if each.path.endswith(".log") and each.sha256 != each.source_sha256],
         files=files,
     )
-    write_record(public.root / PUBLICATION, publication)
-    return publication
+
+
+def _link(sources: dict[str, Path], folder: Path) -> None:
+    """Link each sealed file that has not been written anew."""
+    for path, file in sources.items():
+        if not (link := folder / path).exists():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(file.absolute())
 
 
 def _source_file(path: str, results: Path, store: Store) -> Path:

@@ -9,10 +9,10 @@ from execubench.report.markdown import markdown
 from execubench.schemas.summary import Summary
 
 TABLES = ("cells", "requests", "scores")
-MAX_CELLS_SHOWN = 200
 CONTENTS = """| Path | Holds |
 |---|---|
 | `report.html` | The report. Download the folder and open it |
+| `models.csv` | The first table, with every score |
 | `data/cells.parquet` | A row for each metric of each cell, with its interval and provenance |
 | `data/requests.parquet`, `data/scores.parquet` | Each request's figures, and each row's scores |
 | `raw/` | Each job's records, with the manifest that sealed them |
@@ -39,8 +39,9 @@ def card(summary: Summary, withheld: Sequence[str], measured_as: Sequence[tuple[
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         f"# execubench run {summary.run_id}",
         f"ExecuTorch models, summarised by execubench {summary.execubench} on {summary.created:%Y-%m-%d}.",
+        markdown(summary),
+        "## Files",
         CONTENTS,
-        markdown(summary) if len(summary.cells) <= MAX_CELLS_SHOWN else "",
         "## Sources and licences",
         "Prompts keep the licence of their dataset, and replies are subject to that of their model.",
         "\n".join(f"- {for_markdown(f'{name}: {origin} ({licence})')}" for name, origin, licence in sorted(datasets)),

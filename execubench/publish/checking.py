@@ -10,18 +10,20 @@ from execubench.analysis.differences import differences, is_of_first_release, re
 from execubench.analysis.parsing.parse import parse_job
 from execubench.analysis.rebuild import make_tables
 from execubench.analysis.tables import TableRow, read_columns, read_table, write_table
-from execubench.analysis.validate import record_problems
+from execubench.analysis.trace import NEXT_STEP, find_cell
+from execubench.analysis.validate import record_problems, require_none
 from execubench.common.hashing import sha256_file
-from execubench.errors import EvidenceError
+from execubench.errors import EvidenceError, ExecubenchError
+from execubench.publish.comparisons import derive_comparison
 from execubench.publish.flat_tables import DATA, write_flat_tables
-from execubench.publish.layout import PUBLICATION, WITHHELD_TABLES, copied_paths, write_pages
+from execubench.publish.layout import WITHHELD_TABLES, copied_paths, write_pages
 from execubench.publish.signature import signature_file, signer_of
 from execubench.publish.withholding import is_restricted
 from execubench.schemas.grid import Grid
 from execubench.schemas.manifest import Manifest
 from execubench.schemas.publication import Publication, PublishedFile
 from execubench.schemas.summary import Summary
-from execubench.store.base import GRID, SUMMARY
+from execubench.store.base import COMPARISON, GRID, PUBLICATION, SUMMARY
 from execubench.store.local import LocalStore
 from execubench.store.raw import JOB, REQUESTS, RawJob
 from execubench.store.records import read_record
@@ -41,8 +43,10 @@ def verify_publication(folder: Path, data_dir: Path | None = None, signers: Path
         _check_signature(folder / PUBLICATION, signers, found)
         publication = read_record(folder / PUBLICATION, Publication)
         found.problems += file_problems(folder, publication)
+        is_comparison = (LocalStore(folder).results(publication.run_id) / COMPARISON).exists()
+        derive = derive_comparison if is_comparison else _derive
         if not found.problems:
-            _derive(folder, publication, data_dir, found)
+            derive(folder, publication, data_dir, found)
     except EvidenceError as error:
         found.problems.append(str(error))
     return found
@@ -50,6 +54,15 @@ def verify_publication(folder: Path, data_dir: Path | None = None, signers: Path
 
 def publication_problems(folder: Path, data_dir: Path | None = None) -> list[str]:
     return verify_publication(folder, data_dir).problems
+
+
+def require_traceable(results: Path, cell_name: str) -> None:
+    """Check the files of a published run, and that a cell's records are there in full."""
+    folder = results.parents[1]
+    publication = read_record(folder / PUBLICATION, Publication)
+    require_none(list(file_problems(folder, publication)), NEXT_STEP)
+    if set(find_cell(read_record(results / SUMMARY, Summary), cell_name).jobs) & set(publication.withheld):
+        raise ExecubenchError("This work's prompts are withheld, so it can't be traced. `verify` checks what it can.")
 
 
 def file_problems(folder: Path, publication: Publication) -> Iterator[str]:

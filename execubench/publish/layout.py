@@ -15,7 +15,6 @@ from execubench.store.records import read_record
 from execubench.store.seal import MANIFEST
 from execubench.verification.runs import RECORDS
 
-PUBLICATION = "publication.json"
 CARD = "README.md"
 WITHHELD_TABLES = ("requests", "scores")
 

@@ -63,10 +63,13 @@ def headline(results: ComparisonResults) -> str:
     return " ".join([*said, "No regression was shown."])
 
 
-def comparison_markdown(results: ComparisonResults) -> str:
+def comparison_markdown(results: ComparisonResults, after_headline: str = "") -> str:
+    return "\n\n".join(filter(None, [_text(headline(results)), after_headline, comparison_body(results)]))
+
+
+def comparison_body(results: ComparisonResults) -> str:
     method = (PAIRED if results.paired else UNPAIRED).format(margin=100 * results.margin)
     parts = [
-        _text(headline(results)),
         f"A: {_text(results.a)}. B: {_text(results.b)}. {coverage(results)}",
         _grid(results, "Time", _time),
         method,

@@ -3,14 +3,15 @@
 import re
 from collections.abc import Iterable
 
-from execubench.schemas.summary import Estimate, Metric
+from execubench.schemas.summary import Cell, Estimate, Metric
 
 # Each form of figure is known by its last character.
 LEGEND = {
     "]": "[low, high] is a 95% interval.",
     ")": "(p25 to p75) is only the spread of the requests: for an interval, run five replicates or more.",
-    "*": "* marks each job's own median, shown where there are under five values.",
+    "*": "* marks a median of under five values.",
 }
+TIMES = ("ttft_ms", "prefill_tps", "decode_tps", "latency_ms", "real_time_factor")
 CONTENDED = re.compile(r", [0-9]+ contended$")
 
 
@@ -40,8 +41,16 @@ def figure(estimate: Estimate | None, unit: str) -> str:
     return value if low is None or high is None else f"{value} ({number(low, unit)} to {number(high, unit)})"
 
 
+def marked(cell: Cell, name: str | None, text: str) -> str:
+    """Return a metric's text, with how many requests behind a time were contended, or where a score is from."""
+    if cell.shared_from and name == cell.headline:
+        return f"{text}, derived from {cell.shared_from.device}"
+    count = cell.flags.get("contended")
+    return f"{text}, {count} contended" if count and name in TIMES and text != "-" else text
+
+
 def explain(texts: Iterable[str]) -> str:
     """Return a sentence for each form of figure that occurs."""
-    figures = (CONTENDED.sub("", text) for text in texts if text.lstrip("+-")[:1].isdigit())
+    figures = (CONTENDED.sub("", text) for text in texts if text.lstrip("+-★≈ ")[:1].isdigit())
     endings = {text[-1] for text in figures}
     return " ".join(sentence for ending, sentence in LEGEND.items() if ending in endings)

@@ -1,20 +1,19 @@
 """What the report knows of one job: its timeline, its conversations, and the raw lines behind its numbers."""
 
-from collections import defaultdict
 from collections.abc import Sequence
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from execubench.analysis.metrics import PER_REQUEST
+from execubench.analysis.metrics import PER_REQUEST, definition
 from execubench.analysis.observations import Observation, collect
 from execubench.analysis.parsing.readings import Floats, fastest_domain, floats
 from execubench.analysis.pooling import CellPart, cell_id
 from execubench.analysis.tables import read_columns
+from execubench.report.conversations import conversations
 from execubench.schemas.sample import SENSORS
-from execubench.store.raw import REQUESTS, SAMPLES, RawJob
+from execubench.store.raw import REQUESTS, SAMPLES, SERVER_LOG, RawJob
 
 Json = dict[str, Any]
 Observed = dict[str, dict[str, list[Observation]]]
@@ -22,6 +21,7 @@ Observed = dict[str, dict[str, list[Observation]]]
 
 POINTS = 400
 MAX_RANGES = 6
+LOG_BYTES = 8000
 CURVES = {name: SENSORS[name].per_unit for name in ("rss_kib", "soc_c", "skin_c", "battery_c")}
 
 
@@ -75,7 +75,13 @@ def job_view(raw: RawJob, cell_parts: Sequence[CellPart], found: Observed, table
         "observations": {
             cell: {name: list(map(_compact, each)) for name, each in metrics.items()} for cell, metrics in found.items()
         },
-        "conversations": [each for cell_part in cell_parts if cell_part.scores for each in _conversations(cell_part)],
+        "conversations": [each for cell_part in cell_parts for each in conversations(raw, cell_part)],
+        "formulas": {
+            name: definition(each.key.workload, name, each.key.runtime.timing_source).formula
+            for each in cell_parts
+            for name in found.get(cell_id(each.key), ())
+        },
+        "log": _log_tail(raw),
         REQUESTS: (raw.folder / REQUESTS).read_text(encoding="utf-8").split("\n")[:-1],
         SAMPLES: _cited_samples(raw, cell_parts[0], found, samples),
     }
@@ -101,20 +107,12 @@ def _thinned(seconds: Floats, values: Floats, extreme: np.ufunc) -> list[list[fl
     )
 
 
-def _conversations(cell_part: CellPart) -> list[Json]:
-    flags = defaultdict(list, {each["line"]: each["flags"] for each in cell_part.requests})
-    return [
-        {
-            "cell": cell_id(cell_part.key),
-            "row": row,
-            "lines": scores[0]["lines"],
-            "detail": scores[0]["detail"],
-            "scores": {each["metric"]: [_short(each["hits"]), each["of"]] for each in scores if each["of"]},
-            "flags": sorted({flag for line in scores[0]["lines"] for flag in flags[line]}),
-        }
-        for row, group in groupby(cell_part.scores, lambda each: each["row"])
-        if (scores := list(group))
-    ]
+def _log_tail(raw: RawJob) -> str | None:
+    """Return the end of a failed job's log."""
+    log = raw.folder / SERVER_LOG
+    if not (raw.job.failure and log.exists()):
+        return None
+    return log.read_bytes()[-LOG_BYTES:].decode(errors="replace")
 
 
 def _cited_samples(raw: RawJob, cell_part: CellPart, found: Observed, samples: Any) -> dict[int, str]:

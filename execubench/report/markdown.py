@@ -7,9 +7,11 @@ from execubench.report.overview import legend, sections
 from execubench.report.tables import Table
 from execubench.schemas.summary import Summary
 
+MAX_CELLS_IN_DETAIL = 200
+
 
 def markdown(summary: Summary) -> str:
-    found = sections(summary)
+    found = sections(summary, details=len(summary.cells) <= MAX_CELLS_IN_DETAIL)
     blocks = []
     for section in found:
         blocks.append(f"## {for_markdown(section.title)}")

@@ -5,8 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from execubench.analysis.peak_memory import process_peak_mib
+from execubench.analysis.ranking.table import ranking_of
 from execubench.analysis.statistics.precision import is_precise, is_timed, precision_of
-from execubench.report.figures import explain, figure, number
+from execubench.report.answer import answer_section
+from execubench.report.figures import explain, figure, marked, number
+from execubench.report.labels import cell_label, metric_label
 from execubench.report.profiles import profile_section
 from execubench.report.tables import Section, Table
 from execubench.schemas.grid import Precision
@@ -15,15 +18,10 @@ from execubench.schemas.summary import Cell, CellKey, Metric, Summary
 from execubench.workloads.registry import USER_FILE, find_workload
 from execubench.workloads.tensor import TOGETHER
 
-SPEEDS = {"TTFT ms": "ttft_ms", "prefill tok/s": "prefill_tps", "decode tok/s": "decode_tps"}
-TIMES = {*SPEEDS.values(), "latency_ms", "real_time_factor"}
-MEMORY = {
-    "peak MiB": "peak_rss_mib",
-    "model's MiB": "model_memory_mib",
-    "predicted": "predicted_memory_mib",
-    "load ms": "load_ms",
-}
-MAC_MEMORY = {"peak footprint MiB": "peak_footprint_mib", "model's footprint MiB": "model_footprint_mib"}
+SPEEDS = {metric_label(name): name for name in ("ttft_ms", "prefill_tps", "decode_tps")}
+MEMORY = {metric_label(name): name for name in ("peak_rss_mib", "model_memory_mib", "predicted_memory_mib", "load_ms")}
+MAC_MEMORY = {metric_label(name): name for name in ("peak_footprint_mib", "model_footprint_mib")}
+MAX_NOTES = 20
 
 
 def with_file_names(summary: Summary, names: Mapping[str, str]) -> Summary:
@@ -37,15 +35,31 @@ def with_file_names(summary: Summary, names: Mapping[str, str]) -> Summary:
     return summary.model_copy(update={"cells": cells})
 
 
-def sections(summary: Summary) -> list[Section]:
+def sections(summary: Summary, details: bool = False) -> list[Section]:
+    """Return the ranking, and then all else. Of several models, each one's own tables are among the ``details``."""
+    ranking = ranking_of(summary)
     titles = _titles(summary)
     groups = defaultdict(list)
     for cell in summary.cells:
-        if cell.kind == "fingerprint" and cell.state == "measured":  # Those have a section of their own.
-            continue
-        groups[titles[cell.id]].append(cell)
-    found = [_section(title, cells) for title, cells in groups.items()]
-    return found + further_sections(summary)
+        if cell.kind != "fingerprint":  # Those have a section of their own.
+            groups[titles[cell.id]].append(cell)
+    own = [_section(title, cells) for title, cells in groups.items()]
+    has_checks = any(cell.kind == "check" for cell in summary.cells)
+    if not (details or has_checks or len(ranking.entries) == 1):
+        own = [_only_notes(own, [cells[0] for cells in groups.values()])]
+    found = [answer_section(summary, ranking), *own, *further_sections(summary)]
+    return [section for section in found if section.tables or section.notes]
+
+
+def _only_notes(own: Sequence[Section], cells: Sequence[Cell]) -> Section:
+    """Gather the notes of several sections. ``cells`` has one of each."""
+    places = defaultdict(list)
+    for section, cell in zip(own, cells, strict=True):
+        for note in section.notes:
+            places[note].append(f"{cell.model} on {cell.device}")
+    notes = [f"{where[0]}: {note}" if len(set(where)) == 1 else note for note, where in places.items()]
+    more = [f"The report has {len(notes) - MAX_NOTES} more notes."] if len(notes) > MAX_NOTES else []
+    return Section("Notes", [], notes[:MAX_NOTES] + more)
 
 
 def further_sections(summary: Summary) -> list[Section]:
@@ -68,14 +82,6 @@ def further_sections(summary: Summary) -> list[Section]:
 def settings_of(summary: Summary) -> dict[str, str]:
     """Describe each cell, by id: its runtime, and what else sets it apart from those of its model and device."""
     return {name: title[title.rindex(", ExecuTorch ") + 2 :] for name, title in _titles(summary).items()}
-
-
-def marked(cell: Cell, name: str | None, text: str) -> str:
-    """Return a metric's text, with how many requests behind a time were contended, or where a score is from."""
-    if cell.shared_from and name == cell.headline:
-        return f"{text}, derived from {cell.shared_from.device}"
-    count = cell.flags.get("contended")
-    return f"{text}, {count} contended" if count and name in TIMES and text != "-" else text
 
 
 def cell_notes(cell: Cell) -> list[str]:
@@ -135,9 +141,7 @@ def _titles(summary: Summary) -> dict[str, str]:
 
 
 def _section(title: str, cells: list[Cell]) -> Section:
-    plain = {cell.id: " ".join(filter(None, [cell.workload, cell.bucket])) for cell in cells}
-    repeats = Counter(plain[cell.id] for cell in cells if cell.metrics)
-    names = {key: key if repeats[name] > 1 else name for key, name in plain.items()}
+    names = _names(cells)
     ran = {
         kind: [cell for cell in cells if cell.kind == kind and cell.metrics]
         for kind in ("speed", "tensor", "quality", "check")
@@ -150,20 +154,20 @@ def _section(title: str, cells: list[Cell]) -> Section:
     tables = [
         Table(
             "Speed",
-            ["cell", *SPEEDS, "n", "jobs"],
+            ["work", *SPEEDS, "requests", "jobs"],
             [[names[c.id], *_figures(c, SPEEDS), *_counts(c)] for c in ran["speed"]],
         ),
         Table(
             "Quality",
-            ["cell", "metric", "score", "n", "cut off"],
+            ["work", "metric", "score", "rows", "cut off"],
             [[names[c.id], *row] for c in ran["quality"] for row in _scores(c)],
         ),
         Table(
             "Latency",
-            ["cell", "latency ms", "n", "jobs", "outputs"],
+            ["work", "latency, ms", "requests", "jobs", "outputs"],
             [[names[c.id], _shown(c, "latency_ms"), *_counts(c), _outputs(c)] for c in ran["tensor"]],
         ),
-        Table("Checks", ["cell", "result", "detail"], [[names[c.id], *_check(c)] for c in ran["check"]]),
+        Table("Checks", ["work", "result", "detail"], [[names[c.id], *_check(c)] for c in ran["check"]]),
         Table("Memory", ["jobs of", *memory], [[_job_name(c, ran["tensor"]), *_figures(c, memory)] for c in by_jobs]),
     ]
     return Section(title, [table for table in tables if table.rows], list(_notes(cells, names)))
@@ -204,11 +208,18 @@ def _job_name(cell: Cell, tensor_cells: Sequence[Cell]) -> str:
 
 def _scores(cell: Cell) -> Iterator[list[str]]:
     """Yield a row for the headline, for each other score that is shown, and for the headline in each category."""
-    cut_off = f"{_plain(cell, 'truncated')} at {cell.max_tokens}" if cell.max_tokens != 1 else ""
+    cut_off = f"{_plain(cell, 'truncated')} at {cell.max_tokens} tokens" if cell.max_tokens != 1 else ""
     yield [cell.headline or "-", _shown(cell, cell.headline), _counts(cell)[0], cut_off]
-    categories = sorted((each for each in cell.metrics if each.startswith(f"{cell.headline}:")), key=_natural_order)
-    for name in (*find_workload(cell.key.workload).also_shown, *categories) if cell.key else ():
+    for name in further_scores(cell):
         yield [name, _shown(cell, name), str(cell.metrics[name].n), ""]
+
+
+def further_scores(cell: Cell) -> list[str]:
+    """Return the scores that a workload shows beside its headline, and the headline in each category."""
+    if cell.kind != "quality" or not (cell.key and cell.metrics):
+        return []
+    categories = sorted((each for each in cell.metrics if each.startswith(f"{cell.headline}:")), key=_natural_order)
+    return [name for name in (*find_workload(cell.key.workload).also_shown, *categories) if name in cell.metrics]
 
 
 def _natural_order(name: str) -> list[tuple[int, str]]:
@@ -230,13 +241,14 @@ def _check(cell: Cell) -> list[str]:
     return ["undecided" if passed is None else "passed" if passed == 1 else "FAILED", cell.reason or ""]
 
 
+def _names(cells: Sequence[Cell]) -> dict[str, str]:
+    """Name cells by their work. The table gives their caps; where even those are equal, only their ids will do."""
+    repeats = Counter((cell_label(cell), cell.max_tokens) for cell in cells if cell.metrics)
+    return {cell.id: cell.id if repeats[cell_label(cell), cell.max_tokens] > 1 else cell_label(cell) for cell in cells}
+
+
 def _notes(cells: list[Cell], names: dict[str, str]) -> Iterator[str]:
-    unfinished = defaultdict(list)
-    for cell in cells:
-        if cell.state != "measured":
-            unfinished[cell.state, cell.reason].append(names[cell.id])
-    for (state, reason), listed in unfinished.items():
-        yield f"{', '.join(dict.fromkeys(listed))}: {state.replace('_', ' ')}. {reason}"
+    yield from (f"{names[cell.id]}: derived. {cell.reason}" for cell in cells if cell.state == "derived")
     for cell in cells:
         if remarks := cell_notes(cell):
             yield f"{names[cell.id]}: {'; '.join(remarks)}."
@@ -270,9 +282,9 @@ def _precision_table(summary: Summary, precision: Precision) -> Table:
             outcome = f"not reached at the limit of {precision.looks[-1]} jobs"
         else:
             outcome = "not reached"
-        names = [f"{cell.model} on {cell.device}", f"{cell.workload} {cell.bucket}"]
+        names = [f"{cell.model} on {cell.device}", cell_label(cell)]
         rows.append([*names, str(len(cell.jobs)), "-" if found is None else f"{found:.1%}", outcome])
-    return Table("Precision", ["model", "cell", "jobs", "within", f"target of {100 * precision.target:g}%"], rows)
+    return Table("Precision", ["model", "work", "jobs", "within", f"target of {100 * precision.target:g}%"], rows)
 
 
 def _threads_table(summary: Summary) -> Table:
@@ -283,8 +295,8 @@ def _threads_table(summary: Summary) -> Table:
         verdict = str(each.best or f"{', '.join(map(str, sorted(each.candidates)))} can't be told apart")
         if not all(cells[name].metrics[each.metric].interval for name in each.cells):
             verdict += " with under five replicates"
-        rows.append([f"{cell.model} on {cell.device}", f"{cell.workload} {cell.bucket}", each.metric, verdict])
-    return Table("The fastest thread count", ["model", "cell", "metric", "threads"], rows)
+        rows.append([f"{cell.model} on {cell.device}", cell_label(cell), metric_label(each.metric), verdict])
+    return Table("The fastest thread count", ["model", "work", "metric", "threads"], rows)
 
 
 def _references_table(summary: Summary) -> Table:
@@ -293,13 +305,13 @@ def _references_table(summary: Summary) -> Table:
     for each in summary.against_references:
         theirs = cells[each.a]
         ours = cells[each.b]
-        names = [f"{ours.model} on {ours.device}", theirs.model, f"{ours.workload} {ours.bucket}", each.metric]
+        names = [f"{ours.model} on {ours.device}", theirs.model, cell_label(ours), each.metric]
         scores = [_plain(theirs, each.metric), _plain(ours, each.metric), figure(each.difference, "difference")]
         rows.append([*names, *scores, str(each.rows), str(each.texts_differ)])
     columns = [
         "model",
         "reference",
-        "cell",
+        "work",
         "metric",
         "reference's",
         "model's",
@@ -327,6 +339,8 @@ def _agreement_table(summary: Summary) -> Table:
         b = cells[each.b]
         keys = [cell.key for cell in (a, b) if cell.key]
         sides = [", ".join([key.runtime.executorch, *_differing(keys, key)]) for key in keys]
+        if a.device != b.device:
+            sides = [f"{cell.device}, {cell.executorch}" for cell in (a, b)]
         counts = map(str, (each.rows, each.texts_differ, each.verdicts_differ))
-        rows.append([f"{a.model} {a.workload} {a.bucket}", *sides, *counts, figure(each.difference, "difference")])
-    return Table("The same rows", ["cell", "a", "b", "rows", "texts differ", "verdicts differ", "b - a"], rows)
+        rows.append([f"{a.model} {cell_label(a)}", *sides, *counts, figure(each.difference, "difference")])
+    return Table("The same rows", ["work", "a", "b", "rows", "texts differ", "verdicts differ", "b - a"], rows)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from execubench.analysis.cells import CSV, PARQUET, write_csv, write_parquet
+from execubench.analysis.history import history_up_to, stored_summaries
 from execubench.common.files import write_text
 from execubench.report.html import HTML, write_report
 from execubench.report.version import pages_sha256
@@ -13,10 +14,12 @@ from execubench.store.base import GRID, SUMMARY, Store
 from execubench.store.file_names import file_names
 from execubench.store.records import read_record, write_record
 
-__all__ = ["FILE_NAMES", "HTML", "write_grid", "write_results"]
+__all__ = ["FILE_NAMES", "HISTORY", "HTML", "write_grid", "write_results"]
 
 # What the report calls the user's own files of questions. It is never published.
 FILE_NAMES = "file-names.json"
+# The earlier runs that the report shows. It is never published either.
+HISTORY = "history.json"
 
 
 def write_grid(grid: Grid, store: Store) -> None:
@@ -33,7 +36,10 @@ def write_results(summary: Summary, store: Store) -> Path:
     names = {bucket: name for bucket, name in file_names(store).items() if bucket in buckets}
     if names:
         write_text(folder / FILE_NAMES, json.dumps(names, indent=2) + "\n")
-    write_report(folder, summary, read_record(folder / GRID, Grid), store, store.tables, names)
+    history = history_up_to(summary, stored_summaries(store, for_a_report=True))
+    if history:
+        write_record(folder / HISTORY, history)
+    write_report(folder, summary, read_record(folder / GRID, Grid), store, store.tables, names, history)
     write_record(folder / SUMMARY, summary.model_copy(update={"pages_sha256": pages_sha256()}))
     store.seal(folder)
     return folder

@@ -18,8 +18,8 @@ def console() -> Console:
     return Console(highlight=False, soft_wrap=False, width=None if sys.stdout.isatty() else 400)
 
 
-def print_summary(summary: Summary) -> None:
-    found = sections(summary)
+def print_summary(summary: Summary, details: bool = False) -> None:
+    found = sections(summary, details)
     for section in found:
         print_section(section)
     console().print(Text(f"\n{legend(found)}".rstrip(), style="dim"), soft_wrap=True)

@@ -50,3 +50,12 @@ def _fields(record: Mapping[str, Any], names: list[str]) -> Iterator[str]:
         if name in flat and not isinstance(value := flat[name], dict):
             cut = isinstance(value, str) and len(value) > REPLY_SHOWN
             yield f"{name}=...{value[-REPLY_SHOWN:]!r}" if cut else f"{name}={value!r}"
+
+
+def comparison_trace_lines(traced: Mapping[str, Any]) -> Iterator[str]:
+    yield f"{traced['metric']} of {traced['model']} on {traced['device']}, B over A = {traced['value']:.6g}"
+    yield f"Interval {traced['low']:.6g} to {traced['high']:.6g}"
+    yield f"It is {traced['formula']}"
+    for number, pair in enumerate(traced["pairs"], 1):
+        yield f"\npair {number}: a_ms={pair['a_ms']:.6g} b_ms={pair['b_ms']:.6g}"
+        yield from (f"  {pair[side]['file']}\n  sha256 {pair[side]['sha256']}" for side in "ab")

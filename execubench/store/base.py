@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 GRID = "grid.json"
 SUMMARY = "summary.json"
 COMPARISON = "compare.json"
+PUBLICATION = "publication.json"
 KEY_LENGTH = 12
 DOCUMENT_TIMEOUT_S = 600
 
@@ -98,11 +99,12 @@ class Store(Protocol):
         return found
 
     def find_results(self, name: str) -> Path:
-        """Return a results folder, from its path, the path of a file in it, a run id, or ``latest``."""
+        """Return a results folder, from its path, a file in it, its published folder, a run id, or ``latest``."""
         known = self.folders("results", "" if name == "latest" else Path(name).name)
         latest = newest_results(known) if name == "latest" else []
         given = Path(name).parent if Path(name).is_file() else Path(name)
-        for folder in [*latest, given, self.root / "results" / name]:
+        published = list(given.glob("results/*")) if (given / PUBLICATION).exists() else []
+        for folder in [*latest, *published, given, self.root / "results" / name]:
             if any((folder / each).exists() for each in (GRID, SUMMARY, COMPARISON)):
                 return folder.resolve()
         raise ExecubenchError(

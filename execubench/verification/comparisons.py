@@ -13,6 +13,7 @@ from execubench.errors import EvidenceError
 from execubench.harness.pairs.comparison import RECORD
 from execubench.models.names import is_name_of
 from execubench.report.comparison_results import MARKDOWN, PLOT, write_comparison_pages
+from execubench.report.html import HTML
 from execubench.schemas.comparison import ComparisonRecord, ComparisonResults, ComparisonRow
 from execubench.schemas.job import JobRecord, JobSpec
 from execubench.store.base import COMPARISON, Store
@@ -39,9 +40,10 @@ def verify_comparison(results: Path, store: Store, data_dir: Path | None, found:
     found.compare(file, derived.model_dump(mode="json") | as_stated, stated.execubench)
     found.derived.append(COMPARISON)
     found.only_hashed.append(ASKED)
-    pages = set(file_names_in(results)) - {COMPARISON} if is_sealed(results) else {MARKDOWN, PLOT}
+    loose = {name for name in (MARKDOWN, PLOT, HTML) if (results / name).exists()}
+    pages = set(file_names_in(results)) - {COMPARISON} if is_sealed(results) else loose
     if not found.problems:
-        found.check_pages(results, pages, stated.pages_sha256, partial(write_comparison_pages, stated))
+        found.check_pages(results, pages, stated.pages_sha256, partial(write_comparison_pages, stated, store=store))
 
 
 def _unpaired(

@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 
 from execubench.analysis.cells import CSV, PARQUET, read_csv, read_parquet, write_csv, write_parquet
 from execubench.analysis.differences import differences, is_of_first_release
+from execubench.analysis.history import history_up_to, sealed_summary
 from execubench.analysis.pooling import without_rows
 from execubench.analysis.rebuild import make_tables
 from execubench.analysis.statistics.intervals import NEWEST_METHOD
@@ -15,19 +16,23 @@ from execubench.analysis.validate import source_problems
 from execubench.errors import EvidenceError
 from execubench.models.names import is_name_of
 from execubench.report.html import write_report
-from execubench.report.results import FILE_NAMES
+from execubench.report.results import FILE_NAMES, HISTORY
+from execubench.report.version import pages_sha256
 from execubench.schemas.grid import Grid, GridJob
+from execubench.schemas.history import History
 from execubench.schemas.job import JobRecord
 from execubench.schemas.summary import Summary
 from execubench.store.base import GRID, SUMMARY, Store
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
-from execubench.store.seal import file_names_in
+from execubench.store.seal import file_names_in, is_sealed, seal_problems
 from execubench.verification.verdict import Verification
 from execubench.workloads.grading_version import graded_by
 
 RECORDS = (GRID, SUMMARY, CSV, PARQUET)
-ASKED = f"of {GRID}: which jobs were asked for, their `origin`, and the gaps, limits, references and precision"
+ASKED = (
+    f"of {GRID}: which jobs were asked for, their `origin`, the label, and the gaps, limits, references and precision"
+)
 
 
 def verify_run(results: Path, store: Store, data_dir: Path | None, found: Verification) -> None:
@@ -41,13 +46,14 @@ def verify_run(results: Path, store: Store, data_dir: Path | None, found: Verifi
         for source in summary.sources:
             make_tables(store, source.job_id, tables, data_dir)
         check_summary(results, grid, summary, store, tables, found)
+        history = _checked_history(results, summary, store, found)
         if found.problems:
             return
 
         def draw(folder: Path) -> None:
-            write_report(folder, summary, grid, store, tables, _file_names(results))
+            write_report(folder, summary, grid, store, tables, _file_names(results), history)
 
-        pages = set(file_names_in(results)) - {*RECORDS, FILE_NAMES}
+        pages = set(file_names_in(results)) - {*RECORDS, FILE_NAMES, HISTORY}
         found.check_pages(results, pages, summary.pages_sha256, draw)
     found.only_hashed.append(f"the raw records of {len(summary.sources)} jobs, which also agree with each other")
 
@@ -101,6 +107,22 @@ def check_summary(
             else:
                 found.add(results / file, (f"differs from {SUMMARY}: {each}" for each in wrong))
     found.derived.append(f"{SUMMARY}, {CSV}, {PARQUET}")
+
+
+def _checked_history(results: Path, summary: Summary, store: Store, found: Verification) -> History | None:
+    """Return the history that the report shows. It is held against the earlier runs, if the store still has them."""
+    if not (results / HISTORY).exists():
+        return None
+    stated = read_record(results / HISTORY, History)
+    earlier = [store.results(run_id) for run_id in stated.runs if run_id != summary.run_id]
+    is_at_hand = all(is_sealed(folder) and not seal_problems(folder) for folder in earlier)
+    if summary.pages_sha256 != pages_sha256() or not is_at_hand:
+        found.only_hashed.append(f"{HISTORY}: some of its runs are gone or damaged, or another version made it")
+        return stated
+    derived = history_up_to(summary, list(map(sealed_summary, earlier)))
+    found.compare(results / HISTORY, derived and derived.model_dump(mode="json"), summary.execubench)
+    found.derived.append(f"{HISTORY}, from the summaries of {len(earlier)} earlier runs")
+    return stated
 
 
 def _wrong_labels(entry: GridJob, job: JobRecord) -> Iterator[str]:

@@ -140,6 +140,15 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class Explanation:
+    """A row's verdict, for a reader."""
+
+    expected: Sequence[str] = ()
+    why: str | None = None
+    """Why it is wrong. It is shown only if it is."""
+
+
+@dataclass(frozen=True)
 class ScoreDefinition:
     formula: str
     better: Better = "higher"
@@ -208,6 +217,10 @@ class Workload(ABC):
         """Return the parts of its rows that need a job each."""
         return [work]
 
+    def explain(self, conversation: Conversation, detail: str | None) -> Explanation:
+        """Say what a row expected, and why its reply falls short. ``detail`` is its verdict's."""
+        return Explanation(why=detail)
+
     def generations(self, row: Row) -> int:
         """Return how many requests to allow time for."""
         return len(row.data.get("turns", [None]))
@@ -236,6 +249,10 @@ class Workload(ABC):
 def require_at_most(count: int, limit: int, what: str) -> None:
     if count > limit:
         raise ExecubenchError(f"The plan asks for {count:,} {what}, and the most is {limit:,}. Ask for fewer.")
+
+
+def any_of(answers: Sequence[str]) -> str:
+    return " or ".join(f'"{answer}"' for answer in answers)
 
 
 def user(text: Any) -> Message:

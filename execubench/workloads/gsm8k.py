@@ -10,7 +10,17 @@ from execubench.engines.base import Generate
 from execubench.errors import ExecubenchError
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, Row, WorkloadSpec
-from execubench.workloads.base import Conversation, ScoreDefinition, Session, Subject, Tally, Verdict, Workload, user
+from execubench.workloads.base import (
+    Conversation,
+    Explanation,
+    ScoreDefinition,
+    Session,
+    Subject,
+    Tally,
+    Verdict,
+    Workload,
+    user,
+)
 from execubench.workloads.numbers import DECIMAL, stated_number
 from execubench.workloads.reasoning import answer_of
 from execubench.workloads.replies import known_row, response_of
@@ -44,6 +54,11 @@ class Gsm8k(Workload):
 
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
         session.ask(_ask(row, bucket))
+
+    def explain(self, conversation: Conversation, detail: str | None) -> Explanation:
+        marked = marked_number(answer_of(conversation.reply() or ""))
+        why = f"The reply's final number is {marked}." if marked else 'The reply has no final number after "#### ".'
+        return Explanation([f"#### {conversation.row.data['answer']}"], why)
 
     def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
         return [grade_reply(each.reply() or "", each.row.data["answer"]) for each in conversations]

@@ -12,12 +12,14 @@ from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
 from execubench.workloads.base import (
     Conversation,
+    Explanation,
     ScoreDefinition,
     Session,
     Subject,
     Tally,
     Verdict,
     Workload,
+    any_of,
     hold_chat,
     user,
 )
@@ -42,6 +44,15 @@ class Smoke(Workload):
 
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
         hold_chat([turn["prompt"] for turn in row.data["turns"]], bucket.max_tokens, session)
+
+    def explain(self, conversation: Conversation, detail: str | None) -> Explanation:
+        turns = conversation.row.data["turns"]
+        checked = {number: turn["accept"] for number, turn in enumerate(turns, 1) if "accept" in turn}
+        if len(turns) == 1:
+            return Explanation([any_of(checked[1])], "The reply does not hold an accepted answer as a whole word.")
+        wrong = [str(n) for n, accepted in checked.items() if not holds_any(conversation.reply(n - 1), accepted)]
+        expected = [f"Turn {number}: {any_of(accepted)}" for number, accepted in checked.items()]
+        return Explanation(expected, f"The reply of turn {' and '.join(wrong)} does not hold an accepted answer.")
 
     def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
         return [Verdict({"accuracy": Tally(_is_right(conversation))}) for conversation in conversations]

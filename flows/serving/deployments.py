@@ -12,8 +12,10 @@ NIGHTLY = "17 3 * * *"
 def deployments(store: str, cron: str | None = NIGHTLY, **nightly: Any) -> list[dict[str, Any]]:
     """Describe the deployments in the form of `prefect.yaml`. The parameters are what each form starts from."""
     plan = load_plan(DEFAULT_PLAN).model_dump(mode="json", exclude_defaults=True)
-    arms = {"a": {"runtime": "1.5.1"}, "b": {"runtime": "1.6.0"}, "models": [{"model": DEFAULT}]}
+    arms = {"a": {}, "b": {}, "models": [{"model": DEFAULT}]}
     table: dict[str, tuple[str, dict[str, Any]]] = {
+        "measure": ("short_forms.measure", {}),
+        "compare-builds": ("short_forms.compare_builds", {}),
         "benchmark": ("benchmark.benchmark", {"plan": plan}),
         "compare": ("compare.compare", {"plan": arms}),
         "probe": ("upkeep.probe", {}),

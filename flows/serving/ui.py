@@ -26,6 +26,7 @@ from execubench.common.files import write_text
 from execubench.common.locations import cache_dir
 from execubench.errors import ExecubenchError
 from execubench.flows.serving.deployments import NIGHTLY, POOL
+from execubench.flows.serving.reports import serving_reports
 from execubench.flows.serving.server import PREFECT, UI_ADDRESS, started_server
 
 # Prefect gives a flow that is being stopped 30 s, in which it stops its paid runs.
@@ -43,6 +44,7 @@ def serve_ui(port: int, deployments: Sequence[Mapping[str, Any]], ready: Callabl
         variables = {"PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"), "PREFECT_UI_API_URL": "/api"}
         stack.enter_context(temporary_settings({PREFECT_API_URL: f"{url}/api"}))
         server = stack.enter_context(started_server(port, home / "ui.log", variables, []))
+        stack.enter_context(serving_reports(port + 1))
         _register(deployments)
         _end_unanswered_runs()
         write_text(home / UI_ADDRESS, f"{url}/api")

@@ -6,6 +6,7 @@ import random
 import re
 import shutil
 from pathlib import Path
+from statistics import geometric_mean
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -233,3 +234,30 @@ def test_a_closed_pipe_does_not_change_the_exit_code(cli, results):
             process.stdout.close()
             assert process.wait(120) == code
         (results / "cells.csv").write_text("")
+
+
+def test_a_comparison_is_traced_reported_and_published_like_a_run(cli, compared, tab):
+    store = ("--store", compared.parents[1])
+    (row,) = json.loads((compared / "compare.json").read_text())["models"]
+    traced = cli.json("trace", "latest", row["model"], "time", *store)
+    ratios = [pair["b_ms"] / pair["a_ms"] for pair in traced["pairs"]]
+    assert geometric_mean(ratios) == pytest.approx(traced["value"]) == row["ratio"]["value"]
+
+    again = Path(cli.json("report", *store)["results"])
+    assert again != compared
+    assert json.loads((again / "compare.json").read_text())["models"] == [row]
+    assert "](compare.svg)" in (again / "compare.md").read_text()
+    assert "prefers-color-scheme: dark" in (again / "compare.svg").read_text()
+
+    cli("publish", "latest", "--out", "out", *store)
+    shutil.rmtree(compared.parents[1])
+    cli("verify", "out")
+    assert "pair 4: a_ms=" in cli("trace", "out", row["model"], "time").stdout
+    tab.page.goto((cli.folder / "out/report.html").as_uri())
+    assert tab.page.get_by_role("img").evaluate("image => image.naturalWidth") > 0
+    links = tab.page.get_by_role("link").evaluate_all("all => all.map(each => each.href)")
+    assert [Path(link.removeprefix("file://")).is_file() for link in links] == [True] * 8
+    assert tab.errors == []
+    (cli.folder / "out/README.md").write_text("B is faster.")
+    reseal(cli.folder / "out")
+    cli("verify", "out", code=2)

@@ -7,7 +7,9 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import httpx2
 import psutil
@@ -22,11 +24,12 @@ from execubench.models.inventory.scan_outcome import previous_inventory, save_su
 from execubench.models.inventory.scan_survey import survey_organisation
 from execubench.store.local import LocalStore
 from execubench.store.raw import RawJob
-from tests.support import ROOT, TINY, Cli, PrefectApi, wait_for, with_database
+from tests.support import ROOT, TINY, Cli, PrefectApi, copy_of_tiny, wait_for, with_database
 from tests.support.loopback_hub import SOURCE_COMMIT, LoopbackHub, export_files
+from tests.support.other_models import with_other_weights
 from tests.support.scripted_farm import PLAN, ledger_of, scripted_farm
 
-NAMES = {"benchmark", "compare", "probe", "pull", "report", "reconcile", "nightly-scan"}
+NAMES = {"measure", "compare-builds", "benchmark", "compare", "probe", "pull", "report", "reconcile", "nightly-scan"}
 REPUBLISHED = TINY.read_bytes()[:-1] + bytes([TINY.read_bytes()[-1] ^ 1])
 
 
@@ -54,6 +57,29 @@ class Ui:
     def artifacts(self, run_id):
         found = self.api.post("/artifacts/filter", flow_runs={"id": {"any_": [run_id]}})
         return {each["key"]: each["data"] for each in found}
+
+    def log(self, run_id, until):
+        def lines():
+            found = [
+                each["message"] for each in self.api.post("/logs/filter", logs={"flow_run_id": {"any_": [run_id]}})
+            ]
+            return found if any(until in line for line in found) else None
+
+        return wait_for(lines, every_s=0.5)
+
+    def open_form(self, page, name):
+        page.goto(self.url)
+        page.get_by_role("link", name="Deployments").first.click()
+        page.get_by_role("link", name=name, exact=True).first.click()
+        page.get_by_role("button", name="Run", exact=True).click()
+        page.get_by_text("Custom run").click()
+        page.get_by_role("button", name="Submit").wait_for()
+
+    def submit(self, page):
+        with page.expect_response(re.compile("create_flow_run")) as created:
+            page.get_by_role("button", name="Submit").click()
+        assert created.value.status == 201
+        return created.value.json()["id"]
 
     def start_paid(self, rows):
         self.farm.calls.clear()
@@ -92,38 +118,71 @@ def ui(tmp_path_factory):
             yield Ui(url, PrefectApi(f"{url}/api"), cli, process, farm)
 
 
-def test_an_operator_starts_a_benchmark_and_sees_its_artifacts(ui, tab):
-    (page := tab.page).goto(ui.url)
-    page.get_by_role("link", name="Deployments").first.click()
-    page.get_by_role("link", name="benchmark", exact=True).first.click()
-    page.get_by_role("button", name="Run", exact=True).click()
-    page.get_by_text("Custom run").click()
-    expect(page.get_by_text("A path, an inventory name, or hf://")).to_be_visible(timeout=60_000)
-    page.get_by_role("textbox", name="Model", exact=True).fill(str(TINY))
-    for number in page.get_by_role("spinbutton").all():
-        if number.input_value() == "5":  # Among them, the replicates.
-            number.fill("1")
+def field(page, name):
+    return page.get_by_role("textbox", name=re.compile(f"^{name}"))
 
-    def submitted():  # 503 says that Prefect's database is busy.
-        with page.expect_response(re.compile("create_flow_run")) as created:
-            page.get_by_role("button", name="Submit").click()
-        return created.value.status != 503 and created.value.json()
 
-    run_id = wait_for(submitted, every_s=1)["id"]
-    ui.reached(run_id, "COMPLETED")
+def test_an_operator_measures_a_model_and_is_led_to_its_report(ui, tab):
+    ui.open_form(page := tab.page, "measure")
+    assert page.evaluate("document.body.scrollHeight") < 2500
+    field(page, "Models").fill(str(TINY))
+    field(page, "Run Name").fill("My first run")
+    ui.reached(run_id := ui.submit(page), "COMPLETED")
+    log = ui.log(run_id, until="Report: ")
+    assert any(re.match(r"\[./6] smoke of tiny on host", line) for line in log)
+    assert [line for line in log if "hook" in line.lower()] == []
 
     page.goto(f"{ui.url}/v2/runs/flow-run/{run_id}")
-    page.get_by_text("tiny on host", exact=True).first.wait_for()
+    page.get_by_text("My first run", exact=True).first.wait_for()
     page.get_by_role("tab", name="Artifacts").click()
     page.get_by_role("link", name="results").first.click()
-    page.get_by_role("cell", name="80.0% [58.4%, 91.9%]").wait_for()
-    assert ui.artifacts(run_id)["progress"] == 100
-    assert [url for url in tab.requests if not url.startswith((ui.url, "data:", "blob:"))] == []
+    page.get_by_role("cell", name="80.0% [58.4%, 91.9%]").first.wait_for()
+    assert [url for url in tab.requests if not url.startswith(("http://127.0.0.1:", "data:", "blob:"))] == []
+    page.goto(report := page.get_by_role("link", name="Open the report").get_attribute("href"))
+    page.locator("#Ranking [data-metric=accuracy]").click()
+    raw = page.get_by_role("link", name="requests.jsonl").evaluate("link => link.href")
+    assert httpx2.get(raw).headers["content-type"].startswith("text/plain")
+    artifacts = ui.artifacts(run_id)
+    assert artifacts["progress"] == 100
+    assert "tiny on host" in httpx2.get(artifacts["plot"]).text
+
+    store = report.partition("/results/")[0]
+    (ui.cli.store / "ledger").mkdir(exist_ok=True)
+    (ui.cli.store / "ledger/note").write_text("private")
+    assert {httpx2.get(f"{store}/{path}").status_code for path in ("ledger/note", "raw/%2e%2e/ledger/note")} == {404}
+    assert httpx2.get(report, headers={"Host": "example.org:80"}).status_code == 403
+
+
+def test_an_operator_compares_two_builds(ui, tab):
+    ui.open_form(page := tab.page, "compare")
+    for title in ("A, the baseline", "B, the candidate"):
+        expect(page.get_by_text(title).first).to_be_visible(timeout=60_000)
+    ui.open_form(page, "compare-builds")
+    field(page, "Baseline").fill(str(TINY))
+    field(page, "Candidate").fill(str(copy_of_tiny(ui.cli.folder / "new", "worse", with_other_weights)))
+    page.get_by_role("spinbutton").first.fill("90")
+    run_id = ui.submit(page)
+    assert "accuracy" in ui.reached(run_id, "FAILED")["message"]
+    page.goto(ui.artifacts(run_id)["report"].partition("](")[2].rstrip(")"))
+    expect(page.locator(".banner")).to_contain_text("Regressed: tiny on host: accuracy")
+    assert "B's time over A's" in httpx2.get(ui.artifacts(run_id)["plot"]).text
 
 
 def test_a_paid_run_waits_with_its_cost_and_goes_on_once_approved(ui, tab):
-    run_id = ui.start_paid(rows=2)
-    (page := tab.page).goto(f"{ui.url}/v2/runs/flow-run/{run_id}")
+    ui.farm.calls.clear()
+    ui.open_form(page := tab.page, "measure")
+    field(page, "Models").fill(str(TINY))
+    field(page, "Device").fill("farm:pixel-10")
+    page.get_by_role("combobox").filter(has_text="speed and smoke").click()
+    page.get_by_role("option", name="smoke", exact=True).click()
+    page.get_by_role("spinbutton", name=re.compile("^Max Device")).fill("30")
+    ui.reached(run_id := ui.submit(page), "PAUSED")
+    assert "ScheduleRun" not in ui.farm.calls
+    budget = ui.artifacts(run_id)["budget"]
+    assert "farm:pixel-10@" in budget
+    assert "reserved" not in budget
+
+    page.goto(f"{ui.url}/v2/runs/flow-run/{run_id}")
     page.get_by_role("main").locator("button[aria-haspopup=menu]").first.click()
     page.get_by_role("menuitem", name="Resume").click()
     dialog = page.get_by_role("dialog")
@@ -132,7 +191,25 @@ def test_a_paid_run_waits_with_its_cost_and_goes_on_once_approved(ui, tab):
     dialog.get_by_role("button", name="Resume").click()
     ui.reached(run_id, "COMPLETED")
     assert ui.farm.calls.count("ScheduleRun") == 1
-    assert "device minutes" in ui.artifacts(run_id)["budget"]
+    (run,) = ledger_of(LocalStore(ui.cli.store))
+    shown = ui.artifacts(run_id)["paid-runs"]
+    assert all(text in shown for text in (run.name, run.arn, "Kept 1 of 1", "device minutes used"))
+
+
+def test_a_dry_run_shows_its_grid_an_error_names_the_field_and_submitting_never_fails(ui):
+    (ui.cli.folder / "dry.yaml").write_text(json.dumps(PLAN | {"max_device_minutes": None}))
+    dry = ui.start("benchmark", plan="dry.yaml", dry_run=True)
+    refused = ui.start("benchmark", plan="dry.yaml")
+    (deployment,) = ui.api.post("/deployments/filter", deployments={"name": {"any_": ["reconcile"]}})
+    later = {"state": {"type": "SCHEDULED", "state_details": {"scheduled_time": "2999-01-01T00:00:00Z"}}}
+    submit = partial(httpx2.post, json=later, timeout=120)
+    with ThreadPoolExecutor(8) as pool:
+        answers = pool.map(submit, [f"{ui.api.url}/deployments/{deployment['id']}/create_flow_run"] * 24)
+        assert {each.status_code for each in answers} == {201}
+    ui.reached(dry, "COMPLETED")
+    assert re.search(r"at worst: [1-9].*\$.*\| smoke \| 1 \| planned", ui.artifacts(dry)["grid"], re.DOTALL)
+    assert 'the field "Max Device Minutes"' in ui.reached(refused, "FAILED")["message"]
+    assert "progress" not in ui.artifacts(refused)
 
 
 def test_cancelling_stops_the_paid_run_and_each_retry_asks_again(ui):
@@ -147,6 +224,8 @@ def test_cancelling_stops_the_paid_run_and_each_retry_asks_again(ui):
     ui.reached(run_id, "CANCELLED")
     wait_for(lambda: ui.farm.runs[-1].result == "STOPPED")
     ui.farm.release()
+    assert [line for line in ui.log(run_id, until="Stopped after 0 of 1 jobs") if "Crash" in line] == []
+    assert "choose Retry" in ui.artifacts(run_id)["stopped"]
 
     retry()
     budgets = ui.api.post("/artifacts/filter", flow_runs={"id": {"any_": [run_id]}}, sort="CREATED_DESC")

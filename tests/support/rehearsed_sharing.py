@@ -16,19 +16,12 @@ from execubench.environments.executorch import pinned_version
 from tests.stand_in.lab import open_lab
 from tests.stand_in.phone import STATE, attached_phone
 from tests.support import TINY, Cli, summary_of
+from tests.support.other_models import with_other_weights
 
 SOURCE, ALIKE, FAULTY = "pixel-10", "galaxy-a56", "galaxy-tab-s11"
 CORES = {SOURCE: "cortex-a76", ALIKE: "cortex-a53", FAULTY: "cortex-a76"}
 # The runner's self-test uses the same file under its own name, and must stay sound.
 MODEL = "quantized.pte"
-
-
-def with_other_weights(data):
-    """Turn the signs of a stretch of the weights, which leaves every logit finite."""
-    changed = bytearray(data)
-    for sign_byte in range(25_603, 54_576, 4):
-        changed[sign_byte] ^= 0x80
-    return bytes(changed)
 
 
 def main():

@@ -1,13 +1,16 @@
 """From a comparison's folder to its row of the results."""
 
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from statistics import median, stdev
 from typing import Any, Literal
 
 import pyarrow as pa
 
+from execubench import __version__
 from execubench.analysis.compare.design import in_sweep_of
+from execubench.analysis.compare.evidence import comparison_problems
 from execubench.analysis.compare.gates import with_gates
 from execubench.analysis.compare.outputs import accuracy_changes, tensor_outputs, text_outputs
 from execubench.analysis.parsing.flags import HEAT_FLAGS
@@ -16,6 +19,7 @@ from execubench.analysis.parsing.sample_table import sample_table
 from execubench.analysis.peak_memory import peak_footprint_sample, peak_sample, process_peak_mib, sampled_peak_mib
 from execubench.analysis.profiles import operator_changes, profiles_of
 from execubench.analysis.tables import TableRow
+from execubench.analysis.validate import require_none
 from execubench.common.hashing import sha256_file
 from execubench.harness.pairs.comparison import RECORD
 from execubench.harness.pairs.launches import WHOLE, Launch, launches_in, paired_times, profile_name
@@ -25,6 +29,7 @@ from execubench.schemas.comparison import (
     SIDES,
     ArmFigures,
     ComparisonRecord,
+    ComparisonResults,
     ComparisonRow,
     Design,
     Margins,
@@ -32,10 +37,11 @@ from execubench.schemas.comparison import (
     TokenDifference,
 )
 from execubench.schemas.job import JobSpec
-from execubench.store.base import Store
+from execubench.store.base import Store, new_run_id
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
 from execubench.store.seal import MANIFEST
+from execubench.workloads.grading_version import grading_version
 
 Arms = tuple[Sequence[Launch], Sequence[Launch]]
 Memory = Literal["model", "process", "footprint"]
@@ -65,6 +71,20 @@ def row_of(
     facts = {**names, "design": design.order, "operators": operators, **about, **source, **judged}
     row = ComparisonRow.model_validate(facts)
     return with_gates(row, design.margin, design.stage_margins, margins)
+
+
+def judged_again(stated: ComparisonResults, store: Store, data_dir: Path | None) -> ComparisonResults:
+    """Return new results of a stored sweep, by today's rules."""
+    rows = []
+    for row in stated.models:
+        if row.folder:
+            require_none(comparison_problems(store.folder(row.folder)), "Restore those files, or compare again.")
+            rows.append(row_of(store, row.folder, row.model, row.device, len(stated.models), stated.margins, data_dir))
+        else:
+            rows.append(row)
+    created = datetime.now(UTC)
+    today = {"run_id": new_run_id(created), "created": created, "execubench": __version__, "grading": grading_version()}
+    return stated.model_copy(update={**today, "models": rows})
 
 
 def sealed_labels(store: Store, rows: Sequence[ComparisonRow]) -> tuple[str, str] | None:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from statistics import median
 
 from execubench.schemas.summary import BestThreads, Cell, Metric
 
@@ -33,12 +32,12 @@ def best_threads(cells: Sequence[Cell]) -> Iterator[BestThreads]:
 def _candidates(measured: Mapping[int, Metric]) -> list[int]:
     """Return the count with the best median, and then those whose interval meets its own or is unknown."""
     choose = max if next(iter(measured.values())).better == "higher" else min
-    leader = choose(measured, key=lambda count: measured[count].value or median(measured[count].by_job.values()))
+    leader = choose(measured, key=lambda count: measured[count].best_value or 0)
     ours = measured[leader].interval
     close = []
     for count, metric in measured.items():
         theirs = metric.interval
-        is_apart = ours and theirs and (ours.low > theirs.high or ours.high < theirs.low)
+        is_apart = ours and theirs and not ours.overlaps(theirs)
         if count != leader and not is_apart:
             close.append(count)
     return [leader, *close]

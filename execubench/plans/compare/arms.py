@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from execubench.common.privacy import without_local_names
-from execubench.common.text import shared_length
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.models.inventory.pins import first_problem
+from execubench.models.names import file_label
 from execubench.schemas.comparison import Arm
 
 VERSION = re.compile(r"v?([0-9]+\.[0-9]+\.[0-9]+\S*)")
@@ -65,24 +65,14 @@ def arm_labels(a: Arm, b: Arm) -> tuple[str, str]:
 
 def _label(arm: Arm, other: Arm) -> str:
     """Name an arm without its folders, which belong to one machine."""
-    runner = arm.runner and _file_label(arm.runner, other.runner, 1 if Path(arm.runner).is_dir() else 2)
+    runner = arm.runner and file_label(arm.runner, other.runner, 1 if Path(arm.runner).is_dir() else 2)
     parts = [
         arm.runtime and f"ExecuTorch {arm.runtime}",
         arm.engine,
         runner,
         *(f"{name}={value}" for name, value in (arm.env | arm.options).items()),
-        arm.apk and _file_label(arm.apk, other.apk),
-        arm.model and _file_label(arm.model, other.model),
+        arm.apk and file_label(arm.apk, other.apk),
+        arm.model and file_label(arm.model, other.model),
         arm.threads and f"{arm.threads} thread{'s' * (arm.threads > 1)}",
     ]
     return without_local_names(", ".join(map(str, filter(None, parts)))) or "the defaults"
-
-
-def _file_label(path: str, other: str | None, shown: int = 1) -> str:
-    ours = Path(path).parts[::-1]
-    shared = shared_length(ours, Path(other).parts[::-1]) if other else 0
-    name = "/".join(reversed(ours[:shown]))
-    if not shown <= shared < len(ours):
-        return name
-    folder = "home" if Path(*reversed(ours[shared:])) == Path.home() else ours[shared]
-    return f"{folder}/{name}" if shared == shown else f"{folder}/.../{name}"

@@ -19,15 +19,15 @@ def plan_from_flags(
     a: str,
     b: str,
     models: Sequence[str],
-    quality: Sequence[str],
-    rows: int | None,
-    looks: str | None,
-    fixed_performance: bool,
+    quality: Sequence[str] = (),
+    rows: int | None = None,
+    looks: str | None = None,
+    fixed_performance: bool = False,
     **flags: Any,
 ) -> ComparePlan:
     arms = {"a": parse_arm(a), "b": parse_arm(b)}
-    every_model = {name: (path := flags.pop(name)) and str(path) for name in ("tokenizer", "chat_template")}
-    every_model |= {name: flags.pop(name) or None for name in ("method", "inputs")}
+    every_model = {name: (path := flags.pop(name, None)) and str(path) for name in ("tokenizer", "chat_template")}
+    every_model |= {name: flags.pop(name, None) or None for name in ("method", "inputs")}
     named = [each for name in models or [arms["a"].model or DEFAULT] for each in _models(name)]
     values = {
         **arms,

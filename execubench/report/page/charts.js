@@ -1,5 +1,20 @@
-const BOX = { width: 400, height: 230, left: 46, right: 14, top: 8, bottom: 36 };
+const BOX = { width: 400, height: 240, left: 46, right: 24, top: 12, bottom: 38 };
 const MAX_KEYS = 12;
+const COLOURS = 8;
+// Hollow shapes, so that points which coincide can all be seen.
+const SHAPES = [
+  ["○", "M-5 0a5 5 0 1 0 10 0a5 5 0 1 0-10 0"],
+  ["□", "M-5-5h10v10h-10z"],
+  ["△", "M0-7 6.5 4.5h-13z"],
+  ["◇", "M0-7 7 0 0 7-7 0z"],
+  ["▽", "M0 7 6.5-4.5h-13z"],
+  ["×", "M-5-5 5 5M5-5-5 5"],
+  ["+", "M0-7v14M-7 0h14"],
+];
+
+// A model has one colour throughout, and each of its devices and settings one shape.
+const modelOrder = unique((data.answer?.rows ?? []).map((row) => row.model));
+const colourOf = (model) => `var(--s${Math.max(modelOrder.indexOf(model), 0) % COLOURS})`;
 
 function axis(values, zero, from, to) {
   let [low, high] = [values.reduce((a, b) => Math.min(a, b)), values.reduce((a, b) => Math.max(a, b))];
@@ -9,40 +24,81 @@ function axis(values, zero, from, to) {
   const step = power * [1, 2, 5, 10].find((each) => span / (power * each) <= 5);
   [low, high] = [Math.floor(low / step) * step, Math.max(Math.ceil(high / step) * step, Math.floor(low / step) * step + step)];
   const ticks = Array.from({ length: Math.round((high - low) / step) + 1 }, (_, at) => low + at * step);
-  return { ticks, at: (value) => from + ((value - low) / (high - low)) * (to - from) };
+  return { ticks, name: short, at: (value) => from + ((value - low) / (high - low)) * (to - from) };
 }
 
-// A series is { name, line, dots, points: [{ x, y, low, high, label, onclick }] }.
-function chart(title, xLabel, series, { zero = true, diagonal = false, until = 0, note } = {}) {
-  series = series.filter((each) => each.points.length);
+function namedAxis(names, from, to) {
+  const every = Math.ceil(names.length / 4);
+  const ticks = [...names.keys()].filter((at) => (names.length - 1 - at) % every === 0);
+  return { ticks, name: (at) => names[at].slice(0, 14), at: (value) => from + ((value + 0.5) / names.length) * (to - from) };
+}
+
+function marker(point, series, left, top, isSmall) {
+  const title = `${series.name}: ${short(point.y)} at ${point.xName ?? short(point.x)}`;
+  const press = (event) => ["Enter", " "].includes(event.key) && (event.preventDefault(), point.onclick());
+  const isButton = point.onclick && !isSmall;
+  return svg("g", {
+    class: "point", transform: `translate(${left} ${top})`, onclick: point.onclick,
+    ...(isButton && { tabindex: 0, role: "button", "aria-label": title, onkeydown: press }),
+  },
+  svg("title", {}, title),
+  svg("circle", { r: isSmall ? 3 : 11, class: point.isMarked ? "ring" : "target" }),
+  isSmall ? svg("circle", { r: 2, fill: "currentColor" }) : svg("path", { d: SHAPES[series.shape % SHAPES.length][1] }));
+}
+
+// A series is { name, colour, shape, line, dots, points }. A point is { x, y, onclick }, perhaps with the ends of its
+// spread as `across` and `along`, and with its jobs' own values as `each`.
+function chart(title, xLabel, all, { zero = true, diagonal = false, until = 0, dodge = false, frontier, names, note } = {}) {
+  const series = all.map((each, at) => ({ colour: `var(--s${at % COLOURS})`, shape: at, dots: true, ...each })).filter((each) => each.points.length);
   if (!series.length) return null;
   const points = series.flatMap((each) => each.points);
-  const xs = [until, ...points.map((point) => point.x)];
-  const ys = points.flatMap((point) => [point.low ?? point.y, point.high ?? point.y]);
-  const x = axis(diagonal ? [...xs, ...ys] : xs, true, BOX.left, BOX.width - BOX.right);
+  const xs = [until, ...points.flatMap((point) => [point.x, ...(point.across ?? [])])];
+  const ys = points.flatMap((point) => [point.y, ...(point.along ?? []), ...(point.each ?? [])]);
+  const [left, right] = [BOX.left, BOX.width - BOX.right];
+  const x = names ? namedAxis(names, left, right) : axis(diagonal ? [...xs, ...ys] : xs, true, left, right);
   const y = axis(diagonal ? [...xs, ...ys] : ys, zero, BOX.height - BOX.bottom, BOX.top);
-  const rule = (x1, y1, x2, y2, more) => svg("line", { x1: x.at(x1), y1: y.at(y1), x2: x.at(x2), y2: y.at(y2), ...more });
-  const colour = (at) => `var(--s${at % 6})`;
-  const marks = series.map(({ points, line, dots = true, name }, at) => svg("g", { style: `color: ${colour(at)}` },
-    line && svg("polyline", { points: points.map((p) => `${x.at(p.x)},${y.at(p.y)}`).join(" "), fill: "none", stroke: "currentColor", "stroke-width": 1.5 }),
-    dots && points.map((p) => [
-      p.low != null && rule(p.x, p.low, p.x, p.high, { stroke: "currentColor", opacity: 0.5 }),
-      svg("circle", { cx: x.at(p.x), cy: y.at(p.y), r: points.length > 60 ? 2 : 4, fill: "currentColor", onclick: p.onclick },
-        svg("title", {}, `${p.label ?? name}: ${short(p.y)} at ${short(p.x)}`)),
-    ])));
+  const line = (x1, y1, x2, y2, kind) => svg("line", { x1, y1, x2, y2, class: kind });
+  const marks = series.map((own, at) => {
+    const shift = dodge ? (at - (series.length - 1) / 2) * Math.min(7, 40 / series.length) : 0;
+    const place = (point) => [x.at(point.x) + shift, y.at(point.y)];
+    return svg("g", { class: "series", "data-name": own.name, style: `color: ${own.colour}` },
+      own.line && svg("polyline", { points: own.points.map(place).join(" ") }),
+      own.dots && own.points.map((point) => {
+        const [px, py] = place(point);
+        return [
+          point.along && line(px, y.at(point.along[0]), px, y.at(point.along[1]), "spread"),
+          point.across && line(x.at(point.across[0]), py, x.at(point.across[1]), py, "spread"),
+          point.each?.map((value) => line(px - 4, y.at(value), px + 4, y.at(value), "job")),
+          marker(point, own, px, py, own.points.length > 40),
+        ];
+      }));
+  });
   const [first, last] = [x.ticks[0], x.ticks.at(-1)];
   return el("figure", {},
-    el("figcaption", {}, title, note && el("small", {}, ` ${note}`)),
-    svg("svg", { viewBox: `0 0 ${BOX.width} ${BOX.height}`, role: "img", "aria-label": `${title}, by ${xLabel}` },
+    el("figcaption", {}, title),
+    svg("svg", { viewBox: `0 0 ${BOX.width} ${BOX.height}`, role: "group", "aria-label": `${title}, by ${xLabel}` },
       y.ticks.map((tick) => [
-        rule(first, tick, last, tick, { class: "grid" }),
-        svg("text", { x: BOX.left - 6, y: y.at(tick) + 4, "text-anchor": "end" }, short(tick)),
+        line(left, y.at(tick), right, y.at(tick), "grid"),
+        svg("text", { x: left - 8, y: y.at(tick) + 4, "text-anchor": "end" }, y.name(tick)),
       ]),
-      x.ticks.map((tick) => svg("text", { x: x.at(tick), y: BOX.height - 20, "text-anchor": "middle" }, short(tick))),
-      svg("text", { x: (BOX.left + BOX.width) / 2, y: BOX.height - 4, "text-anchor": "middle" }, xLabel),
-      diagonal && rule(first, first, last, last, { stroke: "var(--quiet)", "stroke-dasharray": "4" }),
+      x.ticks.map((tick) => svg("text", { x: x.at(tick), y: BOX.height - 20, "text-anchor": "middle" }, x.name(tick))),
+      svg("text", { x: (left + right) / 2, y: BOX.height - 4, "text-anchor": "middle" }, xLabel),
+      diagonal && line(x.at(first), y.at(first), x.at(last), y.at(last), "guide"),
+      frontier && svg("polyline", { class: "guide", points: frontier.map((point) => [x.at(point.x), y.at(point.y)]).join(" ") }),
       marks),
     el("div", { class: "key" }, series.length > MAX_KEYS
-      ? el("span", { class: "quiet" }, `${series.length} series: point at a dot, or narrow the filter`)
-      : series.map((each, at) => el("span", { style: `color: ${colour(at)}` }, `● ${each.name}`))));
+      ? el("span", { class: "quiet" }, `${series.length} series: point at one, or narrow the filter`)
+      : series.map((each) => el("span", { style: `color: ${each.colour}` }, `${each.dots ? SHAPES[each.shape % SHAPES.length][0] : "—"} ${each.name}`))),
+    note && el("p", { class: "terms" }, note));
+}
+
+const scaleOf = (metric) => (["share", "rate"].includes(metric.unit) ? 100 : 1);
+// Its interval, or else the lowest and the highest of its requests.
+const spreadOf = (metric) => (metric.interval ?? metric.range)?.slice(0, 2).map((value) => value * scaleOf(metric));
+
+function pointOf(cell, name, x) {
+  const metric = cell.metrics[name];
+  if (metric?.value == null || x == null) return [];
+  const each = metric.range && metric.from.length > 1 ? metric.from.map(([, value]) => value) : null;
+  return [{ x, y: metric.value * scaleOf(metric), along: spreadOf(metric), each, onclick: () => showNumber(cell, name) }];
 }

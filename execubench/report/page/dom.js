@@ -3,7 +3,8 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const said = (index) => (index == null ? null : data.texts[index]);
 const words = (name) => name.replaceAll("_", " ");
 const short = (value) => (Math.abs(value) >= 100 ? Math.round(value) : +value.toPrecision(3)).toLocaleString("en");
-const cellName = (cell) => [cell.workload, cell.bucket].filter(Boolean).join(" ");
+const labelOf = (metric) => data.labels[metric] ?? metric;
+const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const unique = (items) => [...new Set(items)];
 
 function fill(node, attributes, children) {
@@ -29,7 +30,13 @@ function grouped(items, keyOf) {
 
 function table(columns, rows, long = -1) {
   const line = (row) => el("tr", {}, row.map((value, at) => el("td", { class: at === long ? "long" : null }, value ?? "-")));
-  return el("div", { class: "scroll" }, el("table", {}, el("tr", {}, columns.map((name) => el("th", {}, name))), rows.map(line)));
+  return el("div", { class: "scroll", tabindex: 0 }, el("table", {}, el("tr", {}, columns.map((name) => el("th", {}, name))), rows.map(line)));
+}
+
+// What the words of a table or a list mean.
+function terms(names) {
+  const known = unique(names).filter((name) => name in data.terms);
+  return known.length > 0 && el("p", { class: "terms" }, known.map((name) => el("span", {}, el("b", {}, words(name.split(",")[0])), `: ${data.terms[name]} `)));
 }
 
 // Its content is made when it is first opened.

@@ -2,28 +2,59 @@
 const REQUESTS = "requests.jsonl";
 const SAMPLES = "samples.jsonl";
 
-const rawLine = (line, text) => [el("div", { class: "quiet" }, `line ${line}`), el("pre", { class: "raw" }, text)];
+// Every field of a record by its own name, the outermost first.
+function fieldsOf(record) {
+  const levels = [record];
+  const fields = new Map();
+  for (const level of levels) {
+    for (const [name, value] of Object.entries(level)) {
+      if (value?.constructor === Object) levels.push(value);
+      else if (!fields.has(name)) fields.set(name, value);
+    }
+  }
+  return fields;
+}
+
+// The fields that a formula names, and under them the line as it stands in the file.
+function rawLine(line, text, formula = "") {
+  const fields = fieldsOf(JSON.parse(text));
+  const used = unique(formula.match(/[a-z_]+/g) ?? []).filter((name) => fields.has(name));
+  const whole = el("pre", { class: "raw" }, text);
+  if (!used.length) return whole;
+  return [
+    el("dl", { class: "fields" }, used.map((name) => [el("dt", {}, name), el("dd", {}, JSON.stringify(fields.get(name)))])),
+    el("details", { class: "whole" }, el("summary", {}, line ? `All of line ${line}` : "The whole record"), whole),
+  ];
+}
+
 const span = (first, last) => Array.from({ length: last - first + 1 }, (_, at) => first + at);
 
-function linesOf(view, file, first, last) {
-  if (file === REQUESTS) return span(first, last).map((line) => rawLine(line, view[REQUESTS][line - 1]));
-  if (file !== SAMPLES) return el("pre", { class: "raw" }, JSON.stringify({ load: view.facts.load, memory: view.memory }, null, 1));
+function linesOf(view, file, first, last, formula) {
+  if (file === REQUESTS) return span(first, last).map((line) => rawLine(line, view[REQUESTS][line - 1], formula));
+  if (file !== SAMPLES) return rawLine(null, JSON.stringify({ load: view.facts.load, memory: view.memory }, null, 1), formula);
   const kept = Object.entries(view[SAMPLES]).filter(([line]) => first <= line && line <= last);
-  return [kept.map(([line, text]) => rawLine(line, text)),
+  return [kept.map(([line, text]) => rawLine(line, text, formula)),
     kept.length <= last - first && quiet(`Only samples with a highest value are in this page. The rest: sed -n ${first},${last}p ${SAMPLES}`)];
 }
 
 function behindNumber(job, place) {
-  const [file, found] = [place.get("file"), job.view.observations[place.get("cell")]?.[place.get("metric")]];
+  const [file, cell, metric] = ["file", "cell", "metric"].map((key) => place.get(key));
+  const found = job.view.observations[cell]?.[metric];
   if (!found || !(file in job.sha256)) return null;
+  const formula = job.view.formulas[metric];
   const top = found.reduce((a, b) => (b[0] > a[0] ? b : a));
   const entry = (each) => {
-    const [value, of, row, first, last] = each;
+    const [value, , row, first, last] = each;
     const where = first ? (first === last ? `line ${first}` : `lines ${first}-${last}`) : null;
-    const title = [short(value) + (of === 1 ? "" : ` of ${of}`), row && `row ${row}`, where].filter(Boolean).join(", ");
-    return fill(folded(title, () => linesOf(job.view, file, first, last)), { open: each === (file === SAMPLES ? top : found[0]) ? "" : null }, []);
+    const title = [short(value), row && `row ${row}`, where].filter(Boolean).join(", ");
+    return fill(folded(title, () => linesOf(job.view, file, first, last, formula)), { open: each === (file === SAMPLES ? top : found[0]) ? "" : null }, []);
   };
-  return [el("h2", {}, `The values behind ${place.get("metric")}`), rawFile(job.job_id, file), capped(found, 30, (some) => some.map(entry))];
+  const talks = job.view.conversations.filter((talk) => talk.cell === cell && metric in talk.scores);
+  return {
+    isScore: talks.length > 0,
+    content: [el("h2", {}, `The values behind "${labelOf(metric)}"`), el("pre", {}, formula), rawFile(job.job_id, file),
+      talks.length ? conversations(job.view, talks, metric) : capped(found, 30, (some) => some.map(entry))],
+  };
 }
 
 function timeline({ view, job_id }) {
@@ -43,31 +74,44 @@ function timeline({ view, job_id }) {
   ];
 }
 
-function conversation(view, talk) {
-  const [hits, of] = Object.values(talk.scores)[0] ?? [];
-  const isAmount = Object.keys(talk.scores)[0] === "kl_nats";
-  const verdict = of == null ? "not scored" : isAmount ? `${short(hits / of)} nats` : hits === of ? "right" : hits === 0 ? "wrong" : `${short(hits)} of ${short(of)}`;
-  const turn = (line) => {
-    const request = JSON.parse(view[REQUESTS][line - 1]);
-    const asked = request.messages?.at(-1) ?? { role: "prompt", content: request.prompt };
-    return [el("div", { class: "quiet" }, asked.role), el("pre", {}, String(asked.content ?? "")),
-      el("div", { class: "quiet" }, `reply (${request.error ?? request.finish_reason}), line ${line}`), el("pre", { class: "reply" }, request.reply)];
+function conversation(view, talk, metric) {
+  const heading = (text) => el("div", { class: "quiet" }, text);
+  const requests = talk.lines.map((line) => [line, JSON.parse(view[REQUESTS][line - 1])]);
+  const askedIn = (request) => request.messages?.at(-1) ?? { role: "user", content: request.prompt };
+  const turn = ([line, request], at) => {
+    const [asked, nth] = [askedIn(request), requests.length > 1 ? ` ${at + 1}` : ""];
+    return [asked.content != null && [heading(asked.role === "user" ? `Question${nth}` : `Result of its call (${asked.role})`), el("pre", {}, String(asked.content))],
+      heading(`Reply${nth}, on line ${line}`), el("pre", { class: "reply" }, request.reply)];
   };
-  return folded([el("span", { class: verdict }, verdict), ` ${talk.row} `, el("span", { class: "quiet" }, [talk.cell.slice(0, -9), ...talk.flags].join(", "))], () => [
-    !isAmount && talk.lines.map(turn),
-    quiet([...Object.entries(talk.scores).map(([name, [hit, tries]]) => `${name} ${short(hit)}/${short(tries)}`), talk.detail].filter(Boolean).join("; ")),
+  const opening = talk.has_text && requests.length ? String(askedIn(requests[0][1]).content ?? "").slice(0, 70) : "";
+  const counts = (name) => `${labelOf(name)}: ${talk.scores[name].map(short).join(" of ")}`;
+  const isBeside = metric && metric !== Object.keys(talk.scores)[0];
+  return folded([el("span", { class: talk.verdict }, isBeside ? counts(metric) : talk.verdict), ` ${talk.row} `, el("span", { class: "quiet" }, opening || talk.work)], () => [
+    talk.has_text && requests.map(turn),
+    talk.expected.length > 0 && [heading("Expected"), el("pre", { class: "expected" }, talk.expected.join("\n"))],
+    talk.why.length > 0 && el("p", { class: "why" }, talk.why.join(" ")),
+    el("p", { class: "terms" }, [talk.work, ...Object.keys(talk.scores).map(counts)].filter(Boolean).join("; ")), terms(talk.flags),
   ]);
 }
 
+// The wrong ones come first.
+function conversations(view, talks, metric) {
+  const ordered = talks.toSorted((a, b) => (a.verdict === "right") - (b.verdict === "right"));
+  return capped(ordered, 100, (some) => some.map((talk) => conversation(view, talk, metric)));
+}
+
 function jobPage(job, place) {
-  const { facts, conversations } = job.view;
+  const { facts, log } = job.view;
+  const behind = behindNumber(job, place);
+  const charts = timeline(job);
   return [
     el("a", { href: data.home ?? "#" }, "← All results"),
-    el("h1", {}, `${job.workload} of ${job.model} on ${job.device}`),
+    el("h1", { tabindex: -1 }, `${job.workload} of ${job.model} on ${job.device}`),
     quiet(`Replicate ${job.replicate}, ${facts.state}, started ${facts.started.slice(0, 16).replace("T", " ")} UTC. `, el("code", {}, job.job_id)),
-    facts.failure && el("p", { class: "banner" }, facts.failure),
-    behindNumber(job, place),
-    el("h2", {}, "Timeline"), timeline(job),
-    conversations.length > 0 && [el("h2", {}, "Conversations"), capped(conversations, 100, (some) => some.map((talk) => conversation(job.view, talk)))],
+    facts.failure && el("p", { class: "banner bad" }, facts.failure),
+    log != null && [el("h2", {}, "The engine's log"), el("pre", { class: "log" }, log || "It is empty."), rawFile(job.job_id, "server.log")],
+    behind?.content,
+    !behind?.isScore && job.view.conversations.length > 0 && [el("h2", {}, "Conversations"), conversations(job.view, job.view.conversations)],
+    charts[0].hasChildNodes() && [el("h2", {}, "Timeline"), charts],
   ];
 }

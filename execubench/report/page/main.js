@@ -1,87 +1,76 @@
-// The overview, its charts, and the way between it and a job.
-const setup = (cell) => `${cell.model}\n${cell.device_id}\n${cell.setting}`;
-const shapeOf = (cell) => cell.bucket.match(/^p(\d+)-d(\d+)$/).slice(1).map(Number);
-
-function point(cell, name, x, scale = 1) {
-  const [value, [low, high] = []] = [valueOf(cell, name), cell.metrics[name]?.interval ?? undefined];
-  const ends = low == null ? {} : { low: low * scale, high: high * scale };
-  return value == null || x == null ? [] : [{ x, y: value * scale, ...ends, onclick: () => showNumber(cell, name) }];
-}
-
-function chartsOf(cells) {
-  const ran = cells.filter((cell) => cell.jobs.length);
-  const setups = [...grouped(ran, setup).values()];
-  const varies = (key) => unique(ran.map((cell) => cell[key])).length > 1;
-  const nameOf = ([cell]) => [cell.model, varies("device") && cell.device, varies("setting") && cell.setting].filter(Boolean).join(", ");
-  const series = (points, line) => setups.map((own) => ({ name: nameOf(own), line, points: points(own) }));
-  // Of each prompt length, the cell with the fewest steps.
-  const speeds = (own) => [...grouped(own.filter((cell) => cell.kind === "speed").sort((a, b) => shapeOf(a)[1] - shapeOf(b)[1]), (cell) => shapeOf(cell)[0]).values()]
-    .map(([cell]) => cell).sort((a, b) => shapeOf(a)[0] - shapeOf(b)[0]);
-  const byLength = (title, name) => chart(title, "prompt tokens", series((own) => speeds(own).flatMap((cell) => point(cell, name, shapeOf(cell)[0])), true));
-  const tasks = unique(ran.filter((cell) => cell.kind === "quality").map(cellName));
-  const scores = el("div", { class: "charts" });
-  const drawScores = (task) => {
-    const against = (what, label, x) => chart(`${task}, %, against ${what}`, label, series((own) =>
-      own.filter((cell) => cellName(cell) === task).flatMap((cell) => point(cell, cell.headline, x(cell, own), 100))));
-    const memory = series((own) => own.slice(0, 1).flatMap((cell) => point(cell, "model_memory_mib", valueOf(cell, "predicted_memory_mib"))));
-    scores.replaceChildren(...[
-      against("speed", "decode tokens/s at the shortest prompt", (_, own) => speeds(own).map((cell) => valueOf(cell, "decode_tps"))[0]),
-      against("memory", "the model's memory, MiB", (cell) => valueOf(cell, "model_memory_mib")),
-      chart("Measured memory, MiB", "predicted memory, MiB", memory, { diagonal: true }),
-    ].filter(Boolean));
-  };
-  drawScores(tasks[0]);
-  const picker = el("select", { onchange: (event) => drawScores(event.target.value) }, tasks.map((task) => el("option", {}, task)));
-  return [
-    el("div", { class: "charts" }, byLength("Decode, tokens/s", "decode_tps"), byLength("Prefill, tokens/s", "prefill_tps"), byLength("First token, ms", "ttft_ms")),
-    tasks.length > 1 && el("p", {}, el("label", {}, "Accuracy of ", picker)),
-    scores,
-  ];
-}
-
+// The overview, and the way between it and a job.
 function plainSection(section) {
   return [el("h3", {}, section.title), section.notes.map((note) => quiet(note)), section.tables.map((each) => table(each.columns, each.rows))];
 }
 
+function matches(cell, query) {
+  const names = [cell.model, cell.device, cell.setting, cell.label, `${cell.workload}:${cell.bucket ?? ""}`, cell.state, words(cell.state)];
+  const text = names.join(" ").toLowerCase();
+  return query.toLowerCase().split(/\s+/).every((term) => text.includes(term));
+}
+
+// Each part is drawn from the cells and the ranking's rows that pass the filter. One with nothing to show is left out.
+const PARTS = {
+  Ranking: (_, rows) => data.answer.columns.length > 0 && rankingTable(rows),
+  "Trade-offs": (_, rows) => tradeOffs(rows),
+  Results: (cells) => cells.some((cell) => cell.jobs.length) && resultTables(cells),
+  Charts: (_, rows) => speedCharts(rows),
+  History: historyOf,
+  "Profiles and comparisons": () => data.sections.length > 0 && data.sections.map(plainSection),
+  "Left out or flagged": leftOut,
+  "What ran": stateGrid,
+  Jobs: jobList,
+  "Devices and models": sheets,
+};
+
+function goTo(title) {
+  const section = document.getElementById(title);
+  section.querySelector("h2").focus({ preventScroll: true });
+  section.scrollIntoView();
+}
+
 function overview() {
-  const parts = {
-    Results: (cells) => [resultTables(cells), quiet(data.legend), data.sections.map(plainSection)],
-    Charts: chartsOf,
-    Grid: stateGrid,
-    "Left out or flagged": leftOut,
-    Jobs: jobTable,
-    "Devices and models": sheets,
+  const [nav, body] = [el("nav", { "aria-label": "Sections" }), el("div")];
+  const draw = () => {
+    const cells = data.cells.filter((cell) => matches(cell, reading.query));
+    const kept = new Set(cells);
+    const rows = data.answer.rows.filter((row) => row.cells.some((at) => kept.has(cellAt(at))));
+    const parts = cells.length ? Object.entries(PARTS).map(([title, part]) => [title, part(cells, rows)]).filter(([, content]) => content) : [];
+    nav.replaceChildren(...parts.map(([title]) => action(title, () => goTo(title))));
+    body.replaceChildren(...parts.map(([title, content]) => el("section", { id: title }, el("h2", { tabindex: -1 }, title), content)));
+    if (!cells.length) body.append(el("p", { role: "status" }, `Nothing matches "${reading.query}". Try a model, a device, a workload or a state.`));
   };
-  const body = el("div");
-  const draw = (query) => {
-    const terms = query.toLowerCase().split(/\s+/);
-    const cells = data.cells.filter((cell) => terms.every((term) => [cell.model, cell.device, cell.setting, cellName(cell), cell.state].join(" ").toLowerCase().includes(term)));
-    body.replaceChildren(...Object.entries(parts).map(([title, part]) => el("section", { id: title }, el("h2", {}, title), part(cells))));
+  const filter = (event) => {
+    reading.query = event.target.value;
+    draw();
   };
-  draw("");
-  const standIns = data.devices.filter((device) => device.kind === "stand-in").map((device) => device.model);
-  const count = (items, noun) => `${items.length.toLocaleString("en")} ${noun}${items.length === 1 ? "" : "s"}`;
+  draw();
   return [
-    el("h1", {}, "execubench results"),
-    quiet(`Run ${data.run}: ${count(data.models, "model")} on ${count(data.devices, "device")}, from ${count(Object.keys(data.jobs), "sealed job")}. Click any number for its evidence.`),
-    standIns.length > 0 && el("p", { class: "banner" }, `These figures are no phone's: ${standIns.slice(0, 3).join(", ")}.`),
-    el("nav", {}, Object.keys(parts).map((title) => action(title, () => document.getElementById(title).scrollIntoView()))),
-    el("input", { type: "search", placeholder: "Filter by model, device, workload or state", "aria-label": "Filter", oninput: (event) => draw(event.target.value) }),
+    el("h1", {}, data.answer.title),
+    quiet(`Measured by execubench, ${data.date}, in ${counted(Object.keys(data.jobs).length, "job")}. Choose any number for its evidence. `, el("code", {}, data.run)),
+    notices(),
+    el("div", { class: "bar" }, el("input", { type: "search", value: reading.query, placeholder: "Filter by model, device, workload or state", "aria-label": "Filter", oninput: filter }), nav),
     body,
   ];
 }
+
+let leftFrom = null;
 
 function route() {
   const [home, jobs] = ["overview", "job"].map((id) => document.getElementById(id));
   const place = new URLSearchParams(location.hash.slice(1));
   const job = data.cells ? data.jobs[place.get("job")] : Object.values(data.jobs)[0];
+  if (job?.view && !home.hidden) leftFrom = document.activeElement;
   [home.hidden, jobs.hidden] = [Boolean(job?.view), !job?.view];
   if (job?.view) {
     jobs.replaceChildren(el("div", {}, jobPage(job, place)));
+    jobs.querySelector("h1").focus({ preventScroll: true });
     scrollTo(0, 0);
-  } else if (!home.hasChildNodes()) {
-    fill(home, {}, [overview()]);
+    return;
   }
+  if (!home.hasChildNodes()) fill(home, {}, [overview()]);
+  leftFrom?.focus({ preventScroll: true });
+  scrollTo(0, reading.scroll);
 }
 
 addEventListener("hashchange", route);

@@ -1,79 +1,84 @@
 // The overview's tables. Each takes the cells that pass the filter.
 const MARKS = { measured: "✓", derived: "≈", partial: "◐", failed: "✗", not_applicable: "–", not_run: "?", planned: "…" };
-const metricColumn = (title, pick) => ({
-  title,
-  draw: (cell) => number(cell, pick(cell)),
-  key: (cell) => valueOf(cell, pick(cell)),
-});
 const plainColumn = (title, key, draw = key) => ({ title, key, draw });
-const headline = (cell) => cell.metrics[cell.headline];
+const metricColumn = (title, pick) => plainColumn(title, (cell) => cell.metrics[pick(cell)]?.value, (cell) => number(cell, pick(cell)));
+const namedColumn = (name) => metricColumn(labelOf(name), () => name);
+const countColumn = (title) => plainColumn(title, (cell) => cell.metrics[cell.headline]?.n ?? 0);
 const PLACE = [
-  plainColumn("model", (cell) => cell.model),
-  plainColumn("device", (cell) => cell.device + cell.setting, (cell) => [cell.device, el("small", {}, cell.setting)]),
-  plainColumn("cell", cellName, (cell) => [action(cellName(cell), () => showCell(cell)), cell.state !== "measured" && el("small", { class: cell.state }, cell.state)]),
+  plainColumn("model", (cell) => cell.model, (cell) => [modelName(cell.model), el("small", {}, `on ${cell.device}, ${cell.short_setting}`)]),
+  {
+    ...plainColumn("work", (cell) => cell.label, (cell) =>
+      [action(cell.label, () => showCell(cell)), el("small", {}, cell.cap), cell.state !== "measured" && el("small", { class: cell.state }, words(cell.state))]),
+    isWide: true,
+  },
 ];
-const BASIS = [
-  metricColumn("model's MiB", (cell) => (cell.metrics.model_memory_mib?.n ? "model_memory_mib" : null)),
-  metricColumn("peak MiB", (cell) => (cell.metrics.launch_peak_mib?.value > (cell.metrics.peak_rss_mib?.value ?? 0) ? "launch_peak_mib" : "peak_rss_mib")),
-  plainColumn("n", (cell) => headline(cell)?.n ?? 0),
-  plainColumn("jobs", (cell) => cell.jobs.length),
-  plainColumn("units", (cell) => cell.units),
-  plainColumn("provenance", (cell) => headline(cell)?.provenance ?? "unknown"),
-];
-const SCORE = [plainColumn("metric", (cell) => cell.headline ?? ""), metricColumn("score", (cell) => cell.headline)];
+const PEAK = metricColumn(labelOf("peak_memory_mib"), (cell) => cell.peak);
+const BASIS = [PEAK, namedColumn("model_memory_mib"), countColumn("requests"), plainColumn("jobs", (cell) => cell.jobs.length)];
+const SCORE = [plainColumn("metric", (cell) => labelOf(cell.headline ?? "")), metricColumn("score", (cell) => cell.headline)];
 const KINDS = {
-  speed: ["Speed", [metricColumn("first token, ms", () => "ttft_ms"), metricColumn("prefill tok/s", () => "prefill_tps"), metricColumn("decode tok/s", () => "decode_tps")]],
-  tensor: ["Latency", [metricColumn("latency, ms", () => "latency_ms"), metricColumn("load, ms", () => "load_ms")]],
-  quality: ["Quality", [...SCORE, metricColumn("cut off", () => "truncated")]],
+  speed: ["Speed", [...["ttft_ms", "prefill_tps", "decode_tps"].map(namedColumn), ...BASIS]],
+  tensor: ["Latency", [...["latency_ms", "load_ms"].map(namedColumn), ...BASIS]],
+  quality: ["Scores", [...SCORE, metricColumn("cut off", (cell) => (cell.cap ? "truncated" : null)), countColumn("rows"), PEAK]],
   check: ["Checks", SCORE],
   fingerprint: ["Fingerprints", [plainColumn("fingerprint", (cell) => cell.fingerprint?.slice(0, 16) ?? "varies")]],
 };
 
-// With too few values for a pooled figure, the first job's own stands in for it in sorting and in charts.
-const valueOf = (cell, name) => cell.metrics[name]?.value ?? cell.metrics[name]?.from[0]?.[1] ?? null;
-
-function sortable(columns, cells) {
-  const holder = el("div");
+// A table keeps its order by its name, through filtering and leaving the page.
+function sortable(name, columns, items) {
+  const holder = el("div", { "data-table": name });
   const collator = new Intl.Collator("en", { numeric: true });
-  const draw = (by, direction) => {
+  const sortBy = (at) => {
+    const [current, direction] = reading.sorts[name] ?? [];
+    reading.sorts[name] = [at, at === current ? -direction : 1];
+    draw();
+    holder.querySelectorAll("th button")[at].focus();
+    keepPlace();
+  };
+  const draw = () => {
+    const [by, direction] = reading.sorts[name] ?? [];
     const compare = (a, b) => {
-      const [x, y] = [by.key(a), by.key(b)];
+      const [x, y] = [columns[by].key(a), columns[by].key(b)];
       return x == null || y == null ? (x == null) - (y == null) : direction * (typeof x === "string" ? collator.compare(x, y) : x - y);
     };
-    const head = (column) => el("th", { "aria-sort": column === by ? (direction > 0 ? "ascending" : "descending") : null },
-      action(column.title, () => draw(column, column === by ? -direction : 1), "sort"));
-    const row = (cell) => el("tr", {}, columns.map((column) => el("td", { "data-label": column.title }, column.draw(cell))));
-    holder.replaceChildren(capped(by ? cells.toSorted(compare) : cells, 40, (some) =>
-      el("div", { class: "scroll" }, el("table", { class: "results" }, el("tr", {}, columns.map(head)), some.map(row)))));
+    const head = (column, at) => el("th", { scope: "col", "aria-sort": at === by ? (direction > 0 ? "ascending" : "descending") : null },
+      action(column.title, () => sortBy(at), "sort"));
+    const row = (item) => el("tr", {}, columns.map((column) => el("td", { "data-label": column.title, class: column.isWide ? "wide" : null }, column.draw(item))));
+    holder.replaceChildren(capped(by == null ? items : items.toSorted(compare), 40, (some) =>
+      el("div", { class: "scroll" }, el("table", { class: "results" }, el("tr", { class: items.length > 1 ? null : "single" }, columns.map(head)), some.map(row)))));
   };
-  draw(null, 1);
+  draw();
   return holder;
+}
+
+// Of a score's cell: its other scores that the workload shows, and its categories.
+function furtherScores(cells) {
+  const rows = cells.flatMap((cell) => cell.further.map((name) => [cell.model, cell.label, labelOf(name), number(cell, name)]));
+  return rows.length > 0 && folded("Further scores, and scores by category", () => table(["model", "work", "metric", "score"], rows));
 }
 
 function resultTables(cells) {
   return Object.entries(KINDS).map(([kind, [title, own]]) => {
     const ran = cells.filter((cell) => cell.kind === kind && cell.jobs.length);
-    return ran.length > 0 && [el("h3", {}, title), sortable([...PLACE, ...own, ...BASIS], ran)];
+    return ran.length > 0 && [el("h3", {}, title), sortable(kind, [...PLACE, ...own], ran), terms(own.map((column) => column.title)), furtherScores(ran)];
   });
 }
 
 function stateGrid(cells) {
   const devices = unique(cells.map((cell) => cell.device));
-  const chip = (cell) => el("button", { class: `chip ${cell.state}`, title: `${cellName(cell)}: ${words(cell.state)}`, onclick: () => showCell(cell) },
-    MARKS[cell.state], devices.length < 4 && ` ${cellName(cell)}`);
+  const chip = (cell) => el("button", { class: `chip ${cell.state}`, title: `${cell.label}: ${words(cell.state)}`, onclick: () => showCell(cell) },
+    MARKS[cell.state], devices.length < 4 && ` ${cell.label}`);
   const rows = [...grouped(cells, (cell) => cell.model)].map(([model, own]) =>
     [model, ...devices.map((device) => el("div", { class: "chips" }, own.filter((cell) => cell.device === device).map(chip)))]);
   return [quiet(unique(cells.map((cell) => `${MARKS[cell.state]} ${words(cell.state)}`)).join("   ")), table(["model", ...devices], rows)];
 }
 
 function leftOut(cells) {
-  const reasons = grouped(cells.filter((cell) => cell.state !== "measured"), (cell) => `${words(cell.state)}. ${cell.reason}`);
   const items = [
-    ...[...reasons].map(([why, own]) => `${unique(own.map((cell) => `${cellName(cell)} of ${cell.model}`)).slice(0, 8).join(", ")}${own.length > 8 ? " and more" : ""}: ${why}`),
-    ...cells.filter((cell) => cell.notes.length).map((cell) => `${cellName(cell)} of ${cell.model} on ${cell.device}: ${cell.notes.join("; ")}.`),
+    ...cells.filter((cell) => cell.state === "derived").map((cell) => `${cell.label} of ${cell.model} on ${cell.device}: ${cell.reason}`),
+    ...cells.filter((cell) => cell.notes.length).map((cell) => `${cell.label} of ${cell.model} on ${cell.device}: ${cell.notes.join("; ")}.`),
     ...unique(cells.flatMap((cell) => cell.caveats)),
   ];
-  return items.length ? capped(items, 30, (some) => el("ul", {}, some.map((text) => el("li", {}, text)))) : quiet("Nothing.");
+  return items.length > 0 && [capped(items, 30, (some) => el("ul", {}, some.map((text) => el("li", {}, text)))), terms(cells.flatMap((cell) => Object.keys(cell.flags)))];
 }
 
 function sheets() {
@@ -86,9 +91,16 @@ function sheets() {
   ];
 }
 
-function jobTable(cells) {
-  const places = new Set(cells.map((cell) => cell.model + cell.device));
-  const jobs = Object.values(data.jobs).filter((job) => places.has(job.model + job.device));
-  return capped(jobs, 30, (some) => table(["job", "model", "device", "state"], some.map((job) =>
-    [jobLink(job.job_id, `${job.workload}, replicate ${job.replicate}`), job.model, job.device, job.failure ?? job.state]), 3));
+// A job that failed before its first request is among no cell's jobs.
+const isJobOf = (job, cell) => cell.jobs.includes(job.job_id)
+  || (Boolean(job.failure) && job.model === cell.model && job.device === cell.device && job.workload === cell.recorded_workload);
+
+function jobList(cells) {
+  const ids = new Set(cells.flatMap((cell) => cell.jobs));
+  const isAll = cells.length === data.cells.length;
+  const jobs = Object.values(data.jobs).filter((job) => isAll || ids.has(job.job_id) || (job.failure && cells.some((cell) => isJobOf(job, cell))));
+  const item = (job) => el("li", {},
+    el("span", { class: job.failure ? "failed" : "measured" }, job.state), " ",
+    jobLink(job.job_id, `${job.workload}, replicate ${job.replicate}`), el("span", { class: "quiet" }, ` of ${job.model} on ${job.device}`));
+  return jobs.length > 0 && [capped(jobs.toSorted((a, b) => !a.failure - !b.failure), 30, (some) => el("ul", { class: "jobs" }, some.map(item))), terms(["jobs"])];
 }

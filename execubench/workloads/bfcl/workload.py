@@ -8,7 +8,7 @@ from execubench.common.channel import Channel
 from execubench.engines.base import Generate
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, Row, WorkloadSpec
-from execubench.workloads.base import Conversation, ScoreDefinition, Session, Subject, Verdict, Workload
+from execubench.workloads.base import Conversation, Explanation, ScoreDefinition, Session, Subject, Verdict, Workload
 from execubench.workloads.bfcl.conversation import (
     ERROR,
     MAX_CALLING_STEPS,
@@ -18,6 +18,7 @@ from execubench.workloads.bfcl.conversation import (
 )
 from execubench.workloads.bfcl.data import JSON_TYPES, MULTI_TURN, PARTS, bfcl_process, load_part, offered_functions
 from execubench.workloads.bfcl.grading import Graded, grade_multi_turn, grade_single_turn
+from execubench.workloads.bfcl.wording import error_in_words, expected_calls
 from execubench.workloads.selection import Selection, eligible, first_rows, new_bucket, workload_spec
 from execubench.workloads.tools.calls import recorded_calls
 from execubench.workloads.tools.offer import Offer, ToolChat, choose_offer
@@ -60,6 +61,9 @@ class Bfcl(Workload):
             hold_conversation(row, _chat(row), bucket.max_tokens, session)
         else:
             session.ask(_opening(row, bucket), recorded_calls)
+
+    def explain(self, conversation: Conversation, detail: str | None) -> Explanation:
+        return Explanation(expected_calls(conversation.row), detail and error_in_words(detail))
 
     def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
         with bfcl_process() as grader:

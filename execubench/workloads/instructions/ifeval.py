@@ -7,7 +7,17 @@ from typing import Any
 from execubench.engines.base import Generate
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, Row, WorkloadSpec
-from execubench.workloads.base import Conversation, ScoreDefinition, Session, Subject, Tally, Verdict, Workload, user
+from execubench.workloads.base import (
+    Conversation,
+    Explanation,
+    ScoreDefinition,
+    Session,
+    Subject,
+    Tally,
+    Verdict,
+    Workload,
+    user,
+)
 from execubench.workloads.instructions.checks import (
     CORRECTED_FORMULA,
     DETECT_LANGUAGE,
@@ -23,6 +33,7 @@ from execubench.workloads.instructions.checks import (
     require_distinct,
     uses,
 )
+from execubench.workloads.instructions.wording import in_words, what_was_missed
 from execubench.workloads.replies import id_text, known_row, response_of
 from execubench.workloads.selection import eligible, first_rows, new_bucket, workload_spec
 from execubench.workloads.sources import DatasetFile, find_source
@@ -49,6 +60,10 @@ class IfEval(Workload):
 
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
         session.ask(_ask(row, bucket))
+
+    def explain(self, conversation: Conversation, detail: str | None) -> Explanation:
+        instructions = conversation.row.data["instructions"]
+        return Explanation(list(map(in_words, instructions)), what_was_missed(instructions, detail or ""))
 
     def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
         attempts = [_attempt(each.row, each.reply() or "") for each in conversations]

@@ -13,6 +13,7 @@ from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, Row, WorkloadSpec
 from execubench.workloads.base import (
     Conversation,
+    Explanation,
     ScoreDefinition,
     Session,
     Subject,
@@ -37,6 +38,7 @@ from execubench.workloads.instructions.checks import (
     rehearse_grading,
     require_distinct,
 )
+from execubench.workloads.instructions.wording import in_words, what_was_missed
 from execubench.workloads.replies import id_text, known_row, response_of
 from execubench.workloads.selection import eligible, first_rows, new_bucket, workload_spec
 from execubench.workloads.sources import DatasetFile, find_source
@@ -71,6 +73,12 @@ class MultiIf(Workload):
 
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
         hold_chat([turn["prompt"] for turn in row.data["turns"]], bucket.max_tokens, session)
+
+    def explain(self, conversation: Conversation, detail: str | None) -> Explanation:
+        turns = [turn["instructions"] for turn in conversation.row.data["turns"]]
+        expected = [f"Turn {n}: {'; '.join(map(in_words, each))}" for n, each in enumerate(turns, 1)]
+        missed = map(what_was_missed, turns, (detail or "").split("; "))
+        return Explanation(expected, " ".join(f"Turn {n}: {why}" for n, why in enumerate(missed, 1) if why))
 
     def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
         attempts = [

@@ -10,6 +10,7 @@ from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, Row, WorkloadSpec
 from execubench.workloads.base import (
     Conversation,
+    Explanation,
     ScoreDefinition,
     Session,
     Subject,
@@ -58,6 +59,9 @@ class LongContext(Workload):
 
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
         session.ask(Generate([user(row.data["prompt"])], bucket.max_tokens))
+
+    def explain(self, conversation: Conversation, detail: str | None) -> Explanation:
+        return Explanation(conversation.row.data["expected"], "The reply lacks some of what was asked for.")
 
     def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
         return [_grade(Haystack(**each.row.data), answer_of(each.reply() or "")) for each in conversations]

@@ -9,7 +9,17 @@ from execubench.engines.base import Generate
 from execubench.errors import NotApplicableError
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
-from execubench.workloads.base import Conversation, ScoreDefinition, Session, Subject, Verdict, Workload, user
+from execubench.workloads.base import (
+    Conversation,
+    Explanation,
+    ScoreDefinition,
+    Session,
+    Subject,
+    Verdict,
+    Workload,
+    any_of,
+    user,
+)
 from execubench.workloads.retrievalqa.data import BETWEEN_PASSAGES, RetrievalQuestion, passage_budget, read_questions
 from execubench.workloads.retrievalqa.grading import CLOSED_BOOK, CONTEXT, MODES, WITH_SEARCH, grade_modes
 from execubench.workloads.retrievalqa.search import ERROR, SEARCH, after_search, hold_search
@@ -76,6 +86,10 @@ class RetrievalQa(Workload):
             hold_search(_chat(row), row.data["passages"], bucket.max_tokens, session)
         else:
             session.ask(_longest_ask(row, bucket))
+
+    def explain(self, conversation: Conversation, detail: str | None) -> Explanation:
+        why = "The last reply does not hold an accepted answer, or is another search."
+        return Explanation([any_of(conversation.row.data["answers"])], why)
 
     def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
         return grade_modes(conversations)

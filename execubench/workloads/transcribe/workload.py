@@ -15,6 +15,7 @@ from execubench.schemas.request import Decoding
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
 from execubench.workloads.base import (
     Conversation,
+    Explanation,
     ScoreDefinition,
     Session,
     Subject,
@@ -94,6 +95,9 @@ class Transcribe(Workload):
             banned_first=data["banned_first"],
         )
         session.ask(request)
+
+    def explain(self, conversation: Conversation, detail: str | None) -> Explanation:
+        return Explanation([conversation.row.data["transcript"]], detail)
 
     def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
         return list(map(_verdict, conversations))

@@ -12,11 +12,13 @@ from execubench.schemas.request import Message
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
 from execubench.workloads.base import (
     Conversation,
+    Explanation,
     ScoreDefinition,
     Session,
     Subject,
     Verdict,
     Workload,
+    any_of,
     user,
 )
 from execubench.workloads.registry import USER_FILE, names_a_file
@@ -60,6 +62,9 @@ class UserFile(Workload):
 
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
         session.ask(_ask(row, bucket))
+
+    def explain(self, conversation: Conversation, detail: str | None) -> Explanation:
+        return Explanation([any_of(conversation.row.data["answers"])], "The reply does not hold an accepted answer.")
 
     def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
         return [

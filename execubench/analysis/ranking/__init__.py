@@ -1,0 +1,1 @@
+"""One table across a run's models and devices, made from its summary."""

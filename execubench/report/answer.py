@@ -1,0 +1,174 @@
+"""What every view of a run opens with: its ranking in words, and what failed or did not run."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from execubench.analysis.ranking.figures import MEMORY, Figure
+from execubench.analysis.ranking.limits import Check
+from execubench.analysis.ranking.table import FINISHED, TIMES, Entry, Ranking
+from execubench.report.figures import figure, marked, number
+from execubench.report.labels import cell_label, counted, metric_label
+from execubench.report.tables import Section, Table
+from execubench.schemas.summary import Cell, Summary
+
+MARKS: dict[str, str] = {"best": "★", "close": "≈"}
+MAX_SCORES = 3
+MAX_PROBLEMS = 12
+MAX_NAMED = 6
+UNITS = {"MiB": " MiB", "ms": " ms", "tok/s": " tokens/s"}
+
+
+def answer_section(summary: Summary, ranking: Ranking) -> Section:
+    """Return the ranking for a terminal or for Markdown, which have room for a few scores only."""
+    scores = [name for name in ranking.columns if name not in (*TIMES, MEMORY)]
+    shown = [name for name in ranking.columns if name not in scores[MAX_SCORES:]]
+    has_devices = len({entry.first.device for entry in ranking.entries}) > 1
+    has_limits = not summary.plan_limits.is_empty
+    rows = []
+    for entry, setting in zip(ranking.entries, entry_settings(ranking), strict=True):
+        row = {"model": ", ".join(filter(None, [entry.first.model, setting, state_text(entry)]))}
+        if has_devices:
+            row["device"] = entry.first.device
+        row |= {column_label(name, ranking): _cell_text(entry, name) for name in shown}
+        row["threads"] = threads_text(entry)
+        if has_limits:
+            row["limits"] = limits_text(entry)
+        rows.append(row)
+    notes = [*warnings(summary), *problems(summary.cells), *remarks(ranking)]
+    if len(scores) > MAX_SCORES:
+        notes.append(f"The report and models.csv have {counted(len(scores) - MAX_SCORES, 'more score')}.")
+    tables = [Table("Ranking", list(rows[0]), [list(row.values()) for row in rows])] if shown else []
+    return Section(title(summary, ranking), tables, notes)
+
+
+def title(summary: Summary, ranking: Ranking) -> str:
+    models = list(dict.fromkeys(entry.first.model for entry in ranking.entries))
+    devices = list(dict.fromkeys(entry.first.device for entry in ranking.entries))
+    what = models[0] if len(models) == 1 else counted(len(models), "model")
+    where = devices[0] if len(devices) == 1 else counted(len(devices), "device")
+    return f"{what} on {where}, {summary.label}" if summary.label else f"{what} on {where}"
+
+
+def column_label(name: str, ranking: Ranking) -> str:
+    if name in (*TIMES, MEMORY):
+        return metric_label(name)
+    example = ranking.columns[name]
+    return name if example.counts_right_answers else f"{name}: {metric_label(example.name)}"
+
+
+def entry_settings(ranking: Ranking) -> list[str]:
+    """Say for each entry what sets it apart from the others of its model and device."""
+    described = [_described(entry.first) for entry in ranking.entries]
+    by_place = defaultdict(list)
+    for entry, own in zip(ranking.entries, described, strict=True):
+        by_place[entry.first.model, entry.first.device].append(own)
+    settings = []
+    for entry, own in zip(ranking.entries, described, strict=True):
+        others = by_place[entry.first.model, entry.first.device]
+        differing = [part for at, part in enumerate(own) if any(other[at] != part for other in others)]
+        # Another version or engine is another build too.
+        settings.append(", ".join(filter(None, [each for each in differing if each != own[-1]])) or "".join(differing))
+    return settings
+
+
+def _described(cell: Cell) -> list[str]:
+    if not cell.key:
+        return [f"ExecuTorch {cell.executorch}", "", "", "", ""]
+    runtime = cell.key.runtime
+    about = [runtime.engine, ", ".join(runtime.settings), cell.key.device_id]
+    return [f"ExecuTorch {cell.executorch}", *about, f"build {runtime.engine_sha256[:8]}"]
+
+
+def figure_text(found: Figure) -> str:
+    """Format a figure as models.csv has it: with too few requests for a pooled one, the median of its jobs' own."""
+    metric = found.metric
+    text = f"{number(found.value, metric.unit)}*" if metric.value is None else figure(metric, metric.unit)
+    return marked(found.cell, found.name, text)
+
+
+def _cell_text(entry: Entry, column: str) -> str:
+    if column not in entry.figures:
+        return "-"
+    text = figure_text(entry.figures[column])
+    return f"{MARKS[entry.standings[column]]} {text}" if column in entry.standings else text
+
+
+def state_text(entry: Entry) -> str | None:
+    """Say so if an entry has no results, or if some of its work failed."""
+    has_failed = any(cell.state in ("failed", "partial") for cell in entry.cells)
+    if entry.state == "partial":
+        return "partly failed" if has_failed else None
+    return None if entry.state == "measured" else entry.state.replace("_", " ")
+
+
+def threads_text(entry: Entry) -> str:
+    if len(entry.threads_tried) < 2:
+        return str(entry.threads or "-")
+    if entry.close_threads:
+        return f"{entry.threads}, or {' or '.join(map(str, entry.close_threads))}"
+    return f"{entry.threads} of {', '.join(map(str, entry.threads_tried))}"
+
+
+def limits_text(entry: Entry) -> str:
+    if entry.meets_limits is None:
+        return "-"
+    if not entry.meets_limits:
+        return f"missed: {'; '.join(_miss(each) for each in entry.checks if not each.is_met)}"
+    close = [each.what for each in entry.checks if each.is_close]
+    return f"met, {' and '.join(close)} only within the noise" if close else "met"
+
+
+def _miss(check: Check) -> str:
+    if check.figure is None:
+        return f"{check.what} not measured"
+    unit = check.figure.metric.unit
+    side = "over" if check.figure.value > check.limit else "under"
+    limit = f"{100 * check.limit:g}%" if unit == "share" else f"{check.limit:,g}{UNITS[unit]}"
+    return f"{check.what} {side} {limit}" + (", within the noise" if check.is_close else "")
+
+
+def warnings(summary: Summary) -> list[str]:
+    stand_ins = list(dict.fromkeys(each.model for each in summary.devices if each.kind == "stand-in"))
+    return [f"These figures are no phone's: {', '.join(stand_ins[:MAX_NAMED])}."] if stand_ins else []
+
+
+def unfinished(cells: Sequence[Cell]) -> list[tuple[str, list[Cell]]]:
+    """Group the cells that did not finish by their reason, failures first. Each group comes with its sentence."""
+    groups = defaultdict(list)
+    for cell in sorted(cells, key=lambda cell: cell.state not in ("failed", "partial")):
+        if cell.state not in FINISHED:
+            groups[cell.state, cell.reason].append(cell)
+    has_devices = len({cell.device for cell in cells}) > 1
+    found = []
+    for (state, reason), own in groups.items():
+        work = _some([cell_label(cell) for cell in own])
+        models = _some([f"{cell.model} on {cell.device}" if has_devices else cell.model for cell in own])
+        found.append((f"{state.replace('_', ' ').capitalize()}: {work} of {models}. {reason}", own))
+    return found
+
+
+def problems(cells: Sequence[Cell]) -> list[str]:
+    said = [text for text, _ in unfinished(cells)]
+    more = len(said) - MAX_PROBLEMS
+    return [*said[:MAX_PROBLEMS], f"The report has {more} more such notes."] if more > 0 else said
+
+
+def _some(names: Sequence[str]) -> str:
+    every = list(dict.fromkeys(names))
+    return "; ".join(every[:MAX_NAMED]) + (f" and {len(every) - MAX_NAMED} more" if len(every) > MAX_NAMED else "")
+
+
+def remarks(ranking: Ranking) -> Iterator[str]:
+    """Yield what a reader must know to read the table."""
+    if "decode_tps" in ranking.columns:
+        yield f"Speeds are for a {cell_label(ranking.columns['decode_tps'].cell)}."
+    if any(entry.standings for entry in ranking.entries):
+        yield "★ is ahead of all others by more than the noise. Those marked ≈ lead, and can't be told apart."
+    by_column = {name: [e for e in ranking.entries if name in e.figures] for name in ranking.columns}
+    unknown = [name for name, own in by_column.items() if len(own) > 1 and not any(name in e.standings for e in own)]
+    if unknown:
+        named = " and ".join(column_label(name, ranking).partition(",")[0] for name in unknown)
+        yield f"The noise of {named} is not known, so no difference is marked. A time needs five replicates for that."
+    for name, own in by_column.items():
+        if name not in (*TIMES, MEMORY) and len({entry.figures[name].metric.n for entry in own}) > 1:
+            yield f"The scores of {name} are from different numbers of rows."

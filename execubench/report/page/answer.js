@@ -1,0 +1,84 @@
+// The ranking and its trade-offs. Each takes the ranking's rows that pass the filter.
+const cellAt = (at) => data.cells[at];
+const metricIn = (row, column) => row.figures[column.name] && cellAt(row.figures[column.name].cell).metrics[row.figures[column.name].metric];
+const varies = (key) => unique(data.answer.rows.map((row) => row[key])).length > 1;
+const rowName = (row) => [row.model, varies("device") && row.device, row.setting].filter(Boolean).join(", ");
+const styleOf = (row) => ({ name: rowName(row), colour: colourOf(row.model), shape: data.answer.rows.indexOf(row) });
+const modelName = (model) => [el("span", { class: "swatch", style: `background: ${colourOf(model)}` }), model];
+
+function notices() {
+  const notice = ({ text, state, cells }) => {
+    const jobs = Object.values(data.jobs).filter((job) => job.failure && cells.some((at) => isJobOf(job, cellAt(at))));
+    return el("p", { class: `banner ${["failed", "partial"].includes(state) ? "bad" : ""}` }, text,
+      jobs.slice(0, 3).map((job) => [" ", jobLink(job.job_id, jobs.length > 1 ? `Log of ${job.workload}` : "Its log")]));
+  };
+  return [data.answer.warnings.map((text) => el("p", { class: "banner" }, text)), capped(data.answer.problems, 4, (some) => some.map(notice))];
+}
+
+function rankingTable(rows) {
+  const { columns, has_limits, remarks } = data.answer;
+  const figureColumn = (column) => ({
+    title: column.label,
+    key: (row) => metricIn(row, column)?.value,
+    draw: ({ figures: { [column.name]: found } }) => (found ? number(cellAt(found.cell), found.metric, found) : "-"),
+  });
+  const limits = (row) => el("span", { class: { true: "right", false: "wrong" }[row.meets_limits] }, row.limits);
+  const all = [
+    plainColumn("model", (row) => row.model, (row) => [modelName(row.model), el("small", {}, row.setting), el("small", { class: "failed" }, row.state)]),
+    varies("device") && plainColumn("device", (row) => row.device),
+    ...columns.map(figureColumn),
+    plainColumn("threads", (row) => row.threads),
+    has_limits && { ...plainColumn("limits", (row) => row.limits, limits), isWide: true },
+  ].filter(Boolean);
+  return [sortable("ranking", all, rows), quiet([...remarks, data.legend].join(" ")), terms([...columns.map((each) => each.label.split(": ").at(-1)), "threads"])];
+}
+
+// The rows that no other beats on both axes.
+function frontierOf(points, across, along) {
+  const merits = (point) => [across.better === "lower" ? -point.x : point.x, along.better === "lower" ? -point.y : point.y];
+  const beats = ([a, b], [c, d]) => a >= c && b >= d && (a > c || b > d);
+  return points.filter((point) => !points.some((other) => beats(merits(other), merits(point)))).sort((a, b) => a.x - b.x);
+}
+
+function tradeOff(rows, across, along) {
+  const series = rows.filter((row) => metricIn(row, across) && metricIn(row, along)).map((row) => {
+    const [x, { cell, metric }] = [metricIn(row, across), row.figures[along.name]];
+    return { ...styleOf(row), points: pointOf(cellAt(cell), metric, x.value).map((point) => ({ ...point, across: spreadOf(x), name: rowName(row) })) };
+  });
+  const frontier = frontierOf(series.flatMap((each) => each.points), across, along);
+  const note = `On the frontier (dashed), where nothing else is better at both: ${frontier.map((point) => point.name).join("; ")}. Bars show the spread.`;
+  return series.length > 1 && chart(along.label + (scaleOf(along) === 100 ? ", %" : ""), across.label, series, { frontier, note });
+}
+
+function tradeOffs(rows) {
+  const { columns } = data.answer;
+  const scores = columns.filter((column) => column.is_score);
+  const costs = columns.filter((column) => ["decode_tps", "latency_ms", "peak_memory_mib"].includes(column.name));
+  const holder = el("div", { class: "charts" });
+  const draw = (along) => holder.replaceChildren(...costs.filter((each) => each !== along).map((across) => tradeOff(rows, across, along)).filter(Boolean));
+  draw(scores[0] ?? costs[0]);
+  const picker = el("select", { onchange: (event) => draw(scores[event.target.selectedIndex]) }, scores.map((each) => el("option", {}, each.label)));
+  return holder.hasChildNodes() && [scores.length > 1 && el("p", {}, el("label", {}, "Score: ", picker)), holder];
+}
+
+function speedCharts(rows) {
+  const shapeOf = (cell) => cell.bucket.match(/^p(\d+)-d(\d+)$/).slice(1).map(Number);
+  // Of each prompt length, the cell with the fewest steps, at the row's thread count.
+  const speeds = (row) => {
+    const shown = row.figures.decode_tps && cellAt(row.figures.decode_tps.cell);
+    const own = row.cells.map(cellAt).filter((cell) => cell.kind === "speed" && cell.setting === (shown ?? cell).setting);
+    const byLength = grouped(own.sort((a, b) => shapeOf(a)[1] - shapeOf(b)[1]), (cell) => shapeOf(cell)[0]);
+    return [...byLength].sort(([a], [b]) => a - b);
+  };
+  const byLength = (name) => chart(labelOf(name), "prompt tokens",
+    rows.map((row) => ({ ...styleOf(row), line: true, points: speeds(row).flatMap(([length, [cell]]) => pointOf(cell, name, length)) })), { dodge: true });
+  const memory = rows.map((row) => ({
+    ...styleOf(row),
+    points: row.cells.slice(0, 1).map(cellAt).flatMap((cell) => pointOf(cell, "model_memory_mib", cell.metrics.predicted_memory_mib?.value)),
+  }));
+  const charts = [...["decode_tps", "prefill_tps", "ttft_ms"].map(byLength), chart(labelOf("model_memory_mib"), "predicted, MiB", memory, { diagonal: true })].filter(Boolean);
+  return charts.length > 0 && [
+    el("div", { class: "charts" }, charts),
+    quiet("A bar is a 95% interval. With under five jobs it spans all requests instead, and ticks mark each job's median. Points at one prompt length are moved apart a little."),
+  ];
+}

@@ -1,0 +1,89 @@
+"""Short forms for the common jobs. Each fills in a plan, and goes on as the flow with the full form does."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from prefect.runtime import flow_run
+from pydantic import ValidationError
+
+from execubench.errors import ExecubenchError
+from execubench.flows.benchmark import benchmark
+from execubench.flows.compare import compare
+from execubench.flows.paid import HOOKS
+from execubench.flows.parameters import StoreAddress, run_name, subject
+from execubench.flows.resilient import resilient_flow
+from execubench.models.inventory.pins import DEFAULT, first_problem
+from execubench.plans.compare.flags import plan_from_flags
+from execubench.schemas.plan import Plan
+
+Work = Literal["speed and smoke", "speed", "smoke", "gsm8k", "ifeval", "bfcl", "long-context"]
+SPEED = {"name": "speed", "prompt_tokens": [128], "steps": [64], "rows": 2, "replicates": 5}
+
+
+def _measure_name() -> str:
+    given = flow_run.get_parameters()
+    return run_name(subject(_listed(given["models"]), [given["device"]]))
+
+
+@resilient_flow(name="measure", flow_run_name=_measure_name, **HOOKS)
+def measure(
+    models: str = DEFAULT,
+    work: Work = "speed and smoke",
+    device: str = "host",
+    rows: int | None = None,
+    label: str | None = None,
+    max_device_minutes: float | None = None,
+    rehearse: bool = False,
+    store: StoreAddress = "execubench-store",
+) -> Any:
+    """Measure one model, or rank several.
+
+    Args:
+        models: The worker's path of a .pte file, an inventory name or an hf:// address. Put commas between several.
+        work: What to measure. smoke is twenty easy questions.
+        device: host, adb, or a phone in Device Farm such as farm:pixel-10.
+        rows: How many questions to ask. By default, all.
+        label: A commit or a version, for the history.
+        max_device_minutes: The ceiling for a phone in Device Farm.
+        rehearse: Let the worker's machine play that phone, at no cost.
+        store: The folder or s3:// address for raw files and results.
+    """
+    workloads = [SPEED if name == "speed" else {"name": name, "rows": rows} for name in work.split(" and ")]
+    given = {"label": label or None, "max_device_minutes": max_device_minutes}
+    try:
+        plan = Plan.model_validate({"models": _listed(models), "workloads": workloads, "devices": [device], **given})
+    except ValidationError as error:
+        raise ExecubenchError(f"{first_problem(error)}.") from None
+    return benchmark.fn(plan, store, rehearse_on="host" if rehearse else None)
+
+
+def _builds_name() -> str:
+    given = flow_run.get_parameters()
+    return run_name(f"{Path(given['candidate']).name} against {Path(given['baseline']).name}")
+
+
+@resilient_flow(name="compare-builds", flow_run_name=_builds_name, **HOOKS)
+def compare_builds(
+    baseline: str,
+    candidate: str,
+    models: str | None = None,
+    device: str = "host",
+    margin_percent: float = 5,
+    store: StoreAddress = "execubench-store",
+) -> Any:
+    """Say whether a candidate is slower, heavier or less accurate than its baseline.
+
+    Args:
+        baseline: A: a .pte file, an ExecuTorch version such as 1.5.1, or a setting such as threads=2.
+        candidate: B, in the same way.
+        models: What both run, unless they are .pte files. Put commas between several.
+        device: host or adb.
+        margin_percent: A smaller change in time counts as unchanged.
+        store: The folder or s3:// address for raw files and results.
+    """
+    given: dict[str, Any] = {"devices": [device], "margin": margin_percent / 100}
+    return compare.fn(plan_from_flags(a=baseline, b=candidate, models=_listed(models or ""), **given), store)
+
+
+def _listed(text: str) -> list[str]:
+    return [each.strip() for each in text.split(",") if each.strip()]

@@ -1,0 +1,161 @@
+"""The answer that a run opens with, its limits, its wide table and its history."""
+
+import csv
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from execubench.analysis.history import history_of
+from execubench.analysis.ranking.table import ranking_of
+from execubench.report.answer import answer_section
+from execubench.schemas.plan import Limits
+from execubench.schemas.summary import Interval, Summary
+from execubench.store.records import read_record
+from execubench.verification.results import results_problems
+from tests.support import TINY, copy_of_tiny, summary_of
+from tests.support.alterations import edited, reseal
+from tests.support.other_models import with_other_weights
+
+SPEED = {"name": "speed", "prompt_tokens": [32], "steps": [16], "rows": 2}
+
+
+def rows_of(results, name="models.csv"):
+    with Path(results, name).open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def test_two_files_of_one_name_are_ranked_and_held_to_the_limits(cli):
+    copy_of_tiny(cli.folder / "v1", "model", with_other_weights)
+    copy_of_tiny(cli.folder / "v2", "model")
+    plan = {"models": ["v1/model.pte", "v2/model.pte"], "workloads": [SPEED, "smoke"], "threads": 1}
+    (cli.folder / "plan.yaml").write_text(json.dumps(plan | {"limits": {"min_score": "50%", "max_memory_mib": 500}}))
+    outcome = cli.json("run", "plan.yaml", "--label", "=abc")
+    first, second = rows_of(outcome["results"])
+    assert [(row["model"], row["smoke"], row["meets_limits"]) for row in (first, second)] == [
+        ("v2/model", "0.8", "True"),
+        ("v1/model", "0.0", "False"),
+    ]
+    assert (first["label"], first["run"], first["threads"]) == ("'=abc", Path(outcome["results"]).name, "1")
+    assert outcome["ranking"][0]["decode_tps"] == float(first["decode_tps"])
+
+    done = cli("run", "plan.yaml", "--enforce-limits", code=3)
+    lines = done.stdout.strip().splitlines()
+    best, other = (line for line in lines if line.startswith("v") and "/model  " in line)
+    assert lines[0] == "2 models on host"
+    assert "★ 80.0%" in best
+    assert f"{float(first['decode_tps']):,.0f}*" in best
+    assert "missed: smoke under 50%" in other
+    assert "v1/model on host misses the limit on smoke." in done.stderr
+    assert "prefill" not in done.stdout
+    assert "prefill" in cli("report", "latest", "--details").stdout
+    cli("verify", "latest")
+
+    (speed,) = (
+        r
+        for r in rows_of(outcome["results"], "cells.csv")
+        if (r["model"], r["kind"], r["metric"]) == ("v2/model", "speed", "decode_tps")
+    )
+    assert (speed["value"], speed["median_of_jobs"], speed["date"]) == ("", first["decode_tps"], first["date"])
+
+
+def test_limits_that_make_no_sense_are_refused(cli):
+    assert "--min-score" in cli("run", "--min-score", "80", code=1).stderr
+    assert "--enforce-limits: there is no limit" in cli("run", "--enforce-limits", code=1).stderr
+
+
+@pytest.fixture
+def summary(finished):
+    return read_record(Path(finished["results"], "summary.json"), Summary)
+
+
+def with_speeds(summary, *speeds, **changes):
+    """Return a summary with a cell for each name, thread count, and decode rate give or take 5."""
+    (cell,) = (each for each in summary.cells if each.bucket == "p128-d16")
+    cells = []
+    for name, threads, value in speeds:
+        interval = Interval(low=value - 5, high=value + 5, method="order_statistics_over_jobs")
+        decode = cell.metrics["decode_tps"].model_copy(
+            update={"value": value, "interval": interval, "by_job": {f"{name}{value}": value}}
+        )
+        key = cell.key.model_copy(update={"runtime": cell.key.runtime.model_copy(update={"threads": threads})})
+        cells.append(
+            cell.model_copy(update={"model": name, "key": key, "flags": {}, "metrics": {"decode_tps": decode}})
+        )
+    return summary.model_copy(update={"cells": cells, **changes})
+
+
+def table_of(summary):
+    return answer_section(summary, ranking_of(summary)).tables[0].rows
+
+
+def test_only_a_lead_beyond_the_noise_is_a_star(summary):
+    close = table_of(with_speeds(summary, ("a", 1, 100), ("b", 1, 108), ("c", 1, 50)))
+    assert [(row[0], row[1][0]) for row in close] == [("b", "≈"), ("a", "≈"), ("c", "5")]
+    assert [row[1][0] for row in table_of(with_speeds(summary, ("a", 1, 100), ("b", 1, 111)))] == ["★", "1"]
+
+
+def test_a_model_stands_at_its_best_thread_count(summary):
+    assert table_of(with_speeds(summary, ("a", 1, 100), ("a", 2, 150), ("a", 4, 120))) == [
+        ["a", "150 [145, 155]", "2 of 1, 2, 4"]
+    ]
+    assert table_of(with_speeds(summary, ("a", 2, 150), ("a", 4, 146)))[0][2] == "2, or 4"
+
+
+def test_a_limit_within_the_noise_says_so_and_one_that_was_not_measured_is_missed(summary):
+    speeds = [("a", 1, 102), ("b", 1, 98), ("c", 1, 120)]
+    assert [row[-1] for row in table_of(with_speeds(summary, *speeds, plan_limits=Limits(min_decode_tps=100)))] == [
+        "met",
+        "met, decode rate only within the noise",
+        "missed: decode rate under 100 tokens/s, within the noise",
+    ]
+    unmeasured = with_speeds(summary, speeds[0], plan_limits=Limits(min_score=0.5))
+    assert table_of(unmeasured)[0][-1] == "missed: score not measured"
+
+
+def test_a_history_marks_only_changes_beyond_the_noise(summary):
+    runs = [
+        with_speeds(summary, ("a", 1, value), run_id=f"run{at}") for at, value in enumerate([100, 103, 103, 80, 95])
+    ]
+    (series,) = history_of(runs).series
+    assert [(point.value, point.change) for point in series.points] == [
+        (100, None),
+        (103, "within_noise"),
+        (80, "worse"),
+        (95, "better"),
+    ]
+
+
+def test_the_history_follows_a_model_through_its_labels(cli):
+    for label, change in (("1.0", bytes), ("1.1", with_other_weights), ("1.2", bytes)):
+        model = copy_of_tiny(cli.folder / "own", change=change)
+        outcome = cli.json("run", "--model", model, "--workload", "smoke", "--threads", 1, "--label", label)
+    (series,) = cli.json("history", "ACCURACY")["series"]
+    assert [(each["label"], each["value"], each["change"]) for each in series["points"]] == [
+        ("1.0", 0.8, None),
+        ("1.1", 0, "worse"),
+        ("1.2", 0.8, "better"),
+    ]
+    assert re.search(r"1\.1 .*-80.0 pt, WORSE; the model's file changed", cli("history", "--model", "tiny").stdout)
+    assert "Did you mean 'accuracy'" in cli("history", "acuracy", code=1).stderr
+
+    results = Path(outcome["results"])
+    assert "WORSE" in (results / "report.html").read_text()
+    assert results_problems(results) == []
+    with edited(results / "history.json") as history:
+        history["series"][0]["points"][1]["value"] = 0.8
+    reseal(results)
+    assert "history.json" in results_problems(results)[0]
+
+
+def test_a_report_of_the_store_still_says_what_did_not_run(cli, finished):
+    done = cli("report")
+    assert re.search("Not run: gsm8k of tiny. .*--data-dir", done.stdout)
+    assert "gsm8k" in {cell["workload"] for cell in summary_of(cli.json("report"))["cells"]}
+
+
+def test_a_repeated_option_is_not_dropped_in_silence(cli):
+    said = cli("compare", "run", "--a", "x", "--b", TINY, "--threads", 1, "--threads", 2, code=1).stderr
+    assert "Warning: --threads takes one value here" in said
+    assert "under 100%" in cli("compare", "results", "a", "b", "--margin", "400%", code=1).stderr
