@@ -19,7 +19,7 @@ from execubench.plans.assembly import PlanningSteps, assemble
 from execubench.plans.grid import GridBuilder
 from execubench.plans.load import checked_plan, load_plan
 from execubench.plans.precision import further_jobs
-from execubench.plans.sharing import Sharing
+from execubench.plans.sharing import QualitySharing
 from execubench.plans.tracks import all_devices
 from execubench.schemas.plan import Plan
 from execubench.store.opening import open_store
@@ -54,7 +54,7 @@ def benchmark(
         steps = PlanningSteps(lambda name, track: prepare_device(name, track, site), inventory_or_pin, select_rows)
         builder = assemble(plan, opened, fresh, data_dir, steps, dry_run)
         works = paid_jobs(builder.job_plans, opened, fresh)
-        sharing = Sharing(builder.shareable, builder.fingerprints, opened, data_dir)
+        sharing = QualitySharing(builder.shareable, builder.fingerprints, opened, data_dir)
         campaign = campaign_of(works, site, opened, plan.farm, plan.max_device_minutes, bool(rehearse_on))
         campaign = replace(campaign, related=sharing.keys())
         if dry_run:
@@ -68,7 +68,7 @@ def benchmark(
     return outcome
 
 
-def _preview(builder: GridBuilder, works: Sequence[PaidJob], sharing: Sharing, campaign: Campaign) -> Outcome:
+def _preview(builder: GridBuilder, works: Sequence[PaidJob], sharing: QualitySharing, campaign: Campaign) -> Outcome:
     reservation = campaign.preview()
     grid, _ = builder.finish(grid_jobs(works, reservation))
     outcome = Outcome(grid, builder.store, reservation.unsent_minutes, blockers=list(dict.fromkeys(builder.blockers)))
@@ -90,7 +90,7 @@ def _run(
     rounds: Rounds,
     builder: GridBuilder,
     works: Sequence[PaidJob],
-    sharing: Sharing,
+    sharing: QualitySharing,
     campaign: Campaign,
     data_dir: Path | None,
 ) -> Outcome:

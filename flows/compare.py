@@ -20,7 +20,7 @@ from execubench.flows.units import measure_all, paid_result
 from execubench.plans.compare.arms import arm_labels
 from execubench.plans.compare.planning import PlannedComparison, Skipped, arm_plan, plan_sweep
 from execubench.plans.units import UnitResult
-from execubench.report.comparison_results import gate
+from execubench.report.compare.results import gate
 from execubench.schemas.comparison import ComparePlan, ComparisonResults, ComparisonRow, Margins
 from execubench.store.base import Store, new_run_id
 from execubench.store.opening import open_store

@@ -15,7 +15,7 @@ from execubench.tasks.forms import is_from_a_form
 # Text in a form. Python callers may pass a path.
 StoreAddress = Annotated[str, BeforeValidator(str)]
 MAX_NAMED = 3
-MADE_UP_NAME = re.compile(r"[a-z0-9]+-[a-z]+")
+MADE_UP_NAME = re.compile(r"[A-Za-z0-9]+-[A-Za-z]+")
 
 
 def plan_run_name() -> str:

@@ -12,7 +12,7 @@ from execubench.flows.paid import carry_out, reserved
 from execubench.flows.units import measure_all
 from execubench.plans.grid import GridBuilder
 from execubench.plans.jobs import JobPlan, PlannedJob
-from execubench.plans.sharing import Sharing
+from execubench.plans.sharing import QualitySharing
 from execubench.report.results import write_grid
 from execubench.schemas.grid import Gap, Grid, GridJob, GridPosition
 from execubench.store.base import Store
@@ -60,7 +60,7 @@ class Rounds:
         self._add(self.grid.model_copy(update={"jobs": [job.entry for job in jobs]}), len(jobs))
         self._measure(jobs)
 
-    def run_shared(self, sharing: Sharing, first: GridBuilder, campaign: Campaign) -> None:
+    def run_shared(self, sharing: QualitySharing, first: GridBuilder, campaign: Campaign) -> None:
         """Run round after round, until the store allows no new work. No work is tried twice."""
         tried = set[str]()
         gaps = dict[GridPosition, Gap]()

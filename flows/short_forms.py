@@ -1,4 +1,7 @@
-"""Short forms for the common jobs. Each fills in a plan, and goes on as the flow with the full form does."""
+"""Short forms for the common jobs. Each fills in a plan, and goes on as the flow with the full form does.
+
+No parameter may be None, for which Prefect's form would add a pair of tabs.
+"""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -30,9 +33,9 @@ def measure(
     models: str = DEFAULT,
     work: Work = "speed and smoke",
     device: str = "host",
-    rows: int | None = None,
-    label: str | None = None,
-    max_device_minutes: float | None = None,
+    rows: int = 0,
+    label: str = "",
+    max_device_minutes: float = 0,
     rehearse: bool = False,
     store: StoreAddress = "execubench-store",
 ) -> Any:
@@ -42,14 +45,14 @@ def measure(
         models: The worker's path of a .pte file, an inventory name or an hf:// address. Put commas between several.
         work: What to measure. smoke is twenty easy questions.
         device: host, adb, or a phone in Device Farm such as farm:pixel-10.
-        rows: How many questions to ask. By default, all.
+        rows: How many questions to ask. 0 means all.
         label: A commit or a version, for the history.
         max_device_minutes: The ceiling for a phone in Device Farm.
         rehearse: Let the worker's machine play that phone, at no cost.
         store: The folder or s3:// address for raw files and results.
     """
-    workloads = [SPEED if name == "speed" else {"name": name, "rows": rows} for name in work.split(" and ")]
-    given = {"label": label or None, "max_device_minutes": max_device_minutes}
+    workloads = [SPEED if name == "speed" else {"name": name, "rows": rows or None} for name in work.split(" and ")]
+    given = {"label": label or None, "max_device_minutes": max_device_minutes or None}
     try:
         plan = Plan.model_validate({"models": _listed(models), "workloads": workloads, "devices": [device], **given})
     except ValidationError as error:
@@ -66,7 +69,7 @@ def _builds_name() -> str:
 def compare_builds(
     baseline: str,
     candidate: str,
-    models: str | None = None,
+    models: str = "",
     device: str = "host",
     margin_percent: float = 5,
     store: StoreAddress = "execubench-store",
@@ -82,7 +85,7 @@ def compare_builds(
         store: The folder or s3:// address for raw files and results.
     """
     given: dict[str, Any] = {"devices": [device], "margin": margin_percent / 100}
-    return compare.fn(plan_from_flags(a=baseline, b=candidate, models=_listed(models or ""), **given), store)
+    return compare.fn(plan_from_flags(a=baseline, b=candidate, models=_listed(models), **given), store)
 
 
 def _listed(text: str) -> list[str]:

@@ -6,7 +6,7 @@ from pydantic import AwareDatetime, Field
 
 from execubench.schemas.base import Model, Positive, Record, Text
 from execubench.schemas.job import JobId
-from execubench.schemas.plan import Label, Limits
+from execubench.schemas.plan import Label, PlanLimits
 from execubench.schemas.workload import Ineligible
 
 
@@ -73,5 +73,5 @@ class Grid(Record):
     references: list[ReferenceLink] = Field(default_factory=list)
     precision: Precision | None = None
     label: Label | None = None
-    plan_limits: Limits = Limits()
+    plan_limits: PlanLimits = PlanLimits()
     """For every model. `limits` are for one workload of one."""

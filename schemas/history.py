@@ -21,6 +21,8 @@ class Point(Model):
     high: float | None
     n: Count | None
     """Null if the run pooled earlier jobs. The value is then the median of its own jobs' values."""
+    contended: bool = False
+    """Whether it is a time that other processes disturbed."""
     change: Change | None = None
     """From the point before it: the last on the same runtime, if there is one."""
     before: float | None = None
@@ -41,7 +43,7 @@ class Series(Model):
     points: list[Point]
 
 
-class History(Record):
+class MetricHistory(Record):
     """``history.json``, and what `history --json` prints."""
 
     runs: list[JobId]

@@ -145,7 +145,7 @@ class FarmSettings(Model):
     """Plans with the same campaign name share their ceiling."""
 
 
-class Limits(Model):
+class PlanLimits(Model):
     """What a model must achieve on a device. The results say who does."""
 
     max_memory_mib: Annotated[float, Field(gt=0), NotSwitch] | None = None
@@ -231,7 +231,7 @@ class Plan(Record):
     """Run a model even if it is predicted not to fit the device's memory."""
     share_quality: bool = False
     """Run quality rows once for all devices that compute the same bits, and audit the others with a few rows."""
-    limits: Limits = Limits()
+    limits: PlanLimits = PlanLimits()
     label: Label | None = None
     """A commit or a version, by which `execubench history` names the run."""
     protocol: Protocol = Protocol()

@@ -20,7 +20,7 @@ from execubench.schemas.base import (
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.grid import GridPosition, Precision
 from execubench.schemas.job import JobId, ModelIdentity, RuntimeIdentity
-from execubench.schemas.plan import Label, Limits
+from execubench.schemas.plan import Label, PlanLimits
 from execubench.schemas.profile import CellProfile
 from execubench.schemas.workload import BucketKind, DatasetIdentity, Ineligible
 
@@ -208,7 +208,7 @@ class Summary(Record):
     """Of its medians' intervals. The default is version 0.1's, which covers less than 95%."""
     precision: Precision | None = None
     label: Label | None = None
-    plan_limits: Limits = Limits()
+    plan_limits: PlanLimits = PlanLimits()
     sources: list[Source]
     rejected: dict[JobId, Text]
     """Jobs of the grid that gave no usable raw folder, and why."""

@@ -5,8 +5,8 @@ from pathlib import Path
 from execubench.analysis.compare.evidence import comparison_problems
 from execubench.analysis.compare.rows import row_of
 from execubench.analysis.validate import require_none
-from execubench.report.comparison import comparison_markdown
-from execubench.report.comparison_results import PLOT, store_comparison
+from execubench.report.compare.results import PLOT, store_comparison
+from execubench.report.compare.text import comparison_markdown
 from execubench.schemas.comparison import ComparisonResults, ComparisonRow, Margins
 from execubench.store.base import Store
 from execubench.tasks.prefect_api import if_reachable

@@ -6,20 +6,13 @@ import re
 from pydantic import BaseModel
 
 from execubench.schemas.comparison import Arm, ComparePlan
-from execubench.schemas.plan import Limits, ModelEntry, Plan, WorkloadEntry
+from execubench.schemas.plan import ModelEntry, Plan, PlanLimits, WorkloadEntry
 
-FORMS: tuple[type[BaseModel], ...] = (Plan, ComparePlan, Arm, ModelEntry, WorkloadEntry, Limits)
-# The flows' own parameters, and the flags whose field has another name.
-FIELDS = {name: name for form in FORMS for name in form.model_fields} | {
-    "data_dir": "data_dir",
-    "fresh": "fresh",
-    "rehearse_on": "rehearse_on",
-    "store": "store",
-    "device": "devices",
-    "workload": "workloads",
-    "input": "inputs",
-    "enforce_limits": "enforce",
-}
+FORMS: tuple[type[BaseModel], ...] = (Plan, ComparePlan, Arm, ModelEntry, WorkloadEntry, PlanLimits)
+RENAMED = {"device": "devices", "workload": "workloads", "input": "inputs", "enforce_limits": "enforce"}
+# A form spells a plan's keys as titles, and a flow's own parameters as they are.
+FIELDS = {name: name.replace("_", " ").title() for form in FORMS for name in form.model_fields}
+FIELDS |= {name: name for name in ("data_dir", "fresh", "rehearse_on", "store")}
 FLAG = re.compile(r"(?<![\w`-])--([a-z]+(?:-[a-z]+)*)(?: [A-Z]{2,}\b)?")
 # A form has no field for these.
 VARIABLES = {"project_arn": "the worker's EXECUBENCH_PROJECT_ARN"}
@@ -36,6 +29,6 @@ def in_the_forms_words(text: str) -> str:
 
 def _field(flag: re.Match[str]) -> str:
     name = flag[1].replace("-", "_")
-    if name in FIELDS:
-        return f'the field "{FIELDS[name].replace("_", " ").title()}"'
+    if title := FIELDS.get(RENAMED.get(name, name)):
+        return f'the field "{title}"'
     return VARIABLES.get(name, flag[0])

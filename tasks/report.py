@@ -41,7 +41,7 @@ def show_results(store: Store, run_id: str, key: str, text: str, plot: str) -> N
     where = f"`execubench ui` serves it on the machine that ran this. In the store it is `results/{run_id}/{HTML}`."
     page = f"**[Open the report]({link})**. {where}\n\n{in_the_forms_words(text)}"
     create_markdown_artifact(page, key=key, description=f"Run {run_id}")
-    create_link_artifact(link, "Open the report", key="report", description=f"[Open the report]({link})")
+    create_link_artifact(link, "Open the report", key="report", description="A link to the report")
     create_image_artifact(f"{address}/{plot}", key="plot", description="The results as a plot")
     if is_from_a_form():
         log.info("Report: %s", link)

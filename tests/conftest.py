@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import boto3
+import psutil
 import pytest
 from hypothesis import settings
 from moto.server import ThreadedMotoServer
@@ -52,6 +53,11 @@ from tests.support import SMALL_PLAN, TINY, Cli, running_prefect, skip  # noqa: 
 from tests.support.browser import CHROMIUM, open_tab  # noqa: E402
 from tests.support.prefect_here import prefect_here  # noqa: E402, F401
 from tests.support.scripted_farm import scripted_farm  # noqa: E402
+
+
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since many tests wait for a server or a timeout."""
+    return len(psutil.Process().cpu_affinity()) + 1 if psutil.LINUX else None
 
 
 def pytest_collection_modifyitems(items):

@@ -10,7 +10,7 @@ from execubench.analysis.ranking.figures import MEMORY, MEMORY_NOISE_MIB, Figure
 from execubench.common.files import MIB
 from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError
-from execubench.schemas.history import Change, History, Point, Series
+from execubench.schemas.history import Change, MetricHistory, Point, Series
 from execubench.schemas.manifest import Manifest
 from execubench.schemas.summary import Cell, CellKey, Summary
 from execubench.store.base import SUMMARY, Store
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 # Runs are not paired, so a machine's drift between them is in no interval. A smaller change is put down to that.
 TIME_MARGIN = 0.05
+TIME_UNITS = ("ms", "tok/s")
 MEMORY_MARGIN = 0.1
 # What a report looks back over.
 REPORT_RUNS = 30
@@ -53,7 +54,7 @@ def sealed_summary(results: Path) -> Summary:
     return summary
 
 
-def history_of(summaries: Sequence[Summary], metric: str | None = None) -> History:
+def history_of(summaries: Sequence[Summary], metric: str | None = None) -> MetricHistory:
     """Follow one metric, or by default each cell's headline and each timed cell's first token and memory."""
     followed: dict[object, _Followed] = {}
     for summary in summaries:
@@ -64,10 +65,10 @@ def history_of(summaries: Sequence[Summary], metric: str | None = None) -> Histo
                 series = _series(cell, cell.key, name, figure)
                 key = (series.model_dump_json(), cell.key.device_id, cell.key.protocol_sha256, cell.key.dataset_sha256)
                 followed.setdefault(key, _Followed(series)).add(summary, cell.key, figure)
-    return History(runs=[each.run_id for each in summaries], series=[each.series for each in followed.values()])
+    return MetricHistory(runs=[each.run_id for each in summaries], series=[each.series for each in followed.values()])
 
 
-def history_up_to(summary: Summary, earlier: Sequence[Summary]) -> History | None:
+def history_up_to(summary: Summary, earlier: Sequence[Summary]) -> MetricHistory | None:
     """Return what a run's report shows: the series of its own models and work that have more than one point."""
     history = history_of([*(each for each in earlier if each.run_id < summary.run_id), summary])
     own = {(cell.model, cell.device, cell.workload, cell.bucket) for cell in summary.cells}
@@ -126,6 +127,7 @@ class _Followed:
             low=interval.low if interval else None,
             high=interval.high if interval else None,
             n=metric.n if is_whole else None,
+            contended=metric.unit in TIME_UNITS and "contended" in figure.cell.flags,
         )
         if earlier:
             before, its_key = (same_runtime or earlier)[-1]
@@ -141,9 +143,16 @@ def _change(before: Point, now: Point, figure: Figure) -> Change:
     unit = figure.metric.unit
     if unit == "MiB":
         is_apart = abs(step) > max(MEMORY_NOISE_MIB, MEMORY_MARGIN * before.value)
-    elif not step or (unit in ("ms", "tok/s") and abs(step) <= TIME_MARGIN * before.value):
+    elif not step or (unit in TIME_UNITS and abs(step) <= TIME_MARGIN * before.value):
         is_apart = False
-    elif before.low is None or before.high is None or now.low is None or now.high is None:
+    elif (
+        before.contended
+        or now.contended
+        or before.low is None
+        or before.high is None
+        or now.low is None
+        or now.high is None
+    ):
         return "noise_unknown"
     else:
         is_apart = now.low > before.high or now.high < before.low

@@ -16,7 +16,7 @@ from execubench.models.names import ModelNames
 from execubench.schemas.comparison import ComparisonResults
 from execubench.schemas.grid import Gap, Grid, GridJob
 from execubench.schemas.job import JobRecord
-from execubench.schemas.plan import Limits
+from execubench.schemas.plan import PlanLimits
 from execubench.schemas.summary import Summary
 from execubench.store.base import COMPARISON, GRID, Store, new_run_id, newest_results
 from execubench.store.raw import RawJob
@@ -92,7 +92,7 @@ def merged_grid(store: Store, runs: Sequence[Path]) -> Grid:
         references=references,
         precision=precision,
         label=grids[0].label if len(grids) == 1 else None,
-        plan_limits=grids[0].plan_limits if len(grids) == 1 else Limits(),
+        plan_limits=grids[0].plan_limits if len(grids) == 1 else PlanLimits(),
     )
 
 

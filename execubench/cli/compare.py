@@ -180,7 +180,7 @@ def results(
 ) -> None:
     """Compare two finished runs, which are unpaired. The exit codes are those of `compare run`."""
     from execubench.analysis.compare.unpaired import compare_results
-    from execubench.report.comparison_results import gate, write_comparison
+    from execubench.report.compare.results import gate, write_comparison
     from execubench.schemas.comparison import Margins
     from execubench.store.opening import open_store
 
@@ -231,8 +231,8 @@ def binaries(a: Path, b: Path, as_json: bool) -> None:
 
 
 def _show(found: "ComparisonResults", folder: Path | None, as_json: bool) -> None:
-    from execubench.report import comparison_results as written
-    from execubench.report.comparison import comparison_markdown
+    from execubench.report.compare import results as written
+    from execubench.report.compare.text import comparison_markdown
 
     if as_json:
         print_json(written.as_json(found, folder))

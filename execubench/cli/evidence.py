@@ -67,8 +67,8 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, details: b
 
 def _report_comparison(stated: "ComparisonResults", store: "Store", data_dir: Path | None, as_json: bool) -> None:
     from execubench.analysis.compare.rows import judged_again
-    from execubench.report.comparison import comparison_markdown
-    from execubench.report.comparison_results import store_comparison
+    from execubench.report.compare.results import store_comparison
+    from execubench.report.compare.text import comparison_markdown
     from execubench.report.results import HTML
 
     judged = judged_again(stated, store, data_dir)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from execubench.cli.common import debug_option, json_option, print_json, store_option
+from execubench.cli.common import debug_option, json_option, print_json, say, store_option
 from execubench.errors import ExecubenchError, choices_hint
 
 
@@ -52,5 +52,8 @@ def history(metric: str | None, model: str, device: str, workload: str, store: P
     if as_json:
         print_json(found.model_copy(update={"series": series}).model_dump(mode="json"))
         return
-    for each in series:
+    longer = [each for each in series if len(each.points) > 1]
+    for each in longer or series:
         print_section(series_section(each, names))
+    if 0 < len(longer) < len(series):
+        say(f"\n{len(series) - len(longer)} more series have only one point. A filter, or --json, shows them.")

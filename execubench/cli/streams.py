@@ -2,6 +2,7 @@
 
 import io
 import sys
+from contextlib import suppress
 from typing import Any, TextIO
 
 
@@ -14,8 +15,9 @@ class _Tolerant(io.FileIO):
 
 
 def tolerate_closed_pipes() -> None:
-    sys.stdout = _reopened(sys.stdout)
-    sys.stderr = _reopened(sys.stderr)
+    with suppress(io.UnsupportedOperation):  # A caller's stream in memory has no reader that could leave.
+        sys.stdout = _reopened(sys.stdout)
+        sys.stderr = _reopened(sys.stderr)
 
 
 def _reopened(stream: TextIO) -> TextIO:

@@ -42,7 +42,7 @@ class GridBuilder:
     job_plans: list[JobPlan] = field(default_factory=list)
     """The work for paid devices."""
     shareable: list[JobPlan] = field(default_factory=list)
-    """Quality work that waits for `Sharing` to say which device does it."""
+    """Quality work that waits for `QualitySharing` to say which device does it."""
     fingerprints: list[JobPlan] = field(default_factory=list)
     blockers: list[str] = field(default_factory=list)
     """In a dry run: what can't be had, so that some work is only outlined."""

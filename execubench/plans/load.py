@@ -17,7 +17,16 @@ from execubench.environments.executorch import pinned_version
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.plans.located_yaml import Document, Location, read_yaml
 from execubench.plans.tracks import all_devices, tracks_of
-from execubench.schemas.plan import Assumption, FarmSettings, Limits, ModelEntry, Plan, Preprocess, Track, WorkloadEntry
+from execubench.schemas.plan import (
+    Assumption,
+    FarmSettings,
+    ModelEntry,
+    Plan,
+    PlanLimits,
+    Preprocess,
+    Track,
+    WorkloadEntry,
+)
 from execubench.schemas.protocol import Protocol
 from execubench.workloads.base import require_at_most
 from execubench.workloads.registry import checked_entry, find_workload
@@ -32,7 +41,7 @@ SECTIONS: dict[str | int, type[BaseModel]] = {
     "preprocess": Preprocess,
     "protocol": Protocol,
     "farm": FarmSettings,
-    "limits": Limits,
+    "limits": PlanLimits,
     "tracks": Track,
     "assume": Assumption,
 }

@@ -32,7 +32,7 @@ RowName = tuple[str, str]
 
 
 @dataclass
-class Decision:
+class NextRound:
     plans: list[JobPlan] = field(default_factory=list)
     """The work that can be done with what is known, finished or not."""
     waiting: list[Gap] = field(default_factory=list)
@@ -53,7 +53,7 @@ def first_round(shareable: Sequence[JobPlan], fingerprints: Sequence[JobPlan]) -
     return [*(by_member[member] for member in members), *(plan for plan in shareable if plan not in shared)]
 
 
-class Sharing:
+class QualitySharing:
     def __init__(
         self, shareable: Sequence[JobPlan], fingerprints: Sequence[JobPlan], store: Store, data_dir: Path | None
     ) -> None:
@@ -68,9 +68,9 @@ class Sharing:
         """Return the keys of the work that earlier runs of the plan may have paid for in later rounds."""
         return frozenset(plan.key for plan in (*self.plans, *self.decide().plans))
 
-    def decide(self, hopefully: bool = False) -> Decision:
+    def decide(self, hopefully: bool = False) -> NextRound:
         """Say what can run now. With ``hopefully``, say what would if every class held that is not known to differ."""
-        decision = Decision()
+        decision = NextRound()
         classes = defaultdict[tuple[str, object], list[JobPlan]](list)
         known = {member: self._fingerprint(member) for member in {member_of(plan.spec) for plan in self.plans}}
         for plan in self.plans:
@@ -87,7 +87,7 @@ class Sharing:
             self._decide_class(plans, decision, hopefully)
         return decision
 
-    def _decide_class(self, plans: list[JobPlan], decision: Decision, hopefully: bool) -> None:
+    def _decide_class(self, plans: list[JobPlan], decision: NextRound, hopefully: bool) -> None:
         finished = {plan: self._finished(plan) for plan in plans}
         # A device that has begun the rows stays their source, so that none is paid for twice.
         ordered = sorted(plans, key=lambda plan: (not finished[plan], plan.target.relative_cost, -len(plan.work.rows)))

@@ -1,17 +1,20 @@
 """What every view of a run opens with: its ranking in words, and what failed or did not run."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from execubench.analysis.ranking.figures import MEMORY, Figure
-from execubench.analysis.ranking.limits import Check
-from execubench.analysis.ranking.table import FINISHED, TIMES, Entry, Ranking
+from execubench.analysis.ranking.limits import LimitCheck
+from execubench.analysis.ranking.table import FINISHED, TIMES, RankedEntry, Ranking
 from execubench.report.figures import figure, marked, number
 from execubench.report.labels import cell_label, counted, metric_label
 from execubench.report.tables import Section, Table
 from execubench.schemas.summary import Cell, Summary
 
 MARKS: dict[str, str] = {"best": "★", "close": "≈"}
+LOG_TIME = re.compile(r"[0-9]{2}:[0-9]{2}:[0-9]{2}\.[0-9]+")
 MAX_SCORES = 3
 MAX_PROBLEMS = 12
 MAX_NAMED = 6
@@ -86,14 +89,14 @@ def figure_text(found: Figure) -> str:
     return marked(found.cell, found.name, text)
 
 
-def _cell_text(entry: Entry, column: str) -> str:
+def _cell_text(entry: RankedEntry, column: str) -> str:
     if column not in entry.figures:
         return "-"
     text = figure_text(entry.figures[column])
     return f"{MARKS[entry.standings[column]]} {text}" if column in entry.standings else text
 
 
-def state_text(entry: Entry) -> str | None:
+def state_text(entry: RankedEntry) -> str | None:
     """Say so if an entry has no results, or if some of its work failed."""
     has_failed = any(cell.state in ("failed", "partial") for cell in entry.cells)
     if entry.state == "partial":
@@ -101,7 +104,7 @@ def state_text(entry: Entry) -> str | None:
     return None if entry.state == "measured" else entry.state.replace("_", " ")
 
 
-def threads_text(entry: Entry) -> str:
+def threads_text(entry: RankedEntry) -> str:
     if len(entry.threads_tried) < 2:
         return str(entry.threads or "-")
     if entry.close_threads:
@@ -109,7 +112,7 @@ def threads_text(entry: Entry) -> str:
     return f"{entry.threads} of {', '.join(map(str, entry.threads_tried))}"
 
 
-def limits_text(entry: Entry) -> str:
+def limits_text(entry: RankedEntry) -> str:
     if entry.meets_limits is None:
         return "-"
     if not entry.meets_limits:
@@ -118,7 +121,7 @@ def limits_text(entry: Entry) -> str:
     return f"met, {' and '.join(close)} only within the noise" if close else "met"
 
 
-def _miss(check: Check) -> str:
+def _miss(check: LimitCheck) -> str:
     if check.figure is None:
         return f"{check.what} not measured"
     unit = check.figure.metric.unit
@@ -132,30 +135,40 @@ def warnings(summary: Summary) -> list[str]:
     return [f"These figures are no phone's: {', '.join(stand_ins[:MAX_NAMED])}."] if stand_ins else []
 
 
-def unfinished(cells: Sequence[Cell]) -> list[tuple[str, list[Cell]]]:
-    """Group the cells that did not finish by their reason, failures first. Each group comes with its sentence."""
+@dataclass(frozen=True)
+class Problem:
+    """Cells that did not finish, for one reason."""
+
+    what: str
+    why: str
+    cells: list[Cell]
+
+
+def unfinished(cells: Sequence[Cell]) -> list[Problem]:
+    """Group the cells that did not finish, failures first. The runtime's log differs from job to job in its times."""
     groups = defaultdict(list)
     for cell in sorted(cells, key=lambda cell: cell.state not in ("failed", "partial")):
         if cell.state not in FINISHED:
-            groups[cell.state, cell.reason].append(cell)
+            groups[cell.state, LOG_TIME.sub("", cell.reason or "")].append(cell)
     has_devices = len({cell.device for cell in cells}) > 1
     found = []
-    for (state, reason), own in groups.items():
-        work = _some([cell_label(cell) for cell in own])
-        models = _some([f"{cell.model} on {cell.device}" if has_devices else cell.model for cell in own])
-        found.append((f"{state.replace('_', ' ').capitalize()}: {work} of {models}. {reason}", own))
+    for (state, _), own in groups.items():
+        work = some_of([cell.workload if state == "failed" else cell_label(cell) for cell in own])
+        models = some_of([f"{cell.model} on {cell.device}" if has_devices else cell.model for cell in own])
+        found.append(Problem(f"{state.replace('_', ' ').capitalize()}: {work} of {models}.", str(own[0].reason), own))
     return found
 
 
 def problems(cells: Sequence[Cell]) -> list[str]:
-    said = [text for text, _ in unfinished(cells)]
+    said = [f"{each.what} {each.why}" for each in unfinished(cells)]
     more = len(said) - MAX_PROBLEMS
     return [*said[:MAX_PROBLEMS], f"The report has {more} more such notes."] if more > 0 else said
 
 
-def _some(names: Sequence[str]) -> str:
+def some_of(names: Sequence[str]) -> str:
     every = list(dict.fromkeys(names))
-    return "; ".join(every[:MAX_NAMED]) + (f" and {len(every) - MAX_NAMED} more" if len(every) > MAX_NAMED else "")
+    listed = ("; " if any("," in each for each in every) else ", ").join(every[:MAX_NAMED])
+    return f"{listed} and {len(every) - MAX_NAMED} more" if len(every) > MAX_NAMED else listed
 
 
 def remarks(ranking: Ranking) -> Iterator[str]:

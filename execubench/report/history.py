@@ -54,6 +54,6 @@ def change_text(point: Point, series: Series) -> str:
 
 def _value(point: Point, series: Series) -> str:
     value = number(point.value, series.unit)
-    if point.low is None or point.high is None:
-        return value
-    return f"{value} [{number(point.low, series.unit)}, {number(point.high, series.unit)}]"
+    if point.low is not None and point.high is not None:
+        value += f" [{number(point.low, series.unit)}, {number(point.high, series.unit)}]"
+    return f"{value}, contended" if point.contended else value

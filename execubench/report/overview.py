@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from execubench.analysis.peak_memory import process_peak_mib
 from execubench.analysis.ranking.table import ranking_of
 from execubench.analysis.statistics.precision import is_precise, is_timed, precision_of
-from execubench.report.answer import answer_section
+from execubench.report.answer import answer_section, some_of
 from execubench.report.figures import explain, figure, marked, number
 from execubench.report.labels import cell_label, metric_label
 from execubench.report.profiles import profile_section
@@ -57,7 +57,7 @@ def _only_notes(own: Sequence[Section], cells: Sequence[Cell]) -> Section:
     for section, cell in zip(own, cells, strict=True):
         for note in section.notes:
             places[note].append(f"{cell.model} on {cell.device}")
-    notes = [f"{where[0]}: {note}" if len(set(where)) == 1 else note for note, where in places.items()]
+    notes = [note if len(where) == len(own) else f"{some_of(where)}: {note}" for note, where in places.items()]
     more = [f"The report has {len(notes) - MAX_NOTES} more notes."] if len(notes) > MAX_NOTES else []
     return Section("Notes", [], notes[:MAX_NOTES] + more)
 
@@ -264,7 +264,8 @@ def _remarks(cell: Cell) -> Iterator[str]:
     if cell.flags:
         yield "flagged " + ", ".join(f"{count} {flag}" for flag, count in cell.flags.items())
     if cell.flags.get("contended") and cell.kind in ("speed", "tensor"):
-        yield f"other processes took {_plain(cell, 'other_load_cores')} cores, so measure again when they are done"
+        load = _plain(cell, "other_load_cores")
+        yield f"other processes took {'the' if load == '-' else load} cores, so measure again when they are done"
     if cell.worst_rows:
         yield f"furthest from the reference: {'; '.join(cell.worst_rows)}"
     headline = cell.metrics.get(cell.headline or "")

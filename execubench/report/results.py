@@ -6,8 +6,8 @@ from pathlib import Path
 from execubench.analysis.cells import CSV, PARQUET, write_csv, write_parquet
 from execubench.analysis.history import history_up_to, stored_summaries
 from execubench.common.files import write_text
-from execubench.report.html import HTML, write_report
 from execubench.report.version import pages_sha256
+from execubench.report.web.html import HTML, write_report
 from execubench.schemas.grid import Grid
 from execubench.schemas.summary import Summary
 from execubench.store.base import GRID, SUMMARY, Store

@@ -8,7 +8,7 @@ from execubench.analysis.version import analysis_sha256
 from execubench.common.hashing import sha256_files, sha256_json
 from execubench.common.locations import packaged, source_files
 
-SOURCES = ("report/*.py", "report/page/*", "publish/card.py", "publish/comparisons.py", "common/text.py")
+SOURCES = ("report/**/*.py", "report/page/*", "publish/card.py", "publish/comparisons.py", "common/text.py")
 LIBRARIES = ("jinja2", "markdown-it-py", "matplotlib", "pydantic", "PyYAML")
 
 

@@ -15,11 +15,11 @@ from execubench.analysis.summarise import summarise
 from execubench.analysis.validate import source_problems
 from execubench.errors import EvidenceError
 from execubench.models.names import is_name_of
-from execubench.report.html import write_report
 from execubench.report.results import FILE_NAMES, HISTORY
 from execubench.report.version import pages_sha256
+from execubench.report.web.html import write_report
 from execubench.schemas.grid import Grid, GridJob
-from execubench.schemas.history import History
+from execubench.schemas.history import MetricHistory
 from execubench.schemas.job import JobRecord
 from execubench.schemas.summary import Summary
 from execubench.store.base import GRID, SUMMARY, Store
@@ -109,11 +109,11 @@ def check_summary(
     found.derived.append(f"{SUMMARY}, {CSV}, {PARQUET}")
 
 
-def _checked_history(results: Path, summary: Summary, store: Store, found: Verification) -> History | None:
+def _checked_history(results: Path, summary: Summary, store: Store, found: Verification) -> MetricHistory | None:
     """Return the history that the report shows. It is held against the earlier runs, if the store still has them."""
     if not (results / HISTORY).exists():
         return None
-    stated = read_record(results / HISTORY, History)
+    stated = read_record(results / HISTORY, MetricHistory)
     earlier = [store.results(run_id) for run_id in stated.runs if run_id != summary.run_id]
     is_at_hand = all(is_sealed(folder) and not seal_problems(folder) for folder in earlier)
     if summary.pages_sha256 != pages_sha256() or not is_at_hand:

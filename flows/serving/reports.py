@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 from execubench.common.files import write_text
 from execubench.common.locations import cache_dir
 from execubench.errors import EvidenceError
-from execubench.report.ranking_plot import ranking_svg
+from execubench.report.plots.ranking import ranking_svg
 from execubench.schemas.summary import Summary
 from execubench.store.base import SUMMARY
 from execubench.store.records import read_record

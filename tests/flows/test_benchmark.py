@@ -28,7 +28,7 @@ def test_a_run_measures_speed_memory_and_accuracy(finished):
     assert speed["ttft_ms"]["value"] < speed["e2e_ms"]["value"]
     assert 0 < speed["model_memory_mib"]["value"] < speed["peak_rss_mib"]["value"]
     assert speed["predicted_memory_mib"]["value"] == pytest.approx(speed["model_memory_mib"]["value"], abs=16)
-    assert speed["thermal_status"]["reason"] == "only Android reports a thermal status"
+    assert speed["thermal_status"]["reason"] == "this system reports no thermal status"
     accuracy = cell_of(finished, "smoke")["metrics"]["accuracy"]
     # The tiny model was taught four wrong answers.
     assert accuracy["value"] == 0.8

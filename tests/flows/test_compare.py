@@ -80,7 +80,7 @@ def test_a_sweep_goes_on_past_failures_and_says_what_it_covered(cli, newest):
     (results / "compare.json").write_text((results / "compare.json").read_text().replace('"identical"', '"varies"'))
     (results / "manifest.json").unlink()
     seal(results)
-    assert "same.outputs.state" in cli("verify", results, code=2).stderr
+    assert "outputs.state is 'varies'" in cli("verify", results, code=2).stderr
     (requests := next((cli.store / rows["same"]["folder"]).glob("003-*/requests.jsonl"))).write_text("")
     assert str(requests) in cli("verify", results, code=2).stderr
 

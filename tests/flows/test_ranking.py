@@ -10,7 +10,7 @@ import pytest
 from execubench.analysis.history import history_of
 from execubench.analysis.ranking.table import ranking_of
 from execubench.report.answer import answer_section
-from execubench.schemas.plan import Limits
+from execubench.schemas.plan import PlanLimits
 from execubench.schemas.summary import Interval, Summary
 from execubench.store.records import read_record
 from execubench.verification.results import results_problems
@@ -105,12 +105,12 @@ def test_a_model_stands_at_its_best_thread_count(summary):
 
 def test_a_limit_within_the_noise_says_so_and_one_that_was_not_measured_is_missed(summary):
     speeds = [("a", 1, 102), ("b", 1, 98), ("c", 1, 120)]
-    assert [row[-1] for row in table_of(with_speeds(summary, *speeds, plan_limits=Limits(min_decode_tps=100)))] == [
+    assert [row[-1] for row in table_of(with_speeds(summary, *speeds, plan_limits=PlanLimits(min_decode_tps=100)))] == [
         "met",
         "met, decode rate only within the noise",
         "missed: decode rate under 100 tokens/s, within the noise",
     ]
-    unmeasured = with_speeds(summary, speeds[0], plan_limits=Limits(min_score=0.5))
+    unmeasured = with_speeds(summary, speeds[0], plan_limits=PlanLimits(min_score=0.5))
     assert table_of(unmeasured)[0][-1] == "missed: score not measured"
 
 

@@ -119,7 +119,7 @@ def ui(tmp_path_factory):
 
 
 def field(page, name):
-    return page.get_by_role("textbox", name=re.compile(f"^{name}"))
+    return page.get_by_role("textbox", name=re.compile(f"^{name}", re.IGNORECASE))
 
 
 def test_an_operator_measures_a_model_and_is_led_to_its_report(ui, tab):
@@ -173,9 +173,9 @@ def test_a_paid_run_waits_with_its_cost_and_goes_on_once_approved(ui, tab):
     ui.open_form(page := tab.page, "measure")
     field(page, "Models").fill(str(TINY))
     field(page, "Device").fill("farm:pixel-10")
-    page.get_by_role("combobox").filter(has_text="speed and smoke").click()
+    page.get_by_text("speed and smoke").click()
     page.get_by_role("option", name="smoke", exact=True).click()
-    page.get_by_role("spinbutton", name=re.compile("^Max Device")).fill("30")
+    page.get_by_role("spinbutton", name=re.compile("^max_device")).fill("30")
     ui.reached(run_id := ui.submit(page), "PAUSED")
     assert "ScheduleRun" not in ui.farm.calls
     budget = ui.artifacts(run_id)["budget"]

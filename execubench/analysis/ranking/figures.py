@@ -52,7 +52,7 @@ def figure_of(cell: Cell, name: str | None) -> Figure | None:
 
 def peak_of(cells: Iterable[Cell]) -> Figure | None:
     """Return the highest peak of these cells' processes. On a Mac that is its footprint, since RSS misses Metal."""
-    peaks = []
+    peaks: list[Figure] = []
     for cell in cells:
         names = ["peak_footprint_mib"] if "peak_footprint_mib" in cell.metrics else ["peak_rss_mib", "launch_peak_mib"]
         peaks += filter(None, (figure_of(cell, name) for name in names))

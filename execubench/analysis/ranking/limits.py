@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from execubench.analysis.ranking.figures import MEMORY, Figure
-from execubench.schemas.plan import Limits
+from execubench.schemas.plan import PlanLimits
 
 
 @dataclass(frozen=True)
-class Check:
+class LimitCheck:
     what: str
     limit: float
     figure: Figure | None
@@ -28,7 +28,7 @@ class Check:
         return bool(interval and interval.low < self.limit < interval.high)
 
 
-def checks_of(figures: Mapping[str, Figure], scores: Mapping[str, Figure], limits: Limits) -> Iterator[Check]:
+def checks_of(figures: Mapping[str, Figure], scores: Mapping[str, Figure], limits: PlanLimits) -> Iterator[LimitCheck]:
     """Yield a check for each limit. ``scores`` has some model's figure for every score of the table."""
     for what, column, limit in (
         ("memory", MEMORY, limits.max_memory_mib),
@@ -36,7 +36,7 @@ def checks_of(figures: Mapping[str, Figure], scores: Mapping[str, Figure], limit
         ("decode rate", "decode_tps", limits.min_decode_tps),
     ):
         if limit is not None:
-            yield Check(what, limit, figures.get(column))
+            yield LimitCheck(what, limit, figures.get(column))
     if limits.min_score is not None:
         for column in [name for name, each in scores.items() if each.counts_right_answers] or ["score"]:
-            yield Check(column, limits.min_score, figures.get(column))
+            yield LimitCheck(column, limits.min_score, figures.get(column))

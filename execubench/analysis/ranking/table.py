@@ -7,7 +7,7 @@ from math import inf
 from typing import Literal
 
 from execubench.analysis.ranking.figures import MEMORY, Figure, figure_of, peak_of, shape_of, threads_of
-from execubench.analysis.ranking.limits import Check, checks_of
+from execubench.analysis.ranking.limits import LimitCheck, checks_of
 from execubench.schemas.summary import Cell, Summary
 
 USUAL_PROMPT_TOKENS = 128
@@ -21,7 +21,7 @@ Standing = Literal["best", "close"]
 
 
 @dataclass
-class Entry:
+class RankedEntry:
     """One model on one device and runtime, at its best thread count."""
 
     cells: list[Cell]
@@ -32,7 +32,7 @@ class Entry:
     threads_tried: list[int] = field(default_factory=list)
     close_threads: list[int] = field(default_factory=list)
     """The other counts that can't be told from the best."""
-    checks: list[Check] = field(default_factory=list)
+    checks: list[LimitCheck] = field(default_factory=list)
 
     @property
     def first(self) -> Cell:
@@ -54,7 +54,7 @@ class Entry:
 class Ranking:
     columns: dict[str, Figure]
     """Each with some entry's figure, which says what the column holds. The scores come first."""
-    entries: list[Entry]
+    entries: list[RankedEntry]
     """Those that meet the limits first, then by their first score, then by speed."""
 
 
@@ -80,19 +80,19 @@ def ranking_of(summary: Summary) -> Ranking:
     return Ranking(columns, sorted(entries, key=lambda entry: _merits(entry, order), reverse=True))
 
 
-def _entries(cells: Sequence[Cell]) -> list[Entry]:
+def _entries(cells: Sequence[Cell]) -> list[RankedEntry]:
     """Group cells. One that no job ran stands with every entry of its model and device."""
-    by_runtime: dict[object, Entry] = {}
+    by_runtime: dict[object, RankedEntry] = {}
     for cell in cells:
         if cell.key and cell.jobs:
             runtime = cell.key.runtime
             key = (_position(cell), cell.key.device_id, runtime.engine, runtime.engine_sha256, tuple(runtime.settings))
-            by_runtime.setdefault(key, Entry([])).cells.append(cell)
+            by_runtime.setdefault(key, RankedEntry([])).cells.append(cell)
     by_position = defaultdict(list)
     for entry in by_runtime.values():
         by_position[_position(entry.first)].append(entry)
     for cell in (cell for cell in cells if not (cell.key and cell.jobs)):
-        by_position[_position(cell)] = by_position[_position(cell)] or [Entry([])]
+        by_position[_position(cell)] = by_position[_position(cell)] or [RankedEntry([])]
         for entry in by_position[_position(cell)]:
             entry.cells.append(cell)
     return [entry for entries in by_position.values() for entry in entries]
@@ -106,19 +106,19 @@ Shape = tuple[tuple[int, int], str]
 """Prompt tokens and steps, and the protocol."""
 
 
-def _shapes(entry: Entry) -> Iterator[tuple[Shape, Figure]]:
+def _shapes(entry: RankedEntry) -> Iterator[tuple[Shape, Figure]]:
     for cell in entry.cells:
         if cell.key and (shape := shape_of(cell)) and (decode := figure_of(cell, "decode_tps")):
             yield (shape, cell.key.protocol_sha256), decode
 
 
-def _common_shape(entries: Sequence[Entry]) -> Shape | None:
+def _common_shape(entries: Sequence[RankedEntry]) -> Shape | None:
     """Choose the one shape whose speeds are shown: the one that most entries have, and then the most usual."""
     counts = Counter(shape for entry in entries for shape in dict(_shapes(entry)))
     return min(counts, key=lambda each: (-counts[each], abs(each[0][0] - USUAL_PROMPT_TOKENS), each[0]), default=None)
 
 
-def _add_times(entry: Entry, shape: Shape | None) -> None:
+def _add_times(entry: RankedEntry, shape: Shape | None) -> None:
     timed = [decode for own, decode in _shapes(entry) if own == shape]
     if not timed:
         latencies = list(filter(None, (figure_of(cell, "latency_ms") for cell in entry.cells if cell.kind == "tensor")))
@@ -159,7 +159,7 @@ def _task_names(cells: Sequence[Cell]) -> dict[Task, str]:
     return {task: name if repeats[name] == 1 else f"{name} ({task[1]})" for task, name in names.items()}
 
 
-def _add_scores(entry: Entry, tasks: dict[Task, str]) -> None:
+def _add_scores(entry: RankedEntry, tasks: dict[Task, str]) -> None:
     scored = (cell for cell in entry.cells if cell.kind == "quality" and _task(cell) in tasks)
     # The last of a task wins.
     for cell in sorted(scored, key=lambda cell: (cell.state in FINISHED, threads_of(cell) == entry.threads)):
@@ -167,7 +167,7 @@ def _add_scores(entry: Entry, tasks: dict[Task, str]) -> None:
             entry.figures[tasks[_task(cell)]] = figure
 
 
-def _add_standings(entries: Sequence[Entry], column: str) -> None:
+def _add_standings(entries: Sequence[RankedEntry], column: str) -> None:
     """Mark the first of a column, and those within its noise. Nothing is marked if that is not known for all."""
     leader = max(entries, key=lambda entry: entry.figures[column].merit)
     others = [entry for entry in entries if entry is not leader]
@@ -180,6 +180,6 @@ def _add_standings(entries: Sequence[Entry], column: str) -> None:
             entry.standings[column] = "close"
 
 
-def _merits(entry: Entry, columns: Sequence[str]) -> tuple[float, ...]:
+def _merits(entry: RankedEntry, columns: Sequence[str]) -> tuple[float, ...]:
     merits = (entry.figures[name].merit if name in entry.figures else -inf for name in columns)
     return bool(entry.meets_limits), bool(entry.figures), *merits

@@ -6,11 +6,15 @@ const rowName = (row) => [row.model, varies("device") && row.device, row.setting
 const styleOf = (row) => ({ name: rowName(row), colour: colourOf(row.model), shape: data.answer.rows.indexOf(row) });
 const modelName = (model) => [el("span", { class: "swatch", style: `background: ${colourOf(model)}` }), model];
 
+// A reason's first sentence, or its start.
+const opening = (text) => text.match(/^.{1,120}?\.(?=\s|$)/s)?.[0] ?? `${text.slice(0, 40)}…`;
+
 function notices() {
-  const notice = ({ text, state, cells }) => {
-    const jobs = Object.values(data.jobs).filter((job) => job.failure && cells.some((at) => isJobOf(job, cellAt(at))));
-    return el("p", { class: `banner ${["failed", "partial"].includes(state) ? "bad" : ""}` }, text,
-      jobs.slice(0, 3).map((job) => [" ", jobLink(job.job_id, jobs.length > 1 ? `Log of ${job.workload}` : "Its log")]));
+  const notice = ({ what, why, cells }) => {
+    const job = Object.values(data.jobs).find((each) => each.failure && cells.some((at) => isJobOf(each, cellAt(at))));
+    const isFailure = ["failed", "partial"].includes(cellAt(cells[0]).state);
+    const summary = el("summary", {}, el("b", {}, what), ` ${opening(why)}`, job && [" ", jobLink(job.job_id, "Its log")]);
+    return el("details", { class: `banner ${isFailure ? "bad" : ""}` }, summary, el("p", {}, why));
   };
   return [data.answer.warnings.map((text) => el("p", { class: "banner" }, text)), capped(data.answer.problems, 4, (some) => some.map(notice))];
 }

@@ -19,7 +19,7 @@ function rawFile(id, file) {
 function number(cell, name, { text, mark } = {}) {
   const metric = cell.metrics[name];
   if (!metric) return "";
-  const [, value, spread] = (text ?? metric.text).match(/^(\S+)(.*)$/);
+  const [, value, spread] = (text ?? metric.text).match(/^(\S*[^\s,]),?(.*)$/);
   return el("button", { class: "number", "data-metric": name, onclick: () => showNumber(cell, name) }, mark && `${mark} `, value, el("span", {}, spread));
 }
 

@@ -1,14 +1,14 @@
 // The same work in the store's earlier runs.
 function historyOf(cells) {
   const isShown = (series) => cells.some((cell) => cell.model === series.model && cell.device === series.device && cell.bucket === series.bucket);
-  const all = data.history.filter(isShown);
+  const isChange = (point) => ["better", "worse"].includes(point.change);
+  const all = data.history.filter(isShown).sort((a, b) => b.points.some(isChange) - a.points.some(isChange));
   if (!all.length) return null;
   const stepOf = (point) => `${point.run} ${point.executorch}`;
   const points = all.flatMap((series) => series.points);
   const steps = [...new Map(points.map((point) => [stepOf(point), point]))].sort(([a], [b]) => a.localeCompare(b, "en"));
   const hasRuntimes = unique(points.map((point) => point.executorch)).length > 1;
   const names = steps.map(([, point]) => [point.label ?? point.created.slice(5, 16).replace("T", " "), hasRuntimes && point.executorch].filter(Boolean).join(" "));
-  const isChange = (point) => ["better", "worse"].includes(point.change);
   const nameOf = (series) => [series.model, ...["device", "engine", "threads"].filter((key) => unique(all.map((each) => each[key])).length > 1).map((key) => `${key} ${series[key]}`)].join(", ");
   const draw = ([subject, own]) => chart(subject + (scaleOf(own[0]) === 100 ? ", %" : ""), "run", own.map((series) => ({
     name: nameOf(series), colour: colourOf(series.model), line: true,
@@ -23,6 +23,6 @@ function historyOf(cells) {
   return [
     changes.length ? capped(changes, 10, (some) => el("ul", {}, some)) : quiet("No change goes beyond the noise."),
     capped([...grouped(all, (series) => series.subject)], 6, (some) => el("div", { class: "charts" }, some.map(draw))),
-    quiet("A ring marks a change beyond the noise. Runs are not paired, so confirm one with `execubench compare run`."),
+    quiet("A ring marks a change beyond the noise. Runs are not paired, so confirm one with ", el("code", {}, "execubench compare run"), "."),
   ];
 }

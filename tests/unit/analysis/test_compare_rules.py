@@ -21,8 +21,8 @@ from execubench.models.files import ModelFiles
 from execubench.plans.compare.cache import stored
 from execubench.plans.compare.planning import PlannedComparison
 from execubench.plans.compare.turns import in_turns
-from execubench.report.comparison import comparison_markdown
-from execubench.report.comparison_results import gate
+from execubench.report.compare.results import gate
+from execubench.report.compare.text import comparison_markdown
 from execubench.report.results import write_grid, write_results
 from execubench.schemas.comparison import ArmSpec, ComparisonResults, ComparisonSpec, Margins
 from execubench.schemas.request import Exchange

@@ -47,11 +47,12 @@ def test_host_serve_answers_the_official_client_and_passes_every_check(tmp_path)
         assert reply.finish_reason == "stop"
         checks = cli.json("host", "check", address["url"], "--key", address["key"])["checks"]
         assert [check["result"] for check in checks] == ["passed"] * 10
-        (server,) = psutil.Process(process.pid).children()
-        assert address["key"] not in " ".join(server.cmdline())
+        family = psutil.Process(process.pid).children()
+        assert family
+        assert address["key"] not in " ".join(word for each in family for word in each.cmdline())
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 0
-    assert not server.is_running()
+    assert psutil.wait_procs(family, timeout=30)[1] == []
 
 
 def test_host_run_writes_its_record(tmp_path):

@@ -192,7 +192,7 @@ def test_unlike_results_are_never_shown_alike(measure, served):
     measure(entry, Meddler(served), seed=1)
     summary = measure(entry, Meddler(served), model={"sha256": "f" * 64})
     assert [model.name for model in summary.models] == ["tiny", "tiny@ffffffff"]
-    assert ["protocol" in section.title for section in sections(summary)] == [True, True, False]
+    assert ["protocol" in section.title for section in sections(summary, details=True)[1:]] == [True, True, False]
 
 
 def test_a_grader_that_breaks_costs_only_its_own_job(measure, served, monkeypatch, tmp_path):
@@ -240,4 +240,8 @@ def test_a_macs_footprint_stands_beside_its_rss(measure, served, monkeypatch):
     assert cell.metrics["peak_footprint_mib"].value == 1100
     assert cell.metrics["peak_rss_mib"].value < 100
     assert cell.caveats == ["The machine was on battery.", "Low Power Mode was on."]
-    assert sections(summary)[0].tables[-1].columns[1:4] == ["peak footprint MiB", "model's footprint MiB", "peak MiB"]
+    assert sections(summary)[1].tables[-1].columns[1:4] == [
+        "peak footprint, MiB",
+        "footprint added by the model, MiB",
+        "peak memory, MiB",
+    ]

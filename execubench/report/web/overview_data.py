@@ -9,12 +9,12 @@ from execubench.analysis.metrics import definition
 from execubench.analysis.ranking.figures import peak_of
 from execubench.analysis.ranking.table import ranking_of
 from execubench.report import answer
-from execubench.report.figures import LEGEND, figure, marked
+from execubench.report.figures import explain, figure, marked
 from execubench.report.history import change_text, series_subject
-from execubench.report.job_view import Json, Observed, line_ranges
 from execubench.report.labels import cap_label, cell_label
 from execubench.report.overview import cell_notes, further_scores, further_sections, settings_of
-from execubench.schemas.history import History
+from execubench.report.web.job_view import Json, Observed, line_ranges
+from execubench.schemas.history import MetricHistory
 from execubench.schemas.summary import Cell, Summary
 
 Place = tuple[str, str]
@@ -61,7 +61,9 @@ def overview_data(summary: Summary, jobs: dict[str, Json], sources: Sources) -> 
                 **metric.model_dump(include={"n", "unit", "statistic", "provenance"}),
                 "interval": metric.interval
                 and [metric.interval.low, metric.interval.high, text(metric.interval.method)],
-                "unflagged": metric.unflagged and figure(metric.unflagged, metric.unit),
+                "unflagged": figure(metric.unflagged, metric.unit)
+                if metric.unflagged and metric.unflagged.value is not None
+                else None,
                 "reason": text(metric.reason),
                 "formula": text(definition(cell.key.workload if cell.key else cell.workload, name, source).formula),
                 "from": [
@@ -98,7 +100,7 @@ def overview_data(summary: Summary, jobs: dict[str, Json], sources: Sources) -> 
             }.values()
         ),
         "sections": list(map(asdict, further_sections(summary))),
-        "legend": " ".join(LEGEND.values()),
+        "legend": explain(each["text"] for cell in cells for each in cell["metrics"].values()),
     }
 
 
@@ -141,8 +143,8 @@ def _answer(summary: Summary) -> Json:
         for entry, setting in zip(ranking.entries, answer.entry_settings(ranking), strict=True)
     ]
     problems = [
-        {"text": text, "state": cells[0].state, "cells": [places[id(cell)] for cell in cells]}
-        for text, cells in answer.unfinished(summary.cells)
+        {"what": each.what, "why": each.why, "cells": [places[id(cell)] for cell in each.cells]}
+        for each in answer.unfinished(summary.cells)
     ]
     return {
         "title": answer.title(summary, ranking),
@@ -155,7 +157,7 @@ def _answer(summary: Summary) -> Json:
     }
 
 
-def history_data(history: History | None, file_names: Mapping[str, str]) -> list[Json]:
+def history_data(history: MetricHistory | None, file_names: Mapping[str, str]) -> list[Json]:
     return [
         series.model_dump(include={"model", "device", "workload", "bucket", "threads", "engine", "unit"})
         | {

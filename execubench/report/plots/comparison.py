@@ -3,7 +3,7 @@
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from execubench.common.text import printable
-from execubench.report.plotting import BAND, BLUE, INK, ORANGE, QUIET, as_svg, new_figure
+from execubench.report.plots.svg import BAND, BLUE, INK, ORANGE, QUIET, as_svg, new_figure
 from execubench.schemas.comparison import ComparisonResults
 
 COLOURS = {"faster": BLUE, "slower": ORANGE, "unchanged": INK, "undecided": QUIET, "failed": QUIET}

@@ -14,13 +14,13 @@ from execubench.analysis.pooling import as_stated_in, cell_parts_of
 from execubench.common.files import MIB, write_text
 from execubench.common.hashing import sha256_file
 from execubench.common.locations import packaged
-from execubench.report.job_view import Json, job_view, observed
 from execubench.report.labels import METRICS, TERMS
 from execubench.report.overview import sections, with_file_names
-from execubench.report.overview_data import Sources, history_data, overview_data
+from execubench.report.web.job_view import Json, job_view, observed
+from execubench.report.web.overview_data import Sources, history_data, overview_data
 from execubench.report.wide_table import WIDE_TABLE, write_wide_table
 from execubench.schemas.grid import Grid
-from execubench.schemas.history import History
+from execubench.schemas.history import MetricHistory
 from execubench.schemas.manifest import Manifest
 from execubench.schemas.summary import Summary
 from execubench.store.base import Store
@@ -45,7 +45,7 @@ def write_report(
     store: Store,
     tables: Callable[[str], Path],
     names: Mapping[str, str],
-    history: History | None = None,
+    history: MetricHistory | None = None,
     raw_path: str = "../../raw",
 ) -> None:
     """Write the HTML report and the wide table.
@@ -82,8 +82,8 @@ def write_report(
         else:
             jobs[entry.job_id] = viewed
     summary = with_file_names(summary, names)
-    data = overview_data(summary, jobs, sources) | {"raw": raw_path, "history": history_data(history, names)}
-    write_text(folder / HTML, _page(summary.run_id, data, sections(summary, details=not campaign)))
+    overview = overview_data(summary, jobs, sources) | {"raw": raw_path, "history": history_data(history, names)}
+    write_text(folder / HTML, _page(summary.run_id, overview, sections(summary, details=not campaign)))
     write_wide_table(folder / WIDE_TABLE, summary)
 
 

@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from execubench.analysis.compare.launch_figures import pairs_in
 from execubench.common.locations import packaged
 from execubench.common.text import for_markdown, printable
-from execubench.report.comparison import comparison_body, headline, regressions
+from execubench.report.compare.text import comparison_body, headline, regressions
 from execubench.report.figures import number
 from execubench.schemas.comparison import ComparisonResults, ComparisonRow
 from execubench.store.base import Store

@@ -5,10 +5,10 @@ from typing import Any
 
 from execubench.common.files import write_text
 from execubench.errors import ExecubenchError, GateError, UndecidedError, failure_of
-from execubench.report.comparison import comparison_markdown, coverage, headline, regressions
-from execubench.report.comparison_page import comparison_html, raw_links
-from execubench.report.html import HTML
+from execubench.report.compare.page import comparison_html, raw_links
+from execubench.report.compare.text import comparison_markdown, coverage, headline, regressions
 from execubench.report.version import pages_sha256
+from execubench.report.web.html import HTML
 from execubench.schemas.comparison import ComparisonResults, ComparisonRow
 from execubench.store.base import COMPARISON, Store
 from execubench.store.records import write_record
@@ -34,7 +34,7 @@ def store_comparison(results: ComparisonResults, store: Store) -> Path:
 def write_comparison_pages(
     results: ComparisonResults, folder: Path, store: Store | None, store_path: str = "../.."
 ) -> None:
-    from execubench.report.comparison_plot import comparison_svg  # matplotlib is slow to import.
+    from execubench.report.plots.comparison import comparison_svg  # matplotlib is slow to import.
 
     plot = comparison_svg(results)
     text = comparison_markdown(results, f"![B's time over A's]({PLOT})")

@@ -11,7 +11,7 @@ from execubench.analysis.observations import Observation, collect
 from execubench.analysis.parsing.readings import Floats, fastest_domain, floats
 from execubench.analysis.pooling import CellPart, cell_id
 from execubench.analysis.tables import read_columns
-from execubench.report.conversations import conversations
+from execubench.report.web.conversations import conversations
 from execubench.schemas.sample import SENSORS
 from execubench.store.raw import REQUESTS, SAMPLES, SERVER_LOG, RawJob
 

@@ -3,7 +3,7 @@
 from execubench.analysis.ranking.table import ranking_of
 from execubench.common.text import printable
 from execubench.report.answer import column_label, entry_settings
-from execubench.report.plotting import BLUE, INK, as_svg, new_figure
+from execubench.report.plots.svg import BLUE, INK, as_svg, new_figure
 from execubench.schemas.summary import Summary
 
 MAX_ENTRIES = 20

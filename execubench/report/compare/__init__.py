@@ -1,0 +1,1 @@
+"""A comparison's text, page and files."""

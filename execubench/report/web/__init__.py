@@ -1,0 +1,1 @@
+"""A run's HTML report: the data for the scripts in `page/`."""
