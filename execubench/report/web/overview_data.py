@@ -75,7 +75,7 @@ def overview_data(summary: Summary, jobs: dict[str, Json], sources: Sources) -> 
             for name, metric in cell.metrics.items()
         }
 
-    cells = [
+    cells: list[Json] = [
         cell.model_dump(mode="json", exclude={"metrics", "key", "ineligible", "outputs"})
         | {"setting": settings[cell.id], "notes": cell_notes(cell), "metrics": metrics(cell)}
         | {"label": cell_label(cell), "cap": cap_label(cell), "peak": (peak := peak_of([cell])) and peak.name}
