@@ -175,6 +175,9 @@ def remarks(ranking: Ranking) -> Iterator[str]:
     """Yield what a reader must know to read the table."""
     if "decode_tps" in ranking.columns:
         yield f"Speeds are for a {cell_label(ranking.columns['decode_tps'].cell)}."
+    for entry in ranking.entries:
+        if "latency_ms" in entry.figures and len({each.bucket for each in entry.cells if each.kind == "tensor"}) > 1:
+            yield f"The latency of {entry.first.model} is that of its method {entry.figures['latency_ms'].cell.bucket}."
     if any(entry.standings for entry in ranking.entries):
         yield "★ is ahead of all others by more than the noise. Those marked ≈ lead, and can't be told apart."
     by_column = {name: [e for e in ranking.entries if name in e.figures] for name in ranking.columns}

@@ -17,7 +17,7 @@ from execubench.devicefarm.runs.clean import clean
 from execubench.devices.farm import farm_phones
 from execubench.errors import ExecubenchError, GateError, TransientError
 from execubench.store.local import LocalStore
-from tests.support import cell_of, states, wait_for
+from tests.support import cell_of, states, summary_of, wait_for
 from tests.support.farm_faults import HARMS, tally
 from tests.support.scripted_farm import (
     campaign_for,
@@ -123,8 +123,9 @@ def test_r2_an_interrupt_stops_every_run_and_only_the_rest_is_scheduled_again(cl
     assert len(farm.host.rows) == 12
     assert set(farm.host.rows.values()) == {1}
     cli("verify", outcome["results"])
-    cells = cli.json("report")
-    assert cli.json("trace", cells["results"], "smoke", "accuracy")["n"] == 6
+    reported = cli.json("report")
+    (in_two_shards,) = (cell for cell in summary_of(reported)["cells"] if len(cell["jobs"]) == 2)
+    assert cli.json("trace", reported["results"], in_two_shards["id"], "accuracy")["n"] == 6
 
 
 def test_r2_a_cancellation_in_prefect_stops_the_runs(cli, farm, prefect_api):

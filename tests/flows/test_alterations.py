@@ -5,6 +5,7 @@ import json
 import random
 import re
 import shutil
+from functools import cache
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -14,11 +15,13 @@ import pytest
 
 from execubench.analysis import rebuild
 from execubench.analysis.cells import write_csv, write_parquet
+from execubench.analysis.validate import source_problems
 from execubench.common.hashing import sha256_file
 from execubench.errors import ExecubenchError
 from execubench.publish.build import build_publication
 from execubench.publish.checking import publication_problems
 from execubench.schemas.summary import Summary
+from execubench.store.local import LocalStore
 from execubench.verification.results import results_problems, verify_results
 from tests.support import ROOT, SMALL, Cli, cell_of
 from tests.support.alterations import alterations, edited, reseal
@@ -63,7 +66,7 @@ def as_if_other_code_drew_it(record):
 
 @pytest.fixture
 def tables_made_once(monkeypatch, tmp_path):
-    """No raw file changes in these tests, and making the tables is most of the time of `verify`."""
+    """No raw file changes in these tests, and reading them is most of the time of `verify`."""
 
     def make_tables(store, job_id, tables, data_dir):
         if not (tmp_path / "tables" / job_id).exists():
@@ -72,6 +75,10 @@ def tables_made_once(monkeypatch, tmp_path):
 
     for module in ("verification.runs", "publish.checking"):
         monkeypatch.setattr(f"execubench.{module}.make_tables", make_tables)
+    problems_of = cache(lambda root, source: source_problems(LocalStore(root), source))
+    monkeypatch.setattr(
+        "execubench.verification.runs.source_problems", lambda store, each: problems_of(store.root, each)
+    )
 
 
 @pytest.fixture

@@ -99,5 +99,5 @@ def test_files_of_one_name_are_told_apart():
     assert labels("/w/old/m.pte", "/w/new/m.pte") == ("old/m.pte", "new/m.pte")
     assert labels("/w/old/out/m.pte", "/w/new/out/m.pte") == ("old/.../m.pte", "new/.../m.pte")
     assert labels("/w/a.pte", "/w/b.pte") == ("a.pte", "b.pte")
-    assert labels(str(Path.home() / "m.pte"), "/w/m.pte") == ("~/m.pte", "w/m.pte")
+    assert labels(str(Path.home() / "m.pte"), "/w/m.pte") == ("home/m.pte", "w/m.pte")
     assert parse_arm(f"Option.{OPTION}=false").options == {OPTION: False}

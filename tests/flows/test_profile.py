@@ -48,7 +48,7 @@ def test_an_llm_gets_a_prefill_and_a_decode_step_by_operator_shape_and_call(cli,
     cli("verify", "latest")
     assert "at position 40" in cli("host", "profile", outcome["jobs"][0]["raw"]).stdout
     tab.page.goto(Path(outcome["results"], "report.html").as_uri())
-    assert "llama::custom_sdpa" in tab.page.inner_text("#Results")
+    assert "llama::custom_sdpa" in tab.page.inner_text("[id='Profiles and comparisons']")
     assert "below that" in cli("run", "--model", TINY, "--profile-at", 100_000, code=1).stderr
     assert "--workload speed" in cli("run", "--workload", "smoke", "--profile", code=1).stderr
 

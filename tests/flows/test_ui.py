@@ -41,9 +41,12 @@ class Ui:
     process: subprocess.Popen
     farm: object
 
+    def deployment(self, name):
+        (found,) = self.api.post("/deployments/filter", deployments={"name": {"any_": [name]}})
+        return found["id"]
+
     def start(self, name, **parameters):
-        (deployment,) = self.api.post("/deployments/filter", deployments={"name": {"any_": [name]}})
-        return self.api.post(f"/deployments/{deployment['id']}/create_flow_run", parameters=parameters)["id"]
+        return self.api.post(f"/deployments/{self.deployment(name)}/create_flow_run", parameters=parameters)["id"]
 
     def reached(self, run_id, *kinds):
         def state():
@@ -68,9 +71,7 @@ class Ui:
         return wait_for(lines, every_s=0.5)
 
     def open_form(self, page, name):
-        page.goto(self.url)
-        page.get_by_role("link", name="Deployments").first.click()
-        page.get_by_role("link", name=name, exact=True).first.click()
+        page.goto(f"{self.url}/v2/deployments/deployment/{self.deployment(name)}")
         page.get_by_role("button", name="Run", exact=True).click()
         page.get_by_text("Custom run").click()
         page.get_by_role("button", name="Submit").wait_for()
@@ -79,7 +80,9 @@ class Ui:
         with page.expect_response(re.compile("create_flow_run")) as created:
             page.get_by_role("button", name="Submit").click()
         assert created.value.status == 201
-        return created.value.json()["id"]
+        run_id = created.value.json()["id"]
+        page.goto("about:blank")  # An open page of Prefect's keeps a core busy.
+        return run_id
 
     def start_paid(self, rows):
         self.farm.calls.clear()
@@ -120,6 +123,24 @@ def ui(tmp_path_factory):
 
 def field(page, name):
     return page.get_by_role("textbox", name=re.compile(f"^{name}", re.IGNORECASE))
+
+
+def test_the_scheduled_scan_benchmarks_only_the_republished_file(ui):
+    def differences():
+        found = ui.api.post("/artifacts/filter", artifacts={"key": {"any_": ["inventory-difference"]}})
+        return [each for each in found if "eplaced" in each["data"] and "Moved" in each["data"]]
+
+    (difference,) = wait_for(differences, 240, every_s=0.5)
+    (scan,) = ui.api.post("/flow_runs/filter", flow_runs={"id": {"any_": [difference["flow_run_id"]]}})
+    parent = httpx2.get(f"{ui.api.url}/task_runs/{scan['parent_task_run_id']}", timeout=60).json()["flow_run_id"]
+    ui.reached(parent, "COMPLETED")
+    assert httpx2.get(f"{ui.api.url}/flow_runs/{parent}", timeout=60).json()["auto_scheduled"]
+    specs = [RawJob(folder).job.spec for folder in ui.cli.store.glob("raw/*")]
+    from_hub = sorted((each.model.name, each.workloads[0].name) for each in specs if "lab/" in each.model.origin)
+    assert [(name.startswith("Moved"), workload) for name, workload in from_hub] == [(True, "smoke"), (True, "speed")]
+    assert {point["label"][:7] for each in ui.cli.json("history")["series"] for point in each["points"]} == {"nightly"}
+    pause = f"{ui.api.url}/deployments/{ui.deployment('nightly-scan')}/pause_deployment"
+    httpx2.post(pause, timeout=60).raise_for_status()  # Each further scan would cost seconds.
 
 
 def test_an_operator_measures_a_model_and_is_led_to_its_report(ui, tab):
@@ -189,6 +210,8 @@ def test_a_paid_run_waits_with_its_cost_and_goes_on_once_approved(ui, tab):
     expect(dialog).to_contain_text(re.compile(r"At worst this uses \d+ device minutes, \$\d"), timeout=60_000)
     dialog.get_by_role("checkbox").or_(dialog.get_by_role("switch")).click()
     dialog.get_by_role("button", name="Resume").click()
+    expect(dialog).to_be_hidden(timeout=60_000)
+    page.goto("about:blank")
     ui.reached(run_id, "COMPLETED")
     assert ui.farm.calls.count("ScheduleRun") == 1
     (run,) = ledger_of(LocalStore(ui.cli.store))
@@ -200,11 +223,10 @@ def test_a_dry_run_shows_its_grid_an_error_names_the_field_and_submitting_never_
     (ui.cli.folder / "dry.yaml").write_text(json.dumps(PLAN | {"max_device_minutes": None}))
     dry = ui.start("benchmark", plan="dry.yaml", dry_run=True)
     refused = ui.start("benchmark", plan="dry.yaml")
-    (deployment,) = ui.api.post("/deployments/filter", deployments={"name": {"any_": ["reconcile"]}})
     later = {"state": {"type": "SCHEDULED", "state_details": {"scheduled_time": "2999-01-01T00:00:00Z"}}}
     submit = partial(httpx2.post, json=later, timeout=120)
     with ThreadPoolExecutor(8) as pool:
-        answers = pool.map(submit, [f"{ui.api.url}/deployments/{deployment['id']}/create_flow_run"] * 24)
+        answers = pool.map(submit, [f"{ui.api.url}/deployments/{ui.deployment('reconcile')}/create_flow_run"] * 24)
         assert {each.status_code for each in answers} == {201}
     ui.reached(dry, "COMPLETED")
     assert re.search(r"at worst: [1-9].*\$.*\| smoke \| 1 \| planned", ui.artifacts(dry)["grid"], re.DOTALL)
@@ -244,21 +266,6 @@ def test_cancelling_stops_the_paid_run_and_each_retry_asks_again(ui):
 def test_reconcile_shows_the_ledger(ui):
     ui.reached(run_id := ui.start("reconcile"), "COMPLETED")
     assert "ledger" in ui.artifacts(run_id)
-
-
-def test_the_scheduled_scan_benchmarks_only_the_republished_file(ui):
-    def differences():
-        found = ui.api.post("/artifacts/filter", artifacts={"key": {"any_": ["inventory-difference"]}})
-        return [each for each in found if "eplaced" in each["data"] and "Moved" in each["data"]]
-
-    (difference,) = wait_for(differences, 240, every_s=0.5)
-    (scan,) = ui.api.post("/flow_runs/filter", flow_runs={"id": {"any_": [difference["flow_run_id"]]}})
-    parent = httpx2.get(f"{ui.api.url}/task_runs/{scan['parent_task_run_id']}", timeout=60).json()["flow_run_id"]
-    ui.reached(parent, "COMPLETED")
-    assert httpx2.get(f"{ui.api.url}/flow_runs/{parent}", timeout=60).json()["auto_scheduled"]
-    specs = [RawJob(folder).job.spec for folder in ui.cli.store.glob("raw/*")]
-    from_hub = sorted((each.model.name, each.workloads[0].name) for each in specs if "lab/" in each.model.origin)
-    assert [(name.startswith("Moved"), workload) for name, workload in from_hub] == [(True, "smoke"), (True, "speed")]
 
 
 def test_run_reports_to_it_and_ctrl_c_stops_everything_even_a_run_that_awaits_approval(ui):

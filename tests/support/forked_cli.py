@@ -17,9 +17,10 @@ from contextlib import suppress
 from pathlib import Path
 
 CLONE_NEWNET = 0x40000000
+PRELOADED = "tests.support.preloaded_libraries"
 
 forks = multiprocessing.get_context("forkserver")
-forks.set_forkserver_preload(["tests.support.preloaded_libraries"])
+forks.set_forkserver_preload([PRELOADED])
 
 
 class ForkedCommand:
@@ -80,6 +81,7 @@ def _run(arguments, folder, variables, namespace, writers):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(variables)
+    importlib.import_module(PRELOADED)  # The fork server passes over an import that fails, which would cost minutes.
     _read_settings_again()
 
     from execubench.cli import main

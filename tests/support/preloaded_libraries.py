@@ -11,8 +11,9 @@ from execubench.flows.serving.settings import configure_prefect
 
 MODULES = """
     execubench.cli execubench.flows.benchmark execubench.flows.compare execubench.flows.upkeep execubench.flows.farm
-    execubench.analysis.verify execubench.report.terminal prefect.flow_engine prefect.task_engine prefect.main
-    execubench.flows.serving.server fastapi matplotlib.figure scipy.stats
+    execubench.publish.build execubench.report.terminal prefect.flow_engine prefect.task_engine prefect.main
+    execubench.flows.serving.server fastapi execubench.report.plots.comparison scipy.stats
+    matplotlib.backends.backend_svg execubench.flows.short_forms
 """
 
 
