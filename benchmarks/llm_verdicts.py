@@ -7,7 +7,7 @@ from execubench.plans.compare.planning import PlannedComparison
 from .models import SMOL_135M, compact
 from .verdicts import planned_comparison, tallies
 
-SAME = 4
+SAME = 3
 HEAVIER = 3
 
 

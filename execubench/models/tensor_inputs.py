@@ -3,7 +3,7 @@
 import hashlib
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from execubench.common.files import MIB, replacing
 from execubench.common.hashing import sha256_file
 from execubench.common.locations import cache_dir
 from execubench.errors import ExecubenchError, NotApplicableError, choices_hint
-from execubench.models.arrays import NUMPY_TYPES, load_arrays
+from execubench.models.arrays import NUMPY_TYPES, Array, load_arrays
 from execubench.models.images import image_input, is_image
 from execubench.models.tensor_task import USERS_FILES, Signature, TensorTask
 from execubench.pte.method import Method
@@ -95,6 +95,20 @@ def _seeded(value: Value, random: np.random.RandomState) -> bytes:
     return random.randint(2, size=count, dtype=np.int64).astype(f"<u{width}").tobytes()
 
 
+def require_sound_arrays(inputs: Iterable[str]) -> None:
+    """Refuse a damaged .npy file. This needs no model, so it can be done before anything is started."""
+    for path in (Path(each).expanduser() for each in inputs):
+        if path.suffix.lower() == ".npy" and path.is_file():
+            _array_in(path)
+
+
+def _array_in(path: Path) -> Array:
+    arrays = load_arrays(path)
+    if not arrays:
+        raise ExecubenchError(f"{path.name} is no array as numpy.save writes it. Save it again.")
+    return arrays[0]
+
+
 def _from_file(path: Path, value: Value, preprocess: Preprocess | None) -> Signature:
     if not path.is_file():
         raise ExecubenchError(f"{path} is not a file. Check the path of the input.")
@@ -107,10 +121,7 @@ def _from_file(path: Path, value: Value, preprocess: Preprocess | None) -> Signa
                 f"{path.name} has {size:,} bytes, and the input {value} takes {value.bytes:,}.{advice}"
             )
         return kept_input(path.read_bytes(), value, value.shape)
-    arrays = load_arrays(path)
-    if not arrays:
-        raise ExecubenchError(f"{path.name} is no array as numpy.save writes it. Save it again.")
-    (array,) = arrays
+    array = _array_in(path)
     dtype, shape = array.dtype.name, array.shape
     # numpy lacks some types. An array of their bits stands for them.
     expected = value.dtype if value.dtype in NUMPY_TYPES else f"uint{8 * WIDTHS[str(value.dtype)]}"

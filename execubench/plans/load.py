@@ -15,6 +15,7 @@ from execubench.devices.registry import checked_device, kind_of
 from execubench.engines.choice import named_engine
 from execubench.environments.executorch import pinned_version
 from execubench.errors import ExecubenchError, choices_hint
+from execubench.models.tensor_inputs import require_sound_arrays
 from execubench.plans.located_yaml import Document, Location, read_yaml
 from execubench.plans.tracks import all_devices, tracks_of
 from execubench.schemas.plan import (
@@ -87,6 +88,9 @@ def checked_plan(plan: Plan) -> Plan:
     spelled = _spelled(plan).model_copy(update={"runtimes": list(dict.fromkeys(plan.runtimes)), "tracks": tracks})
     require_at_most(
         _job_count(spelled), MAX_JOBS, "jobs (models, devices, runtimes, threads, workloads and replicates)"
+    )
+    require_sound_arrays(
+        file for _, track in tracks_of(spelled) for entry in track.models for file in entry.inputs or ()
     )
     return spelled
 

@@ -3,18 +3,19 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import get_args
 
 from execubench.analysis.peak_memory import process_peak_mib
 from execubench.analysis.ranking.table import ranking_of
 from execubench.analysis.statistics.precision import is_precise, is_timed, precision_of
 from execubench.report.answer import answer_section, some_of
 from execubench.report.figures import explain, figure, marked, number
-from execubench.report.labels import cell_label, metric_label
+from execubench.report.labels import TERMS, cell_label, metric_label
 from execubench.report.profiles import profile_section
 from execubench.report.tables import Section, Table
 from execubench.schemas.grid import Precision
 from execubench.schemas.job import RuntimeIdentity
-from execubench.schemas.summary import Cell, CellKey, Metric, Summary
+from execubench.schemas.summary import Cell, CellKey, Flag, Metric, Summary
 from execubench.workloads.registry import USER_FILE, find_workload
 from execubench.workloads.tensor import TOGETHER
 
@@ -89,7 +90,11 @@ def cell_notes(cell: Cell) -> list[str]:
 
 
 def legend(found: list[Section]) -> str:
-    return explain(text for section in found for table in section.tables for row in table.rows for text in row)
+    """Explain each form of figure and each flag that occurs."""
+    figures = explain(text for section in found for table in section.tables for row in table.rows for text in row)
+    notes = " ".join(note for section in found for note in section.notes)
+    flags = [f"{flag}: {TERMS[flag]}" for flag in get_args(Flag) if re.search(rf"[0-9] {flag}\b", notes)]
+    return " ".join(filter(None, [figures, *flags]))
 
 
 def _setting(key: CellKey) -> dict[str, str]:

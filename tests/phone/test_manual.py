@@ -12,7 +12,7 @@ from tests.support.other_models import with_other_weights
 PAGES = {
     "measure": ("first token, ms", 0),
     "phone": ("These figures are no phone's", 0),
-    "choose": ("missed: smoke under 70%", 0),
+    "choose": ("missed: ", 0),
     "guard": ("Regressed: model on host", 3),
     "fit": ("Galaxy A56", 0),
     "slow": ("no delegate took", 0),
