@@ -89,15 +89,15 @@ def _stop(process: subprocess.Popen[bytes], grace_s: float) -> None:
     if process.poll() is not None:
         return
     try:
-        _signal_group(process, signal.SIGTERM)
+        signal_group(process, signal.SIGTERM)
         with suppress(subprocess.TimeoutExpired):
             process.wait(grace_s)
     finally:
         if process.poll() is None:
-            _signal_group(process, signal.SIGKILL)
+            signal_group(process, signal.SIGKILL)
 
 
-def _signal_group(process: subprocess.Popen[bytes], number: int) -> None:
+def signal_group(process: subprocess.Popen[bytes], number: int) -> None:
     # For a group that has just died, macOS gives the second error.
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, number)

@@ -97,12 +97,10 @@ def checked_plan(plan: Plan) -> Plan:
 
 def _job_count(plan: Plan) -> int:
     count = 0
-    for track in plan.tracks or [Track(name="all")]:
-        replicates = (
-            each.replicates or track.replicates or plan.replicates for each in track.workloads or plan.workloads
-        )
-        count += sum(replicates) * len(track.models or plan.models) * len(track.devices or plan.devices)
-    return count * len(plan.thread_counts) * max(len(plan.runtimes), 1)
+    for _, track in tracks_of(plan):
+        replicates = sum(entry.replicates or track.replicates for entry in track.workloads)
+        count += replicates * len(track.models) * len(track.devices)
+    return count * max(len(plan.runtimes), 1)
 
 
 def _spelled(section: Section) -> Section:

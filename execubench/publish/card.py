@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import yaml
 
 from execubench.common.text import for_markdown
+from execubench.publish.flat_tables import FLAT_TABLES
 from execubench.report.markdown import markdown
 from execubench.schemas.summary import Summary
 
-TABLES = ("cells", "requests", "scores")
 CONTENTS = """| Path | Holds |
 |---|---|
 | `report.html` | The report. Download the folder and open it |
@@ -32,7 +32,7 @@ def card(summary: Summary, withheld: Sequence[str], measured_as: Sequence[tuple[
         "pretty_name": f"execubench run {summary.run_id}",
         "license": "other",
         "tags": ["executorch", "benchmark", "on-device"],
-        "configs": [{"config_name": name, "data_files": f"data/{name}.parquet"} for name in TABLES],
+        "configs": [{"config_name": name, "data_files": f"data/{name}.parquet"} for name in FLAT_TABLES],
     }
     datasets = {(each.name, each.origin, each.licence) for cell in summary.cells if (each := cell.dataset)}
     parts = [

@@ -15,7 +15,7 @@ from execubench.analysis.validate import record_problems, require_none
 from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError, ExecubenchError
 from execubench.publish.comparisons import derive_comparison
-from execubench.publish.flat_tables import DATA, write_flat_tables
+from execubench.publish.flat_tables import DATA, FLAT_TABLES, write_flat_tables
 from execubench.publish.layout import WITHHELD_TABLES, copied_paths, write_pages
 from execubench.publish.signature import signature_file, signer_of
 from execubench.publish.withholding import is_restricted
@@ -32,7 +32,6 @@ from execubench.verification.runs import check_grid, check_summary
 from execubench.verification.verdict import Verification
 from execubench.workloads.grading_version import NEWEST, graded_by
 
-FLAT_TABLES = ("cells", "requests", "scores")
 # What a job's records can't show once its rows and prompts are replaced by hashes.
 OF_WITHHELD_TEXT = (": cache_key is ", ": prompt_sha256 is ")
 

@@ -14,6 +14,7 @@ from execubench.store.base import GRID
 from execubench.store.records import read_record
 
 DATA = "data"
+FLAT_TABLES = ("cells", "requests", "scores")
 ABOUT = ("job_id", "model", "device")
 
 

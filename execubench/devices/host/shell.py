@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from execubench.common.child import signalled_if_orphaned
+from execubench.common.child import signal_group, signalled_if_orphaned
 from execubench.devices.shell import SIGNALLED, Stream
 
 # Any other variable could change a runner's speed or memory, and is not in a job's key. A plan's `runner_env` is.
@@ -61,5 +61,4 @@ def host_stream(command: str) -> Iterator[Stream]:
                 yield HostStream(process)
         finally:
             if process.returncode is None:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                signal_group(process, signal.SIGKILL)
