@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 
+from execubench.environments.graders import graders_environment
 from tests.support import ROOT, copy_of_tiny
 from tests.support.other_models import with_other_weights
 
@@ -25,7 +26,13 @@ SHORTENED = {"guard": ["--looks", "4"]}
 DOCUMENTS = sorted([ROOT / "README.md", ROOT / "deployments/README.md", *(ROOT / "docs").rglob("*.md")])
 
 
-@pytest.mark.usefixtures("phone")
+@pytest.fixture(scope="session")
+def graders():
+    """Built before the test enters a namespace with no network. The default plan needs them."""
+    return graders_environment()
+
+
+@pytest.mark.usefixtures("graders", "phone")
 def test_each_tasks_first_command_does_what_its_page_shows(phone_cli):
     assert {page.stem for page in (ROOT / "docs/tasks").iterdir()} == PAGES.keys()
     for name in ("model", "fp32", "old/model"):
