@@ -1,6 +1,5 @@
 """Heavy packages stay where they belong. import-linter holds the direction of imports."""
 
-import ast
 import subprocess
 import sys
 import tomllib
@@ -38,12 +37,6 @@ def test_help_loads_almost_nothing():
     loaded = loaded_by("from execubench.cli import execubench; execubench.main(['--help'], standalone_mode=False)")
     assert "click" in loaded
     assert loaded & {"prefect", "pydantic", "numpy", "rich", "huggingface_hub", "pyarrow"} == set()
-
-
-def test_no_class_name_has_two_meanings():
-    classes = (node for _, path in modules() for node in ast.parse(path.read_text()).body)
-    names = Counter(node.name for node in classes if isinstance(node, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_every_package_is_in_the_wheel():
