@@ -54,6 +54,8 @@ from tests.support.browser import CHROMIUM, open_tab  # noqa: E402
 from tests.support.prefect_here import prefect_here  # noqa: E402, F401
 from tests.support.scripted_farm import scripted_farm  # noqa: E402
 
+pytest_plugins = ["tests.support.tiers"]
+
 
 def pytest_xdist_auto_num_workers():
     """One more than the cores, since many tests wait for a server or a timeout."""
@@ -111,6 +113,12 @@ def prefect_api(tmp_path_factory):
     """A running Prefect server, as an operator would have."""
     with running_prefect(tmp_path_factory.mktemp("prefect")) as api:
         yield api
+
+
+@pytest.fixture
+def plain_cli(tmp_path):
+    """For commands that measure nothing, and so need no Prefect server."""
+    return Cli(tmp_path)
 
 
 @pytest.fixture
