@@ -28,7 +28,7 @@ from execubench.tasks.budget import budget_gate
 from execubench.tasks.compare import judge, report_comparison
 from execubench.tasks.inventory import inventory, prepare_device
 from execubench.tasks.progress import Progress
-from execubench.workloads.grading_version import grading_version
+from execubench.workloads.base import GRADING_VERSION
 
 log = logging.getLogger(__name__)
 
@@ -130,6 +130,6 @@ def _results(plan: ComparePlan, rows: Sequence[ComparisonRow], store: Store) -> 
         margin=plan.margin,
         margins=plan.margins,
         require_identical=plan.require_identical,
-        grading=grading_version(),
+        grading=GRADING_VERSION,
         models=list(rows),
     )

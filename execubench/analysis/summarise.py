@@ -29,7 +29,7 @@ from execubench.schemas.profile import CellProfile
 from execubench.schemas.summary import Cell, CellState, Metric, Source, Summary
 from execubench.store.base import Store
 from execubench.store.raw import RawJob
-from execubench.workloads.grading_version import grading_version
+from execubench.workloads.base import GRADING_VERSION
 
 WORST_ROWS = 3
 ELSEWHERE = "The other rows belong to jobs that are not among these results, or that ran on another firmware."
@@ -70,7 +70,7 @@ def summarise(
         created=grid.created,
         execubench=stated.execubench if stated else __version__,
         analysis_sha256=analysis_sha256(),
-        grading=grading_version(),
+        grading=GRADING_VERSION,
         median_method=how.method,
         precision=grid.precision,
         label=grid.label,

@@ -23,7 +23,6 @@ from execubench.store.base import GRID, SUMMARY
 from execubench.store.opening import store_of
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
-from execubench.workloads.grading_version import graded_by
 
 NEXT_STEP = "Run `execubench verify` on these results."
 
@@ -83,8 +82,7 @@ def _shares(results: Path, summary: Summary, cell: Cell, tables: Path, data_dir:
     store = store_of(results)
     for job in read_record(results / GRID, Grid).jobs:
         if job.job_id in cell.jobs:
-            with graded_by(summary.grading):
-                make_tables(store, job.job_id, tables.joinpath, data_dir)
+            make_tables(store, job.job_id, tables.joinpath, data_dir)
             cell_parts = cell_parts_of(job, RawJob(store.raw(job.job_id)), tables / job.job_id)
             yield from (cell_part for cell_part in as_stated_in(summary, cell_parts) if cell_part.key == cell.key)
 

@@ -37,7 +37,6 @@ from execubench.store.raw import RawJob
 from execubench.store.records import read_record, write_record
 from execubench.store.seal import is_sealed
 from execubench.verification.results import results_problems
-from execubench.workloads.grading_version import graded_by
 from execubench.workloads.registry import USER_FILE
 
 NEXT_STEP = "Nothing was published."
@@ -90,8 +89,7 @@ def _assemble_run(results: Path, store: Store, public: Store, scratch: Path, dat
     withheld = []
     for source in summary.sources:
         raw = RawJob(store.raw(source.job_id))
-        with graded_by(summary.grading):
-            make_tables(store, source.job_id, tables, data_dir)
+        make_tables(store, source.job_id, tables, data_dir)
         public.raw(source.job_id).mkdir(parents=True)
         if is_restricted(raw.job):
             withheld.append(source.job_id)

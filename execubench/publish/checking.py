@@ -30,7 +30,7 @@ from execubench.store.records import read_record
 from execubench.store.seal import LITTER, MANIFEST
 from execubench.verification.runs import check_grid, check_summary
 from execubench.verification.verdict import Verification
-from execubench.workloads.grading_version import NEWEST, graded_by
+from execubench.workloads.base import GRADING_VERSION
 
 # What a job's records can't show once its rows and prompts are replaced by hashes.
 OF_WITHHELD_TEXT = (": cache_key is ", ": prompt_sha256 is ")
@@ -96,7 +96,7 @@ def _derive(folder: Path, publication: Publication, data_dir: Path | None, found
     _check_list(folder, publication, summary, found)
     if found.problems or not check_grid(results, grid, summary, public, found):
         return
-    with tempfile.TemporaryDirectory(prefix="execubench-verify-") as name, graded_by(summary.grading):
+    with tempfile.TemporaryDirectory(prefix="execubench-verify-") as name:
         tables = Path(name).joinpath
         for job_id in (source.job_id for source in summary.sources):
             _check_job(public, job_id, publication, tables, data_dir, found)
@@ -155,7 +155,7 @@ def _check_list(folder: Path, publication: Publication, summary: Summary, found:
     found.compare(file, publication.model_copy(update=derived).model_dump(mode="json"), publication.execubench)
     if release_of(publication.execubench) < release_of(summary.execubench):
         found.add(file, ["it names an older execubench than that which made its results"])
-    found.check_version(file, publication.execubench, NEWEST, [])
+    found.check_version(file, publication.execubench, GRADING_VERSION, [])
     found.derived.append(PUBLICATION)
 
 

@@ -21,7 +21,7 @@ from execubench.store.records import read_record
 from execubench.store.seal import MANIFEST, file_names_in
 from execubench.verification.results import verify_results
 from execubench.verification.verdict import Verification
-from execubench.workloads.grading_version import NEWEST
+from execubench.workloads.base import GRADING_VERSION
 
 FILES = """## Files
 
@@ -78,7 +78,7 @@ def derive_comparison(folder: Path, publication: Publication, data_dir: Path | N
     ]
     derived = {"withheld": [], "scrubbed": [], "files": files, "pages_sha256": publication.pages_sha256 or "0" * 64}
     found.compare(folder / PUBLICATION, publication.model_copy(update=derived).model_dump(mode="json"), __version__)
-    found.check_version(folder / PUBLICATION, publication.execubench, NEWEST, [])
+    found.check_version(folder / PUBLICATION, publication.execubench, GRADING_VERSION, [])
     pages = {each.path for each in files} - copied.keys()
     draw = partial(write_comparison_card, stated=stated, public=public)
     found.check_pages(folder, pages, publication.pages_sha256, draw)

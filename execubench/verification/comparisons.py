@@ -21,7 +21,6 @@ from execubench.store.raw import RawJob
 from execubench.store.records import read_record
 from execubench.store.seal import file_names_in, is_sealed
 from execubench.verification.verdict import Verification
-from execubench.workloads.grading_version import graded_by
 
 ASKED = f"of {COMPARISON}: which models were asked for, why one has no figures, `margins` and `require_identical`"
 
@@ -30,9 +29,8 @@ def verify_comparison(results: Path, store: Store, data_dir: Path | None, found:
     file = results / COMPARISON
     stated = read_record(file, ComparisonResults)
     found.check_run_id(file, stated.run_id, stated.created)
-    with graded_by(stated.grading):
-        derive = _paired if is_sealed(results) else _unpaired
-        derived = derive(file, stated, store, data_dir, found)
+    derive = _paired if is_sealed(results) else _unpaired
+    derived = derive(file, stated, store, data_dir, found)
     if found.problems:
         return
     has_pages = stated.pages_sha256 or is_of_first_release(stated.execubench)

@@ -27,7 +27,6 @@ from execubench.store.raw import RawJob
 from execubench.store.records import read_record
 from execubench.store.seal import file_names_in, is_sealed, seal_problems
 from execubench.verification.verdict import Verification
-from execubench.workloads.grading_version import graded_by
 
 RECORDS = (GRID, SUMMARY, CSV, PARQUET)
 ASKED = (
@@ -41,7 +40,7 @@ def verify_run(results: Path, store: Store, data_dir: Path | None, found: Verifi
     found.problems += [problem for source in summary.sources for problem in source_problems(store, source)]
     if found.problems or not check_grid(results, grid, summary, store, found):
         return
-    with TemporaryDirectory(prefix="execubench-verify-") as name, graded_by(summary.grading):
+    with TemporaryDirectory(prefix="execubench-verify-") as name:
         tables = Path(name).joinpath
         for source in summary.sources:
             make_tables(store, source.job_id, tables, data_dir)

@@ -15,7 +15,7 @@ from execubench.report.version import pages_sha256
 from execubench.schemas.job import JobRecord
 from execubench.store.base import new_run_id
 from execubench.store.records import read_bytes
-from execubench.workloads.grading_version import NEWEST
+from execubench.workloads.base import GRADING_VERSION
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Verification:
             raise ExecubenchError(f"execubench {version} made these results, and this is {__version__}. Upgrade.")
         if newer := {job.execubench for job in jobs if release_of(job.execubench) > release_of(version)}:
             self.add(file, [f"it names execubench {version}, but {max(newer)} measured some of its jobs"])
-        if not is_of_first_release(version) and grading != NEWEST:
+        if not is_of_first_release(version) and grading != GRADING_VERSION:
             self.add(file, [f"execubench {version} does not grade by the rules of version {grading}"])
 
     def check_run_id(self, file: Path, run_id: str, created: datetime) -> None:

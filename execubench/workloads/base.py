@@ -20,6 +20,9 @@ from execubench.schemas.summary import Better
 from execubench.schemas.workload import Bucket, Modality, Row, WorkloadSpec
 from execubench.store.raw import read_output
 
+GRADING_VERSION = 2
+"""Results name the rules that graded them. Raise it with every change to what a reply scores."""
+
 CallReader = Callable[[str], Sequence[ToolCall]]
 
 

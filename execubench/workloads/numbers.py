@@ -4,8 +4,6 @@ import re
 import unicodedata
 from fractions import Fraction
 
-from execubench.workloads.grading_version import grading_version
-
 # A character of a word, in the scripts that put spaces after words: not Thai, kana, Han or Hangul.
 WORD = r"[^\W_\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]"
 MINUS = r"(?:(?<![\w)])-)?"
@@ -14,7 +12,7 @@ DECIMAL = MINUS + DIGITS
 # With any whole number before it. A second slash makes it a date.
 FRACTION = r"(?<![0-9]/)(?:[0-9]{1,9} )?[0-9]{1,9}/[1-9][0-9]{0,8}(?![0-9]|[/.,][0-9])"
 LEADING_POINT = r"(?<![\w.)])\.[0-9]+"
-NUMBER_BY_VERSION = {1: DECIMAL, 2: rf"{MINUS}(?:{FRACTION}|{DIGITS}|{LEADING_POINT})"}
+NUMBER = rf"{MINUS}(?:{FRACTION}|{DIGITS}|{LEADING_POINT})"
 MAX_CHARACTERS = 1000
 
 THOUSANDS_MARK = re.compile(r"(?<=[0-9])(?:\{,\}|,\\!|\\,|[\u2009\u202f]) ?(?=[0-9]{3}(?![0-9]))")
@@ -28,32 +26,26 @@ DASH_AS_SIGN = re.compile(rf"(?<![\w)])[\u2212\u2013](?={CURRENCY}?\.?[0-9])")
 def stated_number(text: str) -> Fraction | None:
     """Return the first marked or boxed number, or else the last one."""
     text = _plain(text)
-    number = NUMBER_BY_VERSION[grading_version()]
     # A marker whose line holds one number and no words before it; "#### 1. Add" is a Markdown heading.
-    marked = rf"(?:####|\\boxed\{{)[ \t$*\\]*({number})(?![0-9]|[.,][0-9]|[.):][ \t*]+\w)"
-    candidates = re.findall(marked, text)[:1] or re.findall(number, text)[-1:]
+    marked = rf"(?:####|\\boxed\{{)[ \t$*\\]*({NUMBER})(?![0-9]|[.,][0-9]|[.):][ \t*]+\w)"
+    candidates = re.findall(marked, text)[:1] or re.findall(NUMBER, text)[-1:]
     return _value(candidates[0]) if candidates else None
 
 
 def numbers_in(text: str) -> list[Fraction | None]:
     """Return the numbers that stand by themselves, and so not the 5 of `A5` or of `1.2.5`."""
-    number = NUMBER_BY_VERSION[grading_version()]
-    return list(map(_value, re.findall(rf"(?<!{WORD})(?<!\.)(?>{number})(?!\.[0-9])", _plain(text))))
+    return list(map(_value, re.findall(rf"(?<!{WORD})(?<!\.)(?>{NUMBER})(?!\.[0-9])", _plain(text))))
 
 
 def as_number(text: str) -> Fraction | None:
     """Read a whole text as a number. A leading zero makes it a code, such as 007."""
-    text = _plain(text)
-    if grading_version() > 1:
-        text = re.sub(f"^{CURRENCY}", "", text)
-    is_number = re.fullmatch(NUMBER_BY_VERSION[grading_version()], text) and not re.match(r"-?0[0-9]", text)
+    text = re.sub(f"^{CURRENCY}", "", _plain(text))
+    is_number = re.fullmatch(NUMBER, text) and not re.match(r"-?0[0-9]", text)
     return _value(text) if is_number else None
 
 
 def _plain(text: str) -> str:
     """Write LaTeX and typographic numbers in ASCII, with the sign next to the digits."""
-    if grading_version() == 1:
-        return text
     text = THOUSANDS_MARK.sub(",", text)
     text = LATEX_FRACTION.sub(lambda found: f"{found[1]} {found[2]}/{found[3]}".lstrip(), text)
     text = VULGAR_FRACTION.sub(lambda found: f"{found[1]} {_with_slash(found[2])}".lstrip(), text)

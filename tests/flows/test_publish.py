@@ -12,8 +12,6 @@ from execubench.errors import EvidenceError, GateError
 from execubench.publish.build import build_publication
 from execubench.publish.checking import publication_problems
 from execubench.store.local import LocalStore
-from execubench.verification.results import results_problems
-from execubench.workloads.grading_version import graded_by
 from tests.support import TINY, cell_of
 from tests.support.alterations import reseal
 from tests.support.reports import reported
@@ -156,16 +154,3 @@ def test_a_users_file_goes_by_its_name_here_and_by_its_hash_in_public(cli):
     assert not [
         file for file in (cli.folder / "public").rglob("*.*") if file.is_file() and b"secret quiz" in file.read_bytes()
     ]
-
-
-def test_results_are_verified_by_the_rules_that_graded_them_and_reported_by_todays(store, tmp_path, monkeypatch):
-    for module in ("harness.job", "analysis.summarise"):
-        monkeypatch.setattr(f"execubench.{module}.__version__", "0.1.0")
-    (tmp_path / "a.csv").write_text("prompt,answer\nWhat is 12 + 30?,84/2\n")
-    store.seal(scripted_job(planned(str(tmp_path / "a.csv")), lambda ask: "42", store.raw("a")).folder)
-    with graded_by(1):
-        old = reported(store).parent
-    shutil.rmtree(store.root / "tables")
-    assert results_problems(old) == []
-    assert cell_of({"results": old}, "file")["metrics"]["contains"]["value"] == 0
-    assert cell_of({"results": reported(store).parent}, "file")["metrics"]["contains"]["value"] == 1

@@ -41,7 +41,7 @@ from execubench.store.base import Store, new_run_id
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
 from execubench.store.seal import MANIFEST
-from execubench.workloads.grading_version import grading_version
+from execubench.workloads.base import GRADING_VERSION
 
 Arms = tuple[Sequence[Launch], Sequence[Launch]]
 Memory = Literal["model", "process", "footprint"]
@@ -83,7 +83,7 @@ def judged_again(stated: ComparisonResults, store: Store, data_dir: Path | None)
         else:
             rows.append(row)
     created = datetime.now(UTC)
-    today = {"run_id": new_run_id(created), "created": created, "execubench": __version__, "grading": grading_version()}
+    today = {"run_id": new_run_id(created), "created": created, "execubench": __version__, "grading": GRADING_VERSION}
     return stated.model_copy(update={**today, "models": rows})
 
 

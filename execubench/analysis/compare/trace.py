@@ -17,7 +17,6 @@ from execubench.store.base import COMPARISON
 from execubench.store.opening import store_of
 from execubench.store.raw import REQUESTS
 from execubench.store.records import read_record
-from execubench.workloads.grading_version import graded_by
 
 FORMULA = "the geometric mean of b_ms / a_ms over the pairs up to the look that decided, with Student's t on the logs"
 TIMES = {
@@ -39,8 +38,7 @@ def trace_comparison(results: Path, name: str, metric: str, data_dir: Path | Non
         raise ExecubenchError(f"A comparison has no metric {metric!r}. {choices_hint(metric, ['time', *row.stages])}")
     store = store_of(results)
     require_none(comparison_problems(store.folder(row.folder)), NEXT_STEP)
-    with graded_by(stated.grading):
-        derived = row_of(store, row.folder, row.model, row.device, len(stated.models), stated.margins, data_dir)
+    derived = row_of(store, row.folder, row.model, row.device, len(stated.models), stated.margins, data_dir)
     ours, theirs = (each.model_dump(include={"ratio", "stages", "pairs", "manifest_sha256"}) for each in (row, derived))
     require_none(
         [f"{results / COMPARISON}: {each}" for each in differences(ours, theirs, stated.execubench)], NEXT_STEP

@@ -22,7 +22,7 @@ from execubench.store.opening import store_of
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
 from execubench.store.seal import seal_problems
-from execubench.workloads.grading_version import grading_version
+from execubench.workloads.base import GRADING_VERSION
 
 Position = tuple[str, str, str]
 """Model, device and bucket."""
@@ -60,7 +60,7 @@ def compare_results(a: Path, b: Path, margin: float, margins: Margins, data_dir:
         paired=False,
         margin=margin,
         margins=margins,
-        grading=grading_version(),
+        grading=GRADING_VERSION,
         models=rows,
     )
 

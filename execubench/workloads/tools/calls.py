@@ -10,7 +10,6 @@ from itertools import islice
 from typing import Any
 
 from execubench.schemas.request import ToolCall
-from execubench.workloads.grading_version import grading_version
 from execubench.workloads.reasoning import answer_of
 from execubench.workloads.tools.literals import (
     UnreadableError,
@@ -25,15 +24,16 @@ from execubench.workloads.tools.markup import FUNCTION_TAG, markup_calls
 MAX_CALLS = 256
 QWEN_TAG = "<tool_call>"
 PYTHON_TAG = "<|python_tag|>"
-CLOSING_TAGS = {QWEN_TAG: "</tool_call>", "<|tool_call_start|>": "<|tool_call_end|>"}
-# From grading version 2 on: Gemma 4's, FunctionGemma's and Phi-4-mini's.
-LATER_CLOSING_TAGS = {
+# Qwen's, LFM2's, Gemma 4's, FunctionGemma's and Phi-4-mini's.
+CLOSING_TAGS = {
+    QWEN_TAG: "</tool_call>",
+    "<|tool_call_start|>": "<|tool_call_end|>",
     "<|tool_call>": "<tool_call|>",
     "<start_function_call>": "<end_function_call>",
     "<|tool_call|>": "<|/tool_call|>",
 }
 # Only a call has these. The last ones are of syntaxes that are not read: Mistral's, DeepSeek's, gpt-oss's and others.
-LATER_MARKS = re.compile(
+CALL_MARKS = re.compile(
     r"<tool_call\|>|<\|/tool_call\|>|</?function[=>]|<parameter=|\A\s*+call:[\w.]++\{|\bfunctools\[\s*+\{"
     r"|\[TOOL_CALLS\]|<\uff5ctool\u2581call|\bto=functions\.|<function_calls?>|<invoke name=|<\|tool_calls_section"
 )
@@ -80,11 +80,9 @@ def read_reply(reply: str, offered: Collection[str] = ()) -> ParsedCalls:
     ``offered`` only helps to tell a broken call from prose. A call to any other name is still a call.
     """
     answer = answer_of(reply)
-    is_later = grading_version() > 1
-    closing_tags = CLOSING_TAGS | LATER_CLOSING_TAGS if is_later else CLOSING_TAGS
-    if tag := next((tag for tag in closing_tags if tag in answer), None):
-        reading = _read_tagged(answer, tag, closing_tags[tag])
-    elif is_later and FUNCTION_TAG in answer:
+    if tag := next((tag for tag in CLOSING_TAGS if tag in answer), None):
+        reading = _read_tagged(answer, tag, CLOSING_TAGS[tag])
+    elif FUNCTION_TAG in answer:
         reading = _read_functions(answer)
     else:
         reading = _read_bare(answer, offered)
@@ -146,13 +144,12 @@ def _framed(calls: list[Call], loose: bool) -> tuple[Call, ...]:
 def _tries_a_call(text: str, offered: Collection[str]) -> bool:
     names = "|".join(map(re.escape, offered))
     by_name = rf"""(?<![\w.])(?:{names})\(\s*+\w++\s*+=|["'](?:name|function)["']\s*+:\s*+["'](?:{names})["']"""
-    has_later_mark = grading_version() > 1 and LATER_MARKS.search(text)
-    return bool(LOOKS_LIKE_A_CALL.search(text) or has_later_mark or (offered and re.search(by_name, text)))
+    return bool(LOOKS_LIKE_A_CALL.search(text) or CALL_MARKS.search(text) or (offered and re.search(by_name, text)))
 
 
 def _calls_in(text: str) -> list[Call]:
     """Read the calls in a block. Reading stops just past the limit on calls."""
-    if grading_version() > 1 and (found := markup_calls(text)) is not None:
+    if (found := markup_calls(text)) is not None:
         return [Call(each.name, each.arguments, written=each.written) for each in found]
     return list(islice((call for item in split_items(text) for call in _calls_of_item(item)), MAX_CALLS + 1))
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from execubench.workloads.base import Tally, Unscored, Verdict
-from execubench.workloads.grading_version import grading_version
 from execubench.workloads.numbers import WORD, as_number, numbers_in, stated_number
 from execubench.workloads.reasoning import answer_of
 from execubench.workloads.replies import known_row, response_of
@@ -59,7 +58,7 @@ def _bare(text: str) -> str:
 
 def _value(answer: str) -> Fraction | None:
     """Return the value by which an answer is looked for. None if it must be there as written, as 3.10 must."""
-    return None if grading_version() > 1 and ends_in_a_zero(answer) else as_number(answer)
+    return None if ends_in_a_zero(answer) else as_number(answer)
 
 
 def _is(text: str, answer: str) -> bool:

@@ -10,7 +10,6 @@ from execubench.models.chat_template import read_chat_template
 from execubench.schemas.request import ToolCall
 from execubench.workloads.base import Tally, Unscored
 from execubench.workloads.bfcl.guard import admitted
-from execubench.workloads.grading_version import graded_by
 from execubench.workloads.offline import grade_file
 from execubench.workloads.tools.calls import MAX_CALLS, Call, ParsedCalls, read_reply, recorded_calls
 from execubench.workloads.tools.literals import MAX_CHARACTERS
@@ -217,11 +216,6 @@ def test_calls_as_the_real_templates_write_them(third_party_data):
 )
 def test_a_call_in_any_known_syntax_is_an_attempt(reply):
     assert read_reply(reply).attempted
-
-
-def test_old_results_keep_the_rules_that_graded_them():
-    with graded_by(1):
-        assert read_reply("<|tool_call>call:f{x:1}<tool_call|>") == ParsedCalls()
 
 
 def test_the_cases(cases):

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from execubench.errors import ExecubenchError
 from execubench.workloads.base import Unscored
-from execubench.workloads.grading_version import graded_by
 from execubench.workloads.offline import grade_file
 from execubench.workloads.user_file import rows as user_rows
 from execubench.workloads.user_file.grading import grade_reply
@@ -208,10 +207,9 @@ def test_scores(reply, answer, contains, exact, numeric):
     assert [None if isinstance(each, Unscored) else each.hits for each in scores] == [contains, exact, numeric]
 
 
-def test_old_results_keep_the_rules_that_graded_them():
-    with graded_by(1):
-        assert grade_reply("1/2", ["2"]).scores["contains"].hits
-        assert not grade_reply("-$5", ["-5"]).scores["numeric"].hits
+def test_a_fraction_and_a_signed_amount_are_read_whole():
+    assert not grade_reply("1/2", ["2"]).scores["contains"].hits
+    assert grade_reply("-$5", ["-5"]).scores["numeric"].hits
 
 
 @pytest.mark.parametrize(
