@@ -11,8 +11,7 @@ from execubench.common.channel import Channel
 from execubench.common.child import child
 from execubench.devices.host.device import Host
 from execubench.engines.builtin.build import ensure_runner, plugin_names
-from execubench.engines.builtin.pins import runner_pins
-from execubench.engines.builtin.toolchain import ensure_toolchain
+from execubench.engines.builtin.toolchain import ensure_toolchain, runner_pins
 from execubench.environments.executorch import HostRuntime, pinned_version
 from execubench.models.files import ModelFiles
 

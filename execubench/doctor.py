@@ -20,7 +20,7 @@ from execubench.devices.host.device import Host
 from execubench.devices.registry import checked_device, kind_of
 from execubench.devices.salt import unit_salt
 from execubench.engines.builtin.build import runner_folder
-from execubench.engines.builtin.pins import runner_pins
+from execubench.engines.builtin.toolchain import runner_pins
 from execubench.engines.execuserve.build import find_installed
 from execubench.environments.executorch import is_built, pinned_version
 from execubench.errors import ExecubenchError, in_words

@@ -15,7 +15,6 @@ from execubench.report.results import HTML, write_results
 from execubench.report.tables import Table
 from execubench.schemas.summary import Summary
 from execubench.store.base import Store
-from execubench.store.file_names import file_names
 from execubench.tasks.forms import in_the_forms_words, is_from_a_form
 from execubench.tasks.links import RANKING_PLOT, results_address
 from execubench.tasks.prefect_api import if_reachable
@@ -29,7 +28,7 @@ MAX_JOBS_SHOWN = 300
 @stage("report")
 def report(summary: Summary, store: Store) -> Path:
     results = write_results(summary, store)
-    text = markdown(with_file_names(summary, file_names(store)))
+    text = markdown(with_file_names(summary, store.file_names()))
     if_reachable(show_results, store, summary.run_id, "results", text, RANKING_PLOT)
     return results
 

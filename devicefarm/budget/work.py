@@ -12,7 +12,8 @@ from execubench.devicefarm.budget.history import History
 from execubench.devicefarm.budget.ledger import LedgerFile
 from execubench.devicefarm.target import FarmTarget
 from execubench.devices.farm import FarmPhone
-from execubench.harness.instructions import Assignment, LaunchSetup
+from execubench.harness.assignments import Assignment
+from execubench.harness.job import LaunchSetup
 from execubench.plans.jobs import JobPlan
 from execubench.plans.units import WorkUnit
 from execubench.schemas.grid import GridPosition

@@ -16,7 +16,8 @@ from execubench.devicefarm.package.libraries import CHECKSUMS, GRADERS, SITE, ad
 from execubench.devicefarm.package.model_addresses import ModelAddresses
 from execubench.environments.graders import PACKAGED
 from execubench.errors import ExecubenchError
-from execubench.harness.instructions import Assignment, Download, LaunchSetup, RunInstructions
+from execubench.harness.assignments import Assignment, Download, RunInstructions
+from execubench.harness.job import LaunchSetup
 from execubench.hub.files import fetch, parse_hf_url
 from execubench.models.vocabularies.reading import tokenizer_kind
 from execubench.schemas.job import ModelIdentity

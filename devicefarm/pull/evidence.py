@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from execubench.analysis.compare.evidence import comparison_problems
 from execubench.analysis.validate import raw_problems
 from execubench.common.hashing import sha256_file
+from execubench.common.privacy import identifier_problems
 from execubench.errors import EvidenceError
 from execubench.harness.assignments import DEVICE
 from execubench.harness.pairs.comparison import RECORD
@@ -16,10 +17,8 @@ from execubench.harness.remote import DELIVERY
 from execubench.schemas.comparison import ComparisonRecord
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.farm import Delivery, Shard
-from execubench.store.identifiers import identifier_problems
-from execubench.store.raw import RawJob
+from execubench.store.raw import RawJob, salvage
 from execubench.store.records import read_record
-from execubench.store.salvage import salvage
 from execubench.store.seal import MANIFEST, is_sealed, seal_problems
 
 KINDS = ("raw", "comparisons", "probes")

@@ -20,7 +20,7 @@ from execubench.devicefarm.package.spec import spec_text
 from execubench.devices.lock import between_measurements
 from execubench.devices.salt import unit_salt
 from execubench.errors import ExecubenchError, TransientError
-from execubench.harness.instructions import RunInstructions
+from execubench.harness.assignments import RunInstructions
 from execubench.schemas.farm import PaidRun
 from execubench.schemas.job import FarmOrigin
 from execubench.schemas.plan import FarmSettings

@@ -40,7 +40,6 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, details: b
     from execubench.report.results import HTML, write_grid, write_results
     from execubench.report.terminal import print_summary
     from execubench.store.base import PUBLICATION
-    from execubench.store.file_names import file_names
     from execubench.store.opening import open_store, store_of
 
     folders = [open_store(store).find_results(run) for run in runs]
@@ -59,7 +58,7 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, details: b
     if as_json:
         print_json({"results": str(results), "rejected": summary.rejected})
     else:
-        print_summary(with_file_names(summary, file_names(opened)), details)
+        print_summary(with_file_names(summary, opened.file_names()), details)
         say(f"Report: {results / HTML}")
     if error := rejection(summary, opened):
         raise error

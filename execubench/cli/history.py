@@ -26,7 +26,6 @@ def history(metric: str | None, model: str, device: str, workload: str, store: P
     from execubench.analysis.ranking.figures import MEMORY
     from execubench.report.history import series_section
     from execubench.report.terminal import print_section
-    from execubench.store.file_names import file_names
     from execubench.store.opening import open_store
 
     opened = open_store(store)
@@ -37,7 +36,7 @@ def history(metric: str | None, model: str, device: str, workload: str, store: P
     if metric and metric.casefold() not in known:
         raise ExecubenchError(f"No run has a metric {metric!r}. {choices_hint(metric, known.values())}")
     found = history_of(summaries, known[metric.casefold()] if metric else None)
-    names = file_names(opened)
+    names = opened.file_names()
     series = [
         each
         for each in found.series

@@ -184,9 +184,8 @@ def _show(outcome: "Outcome", as_json: bool, details: bool) -> None:
     from execubench.report.overview import with_file_names
     from execubench.report.terminal import print_summary, print_table
     from execubench.report.wide_table import wide_rows
-    from execubench.store.file_names import file_names
 
-    summary = outcome.summary and with_file_names(outcome.summary, file_names(outcome.store))
+    summary = outcome.summary and with_file_names(outcome.summary, outcome.store.file_names())
     if as_json:
         print_json(outcome.as_json() | {"ranking": wide_rows(summary) if summary else []})
         return

@@ -86,7 +86,7 @@ def run_harness(plan_name: str, store: Path, data_dir: Path | None) -> None:
 def seal(folder: Path) -> None:
     """Seal a raw folder. That of a killed job is closed first, as partial: don't use it on one that runs."""
     from execubench.store import seal as seals
-    from execubench.store.salvage import salvage
+    from execubench.store.raw import salvage
 
     raw, _ = _job(folder, None)
     (salvage if raw.job.state == "running" and not seals.is_sealed(raw.folder) else seals.seal)(raw.folder)

@@ -25,6 +25,14 @@ CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
 PLAIN_STATS = ("id", "usage", "timings")
 OVERFLOW_CODES = ("context_overflow", "context_length_exceeded")
 THINKING_OFF = {"chat_template_kwargs": {"enable_thinking": False}}
+REQUIRED_FEATURES = (
+    "cache_off",
+    "native_max_new_tokens",
+    "capacity_guard",
+    "raw_runner_stats",
+    "native_monotonic",
+    "prompt_echo",
+)
 
 
 class ServerError(ExecubenchError):
@@ -213,3 +221,16 @@ def _refusal(route: str, status: int, body: bytes) -> ServerError:
     overflow = status == 400 and code in OVERFLOW_CODES
     said = f"HTTP {status} {code}" if code else f"HTTP {status}"
     return ServerError(f"{route} answered {said}: {message}", "overflow" if overflow else "error", status)
+
+
+def lacking_of_contract(client: ServerClient) -> str | None:
+    """Say in words what a server lacks of the contract. One that does not answer at all is an error instead."""
+    try:
+        offered = client.capabilities()
+    except ServerError as error:
+        if error.http_status is None:
+            raise
+        return str(error)
+    lacking = [] if offered.get("contract") == 1 else ["contract 1"]
+    lacking += [feature for feature in REQUIRED_FEATURES if feature not in offered.get("features", [])]
+    return f"it does not offer {', '.join(lacking)}" if lacking else None

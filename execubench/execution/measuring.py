@@ -10,7 +10,7 @@ from execubench.errors import ExecubenchError, TransientError
 from execubench.harness.assignments import run_assignment
 from execubench.plans.units import WorkUnit
 from execubench.store.base import Store
-from execubench.store.leases import lease
+from execubench.store.workers import lease
 
 log = logging.getLogger(__name__)
 

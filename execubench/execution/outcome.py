@@ -11,7 +11,6 @@ from execubench.errors import EvidenceError, ExecubenchError, GateError, failure
 from execubench.schemas.grid import Grid, GridJob, GridPosition, Limit
 from execubench.schemas.summary import Cell, Summary
 from execubench.store.base import Store
-from execubench.store.file_names import file_names
 from execubench.store.raw import RawJob
 
 
@@ -85,7 +84,7 @@ class Outcome:
 
     def _file_names(self) -> dict[str, str]:
         buckets = {cell.bucket for cell in self.summary.cells} if self.summary else set()
-        return {bucket: name for bucket, name in file_names(self.store).items() if bucket in buckets}
+        return {bucket: name for bucket, name in self.store.file_names().items() if bucket in buckets}
 
     def _job(self, job: GridJob) -> dict[str, Any]:
         is_planned = self.summary is None and job.origin == "new"

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from execubench.engines.base import Generate, Request
-from execubench.engines.client import ServerClient, ServerError
-from execubench.engines.contract import lacking_of_contract
+from execubench.engines.client import ServerClient, ServerError, lacking_of_contract
 from execubench.errors import ExecubenchError
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Exchange

@@ -2,27 +2,30 @@
 
 import logging
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import PlainSerializer, PlainValidator, SerializationInfo, TypeAdapter
 
 from execubench import __version__
+from execubench.common.privacy import without_local_names
 from execubench.devices.android.record import require_64_bit
 from execubench.devices.base import Device, as_rehearsal
 from execubench.engines.base import Engine, Generate, RunningEngine
-from execubench.errors import ExecubenchError
+from execubench.engines.registry import find_engine
+from execubench.errors import ExecubenchError, in_words
 from execubench.harness.cooldown import CooldownGate
 from execubench.harness.device_caveats import NO_CEILING, NO_HEAT, hides_ceiling, idle_caveats, state_caveats
 from execubench.harness.disturbance import is_mostly_contended
-from execubench.harness.failure import recording_the_end
 from execubench.harness.recorder import RecordedSession, Recorder
 from execubench.harness.sampler import Sampler
 from execubench.harness.watching import FilesChangedError, FileWatch
 from execubench.models.files import ModelFiles
-from execubench.schemas.base import digest
+from execubench.schemas.base import Model, digest
 from execubench.schemas.job import FarmOrigin, JobRecord, JobSpec
 from execubench.schemas.request import Placement
 from execubench.schemas.sample import SENSOR_RULES
@@ -38,6 +41,25 @@ PROGRESS_EVERY_S = 15
 # Loading, and warming up.
 STEPS_BEFORE_ROWS = 2
 NO_CACHE = "has no KV cache: each step runs the whole text again, so it decodes far slower than an export with one."
+
+
+def _read_engine(value: Any) -> Engine:
+    if isinstance(value, Engine):
+        return value
+    return TypeAdapter(find_engine(value["name"])).validate_python(value["settings"])
+
+
+def _write_engine(engine: Engine, info: SerializationInfo) -> dict[str, Any]:
+    mode: Literal["json", "python"] = "json" if info.mode_is_json() else "python"
+    return {"name": engine.name, "settings": TypeAdapter(type(engine)).dump_python(engine, mode=mode)}
+
+
+AnyEngine = Annotated[Engine, PlainValidator(_read_engine), PlainSerializer(_write_engine)]
+
+
+class LaunchSetup(Model):
+    files: ModelFiles
+    engine: AnyEngine
 
 
 def run_job(
@@ -212,3 +234,28 @@ class Job:
             {**identity, "spec": self.spec, "farm": self.farm, **self.facts, **state}
         )
         write_record(self.folder / JOB, self.record)
+
+
+class OutOfTime(KeyboardInterrupt):
+    """Raised into a job that must end now, with the reason. The request under way is not recorded."""
+
+
+@contextmanager
+def recording_the_end(close: Callable[[str, str | None], object], device: Device, what: str) -> Iterator[None]:
+    """Call ``close`` with the final state of the block's work, and with its failure.
+
+    A failure of the model, the engine or the device is a result: the record says what it was. Anything else, Ctrl-C
+    included, is recorded too and then raised again.
+    """
+    try:
+        yield
+    except Exception as error:
+        close("failed", without_local_names(device.scrubbed(in_words(error))))
+        if not isinstance(error, ExecubenchError):
+            raise
+    except BaseException as error:
+        why = str(error) if isinstance(error, OutOfTime) else f"The {what} was interrupted."
+        close("interrupted", f"{why} Finished requests are kept.")
+        raise
+    else:
+        close("complete", None)

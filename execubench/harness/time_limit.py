@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from execubench.common.files import MIB
-from execubench.harness.failure import OutOfTime
+from execubench.harness.job import OutOfTime
 
 # Device Farm drops all of a job's files if they pass 1 GB.
 MAX_RECORD_BYTES = 500 * MIB

@@ -6,7 +6,7 @@ from typing import Any
 
 from execubench.common.text import shared_length
 from execubench.engines.base import Generate
-from execubench.engines.builtin.pins import runner_pins
+from execubench.engines.builtin.toolchain import runner_pins
 from execubench.host.local import LocalModel
 from execubench.schemas.protocol import Protocol
 from execubench.workloads.base import user

@@ -26,7 +26,6 @@ from execubench.schemas.plan import Plan, WorkloadEntry
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.workload import WorkloadSpec
 from execubench.store.base import Store, new_job_id, new_run_id
-from execubench.store.file_names import keep_file_name
 from execubench.workloads.registry import names_a_file, recorded_name
 
 log = logging.getLogger(__name__)
@@ -82,7 +81,7 @@ class GridBuilder:
         if isinstance(model, ResolvedModel) and _leaves_methods_out(model, work):
             log.info("%s has more methods than %s. `--method all` runs each.", model.identity.name, work.methods[0])
         if names_a_file(entry.name):
-            keep_file_name(self.store, work.buckets[0].name, Path(entry.name).name)
+            self.store.keep_file_name(work.buckets[0].name, Path(entry.name).name)
         count = entry.replicates or self.plan.replicates
         if self.plan.precision and work.is_timed:
             count = max(count, looks_up_to(self.plan.max_replicates)[0])

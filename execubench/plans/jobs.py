@@ -4,7 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-from execubench.harness.instructions import Assignment, LaunchSetup
+from execubench.harness.assignments import Assignment
+from execubench.harness.job import LaunchSetup
 from execubench.models.files import ModelFiles
 from execubench.plans.targets import Destination, Target
 from execubench.plans.units import WorkUnit, reuses_contended

@@ -8,8 +8,7 @@ from execubench.common.hashing import sha256_json
 from execubench.common.text import slug
 from execubench.devices.farm import FarmPhone
 from execubench.devices.registry import checked_device
-from execubench.harness.assignments import DEVICE
-from execubench.harness.instructions import Assignment
+from execubench.harness.assignments import DEVICE, Assignment
 from execubench.plans.units import WorkUnit
 from execubench.store.base import Store, new_folder_name
 

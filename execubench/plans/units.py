@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from execubench.harness.instructions import Assignment
+from execubench.harness.assignments import Assignment
 from execubench.store.base import Store
 
 

@@ -11,7 +11,6 @@ from execubench.report.web.html import HTML, write_report
 from execubench.schemas.grid import Grid
 from execubench.schemas.summary import Summary
 from execubench.store.base import GRID, SUMMARY, Store
-from execubench.store.file_names import file_names
 from execubench.store.records import read_record, write_record
 
 __all__ = ["FILE_NAMES", "HISTORY", "HTML", "write_grid", "write_results"]
@@ -33,7 +32,7 @@ def write_results(summary: Summary, store: Store) -> Path:
     write_csv(folder / CSV, summary)
     write_parquet(folder / PARQUET, summary)
     buckets = {cell.bucket for cell in summary.cells}
-    names = {bucket: name for bucket, name in file_names(store).items() if bucket in buckets}
+    names = {bucket: name for bucket, name in store.file_names().items() if bucket in buckets}
     if names:
         write_text(folder / FILE_NAMES, json.dumps(names, indent=2) + "\n")
     history = history_up_to(summary, stored_summaries(store, for_a_report=True))

@@ -11,7 +11,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Protocol
 
-from execubench.common.text import slug
+from execubench.common.files import write_text
+from execubench.common.text import printable, slug
 from execubench.errors import EvidenceError, ExecubenchError
 from execubench.schemas.job import JobSpec
 from execubench.store.raw import RawJob
@@ -23,6 +24,7 @@ GRID = "grid.json"
 SUMMARY = "summary.json"
 COMPARISON = "compare.json"
 PUBLICATION = "publication.json"
+FILE_NAMES = "file-names"
 KEY_LENGTH = 12
 DOCUMENT_TIMEOUT_S = 600
 
@@ -71,6 +73,15 @@ class Store(Protocol):
 
     def results(self, run_id: str) -> Path:
         return self.folder(f"results/{run_id}")
+
+    def keep_file_name(self, bucket: str, name: str) -> None:
+        """Note the name of a user's file of questions. No record holds it, so that it is never published."""
+        (self.root / FILE_NAMES).mkdir(parents=True, exist_ok=True)
+        write_text(self.root / FILE_NAMES / bucket, printable(name))
+
+    def file_names(self) -> dict[str, str]:
+        """Return the names of users' files of questions, by their bucket."""
+        return {file.name: file.read_text("utf-8", "replace") for file in (self.root / FILE_NAMES).glob("[!.]*")}
 
     def job_ids(self) -> list[str]:
         return [folder.name for folder in self.folders("raw")]

@@ -1,16 +1,18 @@
 """A job's raw folder."""
 
+import os
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
 
 from execubench.common.hashing import sha256_file
-from execubench.errors import ExecubenchError
+from execubench.errors import EvidenceError, ExecubenchError
 from execubench.schemas.job import JobRecord
 from execubench.schemas.request import Output, RequestRecord
 from execubench.schemas.sample import SampleRecord
-from execubench.store.records import read_bytes, read_lines, read_record
-from execubench.store.seal import MANIFEST
+from execubench.store.records import read_bytes, read_lines, read_record, write_record
+from execubench.store.seal import MANIFEST, seal
 
 JOB = "job.json"
 REQUESTS = "requests.jsonl"
@@ -21,6 +23,7 @@ OUTPUTS = "outputs"
 PROFILE = "profile.json"
 ETDUMP = "profile.etdump"
 DECODE_ETDUMP = "profile-decode.etdump"
+KILLED = "The job was killed, and its records were sealed afterwards. Finished requests are kept."
 
 
 @dataclass(frozen=True)
@@ -63,3 +66,21 @@ def raw_jobs_under(folder: Path) -> list[RawJob]:
     if not any((job / name).exists() for job in jobs for name in (JOB, REQUESTS, MANIFEST)):
         raise ExecubenchError(f"{folder} holds no raw folders. Give a store, or a folder under its raw/.")
     return [RawJob(job) for job in jobs]
+
+
+def salvage(folder: Path) -> None:
+    """Close and seal the folder of a job that was killed, so that the rows it finished are kept."""
+    if (job := RawJob(folder).job).state != "running":
+        raise EvidenceError("It has ended, but has no manifest to be checked against.")
+    for name in (REQUESTS, SAMPLES):
+        (folder / name).touch()
+        os.truncate(folder / name, (folder / name).read_bytes().rfind(b"\n") + 1)
+    requests = RawJob(folder).requests
+    answered = requests[: max((n for n, each in enumerate(requests, 1) if each.status == "ok"), default=0)]
+    asked = {(each.workload, each.bucket, each.row) for each in answered if each.phase == "measure"}
+    # The last row that was begun may have had further turns to come.
+    finished = job.spec.whole_rows(max(len(asked) - 1, 0))
+    ended = timedelta(microseconds=requests[-1].ended_ns // 1000 if requests else 0)
+    closing = {"state": "interrupted", "failure": KILLED, "ended": job.started + ended, "rows_finished": finished}
+    write_record(folder / JOB, JobRecord.model_validate({**dict(job), **closing}))
+    seal(folder)

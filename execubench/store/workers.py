@@ -1,4 +1,4 @@
-"""Tells whether a process that holds something in a shared store is still there."""
+"""The processes that share a store: whether one is still there, and the leases that keep two off one job."""
 
 import logging
 import os
@@ -10,16 +10,20 @@ from functools import cache
 from pathlib import Path
 
 import psutil
+from pydantic import TypeAdapter, ValidationError
 
 from execubench.common.hashing import sha256_json
 from execubench.common.locations import machine_name
 from execubench.errors import ExecubenchError
 from execubench.schemas.farm import Worker
+from execubench.store.base import Store
 
 log = logging.getLogger(__name__)
 
 BEAT_S = 60
 SILENT_FOR = timedelta(minutes=10)
+LEASE_FILE = "ledger/leases.json"
+LEASES = TypeAdapter(dict[str, Worker])
 
 
 @cache
@@ -73,3 +77,36 @@ def beating(beat: Callable[[], object]) -> Iterator[None]:
     finally:
         stop.set()
         thread.join(BEAT_S)
+
+
+@contextmanager
+def lease(store: Store, key: str) -> Iterator[bool]:
+    """Take a lease, and yield whether this process got it. That of a process that has died is free."""
+    got = _update_lease(store, key, take=True)
+    if not got:
+        yield False
+        return
+    try:
+        with beating(lambda: _update_lease(store, key, take=True)):
+            yield True
+    finally:
+        _update_lease(store, key, take=False)
+
+
+def _update_lease(store: Store, key: str, take: bool) -> bool:
+    me = this_worker()
+    ours = [False]
+
+    def change(text: str | None) -> str:
+        try:
+            leases = {name: worker for name, worker in LEASES.validate_json(text or "{}").items() if is_alive(worker)}
+        except ValidationError:  # At worst a job is measured twice.
+            leases = {}
+        holder = leases.get(key, me)
+        ours[0] = (holder.machine, holder.pid) == (me.machine, me.pid)
+        if ours[0]:
+            leases = {name: worker for name, worker in (leases | {key: me}).items() if take or name != key}
+        return LEASES.dump_json(leases).decode()
+
+    store.update_document(LEASE_FILE, change)
+    return ours[0]

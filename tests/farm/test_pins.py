@@ -12,7 +12,7 @@ from execubench.devicefarm.budget.blockers import blockers
 from execubench.devicefarm.budget.work import paid_jobs
 from execubench.devicefarm.runs.campaign import Campaign
 from execubench.devicefarm.target import any_targets
-from execubench.harness.instructions import RunInstructions
+from execubench.harness.assignments import RunInstructions
 from execubench.models.inventory.pins import inventory_path
 from execubench.models.inventory.scan_outcome import save_survey
 from execubench.models.inventory.scan_survey import survey_organisation

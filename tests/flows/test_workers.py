@@ -10,8 +10,8 @@ import pytest
 from execubench.plans.assembly import PlanningSteps, assemble
 from execubench.plans.load import checked_plan
 from execubench.schemas.plan import Plan
-from execubench.store.leases import lease
 from execubench.store.opening import open_store
+from execubench.store.workers import lease
 from tests.support import TINY, Cli, states, wait_for
 from tests.support.scripted_farm import write_plan
 

@@ -7,7 +7,7 @@ from execubench.engines.base import Platform
 from execubench.engines.choice import named_engine
 from execubench.engines.registry import ENGINES, find_engine
 from execubench.engines.timing import find_timing
-from execubench.harness.instructions import LaunchSetup
+from execubench.harness.job import LaunchSetup
 from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol
 from tests.stand_in.phone import APKS, RUNNERS

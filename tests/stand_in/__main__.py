@@ -13,7 +13,7 @@ from pathlib import Path
 from execubench.devicefarm.package.libraries import libraries_zip
 from execubench.devicefarm.rehearsal.host import find_python
 from execubench.engines.builtin.build import ensure_runner
-from execubench.engines.builtin.pins import runner_pins
+from execubench.engines.builtin.toolchain import runner_pins
 from execubench.environments.executorch import ensure_runtime, pinned_version
 from execubench.environments.graders import graders_environment
 from execubench.errors import ExecubenchError

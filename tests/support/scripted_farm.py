@@ -18,8 +18,8 @@ from execubench.devicefarm.rehearsal.service import FarmService
 from execubench.devicefarm.runs.campaign import Campaign
 from execubench.devicefarm.target import farm_targets
 from execubench.devices.farm import farm_phones
-from execubench.harness.failure import OutOfTime
-from execubench.harness.instructions import RunInstructions
+from execubench.harness.assignments import RunInstructions
+from execubench.harness.job import OutOfTime
 from execubench.harness.remote import OURS, RemoteRun
 from execubench.models.resolve import resolve_model
 from execubench.plans.grid import GridBuilder

@@ -11,8 +11,7 @@ from pathlib import Path
 from execubench.common.files import exclusive, write_text
 from execubench.common.hashing import sha256_file, sha256_files
 from execubench.common.locations import cache_dir, packaged
-from execubench.engines.builtin.pins import runner_pins
-from execubench.engines.builtin.toolchain import LINKED, SOURCES, Toolchain, ensure_toolchain
+from execubench.engines.builtin.toolchain import LINKED, SOURCES, Toolchain, ensure_toolchain, runner_pins
 from execubench.engines.runners.binary import Binary
 from execubench.environments.build import BUILD_TIMEOUT_S, lock_file
 

@@ -11,8 +11,8 @@ from execubench.devices.base import Device
 from execubench.devices.shell import command
 from execubench.engines.base import Platform
 from execubench.engines.builtin.build import ensure_runner, plugin_names
-from execubench.engines.builtin.pins import runner_pins
 from execubench.engines.builtin.self_test import run_self_test
+from execubench.engines.builtin.toolchain import runner_pins
 from execubench.engines.runners.binary import Binary, declared_version, library_paths
 from execubench.engines.timing import MONOTONIC
 from execubench.engines.wire.diagnosis import StartError

@@ -1,4 +1,4 @@
-"""Fetches a cross compiler and the libraries for one ExecuTorch version and architecture, and compiles with them."""
+"""The pinned cross compiler and libraries for one ExecuTorch version and architecture: fetching and using them."""
 
 import os
 import shutil
@@ -7,14 +7,16 @@ import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
+import yaml
+
 from execubench.common.files import exclusive
-from execubench.common.locations import cache_dir
-from execubench.engines.builtin.pins import CondaPackage, runner_pins
+from execubench.common.locations import cache_dir, packaged
 from execubench.environments.build import BUILD_TIMEOUT_S, ensure_environment, run_step, run_uv
 from execubench.environments.pip_settings import main_index
+from execubench.schemas.base import Model, Sha256
 
 SOURCES = Path(__file__).with_name("runner")
 CHANNEL_VARIABLE = "EXECUBENCH_CONDA_CHANNEL"
@@ -26,6 +28,33 @@ WARNINGS = ("-Wall", "-Wextra", "-Wshadow", "-Wconversion", "-Werror")
 SYSTEM_HEADERS = ("executorch/", "c10/", "torch/")
 # As the wheel's libraries were compiled. The classes' layout depends on them.
 DEFINITIONS = ("-DC10_USING_CUSTOM_GENERATED_MACROS", "-DET_EVENT_TRACER_ENABLED", "-DET_USE_THREADPOOL")
+
+
+class CondaPackage(Model):
+    file: str
+    """Its path in the channel."""
+    sha256: Sha256
+
+
+class ArchitecturePins(Model):
+    loader: str
+    sysroot: CondaPackage
+    headers: CondaPackage
+    libstdcxx: CondaPackage
+    libgcc: CondaPackage
+
+
+class RunnerPins(Model):
+    python: str
+    wheels: dict[str, dict[str, Sha256]]
+    """By ExecuTorch version and architecture."""
+    glibc: str
+    architectures: dict[str, ArchitecturePins]
+
+
+@cache
+def runner_pins() -> RunnerPins:
+    return RunnerPins.model_validate(yaml.safe_load(packaged("data", "runner.yaml").read_text()))
 
 
 @dataclass(frozen=True)

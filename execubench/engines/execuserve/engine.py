@@ -20,8 +20,7 @@ from execubench.engines.base import (
     RunningEngine,
     is_check,
 )
-from execubench.engines.client import ServerClient, ServerError
-from execubench.engines.contract import lacking_of_contract
+from execubench.engines.client import ServerClient, ServerError, lacking_of_contract
 from execubench.engines.execuserve.app import PORT, App, wait_until
 from execubench.engines.execuserve.build import Build, find_installed, read_apk, releases
 from execubench.engines.execuserve.endpoint import AppEndpoint

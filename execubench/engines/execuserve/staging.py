@@ -1,4 +1,4 @@
-"""A model's files in the app's folder. Their name is the model's id in the app."""
+"""A model's files in the app's folder, and their removal. Their name is the model's id in the app."""
 
 import re
 from collections.abc import Container
@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from itertools import count
 
 from execubench.common.text import slug
+from execubench.devices.adb.undo import HOME
+from execubench.devices.base import Device
 from execubench.devices.shell import DeviceError, command
 from execubench.engines.base import stage_tokenizer
 from execubench.engines.execuserve.app import App, models_folder
+from execubench.engines.execuserve.build import PACKAGES
 from execubench.models.files import ModelFiles
 from execubench.schemas.job import JobSpec
 
@@ -53,3 +56,17 @@ class StagedModel:
     @property
     def _suffix(self) -> str:
         return f"-{STAGED}-{self.spec.model.sha256[:8]}"
+
+
+def clean_phone(device: Device) -> int:
+    """Remove execubench's files from a phone, and return the bytes freed. Only for the holder of the device's lock.
+
+    The app stays installed, with the models that it had before.
+    """
+    stems = [f"{models_folder(package)}/*-{STAGED}-{'[0-9a-f]' * 8}" for package in PACKAGES]
+    ours = " ".join([HOME, *(f"{stem}.{kind}" for stem in stems for kind in KINDS)])
+    device.undo_leftovers()
+    sizes = device.run(f"du -sk {ours} 2>/dev/null").stdout.splitlines()
+    if (removed := device.run(f"rm -rf {ours}")).code:
+        raise DeviceError(f"The phone kept some of execubench's files: {removed.said}")
+    return 1024 * sum(int(line.split()[0]) for line in sizes if line[:1].isdecimal())

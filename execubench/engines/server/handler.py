@@ -1,4 +1,4 @@
-"""HTTP: access, routes and server-sent events."""
+"""HTTP: listening, access, routes and server-sent events."""
 
 import hmac
 import json
@@ -6,8 +6,10 @@ import re
 import select
 import socket
 import sys
+import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
@@ -17,10 +19,12 @@ from execubench.common.text import printable
 from execubench.engines.server.api import ApiError, ChatRequest, CompletionRequest, Options, parse_request
 from execubench.engines.server.responses import Response
 from execubench.engines.server.service import Service
+from execubench.errors import ExecubenchError
 
 MAX_BODY_BYTES = 4 * 2**20
 # A web page can make a browser call loopback under a name of its own; such names are refused.
 LOOPBACK_HOST = re.compile(r"(([\w-]+\.)*localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
+STOP_TIMEOUT_S = 10
 
 
 class Server(ThreadingTCPServer):
@@ -174,3 +178,34 @@ class Handler(BaseHTTPRequestHandler):
         if self.close_connection:
             self.send_header("Connection", "close")
         self.end_headers()
+
+
+@contextmanager
+def listening(service: Service, port: int, write_log: Callable[[str], None]) -> Iterator[str]:
+    """Serve on loopback for the length of the block, and yield the server's URL. Port 0 takes a free one.
+
+    The server runs in threads of this process. The clock is in the runner, so they can't disturb a measured time.
+    """
+    try:
+        server = Server(("127.0.0.1", port), Handler)
+    except OSError as error:
+        raise ExecubenchError(f"Can't listen on port {port}: {error.strerror}. Pass another --port.") from error
+    server.service = service
+    server.write_log = write_log
+    port = server.socket.getsockname()[1]
+    stopping = threading.Event()
+
+    def accept() -> None:
+        # serve_forever would wake twice a second, and take as long to stop.
+        while not stopping.is_set():
+            server.handle_request()
+
+    with server:
+        thread = threading.Thread(target=accept, daemon=True)
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            stopping.set()
+            socket.create_connection(("127.0.0.1", port), STOP_TIMEOUT_S).close()
+            thread.join(STOP_TIMEOUT_S)

@@ -16,16 +16,21 @@ from execubench.common.locations import source_files
 from execubench.devices.base import Device, Watched
 from execubench.devices.shell import command
 from execubench.engines.base import (
+    Clock,
     Endpoint,
     Engine,
     RunningEngine,
+    Score,
     Scorer,
     TensorEndpoint,
+    failed,
+    opening,
     require_unchanged_tokenizer,
 )
 from execubench.engines.client import ServerClient
-from execubench.engines.profiles import keep_profile
-from execubench.engines.server.listener import listening
+from execubench.engines.profiles import keep_profile, profile_llm, profile_method
+from execubench.engines.server.decoder import Decoder
+from execubench.engines.server.handler import listening
 from execubench.engines.server.service import ServerSettings, Service
 from execubench.engines.tensors import loaded_methods, stage_inputs
 from execubench.engines.timing import MONOTONIC, NS_PER_MS
@@ -34,14 +39,13 @@ from execubench.engines.wire.encoder_decoder import RunnerEncoderDecoder
 from execubench.engines.wire.execution import RunnerExecutions
 from execubench.engines.wire.frames import Field
 from execubench.engines.wire.process import RunnerProcess, launch_runner
-from execubench.engines.wire.profiling import profile_llm, profile_method
 from execubench.engines.wire.runner import LOAD_TIMEOUT_S, RunnerError, RunnerLostError
-from execubench.engines.wire.scoring import score_on
 from execubench.models.files import ModelFiles
 from execubench.models.tokenizer import Tokenizer
 from execubench.pte.llm import llm_metadata, require_backends
 from execubench.pte.program import read_program
 from execubench.schemas.job import BackendOption, JobSpec, Load, ModelIdentity, RuntimeIdentity
+from execubench.schemas.request import Exchange
 
 log = logging.getLogger(__name__)
 
@@ -226,3 +230,17 @@ def _option_field(name: str, value: BackendOption) -> str:
     backend, _, option = name.partition(".")
     text = str(int(value)) if isinstance(value, bool) else str(value)
     return f"{backend}:{option}:{type(value).__name__}:{text}"
+
+
+def score_on(decoder: Decoder, request: Score, timeout_s: float, clock: Clock) -> Exchange:
+    started_ns = clock()
+    length = len(request.prompt) + len(request.tokens)
+    if length > decoder.metadata.window:
+        problem = f"The request has {length} tokens, and the window {decoder.metadata.window}."
+        return failed(request, started_ns, clock, "overflow", problem)
+    try:
+        scored = decoder.score(request, timeout_s)
+    except RunnerError as error:
+        return failed(request, started_ns, clock, error.status, str(error))
+    known = opening(request, started_ns)
+    return Exchange(**known, ended_ns=clock(), status="ok", prompt_tokens=len(request.prompt), scored=scored)

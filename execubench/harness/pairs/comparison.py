@@ -2,27 +2,26 @@
 
 import secrets
 import shutil
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from datetime import UTC, datetime
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 from execubench.devices.base import Device
 from execubench.errors import ExecubenchError
-from execubench.harness.failure import recording_the_end
-from execubench.harness.instructions import LaunchSetup
-from execubench.harness.job import STEPS_BEFORE_ROWS, Job, run_job
+from execubench.harness.job import STEPS_BEFORE_ROWS, Job, LaunchSetup, recording_the_end, run_job
 from execubench.harness.pairs.launches import (
     Launch,
+    first_difference,
     launch_name,
-    passing_fault,
     profile_name,
     quality_name,
+    replies_of,
     side_at,
+    transient_failure,
 )
-from execubench.harness.pairs.texts import first_difference, replies_of
-from execubench.harness.pairs.turns import Steps, take_turns
 from execubench.harness.pairs.verdict import is_settled
 from execubench.models.tokenizer import Tokenizer
 from execubench.schemas.comparison import SIDES, ComparisonRecord, ComparisonSpec, Side
@@ -32,6 +31,7 @@ from execubench.store.records import write_record
 from execubench.store.seal import seal
 
 RECORD = "comparison.json"
+Steps = Generator[None, None, None]
 
 
 def run_comparison(
@@ -89,10 +89,10 @@ class _Comparison:
     def _require_a_finding(self) -> None:
         """Fail the comparison if a launch failed through no fault of its arm, so that it is not cached."""
         self.device.run("true")  # Raises if the device has gone.
-        if launch := passing_fault(self.launches["a"], self.launches["b"]):
+        if launch := transient_failure(self.launches["a"], self.launches["b"]):
             name = launch.raw.folder.name
             self.facts["failed_launch"] = name
-            raise ExecubenchError(f"Launch {name} failed, which may not happen twice. Run again. {launch.error}")
+            raise ExecubenchError(f"Launch {name} failed, and the cause may be transient. Run again. {launch.error}")
 
     def _launch_pair(self, first_number: int) -> list[Launch]:
         sides = {number: side_at(number, self.first) for number in (first_number, first_number + 1)}
@@ -159,3 +159,17 @@ def _close_folder(folder: Path, keep_outputs: bool) -> None:
         if not keep_outputs:
             shutil.rmtree(folder / OUTPUTS, ignore_errors=True)
         seal(folder)
+
+
+def take_turns(first: Steps, second: Steps, steps: int) -> None:
+    """Take two jobs through their steps in ABBA order, both loaded, so that both meet the same noise.
+
+    If one fails, the other goes on alone. The first ends last, since it keeps the device's settings for both.
+    """
+    with closing(first), closing(second):
+        orders = cycle([(first, second), (second, first)])
+        for _ in range(steps):
+            for job in next(orders):
+                next(job, None)
+        for job in (second, first):
+            next(job, None)

@@ -1,21 +1,24 @@
-"""The time of a launch, which is the unit of evidence. It is computed afresh from the clock readings."""
+"""A comparison's launches: their times, computed afresh from the clock readings, and where their replies differ."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import median
 
+from execubench.common.text import shared_length
 from execubench.engines.timing import latency_ms
 from execubench.harness.measurement import Measurement, measurements
-from execubench.schemas.comparison import Side
+from execubench.models.tokenizer import Tokenizer
+from execubench.schemas.comparison import Side, TokenDifference
 from execubench.schemas.request import RequestRecord
 from execubench.store.raw import RawJob
 
 WHOLE = "whole"
 NO_SPEED = "No request gave a speed: each ended early, or was too short for the engine's clock."
 MISCOUNTED = ("prompt_length", "uncertain_count")
+Replies = dict[str, str]
 
 
 def launch_name(number: int, side: Side) -> str:
@@ -87,7 +90,7 @@ def _stages_ms(measured: Measurement, by_mean: bool) -> dict[str, float]:
     return {WHOLE: derived.ttft_ms + decode_ms, "prefill": derived.ttft_ms, "decode": decode_ms}
 
 
-def passing_fault(a: Sequence[Launch], b: Sequence[Launch]) -> Launch | None:
+def transient_failure(a: Sequence[Launch], b: Sequence[Launch]) -> Launch | None:
     """Return a launch whose failure says nothing of its build: it came after a good one, the clock was stepped,
     or its files changed."""
     for side in (a, b):
@@ -130,3 +133,32 @@ def _of_turns(a: Launch, b: Launch, stage: str) -> tuple[float, float]:
     a_ms = median(ours.values())
     logs = [math.log(theirs[row] / ours[row]) for row in ours if row in theirs]
     return a_ms, a_ms * math.exp(median(logs)) if logs else median(theirs.values())
+
+
+def replies_of(jobs: Sequence[RawJob]) -> Replies:
+    """Return the first reply of each row, since later turns have other prompts once one reply differs.
+
+    The repetitions of a speed prompt count as one.
+    """
+    requests = (each for raw in jobs for each in raw.requests if each.phase == "measure" and each.status == "ok")
+    return {
+        f"{each.workload} {each.bucket} {each.row}": each.reply
+        for each in requests
+        if not each.step and not each.execution and (each.workload != "speed" or each.row == "0")
+    }
+
+
+def partings(a: Replies, b: Replies) -> Iterator[tuple[str, int]]:
+    """Yield each row whose replies differ, with the characters that they share."""
+    return ((row, shared_length(a[row], b[row])) for row in a if row in b and a[row] != b[row])
+
+
+def first_difference(a: Replies, b: Replies, tokenizer: Tokenizer) -> TokenDifference | None:
+    """Return the earliest difference of any row."""
+    found = [
+        TokenDifference(
+            row=row, characters=characters, token=shared_length(tokenizer.encode(a[row]), tokenizer.encode(b[row]))
+        )
+        for row, characters in partings(a, b)
+    ]
+    return min(found, key=lambda each: each.token, default=None)

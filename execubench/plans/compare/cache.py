@@ -7,7 +7,7 @@ from execubench.analysis.compare.design import in_sweep_of
 from execubench.common.text import slug
 from execubench.errors import EvidenceError
 from execubench.harness.pairs.comparison import RECORD
-from execubench.harness.pairs.launches import launches_in, passing_fault
+from execubench.harness.pairs.launches import launches_in, transient_failure
 from execubench.harness.pairs.verdict import is_settled
 from execubench.plans.units import reuses_contended
 from execubench.schemas.comparison import SIDES, ComparisonRecord, ComparisonSpec, Design
@@ -53,7 +53,7 @@ def _answers(record: ComparisonRecord, folder: Path, design: Design) -> bool:
         return False
     a, b = (launches_in(folder, side) for side in SIDES)
     if any(launch.error for launch in (*a, *b)):
-        return passing_fault(a, b) is None
+        return transient_failure(a, b) is None
     spoiled = sum(launch.raw.job.is_spoiled for launch in (*a, *b))
     if 2 * spoiled > len(a) + len(b) and not reuses_contended():
         return False

@@ -12,7 +12,8 @@ from execubench.common.text import slug
 from execubench.engines.choice import NoEngineError, named_engine
 from execubench.engines.registry import DEFAULTS
 from execubench.errors import ExecubenchError, NotApplicableError, in_words
-from execubench.harness.instructions import Assignment, LaunchSetup
+from execubench.harness.assignments import Assignment
+from execubench.harness.job import LaunchSetup
 from execubench.models.resolve import ResolvedModel
 from execubench.plans.compare.arms import arm_labels
 from execubench.plans.compare.cache import KIND, stored

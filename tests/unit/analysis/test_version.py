@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from execubench.analysis import version
-from execubench.analysis.stamps import once
+from execubench.analysis.stages import once
 from execubench.common.locations import source_files
 from execubench.environments.build import lock_file
 from tests.support.scripted_engine import planned, scripted_job

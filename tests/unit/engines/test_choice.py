@@ -7,13 +7,13 @@ import pytest
 
 from execubench.devices.host.device import Host
 from execubench.engines.base import Platform
-from execubench.engines.builtin.pins import runner_pins
+from execubench.engines.builtin.toolchain import runner_pins
 from execubench.engines.choice import choose_engines
 from execubench.engines.python.engine import LINUX_BACKENDS
 from execubench.engines.registry import ENGINES, find_engine
 from execubench.errors import ExecubenchError
 from execubench.execution.measuring import measure
-from execubench.harness.instructions import LaunchSetup
+from execubench.harness.job import LaunchSetup
 from execubench.models.resolve import resolve_model
 from execubench.plans.assembly import PlanningSteps, assemble
 from execubench.plans.compare.arms import parse_arm

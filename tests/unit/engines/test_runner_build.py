@@ -11,8 +11,8 @@ import pytest
 from execubench.common.locations import cache_dir
 from execubench.engines.builtin import build, toolchain
 from execubench.engines.builtin.build import ensure_runner
-from execubench.engines.builtin.pins import runner_pins
 from execubench.engines.builtin.self_test import MODEL
+from execubench.engines.builtin.toolchain import runner_pins
 from execubench.environments.build import ensure_environment
 from execubench.errors import ExecubenchError
 from tests.support import TINY
