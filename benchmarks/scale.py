@@ -18,7 +18,7 @@ from execubench.analysis.summarise import summarise
 from execubench.common.startup import collect_garbage_less_often
 from execubench.report.results import HTML, write_grid, write_results
 from execubench.store.base import Store
-from execubench.store.local import LocalStore
+from execubench.store.opening import LocalStore
 from execubench.store.raw import JOB, REQUESTS, SAMPLES, RawJob
 
 from .synthetic import Campaign

@@ -19,7 +19,7 @@ from execubench.schemas.catalogue import RECORDS, json_schema
 from execubench.schemas.farm import Delivery, PullReport
 from execubench.schemas.manifest import Manifest
 from execubench.schemas.publication import Publication, PublishedFile
-from execubench.store.local import LocalStore
+from execubench.store.opening import LocalStore
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record, write_record
 

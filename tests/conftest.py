@@ -46,7 +46,7 @@ from execubench.environments.executorch import ensure_runtime, pinned_version  #
 from execubench.host.local import local_model  # noqa: E402
 from execubench.models.resolve import resolve_model  # noqa: E402
 from execubench.schemas.plan import ModelEntry  # noqa: E402
-from execubench.store.local import LocalStore  # noqa: E402
+from execubench.store.opening import LocalStore  # noqa: E402
 from tests.stand_in.lab import open_lab, why_not_here  # noqa: E402
 from tests.stand_in.phone import attached_phone  # noqa: E402
 from tests.support import SMALL_PLAN, TINY, Cli, running_prefect, skip  # noqa: E402

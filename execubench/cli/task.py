@@ -185,7 +185,7 @@ def _assembled(plan_name: str, store: Path, data_dir: Path | None) -> tuple["Pla
 
 
 def _job(folder: Path, out: Path | None) -> tuple["RawJob", Path]:
-    from execubench.store.local import LocalStore
+    from execubench.store.opening import LocalStore
     from execubench.store.raw import JOB, RawJob
 
     folder = folder.resolve()

@@ -31,8 +31,7 @@ from execubench.schemas.comparison import ComparisonResults
 from execubench.schemas.publication import Publication, PublishedFile
 from execubench.schemas.summary import Summary
 from execubench.store.base import COMPARISON, PUBLICATION, SUMMARY, Store
-from execubench.store.local import LocalStore
-from execubench.store.opening import store_of
+from execubench.store.opening import LocalStore, store_of
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record, write_record
 from execubench.store.seal import is_sealed

@@ -24,7 +24,7 @@ from execubench.schemas.manifest import Manifest
 from execubench.schemas.publication import Publication, PublishedFile
 from execubench.schemas.summary import Summary
 from execubench.store.base import COMPARISON, GRID, PUBLICATION, SUMMARY
-from execubench.store.local import LocalStore
+from execubench.store.opening import LocalStore
 from execubench.store.raw import JOB, REQUESTS, RawJob
 from execubench.store.records import read_record
 from execubench.store.seal import LITTER, MANIFEST

@@ -15,7 +15,7 @@ from execubench.report.compare.results import MARKDOWN, write_comparison_pages
 from execubench.schemas.comparison import ComparisonResults
 from execubench.schemas.publication import Publication
 from execubench.store.base import COMPARISON, PUBLICATION, Store
-from execubench.store.local import LocalStore
+from execubench.store.opening import LocalStore
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
 from execubench.store.seal import MANIFEST, file_names_in

@@ -27,7 +27,7 @@ from execubench.common.text import slug
 from execubench.errors import ExecubenchError, TransientError
 from execubench.schemas.manifest import Manifest
 from execubench.store.base import DOCUMENT_TIMEOUT_S, Store
-from execubench.store.local import LocalStore
+from execubench.store.opening import LocalStore
 from execubench.store.records import parse_record
 from execubench.store.seal import MANIFEST, is_sealed, seal, seal_problems
 

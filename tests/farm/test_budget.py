@@ -18,7 +18,7 @@ from execubench.errors import ExecubenchError, GateError
 from execubench.plans.load import checked_plan, load_plan
 from execubench.schemas.farm import Shard
 from execubench.schemas.plan import Plan
-from execubench.store.local import LocalStore
+from execubench.store.opening import LocalStore
 from tests.stand_in.phone import APKS
 from tests.support import TINY, Cli, states
 from tests.support.scripted_farm import PLAN, campaign_for, carry_out, ledger_of, write_plan

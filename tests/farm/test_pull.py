@@ -11,7 +11,7 @@ from execubench.devicefarm.pull import archive
 from execubench.devicefarm.rehearsal.runs import INSIDE
 from execubench.engines.base import failed
 from execubench.errors import ExecubenchError
-from execubench.store.local import LocalStore
+from execubench.store.opening import LocalStore
 from execubench.store.raw import RawJob
 from execubench.store.seal import seal
 from tests.stand_in.phone import APKS

@@ -15,7 +15,7 @@ from execubench.common.locations import cache_dir
 from execubench.devicefarm.aws.site import REHEARSAL
 from execubench.devicefarm.rehearsal.host import HostJob, LocalHost, find_python
 from execubench.devicefarm.rehearsal.runs import INSIDE
-from execubench.store.local import LocalStore
+from execubench.store.opening import LocalStore
 from execubench.store.raw import RawJob
 from tests.stand_in.phone import APKS, LLAMA_MAIN
 from tests.support import TINY, cell_of, states, wait_for

@@ -16,7 +16,7 @@ from execubench.devicefarm.rehearsal.service import ACCOUNT, ServiceError
 from execubench.devicefarm.runs.clean import clean
 from execubench.devices.farm import farm_phones
 from execubench.errors import ExecubenchError, GateError, TransientError
-from execubench.store.local import LocalStore
+from execubench.store.opening import LocalStore
 from tests.support import cell_of, states, summary_of, wait_for
 from tests.support.farm_faults import HARMS, tally
 from tests.support.scripted_farm import (

@@ -21,7 +21,7 @@ from execubench.errors import ExecubenchError
 from execubench.publish.build import build_publication
 from execubench.publish.checking import publication_problems
 from execubench.schemas.summary import Summary
-from execubench.store.local import LocalStore
+from execubench.store.opening import LocalStore
 from execubench.verification.results import results_problems, verify_results
 from tests.support import ROOT, SMALL, Cli, cell_of
 from tests.support.alterations import alterations, edited, reseal

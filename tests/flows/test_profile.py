@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from execubench.errors import EvidenceError
 from execubench.host.profile import read_events
 from execubench.pte.etdump import read_runs
-from execubench.store.local import LocalStore
+from execubench.store.opening import LocalStore
 from tests.support import EXPORTS, PROGRAMS, SMALL, TINY, summary_of
 from tests.support.local_runs import summary_of_run
 

@@ -11,7 +11,7 @@ from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError, GateError
 from execubench.publish.build import build_publication
 from execubench.publish.checking import publication_problems
-from execubench.store.local import LocalStore
+from execubench.store.opening import LocalStore
 from tests.support import TINY, cell_of
 from tests.support.alterations import reseal
 from tests.support.reports import reported

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from execubench.common.hashing import sha256_file
-from execubench.store.local import LocalStore
+from execubench.store.opening import LocalStore
 from tests.support import TINY, cell_of, copy_of_tiny
 from tests.support.other_models import with_other_weights
 from tests.support.reports import reported

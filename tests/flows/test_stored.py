@@ -17,7 +17,7 @@ from execubench.analysis.trace import trace
 from execubench.devicefarm.budget.ledger import LedgerFile
 from execubench.flows.serving.settings import NO_ANALYTICS
 from execubench.publish.build import build_publication
-from execubench.store.local import LocalStore
+from execubench.store.opening import LocalStore
 from execubench.verification.results import results_problems
 from tests.support import ROOT, TINY, Cli
 

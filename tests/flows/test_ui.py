@@ -22,7 +22,7 @@ from execubench.flows.serving.settings import NO_ANALYTICS
 from execubench.models.inventory.pins import inventory_path
 from execubench.models.inventory.scan_outcome import previous_inventory, save_survey
 from execubench.models.inventory.scan_survey import survey_organisation
-from execubench.store.local import LocalStore
+from execubench.store.opening import LocalStore
 from execubench.store.raw import RawJob
 from tests.support import ROOT, TINY, Cli, PrefectApi, copy_of_tiny, wait_for, with_database
 from tests.support.loopback_hub import SOURCE_COMMIT, LoopbackHub, export_files

@@ -12,7 +12,7 @@ from execubench.analysis.validate import raw_problems
 from execubench.common.hashing import sha256_file
 from execubench.devicefarm.budget.ledger import LedgerFile
 from execubench.schemas.summary import Summary
-from execubench.store.local import LocalStore
+from execubench.store.opening import LocalStore
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
 from execubench.verification.results import results_problems

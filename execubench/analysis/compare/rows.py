@@ -13,8 +13,8 @@ from execubench.analysis.compare.design import in_sweep_of
 from execubench.analysis.compare.evidence import comparison_problems
 from execubench.analysis.compare.gates import with_gates
 from execubench.analysis.compare.outputs import accuracy_changes, tensor_outputs, text_outputs
-from execubench.analysis.parsing.flags import HEAT_FLAGS
 from execubench.analysis.parsing.parse import request_rows
+from execubench.analysis.parsing.readings import HEAT_FLAGS
 from execubench.analysis.parsing.sample_table import sample_table
 from execubench.analysis.peak_memory import peak_footprint_sample, peak_sample, process_peak_mib, sampled_peak_mib
 from execubench.analysis.profiles import operator_changes, profiles_of

@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from execubench.analysis.parsing.flags import clock_dropped, is_degenerate, not_cooled
-from execubench.analysis.parsing.readings import read_requests
+from execubench.analysis.parsing.readings import clock_dropped, is_degenerate, not_cooled, read_requests
 from execubench.analysis.parsing.sample_table import sample_table
 from execubench.analysis.tables import TableRow, write_table
 from execubench.engines.timing import NS_PER_MS, token_times_ns

@@ -1,4 +1,4 @@
-"""What a job's samples say about each of its requests."""
+"""What a job's records say about each of its requests. A flag says what was seen, not why."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,11 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from execubench.schemas.job import JobRecord
+from execubench.schemas.job import Cooldown, JobRecord
+from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Exchange
 from execubench.schemas.sample import SENSORS
 
 Floats = NDArray[np.float64]
+HEAT_FLAGS = frozenset({"not_cooled", "thermal_event", "clock_drop", "clock_capped"})
+LOOP_REPEATS = 3
+LOOP_MIN_CHARACTERS = 120
+LOOP_MAX_PERIOD = 1000
+LOOP_TAIL = LOOP_MIN_CHARACTERS // LOOP_REPEATS
 
 
 @dataclass(frozen=True)
@@ -113,3 +119,29 @@ def _mean_rss(times: NDArray[np.int64], rss: Floats) -> float | None:
     if not len(times) or times[0] == times[-1]:
         return None
     return float(((times[1:] - times[:-1]) * (rss[1:] + rss[:-1])).sum() / 2 / (times[-1] - times[0]) / 1024)
+
+
+def is_degenerate(text: str) -> bool:
+    """Say whether the text ends in a passage that it has said three times in a row, over 120 characters or more."""
+    # Whatever the period, the text's last characters stand again one period earlier.
+    tail = text[-LOOP_TAIL:]
+    end = len(text) - 1
+    while (at := text.rfind(tail, max(len(text) - LOOP_TAIL - LOOP_MAX_PERIOD, 0), end)) >= 0 and len(
+        text
+    ) >= LOOP_MIN_CHARACTERS:
+        period = len(text) - LOOP_TAIL - at
+        end = at + LOOP_TAIL - 1
+        length = max(LOOP_REPEATS * period, LOOP_MIN_CHARACTERS)
+        if length <= len(text) and text[-length:-period] == text[period - length :]:
+            return True
+    return False
+
+
+def not_cooled(cooldowns: Sequence[Cooldown], request: Exchange) -> bool:
+    """Say whether the last wait for cooling before the request ran out."""
+    before = [cooldown for cooldown in cooldowns if cooldown.started_ns <= request.started_ns]
+    return bool(before) and before[-1].outcome == "timed_out"
+
+
+def clock_dropped(clock_mhz: float | None, first_of_cell_mhz: float | None, protocol: Protocol) -> bool:
+    return bool(clock_mhz and first_of_cell_mhz and clock_mhz < first_of_cell_mhz * (1 - protocol.clock_drop_share))

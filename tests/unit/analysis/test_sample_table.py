@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.synthetic import Campaign
-from execubench.analysis.parsing.flags import is_degenerate
+from execubench.analysis.parsing.readings import is_degenerate
 from execubench.analysis.parsing.sample_table import COLUMNS, quick_table
 from execubench.analysis.rebuild import merged_grid, rebuild
 from execubench.errors import EvidenceError, GateError

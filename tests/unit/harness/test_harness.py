@@ -20,7 +20,7 @@ from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.sample import SampleRecord
 from execubench.store.base import new_job_id
-from execubench.store.local import LocalStore
+from execubench.store.opening import LocalStore
 from execubench.store.seal import seal
 from execubench.workloads.base import user
 from execubench.workloads.smoke import Smoke
