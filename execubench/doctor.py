@@ -15,10 +15,10 @@ from execubench.common.locations import cache_dir
 from execubench.devices.adb.device import AdbDevice
 from execubench.devices.adb.link import attached, choose, server_is_running
 from execubench.devices.android.record import MOMENTARY, require_64_bit
+from execubench.devices.base import unit_salt
 from execubench.devices.host.cores import default_threads
 from execubench.devices.host.device import Host
 from execubench.devices.registry import checked_device, kind_of
-from execubench.devices.salt import unit_salt
 from execubench.engines.builtin.build import runner_folder
 from execubench.engines.builtin.toolchain import runner_pins
 from execubench.engines.execuserve.build import find_installed

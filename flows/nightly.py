@@ -12,7 +12,7 @@ from execubench.flows.parameters import StoreAddress
 from execubench.flows.resilient import IncompleteRunError, resilient_flow
 from execubench.flows.scan import scan
 from execubench.models.inventory.pins import DEFAULT_ORGANISATION, inventory_path
-from execubench.models.inventory.scan_outcome import previous_inventory
+from execubench.models.inventory.scan import previous_inventory
 from execubench.schemas.inventory import Inventory
 from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
 from execubench.store.base import Store

@@ -5,8 +5,7 @@ from pathlib import Path
 from execubench.flows.parameters import StoreAddress
 from execubench.flows.resilient import resilient_flow
 from execubench.models.inventory.pins import DEFAULT_ORGANISATION, checked_organisation, inventory_path
-from execubench.models.inventory.scan_outcome import ScanOutcome, ScanRefusedError, previous_inventory
-from execubench.models.inventory.scan_survey import survey_organisation
+from execubench.models.inventory.scan import ScanOutcome, ScanRefusedError, previous_inventory, survey_organisation
 from execubench.store.opening import open_store
 from execubench.tasks.scan import list_repositories, save_inventory, scan_repository, show_difference
 

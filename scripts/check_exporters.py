@@ -20,7 +20,7 @@ from execubench.engines.server.decoder import Decoder, Sampling
 from execubench.engines.server.load_check import check_calling
 from execubench.engines.wire.process import launch_runner
 from execubench.engines.wire.runner import Runner
-from execubench.environments.exporters import exporters_environment
+from execubench.environments.executorch import exporters_environment
 from execubench.pte.llm import llm_metadata
 from execubench.pte.program import read_program
 from execubench.schemas.plan import Plan

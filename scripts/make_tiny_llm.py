@@ -239,8 +239,7 @@ def in_runtime(step: str, folder: Path) -> None:
 
 def export(checkpoint: Path, folder: Path) -> None:
     """The real exporter's files, with the .pte under a shorter name."""
-    from execubench.models.export.cache import describe_file, read_report, report_path
-    from execubench.models.export.copy import export_to
+    from execubench.models.export import describe_file, export_to, read_report, report_path
     from execubench.schemas.export_report import Recipe
 
     pte = export_to(folder, str(checkpoint), Recipe(window=WINDOW, prefill_chunk=PREFILL_CHUNK))

@@ -12,7 +12,7 @@ import yaml
 from execubench.common.locations import packaged
 from execubench.devicefarm.budget.ledger import LedgerFile
 from execubench.flows.serving.deployments import deployments
-from execubench.models.export.cache import report_path
+from execubench.models.export import report_path
 from execubench.models.inventory.pins import shipped_inventory
 from execubench.plans.load import DEFAULT_PLAN, load_plan
 from execubench.schemas.catalogue import RECORDS, json_schema

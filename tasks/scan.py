@@ -4,9 +4,8 @@ from pathlib import Path
 
 from prefect.artifacts import create_markdown_artifact
 
-from execubench.models.inventory.scan_outcome import ScanOutcome, save_survey
-from execubench.models.inventory.scan_repository import RepoScan, scan_repo
-from execubench.models.inventory.scan_survey import Listing, Survey, list_organisation
+from execubench.models.inventory.repository import RepoScan, scan_repo
+from execubench.models.inventory.scan import Listing, ScanOutcome, Survey, list_organisation, save_survey
 from execubench.report.scan import scan_markdown
 from execubench.tasks.prefect_api import if_reachable
 from execubench.tasks.stage import stage

@@ -14,12 +14,12 @@ from execubench.common.hashing import sha256_file, sha256_text
 from execubench.common.text import slug
 from execubench.devicefarm.package.libraries import CHECKSUMS, GRADERS, SITE, add, checksums_sha256, libraries_zip
 from execubench.devicefarm.package.model_addresses import ModelAddresses
-from execubench.environments.graders import PACKAGED
+from execubench.environments.build import PACKAGED_GRADERS
 from execubench.errors import ExecubenchError
 from execubench.harness.assignments import Assignment, Download, RunInstructions
 from execubench.harness.job import LaunchSetup
 from execubench.hub.files import fetch, parse_hf_url
-from execubench.models.vocabularies.reading import tokenizer_kind
+from execubench.models.vocabularies import tokenizer_kind
 from execubench.schemas.job import ModelIdentity
 from execubench.workloads.bfcl.data import MULTI_TURN
 
@@ -33,7 +33,7 @@ FIXED = {
     "tests/test_placeholder.py": 'def test_placeholder():\n    """The test spec runs the harness, and no pytest."""\n',
     "start.py": f"""import os, sys
 sys.path.insert(0, os.path.abspath("{SITE}"))
-os.environ["{PACKAGED}"] = os.path.abspath("{GRADERS}")
+os.environ["{PACKAGED_GRADERS}"] = os.path.abspath("{GRADERS}")
 from execubench.harness.remote import main
 main()
 """,

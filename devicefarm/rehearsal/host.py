@@ -23,9 +23,9 @@ from execubench.devicefarm.package.libraries import PYTHON
 from execubench.devicefarm.rehearsal.adb_relay import adb_relay
 from execubench.devicefarm.rehearsal.validation import PHASES
 from execubench.devices.adb.link import choose, server_address
+from execubench.devices.base import unit_salt
 from execubench.devices.lock import using
 from execubench.devices.registry import open_device
-from execubench.devices.salt import unit_salt
 
 log = logging.getLogger(__name__)
 

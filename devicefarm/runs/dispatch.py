@@ -17,8 +17,8 @@ from execubench.devicefarm.budget.work import PaidWork
 from execubench.devicefarm.package.model_addresses import ModelAddresses
 from execubench.devicefarm.package.packer import Packer
 from execubench.devicefarm.package.spec import spec_text
+from execubench.devices.base import unit_salt
 from execubench.devices.lock import between_measurements
-from execubench.devices.salt import unit_salt
 from execubench.errors import ExecubenchError, TransientError
 from execubench.harness.assignments import RunInstructions
 from execubench.schemas.farm import PaidRun

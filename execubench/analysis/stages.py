@@ -11,7 +11,7 @@ from execubench.analysis.validate import record_problems, require_none
 from execubench.analysis.version import analysis_sha256
 from execubench.common.files import write_text
 from execubench.common.hashing import sha256_file
-from execubench.common.machine_secret import machine_secret
+from execubench.common.locations import machine_secret
 from execubench.store.raw import RawJob
 from execubench.store.seal import seal_problems
 

@@ -19,7 +19,7 @@ from execubench.errors import ExecubenchError
 
 if TYPE_CHECKING:
     from execubench.models.inventory.pins import Entry
-    from execubench.models.inventory.scan_outcome import ScanOutcome
+    from execubench.models.inventory.scan import ScanOutcome
     from execubench.schemas.export_report import Recipe
 
 
@@ -112,7 +112,7 @@ def scan(
     """
     from execubench.flows.serving.settings import configure_prefect
     from execubench.models.inventory.pins import DEFAULT_ORGANISATION, checked_organisation
-    from execubench.models.inventory.scan_outcome import ScanRefusedError
+    from execubench.models.inventory.scan import ScanRefusedError
 
     name = checked_organisation(DEFAULT_ORGANISATION if organisation is None else organisation)
     configure_prefect(verbose=debugging())
@@ -164,8 +164,7 @@ def export(
 
     SOURCE is a folder, owner/repo or hf://owner/repo@revision. Prints the path of the .pte.
     """
-    from execubench.models.export.cache import ensure_export, read_report, report_path
-    from execubench.models.export.copy import export_to
+    from execubench.models.export import ensure_export, export_to, read_report, report_path
 
     recipe = _recipe(window, prefill_chunk, quantization)
     pte = export_to(out, source, recipe, runtime) if out else ensure_export(source, recipe, runtime)

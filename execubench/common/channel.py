@@ -1,11 +1,13 @@
-"""Calls a function in a child process, one JSON line each way, under a deadline."""
+"""Calls a function in a child process, one JSON line each way, under a deadline. ``serve`` is the child's side."""
 
 import json
 import os
 import selectors
 import subprocess
+import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,3 +60,15 @@ class Channel:
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(5)
         raise ExecubenchError(f"{self.name} {describe_exit(self.process.returncode or 0)}:\n{log_tail(self.log)}")
+
+
+def serve(handle: Callable[[Any], Any]) -> None:
+    # Grading code prints, so answers get a descriptor of their own.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    for line in sys.stdin:
+        try:
+            answer = json.dumps({"result": handle(json.loads(line))})
+        except Exception as error:  # noqa: BLE001
+            answer = json.dumps({"error": f"{type(error).__name__}: {error}"})
+        print(answer, file=answers, flush=True)

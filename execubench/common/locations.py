@@ -1,8 +1,9 @@
-"""Where the cache and the packaged files are."""
+"""This machine's cache folder and its secrets, and the files that ship with execubench."""
 
 import os
 import platform
 import re
+import secrets
 from collections.abc import Iterable
 from importlib.resources import files
 from pathlib import Path
@@ -11,6 +12,7 @@ from urllib.parse import urlsplit
 from platformdirs import user_cache_path
 
 from execubench.common import macos
+from execubench.common.files import exclusive, write_text
 
 
 def cache_dir(*parts: str) -> Path:
@@ -44,3 +46,12 @@ def is_loopback(url: str | None) -> bool:
 def machine_name() -> str:
     """Return what tells this machine from others. It identifies the machine, so only hashes of it may be kept."""
     return (macos.is_here() and macos.hardware_id()) or platform.node()
+
+
+def machine_secret(name: str) -> str:
+    """Return a secret, which is made at first use, and again if its file is damaged."""
+    path = cache_dir() / name
+    with exclusive(path.with_suffix(".lock"), f"writing {name}", 60):
+        if not (path.exists() and re.fullmatch(rb"[0-9a-f]{32}", path.read_bytes())):
+            write_text(path, secrets.token_hex(16))
+    return path.read_text()

@@ -1,5 +1,6 @@
 """The device seam."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
 
 from execubench.common.hashing import sha256_file, sha256_json, sha256_text
+from execubench.common.locations import machine_secret
 from execubench.common.text import slug
 from execubench.devices.shell import DeviceError, Finished, Stream, command
 from execubench.errors import ExecubenchError
@@ -234,3 +236,8 @@ def as_rehearsal(record: DeviceRecord, playing: str | None = None) -> DeviceReco
 
 def unit_hash(salt: str, identifier: str) -> str:
     return sha256_text(f"{salt}\0{identifier}")[:16]
+
+
+def unit_salt() -> str:
+    """Return the salt of units' hashes. Machines that share ``EXECUBENCH_UNIT_SALT`` give a phone the same hash."""
+    return os.environ.get("EXECUBENCH_UNIT_SALT") or machine_secret("unit-salt")

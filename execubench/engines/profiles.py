@@ -9,7 +9,7 @@ from execubench.engines.server.decoder import Decoder
 from execubench.engines.tensors import loaded_methods, profiled_request
 from execubench.engines.wire.execution import run_request
 from execubench.engines.wire.runner import Runner
-from execubench.pte.instructions import describe_instructions
+from execubench.pte.etdump import describe_instructions
 from execubench.pte.llm import LlmMetadata
 from execubench.schemas.job import JobSpec
 from execubench.schemas.profile import ProfiledStage, ProfileRecord

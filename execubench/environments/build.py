@@ -1,14 +1,18 @@
 """Builds an environment from a hash-pinned lock, once, in the cache."""
 
 import logging
+import os
 import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from execubench.common.channel import Channel
 from execubench.common.child import child
 from execubench.common.files import exclusive
 from execubench.common.hashing import sha256_file, sha256_json
@@ -23,6 +27,9 @@ BUILD_TIMEOUT_S = 3600
 COMPLETE = "complete"
 NETWORK_TROUBLE = re.compile(r"timed out|connection (reset|closed)|server error \(5\d\d|429 Too Many", re.IGNORECASE)
 URL_SECRETS = re.compile(r"(?<=://)[^/@\s]+@|(?<=\S)\?\S+")
+
+# On a test host, the folder that holds BFCL's simulators in place of an environment.
+PACKAGED_GRADERS = "EXECUBENCH_PACKAGED_GRADERS"
 
 
 @dataclass(frozen=True)
@@ -108,3 +115,21 @@ def run_step(
         said = URL_SECRETS.sub("", output.decode(errors="replace").strip())
         kind = TransientError if NETWORK_TROUBLE.search(said) else ExecubenchError
         raise kind(f"Can't {action}. The step said:\n{said}")
+
+
+def graders_environment() -> Environment:
+    return ensure_environment("graders")
+
+
+@contextmanager
+def grader_process(module: str, env: Mapping[str, str] | None = None) -> Iterator[Channel]:
+    """Start ``module``, which must call ``execubench.common.channel.serve``."""
+    pipe = subprocess.PIPE
+    packaged = os.environ.get(PACKAGED_GRADERS)
+    python = Path(sys.executable) if packaged else graders_environment().python
+    env = {**(env or {}), "EXECUBENCH_CHILD_PACKAGES": packaged or ""}
+    with (
+        tempfile.NamedTemporaryFile(prefix="execubench-grader-") as log,
+        child(python, module, env=env, stdin=pipe, stdout=pipe, stderr=log) as process,
+    ):
+        yield Channel(process, Path(log.name), "The grader")

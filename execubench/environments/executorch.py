@@ -1,8 +1,10 @@
 """The ExecuTorch runtime on this machine: one pinned environment for each version."""
 
 import json
+import logging
 import platform
 import subprocess
+import sys
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -13,8 +15,10 @@ from pydantic import BaseModel
 from execubench.common.child import child, describe_exit, log_tail
 from execubench.common.locations import packaged
 from execubench.environments.build import Environment, ensure_environment, environment_of
-from execubench.environments.torch_build import install_torch
-from execubench.errors import ExecubenchError, choices_hint
+from execubench.environments.pip_settings import further_sources
+from execubench.errors import ExecubenchError, TransientError, choices_hint
+
+log = logging.getLogger(__name__)
 
 SELF_CHECK_TIMEOUT_S = 300
 OLDEST_MACOS = 14
@@ -112,3 +116,38 @@ def _check(environment: Environment, module: str, *arguments: Path) -> None:
             f"ExecuTorch was installed but does not load here: its check {outcome}. Try another --runtime.\n"
             + log_tail(log_file)
         )
+
+
+def exporters_environment() -> Environment:
+    pins = runtime_pins()
+    torch = pins.versions[pins.default].torch
+    return ensure_environment("exporters", variant=torch, finish=partial(install_torch, version=torch))
+
+
+def install_torch(environment: Environment, version: str) -> None:
+    if sys.platform == "linux":
+        if _install_cpu_build(environment, ["--no-deps", f"torch=={version}+cpu"]):
+            return
+        log.warning(
+            "No CPU build of torch %s can be had from here, so the default build is installed: about 3 GB to download "
+            "and 5 GB on disk. To avoid that, stop now and point PIP_FIND_LINKS at a folder with a CPU wheel.",
+            version,
+        )
+    environment.install(f"torch=={version}")
+
+
+def _install_cpu_build(environment: Environment, wanted: list[str]) -> bool:
+    try:
+        environment.install(*wanted, "--index-strategy", "unsafe-first-match", env=further_sources())
+    except TransientError:
+        raise
+    except ExecubenchError as error:
+        log.debug("The configured indexes have no CPU build of torch: %s", error)
+    else:
+        return True
+    try:
+        environment.install(*wanted, "--torch-backend", "cpu")
+    except ExecubenchError as error:  # A timeout too: uv has retried, and a firewall that drops packets never relents.
+        log.debug("PyTorch's index gave no CPU build: %s", error)
+        return False
+    return True

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from execubench.errors import ExecubenchError, UnavailableError, choices_hint
-from execubench.models.companions import TOKENIZERS, companion
+from execubench.models.files import TOKENIZERS, companion
 from execubench.pte.source import ByteSource, open_file
 
 if TYPE_CHECKING:

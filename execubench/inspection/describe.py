@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from execubench.inspection.facts import Json
-from execubench.pte.backends.qnn_memory import TERMS as NPU_TERMS
+from execubench.inspection.npu import TERMS as NPU_TERMS
 from execubench.pte.memory import TERMS
 from execubench.pte.values import Value
 

@@ -12,17 +12,21 @@ from execubench.inspection.address import Opened, open_address
 from execubench.inspection.npu import estimate_facts, target_facts
 from execubench.inspection.sharing import find_sharing
 from execubench.inspection.traps import find_traps
-from execubench.pte.bundle import bundled_program
-from execubench.pte.convention import UnknownConventionError, find_convention
-from execubench.pte.data_file import DataFile, parse_data_file
-from execubench.pte.identify import PTD, PTE, kind_of, read_head
-from execubench.pte.llm import is_llm
-from execubench.pte.memory import FORMULA, Prediction, caller_cache_bytes, opaque_backends, predict_peak
-from execubench.pte.metadata import Constant
+from execubench.pte.llm import UnknownConventionError, find_convention, is_llm
+from execubench.pte.memory import (
+    FORMULA,
+    Prediction,
+    cache_change_bytes,
+    caller_cache_bytes,
+    opaque_backends,
+    predict_peak,
+    why_more_than_the_cache_changes,
+)
 from execubench.pte.method import Method
-from execubench.pte.program import Program, parse_program, stated_window
+from execubench.pte.program import Constant, Program, bundled_program, parse_program, stated_window
+from execubench.pte.source import PTD, PTE, kind_of, read_head
+from execubench.pte.storage import DataFile, parse_data_file
 from execubench.pte.values import Value
-from execubench.pte.windows import cache_change_bytes, why_more_than_the_cache_changes
 
 Json = dict[str, Any]
 

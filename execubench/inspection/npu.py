@@ -1,27 +1,125 @@
-"""What `inspect` says of a file for Qualcomm's NPU."""
+"""Estimates the memory of a program on Qualcomm's NPU. No estimate has been compared with a phone."""
 
 import json
+import math
 import subprocess
 import sys
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from execubench.common.child import child, describe_exit
 from execubench.errors import ExecubenchError
-from execubench.pte.backends.qnn import QNN
-from execubench.pte.backends.qnn_memory import (
-    FORMULA,
-    GraphSizes,
-    distinct_contexts,
-    estimate_npu_memory,
-    why_no_estimate,
-)
+from execubench.pte.memory import caller_cache_bytes, opaque_backends
+from execubench.pte.method import Method
 from execubench.pte.program import Program
+from execubench.pte.qnn import QNN, QnnContext
+
+# QNN's figures for a graph's inputs and outputs are those of tensors that are each rounded up to this.
+IO_ALIGNMENT = 8192
+# Two published measurements of other models on this NPU were this much above the same sum.
+OVERHEAD_SHARE = 0.06
+LOW_TERMS = ("program", "planned", "contexts", "spill_fill", "runner_cache", "runner_io")
+FORMULA = f"low = {' + '.join(LOW_TERMS)}; high = low + qnn_io + loading + overhead"
+TERMS = {
+    "program": "the tables, and weights outside QNN",
+    "planned": "planned memory",
+    "contexts": "weights, operator data and tensors of each context, counted once",
+    "spill_fill": "where a graph puts what does not fit the chip's own memory",
+    "runner_cache": "the KV cache that the runner holds, with each call's new entries",
+    "runner_io": "the methods' other inputs and outputs",
+    "qnn_io": "QNN's own copies of inputs and outputs, unless it shares the runner's",
+    "loading": "the largest context, while it is still mapped from the file",
+    "overhead": f"{OVERHEAD_SHARE:.0%} of QNN's share, for its driver",
+}
 
 LIBRARY_TIMEOUT_S = 120
 UNCONFIRMED = "The estimate is unconfirmed on hardware. It leaves out libraries and the tokenizer."
+
+
+@dataclass(frozen=True)
+class GraphSizes:
+    """What Qualcomm's library says that one graph of a context needs."""
+
+    constants: int
+    op_data: int
+    ddr_tensors: int
+    io_tensors: int
+    spill_fill: int
+    shared_weights: int
+
+
+@dataclass(frozen=True)
+class NpuEstimate:
+    low_bytes: int
+    high_bytes: int
+    terms: dict[str, int]
+
+
+def distinct_contexts(program: Program) -> list[QnnContext]:
+    return list({context.signature: context for context in program.qnn_contexts.values()}.values())
+
+
+def why_no_estimate(program: Program) -> str | None:
+    methods = list(program.methods.values())
+    if opaque_backends(methods) != [QNN]:
+        return "It also uses another backend whose memory the file does not record."
+    if any(
+        part.backend == QNN and part.blob not in program.qnn_contexts for each in methods for part in each.partitions
+    ):
+        return "It holds no compiled QNN context: QNN would compile it on the device, or it is damaged."
+    return None
+
+
+def estimate_npu_memory(program: Program, graphs: Sequence[Sequence[GraphSizes]] | None = None) -> NpuEstimate:
+    """Estimate the memory with all methods loaded. ``graphs`` has the exact sizes in each of ``distinct_contexts``."""
+    methods = list(program.methods.values())
+    contexts = distinct_contexts(program)
+    shared_spill_fill = max((each.target.spill_fill_bytes for each in contexts if each.target), default=0)
+    if graphs is None:
+        held = sum(context.binary.size for context in contexts)
+        spill_fill = shared_spill_fill
+        qnn_io = sum(_aligned(value.bytes) for each in methods for value in (*each.inputs, *each.outputs))
+    else:
+        held = sum(map(_context_bytes, graphs))
+        spill_fill = shared_spill_fill or sum(graph.spill_fill for context in graphs for graph in context)
+        qnn_io = sum(graph.io_tensors for context in graphs for graph in context)
+    account = program.account
+    terms = {
+        "program": account.program + account.constants + account.named_data,
+        "planned": sum(method.planned_bytes for method in methods),
+        "contexts": held,
+        "spill_fill": spill_fill,
+        "runner_cache": _runner_cache_bytes(methods),
+        "runner_io": sum(map(_other_io_bytes, methods)),
+        "qnn_io": qnn_io,
+        "loading": max(context.binary.size for context in contexts),
+        "overhead": round(OVERHEAD_SHARE * (held + spill_fill + qnn_io)),
+    }
+    return NpuEstimate(sum(terms[name] for name in LOW_TERMS), sum(terms.values()), terms)
+
+
+def _aligned(size: int) -> int:
+    return math.ceil(size / IO_ALIGNMENT) * IO_ALIGNMENT
+
+
+def _context_bytes(graphs: Sequence[GraphSizes]) -> int:
+    own = sum(graph.constants + graph.op_data + graph.ddr_tensors for graph in graphs)
+    return own + max(graph.shared_weights for graph in graphs)
+
+
+def _runner_cache_bytes(methods: Sequence[Method]) -> int:
+    """The methods share one cache, and one buffer for its new entries."""
+    updates = [sum(value.bytes for value in method.outputs[1:]) for method in methods if method.caller_cache]
+    return caller_cache_bytes(methods) + max(updates, default=0)
+
+
+def _other_io_bytes(method: Method) -> int:
+    cache = method.caller_cache
+    values = [*method.inputs[: -cache.tensors], method.outputs[0]] if cache else [*method.inputs, *method.outputs]
+    return sum(value.bytes for value in values if not value.planned)
 
 
 def target_facts(program: Program) -> dict[str, Any] | None:

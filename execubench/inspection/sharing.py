@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from execubench.pte.layout import Extent
 from execubench.pte.memory import opaque_backends
 from execubench.pte.method import Method
 from execubench.pte.program import Program
+from execubench.pte.storage import Extent
 
 
 @dataclass(frozen=True)

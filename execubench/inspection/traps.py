@@ -5,11 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from execubench.pte.codes import OLD_LAYOUT
-from execubench.pte.convention import UnknownConventionError, find_convention
-from execubench.pte.data_file import DataFile
-from execubench.pte.llm import short_window_warning
+from execubench.pte.llm import UnknownConventionError, find_convention, short_window_warning
 from execubench.pte.method import vendor_kernels
 from execubench.pte.program import Program, stated_window
+from execubench.pte.storage import DataFile
 
 HEAVY_OPERATORS = {"aten::addmm", "aten::bmm", "aten::convolution", "aten::linear", "aten::mm"}
 

@@ -1,11 +1,19 @@
-"""A model's files on one machine."""
+"""A model's files on one machine: the program, and what lies beside it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from execubench.common.files import MIB, replacing
+from execubench.common.hashing import sha256_file
+from execubench.common.locations import cache_dir
 from execubench.errors import ExecubenchError
 from execubench.models.chat_template import ChatTemplate
+from execubench.pte.program import bundled_program
+from execubench.pte.source import open_file
+
+# In the order in which they are looked for.
+TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tekken.json", "tiktoken.model")
 
 
 @dataclass(frozen=True)
@@ -27,3 +35,26 @@ class ModelFiles:
         if self.tokenizer is None:
             raise ExecubenchError(f"{self.name} is no LLM export, so only tensor workloads can run it.")
         return self.tokenizer
+
+
+def companion(pte: Path, name: str) -> Path | None:
+    """Find a file beside a model, in any letter case, and first with the model's own name before it."""
+    # The Hub's layout keeps the tokenizer above the backend's folder.
+    above = [pte.parent.parent] if name in TOKENIZERS else []
+    places = [(pte.parent, f"{pte.stem}.{name}"), *((folder, name) for folder in (pte.parent, *above))]
+    found = (path for folder, wanted in places for path in folder.glob("*") if path.name.lower() == wanted.lower())
+    return next(filter(Path.is_file, found), None)
+
+
+def unbundled(path: Path) -> Path:
+    """Return a copy of the .pte that a bundle holds, or else the file itself."""
+    with open_file(path) as source:
+        program = bundled_program(source)
+        if program is None:
+            return path
+        copy = cache_dir("unbundled") / sha256_file(path) / f"{path.stem}.pte"
+        copy.parent.mkdir(exist_ok=True)
+        with replacing(copy) as draft, draft.open("wb") as file:
+            for offset in range(0, program.size, MIB):
+                file.write(program.read(offset, min(MIB, program.size - offset)))
+    return copy

@@ -1,8 +1,8 @@
-"""From a model's spelling in a plan to files on this machine."""
+"""From a model's spelling in a plan to files on this machine, and to its chat template."""
 
 import json
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,10 +10,11 @@ from pathlib import Path, PurePosixPath
 
 from execubench.errors import ExecubenchError, UnavailableError, choices_hint
 from execubench.hub.files import HubFile, NotInRepoError, fetch, parse_hf_url, resolve_revision
-from execubench.models.companions import companion
-from execubench.models.export.cache import ensure_export
+from execubench.models.chat_template import ChatTemplate, read_chat_template
+from execubench.models.export import ensure_export
+from execubench.models.files import companion
 from execubench.models.inventory.pins import DEFAULT, DEFAULT_MODEL, known_entries, pin_named
-from execubench.pte.llm import require_backends
+from execubench.pte.codes import require_backends
 from execubench.schemas.export_report import Recipe
 from execubench.schemas.inventory import ModelPin
 
@@ -21,6 +22,9 @@ log = logging.getLogger(__name__)
 
 INDEX = "config.json"
 DELEGATES = {"xnnpack": "XnnpackBackend", "vulkan": "VulkanBackend", "qnn": "QnnBackend"}
+
+TEMPLATE = "chat_template.jinja"
+CONFIG = "tokenizer_config.json"
 
 
 @dataclass(frozen=True)
@@ -143,3 +147,39 @@ def _source_in_index(index_file: Path | None, name: str) -> HubFile | None:
         if isinstance(index["source_model"], str) and isinstance(revision, str):
             return HubFile(index["source_model"], revision, "")
     return None
+
+
+def find_template(
+    given: str | None, beside: Callable[[str], Path | None], source: HubFile | None
+) -> ChatTemplate | None:
+    """Return a model's template, or None if it has none.
+
+    Raises:
+        UnavailableError: The source repository may have one, and can't be read.
+    """
+    if given:
+        path = Path(given).expanduser()
+        is_config = path.suffix.lower() == ".json"
+        template = read_chat_template(None, path) if is_config else read_chat_template(path, beside(CONFIG))
+        if template is None:
+            raise ExecubenchError(f"{path} holds no chat template. Pass a Jinja file or a {CONFIG} that has one.")
+        return template
+    own = read_chat_template(beside(TEMPLATE), beside(CONFIG))
+    return _source_template(source) if source and not own else own
+
+
+def with_special_tokens(template: ChatTemplate, tokens: Mapping[str, str | None]) -> ChatTemplate:
+    """Give a template those of the tokens that it uses and lacks. Else `bos_token` would render as nothing."""
+    used = {name: token for name, token in tokens.items() if token and name in template.source}
+    return ChatTemplate(template.source, used | dict(template.special_tokens))
+
+
+def _source_template(source: HubFile) -> ChatTemplate | None:
+    try:
+        config = fetch_if_there(source.sibling(CONFIG))
+        return read_chat_template(None, config) or read_chat_template(fetch_if_there(source.sibling(TEMPLATE)), config)
+    except UnavailableError as error:
+        raise UnavailableError(
+            f"The chat template of {source.repo} can't be had. {error} If it is gated, accept its terms and run "
+            "`hf auth login`, or set HF_TOKEN. Or pass a copy with --chat-template."
+        ) from None

@@ -15,9 +15,16 @@ from execubench.hub.files import cached_copy
 from execubench.hub.remote import RemoteFile
 from execubench.models.files import ModelFiles
 from execubench.models.inventory.pins import DEFAULT, pin_named
-from execubench.models.locate import DELEGATES, fetch_tokenizer, find_source, pinned_file, require_runnable
+from execubench.models.locate import (
+    DELEGATES,
+    fetch_tokenizer,
+    find_source,
+    find_template,
+    pinned_file,
+    require_runnable,
+    with_special_tokens,
+)
 from execubench.models.resolve import recorded
-from execubench.models.template_sources import find_template, with_special_tokens
 from execubench.models.tokenizer import Tokenizer
 from execubench.pte.llm import llm_metadata
 from execubench.pte.memory import TOKENIZER_FACTOR, predict_peak

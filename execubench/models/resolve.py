@@ -8,18 +8,16 @@ from pathlib import Path
 
 from execubench.common.hashing import sha256_file, sha256_text
 from execubench.errors import ExecubenchError, NotApplicableError, TransientError, UnavailableError
-from execubench.models.bundles import unbundled
-from execubench.models.companions import TOKENIZERS
-from execubench.models.export.cache import read_report
-from execubench.models.files import ModelFiles
+from execubench.models.export import read_report
+from execubench.models.files import TOKENIZERS, ModelFiles, unbundled
 from execubench.models.inventory.pins import pin_with_hash
-from execubench.models.locate import Located, locate, source_of
-from execubench.models.template_sources import find_template, with_special_tokens
-from execubench.models.tensor_inputs import chosen_methods, input_file, tensor_task
-from execubench.models.tensor_task import TensorTask
+from execubench.models.locate import Located, find_template, locate, source_of, with_special_tokens
+from execubench.models.tensor_inputs import tensor_task
+from execubench.models.tensor_task import TensorTask, chosen_methods, input_file
 from execubench.models.tokenizer import Tokenizer
-from execubench.models.vocabularies.reading import tokenizer_text
-from execubench.pte.llm import LlmMetadata, is_llm, llm_metadata, no_llm_reason, require_backends, short_window_warning
+from execubench.models.vocabularies import tokenizer_text
+from execubench.pte.codes import require_backends
+from execubench.pte.llm import LlmMetadata, is_llm, llm_metadata, no_llm_reason, short_window_warning
 from execubench.pte.memory import Prediction, predict_peak
 from execubench.pte.method import Method
 from execubench.pte.program import Program, read_program

@@ -7,7 +7,7 @@ from pathlib import Path
 from execubench.common.hashing import sha256_file
 from execubench.errors import ExecubenchError
 from execubench.models.chat_template import ChatTemplate, ChatTemplateError
-from execubench.models.vocabularies.reading import NEXT_STEP, read_vocabulary
+from execubench.models.vocabularies import NEXT_STEP, read_vocabulary
 from execubench.pte.llm import LlmMetadata
 
 # Embedding tables are padded past the last token: mostly by a few hundred rows, and by 2.3% in LFM2.5-2.6B.

@@ -1,6 +1,9 @@
 """ExecuTorch's error codes in words."""
 
 import re
+from collections.abc import Collection
+
+from execubench.errors import ExecubenchError
 
 CODES = {
     0x01: ("Internal", "The runtime failed inside a kernel or a backend; its log has the cause."),
@@ -45,3 +48,11 @@ def describe_failure(message: str) -> str:
     """Return a message of the runtime, with its code named."""
     match = CODE_IN_TEXT.search(message)
     return f"{describe_code(int(match[1], 16))} The runtime said: {message.strip()}" if match else message
+
+
+def require_backends(needed: Collection[str], registered: Collection[str], name: str) -> None:
+    if missing := sorted(set(needed) - set(registered)):
+        raise ExecubenchError(
+            f"{name} needs {', '.join(missing)}, and this runtime has only {', '.join(sorted(registered))}. "
+            f"Loading it would end in {describe_code(NOT_FOUND)}"
+        )

@@ -1,15 +1,223 @@
-"""What an LLM export says about itself."""
+"""What an LLM export says about itself, and how it is called: its convention.
 
-from collections.abc import Collection
+That is read from its methods' signatures and its metadata. Both runners are told what this finds.
+"""
+
 from dataclasses import dataclass
+from typing import Literal
 
 from execubench.errors import ExecubenchError
-from execubench.pte.codes import NOT_FOUND, describe_code
-from execubench.pte.convention import REFUSED, Convention, UnknownConventionError, find_convention
 from execubench.pte.method import Method
 from execubench.pte.program import Program, stated_window
+from execubench.pte.values import Value
+
+INTEGER_TYPES = ("int32", "int64")
+FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
+MASK_TYPES = ("uint8", "uint16", "float16", "bfloat16", "float32")
+# By these a position is wrapped around a ring.
+RING_OPERATORS = {"llama::update_cache_with_indices", "aten::remainder"}
+# The value of `get_logits_to_keep_mode` with which the caller says whose logits it wants.
+SELECTED_LOGITS = 2
+# Conventions that execubench knows of and can't call, by a metadata name that only they have.
+REFUSED = {
+    "kv_cache_specs": "Core ML's static LLM export, whose caller supplies rotary tables, masks and caches",
+    "decode_kv_cache_specs": "Core ML's static LLM export, whose caller supplies rotary tables, masks and caches",
+    "get_n_caches": "an export with an off-graph cache (MLX's --use-offgraph-cache), which its own runner supplies",
+}
 
 PLAIN_OPERATORS = ("aten::", "executorch_prim::", "dim_order_ops::", "llama::")
+
+
+class UnknownConventionError(Exception):
+    """The message completes "It is ..."."""
+
+
+@dataclass(frozen=True)
+class Convention:
+    window: int
+    """The most tokens that a prompt and its reply can have together."""
+    chunk: int
+    """The most tokens that one call takes."""
+    cache: Literal["own", "caller", "none"] = "own"
+    """Who holds the KV cache. With none, each step runs the whole text again."""
+    methods: tuple[str, ...] = ("forward",)
+    """The one that decodes, and then any other for prefill."""
+    positions: Literal["start", "each", "none"] = "start"
+    padded: bool = False
+    """A call takes exactly a chunk, so a shorter one is filled up."""
+    selects_logits: bool = False
+    """A third input says which token's logits to give."""
+    can_rewind: bool = True
+    """False where the cache may write over old positions."""
+    logit_scale: float = 1
+    logit_zero_point: int = 0
+
+    def __str__(self) -> str:
+        cache = {"own": "its own KV cache", "caller": "a KV cache that the caller holds", "none": "no KV cache"}
+        positions = {"start": "a start position", "each": "a position for each token", "none": "no position"}
+        size = "exactly" if self.padded or self.chunk == 1 else "up to"
+        return f"{cache[self.cache]}, {positions[self.positions]}, chunks of {size} {self.chunk:,}"
+
+
+def find_convention(program: Program, window: int | None) -> Convention:
+    """Return how to call a language model, given the window that its metadata states."""
+    for name, description in REFUSED.items():
+        if name in program.metadata:
+            raise UnknownConventionError(description)
+    if window is None or window < 2:
+        raise UnknownConventionError("an export that states no window")
+    if "kv_forward" in program.methods:
+        return _with_caller_cache(program)
+    if "text_decoder" in program.methods:
+        raise UnknownConventionError("a multimodal export, whose `text_decoder` takes embeddings and not tokens")
+    if "forward" not in program.methods:
+        raise UnknownConventionError(f"an export with no `forward`, only {', '.join(program.methods) or 'constants'}")
+    forward = program.methods["forward"]
+    if not (_takes_tokens(forward) and forward.outputs[0].dtype in FLOAT_TYPES):
+        raise _unknown_signature(forward)
+    if len(forward.inputs) == 1:
+        return _without_cache(program, forward, window)
+    return _with_own_cache(program, forward, window)
+
+
+def _without_cache(program: Program, forward: Method, window: int) -> Convention:
+    chunk = _chunk(forward)
+    if chunk == 1 or program.number("use_kv_cache"):
+        raise UnknownConventionError("an export that takes no position, and keeps count of its tokens by itself")
+    # The last token of a reply is never run.
+    return Convention(min(window, chunk + 1), chunk, "none", positions="none", padded=_is_padded(forward))
+
+
+def _with_own_cache(program: Program, forward: Method, window: int) -> Convention:
+    selects_logits = program.number("get_logits_to_keep_mode") == SELECTED_LOGITS
+    others = forward.inputs[1:]
+    if len(others) != (2 if selects_logits else 1) or any(each.dtype not in INTEGER_TYPES for each in others):
+        raise _unknown_signature(forward)
+    chunk = _chunk(forward)
+    positions = _positions(forward)
+    padded = _is_padded(forward, selects_logits)
+    has_ring = not RING_OPERATORS.isdisjoint(forward.operators)
+    if padded and has_ring:
+        raise UnknownConventionError("an export with a fixed chunk and a ring cache, which padding would write over")
+
+    shortest = forward.kv_cache.shortest_tokens if forward.kv_cache else window
+    if has_ring and forward.kv_cache:
+        # A ring is twice its sliding window. A longer chunk would write over what its own first tokens need.
+        chunk = min(chunk, max(shortest // 2, 1))
+    elif not has_ring:
+        # Without its custom cache, optimum-executorch gives a sliding layer a short cache that never wraps around.
+        window = min(window, shortest)
+    if padded:
+        window -= chunk - 1
+    is_hidden = forward.kv_cache is None and bool(forward.delegates)
+    return Convention(
+        window=window,
+        chunk=chunk,
+        positions=positions,
+        padded=padded,
+        selects_logits=selects_logits,
+        can_rewind=not (has_ring or is_hidden),
+    )
+
+
+def _with_caller_cache(program: Program) -> Convention:
+    """Read the convention of Qualcomm's static LLMs."""
+    methods = [program.methods[name] for name in ("kv_forward", "prefill_forward") if name in program.methods]
+    for method in methods:
+        _require_caller_cache(method)
+    decode = methods[0]
+    if any(_cache_layout(each) != _cache_layout(decode) for each in methods):
+        raise UnknownConventionError("an export whose `kv_forward` and `prefill_forward` have different caches")
+    scale = program.metadata.get("get_logits_scale", [None])[0]
+    is_quantized = decode.outputs[0].dtype not in FLOAT_TYPES
+    if is_quantized and not (decode.outputs[0].dtype == "uint16" and isinstance(scale, float)):
+        raise UnknownConventionError(f"an export whose logits are {decode.outputs[0].dtype}, with no known scale")
+    return Convention(
+        window=decode.inputs[1].shape[-1] - _chunk(decode) + 1,
+        chunk=_chunk(methods[-1]),
+        cache="caller",
+        methods=tuple(method.name for method in methods),
+        positions="each",
+        padded=True,
+        logit_scale=scale if is_quantized and isinstance(scale, float) else 1,
+        logit_zero_point=(program.number("get_logits_zero_point") or 0) if is_quantized else 0,
+    )
+
+
+def _require_caller_cache(method: Method) -> None:
+    """Refuse a method unless it takes tokens, a mask, positions, all keys and all values, in that order."""
+    cache = method.caller_cache
+    if cache is None or not _takes_tokens(method):
+        raise _unknown_signature(method)
+    if len(method.inputs) - cache.tensors == 4:
+        raise UnknownConventionError("Qualcomm's static LLM with a second mask for sliding windows, as Gemma has")
+    if len(method.inputs) - cache.tensors != 3:
+        raise _unknown_signature(method)
+    tokens, mask, positions, *caches = method.inputs
+    chunk = _chunk(method)
+    half = len(caches) // 2
+    fits = (
+        mask.dtype in MASK_TYPES
+        and mask.shape[-2:] == (chunk, cache.tokens + chunk)
+        and positions.dtype in INTEGER_TYPES
+        and positions.shape == tokens.shape
+        and _gives_all_logits(method)
+        and all(keys.shape[-1] == cache.tokens for keys in caches[:half])
+        and all(values.shape[-2] == cache.tokens for values in caches[half:])
+    )
+    if not fits:
+        raise _unknown_signature(method)
+
+
+def _cache_layout(method: Method) -> tuple[int, list[tuple[str | None, int]]]:
+    """Return the length of a method's context, and the type and the bytes for each token of each of its caches."""
+    context = method.inputs[1].shape[-1]
+    return context, [(each.dtype, each.bytes // (context - _chunk(method))) for each in method.inputs[3:]]
+
+
+def _takes_tokens(method: Method) -> bool:
+    if not (method.inputs and method.outputs and method.outputs[0].shape):
+        return False
+    tokens = method.inputs[0]
+    return tokens.dtype in INTEGER_TYPES and len(tokens.shape) == 2 and tokens.shape[0] == 1 and tokens.shape[1] > 0
+
+
+def _chunk(method: Method) -> int:
+    """Return the input's own bound, since exporters make it one less than `get_max_seq_len` says."""
+    return method.inputs[0].shape[1]
+
+
+def _positions(forward: Method) -> Literal["start", "each"]:
+    position = forward.inputs[1]
+    chunk = _chunk(forward)
+    if position.shape in ((), (1,), (1, 1)):
+        return "start"
+    if position.shape in ((chunk,), (1, chunk)):
+        return "each"
+    raise _unknown_signature(forward)
+
+
+def _gives_all_logits(method: Method) -> bool:
+    return method.outputs[0].shape[-2:-1] == (_chunk(method),)
+
+
+def _is_padded(method: Method, selects_logits: bool = False) -> bool:
+    padded = method.inputs[0].dynamism == "static" and _chunk(method) > 1
+    if padded and not (selects_logits or _gives_all_logits(method)):
+        raise UnknownConventionError(
+            f"an export that takes exactly {_chunk(method)} tokens, and gives only the last one's logits"
+        )
+    return padded
+
+
+def _unknown_signature(method: Method) -> UnknownConventionError:
+    takes = _listed(method.inputs)
+    return UnknownConventionError(f"an export whose `{method.name}` takes {takes} and gives {_listed(method.outputs)}")
+
+
+def _listed(values: list[Value]) -> str:
+    rest = f" and {len(values) - 4} more" if len(values) > 4 else ""
+    return f"({', '.join(map(str, values[:4]))}{rest})"
 
 
 @dataclass(frozen=True)
@@ -84,11 +292,3 @@ def no_llm_reason(program: Program, name: str) -> str:
     else:
         why = "it does not go on from tokens"
     return f"{name} is no LLM export: {why}. `--workload tensor` runs it."
-
-
-def require_backends(needed: Collection[str], registered: Collection[str], name: str) -> None:
-    if missing := sorted(set(needed) - set(registered)):
-        raise ExecubenchError(
-            f"{name} needs {', '.join(missing)}, and this runtime has only {', '.join(sorted(registered))}. "
-            f"Loading it would end in {describe_code(NOT_FOUND)}"
-        )

@@ -1,21 +1,104 @@
-"""One method of a program."""
+"""One method of a program, with its KV cache."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from execubench.pte.caller_cache import CallerCacheSize, find_caller_cache
 from execubench.pte.flatbuffer import FlatTable, MalformedError, pick
-from execubench.pte.kv_cache import WRITERS, KvCache, find_kv_cache
-from execubench.pte.layout import Extent
-from execubench.pte.storage import Storage
+from execubench.pte.storage import Extent, Storage
 from execubench.pte.values import TENSOR, Value, dtype_name, read_tensor, read_value
+
+# The arguments that are caches, of shape [batch, tokens, heads, head size].
+CACHE_WRITERS = {
+    "llama::update_cache": (1,),
+    "llama::update_cache_with_indices": (1,),
+    "llama::sdpa_with_kv_cache": (3, 4),
+}
+# Exports without the custom operators use these. So do other models, so a target must fit a stated window.
+GENERAL_WRITERS = dict.fromkeys(("aten::index_put", "aten::index_put_", "aten::index_copy"), (0,))
+WRITERS = CACHE_WRITERS | GENERAL_WRITERS
 
 KERNEL_CALL = 1
 DELEGATE_CALL = 2
 EXTERNAL = 1
 UNBOUNDED = 2
 OWN_NAMESPACES = ("aten", "dim_order_ops", "executorch_prim", "llama", "quantized_decomposed", "torchao")
+
+
+@dataclass(frozen=True)
+class KvCache:
+    tensors: int
+    tokens: int
+    bytes: int
+    bytes_per_token: int
+    """What one more token of window would add. Layers with a shorter, sliding window add nothing."""
+    shortest_tokens: int
+    """Less than ``tokens`` where some layers have a sliding window."""
+
+
+def find_kv_cache(
+    writes: Iterable[tuple[str, Sequence[int]]], values: Sequence[FlatTable], window: int | None
+) -> KvCache | None:
+    """Find the KV cache among a method's values.
+
+    ``writes`` holds the operator and the arguments of each call to one of ``WRITERS``.
+    """
+    targets = {pick(arguments, place, "argument"): name for name, arguments in writes for place in WRITERS[name]}
+    caches = []
+    for index, name in targets.items():
+        tensor = read_value(pick(values, index, "value"))
+        if tokens := _tokens(tensor, name, window):
+            caches.append((tokens, tensor.bytes))
+    if not caches:
+        return None
+    longest = max(tokens for tokens, _ in caches)
+    per_token = sum(size // tokens for tokens, size in caches if tokens == longest)
+    return KvCache(len(caches), longest, sum(size for _, size in caches), per_token, min(caches)[0])
+
+
+def _tokens(tensor: Value, writer: str, window: int | None) -> int | None:
+    if len(tensor.shape) != 4 or not tensor.planned:
+        return None
+    if window in tensor.shape[1:3]:
+        return window
+    if writer in CACHE_WRITERS:
+        return tensor.shape[1]
+    is_sliding = window is not None and tensor.shape[0] == 1 and tensor.shape[2] < window
+    return tensor.shape[2] if is_sliding else None
+
+
+@dataclass(frozen=True)
+class CallerCacheSize:
+    tensors: int
+    tokens: int
+    bytes: int
+
+
+def find_caller_cache(inputs: Sequence[Value], outputs: Sequence[Value]) -> CallerCacheSize | None:
+    """Find the cache among the inputs of a method that takes tokens.
+
+    Each output after the logits holds the new entries of one of the last inputs. It is of that input's type, and
+    differs from it at most in the axis of the tokens.
+    """
+    updates = outputs[1:]
+    if not 2 <= len(updates) < len(inputs) or inputs[0].dtype not in ("int32", "int64"):
+        return None
+    caches = inputs[-len(updates) :]
+    lengths = [_token_axis_length(cache, update) for cache, update in zip(caches, updates, strict=True)]
+    if not all(lengths):
+        return None
+    tokens = Counter(lengths).most_common(1)[0][0]
+    return CallerCacheSize(len(caches), tokens, sum(cache.bytes for cache in caches))
+
+
+def _token_axis_length(cache: Value, update: Value) -> int:
+    """Return how many tokens a cache holds, or 0 if the update is not one of it."""
+    if cache.dtype != update.dtype or len(cache.shape) != len(update.shape) or len(cache.shape) < 3 or not cache.bytes:
+        return 0
+    differing = [held for held, new in zip(cache.shape, update.shape, strict=True) if held != new]
+    if len(differing) > 1:
+        return 0
+    return differing[0] if differing else max(cache.shape)
 
 
 @dataclass(frozen=True)

@@ -5,21 +5,34 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from execubench.pte.backends.qnn import QnnContext, read_contexts
-from execubench.pte.backends.xnnpack import XNNPACK, XnnpackGraph, read_graphs
-from execubench.pte.flatbuffer import Buffer, FlatTable, MalformedError
-from execubench.pte.identify import PTE, invalid, read_head, require_bytes, require_kind
-from execubench.pte.layout import ByteAccount, Extent
-from execubench.pte.metadata import Constant, read_constants
-from execubench.pte.method import Method, is_constant, read_method
-from execubench.pte.source import ByteSource, open_file
-from execubench.pte.storage import Storage
+from execubench.pte.flatbuffer import Buffer, FlatTable, MalformedError, pick
+from execubench.pte.method import Method, constant_of, is_constant, read_method
+from execubench.pte.qnn import QnnContext, read_contexts
+from execubench.pte.source import (
+    BUNDLE,
+    PTE,
+    ByteSource,
+    invalid,
+    kind_of,
+    open_file,
+    read_head,
+    require_bytes,
+    require_kind,
+)
+from execubench.pte.storage import ByteAccount, Extent, Storage
+from execubench.pte.values import STRING, TENSOR, element_count, read_tensor, read_value
+from execubench.pte.xnnpack import XNNPACK, XnnpackGraph, read_graphs
 
 # The length of the header, the size of the tables, where the segments start and, in longer headers, their total size.
 HEADER = struct.Struct("<12xIQQQ")
 LONG_HEADER_BYTES = 32
 # In order of trust. Where a file has one of the others, the last is its prefill chunk.
 WINDOW_NAMES = ("get_max_context_len", "get_max_ctx_len", "get_max_seq_len")
+
+Constant = bool | int | float | str
+
+TENSOR_CODES = {"bool": "?", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}
+MAX_TENSOR_ELEMENTS = 1024
 
 
 @dataclass(frozen=True)
@@ -120,3 +133,66 @@ def _program(root: FlatTable, storage: Storage, tables_end: int) -> Program:
 def stated_window(metadata: Mapping[str, list[Constant]]) -> int | None:
     stated = next(filter(None, map(metadata.get, WINDOW_NAMES)), None)
     return stated[0] if stated and isinstance(stated[0], int) else None
+
+
+def read_constants(plan: FlatTable, storage: Storage) -> list[Constant]:
+    """Read the outputs of a constant method.
+
+    A small tensor gives its elements. Any other value that has no literal form gives its type in angle brackets.
+    """
+    values = list(plan.tables(2))
+    outputs = [pick(values, index, "value") for index in plan.scalars(4, "i")]
+    return [constant for value in outputs for constant in _constants(value, storage)]
+
+
+def _constants(value: FlatTable, storage: Storage) -> list[Constant]:
+    kind = value.scalar(0, "B")
+    body = value.table(1)
+    described = read_value(value)
+    if described.scalar is not None:
+        return [described.scalar]
+    if body and kind == STRING:
+        return [body.string(0)]
+    elements = _elements(body, storage) if body and kind == TENSOR else []
+    return elements or [f"<{described}>"]
+
+
+def _elements(table: FlatTable, storage: Storage) -> list[Constant]:
+    tensor = read_tensor(table)
+    extent = constant_of(table, storage)
+    code = TENSOR_CODES.get(tensor.dtype or "")
+    count = element_count(tensor.shape)
+    if not (code and extent and 0 < count <= MAX_TENSOR_ELEMENTS and tensor.bytes <= extent.size):
+        return []
+    table.buffer.spend(count // 16)
+    return list(struct.unpack(f"<{count}{code}", storage.source.read(extent.start, tensor.bytes)))
+
+
+@dataclass(frozen=True)
+class BundledProgram:
+    """The program's bytes, as a source of their own."""
+
+    bundle: ByteSource
+    start: int
+    size: int
+    test_cases: dict[str, int]
+    """By method."""
+
+    @property
+    def name(self) -> str:
+        return self.bundle.name
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self.bundle.read(self.start + offset, length)
+
+
+def bundled_program(source: ByteSource) -> BundledProgram | None:
+    """Return the program inside a bundle. None if the file is no bundle."""
+    if kind_of(read_head(source)) != BUNDLE:
+        return None
+    try:
+        root = Buffer(source, 0, source.size).root(0)
+        test_cases = {suite.string(0): suite.length(1) for suite in root.tables(1)}
+        return BundledProgram(source, *root.vector(2), test_cases)
+    except MalformedError as error:
+        raise invalid(source.name, f"is a bundled program that is cut short or damaged: {error}", PTE) from None

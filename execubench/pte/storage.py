@@ -1,13 +1,76 @@
-"""The data that a program's methods point at: constants, named data and delegate blobs."""
+"""Where the bytes of a .pte or a .ptd lie, and what each of them is for: constants, named data or delegate blobs."""
 
+import struct
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
-from execubench.pte.flatbuffer import FlatTable, MalformedError, pick
-from execubench.pte.identify import PTE, require_bytes
-from execubench.pte.layout import ByteAccount, Extent, account, last_byte, read_segments
-from execubench.pte.source import ByteSource
+from execubench.pte.flatbuffer import Buffer, FlatTable, MalformedError, pick
+from execubench.pte.source import PTD, PTE, ByteSource, invalid, read_head, require_bytes, require_kind
 
 IN_SEGMENT = 1
+
+# The header's name, then the start and size of the tables, and of the segments.
+DATA_FILE_HEADER = struct.Struct("<8x4s4xQQQQ")
+
+
+class Extent(NamedTuple):
+    start: int
+    size: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size
+
+
+@dataclass(frozen=True)
+class ByteAccount:
+    """The parts add up to the file's size."""
+
+    program: int
+    """Headers and tables, without the data that old files keep among them."""
+    constants: int = 0
+    mutable_data: int = 0
+    """The first values of buffers that the model changes."""
+    named_data: int = 0
+    delegate_blobs: int = 0
+    unreferenced: int = 0
+    """Segments that nothing points at."""
+    padding: int = 0
+    trailing: int = 0
+    """After the last segment."""
+
+
+def read_segments(tables: Iterable[FlatTable], base: int) -> list[Extent]:
+    return [Extent(base + table.scalar(0, "Q"), table.scalar(1, "Q")) for table in tables]
+
+
+def last_byte(segments: Iterable[Extent]) -> int:
+    return max((segment.end for segment in segments if segment.size), default=0)
+
+
+def account(size: int, tables_end: int, parts: Mapping[str, Iterable[Extent]]) -> ByteAccount:
+    """Account for a file's bytes.
+
+    An extent counts once, under the first part that lists it. Parts are named like the account's fields.
+    """
+    owners: dict[Extent, str] = {}
+    for part, extents in parts.items():
+        for extent in extents:
+            owners.setdefault(extent, part)
+    totals = dict.fromkeys([*parts, "padding"], 0) | {"program": tables_end}
+    position = 0
+    for extent in sorted(extent for extent in owners if extent.size):
+        if extent.start < position or extent.start < tables_end < extent.end:
+            raise MalformedError(f"two of its parts overlap at offset {extent.start}")
+        if extent.start < tables_end:
+            totals["program"] -= extent.size
+        else:
+            totals["padding"] += extent.start - max(position, tables_end)
+        totals[owners[extent]] += extent.size
+        position = extent.end
+    return ByteAccount(**totals, trailing=size - max(position, tables_end))
 
 
 class Storage:
@@ -63,3 +126,35 @@ def _cut(segment: Extent, offsets: tuple[int, ...]) -> list[Extent]:
         raise MalformedError("a constant lies outside its segment")
     ends = dict(pairwise([*sorted(set(offsets)), segment.size]))
     return [Extent(segment.start + offset, ends[offset] - offset) for offset in offsets]
+
+
+@dataclass(frozen=True)
+class DataFile:
+    name: str
+    size: int
+    account: ByteAccount
+    entries: dict[str, int]
+    """Bytes by key."""
+
+
+def parse_data_file(source: ByteSource) -> DataFile:
+    head = read_head(source)
+    require_kind(source.name, head, PTD)
+    require_bytes(source, DATA_FILE_HEADER.size, PTD)
+    try:
+        return _data_file(source, head)
+    except MalformedError as error:
+        raise invalid(source.name, f"is cut short or damaged: {error}", PTD) from None
+
+
+def _data_file(source: ByteSource, head: bytes) -> DataFile:
+    magic, tables_start, tables_bytes, segment_base, _ = DATA_FILE_HEADER.unpack_from(head)
+    if magic != b"FH01":
+        raise MalformedError("its header is unknown")
+    require_bytes(source, tables_end := tables_start + tables_bytes, PTD)
+    root = Buffer(source, 0, tables_end).root(0)
+    segments = read_segments(root.tables(1), segment_base)
+    require_bytes(source, last_byte(segments), PTD)
+    named = {entry.string(0): pick(segments, entry.scalar(1, "I"), "segment") for entry in root.tables(2)}
+    parts = account(source.size, tables_end, {"named_data": named.values(), "unreferenced": segments})
+    return DataFile(source.name, source.size, parts, {key: extent.size for key, extent in named.items()})

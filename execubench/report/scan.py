@@ -1,7 +1,7 @@
 """A scan's difference in words, for the terminal and for Prefect's UI."""
 
 from execubench.common.text import for_markdown
-from execubench.models.inventory.scan_outcome import KINDS, Change, ScanOutcome
+from execubench.models.inventory.scan import KINDS, Change, ScanOutcome
 from execubench.report.markdown import markdown_table
 from execubench.report.tables import Table
 from execubench.schemas.inventory import ModelPin

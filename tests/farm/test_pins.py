@@ -14,8 +14,7 @@ from execubench.devicefarm.runs.campaign import Campaign
 from execubench.devicefarm.target import any_targets
 from execubench.harness.assignments import RunInstructions
 from execubench.models.inventory.pins import inventory_path
-from execubench.models.inventory.scan_outcome import save_survey
-from execubench.models.inventory.scan_survey import survey_organisation
+from execubench.models.inventory.scan import save_survey, survey_organisation
 from execubench.plans.assembly import PlanningSteps, assemble, find_model
 from execubench.plans.load import checked_plan
 from execubench.schemas.inventory import Inventory

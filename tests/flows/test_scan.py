@@ -14,9 +14,8 @@ from hypothesis import strategies as st
 from execubench.errors import EvidenceError, ExecubenchError, UnavailableError
 from execubench.hub import listing as hub_listing
 from execubench.models.inventory.pins import read_inventory
-from execubench.models.inventory.scan_documents import FolderIndex, PublishedReport, parse_document
-from execubench.models.inventory.scan_outcome import ScanRefusedError, previous_inventory, save_survey
-from execubench.models.inventory.scan_survey import survey_organisation
+from execubench.models.inventory.repository import FolderIndex, PublishedReport, parse_document
+from execubench.models.inventory.scan import ScanRefusedError, previous_inventory, save_survey, survey_organisation
 from execubench.report.scan import scan_markdown
 from tests.support.loopback_hub import SOURCE_COMMIT, LoopbackHub, export_files
 

@@ -20,8 +20,7 @@ from playwright.sync_api import expect
 from execubench.flows.serving.deployments import deployments
 from execubench.flows.serving.settings import NO_ANALYTICS
 from execubench.models.inventory.pins import inventory_path
-from execubench.models.inventory.scan_outcome import previous_inventory, save_survey
-from execubench.models.inventory.scan_survey import survey_organisation
+from execubench.models.inventory.scan import previous_inventory, save_survey, survey_organisation
 from execubench.store.opening import LocalStore
 from execubench.store.raw import RawJob
 from tests.support import ROOT, TINY, Cli, PrefectApi, copy_of_tiny, wait_for, with_database

@@ -20,8 +20,7 @@ from execubench.engines.wire.process import launch_runner
 from execubench.engines.wire.runner import Runner, RunnerError, RunnerLostError
 from execubench.isolated.worker.sampler import TokenSampler
 from execubench.pte.codes import NOT_FOUND, OPERATOR_MISSING
-from execubench.pte.convention import Convention
-from execubench.pte.llm import llm_metadata
+from execubench.pte.llm import Convention, llm_metadata
 from execubench.pte.program import read_program
 from scripts.check_exporters import IN_TESTS, try_export
 from tests.support import EXPORTS, PROGRAMS, TINY, skip

@@ -11,17 +11,23 @@ from pathlib import Path, PurePosixPath
 from typing import Self
 
 from execubench.common.files import MIB
-from execubench.devices.adb.conditions import read_conditions
-from execubench.devices.adb.link import UNIT_PREFIX, Link, choose
-from execubench.devices.adb.performance import fixed_performance
-from execubench.devices.adb.probe import take_dumps, write_dumps
+from execubench.devices.adb.link import UNIT_PREFIX, Link, adb_stream, choose, receive_file, send_file
 from execubench.devices.adb.sensors import adb_sensors, passes_input
-from execubench.devices.adb.stream import adb_stream
-from execubench.devices.adb.transfer import receive_file, send_file
-from execubench.devices.adb.undo import HOME, undo_leftovers, undoing
+from execubench.devices.adb.undo import HOME, fixed_performance, undo_leftovers, undoing
+from execubench.devices.android.dumps import take_dumps, write_dumps
+from execubench.devices.android.parsing import pairs, short_lines
+from execubench.devices.android.processor import cpu_list
 from execubench.devices.android.record import device_record
-from execubench.devices.base import COMMAND_TIMEOUT_S, Device, Sensors, Staged, Watched, require_unchanged, unit_hash
-from execubench.devices.salt import unit_salt
+from execubench.devices.base import (
+    COMMAND_TIMEOUT_S,
+    Device,
+    Sensors,
+    Staged,
+    Watched,
+    require_unchanged,
+    unit_hash,
+    unit_salt,
+)
 from execubench.devices.shell import DeviceError, Stream, command
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.job import Conditions, PerformanceMode
@@ -36,6 +42,12 @@ MIN_SERIAL_LENGTH = 6
 # Linux's names for Android's 64-bit ABIs. The second is an emulator's.
 ARCHITECTURES = {"arm64-v8a": "aarch64", "x86_64": "x86_64"}
 FREE_SPACE = "Free some space: `execubench devices clean` removes the models that execubench has left there."
+
+# `dumpsys power` is long, and names the apps that hold wake locks, so only these lines leave the phone.
+POWER = "dumpsys power | grep -E '^ *m(Wakefulness|IsPowered)='"
+# A screen saver lights the screen. An always-on display does not count.
+SCREEN = {"Awake": "on", "Dreaming": "on", "Dozing": "off", "Asleep": "off"}
+SUPPLY = {"true": "external", "false": "battery"}
 
 
 class AdbDevice(Device):
@@ -188,3 +200,17 @@ class AdbDevice(Device):
                 f"The phone's storage is full: {name} needs {(size + SPARE_BYTES) // MIB:,} MiB with room to spare, "
                 f"and {free // MIB:,} MiB are free. {FREE_SPACE}"
             )
+
+
+def read_conditions(device: Device, pid: int | None) -> Conditions:
+    said = device.run(f"grep Cpus_allowed_list /proc/{pid or '$$'}/status; {POWER}").stdout
+    listed = re.search(r"^Cpus_allowed_list:(.*)", said, re.MULTILINE)
+    cpus = cpu_list(listed[1]) if listed else ()
+    power = pairs(short_lines(said), "=")
+    found = {
+        "allowed_cpus": list(cpus) or None,
+        "clock_domains": [each.name for each in device.record.clock_domains if set(each.cpus) & set(cpus)] or None,
+        "screen": SCREEN.get(power.get("mWakefulness", "")),
+        "power": SUPPLY.get(power.get("mIsPowered", "")),
+    }
+    return Conditions.model_validate(found)

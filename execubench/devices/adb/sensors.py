@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from execubench.devices.android.lines import sections
+from execubench.devices.android.parsing import sections
 from execubench.devices.android.readings import KEEP, parse_readings
 from execubench.devices.base import Device, Watched
 from execubench.devices.procfs import MEMORY_KEYS, PROCESSOR_FIELDS

@@ -6,11 +6,14 @@ SIGHUP that adbd sends as a connection ends. If the shell was killed too, the ne
 
 import logging
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
+from execubench.devices.android.parsing import short_lines
 from execubench.devices.base import COMMAND_TIMEOUT_S, Device
 from execubench.devices.shell import DeviceError, command
+from execubench.schemas.job import PerformanceMode
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +21,14 @@ HOME = "/data/local/tmp/execubench"
 NOTES = f"{HOME}/undo"
 RUN_NOTE = '[ -f "$note" ] && sh "$note" >/dev/null 2>&1 && rm -f "$note"'
 LONGEST_JOB_S = 30 * 24 * 3600
+
+SET_FIXED_PERFORMANCE = "cmd power set-fixed-performance-mode-enabled"
+READ_CLOCK_LIMITS = (
+    "for d in /sys/devices/system/cpu/cpufreq/policy*; do "
+    "echo ${d##*/} $(cat $d/scaling_min_freq $d/scaling_max_freq $d/scaling_governor 2>/dev/null); done"
+)
+# The power service applies a mode after the command has returned.
+SETTLE_S = 0.5
 
 
 @contextmanager
@@ -46,3 +57,30 @@ wait"""
 
 def undo_leftovers(device: Device) -> None:
     device.run(f'for note in {NOTES}/*; do {RUN_NOTE}; rm -f "$note"; done')
+
+
+@contextmanager
+def fixed_performance(device: Device, report: Callable[[PerformanceMode], None]) -> Iterator[None]:
+    """Set Android's fixed-performance mode. It can't be queried, so its effect on the clocks' limits is read back."""
+    before = _limits(device)
+    mode = None
+    try:
+        with undoing(device, f"{SET_FIXED_PERFORMANCE} false"):
+            answer = device.run(f"{SET_FIXED_PERFORMANCE} true")
+            # Some systems print their refusal and still exit 0.
+            if answer.code or (answer.stdout + answer.stderr).strip():
+                raise DeviceError(f"The phone has no fixed-performance mode ({answer.said}). Run without it.")
+            time.sleep(SETTLE_S)
+            report(mode := PerformanceMode(before=before, during=_limits(device)))
+            if mode.during == mode.before:
+                log.warning("The phone accepted fixed-performance mode, but its clocks' limits did not change.")
+            yield
+    finally:
+        if mode:
+            with suppress(DeviceError):
+                time.sleep(SETTLE_S)
+                report(mode.model_copy(update={"after": _limits(device)}))
+
+
+def _limits(device: Device) -> list[str]:
+    return short_lines(device.run(READ_CLOCK_LIMITS).stdout)

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from execubench.devices.android import thermal
-from execubench.devices.android.battery import battery_celsius, filter_battery
-from execubench.devices.android.lines import keep_lines, positive, short_lines
-from execubench.devices.android.memory import PROCESS_TOTALS, parse_process_meminfo
+from execubench.devices.android.parsing import keep_lines, positive, short_lines
+from execubench.devices.android.system import PROCESS_TOTALS, parse_process_meminfo
+from execubench.devices.android.thermal import battery_celsius, filter_battery
 from execubench.devices.procfs import CPU_LINE, MEMORY_KEYS, SCHEDSTAT_LINE, parse_kib, parse_schedstats, parse_stat
 from execubench.schemas.sample import SENSOR_RULES
 

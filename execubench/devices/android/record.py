@@ -6,13 +6,21 @@ from dataclasses import asdict
 
 from execubench.common.hashing import sha256_json, sha256_text
 from execubench.devices.android import thermal
-from execubench.devices.android.accelerators import gles_renderer, parse_gles, parse_npu_libraries, parse_vulkan_device
-from execubench.devices.android.battery import battery_celsius
-from execubench.devices.android.capabilities import parse_capabilities
-from execubench.devices.android.facts import derived, first_known, published, reported, unknown
-from execubench.devices.android.memory import parse_meminfo, ram_sizes_gb, ram_type
-from execubench.devices.android.properties import parse_getprop, parse_uname
-from execubench.devices.android.topology import Processor
+from execubench.devices.android.parsing import derived, first_known, published, reported, unknown
+from execubench.devices.android.processor import Processor
+from execubench.devices.android.system import (
+    gles_renderer,
+    parse_capabilities,
+    parse_getprop,
+    parse_gles,
+    parse_meminfo,
+    parse_npu_libraries,
+    parse_uname,
+    parse_vulkan_device,
+    ram_sizes_gb,
+    ram_type,
+)
+from execubench.devices.android.thermal import battery_celsius
 from execubench.devices.base import device_id
 from execubench.devices.specs import Product, chip_of, product_named, size_holding
 from execubench.errors import ExecubenchError

@@ -1,10 +1,10 @@
-"""``dumpsys thermalservice`` and the thermal zones. Only current, real temperatures get through."""
+"""``dumpsys thermalservice``, ``dumpsys battery`` and the thermal zones. Only current, real temperatures count."""
 
 import re
 from dataclasses import dataclass
 from itertools import dropwhile, takewhile
 
-from execubench.devices.android.lines import integer, pairs, short_lines
+from execubench.devices.android.parsing import integer, keep_lines, pairs, short_lines
 from execubench.schemas.sample import SENSOR_RULES
 
 CPU = 0
@@ -29,6 +29,12 @@ ZONE = re.compile(r"(?:\S*/)?(thermal_zone[0-9]+)\s+(\S+)\s+(-?[0-9]{1,9})")
 NO_TEMPERATURE = re.compile(r"[iv]bat|vph|bcl|volt|curr|trip|dcvs", re.IGNORECASE)
 ZONE_MILLIDEGREES = range(10_000, HOTTEST_C * 1000 + 1)
 ZONE_TYPES = {CPU: "cpu", GPU: "gpu", BATTERY: "battery", SKIN: "skin"}
+
+# After `dumpsys battery set` or `unplug`, the service repeats its last values.
+FROZEN = "UPDATES STOPPED"
+BATTERY_LINE = re.compile(
+    rf"^(?:\w+ powered|present|status|level|scale|voltage|temperature): [\w-]{{1,9}}$|^\W*{FROZEN}"
+)
 
 
 @dataclass(frozen=True)
@@ -105,3 +111,19 @@ def _without_shared_value(real: list[ThermalReading]) -> list[ThermalReading]:
 
 def _zone_type(name: str) -> int:
     return next((number for number, word in ZONE_TYPES.items() if word in name.lower()), -1)
+
+
+def filter_battery(text: str) -> str:
+    """Keep the battery's current readings.
+
+    Makers add the battery's serial number, and histories under [headings] with stale values.
+    """
+    return keep_lines("\n".join(takewhile(lambda line: not line.startswith("["), short_lines(text))), BATTERY_LINE)
+
+
+def battery_celsius(text: str) -> float | None:
+    fields = pairs(short_lines(filter_battery(text)), ":")
+    if FROZEN in text or fields.get("present") == "false":
+        return None
+    celsius = (integer(fields.get("temperature")) or 0) / 10
+    return celsius if COLDEST_C <= celsius <= HOTTEST_C else None

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from execubench.common import macos
-from execubench.devices.android.cpuinfo import parse_cpuinfo
+from execubench.devices.android.processor import parse_cpuinfo
 from execubench.devices.specs import CoreDesign, design_of
 
 CPUINFO = Path("/proc/cpuinfo")

@@ -1,29 +1,32 @@
 """This machine."""
 
 import json
+import os
 import platform
 import re
+import select
 import shutil
+import signal
+import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Literal, Self
 
 import psutil
 
 from execubench.common import macos
+from execubench.common.child import signal_group, signalled_if_orphaned
 from execubench.common.files import MIB, replacing, write_text
 from execubench.common.hashing import sha256_file, sha256_json
 from execubench.common.locations import cache_dir, machine_name
 from execubench.common.privacy import without_local_names
-from execubench.devices.base import Device, Sensors, Staged, Watched, device_id, require_unchanged, unit_hash
+from execubench.devices.base import Device, Sensors, Staged, Watched, device_id, require_unchanged, unit_hash, unit_salt
 from execubench.devices.host import cores
 from execubench.devices.host.sensors import HostSensors
-from execubench.devices.host.shell import host_stream
-from execubench.devices.salt import unit_salt
-from execubench.devices.shell import DeviceError, Stream
+from execubench.devices.shell import SIGNALLED, DeviceError, Stream
 from execubench.errors import ExecubenchError
 from execubench.schemas.device import DeviceRecord, Fact
 from execubench.schemas.job import Conditions, PerformanceMode
@@ -32,6 +35,9 @@ ANDROID_ONLY = "Only Android has a fixed-performance mode. Leave it out for this
 DUMP = "host.json"
 # An allow-list: on some boards /proc/cpuinfo also holds a serial number.
 CPUINFO_LINE = re.compile(r"^(model name|cpu family|model|flags|Features|CPU implementer|CPU part)\s*: (.+)$", re.M)
+
+# Any other variable could change a runner's speed or memory, and is not in a job's key. A plan's `runner_env` is.
+PASSED_ON = ("PATH", "HOME", "TMPDIR")
 
 
 class Host(Device):
@@ -192,3 +198,53 @@ def _operating_system() -> tuple[str, str]:
         release = platform.freedesktop_os_release()
         return platform.system(), f"{release['ID']} {release.get('VERSION_ID', '')}".strip()
     return platform.system(), platform.release()
+
+
+class HostStream(Stream):
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        super().__init__()
+        assert process.stdin and process.stdout and process.stderr
+        self.pid = process.pid
+        self._process = process
+        self._input = process.stdin
+        self._open = {process.stdout.fileno(): self._stdout, process.stderr.fileno(): self._stderr}
+
+    def write(self, data: bytes) -> None:
+        with suppress(BrokenPipeError):
+            self._input.write(data)
+
+    def close_input(self) -> None:
+        self._input.close()
+
+    def _receive(self, timeout_s: float) -> None:
+        if not self._open:
+            with suppress(subprocess.TimeoutExpired):
+                code = self._process.wait(timeout_s)
+                self.code = SIGNALLED - code if code < 0 else code
+            return
+        for descriptor in select.select(list(self._open), [], [], timeout_s)[0]:
+            if data := os.read(descriptor, 2**16):
+                self._open[descriptor] += data
+            else:
+                del self._open[descriptor]
+
+
+@contextmanager
+def host_stream(command: str) -> Iterator[Stream]:
+    pipe = subprocess.PIPE
+    variables = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
+    with subprocess.Popen(
+        ["/bin/sh", "-c", command],
+        env=variables,
+        stdin=pipe,
+        stdout=pipe,
+        stderr=pipe,
+        bufsize=0,
+        start_new_session=True,
+    ) as process:
+        try:
+            with signalled_if_orphaned(process.pid, "KILL"):
+                yield HostStream(process)
+        finally:
+            if process.returncode is None:
+                signal_group(process, signal.SIGKILL)

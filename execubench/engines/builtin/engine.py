@@ -21,7 +21,7 @@ from execubench.engines.wire.frames import ANNOUNCEMENT
 from execubench.engines.wire.process import launch_runner
 from execubench.environments.executorch import runtime_pins
 from execubench.errors import ExecubenchError
-from execubench.pte.backends.xnnpack import XNNPACK
+from execubench.pte.xnnpack import XNNPACK
 from execubench.schemas.job import RuntimeIdentity
 from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol

@@ -30,7 +30,7 @@ from execubench.engines.runners.binary import runtime_log
 from execubench.engines.timing import MONOTONIC, Stages, Timing
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
-from execubench.models.vocabularies.reading import tokenizer_kind
+from execubench.models.vocabularies import tokenizer_kind
 from execubench.pte.codes import describe_failure
 from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
 from execubench.schemas.plan import Plan

@@ -11,8 +11,7 @@ from execubench.common.text import shared_length
 from execubench.engines.base import Score
 from execubench.engines.wire.frames import Field, joined
 from execubench.engines.wire.runner import LOAD_TIMEOUT_S, Runner, RunnerError, RunnerLostError
-from execubench.pte.convention import Convention
-from execubench.pte.llm import LlmMetadata
+from execubench.pte.llm import Convention, LlmMetadata
 from execubench.schemas.request import ScoredToken
 
 # How often the caller gets a turn while no token arrives.

@@ -8,10 +8,10 @@ from execubench.devices.base import Device
 from execubench.devices.shell import SIGNALLED, DeviceError, DeviceLostError
 from execubench.engines.base import PHONE_LOST, Death
 from execubench.errors import ExecubenchError
-from execubench.pte.backends.xnnpack import XNNPACK
 from execubench.pte.codes import INTERNAL, INVALID_PROGRAM, NOT_FOUND, OLD_LAYOUT
 from execubench.pte.memory import BACKEND_NAMES
 from execubench.pte.program import Program
+from execubench.pte.xnnpack import XNNPACK
 
 # Linux's numbers, which Android shares and macOS does not.
 SIGSYS = 31

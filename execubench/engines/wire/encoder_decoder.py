@@ -11,7 +11,7 @@ from execubench.engines.wire.execution import input_field
 from execubench.engines.wire.frames import joined
 from execubench.engines.wire.runner import Runner, RunnerError
 from execubench.models.tokenizer import Tokenizer
-from execubench.pte.convention import Convention
+from execubench.pte.llm import Convention
 from execubench.schemas.request import Decoding, Exchange
 
 WARMUP_TOKENS = 2

@@ -42,7 +42,8 @@ from execubench.engines.wire.process import RunnerProcess, launch_runner
 from execubench.engines.wire.runner import LOAD_TIMEOUT_S, RunnerError, RunnerLostError
 from execubench.models.files import ModelFiles
 from execubench.models.tokenizer import Tokenizer
-from execubench.pte.llm import llm_metadata, require_backends
+from execubench.pte.codes import require_backends
+from execubench.pte.llm import llm_metadata
 from execubench.pte.program import read_program
 from execubench.schemas.job import BackendOption, JobSpec, Load, ModelIdentity, RuntimeIdentity
 from execubench.schemas.request import Exchange
@@ -58,8 +59,7 @@ SERVER_SOURCES = (
     "models/tokenizer.py",
     "models/chat_template.py",
     "models/template_renderer.py",
-    "models/vocabularies/*.py",
-    "pte/convention.py",
+    "models/vocabularies.py",
     "pte/llm.py",
 )
 # How long the runner holds sampled tokens back, once the first text is out. Nobody watches a job's reply arrive.

@@ -15,7 +15,7 @@ from execubench.isolated.exporter.graph import CompactLlama
 from execubench.isolated.exporter.rounding import round_weights
 from execubench.isolated.exporter.source import load_source
 from execubench.isolated.native import bindings
-from execubench.models.export.job import JOB_FILE, OUTCOME_FILE, REFUSAL_FILE, STAGES_FILE, ExportJob, ExportResult
+from execubench.models.export_job import JOB_FILE, OUTCOME_FILE, REFUSAL_FILE, STAGES_FILE, ExportJob, ExportResult
 
 
 def export(job: ExportJob, stage: Callable[[str], None]) -> ExportResult:

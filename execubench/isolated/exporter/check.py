@@ -11,7 +11,7 @@ from torch import Tensor
 
 from execubench.errors import ExecubenchError
 from execubench.isolated.native import bindings
-from execubench.models.export.job import ExportJob, Figures
+from execubench.models.export_job import ExportJob, Figures
 
 TEXT = (
     "The lighthouse stands on a rock two miles from the harbour. It was built in 1874, after three ships had been "

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from execubench.common.serve import serve
+from execubench.common.channel import serve
 from execubench.isolated.graders import bfcl_files, bfcl_simulators, bfcl_single_turn
 
 

@@ -10,7 +10,7 @@ from execubench.errors import EvidenceError, ExecubenchError, TransientError, Un
 from execubench.hub.files import NotInRepoError
 from execubench.hub.listing import RateLimitedError, Snapshot, snapshot
 from execubench.models.inventory.pins import Entry
-from execubench.models.inventory.scan_repository import TOKENIZER_LIMIT
+from execubench.models.inventory.repository import TOKENIZER_LIMIT
 from execubench.schemas.inventory import ModelPin
 
 State = Literal["ok", "missing", "mismatch", "unknown"]

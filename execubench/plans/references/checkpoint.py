@@ -14,9 +14,7 @@ from execubench.devices.host.cores import default_threads
 from execubench.engines.checkpoint import CheckpointFiles, Transformers, loaded_checkpoint
 from execubench.environments.executorch import ensure_runtime
 from execubench.errors import ExecubenchError
-from execubench.models.export.checkpoint import TOKENIZER, read_json, weight_files
-from execubench.models.export.checkpoint_config import NotExportableError
-from execubench.models.export.checkpoint_source import find_source
+from execubench.models.checkpoint import TOKENIZER, NotExportableError, find_source, read_json, weight_files
 from execubench.models.reference import Logits, Passage, require_same_vocabulary
 from execubench.models.resolve import ResolvedModel
 from execubench.models.tokenizer import Tokenizer

@@ -23,8 +23,7 @@ from execubench.errors import ExecubenchError
 from execubench.models.arrays import Array, as_array
 from execubench.models.reference import Logits, Passage
 from execubench.models.resolve import ResolvedModel, resolve_model
-from execubench.models.tensor_inputs import input_file
-from execubench.models.tensor_task import TensorTask
+from execubench.models.tensor_task import TensorTask, input_file
 from execubench.plans.references.base import ReferenceModel
 from execubench.plans.targets import host_engines
 from execubench.pte.llm import llm_metadata

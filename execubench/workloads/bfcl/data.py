@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from execubench.common.channel import Channel
-from execubench.environments.graders import grader_process
+from execubench.environments.build import grader_process
 from execubench.schemas.workload import DatasetIdentity, Row
 from execubench.workloads.tools.schema import Function
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from execubench.common.channel import Channel
-from execubench.environments.graders import grader_process, graders_environment
+from execubench.environments.build import grader_process, graders_environment
 from execubench.errors import ExecubenchError, TransientError, UnavailableError
 from execubench.schemas.workload import Row
 from execubench.workloads.base import Tally

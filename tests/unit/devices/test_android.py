@@ -4,13 +4,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from execubench.devices.android.accelerators import gles_renderer, parse_npu_libraries
-from execubench.devices.android.battery import battery_celsius
-from execubench.devices.android.memory import parse_process_meminfo
-from execubench.devices.android.properties import filter_getprop, parse_getprop
 from execubench.devices.android.readings import parse_readings
 from execubench.devices.android.record import device_record
-from execubench.devices.android.thermal import parse_thermal_zones, parse_thermalservice
+from execubench.devices.android.system import (
+    filter_getprop,
+    gles_renderer,
+    parse_getprop,
+    parse_npu_libraries,
+    parse_process_meminfo,
+)
+from execubench.devices.android.thermal import battery_celsius, parse_thermal_zones, parse_thermalservice
 from execubench.schemas.device import DeviceRecord
 from tests.support.phone_dumps import DUMPS, SERIAL, cpus_dump, thermal_dump
 

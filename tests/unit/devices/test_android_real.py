@@ -4,13 +4,11 @@ import json
 
 import pytest
 
-from execubench.devices.android.accelerators import parse_gles
-from execubench.devices.android.cpuinfo import parse_cpuinfo
 from execubench.devices.android.dumps import dump_folders, read_dumps
-from execubench.devices.android.memory import parse_process_meminfo
+from execubench.devices.android.processor import Processor, parse_cpuinfo
 from execubench.devices.android.record import device_record
+from execubench.devices.android.system import parse_gles, parse_process_meminfo
 from execubench.devices.android.thermal import SKIN, hottest, parse_thermalservice
-from execubench.devices.android.topology import Processor
 from execubench.devices.phones import find_phones
 
 # The marketed GB, the chip and the memory type.

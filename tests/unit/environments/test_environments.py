@@ -8,8 +8,8 @@ import pytest
 
 from execubench.common.child import child
 from execubench.environments.build import ensure_environment
+from execubench.environments.executorch import install_torch
 from execubench.environments.pip_settings import further_sources, main_index
-from execubench.environments.torch_build import install_torch
 from execubench.errors import ExecubenchError, TransientError
 
 

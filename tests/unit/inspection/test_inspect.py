@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.pte_mutations import TARGET_MIB, outcomes
 from execubench.cli import main
-from execubench.pte.backends.qnn_memory import GraphSizes, estimate_npu_memory
+from execubench.inspection.npu import GraphSizes, estimate_npu_memory
 from execubench.pte.program import read_program
 from tests.support import EXPORTS, ROOT
 

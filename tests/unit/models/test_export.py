@@ -16,14 +16,18 @@ from execubench.common.hashing import sha256_file
 from execubench.common.locations import cache_dir
 from execubench.environments.executorch import ensure_runtime
 from execubench.errors import ExecubenchError
-from execubench.models.export import cache as export
-from execubench.models.export import checkpoint_source
-from execubench.models.export.cache import describe_file, ensure_export, read_report
-from execubench.models.export.check import judge, loss_warning
-from execubench.models.export.checkpoint import read_checkpoint
-from execubench.models.export.checkpoint_source import find_source
-from execubench.models.export.copy import export_to
-from execubench.models.export.job import ExportResult, Figures
+from execubench.models import checkpoint as checkpoints
+from execubench.models import export
+from execubench.models.checkpoint import find_source, read_checkpoint
+from execubench.models.export import (
+    describe_file,
+    ensure_export,
+    export_to,
+    judge,
+    loss_warning,
+    read_report,
+)
+from execubench.models.export_job import ExportResult, Figures
 from execubench.schemas.export_report import Recipe
 from tests.support import ROOT
 
@@ -71,7 +75,7 @@ MEASURE = """
 import sys, torch
 from pathlib import Path
 from execubench.isolated.exporter import check
-from execubench.models.export import job
+from execubench.models import export_job as job
 from execubench.isolated.exporter import rounding
 from execubench.isolated.exporter import source
 torch.set_grad_enabled(False)
@@ -132,8 +136,8 @@ def write_checkpoint(folder, weights=None, *, sharded=True, encoding="utf-8", **
 def serve_as_hub(patch, folder):
     """Returns the list that the names of fetched files are added to."""
     fetched = []
-    patch.setattr(checkpoint_source, "list_files", lambda _: [path.name for path in folder.iterdir()])
-    patch.setattr(checkpoint_source, "fetch", lambda file: fetched.append(file.path) or folder / file.path)
+    patch.setattr(checkpoints, "list_files", lambda _: [path.name for path in folder.iterdir()])
+    patch.setattr(checkpoints, "fetch", lambda file: fetched.append(file.path) or folder / file.path)
     return fetched
 
 
@@ -321,8 +325,8 @@ def test_a_file_that_computes_another_model_fails_the_check_and_is_not_kept(expo
 
 
 def test_a_cache_hit_needs_no_request_and_no_process(cached, monkeypatch):
-    monkeypatch.setattr(checkpoint_source, "list_files", forbidden)
-    monkeypatch.setattr(checkpoint_source, "fetch", forbidden)
+    monkeypatch.setattr(checkpoints, "list_files", forbidden)
+    monkeypatch.setattr(checkpoints, "fetch", forbidden)
     monkeypatch.setattr(export, "ensure_runtime", forbidden)
     assert ensure_export(HUB_ADDRESS, RECIPE) == cached
 

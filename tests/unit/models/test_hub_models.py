@@ -13,8 +13,7 @@ from execubench.errors import ExecubenchError, UnavailableError
 from execubench.hub.files import HubFile, NotInRepoError, fetch
 from execubench.models import locate as locating
 from execubench.models.inventory.pins import DEFAULT_MODEL, inventory_path, pin_named, read_inventory
-from execubench.models.inventory.scan_outcome import save_survey
-from execubench.models.inventory.scan_survey import survey_organisation
+from execubench.models.inventory.scan import save_survey, survey_organisation
 from execubench.models.locate import locate
 from execubench.models.resolve import resolve_model
 from execubench.plans.load import load_plan

@@ -16,7 +16,7 @@ from execubench.models.inventory.pins import (
     read_inventory,
     shipped_inventory,
 )
-from execubench.models.inventory.scan_survey import survey_organisation
+from execubench.models.inventory.scan import survey_organisation
 from execubench.schemas.inventory import Inventory
 from execubench.store.records import write_record
 from tests.support import TINY, Cli

@@ -9,7 +9,8 @@ import pytest
 from execubench.errors import ExecubenchError
 from execubench.inspection.facts import inspect_file
 from execubench.models.resolve import resolve_model
-from execubench.models.tensor_inputs import input_file, tensor_task
+from execubench.models.tensor_inputs import tensor_task
+from execubench.models.tensor_task import input_file
 from execubench.pte.program import read_program
 from execubench.pte.values import WIDTHS, Value
 from execubench.schemas.plan import ModelEntry

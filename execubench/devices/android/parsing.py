@@ -1,9 +1,13 @@
-"""What the parsers share."""
+"""What the parsers of dumps share: splitting text, and giving a value its provenance, or a reason for its absence."""
 
 import re
 
+from execubench.schemas.device import Fact
+
 MAX_LINE = 2_000
 UNREADABLE = "<unreadable>"
+
+Value = bool | int | float | str | None
 
 
 def lines(text: str) -> list[str]:
@@ -55,3 +59,29 @@ def pairs(found: list[str], separator: str) -> dict[str, str]:
         if value and value != UNREADABLE:
             values.setdefault(key, value)
     return values
+
+
+def unknown(reason: str) -> Fact:
+    return Fact(value=None, provenance="unknown", source=reason)
+
+
+def reported(value: Value, source: str) -> Fact:
+    """Make a fact that the device reported. ``source`` starts with the name of the dump."""
+    if value is None:
+        return unknown(f"the dumps don't give it ({source})")
+    return Fact(value=value, provenance="reported", source=source)
+
+
+def derived(value: Value, formula: str, reason: str) -> Fact:
+    return unknown(reason) if value is None else Fact(value=value, provenance="derived", source=formula)
+
+
+def published(value: Value, url: str | None) -> Fact:
+    if value is None or url is None:
+        return unknown("execubench has no page on which the maker gives it")
+    return Fact(value=value, provenance="published", source=url)
+
+
+def first_known(*facts: Fact) -> Fact:
+    """Return the first fact that is known. Where none is known, the first one's reason stands."""
+    return next((fact for fact in facts if fact.value is not None), facts[0])

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from execubench.pte.flatbuffer import Buffer, FlatTable, MalformedError
-from execubench.pte.layout import Extent
 from execubench.pte.source import ByteSource
+from execubench.pte.storage import Extent
 from execubench.pte.values import element_count
 
 XNNPACK = "XnnpackBackend"

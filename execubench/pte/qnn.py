@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from execubench.pte.flatbuffer import Buffer, FlatTable, MalformedError
-from execubench.pte.layout import Extent
 from execubench.pte.method import Method, Partition
 from execubench.pte.source import ByteSource
+from execubench.pte.storage import Extent
 
 QNN = "QnnBackend"
 COMPILE_SPEC = "qnn_compile_spec"

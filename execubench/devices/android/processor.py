@@ -1,18 +1,157 @@
-"""Cores, clock domains and tiers, from whichever of the three CPU dumps there are."""
+"""Cores, clock domains and tiers, from whichever of the three CPU dumps there are.
 
+One is ``/proc/cpuinfo``. The two of ``/sys/devices/system/cpu`` have a ``== heading`` for each CPU or clock policy, and
+then ``file=value`` lines.
+"""
+
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 
-from execubench.devices.android.cpufreq import Policy, parse_cpus, parse_policies
-from execubench.devices.android.cpuinfo import Midr, parse_cpuinfo
-from execubench.devices.android.facts import derived, reported
+from execubench.devices.android.parsing import derived, pairs, positive, reported, sections, short_lines
 from execubench.devices.specs import CoreDesign, design_of
 from execubench.schemas.device import ClockDomain, Core, Fact
+
+PROCESSOR = re.compile(r"processor\s*:\s*([0-9]{1,2})")
+
+CPU_RANGE = re.compile(r"([0-9]{1,2})(?:-([0-9]{1,2}))?")
 
 # The scheduler gives this to the fastest core.
 TOP_CAPACITY = 1024
 UNLISTED = "the dumps don't list every core; that takes the cpus or cpufreq_policies dump"
+
+
+@dataclass(frozen=True)
+class Midr:
+    implementer: str
+    part: str
+    variant: int | None
+
+
+@dataclass(frozen=True)
+class CpuInfo:
+    cores: dict[int, Midr | None]
+    """On old kernels, only those that were online."""
+    unplaced: Midr | None
+    """Old kernels print one block after the list of cores. It describes the core that ran `cat`, not all of them."""
+    features: list[str]
+    """Those that every core has."""
+    hardware: str | None
+
+
+def parse_cpuinfo(text: str) -> CpuInfo:
+    found = short_lines(text)
+    blocks = _blocks(found)
+    cores = {cpu: _midr(block) for cpu, block in blocks.items()}
+    described = [midr for midr in cores.values() if midr]
+    shared = len(described) == 1 and len(cores) > 1
+    features = [set(block["Features"].split()) for block in blocks.values() if "Features" in block]
+    return CpuInfo(
+        cores=dict.fromkeys(cores) if shared else cores,
+        unplaced=described[0] if shared else None,
+        features=sorted(set.intersection(*features)) if features else [],
+        hardware=pairs(found, ":").get("Hardware"),
+    )
+
+
+def parse_midr(text: str | None) -> Midr | None:
+    """Read a core's identity from ``regs/identification/midr_el1``."""
+    if not (register := _hexadecimal(text, digits=16)) or register >> 32:
+        return None
+    return Midr(f"0x{register >> 24:02x}", f"0x{register >> 4 & 0xFFF:03x}", register >> 20 & 0xF)
+
+
+def _blocks(found: list[str]) -> dict[int, dict[str, str]]:
+    blocks: dict[int, list[str]] = {}
+    current: list[str] = []
+    for line in found:
+        if heading := PROCESSOR.fullmatch(line):
+            current = blocks.setdefault(int(heading[1]), [])
+        else:
+            current.append(line)
+    return {cpu: pairs(block, ":") for cpu, block in blocks.items()}
+
+
+def _midr(block: dict[str, str]) -> Midr | None:
+    implementer = _hexadecimal(block.get("CPU implementer"), 2)
+    part = _hexadecimal(block.get("CPU part"), 3)
+    if not implementer or part is None:
+        return None
+    return Midr(f"0x{implementer:02x}", f"0x{part:03x}", _hexadecimal(block.get("CPU variant"), 1))
+
+
+def _hexadecimal(text: str | None, digits: int) -> int | None:
+    """Read a number of so many hexadecimal digits. The kernel pads these numbers, so a shorter one was cut off."""
+    return int(text, 16) if text and re.fullmatch(rf"0[xX][0-9a-fA-F]{{{digits}}}", text) else None
+
+
+@dataclass(frozen=True)
+class Policy:
+    related: tuple[int, ...]
+    affected: tuple[int, ...]
+    """Leaves out the cores that are offline."""
+    min_khz: int | None
+    max_khz: int | None
+    """The hardware's."""
+    governor: str | None
+
+
+@dataclass(frozen=True)
+class Cpu:
+    midr: Midr | None
+    siblings: tuple[int, ...]
+    """The CPUs of its package, which is no clock domain."""
+    policy: Policy
+    capacity: int | None
+    """The scheduler's measure of its speed."""
+
+
+def parse_cpus(text: str) -> dict[int, Cpu]:
+    return {
+        cpu: Cpu(
+            midr=parse_midr(files.get("midr_el1")),
+            siblings=cpu_list(files.get("core_siblings_list", "")),
+            policy=_policy(files),
+            capacity=positive(files.get("cpu_capacity")),
+        )
+        for cpu, files in _folders(text, "cpu")
+    }
+
+
+def parse_policies(text: str) -> dict[int, Policy]:
+    """Read the clock policies by the policy's number, which is that of one of its CPUs."""
+    return {number: _policy(files) for number, files in _folders(text, "policy")}
+
+
+def _folders(text: str, kind: str) -> Iterator[tuple[int, dict[str, str]]]:
+    for heading, found in sections(text).items():
+        if name := re.fullmatch(rf"{kind}([0-9]{{1,2}})", _base_name(heading)):
+            yield int(name[1]), {_base_name(path): value for path, value in pairs(found, "=").items()}
+
+
+def _base_name(path: str) -> str:
+    return path.rstrip("/").rpartition("/")[2]
+
+
+def _policy(files: dict[str, str]) -> Policy:
+    governor = files.get("scaling_governor", "")
+    return Policy(
+        related=cpu_list(files.get("related_cpus", "")),
+        affected=cpu_list(files.get("affected_cpus", "")),
+        min_khz=positive(files.get("cpuinfo_min_freq")),
+        max_khz=positive(files.get("cpuinfo_max_freq")),
+        governor=governor if re.fullmatch(r"[\w-]{1,32}", governor) else None,
+    )
+
+
+def cpu_list(text: str) -> tuple[int, ...]:
+    """Read a list such as ``0 1 2`` or ``0-2,4``. Anything else, such as an error of `cat`, is no list."""
+    ranges = [CPU_RANGE.fullmatch(word) for word in text.replace(",", " ").split()]
+    if not all(ranges):
+        return ()
+    return tuple(sorted({cpu for each in ranges if each for cpu in range(int(each[1]), int(each[2] or each[1]) + 1)}))
 
 
 class Processor:

@@ -1,1 +1,0 @@
-"""Exports a checkpoint to a .pte."""

@@ -1,1 +1,0 @@
-"""The kinds of tokenizer file, each read by its own library."""

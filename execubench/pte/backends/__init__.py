@@ -1,1 +1,0 @@
-"""What the blobs of XNNPACK and QNN say of their memory."""
