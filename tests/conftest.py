@@ -49,7 +49,7 @@ from execubench.schemas.plan import ModelEntry  # noqa: E402
 from execubench.store.opening import LocalStore  # noqa: E402
 from tests.stand_in.lab import open_lab, why_not_here  # noqa: E402
 from tests.stand_in.phone import attached_phone  # noqa: E402
-from tests.support import SMALL_PLAN, TINY, Cli, running_prefect, skip  # noqa: E402
+from tests.support import FIXTURES, SMALL_PLAN, TINY, Cli, running_prefect, skip  # noqa: E402
 from tests.support.browser import CHROMIUM, open_tab  # noqa: E402
 from tests.support.prefect_here import prefect_here  # noqa: E402, F401
 from tests.support.scripted_farm import scripted_farm  # noqa: E402
@@ -80,9 +80,9 @@ def third_party_data():
 
 
 @pytest.fixture(scope="session")
-def cases(third_party_data):
+def cases():
     """Small files of the kinds that users bring."""
-    return third_party_data / "cases"
+    return FIXTURES / "cases"
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from execubench.pte.program import read_program
 from execubench.schemas.comparison import Arm
 from execubench.store.raw import RawJob
 from tests.support import PROGRAMS, SMALL, TINY, copy_of_tiny
+from tests.support.other_models import that_does_not_load, with_other_weights
 
 # A tiny model's time is left to chance, so its margin is too wide to trip.
 QUICK = ("--looks", 4, "--threads", 1, "--executions", 2, "--margin", "99%")
@@ -35,8 +36,9 @@ def test_a_net_that_regresses_fails_with_its_cause_on_the_first_line(cli, cases,
     assert cli.json("compare", "run", "--a", name, "--b", name, *QUICK, code=None)["regressions"] == []
 
 
-def test_a_fall_in_accuracy_fails_and_an_export_without_a_tokenizer_takes_that_of_a(cli, cases):
-    arms = ["--a", TINY, "--b", cases / "compare/tiny-other-weights.pte"]
+def test_a_fall_in_accuracy_fails_and_an_export_without_a_tokenizer_takes_that_of_a(cli):
+    (cli.folder / "other.pte").write_bytes(with_other_weights(TINY.read_bytes()))
+    arms = ["--a", TINY, "--b", "other.pte"]
     found = cli.json("compare", "run", *arms, *QUICK, *SHORT, code=3)
     assert "accuracy (smoke all 80.0% → 0.0%" in found["headline"]
     tolerant = cli.json("compare", "run", *arms, *QUICK, *SHORT, "--accuracy-margin", "99%", code=None)
@@ -44,8 +46,8 @@ def test_a_fall_in_accuracy_fails_and_an_export_without_a_tokenizer_takes_that_o
     assert tolerant["models"][0]["folder"] == found["models"][0]["folder"], "such a margin needs no new launch"
 
 
-def test_a_stored_run_whose_model_does_not_load_fails_with_its_error(cli, cases):
-    broken = copy_of_tiny(cli.folder / "b", change=lambda _: (cases / "compare/tiny-does-not-load.pte").read_bytes())
+def test_a_stored_run_whose_model_does_not_load_fails_with_its_error(cli):
+    broken = copy_of_tiny(cli.folder / "b", change=that_does_not_load)
     run = ["run", "--workload", "speed", "--rows", 1, "--threads", 1, "--model"]
     a = cli.json(*run, copy_of_tiny(cli.folder / "a"))["results"]
     b = cli.json(*run, broken, code=1)["results"]

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from execubench.common.hashing import sha256_file
 from execubench.store.opening import LocalStore
 from tests.support import TINY, cell_of, copy_of_tiny
-from tests.support.other_models import with_other_weights
+from tests.support.other_models import that_does_not_load, with_other_weights
 from tests.support.reports import reported
 from tests.support.scripted_engine import planned, scripted_job
 
@@ -115,8 +115,8 @@ def test_a_wrong_answer_says_what_was_expected_and_why(tab, finished):
     expect(opened.locator(".why")).to_contain_text("does not hold an accepted answer")
 
 
-def test_several_models_keep_their_colours_and_a_failure_leads_to_its_log(tab, cli, cases):
-    copy_of_tiny(cli.folder, "broken", lambda _: (cases / "compare/tiny-does-not-load.pte").read_bytes())
+def test_several_models_keep_their_colours_and_a_failure_leads_to_its_log(tab, cli):
+    copy_of_tiny(cli.folder, "broken", that_does_not_load)
     copy_of_tiny(cli.folder, "worse", with_other_weights)
     speed = {"name": "speed", "prompt_tokens": [32], "steps": [16], "rows": 2, "replicates": 2}
     tracks = [

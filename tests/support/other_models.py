@@ -7,3 +7,8 @@ def with_other_weights(data):
     for sign_byte in range(25_603, 54_576, 4):
         changed[sign_byte] ^= 0x80
     return bytes(changed)
+
+
+def that_does_not_load(data):
+    """Zero most of the second half, which leaves a file that can be inspected and that the runtime refuses."""
+    return data[:74_334] + bytes(146_668 - 74_334) + data[146_668:]
