@@ -16,6 +16,8 @@ ifeval:
   revision: 966cd89545d6b6acfd7638bc708b98261ca58e84
   path: ifeval_input_data.jsonl
   sha256: 6a85310ca8ce15eff755aa08a3a4ff931c7e273e7515ebb3c492ea85fd8288f2
+  # The file lacks its last line end. This is its hash with one.
+  text_sha256: 86ea91641ee9e6b891330f3f019e82c481abddbdea5945106df1dfe59757fbc2
   local: [ifeval/ifeval_input_data.jsonl, ifeval/input_data.jsonl]
   alternatives:
     67ffeee0fcb87c317c5b08a2de85557b4a7e96ada6178aa645b4954fe4b53d49: >-

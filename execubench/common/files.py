@@ -1,7 +1,9 @@
 """Reading files as people save them, and writing files so that none is ever seen half done."""
 
+import json
 import logging
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,9 +16,7 @@ from execubench.errors import ExecubenchError
 log = logging.getLogger(__name__)
 
 MIB = 2**20
-# Unicode's, and the code pages in which Windows programs save text.
-UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-ENCODINGS = (*UNICODE, "cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp932", "cp949", "gb18030")
+LINE_END = re.compile(r"\r\n?|\n")
 
 
 def read_user_bytes(path: Path, limit_bytes: int) -> bytes:
@@ -30,25 +30,30 @@ def read_user_bytes(path: Path, limit_bytes: int) -> bytes:
     return data
 
 
-def read_user_text(path: Path, limit_bytes: int) -> str:
-    """Read a text file in any of ``ENCODINGS``, and give every line end as LF."""
+def read_user_text(path: Path, limit_bytes: int, errors: str = "strict") -> str:
+    """Read text in UTF-8, or in what its byte-order mark says, and give every line end as LF."""
     data = read_user_bytes(path, limit_bytes)
-    encoding = encoding_of(data)
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding_of(data), errors)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ExecubenchError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from error
-    if encoding.lower() not in UNICODE:
-        log.warning("%s is not UTF-8, and is read as %s. If that is wrong, save it as UTF-8.", path.name, encoding)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise _not_text(path, error.object[: error.start].decode(error.encoding), "this is not UTF-8 text") from error
+    # UTF-16 without a mark can be valid UTF-8.
+    if "\0" in text:
+        raise _not_text(path, text.partition("\0")[0], "this line has NUL bytes, so it is not UTF-8 text")
+    # Ctrl-Z is how old Windows tools end a file.
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 
 def encoding_of(data: bytes) -> str:
-    import chardet  # Slow to import.
+    """Return the encoding that a byte-order mark names, or else UTF-8."""
+    found = json.detect_encoding(data)
+    # It names a byte order only where it has no mark, and guesses.
+    return "utf-8" if found.endswith(("-le", "-be")) else found
 
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS, no_match_encoding="utf-8")
-    return found["encoding"] or "utf-8"
+
+def _not_text(path: Path, before: str, problem: str) -> ExecubenchError:
+    in_excel = ' (in Excel, as "CSV UTF-8")' if path.suffix.lower() in (".csv", ".tsv") else ""
+    return ExecubenchError(f"{path}:{len(LINE_END.split(before))}: {problem}. Save the file as UTF-8{in_excel}.")
 
 
 @contextmanager

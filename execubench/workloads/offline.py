@@ -4,11 +4,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, cast
 
-from execubench.common.files import MIB
+from execubench.common.files import MIB, read_user_text
 from execubench.errors import ExecubenchError, TransientError, UnavailableError, choices_hint
 from execubench.workloads.base import OfflineGrader
 from execubench.workloads.registry import WORKLOADS, find_workload, names_a_file
-from execubench.workloads.rowfiles import json_rows, read_text
+from execubench.workloads.rowfiles import json_rows
 from execubench.workloads.user_file.grading import grade_against
 
 MAX_REPLIES_BYTES = 256 * MIB
@@ -32,7 +32,7 @@ def grade_file(dataset: str, path: Path, data_dir: Path | None) -> list[dict[str
 
 
 def _read_replies(path: Path) -> list[dict[str, Any]]:
-    numbered = json_rows(read_text(path, MAX_REPLIES_BYTES), path)
+    numbered = json_rows(read_user_text(path, MAX_REPLIES_BYTES), path)
     if not numbered:
         raise ExecubenchError(f"{path} is empty. Write one JSON object a line, with 'id' and 'response'.")
     for number, line in numbered:

@@ -10,7 +10,6 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from execubench.common.files import read_user_text
 from execubench.errors import ExecubenchError
 
 DELIMITERS = ",;\t|"
@@ -41,14 +40,6 @@ class _JsonObject(dict[str, Any]):
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)
         self.written_keys = [key for key, _ in pairs]
-
-
-def read_text(path: Path, limit_bytes: int) -> str:
-    # Ctrl-Z is how old Windows tools end a file.
-    text = read_user_text(path, limit_bytes).rstrip("\x1a")
-    if "\0" in text:
-        raise ExecubenchError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save the file as UTF-8.")
-    return text
 
 
 def field_name(written: str) -> str:

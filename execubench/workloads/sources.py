@@ -1,7 +1,7 @@
 """Dataset files: pinned on the Hub, or supplied in a local folder."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,12 +10,12 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
-from execubench.common.files import MIB
+from execubench.common.files import MIB, read_user_text
 from execubench.common.hashing import sha256_file, sha256_text
 from execubench.common.locations import packaged
 from execubench.errors import ExecubenchError, TransientError, UnavailableError
 from execubench.schemas.workload import DatasetIdentity
-from execubench.workloads.rowfiles import Numbered, csv_table, json_rows, read_text
+from execubench.workloads.rowfiles import Numbered, csv_table, json_rows
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,8 @@ class SourcePin(BaseModel):
     revision: str
     path: str
     sha256: str
+    text_sha256: str | None = None
+    """Of its text with LF after every line, where the pinned file is not written so."""
     local: list[str]
     alternatives: dict[str, str] = {}
 
@@ -63,7 +65,7 @@ class DatasetFile:
     def _read(self, required: Sequence[str]) -> Numbered:
         if self.path.suffix.lower() == ".parquet":
             return _parquet_rows(self.path)
-        text = read_text(self.path, MAX_DATASET_BYTES)
+        text = read_user_text(self.path, MAX_DATASET_BYTES)
         if self.path.suffix.lower() == ".csv":
             return csv_table(text, self.path, set(required).issubset, f"the columns {', '.join(required)}").rows
         return json_rows(text, self.path)
@@ -112,18 +114,13 @@ def find_any_case(folder: Path, relative: str) -> Path | None:
 def _identify(path: Path, pin: SourcePin) -> str:
     """Hash a dataset's file.
 
-    A text file is still the same file after an editor has changed its encoding, its line ends or its last line.
+    A text file is still the same file after an editor has changed its byte-order mark, its line ends or its last line.
     """
     exact = sha256_file(path)
     if exact in pin.origins or path.suffix.lower() == ".parquet":
         return exact
-    hashes = [sha256_text(text) for text in ways_to_save(read_text(path, MAX_DATASET_BYTES))]
-    return next((found for found in hashes if found in pin.origins), hashes[0])
-
-
-def ways_to_save(text: str) -> Iterator[str]:
-    body = text.strip("\n")
-    return (body.replace("\n", end) + last for end in ("\n", "\r\n") for last in (end, ""))
+    tidy = sha256_text(read_user_text(path, MAX_DATASET_BYTES).strip("\n") + "\n")
+    return pin.sha256 if tidy == pin.text_sha256 else tidy
 
 
 def _parquet_rows(path: Path) -> Numbered:

@@ -14,7 +14,7 @@ from execubench.common.hashing import sha256_file, sha256_text
 from execubench.common.locations import cache_dir
 from execubench.common.transfer import Pace, TransferError, UnreachableError, download
 from execubench.errors import TransientError, UnavailableError
-from execubench.workloads.sources import find_any_case, read_pins, ways_to_save
+from execubench.workloads.sources import find_any_case, read_pins
 
 log = logging.getLogger(__name__)
 
@@ -73,9 +73,9 @@ def _obtain(pin: PunktPin, data_dir: Path | None) -> dict[str, str]:
 
 def _local_text(folder: Path, name: str, sha256: str) -> str:
     path = find_any_case(folder, name)
-    for text in ways_to_save(read_user_text(path, MAX_FILE_BYTES)) if path else ():
-        if sha256_text(text) == sha256:
-            return text
+    # NLTK's files lack their last line end, which an editor may add.
+    if path and sha256_text(text := read_user_text(path, MAX_FILE_BYTES).strip("\n")) == sha256:
+        return text
     raise UnavailableError(f"{folder / name} is missing, or is not NLTK's pinned file. {HOW_TO_SUPPLY}")
 
 

@@ -1,16 +1,15 @@
 """The user's recordings, each with its transcript."""
 
-import csv
-import io
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from execubench.common.files import MIB, read_user_text
 from execubench.errors import ExecubenchError, UnavailableError
 from execubench.workloads.input_files import input_files
+from execubench.workloads.rowfiles import csv_table
 
 log = logging.getLogger(__name__)
 
@@ -61,19 +60,13 @@ def _listed_transcripts(folder: Path) -> Iterator[tuple[Path, str]]:
 
 def _table(file: Path) -> Iterator[tuple[Path, str]]:
     """Read the metadata.csv of a Hugging Face audio folder."""
-    try:
-        rows = [row for row in csv.reader(io.StringIO(read_user_text(file, MAX_TEXT_BYTES))) if any(row)]
-    except csv.Error as error:
-        raise ExecubenchError(f"{file.name} can't be read ({error}). Save it again as CSV.") from None
-    header = [name.strip().lower() for name in rows[0]] if rows else []
-    column = next((name for name in TEXT_COLUMNS if name in header), None)
-    if column is None or "file_name" not in header:
-        raise ExecubenchError(f"{file.name} needs the columns file_name and transcription, with a comma between.")
-    for number, row in enumerate(rows[1:], 2):
-        if len(row) != len(header):
-            raise ExecubenchError(
-                f"Row {number} of {file.name} has {len(row)} cells, and its header {len(header)}. "
-                "Put quotes around text that holds a comma."
-            )
-        recording = file.parent / row[header.index("file_name")].strip().replace("\\", "/")
-        yield recording.with_suffix(""), row[header.index(column)]
+    table = csv_table(read_user_text(file, MAX_TEXT_BYTES), file, _is_header, "the columns file_name and transcription")
+    column = next(name for name in TEXT_COLUMNS if name in table.header)
+    for line, row in table.rows:
+        if table.written[line].count(table.delimiter) < len(table.header) - 1:
+            raise ExecubenchError(f"{file}:{line}: this row has fewer cells than the header has names. Fill it in.")
+        yield (file.parent / row["file_name"].replace("\\", "/")).with_suffix(""), row[column]
+
+
+def _is_header(names: Sequence[str]) -> bool:
+    return "file_name" in names and any(name in names for name in TEXT_COLUMNS)

@@ -10,9 +10,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from execubench.common.files import MIB
+from execubench.common.files import MIB, read_user_text
 from execubench.errors import ExecubenchError
-from execubench.workloads.rowfiles import Numbered, RowTable, UnclearCell, csv_table, json_rows, read_text
+from execubench.workloads.rowfiles import Numbered, RowTable, UnclearCell, csv_table, json_rows
 from execubench.workloads.user_file.answers import (
     ends_in_a_zero,
     one_spelling,
@@ -89,7 +89,7 @@ def _read_rows(path: Path) -> RowTable | Numbered:
         from execubench.workloads.user_file.workbook import workbook_table  # A test host lacks its library.
 
         return workbook_table(path, _is_header, WANTED)
-    text = read_text(path, MAX_FILE_BYTES)
+    text = read_user_text(path, MAX_FILE_BYTES)
     if suffix in (".jsonl", ".ndjson", ".json") or text.lstrip().startswith("{"):
         return json_rows(text, path, numbers_as_text=True)
     return csv_table(text, path, _is_header, WANTED)

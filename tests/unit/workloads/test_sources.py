@@ -16,7 +16,7 @@ from tests.support.quality import serving
 
 REVISION = "a" * 40
 COPY = b'{"question": "One?", "answer": "#### 1"}\n{"question": "Two?", "answer": "#### 2"}\n'
-ENGLISH = {"abbrev_types.txt": b"dr\nmr", "collocations.tab": b"a\tb\n"}
+ENGLISH = {"abbrev_types.txt": b"dr\nmr", "collocations.tab": b"a\tb"}
 
 
 def sha256(data):
@@ -117,6 +117,15 @@ def test_the_real_files_are_all_known(third_party_data):
     origins = {name: find_source(name, third_party_data / "datasets").identity.origin for name in sources.source_pins()}
     assert UNKNOWN_FILE not in origins.values()
     assert origins["ifeval"].startswith("hf://datasets/google/IFEval@966cd895")
+
+
+@pytest.mark.parametrize("last", [b"", b"\r\n"])
+@pytest.mark.parametrize("name", sources.source_pins())
+def test_the_real_files_keep_their_identity_in_a_checkout_with_crlf(third_party_data, tmp_path, name, last):
+    clean = find_source(name, third_party_data / "datasets")
+    data = clean.path.read_bytes().replace(b"\n", b"\r\n") + last
+    folder = local(tmp_path, data, f"{clean.path.parent.name}/{clean.path.name}")
+    assert find_source(name, folder).identity == clean.identity
 
 
 @pytest.fixture

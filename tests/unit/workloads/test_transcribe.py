@@ -72,6 +72,7 @@ def test_errors_are_counted_after_normalising(transcript, reply, language, error
     [
         ("a.txt", "red, fox\r\n"),
         ("metadata.csv", 'file_name,Transcription\r\na.WAV,"red, fox"\r\n\r\n'),
+        ("metadata.csv", "file_name;transcription\r\na.WAV;red, fox\r\n"),
         ("12-34.trans.txt", "b other\na red, fox\n"),
         ("cards.transcription", "<s> red, fox  </s> (a)\r\n"),
     ],
@@ -84,10 +85,19 @@ def test_transcripts_are_found_as_corpora_keep_them(tmp_path, name, text, encodi
     assert {name: clip.transcript for name, clip in find_clips(tmp_path).items()} == {"part/a.WAV": "red, fox"}
 
 
-def test_a_comma_without_quotes_is_refused(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("metadata.csv", "file_name,text\na.wav,red, fox\n", "2: this row has more cells"),
+        ("metadata.csv", "file_name,speaker,text\na.wav,red fox\n", "2: this row has fewer cells"),
+        ("metadata.csv", "file_name,text\na.wav,Łódź\n", "2: this is not UTF-8"),
+        ("a.txt", "Łódź", "1: this is not UTF-8"),
+    ],
+)
+def test_a_transcript_that_would_be_misread_is_refused(tmp_path, name, text, said):
     shutil.copy(SOUND, tmp_path / "a.wav")
-    (tmp_path / "metadata.csv").write_text("file_name,text\na.wav,red, fox\n")
-    with pytest.raises(ExecubenchError, match=r"Row 2 of metadata\.csv has 3 cells"):
+    (tmp_path / name).write_bytes(text.encode("cp1250"))
+    with pytest.raises(ExecubenchError, match=f"{name}:{said}"):
         find_clips(tmp_path)
 
 
