@@ -1,8 +1,8 @@
-"""The record of every paid run, safe between processes."""
+"""The record of every paid run, safe between processes, with the one table of how a run's state may change."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from execubench.errors import EvidenceError
 from execubench.schemas.farm import Ledger, PaidRun, RunState
@@ -11,6 +11,35 @@ from execubench.store.records import parse_record
 from execubench.store.workers import is_alive
 
 T = TypeVar("T")
+
+Event = Literal["send", "withdraw", "throttle", "void", "confirm", "settle", "lose", "pull", "give_up"]
+
+
+class Move(NamedTuple):
+    sources: set[RunState]
+    target: RunState
+
+
+MOVES: Mapping[Event, Move] = {
+    # ScheduleRun is about to be called. Only the process that makes this move calls it.
+    "send": Move({"reserved"}, "sending"),
+    # Its upload failed, or it is not worth sending.
+    "withdraw": Move({"reserved"}, "void"),
+    # AWS refused the call for its rate, which creates nothing.
+    "throttle": Move({"sending"}, "reserved"),
+    # AWS refused the call, or lists no such run.
+    "void": Move({"sending"}, "void"),
+    # AWS has it. A run that was taken not to exist can show up late.
+    "confirm": Move({"sending", "void"}, "scheduled"),
+    # It has ended, and its metered minutes are known.
+    "settle": Move({"scheduled"}, "settled"),
+    # AWS no longer has it.
+    "lose": Move({"scheduled"}, "pulled"),
+    # Pulling again could give no more.
+    "pull": Move({"settled"}, "pulled"),
+    # An operator closes it, which frees its work.
+    "give_up": Move({"scheduled", "settled"}, "pulled"),
+}
 
 
 @dataclass(frozen=True)
@@ -40,15 +69,17 @@ class LedgerFile:
         self.store.update_document(self.name, apply)
         return results[-1]
 
-    def amend(self, name: str, expected: RunState | None = None, /, **fields: Any) -> PaidRun:
-        """Set fields of a run. Nothing changes if the run has left the expected state."""
+    def move(self, name: str, event: Event, /, **fields: Any) -> PaidRun:
+        """Move a run on, and set fields of it. Nothing changes if another process has moved it out of reach."""
 
         def change(ledger: Ledger) -> PaidRun:
-            if expected in (None, ledger.runs[name].state):
-                alter(ledger, name, **fields)
+            move(ledger, name, event, **fields)
             return ledger.runs[name]
 
         return self.update(change)
+
+    def amend(self, name: str, /, **fields: Any) -> PaidRun:
+        return self.update(lambda ledger: amend(ledger, name, **fields))
 
     def _parsed(self, text: str | None) -> Ledger:
         try:
@@ -60,8 +91,20 @@ class LedgerFile:
             ) from None
 
 
-def alter(ledger: Ledger, name: str, /, **fields: Any) -> None:
+def move(ledger: Ledger, name: str, event: Event, /, **fields: Any) -> bool:
+    """Make a move if the run's state allows it, and say whether it did."""
+    sources, target = MOVES[event]
+    if ledger.runs[name].state not in sources:
+        return False
+    ledger.runs[name] = PaidRun.model_validate({**dict(ledger.runs[name]), **fields, "state": target})
+    return True
+
+
+def amend(ledger: Ledger, name: str, /, **fields: Any) -> PaidRun:
+    """Set fields of a run, apart from its state."""
+    assert "state" not in fields, "a state changes only by a move"
     ledger.runs[name] = PaidRun.model_validate({**dict(ledger.runs[name]), **fields})
+    return ledger.runs[name]
 
 
 def live_workers(ledger: Ledger) -> set[str]:
@@ -79,4 +122,12 @@ def release_unwatched(ledger: Ledger) -> None:
     watched = watched_runs(ledger)
     for run in list(ledger.runs.values()):
         if run.state in ("reserved", "void") and run.sent is None and run.name not in watched:
+            del ledger.runs[run.name]
+
+
+def forget_ended_rehearsals(ledger: Ledger, project_arn: str | None) -> None:
+    """Forget the runs of other rehearsals. They ended with their server, which had a project of its own."""
+    watched = watched_runs(ledger)
+    for run in list(ledger.runs.values()):
+        if run.project_arn != project_arn and run.name not in watched:
             del ledger.runs[run.name]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from execubench.devicefarm.aws.site import Site
 from execubench.devicefarm.budget.cost import DOLLARS_PER_MINUTE
-from execubench.devicefarm.budget.ledger import alter, release_unwatched, watched_runs
+from execubench.devicefarm.budget.ledger import forget_ended_rehearsals, release_unwatched
 from execubench.devicefarm.budget.sharding import new_runs, positions
 from execubench.devicefarm.budget.work import PaidWork
 from execubench.errors import ExecubenchError, GateError
@@ -46,7 +46,7 @@ def work_out(
     """
     release_unwatched(ledger)
     if site.rehearsal:
-        close_ended_rehearsals(ledger, site)
+        forget_ended_rehearsals(ledger, site.project_arn)
     keys = {work.key for work in works}
     claimed = defaultdict[tuple[str, int], set[int]](set)
     ours = [run for run in ledger.runs.values() if any(shard.work in keys for shard in run.claims)]
@@ -88,11 +88,3 @@ def require_within(reservation: Reservation, ceiling: float | None) -> None:
         f"This can use {reservation.new_minutes:,g} paid device minutes (${dollars:,.2f})"
         f"{earlier}. {limit}. Allow it with --max-device-minutes {math.ceil(total)}, or make the plan smaller."
     )
-
-
-def close_ended_rehearsals(ledger: Ledger, site: Site) -> None:
-    """Void the runs of other rehearsals. They ended with their server, which had a project of its own."""
-    watched = watched_runs(ledger)
-    for run in list(ledger.runs.values()):
-        if run.project_arn != site.project_arn and run.name not in watched:
-            alter(ledger, run.name, state="void", sent=None)

@@ -135,7 +135,7 @@ class FarmRun:
         if fault is None:
             return
         if run.state == "reserved" and self.needs_sending():
-            self.steps.ledger_file.amend(run.name, "reserved", state="void", problems=[in_words(fault)])
+            self.steps.ledger_file.move(run.name, "withdraw", problems=[in_words(fault)])
         elif run.is_open and run.owner == self.steps.worker:
             stop_runs(self.steps, [run], "execubench could not look after it")
             self.steps.abandon(run)

@@ -92,4 +92,4 @@ def give_up_runs(steps: RunSteps, names: Sequence[str]) -> None:
             hint = choices_hint(name, stuck) if stuck else "There is none."
             raise ExecubenchError(f"{name} is no open run that was left behind. {hint}")
         stop_runs(steps, [ledger.runs[name]], "it was given up")
-        steps.ledger_file.amend(name, state="pulled", problems=["It was given up."])
+        steps.ledger_file.move(name, "give_up", problems=["It was given up."])

@@ -12,8 +12,8 @@ from datetime import UTC, datetime
 
 from execubench.devicefarm.aws.api import Farm
 from execubench.devicefarm.aws.site import Site
-from execubench.devicefarm.budget.ledger import LedgerFile, alter, release_unwatched
-from execubench.devicefarm.budget.reservation import Reservation, close_ended_rehearsals, work_out
+from execubench.devicefarm.budget.ledger import LedgerFile, amend, forget_ended_rehearsals, release_unwatched
+from execubench.devicefarm.budget.reservation import Reservation, work_out
 from execubench.devicefarm.budget.work import PaidWork
 from execubench.devicefarm.runs.steps import RunSteps
 from execubench.errors import ExecubenchError
@@ -44,7 +44,7 @@ class LedgerSession:
         def disown(ledger: Ledger) -> None:
             for run in list(ledger.runs.values()):
                 if run.owner == self.steps.worker and run.is_open:
-                    alter(ledger, run.name, owner=None)
+                    amend(ledger, run.name, owner=None)
 
         self.steps.ledger_file.update(disown)
 
@@ -68,7 +68,7 @@ def farm_session(site: Site, store: Store, flow_run: str | None = None) -> Itera
 
     def sign_in(ledger: Ledger) -> None:
         if site.rehearsal and site.project_arn:
-            close_ended_rehearsals(ledger, site)
+            forget_ended_rehearsals(ledger, site.project_arn)
         session.watch(ledger)
 
     def sign_out(ledger: Ledger) -> None:

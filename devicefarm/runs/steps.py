@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from execubench.devicefarm.aws.api import BusyError, Farm, Json, NotFoundError, RefusedError
-from execubench.devicefarm.budget.ledger import LedgerFile, alter, live_workers
+from execubench.devicefarm.budget.ledger import LedgerFile, amend, live_workers, move
 from execubench.devicefarm.pull.fetch import pull_run
 from execubench.errors import ExecubenchError, TransientError
 from execubench.schemas.farm import Ledger, PaidRun
@@ -57,11 +57,8 @@ class RunSteps:
         uploads = [request["appArn"], request["test"]["testPackageArn"], request["test"]["testSpecArn"]]
 
         def begin(ledger: Ledger) -> bool:
-            if ledger.runs[run.name].state != "reserved" or going(ledger) >= concurrency:
-                return False
             about = {"uploads": uploads, "project_arn": request["projectArn"], "sent": datetime.now(UTC)}
-            alter(ledger, run.name, state="sending", owner=self.worker, **about)
-            return True
+            return going(ledger) < concurrency and move(ledger, run.name, "send", owner=self.worker, **about)
 
         with self._sending:
             self.require_not_halted()
@@ -70,14 +67,14 @@ class RunSteps:
         try:
             arn = self.farm.schedule(request)["arn"]
         except BusyError:
-            self.ledger_file.amend(run.name, "sending", state="reserved", owner=None, sent=None)
+            self.ledger_file.move(run.name, "throttle", owner=None, sent=None)
             raise
         except RefusedError as error:
-            self.ledger_file.amend(run.name, "sending", state="void", sent=None, problems=[str(error)])
+            self.ledger_file.move(run.name, "void", sent=None, problems=[str(error)])
         except TransientError as error:
             log.warning("%s Looking for %s by its name.", error, run.name)
         else:
-            self.ledger_file.amend(run.name, state="scheduled", arn=arn)
+            self.ledger_file.move(run.name, "confirm", arn=arn)
             log.info("Scheduled %s, with a limit of %d minutes", run.name, run.timeout_minutes)
 
     def adopt(self, run: PaidRun) -> PaidRun:
@@ -85,7 +82,7 @@ class RunSteps:
 
         def change(ledger: Ledger) -> PaidRun:
             if ledger.runs[run.name].owner not in live_workers(ledger):
-                alter(ledger, run.name, owner=self.worker)
+                amend(ledger, run.name, owner=self.worker)
             return ledger.runs[run.name]
 
         return self.ledger_file.update(change)
@@ -99,12 +96,11 @@ class RunSteps:
         """Look for a run that may or may not exist, and record what is found."""
         overdue = age_s(run) > self.farm.site.patience.listing_lag  # Before the listing, which takes time.
         if found := self.farm.run_named(run.project_arn, run.name):
-            return self.ledger_file.amend(run.name, run.state, state="scheduled", arn=found["arn"], problems=[])
+            return self.ledger_file.move(run.name, "confirm", arn=found["arn"], problems=[])
         if overdue:
-            return self.ledger_file.amend(run.name, "sending", state="void", problems=[NOT_CREATED])
-        return self.ledger_file.read().runs.get(
-            run.name, run
-        )  # The thread that sends it may have had its answer by now.
+            return self.ledger_file.move(run.name, "void", problems=[NOT_CREATED])
+        # The thread that sends it may have had its answer by now.
+        return self.ledger_file.read().runs.get(run.name, run)
 
     def poll(self, run: PaidRun) -> tuple[PaidRun, str]:
         """Return a run with its status in Device Farm. One that has ended is settled to what was metered."""
@@ -114,10 +110,11 @@ class RunSteps:
             if age_s(run) < self.farm.site.patience.listing_lag or self._is_listed(run):
                 return run, "PENDING"
             gone = ["Device Farm no longer has this run. Its worst case stays counted."]
-            return self.ledger_file.amend(run.name, "scheduled", state="pulled", problems=gone), "COMPLETED"
+            return self.ledger_file.move(run.name, "lose", problems=gone), "COMPLETED"
         if found.get("status") == "COMPLETED":
-            settled = {"state": "settled", "result": found.get("result"), "used_minutes": _used_minutes(found)}
-            run = self.ledger_file.amend(run.name, "scheduled", **settled)
+            run = self.ledger_file.move(
+                run.name, "settle", result=found.get("result"), used_minutes=_used_minutes(found)
+            )
         return run, str(found.get("status"))
 
     def stop(self, run: PaidRun, because: str) -> PaidRun:
@@ -141,12 +138,11 @@ class RunSteps:
         except NotFoundError as error:
             if self._is_listed(run):
                 raise TransientError(str(error)) from None
-            return self.ledger_file.amend(
-                run.name, "settled", state="pulled", problems=["Device Farm no longer has this run."]
-            )
+            return self.ledger_file.move(run.name, "pull", problems=["Device Farm no longer has this run."])
         problems = list(dict.fromkeys(report.missing.values()))
-        closing = {"state": "pulled"} if report.final else {"owner": None}
-        return self.ledger_file.amend(run.name, "settled", problems=problems, **closing)
+        if report.final:
+            return self.ledger_file.move(run.name, "pull", problems=problems)
+        return self.ledger_file.amend(run.name, problems=problems, owner=None)
 
     def _is_listed(self, run: PaidRun) -> bool:
         """Say whether Device Farm lists a run.
