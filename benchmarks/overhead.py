@@ -23,7 +23,6 @@ from execubench.harness.recorder import Recorder
 from execubench.harness.sampler import Sampler
 from execubench.models.tokenizer import Tokenizer
 from execubench.plans.jobs import PlannedJob
-from execubench.schemas.base import digest
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Placement
 from execubench.store.records import Journal, journal
@@ -99,7 +98,11 @@ def _round(job: PlannedJob, program: Path, threads: int, scratch: Path) -> Round
 def _harness_arm(engine: RunningEngine, job: PlannedJob, ask: Generate, records: Journal, protocol: Protocol) -> Arm:
     sampler = Sampler(HostSensors(engine.process), records, protocol, time.monotonic_ns)
     recorder = Recorder(engine, sampler, records, protocol, time.monotonic_ns)
-    identity = {"model_sha256": job.spec.model.sha256, "runtime": engine.runtime, "protocol_sha256": digest(protocol)}
+    identity = {
+        "model_sha256": job.spec.model.sha256,
+        "runtime": engine.runtime,
+        "protocol_sha256": job.spec.protocol_sha256,
+    }
     placement = Placement.model_validate(
         {"job_id": "bench", "phase": "measure", "workload": "speed", "bucket": "-", "row": "-", "step": 0, **identity}
     )

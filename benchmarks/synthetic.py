@@ -17,7 +17,7 @@ from execubench.common.hashing import sha256_text
 from execubench.devices.android.readings import parse_readings
 from execubench.devices.base import device_id
 from execubench.engines.timing import derive
-from execubench.schemas.base import Record, digest
+from execubench.schemas.base import Record
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.job import JobRecord, JobSpec, Load, ModelIdentity, RuntimeIdentity
 from execubench.schemas.protocol import Protocol
@@ -97,7 +97,7 @@ class Campaign:
         span_ns = self.samples_each * TICK_NS
         buckets = {bucket.name: bucket for bucket in work.buckets}
         shared = {"job_id": job.job_id, "phase": "measure", "workload": work.name, "step": 0, "runtime": RUNTIME}
-        shared |= {"model_sha256": job.spec.model.sha256, "protocol_sha256": digest(job.spec.protocol)}
+        shared |= {"model_sha256": job.spec.model.sha256, "protocol_sha256": job.spec.protocol_sha256}
         for index, row in enumerate(work.rows):
             exchange = _exchange(row, buckets[row.bucket], index * span_ns + 1, span_ns - TICK_NS - 2, rng)
             derived = derive(exchange, RUNTIME.timing_source, job.spec.protocol)

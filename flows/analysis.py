@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from execubench.errors import in_words
-from execubench.schemas.grid import Grid
+from execubench.schemas.grid import Grid, GridJob
 from execubench.schemas.summary import Summary
 from execubench.store.base import Store
 from execubench.tasks.analyse import grade, parse, summarise_run, validate
@@ -15,7 +15,7 @@ def analyse(grid: Grid, store: Store, problems: Mapping[str, str], data_dir: Pat
     """Summarise a grid's jobs. ``problems`` says, by job id, which are already known to be unusable, and why."""
     rejected = {}
     for job in grid.jobs:
-        if problem := problems.get(job.job_id) or _analyse(job.job_id, store, data_dir):
+        if problem := problems.get(job.job_id) or _analyse(job, store, data_dir):
             rejected[job.job_id] = problem
     return summarise_run(grid, store, rejected)
 
@@ -26,12 +26,12 @@ def analyse_and_report(grid: Grid, store: Store, problems: Mapping[str, str], da
     return summary
 
 
-def _analyse(job_id: str, store: Store, data_dir: Path | None) -> str | None:
+def _analyse(job: GridJob, store: Store, data_dir: Path | None) -> str | None:
     """Return why a job can't be used, if it can't."""
     try:
-        parse(job_id, store)
-        validate(job_id, store)
-        grade(job_id, store, data_dir)
+        parse(job.job_id, store, job.thresholds)
+        validate(job.job_id, store, job.thresholds)
+        grade(job.job_id, store, data_dir, job.thresholds)
     except Exception as error:  # noqa: BLE001
         return in_words(error)
     return None

@@ -110,7 +110,8 @@ def _row(
     device = item.target.label
     try:
         folder = done[item.key].require_folder()
-        return judge(store, folder, item.model, device, item.spec.design.comparisons, margins, data_dir)
+        thresholds = item.spec.arms[0].launch.protocol.thresholds
+        return judge(store, folder, item.model, device, item.spec.design.comparisons, margins, data_dir, thresholds)
     except Exception as error:  # noqa: BLE001
         lost = isinstance(error, EvidenceError)
         reason = without_local_names(in_words(error).replace(f"{store.root}/", ""))

@@ -53,11 +53,6 @@ def require(condition: object, problem: str) -> None:
         raise ValueError(problem)
 
 
-def digest(model: BaseModel) -> str:
-    """Return the sha256 of a model's values.
-
-    Fields at their default are left out, so that a field added later changes no stored hash. A default must
-    therefore never change.
-    """
-    values = model.model_dump(mode="json", exclude_defaults=True)
+def digest(values: dict[str, Any]) -> str:
+    """Return the sha256 of a model's values, as JSON has them."""
     return hashlib.sha256(json.dumps(values, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

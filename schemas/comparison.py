@@ -17,7 +17,7 @@ from execubench.schemas.base import (
     digest,
     require,
 )
-from execubench.schemas.job import FarmOrigin, JobId, JobSpec
+from execubench.schemas.job import FarmOrigin, JobId, JobSpec, StoredSpec
 from execubench.schemas.plan import (
     Amount,
     BackendOptions,
@@ -28,7 +28,7 @@ from execubench.schemas.plan import (
     WorkloadEntry,
 )
 from execubench.schemas.profile import OperatorChange
-from execubench.schemas.protocol import Protocol
+from execubench.schemas.protocol import Protocol, Thresholds, TimingThresholds
 from execubench.schemas.summary import Estimate
 
 Verdict = Literal["faster", "slower", "unchanged", "undecided", "failed"]
@@ -135,9 +135,9 @@ class Design(Model):
 
 
 class ArmSpec(Model):
-    launch: JobSpec
-    quality: list[JobSpec] = Field(default_factory=list)
-    profile: JobSpec | None = None
+    launch: StoredSpec
+    quality: list[StoredSpec] = Field(default_factory=list)
+    profile: StoredSpec | None = None
 
     @property
     def jobs(self) -> list[JobSpec]:
@@ -153,15 +153,11 @@ class ComparisonSpec(Model):
 
     def work_key(self) -> str:
         jobs = [[job.work_key() for job in arm.jobs] for arm in self.arms]
-        return digest(_Key(jobs=jobs, design=self.design))
+        timing = self.arms[0].launch.protocol.differences(TimingThresholds)
+        return digest({"jobs": jobs, "design": self.design.model_dump(mode="json", exclude_none=True), **timing})
 
     def cache_key(self) -> str:
         return f"{self.work_key()}-r{self.replicate}"
-
-
-class _Key(Model):
-    jobs: list[list[str]]
-    design: Design
 
 
 class TokenDifference(Model):
@@ -180,7 +176,7 @@ class ComparisonRecord(Record):
     failure: Text | None = None
     """Of the comparison. That an arm can't run the model is a result."""
     failed_launch: Text | None = None
-    """The launch whose passing fault ended the comparison."""
+    """The launch whose transient failure ended the comparison."""
     started: AwareDatetime
     farm: FarmOrigin | None = None
     first: Side
@@ -266,6 +262,8 @@ class ComparisonRow(Model):
     outputs: Outputs | None = None
     accuracy: list[AccuracyChange] = Field(default_factory=list)
     operators: list[OperatorChange] = Field(default_factory=list)
+    thresholds: Thresholds | None = None
+    """By which its launches were flagged. Null stands for those of their own specs."""
     flagged_launches: Count = 0
     contended_launches: Count = 0
     stand_in: bool = False

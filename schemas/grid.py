@@ -7,6 +7,7 @@ from pydantic import AwareDatetime, Field
 from execubench.schemas.base import Model, Positive, Record, Text
 from execubench.schemas.job import JobId
 from execubench.schemas.plan import Label, PlanLimits
+from execubench.schemas.protocol import Thresholds
 from execubench.schemas.workload import Ineligible
 
 
@@ -24,6 +25,8 @@ class GridJob(GridPosition):
     replicate: Positive
     origin: Literal["new", "cached", "earlier"]
     """To be measured; asked for and already in the store; or a further replicate in the store, which is pooled."""
+    thresholds: Thresholds | None = None
+    """By which this run judges the job. Null stands for those of the job's own spec."""
 
     @property
     def label(self) -> str:

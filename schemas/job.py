@@ -1,16 +1,24 @@
 """A job: what was asked for, and how it went."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AwareDatetime, Field, model_validator
+from pydantic import AwareDatetime, BeforeValidator, Field, model_validator
 
 from execubench.schemas.base import Count, Duration, Model, Positive, Record, Sha256, Text, digest, require
 from execubench.schemas.device import DeviceRecord
-from execubench.schemas.protocol import Protocol
+from execubench.schemas.protocol import BASELINE, MEASUREMENT_VERSION, Procedure, Protocol
 from execubench.schemas.workload import WorkloadSpec
 
 JobId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,199}$")]
 BackendOption = bool | int | str
+
+# What a spec says about its work. Of a model only the bytes count.
+NOT_IN_KEY: dict[str, Any] = {
+    "model": {"name", "origin", "memory", "data_bytes"},
+    "workloads": {"__all__": {"buckets": {"__all__": {"not_applicable"}}}},
+    "protocol": True,
+    "replicate": True,
+}
 
 
 class MemoryPrediction(Model):
@@ -54,6 +62,7 @@ class RuntimeIdentity(Model):
     engine: Text
     engine_version: Text | None = None
     engine_sha256: Sha256
+    """Of its native libraries, or of the user's runner or APK. execubench's own code is not in it."""
     threads: Positive | None = None
     """Null where the engine chooses and does not say."""
     timing_source: Annotated[str, Field(pattern=r"^[a-z_]{1,64}$")]
@@ -73,7 +82,7 @@ class RuntimeIdentity(Model):
         ]
 
     def __hash__(self) -> int:
-        return hash(digest(self))
+        return hash(digest(self.model_dump(mode="json")))
 
 
 class ShardOf(Model):
@@ -104,14 +113,28 @@ class JobSpec(Model):
     replicate: Positive
     part: ShardOf | None = None
     audit: AuditOf | None = None
+    measurement_version: Count = MEASUREMENT_VERSION
+    """0 in a job of release 0.1 or 0.2, which declared none."""
+
+    @property
+    def protocol_sha256(self) -> str:
+        return digest(self._protocol_values())
+
+    def _protocol_values(self) -> dict[str, Any]:
+        return self.protocol.differences(Procedure if self.measurement_version else Protocol)
 
     def work_key(self) -> str:
-        """Return a hash that is equal for the replicates of a job.
+        """Return a hash of all that can change the job's raw files. It is equal for the replicates of a job.
 
-        Of a model only the bytes count, not what is said about them.
+        Every value counts but null, so a field that is added to a spec must default to null.
         """
-        unlabelled = self.model.model_copy(update={"name": "-", "origin": "-", "memory": None, "data_bytes": 0})
-        return digest(self.model_copy(update={"model": unlabelled, "replicate": 1}))
+        if self.measurement_version:
+            values = self.model_dump(mode="json", exclude=NOT_IN_KEY, exclude_none=True)
+        else:  # As such a job's stored key was made, which `validate` checks it against.
+            model = self.model.model_copy(update={"name": "-", "origin": "-", "memory": None, "data_bytes": 0})
+            first = self.model_copy(update={"model": model, "replicate": 1})
+            values = first.model_dump(mode="json", exclude={"measurement_version"}, exclude_defaults=True)
+        return digest(values | {"protocol": self._protocol_values()})
 
     def whole_rows(self, count: int) -> int:
         """Return the most rows, up to ``count``, that leave no question with only some of its modes."""
@@ -131,6 +154,16 @@ class JobSpec(Model):
 
     def cache_key(self) -> str:
         return f"{self.work_key()}-r{self.replicate}"
+
+
+def _with_what_it_lacks(spec: Any) -> Any:
+    """Complete an older release's stored spec with the values of its time, in place of today's defaults."""
+    if isinstance(spec, dict) and isinstance(spec.get("protocol"), dict):
+        return {"measurement_version": 0, **spec, "protocol": BASELINE | spec["protocol"]}
+    return spec
+
+
+StoredSpec = Annotated[JobSpec, BeforeValidator(_with_what_it_lacks)]
 
 
 class Load(Model):
@@ -186,6 +219,10 @@ class JobRecord(Record):
     job_id: JobId
     cache_key: Text
     execubench: Text
+    sources_sha256: Sha256 | None = None
+    """Of the Python source that measured it. Like `runner_sha256`, it is provenance, and in no key."""
+    runner_sha256: Sha256 | None = None
+    """Of the built-in engine's program."""
     state: Literal["running", "complete", "failed", "interrupted"]
     failure: Text | None = None
     started: AwareDatetime
@@ -200,17 +237,19 @@ class JobRecord(Record):
     performance_mode: PerformanceMode | None = None
     conditions: Conditions | None = None
     cooldowns: list[Cooldown] = Field(default_factory=list)
-    sensor_rules: Literal[1, 2] = 1
-    """The version of the rules that read a phone's sensor text."""
+    idle_clock_share: Annotated[float, Field(gt=0)] | None = None
+    """The ceiling of the fastest cores' clock when the device was first cool or idle, as a share of their top clock."""
+    sensor_rules: Literal[1, 2] | None = None
+    """No longer written. Release 0.2 wrote 2, and release 0.1 read a phone's sensor text differently."""
     missing_sensors: dict[str, Text] = Field(default_factory=dict)
     """For each reading that is null in the samples, why."""
     contended: bool = False
-    """Other processes disturbed most of its requests."""
+    """Other processes disturbed most of its requests, by the thresholds of its own spec."""
     files_changed: bool = False
     """Its model, tokenizer, inputs or runner changed while it ran, so none of its requests counts."""
     rows_finished: Count = 0
     """Rows run in the spec's order, so this many from the start were taken to their end."""
-    spec: JobSpec
+    spec: StoredSpec
 
     @property
     def device_label(self) -> str:
@@ -223,9 +262,9 @@ class JobRecord(Record):
         return self.spec.part.of if self.spec.part else self.cache_key.rpartition("-r")[0]
 
     @property
-    def is_spoiled(self) -> bool:
-        """Whether it was for times, and is worth measuring again. A paid job never is, unasked."""
-        return self.contended and not self.farm and any(each.is_timed for each in self.spec.workloads)
+    def needs_quiet(self) -> bool:
+        """Whether it is for times, and worth measuring again if it was contended. A paid job never is, unasked."""
+        return not self.farm and any(each.is_timed for each in self.spec.workloads)
 
     @model_validator(mode="after")
     def _state_is_possible(self) -> Self:

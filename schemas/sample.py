@@ -10,12 +10,6 @@ from execubench.schemas.base import Celsius, Count, Model, Positive, Record, Tex
 
 Trigger = Literal["tick", "request_start", "request_end", "cooldown"]
 ThermalStatus = Annotated[int, Field(ge=0, le=6)]
-SENSOR_RULES = 2
-"""The version of the rules by which a phone's sensor text becomes values. A job is verified by those that it names.
-
-1. Drops a temperature that CPU, GPU and NPU share, and takes status 0 from a service with no sensor.
-2. Does neither.
-"""
 
 
 class Clock(Model):

@@ -22,6 +22,7 @@ from execubench.schemas.grid import GridPosition, Precision
 from execubench.schemas.job import JobId, ModelIdentity, RuntimeIdentity
 from execubench.schemas.plan import Label, PlanLimits
 from execubench.schemas.profile import CellProfile
+from execubench.schemas.protocol import Thresholds
 from execubench.schemas.workload import BucketKind, DatasetIdentity, Ineligible
 
 Better = Literal["higher", "lower", "neither"]
@@ -107,6 +108,7 @@ class CellKey(Model):
     method_sha256: Sha256
     protocol_sha256: Sha256
     runtime: RuntimeIdentity
+    measurement_version: Count = 0
 
 
 class SharedFrom(Model):
@@ -139,6 +141,8 @@ class Cell(GridPosition):
     days: Count = 0
     caveats: list[Text] = Field(default_factory=list)
     """What the engine can't vouch for."""
+    thresholds: Thresholds | None = None
+    """By which its requests were flagged and timed. Null stands for those of its jobs' own specs."""
     flags: dict[Flag, Count] = Field(default_factory=dict)
     left_out: dict[str, Count] = Field(default_factory=dict)
     """Requests that give no speed, counted by reason."""
@@ -220,3 +224,6 @@ class Summary(Record):
     against_references: list[Agreement] = Field(default_factory=list)
     """Each quality cell as b, with that of its model's reference as a."""
     profiles: list[CellProfile] = Field(default_factory=list)
+
+    def thresholds_of(self, job_id: str) -> Thresholds | None:
+        return next((cell.thresholds for cell in self.cells if job_id in cell.jobs), None)

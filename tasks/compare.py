@@ -8,6 +8,7 @@ from execubench.analysis.validate import require_none
 from execubench.report.compare.results import PLOT, store_comparison
 from execubench.report.compare.text import comparison_markdown
 from execubench.schemas.comparison import ComparisonResults, ComparisonRow, Margins
+from execubench.schemas.protocol import Thresholds
 from execubench.store.base import Store
 from execubench.tasks.prefect_api import if_reachable
 from execubench.tasks.report import show_results
@@ -16,10 +17,17 @@ from execubench.tasks.stage import stage
 
 @stage("judge", "judge {model} on {device}")
 def judge(
-    store: Store, folder: str, model: str, device: str, comparisons: int, margins: Margins, data_dir: Path | None
+    store: Store,
+    folder: str,
+    model: str,
+    device: str,
+    comparisons: int,
+    margins: Margins,
+    data_dir: Path | None,
+    thresholds: Thresholds,
 ) -> ComparisonRow:
     require_none(comparison_problems(store.folder(folder)), "Move its folder away and run again.")
-    return row_of(store, folder, model, device, comparisons, margins, data_dir)
+    return row_of(store, folder, model, device, comparisons, margins, data_dir, thresholds)
 
 
 @stage("report")

@@ -104,6 +104,14 @@ def grid_jobs(works: Sequence[PaidJob], reservation: Reservation) -> list[GridJo
     for shard in (shard for run in reservation.runs for shard in run.claims if shard.work in jobs):
         found[shard.folder.removeprefix("raw/")] = (shard.work, shard.replicate, "new")
     return [
-        GridJob.model_validate({**dict(jobs[key].position), "job_id": job_id, "replicate": replicate, "origin": origin})
+        GridJob.model_validate(
+            {
+                **dict(jobs[key].position),
+                "job_id": job_id,
+                "replicate": replicate,
+                "origin": origin,
+                "thresholds": jobs[key].spec.protocol.thresholds,
+            }
+        )
         for job_id, (key, replicate, origin) in found.items()
     ]

@@ -168,5 +168,6 @@ def _causes(before: CellKey, now: CellKey) -> list[str]:
         "the chat template": before.chat_template_sha256 != now.chat_template_sha256,
         "the prompts": before.method_sha256 != now.method_sha256,
         "the runtime": before.runtime != now.runtime,
+        "the measurement version": before.measurement_version != now.measurement_version,
     }
     return [name for name, is_other in differs.items() if is_other]

@@ -7,12 +7,14 @@ from functools import lru_cache
 from pathlib import Path
 
 from execubench.analysis.grade import finished_rows
+from execubench.analysis.parsing.parse import judged_requests
 from execubench.analysis.peak_memory import peak_footprint_sample, peak_sample
-from execubench.analysis.tables import TableRow, read_columns, read_table
+from execubench.analysis.tables import TableRow, read_columns
 from execubench.common.text import slug
 from execubench.schemas.base import digest
 from execubench.schemas.grid import GridJob
 from execubench.schemas.job import JobRecord
+from execubench.schemas.protocol import Thresholds
 from execubench.schemas.summary import CellKey, Summary
 from execubench.schemas.workload import Bucket, WorkloadSpec
 from execubench.store.raw import RawJob
@@ -28,12 +30,16 @@ class _Tables:
     """Known by identity, so that a later summary never gets rows that an earlier one read."""
 
     folder: Path
+    raw_folder: Path
+    thresholds: Thresholds
 
 
 @lru_cache(maxsize=2 * JOBS_IN_MEMORY)
 def _by_bucket(tables: _Tables, name: str) -> ByBucket:
     grouped = defaultdict(list)
-    for row in read_table(tables.folder, name):
+    raw = RawJob(tables.raw_folder, tables.thresholds)
+    table = judged_requests(tables.folder, raw) if name == "requests" else read_columns(tables.folder, name)
+    for row in table.to_pylist():
         grouped[row["workload"], row["bucket"]].append(row)
     return grouped
 
@@ -69,6 +75,18 @@ class CellPart:
     def whole(self) -> str:
         return replicate_of(self.job)
 
+    @property
+    def caveats(self) -> list[str]:
+        """The job's own, and those that depend on the thresholds."""
+        found = list(self.job.caveats)
+        share = self.job.idle_clock_share
+        if share and share < 1 - self.tables.thresholds.clock_capped_share:
+            found.append(f"Even when idle, the device holds its fastest cores to {share:.0%} of their top clock.")
+        changed = self.entry.thresholds.model_dump(exclude_defaults=True) if self.entry.thresholds else {}
+        if changed:
+            found.append(f"Judged with {', '.join(f'{name} {value:g}' for name, value in changed.items())}.")
+        return found
+
 
 def replicate_of(job: JobRecord) -> str:
     """Return a name that is equal for the jobs that shared one replicate's rows among them."""
@@ -79,7 +97,7 @@ def cell_parts_of(entry: GridJob, raw: RawJob, tables: Path) -> Iterator[CellPar
     samples = read_columns(tables, "samples", ["line", "rss_kib", "hwm_kib", "peak_footprint_kib"])
     peaks = peak_sample(samples), peak_footprint_sample(samples)
     job = without_rows(raw.job)
-    rows = _Tables(tables)
+    rows = _Tables(tables, raw.folder, entry.thresholds or job.spec.protocol.thresholds)
     finished = list(finished_rows(raw))
     part = raw.job.spec.part
     for workload in raw.job.spec.workloads:
@@ -125,7 +143,9 @@ def rows_of(cell_parts: Iterable[CellPart]) -> tuple[int, int]:
 
 
 def cell_id(key: CellKey) -> str:
-    return f"{slug(key.workload)}-{slug(key.bucket)}-{digest(key)[:8]}"
+    # A key's defaults stand for fields that older results lack. Without them, those results' cells keep their ids.
+    values = key.model_dump(mode="json", exclude_defaults=True)
+    return f"{slug(key.workload)}-{slug(key.bucket)}-{digest(values)[:8]}"
 
 
 def _cell_key(job: JobRecord, workload: WorkloadSpec, bucket: Bucket) -> CellKey:
@@ -140,6 +160,7 @@ def _cell_key(job: JobRecord, workload: WorkloadSpec, bucket: Bucket) -> CellKey
         bucket=bucket.name,
         dataset_sha256=bucket.dataset.sha256 if bucket.dataset else None,
         method_sha256=bucket.method_sha256,
-        protocol_sha256=digest(job.spec.protocol),
+        protocol_sha256=job.spec.protocol_sha256,
         runtime=job.runtime or job.spec.runtime,
+        measurement_version=job.spec.measurement_version,
     )

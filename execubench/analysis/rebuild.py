@@ -15,8 +15,9 @@ from execubench.errors import EvidenceError, ExecubenchError, in_words
 from execubench.models.names import ModelNames
 from execubench.schemas.comparison import ComparisonResults
 from execubench.schemas.grid import Gap, Grid, GridJob
-from execubench.schemas.job import JobRecord
+from execubench.schemas.job import JobRecord, JobSpec
 from execubench.schemas.plan import PlanLimits
+from execubench.schemas.protocol import Thresholds
 from execubench.schemas.summary import Summary
 from execubench.store.base import COMPARISON, GRID, Store, new_run_id, newest_results
 from execubench.store.raw import RawJob
@@ -26,9 +27,15 @@ from execubench.store.seal import is_copy, is_sealed, seal_problems
 log = logging.getLogger(__name__)
 
 
-def make_tables(store: Store, job_id: str, tables: Callable[[str], Path], data_dir: Path | None) -> None:
+def make_tables(
+    store: Store,
+    job_id: str,
+    tables: Callable[[str], Path],
+    data_dir: Path | None,
+    thresholds: Thresholds | None = None,
+) -> None:
     """Parse and grade a job that the caller has validated."""
-    raw = RawJob(store.raw(job_id))
+    raw = RawJob(store.raw(job_id), thresholds)
     parse_stage(raw, tables(job_id))
     grade_stage(raw, tables(job_id), data_dir)
 
@@ -37,7 +44,7 @@ def rebuild(grid: Grid, store: Store, data_dir: Path | None) -> Summary:
     rejected = {}
     for job in grid.jobs:
         try:
-            run_stages(RawJob(store.raw(job.job_id)), store.tables(job.job_id), data_dir)
+            run_stages(RawJob(store.raw(job.job_id), job.thresholds), store.tables(job.job_id), data_dir)
         except Exception as error:
             log.debug("%s can't be analysed", job.job_id, exc_info=True)
             rejected[job.job_id] = in_words(error)
@@ -73,11 +80,14 @@ def merged_grid(store: Store, runs: Sequence[Path]) -> Grid:
     grids = [read_record(run / GRID, Grid) for run in runs]
     job_ids = dict.fromkeys(job.job_id for grid in grids for job in grid.jobs) if runs else store.job_ids()
     names = ModelNames()
-    jobs = [_grid_job(job, names) for job in _best_attempts(_sealed_jobs(store, job_ids, expected=bool(runs)))]
+    asked = grids or _grids_of(store)
+    records = _best_attempts(_sealed_jobs(store, job_ids, expected=bool(runs)))
+    thresholds = _newest_thresholds(records, asked)
+    jobs = [_grid_job(job, names, thresholds[_judged_alike(job.spec)]) for job in records]
     if not jobs:
         raise ExecubenchError(f"There is no finished job to report on in {store.root}. Start with `execubench run`.")
     covered = {(job.model, job.device, job.executorch, job.workload) for job in jobs}
-    met = [gap for grid in grids for gap in grid.gaps] if runs else _gaps_of_earlier_runs(store, jobs)
+    met = [gap for grid in grids for gap in grid.gaps] if runs else _gaps_of_earlier_runs(asked, jobs)
     gaps = {(gap.model, gap.device, gap.executorch, gap.workload, gap.bucket): gap for gap in met}.values()
     open_gaps = [gap for gap in gaps if (gap.model, gap.device, gap.executorch, gap.workload) not in covered]
     created = datetime.now(UTC)
@@ -96,13 +106,31 @@ def merged_grid(store: Store, runs: Sequence[Path]) -> Grid:
     )
 
 
-def _gaps_of_earlier_runs(store: Store, jobs: Sequence[GridJob]) -> list[Gap]:
-    """Return what the store's runs asked of these jobs' models and devices, and could not run."""
-    measured = {(job.model, job.device) for job in jobs}
-    gaps = []
+def _grids_of(store: Store) -> list[Grid]:
+    grids = []
     for folder in sorted(store.folders("results")):
         with suppress(EvidenceError):  # A comparison has no grid.
-            gaps += read_record(folder / GRID, Grid).gaps
+            grids.append(read_record(folder / GRID, Grid))
+    return grids
+
+
+def _newest_thresholds(jobs: Sequence[JobRecord], grids: Sequence[Grid]) -> dict[object, Thresholds]:
+    """Return, for jobs that may pool, the thresholds of the newest run that asked for any. Else, the newest job's."""
+    work = {job.job_id: _judged_alike(job.spec) for job in jobs}
+    found = {work[job.job_id]: job.spec.protocol.thresholds for job in jobs}
+    for grid in sorted(grids, key=lambda grid: grid.created):
+        found |= {work[each.job_id]: each.thresholds for each in grid.jobs if each.thresholds and each.job_id in work}
+    return found
+
+
+def _judged_alike(spec: JobSpec) -> object:
+    return spec.model.hashes, spec.device_id, spec.workloads[0].name, spec.protocol_sha256, spec.measurement_version
+
+
+def _gaps_of_earlier_runs(grids: Sequence[Grid], jobs: Sequence[GridJob]) -> list[Gap]:
+    """Return what the store's runs asked of these jobs' models and devices, and could not run."""
+    measured = {(job.model, job.device) for job in jobs}
+    gaps = (gap for grid in grids for gap in grid.gaps)
     return [gap for gap in gaps if (gap.model, gap.device) in measured and gap.state != "failed"]
 
 
@@ -136,7 +164,7 @@ def _best_attempts(jobs: Iterable[JobRecord]) -> list[JobRecord]:
         attempts[job.cache_key].append(job)
     for tries in attempts.values():
         complete = [job for job in tries if job.state == "complete"]
-        quiet = [job for job in complete if not job.is_spoiled]
+        quiet = [job for job in complete if not (job.contended and job.needs_quiet)]
         best = quiet or complete or [max(tries, key=lambda job: job.rows_finished)]
         for job_id in sorted({job.job_id for job in tries} - {job.job_id for job in best}):
             log.info("Leaving out %s: it was cut short or contended, and %s did better", job_id, best[0].job_id)
@@ -144,7 +172,7 @@ def _best_attempts(jobs: Iterable[JobRecord]) -> list[JobRecord]:
     return sorted(kept, key=lambda job: job.started)
 
 
-def _grid_job(job: JobRecord, names: ModelNames) -> GridJob:
+def _grid_job(job: JobRecord, names: ModelNames, thresholds: Thresholds) -> GridJob:
     return GridJob(
         model=names.of(job.spec.model),
         device=job.device_label,
@@ -153,4 +181,5 @@ def _grid_job(job: JobRecord, names: ModelNames) -> GridJob:
         job_id=job.job_id,
         replicate=job.spec.replicate,
         origin="earlier",
+        thresholds=thresholds,
     )

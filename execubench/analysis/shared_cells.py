@@ -109,7 +109,7 @@ def _shared(source: Cell, claim: _Claim, fingerprint: str, audit: Audit) -> Cell
         for name, metric in source.metrics.items()
         if name not in OF_THE_DEVICE
     }
-    of_its_device = {caveat for part in claim.source for caveat in part.job.caveats}
+    of_its_device = {caveat for part in claim.source for caveat in part.caveats}
     changed = {
         "id": cell_id(key),
         "key": key,

@@ -43,8 +43,8 @@ def run_stages(raw: RawJob, tables: Path, data_dir: Path | None) -> None:
 def once(stage: str, raw: RawJob, tables: Path, work: Callable[[], None]) -> bool:
     """Do a stage's work unless it is stamped, and say whether it was done.
 
-    A stamp holds for one sealed folder, one analysis and the tables as written. It is keyed with a secret that the
-    store does not hold, so whoever alters a table there can't make a stamp for it.
+    A stamp is valid for one sealed folder, one analysis with its thresholds, and the tables as written. It is keyed
+    with a secret that is not in the store, so whoever alters a table there can't make a stamp for it.
     """
     stamp = tables / f"{stage}.stamp"
     with suppress(OSError, ValueError):
@@ -59,5 +59,6 @@ def once(stage: str, raw: RawJob, tables: Path, work: Callable[[], None]) -> boo
 
 def _state(stage: str, raw: RawJob, tables: Path) -> str:
     written = (sha256_file(tables / f"{name}.parquet") for name in TABLES[stage])
-    state = " ".join([raw.manifest_sha256, analysis_sha256(), *written])
+    thresholds = raw.thresholds.model_dump_json() if stage == "parse" else ""  # No other stage reads them.
+    state = " ".join([raw.manifest_sha256, analysis_sha256(), thresholds, *written])
     return hmac.new(machine_secret("stamp-key").encode(), state.encode(), "sha256").hexdigest()

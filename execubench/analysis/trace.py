@@ -82,7 +82,7 @@ def _shares(results: Path, summary: Summary, cell: Cell, tables: Path, data_dir:
     store = store_of(results)
     for job in read_record(results / GRID, Grid).jobs:
         if job.job_id in cell.jobs:
-            make_tables(store, job.job_id, tables.joinpath, data_dir)
+            make_tables(store, job.job_id, tables.joinpath, data_dir, job.thresholds)
             cell_parts = cell_parts_of(job, RawJob(store.raw(job.job_id)), tables / job.job_id)
             yield from (cell_part for cell_part in as_stated_in(summary, cell_parts) if cell_part.key == cell.key)
 

@@ -14,7 +14,6 @@ from execubench.devices.base import device_id
 from execubench.engines.registry import ENGINES, find_engine
 from execubench.engines.timing import Stages, derive, exceeds_what_was_seen, monotonic_stages, token_times_ns
 from execubench.errors import EvidenceError
-from execubench.schemas.base import digest
 from execubench.schemas.job import JobRecord
 from execubench.schemas.request import RequestRecord
 from execubench.schemas.sample import SampleRecord
@@ -100,7 +99,7 @@ def _request_problems(raw: RawJob) -> Iterator[tuple[int, str]]:
     planned = {(workload.name, row.bucket, row.id) for workload in raw.job.spec.workloads for row in workload.rows}
     steps: Counter[tuple[str, str, str]] = Counter()
     previous_end = 0
-    protocol_sha256 = digest(raw.job.spec.protocol)
+    protocol_sha256 = raw.job.spec.protocol_sha256
     for line, request in enumerate(raw.requests, 1):
         row = (request.workload, request.bucket, request.row)
         problems = [*_differences(("step", request.step, steps[row])), *derived_problems(request, raw.job)]
@@ -159,6 +158,21 @@ def _sample_problems(raw: RawJob, reread_sensors: bool) -> Iterator[tuple[int, s
         yield index + 2, "its time lies before that of the sample above it"
     for line, sample in enumerate(raw.samples if reread_sensors else (), 1):
         if sample.raw is not None:
-            values = parse_readings(sample.raw, raw.job.sensor_rules)
+            values = parse_readings(sample.raw)
+            if not raw.job.spec.measurement_version and raw.job.sensor_rules != 2:
+                values |= _also_in_the_text(sample, sample.raw, values)
             read = SampleRecord(t_ns=sample.t_ns, trigger=sample.trigger, raw=sample.raw, **values)
             yield from ((line, each) for each in _differences(*((k, getattr(sample, k), v) for k, v in read)))
+
+
+def _also_in_the_text(sample: SampleRecord, text: dict[str, str], read: dict[str, Any]) -> dict[str, Any]:
+    """Return the values of a sample from release 0.1 that its text supports, though they are not read so today.
+
+    They are a status of 0 from a service with no sensor, and the chip's temperature from the thermal zones alone.
+    """
+    values: dict[str, Any] = {}
+    if sample.thermal_status == 0 and "thermal_status" not in read:
+        values["thermal_status"] = 0
+    if sample.soc_c == parse_readings(text | {"thermalservice": ""}).get("soc_c"):
+        values["soc_c"] = sample.soc_c
+    return values

@@ -132,6 +132,7 @@ class RunningEngine:
     encoder_decoder: EncoderDecoder | None = None
     rest: Callable[[], None] | None = None
     """Returns once none of its threads runs any more."""
+    runner_sha256: str | None = None
 
     @property
     def text(self) -> Endpoint:

@@ -18,7 +18,6 @@ from execubench.devices.base import Device, Watched
 from execubench.engines.base import Clock, Death, Engine, Generate, Platform, RunningEngine, failed, opening
 from execubench.engines.server.text_stream import TextStream
 from execubench.engines.timing import MONOTONIC, NS_PER_MS
-from execubench.engines.wire.engine import sources_sha256
 from execubench.environments.build import lock_file
 from execubench.environments.executorch import HostRuntime
 from execubench.errors import ExecubenchError
@@ -31,7 +30,6 @@ from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Exchange, Message
 
 LOAD_TIMEOUT_S = 3600
-SOURCES = ("isolated/checkpoint.py", "engines/checkpoint.py")
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 CAVEAT = "The source runs in transformers, in float32. Its speed and memory say nothing of ExecuTorch."
 
@@ -89,7 +87,7 @@ class Transformers(Engine):
             executorch="none",
             torch=self.runtime.torch,
             engine=self.name,
-            engine_sha256=sha256_json([lock_sha256, sources_sha256(*SOURCES), self.end_tokens]),
+            engine_sha256=sha256_json([lock_sha256, self.end_tokens]),
             threads=threads or self.default_threads,
             timing_source=MONOTONIC.source,
             cache_mode="off",

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from execubench.common.hashing import sha256_text
 from execubench.engines.registry import all_engines
 from execubench.errors import EvidenceError
-from execubench.schemas.protocol import Protocol
+from execubench.schemas.protocol import TimingThresholds
 from execubench.schemas.request import Derived, Exchange, Execution
 
 NS_PER_MS = 1e6
@@ -64,13 +64,13 @@ def find_timing(source: str) -> Timing:
     raise EvidenceError(f"No engine has the timing source {source!r:.100}. Upgrade execubench.")
 
 
-def exceeds_what_was_seen(stages: Stages | None, exchange: Exchange, protocol: Protocol) -> bool:
+def exceeds_what_was_seen(stages: Stages | None, exchange: Exchange, thresholds: TimingThresholds) -> bool:
     """Say whether an engine claims more time than the harness saw.
 
     A phone's clock and the host's drift apart a little, hence the tolerance.
     """
-    seen_ms = (exchange.ended_ns - exchange.started_ns) / NS_PER_MS * (1 + protocol.clock_tolerance_share)
-    return sum(stages or ()) > seen_ms + protocol.clock_tolerance_ms
+    seen_ms = (exchange.ended_ns - exchange.started_ns) / NS_PER_MS * (1 + thresholds.clock_tolerance_share)
+    return sum(stages or ()) > seen_ms + thresholds.clock_tolerance_ms
 
 
 def _stages(readings: Any, marks: tuple[str, str, str], per_ms: float) -> Stages | None:
@@ -80,7 +80,7 @@ def _stages(readings: Any, marks: tuple[str, str, str], per_ms: float) -> Stages
     return Stages((first - start) / per_ms, (end - first) / per_ms)
 
 
-def clocks_disagree(exchange: Exchange, protocol: Protocol, timing: Timing = MONOTONIC) -> bool:
+def clocks_disagree(exchange: Exchange, thresholds: TimingThresholds, timing: Timing = MONOTONIC) -> bool:
     """Say whether a request's clocks contradict each other.
 
     The runner's clock is the wall clock, which can be stepped in mid-request.
@@ -89,10 +89,10 @@ def clocks_disagree(exchange: Exchange, protocol: Protocol, timing: Timing = MON
     wall = runner_stages(exchange) or timing.stages(exchange)
     if any(stage < 0 for stage in (*(steady or ()), *(wall or ()))):
         return True
-    if not steady and exceeds_what_was_seen(wall, exchange, protocol):
+    if not steady and exceeds_what_was_seen(wall, exchange, thresholds):
         return True
     pairs = zip(steady, wall, strict=True) if steady and wall else ()
-    return any(abs(a - b) > protocol.clock_tolerance_ms + protocol.clock_tolerance_share * a for a, b in pairs)
+    return any(abs(a - b) > thresholds.clock_tolerance_ms + thresholds.clock_tolerance_share * a for a, b in pairs)
 
 
 def token_times_ns(exchange: Exchange) -> list[int]:
@@ -100,7 +100,7 @@ def token_times_ns(exchange: Exchange) -> list[int]:
     return [time for time in times if isinstance(time, int)] if isinstance(times, list) else []
 
 
-def derive(exchange: Exchange, source: str, protocol: Protocol) -> Derived:
+def derive(exchange: Exchange, source: str, thresholds: TimingThresholds) -> Derived:
     first_text = exchange.first_text_ns
     values: dict[str, Any] = {
         "prompt_sha256": None if exchange.prompt is None else sha256_text(exchange.prompt),
@@ -108,18 +108,18 @@ def derive(exchange: Exchange, source: str, protocol: Protocol) -> Derived:
         "e2e_ms": (exchange.ended_ns - exchange.started_ns) / NS_PER_MS,
     }
     if exchange.status == "ok" and (run := exchange.execution):
-        impossible = exceeds_what_was_seen(Stages(0, run.total_ms), exchange, protocol)
+        impossible = exceeds_what_was_seen(Stages(0, run.total_ms), exchange, thresholds)
         values.update(clock_disagreement=impossible, latency_ms=None if impossible else latency_ms(run))
     elif exchange.status == "ok" and exchange.sampled_tokens and exchange.prompt_tokens:
         timing = find_timing(source)
         steps = exchange.sampled_tokens - 1
-        disagree = clocks_disagree(exchange, protocol, timing)
+        disagree = clocks_disagree(exchange, thresholds, timing)
         values.update(decode_steps=steps, clock_disagreement=disagree)
         if not disagree and (stages := timing.stages(exchange)):
             prefilled = exchange.prompt_tokens - (exchange.cached_tokens or 0)
-            prefill_resolved = timing.is_fine or stages.prefill_ms >= protocol.min_prefill_ms
+            prefill_resolved = timing.is_fine or stages.prefill_ms >= thresholds.min_prefill_ms
             decode_resolved = timing.is_fine or (
-                stages.decode_ms >= protocol.min_decode_ms and steps >= protocol.min_decode_steps
+                stages.decode_ms >= thresholds.min_decode_ms and steps >= thresholds.min_decode_steps
             )
             prefill_resolved &= "cached_tokens" not in (exchange.uncertain or ())
             decode_resolved &= "sampled_tokens" not in (exchange.uncertain or ())

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 
-from execubench.harness.cooldown import Readings
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.job import Conditions
-from execubench.schemas.protocol import Protocol
 from execubench.schemas.sample import Clock, SampleRecord
 
 NO_CEILING = "The phone hides the ceiling of its fastest cores' clock, so clock_capped can't be raised."
+IDLES_WARM = "The device idles over the cool-down's limits, so its heat is judged against its own idle readings."
 NO_HEAT = "The phone gives no temperature and no thermal status, so heat is neither waited for nor flagged."
 
 
@@ -31,17 +30,12 @@ def state_caveats(conditions: Conditions, device: DeviceRecord) -> Iterator[str]
             yield f"The system kept the engine off its fastest cores (CPU {cpus}). Clocks are those of the others."
 
 
-def idle_caveats(
-    sample: SampleRecord, warm: Readings | None, conditions: Conditions, protocol: Protocol
-) -> Iterator[str]:
-    """Describe a device that idles warm or capped. ``warm`` holds its readings if they are over a limit."""
-    if warm:
-        yield "The device idles over the cool-down's limits, so its heat is judged against its own idle readings."
+def ceiling_share(sample: SampleRecord, conditions: Conditions) -> float | None:
+    """Return the ceiling of the fastest cores' clock, as a share of their top clock."""
     clock = fastest_clock(sample, conditions)
     if clock and clock.ceiling_khz and clock.hardware_max_khz:
-        share = clock.ceiling_khz / clock.hardware_max_khz
-        if share < 1 - protocol.clock_capped_share:
-            yield f"Even when idle, the device holds its fastest cores to {share:.0%} of their top clock."
+        return clock.ceiling_khz / clock.hardware_max_khz
+    return None
 
 
 def hides_ceiling(sample: SampleRecord, conditions: Conditions) -> bool:

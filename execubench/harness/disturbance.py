@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from execubench.engines.timing import NS_PER_MS
 from execubench.schemas.job import JobSpec
+from execubench.schemas.protocol import Thresholds
+from execubench.store.raw import RawJob
 
 # The system counts its time in ticks of 10 ms, so a shorter request is judged with what lies around it.
 WINDOW_NS = 500 * NS_PER_MS
@@ -14,6 +16,8 @@ MIN_WINDOW_NS = 50 * NS_PER_MS
 # An engine with more threads than cores waits for itself. With less load than this, others are not the cause.
 MIN_OTHER_CORES = 0.25
 TIME = attrgetter("t_ns")
+
+Spans = Sequence[tuple[int, int]]
 
 
 class ProcessorTimes(NamedTuple):
@@ -34,7 +38,7 @@ class Disturbance(NamedTuple):
 
 
 def disturbances(
-    readings: Sequence[ProcessorTimes], spans: Sequence[tuple[int, int]], spec: JobSpec
+    readings: Sequence[ProcessorTimes], spans: Spans, spec: JobSpec, thresholds: Thresholds
 ) -> list[Disturbance | None]:
     """Judge each request by its start and end. None where the readings are missing or too close together."""
     # Around a turn lies the other arm's, which is no disturbance.
@@ -48,16 +52,39 @@ def disturbances(
             continue
         first = max(min(first, bisect_right(readings, readings[last].t_ns - window_ns, key=TIME) - 1), 0)
         last = min(max(last, bisect_left(readings, readings[first].t_ns + window_ns, key=TIME)), len(readings) - 1)
-        found.append(_between(readings[first], readings[last], spec))
+        found.append(_between(readings[first], readings[last], thresholds))
     return found
 
 
-def is_mostly_contended(readings: Sequence[ProcessorTimes], spans: Sequence[tuple[int, int]], spec: JobSpec) -> bool:
-    contended = sum(each.is_contended for each in disturbances(readings, spans, spec) if each)
+def is_mostly_contended(
+    readings: Sequence[ProcessorTimes], spans: Spans, spec: JobSpec, thresholds: Thresholds
+) -> bool:
+    contended = sum(each.is_contended for each in disturbances(readings, spans, spec, thresholds) if each)
     return 2 * contended > len(spans)
 
 
-def _between(first: ProcessorTimes, last: ProcessorTimes, spec: JobSpec) -> Disturbance | None:
+def was_contended(raw: RawJob) -> bool:
+    """Say whether other processes disturbed most of a stored job's requests, by the thresholds that it is judged by."""
+    job = raw.job
+    if raw.thresholds == job.spec.protocol.thresholds or job.state != "complete":
+        return job.contended
+    counters = map(attrgetter(*ProcessorTimes._fields), raw.samples)
+    readings = [ProcessorTimes(*each) for each in counters if None not in each]
+    spans = [(each.started_ns, each.ended_ns) for each in raw.requests if each.phase == "measure"]
+    return is_mostly_contended(readings, spans, job.spec, raw.thresholds)
+
+
+def is_spoiled(raw: RawJob) -> bool:
+    """Say whether a stored job must be measured again, because its times were contended.
+
+    A job that was quiet by its own thresholds and by the default ones is kept: stricter ones only flag it.
+    """
+    if not (raw.job.needs_quiet and was_contended(raw)):
+        return False
+    return raw.job.contended or was_contended(RawJob(raw.folder, Thresholds()))
+
+
+def _between(first: ProcessorTimes, last: ProcessorTimes, thresholds: Thresholds) -> Disturbance | None:
     run_ms = last.engine_run_ms - first.engine_run_ms
     wait_ms = last.engine_wait_ms - first.engine_wait_ms
     if last.t_ns - first.t_ns < MIN_WINDOW_NS or min(run_ms, wait_ms) < 0:  # A thread that ends takes its times along.
@@ -65,6 +92,6 @@ def _between(first: ProcessorTimes, last: ProcessorTimes, spec: JobSpec) -> Dist
     others_ms = max(last.busy_ms - first.busy_ms - run_ms, 0)
     other_cores = others_ms * NS_PER_MS / (last.t_ns - first.t_ns)
     wait_share = wait_ms / (run_ms + wait_ms or 1)
-    was_kept_waiting = wait_share > spec.protocol.contended_wait_share and other_cores > MIN_OTHER_CORES
-    was_crowded = other_cores > spec.protocol.contended_load_share * last.cores
+    was_kept_waiting = wait_share > thresholds.contended_wait_share and other_cores > MIN_OTHER_CORES
+    was_crowded = other_cores > thresholds.contended_load_share * last.cores
     return Disturbance(other_cores, wait_share, was_kept_waiting or was_crowded)

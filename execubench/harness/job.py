@@ -5,13 +5,15 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import PlainSerializer, PlainValidator, SerializationInfo, TypeAdapter
 
 from execubench import __version__
+from execubench.common.hashing import sha256_files
+from execubench.common.locations import source_files
 from execubench.common.privacy import without_local_names
 from execubench.devices.android.record import require_64_bit
 from execubench.devices.base import Device, as_rehearsal
@@ -19,16 +21,22 @@ from execubench.engines.base import Engine, Generate, RunningEngine
 from execubench.engines.registry import find_engine
 from execubench.errors import ExecubenchError, in_words
 from execubench.harness.cooldown import CooldownGate
-from execubench.harness.device_caveats import NO_CEILING, NO_HEAT, hides_ceiling, idle_caveats, state_caveats
+from execubench.harness.device_caveats import (
+    IDLES_WARM,
+    NO_CEILING,
+    NO_HEAT,
+    ceiling_share,
+    hides_ceiling,
+    state_caveats,
+)
 from execubench.harness.disturbance import is_mostly_contended
 from execubench.harness.recorder import RecordedSession, Recorder
 from execubench.harness.sampler import Sampler
 from execubench.harness.watching import FilesChangedError, FileWatch
 from execubench.models.files import ModelFiles
-from execubench.schemas.base import Model, digest
+from execubench.schemas.base import Model
 from execubench.schemas.job import FarmOrigin, JobRecord, JobSpec
 from execubench.schemas.request import Placement
-from execubench.schemas.sample import SENSOR_RULES
 from execubench.schemas.workload import WorkloadSpec
 from execubench.store.raw import JOB, PROBE, REQUESTS, SAMPLES, SERVER_LOG
 from execubench.store.records import journal, write_record
@@ -37,6 +45,10 @@ from execubench.workloads.registry import find_workload
 log = logging.getLogger(__name__)
 
 WARMUP = Generate("Light that passes through a prism falls on the wall in a band of", max_tokens=16, ignore_eos=True)
+# The code that measures, for a job's provenance. A test host has all of it.
+SOURCES = tuple(
+    f"{name}/**/*.py" for name in ("harness", "engines", "devices", "workloads", "models", "pte", "isolated/worker")
+)
 PROGRESS_EVERY_S = 15
 # Loading, and warming up.
 STEPS_BEFORE_ROWS = 2
@@ -72,15 +84,31 @@ def run_job(
     return job.record
 
 
+@cache
+def sources_sha256() -> str:
+    return sha256_files(source_files(SOURCES))
+
+
 class Job:
     def __init__(self, spec: JobSpec, folder: Path, farm: FarmOrigin | None) -> None:
         self.spec = spec
         self.farm = farm
+        self.protocol_sha256 = spec.protocol_sha256
         self.sound_rows = 0
         self.folder = folder
         self.origin_ns = time.monotonic_ns()
         self.progress_at = time.monotonic()
-        self.facts: dict[str, Any] = {"started": datetime.now(UTC), "cooldowns": [], "rows_finished": 0}
+        self.facts: dict[str, Any] = {
+            "job_id": folder.name,
+            "cache_key": spec.cache_key(),
+            "execubench": __version__,
+            "sources_sha256": sources_sha256(),
+            "started": datetime.now(UTC),
+            "farm": farm,
+            "cooldowns": [],
+            "rows_finished": 0,
+            "spec": spec,
+        }
         folder.mkdir(parents=True)
         self._write(state="running")
 
@@ -106,7 +134,7 @@ class Job:
             watch.note_staged()
             sensors = stack.enter_context(device.sensors(running.process))
             self.facts.update(runtime=running.runtime, load=running.load, caveats=[*running.caveats, *self._caveats()])
-            self.facts.update(missing_sensors=sensors.missing, sensor_rules=SENSOR_RULES)
+            self.facts.update(missing_sensors=sensors.missing, runner_sha256=running.runner_sha256)
             sampler = Sampler(sensors, samples, self.spec.protocol, self.clock)
             self._note_conditions(device, running, sampler)
             self._write(state="running")
@@ -121,7 +149,9 @@ class Job:
             for workload in self.spec.workloads:
                 yield from self._run_workload(workload, recorder, gate)
             recorder.require_an_answer()
-            self.facts["contended"] = is_mostly_contended(sampler.processor_times, recorder.spans, self.spec)
+            self.facts["contended"] = is_mostly_contended(
+                sampler.processor_times, recorder.spans, self.spec, self.spec.protocol
+            )
 
     @contextmanager
     def _discarding_if_changed(self, watch: FileWatch) -> Iterator[None]:
@@ -185,8 +215,9 @@ class Job:
         self.facts["cooldowns"].append(wait)
         # Flags rest on these outcomes, so they are written now, in case the job is killed.
         if gate.idle_sample and not knew_idle_state:
-            conditions = self.facts["conditions"]
-            self.facts["caveats"] += idle_caveats(gate.idle_sample, gate.idle, conditions, self.spec.protocol)
+            self.facts["idle_clock_share"] = ceiling_share(gate.idle_sample, self.facts["conditions"])
+            if gate.idle:
+                self.facts["caveats"].append(IDLES_WARM)
             self._write(state="running")
         elif wait.outcome == "timed_out":
             self._write(state="running")
@@ -225,14 +256,11 @@ class Job:
             step=0,
             model_sha256=self.spec.model.sha256,
             runtime=self.facts["runtime"],
-            protocol_sha256=digest(self.spec.protocol),
+            protocol_sha256=self.protocol_sha256,
         )
 
     def _write(self, **state: Any) -> None:
-        identity = {"job_id": self.folder.name, "cache_key": self.spec.cache_key(), "execubench": __version__}
-        self.record = JobRecord.model_validate(
-            {**identity, "spec": self.spec, "farm": self.farm, **self.facts, **state}
-        )
+        self.record = JobRecord.model_validate(self.facts | state)
         write_record(self.folder / JOB, self.record)
 
 

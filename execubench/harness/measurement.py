@@ -35,7 +35,7 @@ def measurements(raw: RawJob) -> list[Measurement]:
     for line, request in enumerate(raw.requests, 1):
         if request.phase == "warmup":
             continue
-        derived = derive(request, timing_source, spec.protocol)
+        derived = derive(request, timing_source, raw.thresholds)
         speed_row = speed_rows.get((request.workload, request.bucket, request.row))
         found.append(Measurement(line, request, derived, _left_out(request, derived, speed_row)))
     return found

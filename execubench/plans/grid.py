@@ -11,19 +11,18 @@ from execubench.analysis.statistics.precision import looks_up_to
 from execubench.common.privacy import without_local_names
 from execubench.devices.host.device import Host
 from execubench.engines.choice import NoEngineError
-from execubench.errors import NotApplicableError, TransientError, UnavailableError, in_words
+from execubench.errors import ExecubenchError, NotApplicableError, TransientError, UnavailableError, in_words
 from execubench.models.files import ModelFiles
 from execubench.models.names import ModelNames
 from execubench.models.resolve import ResolvedModel
-from execubench.plans.jobs import JobPlan, PlannedJob, with_modes_together
+from execubench.plans.jobs import JobPlan, PlannedJob, stored_replicates, with_modes_together
 from execubench.plans.references.opening import reference_as_model
 from execubench.plans.rows import AnyModel
 from execubench.plans.targets import Destination, Target, engine_line, engine_refusal, possible_backends, serving
-from execubench.plans.units import reuses_contended
 from execubench.schemas.grid import Gap, Grid, GridJob, GridPosition, Limit, Precision, ReferenceLink
 from execubench.schemas.job import JobSpec, ModelIdentity
 from execubench.schemas.plan import Plan, WorkloadEntry
-from execubench.schemas.protocol import Protocol
+from execubench.schemas.protocol import Protocol, Thresholds
 from execubench.schemas.workload import WorkloadSpec
 from execubench.store.base import Store, new_job_id, new_run_id
 from execubench.workloads.registry import names_a_file, recorded_name
@@ -50,6 +49,7 @@ class GridBuilder:
     _limits: list[Limit] = field(default_factory=list)
     _references: list[ReferenceLink] = field(default_factory=list)
     _engine_lines: set[str] = field(default_factory=set)
+    _thresholds: dict[tuple[GridPosition, str], Thresholds] = field(default_factory=dict)
     _names: ModelNames = field(default_factory=ModelNames)
 
     @property
@@ -87,6 +87,11 @@ class GridBuilder:
             count = max(count, looks_up_to(self.plan.max_replicates)[0])
         for target in self._serving(model, work):
             plan = _job_plan(model, work, target, self.plan.protocol, count)
+            if self._thresholds_at(plan.position, plan.spec) != self.plan.protocol.thresholds:
+                raise ExecubenchError(
+                    f"Two tracks judge {work.name} of {model.identity.name} by different thresholds, and their jobs "
+                    "would pool. Run them as two plans: neither measures again what the other has."
+                )
             if reason := self._refusal(plan.spec.model, plan.files, target, work):
                 self._gaps.append(Gap(**dict(plan.position), state="not_applicable", reason=reason))
             elif not work.rows:
@@ -161,6 +166,10 @@ class GridBuilder:
             if once not in self._jobs or self._jobs[once].entry.origin == "earlier":
                 self._jobs[once] = PlannedJob(job, replicate, files, target)
 
+    def _thresholds_at(self, position: GridPosition, spec: JobSpec) -> Thresholds:
+        """Return the thresholds that were first asked for this work. Jobs that pool are judged alike."""
+        return self._thresholds.setdefault((position, spec.protocol_sha256), spec.protocol.thresholds)
+
     def _add_limit(self, position: GridPosition, entry: WorkloadEntry) -> None:
         if entry.max_kl is not None:
             self._limits.append(Limit(**dict(position), metric="kl_nats", at_most=entry.max_kl))
@@ -193,19 +202,25 @@ class GridBuilder:
             self._gaps.append(Gap.model_validate({**dict(position), **why, "state": "not_applicable"}))
 
     def _replicates(self, position: GridPosition, first: JobSpec, count: int) -> Iterator[tuple[GridJob, JobSpec]]:
-        stored = self.store.complete_replicates(first, reuses_contended())
+        stored = stored_replicates(self.store, first)
         # Two runs at once can each have measured a replicate. One of them answers for it, and both are pooled.
         answering = dict(stored)
         wanted = set(range(1, count + 1))
         if self.fresh:
             wanted = (wanted - answering.keys()) or {max(answering) + 1}
+        thresholds = self._thresholds_at(position, first)
         new = [(number, "") for number in wanted - answering.keys()]
         for number, job_id in sorted(stored + new):
             spec = first.model_copy(update={"replicate": number})
             origin = (
                 "new" if not job_id else "cached" if number in wanted and job_id == answering[number] else "earlier"
             )
-            about = {"job_id": job_id or new_job_id(spec), "replicate": number, "origin": origin}
+            about = {
+                "job_id": job_id or new_job_id(spec),
+                "replicate": number,
+                "origin": origin,
+                "thresholds": thresholds,
+            }
             yield GridJob.model_validate({**dict(position), **about}), spec
 
 

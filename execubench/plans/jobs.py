@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from execubench.harness.assignments import Assignment
+from execubench.harness.disturbance import is_spoiled
 from execubench.harness.job import LaunchSetup
 from execubench.models.files import ModelFiles
 from execubench.plans.targets import Destination, Target
@@ -49,7 +50,7 @@ class PlannedJob(WorkUnit):
     def stored_folder(self, store: Store) -> str | None:
         if self.entry.origin != "new":
             return f"raw/{self.entry.job_id}"
-        job_id = dict(store.complete_replicates(self.spec, reuses_contended())).get(self.replicate)
+        job_id = dict(stored_replicates(store, self.spec)).get(self.replicate)
         return job_id and f"raw/{job_id}"
 
     def new_folder(self) -> str:
@@ -80,6 +81,12 @@ class JobPlan:
     @property
     def work(self) -> WorkloadSpec:
         return self.spec.workloads[0]
+
+
+def stored_replicates(store: Store, spec: JobSpec) -> list[tuple[int, str]]:
+    """Return the replicate number and id of each stored job that answers for this work."""
+    answering = (raw.job for raw in store.complete_jobs(spec) if reuses_contended() or not is_spoiled(raw))
+    return [(job.spec.replicate, job.job_id) for job in answering]
 
 
 def with_modes_together(work: WorkloadSpec) -> WorkloadSpec:

@@ -10,6 +10,7 @@ from execubench.devices.farm import FarmPhone
 from execubench.devices.registry import checked_device
 from execubench.harness.assignments import DEVICE, Assignment
 from execubench.plans.units import WorkUnit
+from execubench.schemas.protocol import MEASUREMENT_VERSION
 from execubench.store.base import Store, new_folder_name
 
 KIND = "probes"
@@ -39,7 +40,7 @@ class PlannedProbe(WorkUnit):
 
     @property
     def key(self) -> str:
-        return sha256_json(["probe", self.device_id, self.period])
+        return sha256_json(["probe", MEASUREMENT_VERSION, self.device_id, self.period])
 
     @property
     def replicate(self) -> int:

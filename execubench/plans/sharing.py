@@ -132,7 +132,7 @@ class QualitySharing:
             log.warning("%s has the fingerprint of %s for %s, and failed its audit. The two share no score.", *names)
 
     def _stored(self, plan: JobPlan) -> list[RawJob]:
-        jobs = map(RawJob, self._store.sound_folders("raw", plan.key))
+        jobs = (RawJob(folder, plan.spec.protocol.thresholds) for folder in self._store.sound_folders("raw", plan.key))
         return [raw for raw in jobs if raw.job.whole_key == plan.key and raw.job.job_id == raw.folder.name]
 
     def _usable(self, plan: JobPlan) -> list[RawJob]:
@@ -187,7 +187,7 @@ def _covers(source: JobPlan, plan: JobPlan) -> bool:
 
 
 def _way_of_asking(plan: JobPlan) -> tuple[object, ...]:
-    return plan.work.name, plan.spec.protocol, plan.spec.model.chat_template_sha256
+    return plan.work.name, plan.spec.protocol_sha256, plan.spec.model.chat_template_sha256
 
 
 def _audit_plan(plan: JobPlan, source: JobPlan) -> JobPlan:

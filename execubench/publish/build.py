@@ -88,7 +88,7 @@ def _assemble_run(results: Path, store: Store, public: Store, scratch: Path, dat
     withheld = []
     for source in summary.sources:
         raw = RawJob(store.raw(source.job_id))
-        make_tables(store, source.job_id, tables, data_dir)
+        make_tables(store, source.job_id, tables, data_dir, summary.thresholds_of(source.job_id))
         public.raw(source.job_id).mkdir(parents=True)
         if is_restricted(raw.job):
             withheld.append(source.job_id)

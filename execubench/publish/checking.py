@@ -21,6 +21,7 @@ from execubench.publish.signature import signature_file, signer_of
 from execubench.publish.withholding import is_restricted
 from execubench.schemas.grid import Grid
 from execubench.schemas.manifest import Manifest
+from execubench.schemas.protocol import Thresholds
 from execubench.schemas.publication import Publication, PublishedFile
 from execubench.schemas.summary import Summary
 from execubench.store.base import COMPARISON, GRID, PUBLICATION, SUMMARY
@@ -99,7 +100,7 @@ def _derive(folder: Path, publication: Publication, data_dir: Path | None, found
     with tempfile.TemporaryDirectory(prefix="execubench-verify-") as name:
         tables = Path(name).joinpath
         for job_id in (source.job_id for source in summary.sources):
-            _check_job(public, job_id, publication, tables, data_dir, found)
+            _check_job(public, job_id, summary.thresholds_of(job_id), publication, tables, data_dir, found)
         if found.problems:
             return
         check_summary(results, grid, summary, public, tables, found)
@@ -174,6 +175,7 @@ def _as_sealed(folder: Path, file: PublishedFile, publication: Publication) -> P
 def _check_job(
     public: LocalStore,
     job_id: str,
+    thresholds: Thresholds | None,
     publication: Publication,
     tables: Callable[[str], Path],
     data_dir: Path | None,
@@ -183,12 +185,12 @@ def _check_job(
 
     Of a job whose prompts are withheld, the scores, and whether a reply loops, are taken as given.
     """
-    raw = RawJob(public.raw(job_id))
+    raw = RawJob(public.raw(job_id), thresholds)
     problems = record_problems(raw)
     if job_id not in publication.withheld:
         found.problems += problems
         if not problems:
-            make_tables(public, job_id, tables, data_dir)
+            make_tables(public, job_id, tables, data_dir, thresholds)
         return
     found.problems += [each for each in problems if not any(text in each for text in OF_WITHHELD_TEXT)]
     given = public.tables(job_id)

@@ -78,8 +78,9 @@ def _described(cell: Cell) -> list[str]:
     if not cell.key:
         return [f"ExecuTorch {cell.executorch}", "", "", "", ""]
     runtime = cell.key.runtime
+    build = f"build {runtime.engine_sha256[:8]}, measurement version {cell.key.measurement_version}"
     about = [runtime.engine, ", ".join(runtime.settings), cell.key.device_id]
-    return [f"ExecuTorch {cell.executorch}", *about, f"build {runtime.engine_sha256[:8]}"]
+    return [f"ExecuTorch {cell.executorch}", *about, build]
 
 
 def figure_text(found: Figure) -> str:

@@ -107,6 +107,7 @@ def _setting(key: CellKey) -> dict[str, str]:
     }
     threads = str(runtime.threads or "of the engine's choice")
     named = {"threads": threads, "device": key.device_id, "torch": str(runtime.torch)}
+    named["measurement version"] = str(key.measurement_version)
     return named | {name: sha256[:8] for name, sha256 in hashes.items()}
 
 

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import secrets
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
@@ -15,6 +15,7 @@ from execubench.common.files import write_text
 from execubench.common.text import printable, slug
 from execubench.errors import EvidenceError, ExecubenchError
 from execubench.schemas.job import JobSpec
+from execubench.schemas.protocol import Thresholds
 from execubench.store.raw import RawJob
 from execubench.store.seal import LITTER, MANIFEST, is_copy, is_sealed, seal_problems
 
@@ -60,12 +61,12 @@ class Store(Protocol):
     def raw(self, job_id: str) -> Path:
         return self.folder(f"raw/{job_id}")
 
-    def raw_job(self, job_id: str) -> RawJob:
+    def raw_job(self, job_id: str, thresholds: Thresholds | None = None) -> RawJob:
         """Return a job. The last one that was asked for is kept, so that the stages of a job read its files once."""
         folder = self.raw(job_id)
         if not is_sealed(folder):
-            return RawJob(folder)
-        return _last_job(folder, (folder / MANIFEST).stat().st_mtime_ns)
+            return RawJob(folder, thresholds)
+        return _last_job(folder, thresholds, (folder / MANIFEST).stat().st_mtime_ns)
 
     def tables(self, job_id: str) -> Path:
         """Return the folder of a job's tables. They are made from its raw folder, and each machine has its own."""
@@ -86,16 +87,13 @@ class Store(Protocol):
     def job_ids(self) -> list[str]:
         return [folder.name for folder in self.folders("raw")]
 
-    def complete_replicates(self, spec: JobSpec, with_spoiled: bool = True) -> list[tuple[int, str]]:
-        """Return the replicate number and id of each job that did this work to its end and still verifies."""
+    def complete_jobs(self, spec: JobSpec) -> Iterator[RawJob]:
+        """Yield each job that did this work to its end and still verifies, to be judged by the spec's thresholds."""
         work_key = spec.work_key()
-        found = []
         for folder in self.sound_folders("raw", work_key):
-            job = RawJob(folder).job
-            is_complete = job.state == "complete" and job.job_id == folder.name and job.spec.work_key() == work_key
-            if is_complete and (with_spoiled or not job.is_spoiled):
-                found.append((job.spec.replicate, job.job_id))
-        return found
+            raw = RawJob(folder, spec.protocol.thresholds)
+            if raw.job.state == "complete" and raw.job.job_id == folder.name and raw.job.spec.work_key() == work_key:
+                yield raw
 
     def sound_folders(self, kind: str, key: str, besides: Container[str] = ()) -> list[Path]:
         """List the sealed folders that bear this key in their name and still verify."""
@@ -145,8 +143,8 @@ def run_id_of(folder: Path) -> str | None:
 
 
 @lru_cache(maxsize=1)
-def _last_job(folder: Path, _sealed_ns: int) -> RawJob:
-    return RawJob(folder)
+def _last_job(folder: Path, thresholds: Thresholds | None, _sealed_ns: int) -> RawJob:
+    return RawJob(folder, thresholds)
 
 
 def new_folder_name(subject: str, key: str, replicate: int) -> str:

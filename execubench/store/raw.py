@@ -9,6 +9,7 @@ from pathlib import Path
 from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError, ExecubenchError
 from execubench.schemas.job import JobRecord
+from execubench.schemas.protocol import Thresholds
 from execubench.schemas.request import Output, RequestRecord
 from execubench.schemas.sample import SampleRecord
 from execubench.store.records import read_bytes, read_lines, read_record, write_record
@@ -31,6 +32,12 @@ class RawJob:
     """Each part is read when first used, and raises ``EvidenceError`` if it is no valid record."""
 
     folder: Path
+    judged_by: Thresholds | None = None
+    """The thresholds that a run asked for."""
+
+    @cached_property
+    def thresholds(self) -> Thresholds:
+        return self.judged_by or self.job.spec.protocol.thresholds
 
     @cached_property
     def job(self) -> JobRecord:

@@ -102,7 +102,7 @@ def _row(
             found.add(file, [other])
     jobs = [RawJob(launch).job for launch in folder.glob("*/")]
     device = _device_label(jobs, specs[0], row.device)
-    return row_of(store, row.folder, row.model, device, len(stated.models), stated.margins, data_dir)
+    return row_of(store, row.folder, row.model, device, len(stated.models), stated.margins, data_dir, row.thresholds)
 
 
 def _device_label(jobs: list[JobRecord], spec: JobSpec, stated: str) -> str:

@@ -43,7 +43,7 @@ def verify_run(results: Path, store: Store, data_dir: Path | None, found: Verifi
     with TemporaryDirectory(prefix="execubench-verify-") as name:
         tables = Path(name).joinpath
         for source in summary.sources:
-            make_tables(store, source.job_id, tables, data_dir)
+            make_tables(store, source.job_id, tables, data_dir, summary.thresholds_of(source.job_id))
         check_summary(results, grid, summary, store, tables, found)
         history = _checked_history(results, summary, store, found)
         if found.problems:

@@ -68,9 +68,9 @@ def as_if_other_code_drew_it(record):
 def tables_made_once(monkeypatch, tmp_path):
     """No raw file changes in these tests, and reading them is most of the time of `verify`."""
 
-    def make_tables(store, job_id, tables, data_dir):
+    def make_tables(store, job_id, tables, data_dir, thresholds):
         if not (tmp_path / "tables" / job_id).exists():
-            rebuild.make_tables(store, job_id, (tmp_path / "tables").joinpath, data_dir)
+            rebuild.make_tables(store, job_id, (tmp_path / "tables").joinpath, data_dir, thresholds)
         shutil.copytree(tmp_path / "tables" / job_id, tables(job_id))
 
     for module in ("verification.runs", "publish.checking"):

@@ -102,7 +102,7 @@ def test_a_folder_whose_process_died_after_sealing_it_reaches_the_others(machine
 def test_callers_get_another_machines_jobs_without_asking_for_them(machine, tmp_path):
     job = stored_job(machine("first"), tmp_path)
     assert machine("second").raw_job(job.job_id).job == job
-    assert machine("third").complete_replicates(job.spec) == [(1, job.job_id)]
+    assert [raw.job for raw in machine("third").complete_jobs(job.spec)] == [job]
     assert [each.job_id for each in merged_grid(machine("fourth"), []).jobs] == [job.job_id]
 
 

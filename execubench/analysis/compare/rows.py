@@ -21,6 +21,7 @@ from execubench.analysis.profiles import operator_changes, profiles_of
 from execubench.analysis.tables import TableRow
 from execubench.analysis.validate import require_none
 from execubench.common.hashing import sha256_file
+from execubench.harness.disturbance import was_contended
 from execubench.harness.pairs.comparison import RECORD
 from execubench.harness.pairs.launches import WHOLE, Launch, launches_in, paired_times, profile_name
 from execubench.harness.pairs.verdict import decide_stages, log_ratios, paired_ratio
@@ -37,6 +38,7 @@ from execubench.schemas.comparison import (
     TokenDifference,
 )
 from execubench.schemas.job import JobSpec
+from execubench.schemas.protocol import Thresholds
 from execubench.store.base import Store, new_run_id
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
@@ -51,12 +53,22 @@ WHERE = {"a": "A only", "b": "B only", "both": "both arms"}
 
 
 def row_of(
-    store: Store, name: str, model: str, device: str, comparisons: int, margins: Margins, data_dir: Path | None
+    store: Store,
+    name: str,
+    model: str,
+    device: str,
+    comparisons: int,
+    margins: Margins,
+    data_dir: Path | None,
+    thresholds: Thresholds | None = None,
 ) -> ComparisonRow:
     """Judge a comparison as one of a sweep of ``comparisons``, which need not be the sweep that measured it."""
     folder = store.folder(name)
     record = read_record(folder / RECORD, ComparisonRecord)
-    a, b = ([each for each in launches_in(folder, side) if each.raw.job.state != "interrupted"] for side in SIDES)
+    a, b = (
+        [each for each in launches_in(folder, side, thresholds) if each.raw.job.state != "interrupted"]
+        for side in SIDES
+    )
     if record.state == "failed":  # Its last launches failed through no fault of their arm.
         a, b = ([each for each in side if not each.error] for side in (a, b))
     answers = [list(map(RawJob, sorted(folder.glob(f"quality-*-{side}/")))) for side in SIDES]
@@ -69,7 +81,7 @@ def row_of(
     measured_as = None if is_name_of(model, specs[0].model) else specs[0].model.name
     names = {"model": model, "device": device, "measured_as": measured_as}
     facts = {**names, "design": design.order, "operators": operators, **about, **source, **judged}
-    row = ComparisonRow.model_validate(facts)
+    row = ComparisonRow.model_validate(facts | {"thresholds": thresholds})
     return with_gates(row, design.margin, design.stage_margins, margins)
 
 
@@ -79,7 +91,18 @@ def judged_again(stated: ComparisonResults, store: Store, data_dir: Path | None)
     for row in stated.models:
         if row.folder:
             require_none(comparison_problems(store.folder(row.folder)), "Restore those files, or compare again.")
-            rows.append(row_of(store, row.folder, row.model, row.device, len(stated.models), stated.margins, data_dir))
+            rows.append(
+                row_of(
+                    store,
+                    row.folder,
+                    row.model,
+                    row.device,
+                    len(stated.models),
+                    stated.margins,
+                    data_dir,
+                    row.thresholds,
+                )
+            )
         else:
             rows.append(row)
     created = datetime.now(UTC)
@@ -148,7 +171,7 @@ def described(
         **{name: _figures(side, spec, memory, by_mean) for name, side, spec in zip(SIDES, arms, specs, strict=True)},
         "memory": memory,
         "flagged_launches": sum(map(_was_hot, (*a, *b))),
-        "contended_launches": sum(each.raw.job.contended for each in (*a, *b)),
+        "contended_launches": sum(was_contended(each.raw) for each in (*a, *b)),
         "stand_in": any(
             each.raw.job.device and each.raw.job.device.kind == "stand-in" for side in arms for each in side
         ),

@@ -95,7 +95,7 @@ def _read(results: Path, summary: Summary, names: dict[str, str]) -> _Run:
     for cell in (cell for cell in summary.cells if cell.key and cell.jobs):
         assert cell.key
         model = names.get(cell.model, cell.model)
-        jobs = {job_id: RawJob(store.raw(job_id)) for job_id in cell.jobs}
+        jobs = {job_id: RawJob(store.raw(job_id), cell.thresholds) for job_id in cell.jobs}
         if cell.kind in ("speed", "tensor"):
             launches = [Launch(raw, cell.bucket) for raw in jobs.values()]
             run.timed[model, cell.key.device_id, cell.bucket or ""].append(

@@ -10,11 +10,14 @@ import pyarrow as pa
 
 from execubench.analysis.parsing.readings import clock_dropped, is_degenerate, not_cooled, read_requests
 from execubench.analysis.parsing.sample_table import sample_table
-from execubench.analysis.tables import TableRow, write_table
+from execubench.analysis.tables import SCHEMAS, TableRow, read_columns, write_table
 from execubench.engines.timing import NS_PER_MS, token_times_ns
 from execubench.harness.disturbance import ProcessorTimes, disturbances
 from execubench.harness.measurement import measurements
 from execubench.store.raw import RawJob
+
+THRESHOLDS = b"thresholds"
+"""The key, in a table's metadata, of those that its requests were judged by."""
 
 
 def parse_job(raw: RawJob, tables: Path) -> None:
@@ -22,16 +25,29 @@ def parse_job(raw: RawJob, tables: Path) -> None:
     numbered = samples.add_column(0, "line", pa.array(np.arange(1, samples.num_rows + 1)))
     with ThreadPoolExecutor(1) as pool:  # pyarrow writes without the interpreter's lock.
         written = pool.submit(write_table, tables, "samples", numbered)
-        write_table(tables, "requests", list(request_rows(raw, samples)))
+        write_table(tables, "requests", _request_table(raw, samples))
         written.result()
+
+
+def judged_requests(tables: Path, raw: RawJob) -> pa.Table:
+    """Return a job's table of requests. Runs share it, so another may have rewritten it by other thresholds."""
+    table = read_columns(tables, "requests")
+    made_by = (table.schema.metadata or {}).get(THRESHOLDS)
+    if made_by and made_by != raw.thresholds.model_dump_json().encode():
+        return _request_table(raw, sample_table(raw))
+    return table
+
+
+def _request_table(raw: RawJob, samples: pa.Table) -> pa.Table:
+    schema = SCHEMAS["requests"].with_metadata({THRESHOLDS: raw.thresholds.model_dump_json()})
+    return pa.Table.from_pylist(list(request_rows(raw, samples)), schema)
 
 
 def request_rows(raw: RawJob, samples: pa.Table) -> Iterator[TableRow]:
     """Yield each measured request with its readings and flags."""
-    protocol = raw.job.spec.protocol
-    readings = list(read_requests(samples, raw.requests, raw.job))
+    readings = list(read_requests(samples, raw.requests, raw.job, raw.thresholds))
     spans = [(request.started_ns, request.ended_ns) for request in raw.requests]
-    disturbed = disturbances(_processor_times(samples), spans, raw.job.spec)
+    disturbed = disturbances(_processor_times(samples), spans, raw.job.spec, raw.thresholds)
     first_clock_mhz: dict[tuple[str, str], float] = {}
     for measured in measurements(raw):
         request = measured.request
@@ -44,7 +60,7 @@ def request_rows(raw: RawJob, samples: pa.Table) -> Iterator[TableRow]:
             "clock_disagreement": measured.derived.clock_disagreement,
             "not_cooled": not_cooled(raw.job.cooldowns, request),
             "thermal_event": reading.heated,
-            "clock_drop": clock_dropped(clock_mhz, first_clock_mhz.get(cell), protocol),
+            "clock_drop": clock_dropped(clock_mhz, first_clock_mhz.get(cell), raw.thresholds),
             "clock_capped": reading.capped,
             "degenerate": is_degenerate(request.reply),
             "contended": disturbance and disturbance.is_contended,

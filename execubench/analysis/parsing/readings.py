@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from execubench.schemas.job import Cooldown, JobRecord
-from execubench.schemas.protocol import Protocol
+from execubench.schemas.protocol import Thresholds
 from execubench.schemas.request import Exchange
 from execubench.schemas.sample import SENSORS
 
@@ -33,7 +33,9 @@ class Reading:
     """The thermal status was above the device's idle one."""
 
 
-def read_requests(samples: pa.Table, requests: Sequence[Exchange], job: JobRecord) -> Iterator[Reading]:
+def read_requests(
+    samples: pa.Table, requests: Sequence[Exchange], job: JobRecord, thresholds: Thresholds
+) -> Iterator[Reading]:
     times = samples["t_ns"].to_numpy()
     firsts, stops = _spans(samples, times, requests)
     highest = {
@@ -47,7 +49,7 @@ def read_requests(samples: pa.Table, requests: Sequence[Exchange], job: JobRecor
     idle = np.isin(times, [wait.idle_sample_ns for wait in job.cooldowns if wait.idle_sample_ns is not None])
     idle_ceilings = ceiling[idle & (ceiling > 0)]
     usual_ceiling = idle_ceilings.max() if len(idle_ceilings) else top
-    capped = ceiling < usual_ceiling * (1 - job.spec.protocol.clock_capped_share)
+    capped = ceiling < usual_ceiling * (1 - thresholds.clock_capped_share)
     idle_status = min(np.nan_to_num(floats(samples["thermal_status"])[idle]), default=0)
     for index, (request, first, stop) in enumerate(zip(requests, firsts.tolist(), stops.tolist(), strict=True)):
         # An idle core's clock says nothing, so only the samples during decode count for it.
@@ -143,5 +145,5 @@ def not_cooled(cooldowns: Sequence[Cooldown], request: Exchange) -> bool:
     return bool(before) and before[-1].outcome == "timed_out"
 
 
-def clock_dropped(clock_mhz: float | None, first_of_cell_mhz: float | None, protocol: Protocol) -> bool:
-    return bool(clock_mhz and first_of_cell_mhz and clock_mhz < first_of_cell_mhz * (1 - protocol.clock_drop_share))
+def clock_dropped(clock_mhz: float | None, first_of_cell_mhz: float | None, thresholds: Thresholds) -> bool:
+    return bool(clock_mhz and first_of_cell_mhz and clock_mhz < first_of_cell_mhz * (1 - thresholds.clock_drop_share))

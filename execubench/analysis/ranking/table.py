@@ -86,7 +86,8 @@ def _entries(cells: Sequence[Cell]) -> list[RankedEntry]:
     for cell in cells:
         if cell.key and cell.jobs:
             runtime = cell.key.runtime
-            key = (_position(cell), cell.key.device_id, runtime.engine, runtime.engine_sha256, tuple(runtime.settings))
+            build = (runtime.engine, runtime.engine_sha256, cell.key.measurement_version)
+            key = (_position(cell), cell.key.device_id, build, tuple(runtime.settings))
             by_runtime.setdefault(key, RankedEntry([])).cells.append(cell)
     by_position = defaultdict(list)
     for entry in by_runtime.values():

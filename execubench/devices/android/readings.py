@@ -12,7 +12,6 @@ from execubench.devices.android.parsing import keep_lines, positive, short_lines
 from execubench.devices.android.system import PROCESS_TOTALS, parse_process_meminfo
 from execubench.devices.android.thermal import battery_celsius, filter_battery
 from execubench.devices.procfs import CPU_LINE, MEMORY_KEYS, SCHEDSTAT_LINE, parse_kib, parse_schedstats, parse_stat
-from execubench.schemas.sample import SENSOR_RULES
 
 CLOCK = re.compile(r"^(policy[0-9]+) (\S+) (\S+) (\S+)$")
 CLOCK_FIELDS = ("current_khz", "ceiling_khz", "hardware_max_khz")
@@ -43,9 +42,9 @@ KEEP: dict[str, Callable[[str], str]] = {
 }
 
 
-def parse_readings(raw: Mapping[str, str], rules: int = SENSOR_RULES) -> dict[str, Any]:
+def parse_readings(raw: Mapping[str, str]) -> dict[str, Any]:
     """Read a sample's values from its sources' text, by field name. What no source gives is left out."""
-    found = {**_memory(raw), "clocks": _clocks(raw.get("clocks", "")), **_heat(raw, rules)}
+    found = {**_memory(raw), "clocks": _clocks(raw.get("clocks", "")), **_heat(raw)}
     found |= parse_stat(raw.get("stat", "")) | parse_schedstats(raw.get("schedstat", ""))
     return {name: value for name, value in found.items() if value is not None}
 
@@ -72,8 +71,8 @@ def _clocks(text: str) -> list[dict[str, Any]] | None:
     return clocks if any(clock["current_khz"] for clock in clocks) else None
 
 
-def _heat(raw: Mapping[str, str], rules: int) -> dict[str, float | None]:
-    service = thermal.parse_thermalservice(raw.get("thermalservice", ""), rules)
+def _heat(raw: Mapping[str, str]) -> dict[str, float | None]:
+    service = thermal.parse_thermalservice(raw.get("thermalservice", ""))
     zones = thermal.parse_thermal_zones(raw.get("thermal_zones", ""))
 
     def hottest(sensor_type: int) -> float | None:

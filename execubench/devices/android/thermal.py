@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from itertools import dropwhile, takewhile
 
 from execubench.devices.android.parsing import integer, keep_lines, pairs, short_lines
-from execubench.schemas.sample import SENSOR_RULES
 
 CPU = 0
 GPU = 1
@@ -60,15 +59,13 @@ def filter_thermalservice(text: str) -> str:
     return "".join(f"{line}\n" for line in (*status, *([CURRENT_HEADING, *current] if current else [])))
 
 
-def parse_thermalservice(text: str, rules: int = SENSOR_RULES) -> Thermal:
+def parse_thermalservice(text: str) -> Thermal:
     found = short_lines(text)
     fields = pairs(found, ":")
     status = integer(fields.get("Thermal Status"))
     if status not in range(7) or fields.get("IsStatusOverride") == "true":
         status = None
     sensors = _real_readings(_current_sensors(found))
-    if rules == 1:
-        return Thermal(status, _without_shared_value(sensors))
     # A service with no sensor says 0 however hot the phone is.
     return Thermal(None if status == 0 and not sensors else status, sensors)
 
@@ -100,13 +97,6 @@ def _current_sensors(found: list[str]) -> list[ThermalReading]:
 
 def _real_readings(sensors: list[ThermalReading]) -> list[ThermalReading]:
     return [each for each in sensors if COLDEST_C <= each.celsius <= HOTTEST_C and each.type not in ELECTRICAL_TYPES]
-
-
-def _without_shared_value(real: list[ThermalReading]) -> list[ThermalReading]:
-    """Drop a value that is given as the CPU's, the GPU's and the NPU's. It is the whole chip's."""
-    chip = [each for each in real if each.type in (CPU, GPU, NPU)]
-    repeated = {each.type for each in chip} == {CPU, GPU, NPU} and len({each.celsius for each in chip}) == 1
-    return [each for each in real if not (repeated and each.type in (CPU, GPU, NPU))]
 
 
 def _zone_type(name: str) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from execubench.common.files import exclusive, write_text
-from execubench.common.hashing import sha256_file, sha256_files
+from execubench.common.hashing import sha256_file, sha256_files, sha256_json
 from execubench.common.locations import cache_dir, packaged
 from execubench.engines.builtin.toolchain import LINKED, SOURCES, Toolchain, ensure_toolchain, runner_pins
 from execubench.engines.runners.binary import Binary
@@ -26,6 +26,8 @@ PLUGINS = (
     "extension/llm/custom_ops/libcustom_ops_aot_lib.so",
     "lib/libexecutorch_kernels_torchao.so",
 )
+# The names under which the library of LLM kernels asks for torch. Its binding, `_C.*.so`, is one more.
+TORCH_STUBS = ("libc10.so", "libtorch.so", "libtorch_cpu.so")
 GLIBC = ("libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0")
 
 
@@ -48,6 +50,16 @@ def ensure_runner(version: str, architecture: str) -> Binary:
             hashes = _hashes(folder)
             write_text(listing, json.dumps(hashes))
     return Binary(folder / PROGRAM, {folder / name: sha256 for name, sha256 in hashes.items()})
+
+
+def libraries_sha256(runner: Binary) -> str:
+    """Hash the pinned libraries among a runner's files.
+
+    What is compiled from execubench's source is left out, since even a comment can change it: an assertion keeps its
+    line number. The measurement version stands for that code.
+    """
+    compiled = (runner.hashes[runner.program], runner.hashes[runner.program.with_name(TORCH_STUBS[0])])
+    return sha256_json({file.name: sha256 for file, sha256 in runner.hashes.items() if sha256 not in compiled})
 
 
 def plugin_names(files: Iterable[Path]) -> list[str]:
@@ -92,8 +104,8 @@ def _libraries(toolchain: Toolchain) -> list[Path]:
 
 def _add_torch_stubs(toolchain: Toolchain, folder: Path) -> None:
     """Put the stub under each name that the library of LLM kernels asks for. Android allows no hard links."""
-    stub = folder / "libc10.so"
+    stub = folder / TORCH_STUBS[0]
     toolchain.build_library(SOURCES / "torch_stub.c", stub)
     binding = f"_C.cpython-{runner_pins().python.replace('.', '')}-{toolchain.architecture}-linux-gnu.so"
-    for name in ("libtorch.so", "libtorch_cpu.so", binding):
+    for name in (*TORCH_STUBS[1:], binding):
         shutil.copyfile(stub, folder / name)

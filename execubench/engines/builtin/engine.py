@@ -6,17 +6,16 @@ from functools import cache
 from pathlib import Path
 from typing import Self
 
-from execubench.common.hashing import sha256_json
 from execubench.devices.base import Device
 from execubench.devices.shell import command
 from execubench.engines.base import Platform
-from execubench.engines.builtin.build import ensure_runner, plugin_names
+from execubench.engines.builtin.build import ensure_runner, libraries_sha256, plugin_names
 from execubench.engines.builtin.self_test import run_self_test
 from execubench.engines.builtin.toolchain import runner_pins
 from execubench.engines.runners.binary import Binary, declared_version, library_paths
 from execubench.engines.timing import MONOTONIC
 from execubench.engines.wire.diagnosis import StartError
-from execubench.engines.wire.engine import RunnerEngine, sources_sha256
+from execubench.engines.wire.engine import RunnerEngine
 from execubench.engines.wire.frames import ANNOUNCEMENT
 from execubench.engines.wire.process import launch_runner
 from execubench.environments.executorch import runtime_pins
@@ -87,6 +86,10 @@ class Builtin(RunnerEngine):
     def backends(self) -> Collection[str] | None:
         return [XNNPACK] if self.loader else None
 
+    @property
+    def runner_sha256(self) -> str:
+        return self.binary.hashes[self.binary.program]
+
     def missing_kernels(self, kernels: Collection[str]) -> list[str]:
         if not self.loader:
             return []
@@ -98,8 +101,8 @@ class Builtin(RunnerEngine):
             executorch=self.executorch or "unknown",
             executorch_declared=bool(self.executorch and not self.loader),
             engine=self.name,
-            engine_version=f"runner {self.binary.sha256[:12]}",
-            engine_sha256=sha256_json([self.binary.sha256, sources_sha256()]),
+            engine_version=None if self.loader else f"runner {self.binary.sha256[:12]}",
+            engine_sha256=libraries_sha256(self.binary) if self.loader else self.binary.sha256,
             threads=threads or self.default_threads,
             timing_source=MONOTONIC.source,
             cache_mode=protocol.cache_mode,

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from execubench.common.child import isolated_command
-from execubench.common.hashing import sha256_file, sha256_json
+from execubench.common.hashing import sha256_file
 from execubench.devices.base import Device
 from execubench.engines.base import Platform
 from execubench.engines.timing import MONOTONIC
-from execubench.engines.wire.engine import RunnerEngine, sources_sha256
+from execubench.engines.wire.engine import RunnerEngine
 from execubench.environments.build import lock_file
 from execubench.environments.executorch import HostRuntime, ensure_runtime
 from execubench.pte.method import vendor_kernels
@@ -18,7 +18,6 @@ from execubench.schemas.job import RuntimeIdentity
 from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol
 
-SOURCES = ("isolated/native.py", "isolated/worker/*.py")
 # All that the pinned versions' Linux bindings have. A model for another backend is refused before torch is installed.
 LINUX_BACKENDS = ("CudaBackend", "OpenvinoBackend", "QnnBackend", "VgfBackend", "XnnpackBackend")
 # Some builds of Python can't find their own library without it.
@@ -63,7 +62,7 @@ class PythonWorker(RunnerEngine):
             executorch=self.runtime.executorch,
             torch=self.runtime.torch,
             engine=self.name,
-            engine_sha256=sha256_json([lock_sha256, sources_sha256(*SOURCES)]),
+            engine_sha256=lock_sha256,
             threads=threads or self.default_threads,
             timing_source=MONOTONIC.source,
             cache_mode=protocol.cache_mode,

@@ -11,8 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from execubench.common.hashing import sha256_files
-from execubench.common.locations import source_files
 from execubench.devices.base import Device, Watched
 from execubench.devices.shell import command
 from execubench.engines.base import (
@@ -50,18 +48,6 @@ from execubench.schemas.request import Exchange
 
 log = logging.getLogger(__name__)
 
-# The code on this side of the socket that decides a reply's text or its times.
-SERVER_SOURCES = (
-    "engines/server/*.py",
-    "engines/wire/encoder_decoder.py",
-    "engines/wire/execution.py",
-    "engines/client.py",
-    "models/tokenizer.py",
-    "models/chat_template.py",
-    "models/template_renderer.py",
-    "models/vocabularies.py",
-    "pte/llm.py",
-)
 # How long the runner holds sampled tokens back, once the first text is out. Nobody watches a job's reply arrive.
 JOB_BATCH_MS = 1000
 INTERACTIVE_BATCH_MS = 50
@@ -75,12 +61,20 @@ class Loaded:
     runtime: RuntimeIdentity
     """With the threads that it really uses."""
     load: Load
+    runner_sha256: str | None
     scorer: Scorer | None = None
 
     def running(self, endpoint: Endpoint | TensorEndpoint) -> RunningEngine:
         watched = Watched(lambda: self.process.pid)
         return RunningEngine(
-            endpoint, watched, self.runtime, self.load, self.process.death, scorer=self.scorer, rest=self._rest
+            endpoint,
+            watched,
+            self.runtime,
+            self.load,
+            self.process.death,
+            scorer=self.scorer,
+            rest=self._rest,
+            runner_sha256=self.runner_sha256,
         )
 
     def _rest(self) -> None:
@@ -103,6 +97,11 @@ class RunnerEngine(Engine):
     """By BACKEND.OPTION."""
     default_threads: int | None = None
     """None on a phone, where they are counted at the launch."""
+
+    @property
+    def runner_sha256(self) -> str | None:
+        """That of its program, if it is a compiled one."""
+        return None
 
     @abstractmethod
     def launch_command(self, device: Device) -> str:
@@ -181,7 +180,7 @@ class RunnerEngine(Engine):
                 raise process.explained(error, f"loading {files.pte.name}", cause) from None
             load_ms = reply.values["load_ns"] / NS_PER_MS
             load = Load(load_ms=load_ms, baseline_rss_kib=status.get("VmRSS"), baseline_footprint_kib=footprint_kib)
-            yield Loaded(process, runtime.model_copy(update={"threads": status["threads"]}), load)
+            yield Loaded(process, runtime.model_copy(update={"threads": status["threads"]}), load, self.runner_sha256)
 
     def _configure(self, process: RunnerProcess, device: Device, threads: int | None) -> dict[str, Any]:
         """Set the threads and the backend options, and return the runner's status."""
@@ -219,11 +218,6 @@ def _running_on_tensors(
     require_unchanged_tokenizer(files, spec.model)
     chain = RunnerEncoderDecoder(runner, methods, staged, Tokenizer(files.tokenizer_file), spec.protocol.warmups > 0)
     return replace(running, encoder_decoder=chain)
-
-
-def sources_sha256(*patterns: str) -> str:
-    """Hash the server's sources, and those that the patterns match."""
-    return sha256_files(source_files([*SERVER_SOURCES, *patterns]))
 
 
 def _option_field(name: str, value: BackendOption) -> str:

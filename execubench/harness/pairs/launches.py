@@ -12,6 +12,7 @@ from execubench.engines.timing import latency_ms
 from execubench.harness.measurement import Measurement, measurements
 from execubench.models.tokenizer import Tokenizer
 from execubench.schemas.comparison import Side, TokenDifference
+from execubench.schemas.protocol import Thresholds
 from execubench.schemas.request import RequestRecord
 from execubench.store.raw import RawJob
 
@@ -101,8 +102,8 @@ def transient_failure(a: Sequence[Launch], b: Sequence[Launch]) -> Launch | None
     return None
 
 
-def launches_in(folder: Path, side: Side) -> list[Launch]:
-    return [Launch(RawJob(each)) for each in sorted(folder.glob(f"[0-9][0-9][0-9]-{side}/"))]
+def launches_in(folder: Path, side: Side, thresholds: Thresholds | None = None) -> list[Launch]:
+    return [Launch(RawJob(each, thresholds)) for each in sorted(folder.glob(f"[0-9][0-9][0-9]-{side}/"))]
 
 
 def medians(a: Sequence[Launch], b: Sequence[Launch], stage: str = WHOLE) -> tuple[list[float], list[float]]:

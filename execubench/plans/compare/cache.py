@@ -6,11 +6,12 @@ from pathlib import Path
 from execubench.analysis.compare.design import in_sweep_of
 from execubench.common.text import slug
 from execubench.errors import EvidenceError
+from execubench.harness.disturbance import is_spoiled
 from execubench.harness.pairs.comparison import RECORD
 from execubench.harness.pairs.launches import launches_in, transient_failure
 from execubench.harness.pairs.verdict import is_settled
 from execubench.plans.units import reuses_contended
-from execubench.schemas.comparison import SIDES, ComparisonRecord, ComparisonSpec, Design
+from execubench.schemas.comparison import SIDES, ComparisonRecord, ComparisonSpec
 from execubench.store.base import Store
 from execubench.store.records import read_record
 
@@ -27,7 +28,7 @@ def stored(spec: ComparisonSpec, store: Store) -> dict[int, str]:
         for folder in store.sound_folders(KIND, key):
             with suppress(EvidenceError):
                 record = read_record(folder / RECORD, ComparisonRecord)
-                if record.spec.work_key() == key and _answers(record, folder, spec.design):
+                if record.spec.work_key() == key and _answers(record, folder, spec):
                     found[record.spec.replicate] = f"{KIND}/{folder.name}"
     return found
 
@@ -44,17 +45,18 @@ def _keys_in_other_sweeps(spec: ComparisonSpec, store: Store) -> list[str]:
     return [spec.model_copy(update={"design": design}).work_key() for design in designs.values()]
 
 
-def _answers(record: ComparisonRecord, folder: Path, design: Design) -> bool:
-    """Say whether a stored comparison is a result under this design."""
+def _answers(record: ComparisonRecord, folder: Path, spec: ComparisonSpec) -> bool:
+    """Say whether a stored comparison is a result under this spec's design and thresholds."""
+    design = spec.design
     if record.state == "interrupted":  # A paid one that reached a look before its time ran out counts.
         launch_count = len(list(folder.glob("[0-9]*/")))
         return bool(record.farm) and launch_count > 2 * min(design.critical_t)
     if record.state != "complete":
         return False
-    a, b = (launches_in(folder, side) for side in SIDES)
+    a, b = (launches_in(folder, side, spec.arms[0].launch.protocol.thresholds) for side in SIDES)
     if any(launch.error for launch in (*a, *b)):
         return transient_failure(a, b) is None
-    spoiled = sum(launch.raw.job.is_spoiled for launch in (*a, *b))
+    spoiled = sum(is_spoiled(launch.raw) for launch in (*a, *b))
     if 2 * spoiled > len(a) + len(b) and not reuses_contended():
         return False
     return is_settled(a, b, design)

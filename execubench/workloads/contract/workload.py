@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from execubench.common.hashing import sha256_file
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, Row, WorkloadSpec
 from execubench.workloads.base import (
@@ -16,7 +15,6 @@ from execubench.workloads.base import (
     Verdict,
     Workload,
 )
-from execubench.workloads.contract import checks as contract_checks
 from execubench.workloads.contract.checks import CHECKS, LONG_CAP, CheckFailedError, UndecidableError
 from execubench.workloads.selection import Selection, new_bucket, workload_spec
 
@@ -43,8 +41,7 @@ class Contract(Workload):
 
 
 def contract_spec() -> WorkloadSpec:
-    method = sha256_file(Path(contract_checks.__file__))
-    buckets = [new_bucket(name, LONG_CAP, method, kind="check") for name in CHECKS]
+    buckets = [new_bucket(name, LONG_CAP, "as written", kind="check") for name in CHECKS]
     return workload_spec("contract", [Selection(each, [Row(id="0", bucket=each.name, data={})]) for each in buckets])
 
 

@@ -14,6 +14,7 @@ from execubench.common.hashing import sha256_json
 from execubench.common.locations import cache_dir
 from execubench.errors import ExecubenchError
 from execubench.models.reference import Logits, Passage, Reference
+from execubench.schemas.protocol import MEASUREMENT_VERSION
 from execubench.workloads.fidelity.divergence import SAMPLED_TOKENS, TOP_TOKENS
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,9 @@ Expectation = dict[str, Any]
 
 
 def expectations_key(reference: Reference, passages: Sequence[Passage]) -> str:
-    return sha256_json([reference.identity, TOP_TOKENS, SAMPLED_TOKENS, [vars(each) for each in passages]])
+    return sha256_json(
+        [reference.identity, MEASUREMENT_VERSION, TOP_TOKENS, SAMPLED_TOKENS, [vars(each) for each in passages]]
+    )
 
 
 def expectations(reference: Reference, passages: Sequence[Passage]) -> list[list[Expectation]]:

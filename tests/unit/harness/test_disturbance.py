@@ -33,7 +33,7 @@ def readings(run, wait, others, cores, step_ms=1000, count=2):
     ],
 )
 def test_what_counts_as_contended(run, wait, others, cores, is_contended):
-    (found,) = disturbances(readings(run, wait, others, cores), [(1, 999 * MS)], spec())
+    (found,) = disturbances(readings(run, wait, others, cores), [(1, 999 * MS)], spec(), Protocol())
     assert found.other_load_cores == pytest.approx(others)
     assert found.core_wait_share == pytest.approx(wait / (run + wait))
     assert found.is_contended == is_contended
@@ -42,13 +42,13 @@ def test_what_counts_as_contended(run, wait, others, cores, is_contended):
 def test_a_short_request_is_judged_with_its_surroundings_but_not_a_turn():
     busy = readings(0.1, 0, 1.9, 2, step_ms=10, count=100)
     spans = [(1, 9 * MS), (981 * MS, 989 * MS)]
-    assert is_mostly_contended(busy, spans, spec())
-    assert disturbances(busy, spans, spec(in_turns=True)) == [None, None]
+    assert is_mostly_contended(busy, spans, spec(), Protocol())
+    assert disturbances(busy, spans, spec(in_turns=True), Protocol()) == [None, None]
 
 
 def test_missing_readings_give_no_all_clear():
-    assert disturbances([], [(1, 2)], spec()) == [None]
-    assert disturbances(readings(1, 0, 0, 2), [(1, 2000 * MS)], spec()) == [None]
+    assert disturbances([], [(1, 2)], spec(), Protocol()) == [None]
+    assert disturbances(readings(1, 0, 0, 2), [(1, 2000 * MS)], spec(), Protocol()) == [None]
 
 
 def test_the_kernels_accounts_are_read():
