@@ -17,8 +17,7 @@ from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
 from execubench.schemas.workload import WorkloadSpec
 from execubench.store.base import Store
 from execubench.workloads import fingerprint
-from execubench.workloads.outline import outline_of
-from execubench.workloads.registry import find_workload
+from execubench.workloads.registry import find_workload, outline_of
 
 
 def find_model(entry: ModelEntry, backends: set[str] | None, store: Path | None, needs_file: bool) -> AnyModel:

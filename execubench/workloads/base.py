@@ -241,12 +241,32 @@ class Workload(ABC):
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
         """Ask what the row calls for. This runs in the harness, perhaps on paid time."""
 
-    @abstractmethod
-    def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
-        """Return a verdict for each finished conversation of one job, in order, from the records alone.
+    def verdict(self, conversation: Conversation) -> Verdict:
+        """Grade one finished conversation from its records alone. Work that is only timed has no scores."""
+        if self.scores:
+            raise NotImplementedError(f"{type(self).__name__} has scores, so it must define verdict or grade")
+        return Verdict({})
 
-        ``data_dir`` is only for pinned files that a grader itself needs.
+    def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
+        """Return a verdict for each finished conversation of one job, in order.
+
+        Override it where the rows share a grader's process, or depend on each other. ``data_dir`` is only for pinned
+        files that a grader itself needs.
         """
+        return list(map(self.verdict, conversations))
+
+
+class ChatWorkload(Workload):
+    """A workload whose rows are a user's prompts, asked in turns."""
+
+    def prompts(self, row: Row) -> list[str]:
+        return [turn["prompt"] for turn in row.data["turns"]] if "turns" in row.data else [row.data["prompt"]]
+
+    def opening(self, row: Row, bucket: Bucket) -> Generate:
+        return Generate([user(self.prompts(row)[0])], bucket.max_tokens)
+
+    def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
+        hold_chat(self.prompts(row), bucket.max_tokens, session)
 
 
 def require_at_most(count: int, limit: int, what: str) -> None:

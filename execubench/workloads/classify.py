@@ -12,8 +12,8 @@ from execubench.models.tensor_task import TensorTask
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
 from execubench.workloads.base import Conversation, ScoreDefinition, Session, Subject, Tally, Verdict, Workload
-from execubench.workloads.input_files import input_files
 from execubench.workloads.selection import new_bucket, row_rank
+from execubench.workloads.sources import input_files
 
 NAME = "classify"
 BUCKET = "all"
@@ -48,8 +48,21 @@ class Classify(Workload):
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
         session.ask(request_of(row, session.warmups))
 
-    def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
-        return [_verdict(conversation) for conversation in conversations]
+    def verdict(self, conversation: Conversation) -> Verdict:
+        import numpy as np
+
+        from execubench.models.arrays import as_array
+
+        label = conversation.row.data["label"]
+        found = conversation.output()
+        if found is None:
+            return Verdict({"accuracy": Tally(0)}, "the method failed")
+        output, data = found
+        scores = as_array(output.dtype, data)
+        if np.isnan(scores).any():
+            return Verdict({"accuracy": Tally(0)}, "a score is NaN")
+        predicted = int(scores.argmax())
+        return Verdict({"accuracy": Tally(predicted == label)}, f"class {predicted}, labelled {label}")
 
 
 def _labelled_files(data_dir: Path | None) -> dict[str, tuple[Path, int]]:
@@ -82,20 +95,3 @@ def _count_classes(task: TensorTask, rows: int) -> int:
         )
     require_room(task, rows)
     return math.prod(scores.shape)
-
-
-def _verdict(conversation: Conversation) -> Verdict:
-    import numpy as np
-
-    from execubench.models.arrays import as_array
-
-    label = conversation.row.data["label"]
-    found = conversation.output()
-    if found is None:
-        return Verdict({"accuracy": Tally(0)}, "the method failed")
-    output, data = found
-    scores = as_array(output.dtype, data)
-    if np.isnan(scores).any():
-        return Verdict({"accuracy": Tally(0)}, "a score is NaN")
-    predicted = int(scores.argmax())
-    return Verdict({"accuracy": Tally(predicted == label)}, f"class {predicted}, labelled {label}")

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import cycle, islice
-from pathlib import Path
 
 from execubench.common.hashing import sha256_json, sha256_text
 from execubench.common.locations import packaged
@@ -10,7 +9,7 @@ from execubench.engines.base import Generate, Score
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.request import Exchange
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
-from execubench.workloads.base import Conversation, Session, Subject, Verdict, Workload
+from execubench.workloads.base import Session, Subject, Workload
 from execubench.workloads.selection import new_bucket
 
 NAME = "fingerprint"
@@ -59,9 +58,6 @@ class Fingerprint(Workload):
         session.ask(Score(tokens[:-STEPS], tokens[-STEPS:], TOP))
         session.ask(Generate(PROMPT, bucket.max_tokens, ignore_eos=True))
         session.ask(short)
-
-    def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
-        return [Verdict({}) for _ in conversations]
 
 
 def fingerprint_of(exchanges: Sequence[Exchange]) -> str | None:

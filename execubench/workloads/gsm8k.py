@@ -6,24 +6,12 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from execubench.engines.base import Generate
 from execubench.errors import ExecubenchError
 from execubench.schemas.plan import WorkloadEntry
-from execubench.schemas.workload import Bucket, Row, WorkloadSpec
-from execubench.workloads.base import (
-    Conversation,
-    Explanation,
-    ScoreDefinition,
-    Session,
-    Subject,
-    Tally,
-    Verdict,
-    Workload,
-    user,
-)
-from execubench.workloads.numbers import DECIMAL, stated_number
-from execubench.workloads.reasoning import answer_of
-from execubench.workloads.replies import known_row, response_of
+from execubench.schemas.workload import Row, WorkloadSpec
+from execubench.workloads.base import ChatWorkload, Conversation, Explanation, ScoreDefinition, Subject, Tally, Verdict
+from execubench.workloads.offline import known_row, response_of
+from execubench.workloads.replies import DECIMAL, answer_of, stated_number
 from execubench.workloads.selection import eligible, first_rows, new_bucket, workload_spec
 from execubench.workloads.sources import DatasetFile, find_source
 
@@ -33,7 +21,7 @@ NO_MARKER = "[invalid]"  # The authors' word for it.
 MARKED = re.compile(r"#### (-?[0-9.,]+)")
 
 
-class Gsm8k(Workload):
+class Gsm8k(ChatWorkload):
     offline_grader = __name__
     scores = {
         "accuracy": ScoreDefinition("replies whose first `#### ` number, without commas, equals the answer / rows"),
@@ -50,18 +38,18 @@ class Gsm8k(Workload):
         source = find_source("gsm8k", subject.data_dir)
         bucket = new_bucket("test", entry.max_tokens or MAX_TOKENS, PROMPT, source.identity)
         rows = first_rows(read_rows(source), entry.rows, subject.seed)
-        return workload_spec("gsm8k", [eligible(bucket, rows, _ask, subject)])
+        return workload_spec("gsm8k", [eligible(bucket, rows, self.opening, subject)])
 
-    def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
-        session.ask(_ask(row, bucket))
+    def prompts(self, row: Row) -> list[str]:
+        return [PROMPT.format(question=row.data["question"])]
 
     def explain(self, conversation: Conversation, detail: str | None) -> Explanation:
         marked = marked_number(answer_of(conversation.reply() or ""))
         why = f"The reply's final number is {marked}." if marked else 'The reply has no final number after "#### ".'
         return Explanation([f"#### {conversation.row.data['answer']}"], why)
 
-    def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
-        return [grade_reply(each.reply() or "", each.row.data["answer"]) for each in conversations]
+    def verdict(self, conversation: Conversation) -> Verdict:
+        return grade_reply(conversation.reply() or "", conversation.row.data["answer"])
 
 
 def read_rows(source: DatasetFile) -> list[Row]:
@@ -73,10 +61,6 @@ def read_rows(source: DatasetFile) -> list[Row]:
             raise ExecubenchError(f"{source.path}: the answer of row {index + 1} has no `#### ` number. Is it GSM8K?")
         rows.append(Row(id=str(index), bucket="test", data={"question": record["question"], "answer": answer}))
     return rows
-
-
-def _ask(row: Row, bucket: Bucket) -> Generate:
-    return Generate([user(PROMPT.format(question=row.data["question"]))], bucket.max_tokens)
 
 
 def grade_reply(reply: str, answer: str) -> Verdict:

@@ -1,17 +1,21 @@
 """What each dataset offers without a model: grading replies made elsewhere, and counting its own figures."""
 
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from execubench.common.files import MIB, read_user_text
 from execubench.errors import ExecubenchError, TransientError, UnavailableError, choices_hint
-from execubench.workloads.base import OfflineGrader
+from execubench.workloads.base import OfflineGrader, Tally
 from execubench.workloads.registry import WORKLOADS, find_workload, names_a_file
 from execubench.workloads.rowfiles import json_rows
-from execubench.workloads.user_file.grading import grade_against
+from execubench.workloads.user_file.rows import read_questions
+from execubench.workloads.user_file.workload import grade_reply
 
 MAX_REPLIES_BYTES = 256 * MIB
+
+T = TypeVar("T")
 
 
 def grade_file(dataset: str, path: Path, data_dir: Path | None) -> list[dict[str, Any]]:
@@ -27,8 +31,19 @@ def grade_file(dataset: str, path: Path, data_dir: Path | None) -> list[dict[str
     if name in graders:
         results = graders[name].grade_replies(lines, data_dir)
     else:
-        results = grade_against(Path(dataset).expanduser(), lines)
+        results = _grade_against(Path(dataset).expanduser(), lines)
     return [{"id": line["id"], **result} for line, result in zip(lines, results, strict=True)]
+
+
+def _grade_against(questions: Path, lines: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    by_id = {question.id: question for question in read_questions(questions)}
+    results = []
+    for line in lines:
+        question = known_row(line, by_id, questions.name)
+        scores = grade_reply(response_of(line), question.answers).scores
+        verdict = {name: bool(score.hits) if isinstance(score, Tally) else None for name, score in scores.items()}
+        results.append({"verdict": verdict, "extra": {"category": question.category or None}})
+    return results
 
 
 def _read_replies(path: Path) -> list[dict[str, Any]]:
@@ -56,3 +71,21 @@ def _stats(grader: OfflineGrader, data_dir: Path | None) -> dict[str, Any]:
         return grader.dataset_stats(data_dir)
     except ExecubenchError as error:
         return {"unavailable" if isinstance(error, UnavailableError | TransientError) else "error": str(error)}
+
+
+def id_text(value: Any) -> str:
+    """Return an id as text. 7, "7" and the 7.0 that a data frame makes of it are one id."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+
+def known_row(line: Mapping[str, Any], rows: Mapping[str, T], dataset: str) -> T:
+    if (row_id := id_text(line.get("id"))) not in rows:
+        raise ExecubenchError(f"{dataset} has no row with the id {row_id!r}. Its ids look like {next(iter(rows))!r}.")
+    return rows[row_id]
+
+
+def response_of(line: Mapping[str, Any]) -> str:
+    """Return a line's reply. Null stands for a generation that failed, which is graded as an empty reply."""
+    if "response" not in line or not isinstance(line["response"], str | None):
+        raise ExecubenchError(f"The line with the id {line.get('id')!r} needs a 'response' that is text.")
+    return line["response"] or ""

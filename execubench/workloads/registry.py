@@ -6,7 +6,9 @@ from typing import cast
 
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.schemas.plan import WorkloadEntry
+from execubench.schemas.workload import BucketKind, Row, WorkloadSpec
 from execubench.workloads.base import Workload
+from execubench.workloads.selection import new_bucket
 
 # Imported when used, so that a job loads only the workload that it runs.
 WORKLOADS = {
@@ -17,12 +19,12 @@ WORKLOADS = {
     "fidelity": "execubench.workloads.fidelity.workload:Fidelity",
     "tensor-fidelity": "execubench.workloads.fidelity.tensors:TensorFidelity",
     "transcribe": "execubench.workloads.transcribe.workload:Transcribe",
-    "long-context": "execubench.workloads.long_context.workload:LongContext",
+    "long-context": "execubench.workloads.long_context:LongContext",
     "gsm8k": "execubench.workloads.gsm8k:Gsm8k",
-    "ifeval": "execubench.workloads.instructions.ifeval:IfEval",
-    "multi-if": "execubench.workloads.instructions.multi_if:MultiIf",
+    "ifeval": "execubench.workloads.ifeval:IfEval",
+    "multi-if": "execubench.workloads.multi_if:MultiIf",
     "bfcl": "execubench.workloads.bfcl.workload:Bfcl",
-    "retrievalqa": "execubench.workloads.retrievalqa.workload:RetrievalQa",
+    "retrievalqa": "execubench.workloads.retrievalqa:RetrievalQa",
     "fingerprint": "execubench.workloads.fingerprint:Fingerprint",
     "contract": "execubench.workloads.contract.workload:Contract",
 }
@@ -64,3 +66,21 @@ def checked_entry(entry: WorkloadEntry) -> WorkloadEntry:
         raise ExecubenchError(f"The workload {name} takes no {stray[0]!r}. It takes: {', '.join(sorted(allowed))}.")
     find_workload(name).check_size(entry)
     return entry.model_copy(update={"name": name})
+
+
+def outline_of(entry: WorkloadEntry, window: int) -> WorkloadSpec:
+    """Return a row of the likely size for each generation, so that a dry run can give its minutes without its files.
+
+    These rows can be costed, and never run.
+    """
+    workload = find_workload(entry.name)
+    shapes = workload.outline(entry, window)
+    kind: BucketKind = "quality" if workload.scores_answers and workload.modality == "text" else "speed"
+    caps = dict.fromkeys(cap for _, cap in shapes)
+    buckets = [new_bucket(f"cap-{cap}", cap, "outline", kind=kind) for cap in caps]
+    rows = [
+        Row(id=str(number), bucket=f"cap-{cap}", data={}, prompt_tokens=prompt)
+        for number, (prompt, cap) in enumerate(shapes)
+    ]
+    name = recorded_name(entry.name).partition(":")[0]
+    return WorkloadSpec(name=name, uses_chat_template=False, buckets=buckets, rows=rows, is_outline=True)

@@ -1,7 +1,7 @@
 """Dataset files: pinned on the Hub, or supplied in a local folder."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 MAX_DATASET_BYTES = 256 * MIB
 UNKNOWN_FILE = "a local file that is neither the pinned one nor a known copy"
+ARRAYS_AND_IMAGES = (".npy", ".bmp", ".jpeg", ".jpg", ".png", ".webp")
 
 
 class SourcePin(BaseModel):
@@ -130,3 +131,18 @@ def _parquet_rows(path: Path) -> Numbered:
         return list(enumerate(pyarrow.parquet.read_table(path).to_pylist(), 1))
     except pyarrow.ArrowException as error:
         raise ExecubenchError(f"{path} is not a Parquet file ({error}). Fetch it again.") from error
+
+
+def input_files(folder: Path, suffixes: Collection[str] = ARRAYS_AND_IMAGES) -> dict[str, Path]:
+    """Return the files below a folder, by their path from it.
+
+    Hidden ones are left out, such as those that macOS puts beside others.
+    """
+    found = {}
+    # The first level may be links, which rglob does not follow.
+    for file in sorted(each for top in folder.glob("*") for each in (top, *top.rglob("*"))):
+        name = file.relative_to(folder)
+        is_hidden = any(part.startswith(".") or part == "__MACOSX" for part in name.parts)
+        if file.suffix.lower() in suffixes and file.is_file() and not is_hidden:
+            found[name.as_posix()] = file
+    return found

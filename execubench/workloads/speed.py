@@ -1,8 +1,6 @@
 """Prefill and decode speed, on prompts of exact lengths cut from one pinned text."""
 
-from collections.abc import Sequence
 from itertools import cycle, islice, product
-from pathlib import Path
 
 from execubench.common.hashing import sha256_text
 from execubench.common.locations import packaged
@@ -11,7 +9,7 @@ from execubench.errors import ExecubenchError
 from execubench.models.tokenizer import Tokenizer
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
-from execubench.workloads.base import Conversation, Session, Subject, Verdict, Workload, require_at_most
+from execubench.workloads.base import Session, Subject, Workload, require_at_most
 from execubench.workloads.selection import Selection, new_bucket, not_applicable
 
 PROMPT_TOKENS = (128, 512, 1024, 2048, 4096)
@@ -59,9 +57,6 @@ class Speed(Workload):
 
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
         session.ask(Generate(row.data["prompt"], bucket.max_tokens, ignore_eos=True))
-
-    def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
-        return [Verdict({}) for _ in conversations]
 
 
 def _tokens_to_profile(text: str, position: int, subject: Subject) -> list[int]:

@@ -1,7 +1,6 @@
 """Any methods of any .pte, run on fixed inputs: their latency and memory, and the hashes of their outputs."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from execubench.common.hashing import sha256_json
 from execubench.engines.tensors import request_of
@@ -9,7 +8,7 @@ from execubench.errors import NotApplicableError
 from execubench.models.tensor_task import TensorTask
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
-from execubench.workloads.base import Conversation, Session, Subject, Verdict, Workload, require_at_most
+from execubench.workloads.base import Session, Subject, Workload, require_at_most
 from execubench.workloads.selection import Selection, new_bucket, not_applicable
 
 ROWS = 5
@@ -55,9 +54,6 @@ class Tensor(Workload):
 
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
         session.ask(request_of(row, session.warmups))
-
-    def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
-        return [Verdict({}) for _ in conversations]
 
 
 def _select(name: str, task: TensorTask, entry: WorkloadEntry, together: Sequence[str] = ()) -> Selection:

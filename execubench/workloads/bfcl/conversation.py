@@ -1,7 +1,8 @@
 """A multi-turn conversation: the model calls, the simulators answer, until each turn is done."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from keyword import iskeyword
 from typing import Any, Literal
 
 from execubench.common.channel import Channel
@@ -9,10 +10,8 @@ from execubench.schemas.request import Exchange
 from execubench.schemas.workload import Row
 from execubench.workloads.base import Session
 from execubench.workloads.bfcl.data import GRADER_TIMEOUT_S, bfcl_process
-from execubench.workloads.bfcl.guard import admitted, refusal
 from execubench.workloads.tools.calls import Call, ParsedCalls, recorded_calls
-from execubench.workloads.tools.offer import ToolChat
-from execubench.workloads.tools.schema import names_of, read_calls
+from execubench.workloads.tools.functions import ToolChat, names_of, read_calls
 
 # BFCL's limit is 20, and it stops once a turn has passed that.
 MAX_CALLING_STEPS = 21
@@ -88,3 +87,23 @@ def _outcomes(exchanges: Sequence[Exchange]) -> Iterator[Any]:
     """
     yield from (exchange.notes["outcomes"] for exchange in exchanges[1:])
     yield []
+
+
+def refusal(call: Call, offered: Collection[str]) -> str | None:
+    if call.name not in offered:
+        return "there is no such function"
+    if not all(name.isascii() and name.isidentifier() and not iskeyword(name) for name in call.arguments):
+        return "an argument's name is not a plain word"
+    return None if call.literal else "arguments must be literal values"
+
+
+def admitted(call: Call, offered: Collection[str]) -> str | None:
+    """Return the call written out afresh from its parts, so that none of the model's own syntax is left.
+
+    This is the one gate between a model's text and BFCL's simulators, which pass what they get to ``eval``. None if
+    the call is refused.
+    """
+    if refusal(call, offered):
+        return None
+    arguments = [*map(repr, call.positional), *(f"{name}={value!r}" for name, value in call.arguments.items())]
+    return f"{call.name}({', '.join(arguments)})"

@@ -9,7 +9,7 @@ from typing import Any
 from execubench.common.channel import Channel
 from execubench.environments.build import grader_process
 from execubench.schemas.workload import DatasetIdentity, Row
-from execubench.workloads.tools.schema import Function
+from execubench.workloads.tools.functions import Function
 
 IRRELEVANCE = "irrelevance"
 MULTI_TURN = "multi_turn_base"

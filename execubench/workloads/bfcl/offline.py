@@ -13,8 +13,8 @@ from execubench.workloads.bfcl.conversation import Step
 from execubench.workloads.bfcl.data import MULTI_TURN, PARTS, bfcl_process, load_part
 from execubench.workloads.bfcl.grading import Graded, grade_multi_turn, grade_single_turn
 from execubench.workloads.tools.calls import Call, ParsedCalls, python_call, read_reply
+from execubench.workloads.tools.functions import read_calls
 from execubench.workloads.tools.literals import UnreadableError, parse_expression, plain, read_literal
-from execubench.workloads.tools.schema import read_calls
 
 WRONG_FORMAT = "ast_decoder:decoder_wrong_output_format"
 UNREADABLE_CALL = Call("", {}, literal=False)

@@ -17,12 +17,16 @@ from execubench.workloads.bfcl.conversation import (
     recorded_turns,
 )
 from execubench.workloads.bfcl.data import JSON_TYPES, MULTI_TURN, PARTS, bfcl_process, load_part, offered_functions
-from execubench.workloads.bfcl.grading import Graded, grade_multi_turn, grade_single_turn
-from execubench.workloads.bfcl.wording import error_in_words, expected_calls
+from execubench.workloads.bfcl.grading import (
+    Graded,
+    error_in_words,
+    expected_calls,
+    grade_multi_turn,
+    grade_single_turn,
+)
 from execubench.workloads.selection import Selection, eligible, first_rows, new_bucket, workload_spec
 from execubench.workloads.tools.calls import recorded_calls
-from execubench.workloads.tools.offer import Offer, ToolChat, choose_offer
-from execubench.workloads.tools.schema import read_calls
+from execubench.workloads.tools.functions import Offer, ToolChat, choose_offer, read_calls
 
 MAX_TOKENS = 512
 

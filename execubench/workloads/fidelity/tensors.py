@@ -4,7 +4,6 @@ import base64
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from execubench.common.hashing import sha256_json
@@ -24,8 +23,8 @@ from execubench.workloads.base import (
     Workload,
     require_at_most,
 )
-from execubench.workloads.input_files import input_files
 from execubench.workloads.selection import new_bucket, row_rank
+from execubench.workloads.sources import input_files
 
 if TYPE_CHECKING:  # The harness imports this module, and a test host has no numpy.
     from execubench.models.arrays import Array
@@ -87,8 +86,35 @@ class TensorFidelity(Workload):
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
         session.ask(request_of(row, session.warmups))
 
-    def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
-        return list(map(_verdict, conversations))
+    def verdict(self, conversation: Conversation) -> Verdict:
+        import numpy as np
+
+        from execubench.models.arrays import as_array, differ_where_not_finite
+
+        pairs = []
+        for index, expected in enumerate(conversation.row.data["expected"]):
+            found = conversation.output(index)
+            if found is None:
+                return _without_figures("the method failed")
+            output, data = found
+            ours = as_array(output.dtype, data).astype(np.float64).reshape(output.shape)
+            theirs = as_array(expected["dtype"], base64.b64decode(expected["base64"])).astype(np.float64)
+            if ours.size != theirs.size:
+                return _without_figures(f"output {index} has {ours.size} elements, and the reference's {theirs.size}")
+            pairs.append((ours, theirs.reshape(ours.shape)))
+        if any(differ_where_not_finite(ours, theirs) for ours, theirs in pairs):
+            return _without_figures("NaN or infinity differs from the reference", not_finite=True)
+
+        finite = [(ours[np.isfinite(theirs)], theirs[np.isfinite(theirs)]) for ours, theirs in pairs]
+        largest = max(float(np.abs(ours - theirs).max(initial=0)) for ours, theirs in finite)
+        scores = {
+            "cosine": Tally(min(_cosine(*pair) for pair in finite)),
+            "sqnr_db": Tally(min(_sqnr_db(*pair) for pair in finite)),
+            "largest_difference": Tally(largest),
+            "top1_agreement": _top1_agreement(*pairs[0]),
+            "not_finite": Tally(0),
+        }
+        return Verdict(scores, f"largest difference {largest:.3g}")
 
 
 def _tasks(subject: Subject, count: int | None) -> dict[str, TensorTask]:
@@ -130,37 +156,6 @@ def _expected(task: TensorTask, arrays: "Sequence[Array]", reference: str) -> li
 
 def _without_ones(shape: Sequence[int]) -> list[int]:
     return [size for size in shape if size != 1]
-
-
-def _verdict(conversation: Conversation) -> Verdict:
-    import numpy as np
-
-    from execubench.models.arrays import as_array, differ_where_not_finite
-
-    pairs = []
-    for index, expected in enumerate(conversation.row.data["expected"]):
-        found = conversation.output(index)
-        if found is None:
-            return _without_figures("the method failed")
-        output, data = found
-        ours = as_array(output.dtype, data).astype(np.float64).reshape(output.shape)
-        theirs = as_array(expected["dtype"], base64.b64decode(expected["base64"])).astype(np.float64)
-        if ours.size != theirs.size:
-            return _without_figures(f"output {index} has {ours.size} elements, and the reference's {theirs.size}")
-        pairs.append((ours, theirs.reshape(ours.shape)))
-    if any(differ_where_not_finite(ours, theirs) for ours, theirs in pairs):
-        return _without_figures("NaN or infinity differs from the reference", not_finite=True)
-
-    finite = [(ours[np.isfinite(theirs)], theirs[np.isfinite(theirs)]) for ours, theirs in pairs]
-    largest = max(float(np.abs(ours - theirs).max(initial=0)) for ours, theirs in finite)
-    scores = {
-        "cosine": Tally(min(_cosine(*pair) for pair in finite)),
-        "sqnr_db": Tally(min(_sqnr_db(*pair) for pair in finite)),
-        "largest_difference": Tally(largest),
-        "top1_agreement": _top1_agreement(*pairs[0]),
-        "not_finite": Tally(0),
-    }
-    return Verdict(scores, f"largest difference {largest:.3g}")
 
 
 def _without_figures(why: str, not_finite: bool = False) -> Verdict:

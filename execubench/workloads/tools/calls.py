@@ -10,16 +10,18 @@ from itertools import islice
 from typing import Any
 
 from execubench.schemas.request import ToolCall
-from execubench.workloads.reasoning import answer_of
+from execubench.workloads.replies import answer_of
 from execubench.workloads.tools.literals import (
+    JSON_WORDS,
+    MAX_CHARACTERS,
     UnreadableError,
     literal_of,
     parse_expression,
+    plain,
     read_literal,
     source_of,
     split_items,
 )
-from execubench.workloads.tools.markup import FUNCTION_TAG, markup_calls
 
 MAX_CALLS = 256
 QWEN_TAG = "<tool_call>"
@@ -44,6 +46,14 @@ LOOKS_LIKE_A_CALL = re.compile(
     r"""|["'](?:parameters|arguments)["']\s*+:\s*+\{"""
     r"""|\A[\s`]*+(?:\[\s*+[A-Za-z_][\w.]*+\(|[A-Za-z_][\w.]*+\(\s*+[A-Za-z_]\w*+\s*+=)"""
 )
+
+FUNCTION_TAG = "<function="
+FUNCTION = re.compile(r"\s*<function=([^<>\s]+)>(.*?)</function>\s*", re.DOTALL)
+PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>\s*", re.DOTALL)
+GEMMA_CALL = re.compile(r"\s*call:([^\s{]+)\s*(\{.*)", re.DOTALL)
+# Gemma 4's, and FunctionGemma's.
+GEMMA_QUOTE = re.compile(r'<\|"\|>|<escape>')
+BARE_KEY = re.compile(r"""("(?:[^"\\]|\\.)*+")|(?<=[{,])\s*+([^][{},:"\s][^][{},:"]*+):""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -149,8 +159,8 @@ def _tries_a_call(text: str, offered: Collection[str]) -> bool:
 
 def _calls_in(text: str) -> list[Call]:
     """Read the calls in a block. Reading stops just past the limit on calls."""
-    if (found := markup_calls(text)) is not None:
-        return [Call(each.name, each.arguments, written=each.written) for each in found]
+    if (found := _markup_calls(text)) is not None:
+        return found
     return list(islice((call for item in split_items(text) for call in _calls_of_item(item)), MAX_CALLS + 1))
 
 
@@ -189,3 +199,67 @@ def _argument(node: ast.expr) -> tuple[Any, bool]:
         return literal_of(node), True
     except UnreadableError:
         return source_of(node), False
+
+
+def _markup_calls(text: str) -> list[Call] | None:
+    """Read a block of calls that are neither JSON nor Python: Qwen3.5's, Gemma 4's or Llama's `<function=...>`.
+
+    None if it is in another syntax.
+    """
+    is_function = text.lstrip().startswith(FUNCTION_TAG)
+    if not (is_function or text.lstrip().startswith("call:")):
+        return None
+    if len(text) > MAX_CHARACTERS:
+        raise UnreadableError(f"it has over {MAX_CHARACTERS:,} characters")
+    return [_function_call(*each) for each in _all_of(FUNCTION, text)] if is_function else [_gemma_call(text)]
+
+
+def _all_of(pattern: re.Pattern[str], text: str) -> list[tuple[str, str]]:
+    """Match a pattern again and again, up to the end of the text."""
+    found = []
+    at = 0
+    while at < len(text):
+        match = pattern.match(text, at)
+        if not match:
+            raise UnreadableError("a tag is not closed, or other text lies between the tags")
+        found.append((match[1], match[2]))
+        at = match.end()
+    return found
+
+
+def _function_call(name: str, body: str) -> Call:
+    if body.lstrip().startswith("{"):
+        return Call(plain(name), _object(body.strip()))
+    pairs = _all_of(PARAMETER, body.strip())
+    written = plain(dict(pairs))
+    if len(written) < len(pairs):
+        raise UnreadableError("it gives an argument twice")
+    return Call(plain(name), {key: _value(text) for key, text in written.items()}, written=written)
+
+
+def _value(text: str) -> Any:
+    """Read an argument as a literal if it is one. Qwen's template writes booleans as Python does."""
+    if text.strip().lower() in JSON_WORDS:
+        return JSON_WORDS[text.strip().lower()]
+    with suppress(UnreadableError):
+        values = read_literal(f"[{text}]")
+        if len(values) == 1:
+            return values[0]
+    return text
+
+
+def _gemma_call(text: str) -> Call:
+    match = GEMMA_CALL.fullmatch(text)
+    parts = GEMMA_QUOTE.split(match[2]) if match else []
+    if not match or len(parts) % 2 == 0:
+        raise UnreadableError("it lacks a name, or its quotes don't pair up")
+    quoted = "".join(json.dumps(part) if index % 2 else part for index, part in enumerate(parts))
+    as_json = BARE_KEY.sub(lambda found: found[1] or f"{json.dumps(found[2].strip())}:", quoted)
+    return Call(plain(match[1]), _object(as_json.strip()))
+
+
+def _object(text: str) -> dict[str, Any]:
+    value = read_literal(text)
+    if not (isinstance(value, dict) and all(isinstance(key, str) for key in value)):
+        raise UnreadableError("its arguments are no object")
+    return value

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from execubench.common.files import MIB, read_user_text
 from execubench.errors import ExecubenchError, UnavailableError
-from execubench.workloads.input_files import input_files
 from execubench.workloads.rowfiles import csv_table
+from execubench.workloads.sources import input_files
 
 log = logging.getLogger(__name__)
 

@@ -99,8 +99,21 @@ class Transcribe(Workload):
     def explain(self, conversation: Conversation, detail: str | None) -> Explanation:
         return Explanation([conversation.row.data["transcript"]], detail)
 
-    def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
-        return list(map(_verdict, conversations))
+    def verdict(self, conversation: Conversation) -> Verdict:
+        """Score a clip. One whose request failed has lost all its words."""
+        import jiwer
+
+        data = conversation.row.data
+        reply = (conversation.reply() or "").strip()
+        expected = _words(data["transcript"], data["language"])
+        found = jiwer.process_words(" ".join(expected), " ".join(_words(reply, data["language"])))
+        errors = found.substitutions + found.deletions + found.insertions
+        wer = Tally(errors, len(expected)) if expected else Unscored("No transcript has a word.")
+        decoding = conversation.exchanges[0].decoding if conversation.exchanges else None
+        times = (
+            _times(decoding, data["seconds"]) if decoding else dict.fromkeys(TIMES, Unscored("No request succeeded."))
+        )
+        return Verdict({"wer": wer, **times}, f"{errors} of {len(expected)} words wrong")
 
 
 def _sound(file: Path, features: Value) -> dict[str, Any]:
@@ -126,21 +139,6 @@ def _as_ranges(tokens: Sequence[int]) -> list[list[int]]:
         else:
             ranges.append([token, token])
     return ranges
-
-
-def _verdict(conversation: Conversation) -> Verdict:
-    """Score a clip. One whose request failed has lost all its words."""
-    import jiwer
-
-    data = conversation.row.data
-    reply = (conversation.reply() or "").strip()
-    expected = _words(data["transcript"], data["language"])
-    found = jiwer.process_words(" ".join(expected), " ".join(_words(reply, data["language"])))
-    errors = found.substitutions + found.deletions + found.insertions
-    wer = Tally(errors, len(expected)) if expected else Unscored("No transcript has a word.")
-    decoding = conversation.exchanges[0].decoding if conversation.exchanges else None
-    times = _times(decoding, data["seconds"]) if decoding else dict.fromkeys(TIMES, Unscored("No request succeeded."))
-    return Verdict({"wer": wer, **times}, f"{errors} of {len(expected)} words wrong")
 
 
 def _times(decoding: Decoding, seconds: float) -> dict[str, Tally | Unscored]:

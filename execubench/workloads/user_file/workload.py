@@ -1,7 +1,10 @@
-"""A user's own prompts and answers, from a CSV, Excel or JSON Lines file."""
+"""A user's own prompts and answers, from a CSV, Excel or JSON Lines file, and how replies are graded against them."""
 
 import logging
+import re
+import unicodedata
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
 
 from execubench.common.hashing import sha256_json
@@ -16,19 +19,23 @@ from execubench.workloads.base import (
     ScoreDefinition,
     Session,
     Subject,
+    Tally,
+    Unscored,
     Verdict,
     Workload,
     any_of,
     user,
 )
 from execubench.workloads.registry import USER_FILE, names_a_file
+from execubench.workloads.replies import WORD, answer_of, as_number, numbers_in, stated_number
 from execubench.workloads.selection import eligible, first_rows, new_bucket, workload_spec
-from execubench.workloads.user_file.grading import grade_reply
-from execubench.workloads.user_file.rows import read_questions
+from execubench.workloads.user_file.rows import ends_in_a_zero, read_questions
 
 log = logging.getLogger(__name__)
 
 MAX_TOKENS = 256
+PLAIN_MARKS = str.maketrans({"\N{RIGHT SINGLE QUOTATION MARK}": "'", "\N{MINUS SIGN}": "-"})
+DECORATION = " .!。*`\"'“”"
 
 
 class UserFile(Workload):
@@ -66,13 +73,62 @@ class UserFile(Workload):
     def explain(self, conversation: Conversation, detail: str | None) -> Explanation:
         return Explanation([any_of(conversation.row.data["answers"])], "The reply does not hold an accepted answer.")
 
-    def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
-        return [
-            grade_reply(each.reply() or "", each.row.data["answers"], each.row.data.get("category", ""))
-            for each in conversations
-        ]
+    def verdict(self, conversation: Conversation) -> Verdict:
+        data = conversation.row.data
+        return grade_reply(conversation.reply() or "", data["answers"], data.get("category", ""))
 
 
 def _ask(row: Row, bucket: Bucket) -> Generate:
     system: list[Message] = [{"role": "system", "content": row.data["system"]}] if row.data["system"] else []
     return Generate([*system, user(row.data["prompt"])], bucket.max_tokens)
+
+
+def grade_reply(reply: str, answers: Sequence[str], category: str = "") -> Verdict:
+    said = answer_of(reply).replace("\N{MINUS SIGN}", "-")
+    text = _tidy(said)
+    accepted = [_tidy(answer) for answer in answers]
+    numbers = [value for value in map(as_number, accepted) if value is not None]
+    exact = any(_is(text, answer) for answer in accepted)
+    scores: dict[str, Tally | Unscored] = {
+        "contains": Tally(exact or any(_holds(text, answer) for answer in accepted)),
+        "exact": Tally(exact),
+        "numeric": Tally(stated_number(said) in numbers) if numbers else Unscored("No answer is a number."),
+    }
+    if category:
+        scores |= {f"{name}:{category}": score for name, score in scores.items() if isinstance(score, Tally)}
+    return Verdict(scores, f"expected {' or '.join(answers)}")
+
+
+def _tidy(text: str) -> str:
+    plain = unicodedata.normalize("NFC", text).translate(PLAIN_MARKS)
+    return " ".join(plain.split())
+
+
+def _bare(text: str) -> str:
+    """Strip an answer's decoration. A point before a digit is no decoration: .5 is not 5."""
+    return (text.rstrip(DECORATION).lstrip(DECORATION.replace(".", "")) or text).casefold()
+
+
+def _value(answer: str) -> Fraction | None:
+    """Return the value by which an answer is looked for. None if it must be there as written, as 3.10 must."""
+    return None if ends_in_a_zero(answer) else as_number(answer)
+
+
+def _is(text: str, answer: str) -> bool:
+    value = _value(answer)
+    return _bare(text) == _bare(answer) or (value is not None and as_number(_bare(text)) == value)
+
+
+def _holds(text: str, answer: str) -> bool:
+    if (value := _value(answer)) is not None:
+        return value in numbers_in(text)
+    if (value := as_number(answer)) is not None and value not in numbers_in(text):
+        return False
+    answer = answer.removesuffix(".") or answer
+    # One letter keeps its case, or the article "a" would be the choice A.
+    if len(answer) > 1:
+        text = text.casefold()
+        answer = answer.casefold()
+    before = rf"(?<!{WORD})(?<![0-9][.,](?=[0-9]))" if re.match(WORD, answer[0]) else ""
+    after = rf"(?!{WORD}|(?<=[0-9])[.,][0-9])" if re.match(WORD, answer[-1]) else ""
+    return bool(re.search(before + re.escape(answer) + after, text))

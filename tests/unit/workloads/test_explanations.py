@@ -1,10 +1,10 @@
 """Why a row is wrong, in words, on the datasets' own rows."""
 
 from execubench.schemas.workload import Row
+from execubench.workloads import ifeval
 from execubench.workloads.base import Conversation
 from execubench.workloads.bfcl.data import PARTS, load_part
-from execubench.workloads.instructions import ifeval
-from execubench.workloads.instructions.wording import WORDING, in_words
+from execubench.workloads.ifeval import WORDING, in_words
 from execubench.workloads.registry import find_workload
 from execubench.workloads.sources import find_source
 

@@ -4,9 +4,8 @@ import pytest
 
 from execubench.common.locations import cache_dir
 from execubench.errors import ExecubenchError, UnavailableError
-from execubench.workloads.instructions import checks as instructions
-from execubench.workloads.instructions.checks import Attempt, check
-from execubench.workloads.instructions.ifeval import grade_replies
+from execubench.workloads import ifeval as instructions
+from execubench.workloads.ifeval import Attempt, check, grade_replies
 from tests.support.quality import converse, grade, plan, totals, write_lines
 
 NO_COMMA = ("punctuation:no_comma", {})

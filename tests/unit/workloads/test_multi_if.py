@@ -6,7 +6,7 @@ import pytest
 
 from execubench.errors import ExecubenchError
 from execubench.workloads.base import Unscored
-from execubench.workloads.instructions.multi_if import COLUMNS, MultiIf, grade_replies
+from execubench.workloads.multi_if import COLUMNS, MultiIf, grade_replies
 from tests.support.quality import converse, grade, plan, totals
 
 NO_COMMA = "punctuation:no_comma"

@@ -4,8 +4,7 @@ from random import Random
 import pytest
 
 from execubench.errors import ExecubenchError
-from execubench.workloads.retrievalqa.data import RetrievalQuestion
-from execubench.workloads.retrievalqa.offline import dataset_stats, grade_replies
+from execubench.workloads.retrievalqa import RetrievalQuestion, dataset_stats, grade_replies
 from tests.support.scripted_engine import NO_TOOLS, graded, in_order, planned, run_scripted
 
 LABEL = "param_knowledge_answerable"

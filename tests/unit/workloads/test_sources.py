@@ -9,8 +9,7 @@ from huggingface_hub import constants
 
 from execubench.common.transfer import Pace
 from execubench.errors import ExecubenchError, TransientError, UnavailableError
-from execubench.workloads import sources
-from execubench.workloads.instructions import punkt
+from execubench.workloads import punkt, sources
 from execubench.workloads.sources import UNKNOWN_FILE, SourcePin, find_source
 from tests.support.quality import serving
 

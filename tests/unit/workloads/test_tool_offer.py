@@ -2,8 +2,8 @@ import pytest
 
 from execubench.errors import NotApplicableError
 from execubench.models.chat_template import ChatTemplate
-from execubench.workloads.retrievalqa.search import SEARCH
-from execubench.workloads.tools.offer import ToolChat, choose_offer
+from execubench.workloads.retrievalqa import SEARCH
+from execubench.workloads.tools.functions import ToolChat, choose_offer
 from tests.support.scripted_engine import NO_TOOLS
 
 # Small templates with the habits of each family.

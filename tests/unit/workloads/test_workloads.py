@@ -11,7 +11,7 @@ from execubench.common.locations import packaged
 from execubench.models.tokenizer import Tokenizer
 from execubench.schemas.plan import WorkloadEntry
 from execubench.workloads.base import Subject
-from execubench.workloads.long_context.haystacks import TASKS, found
+from execubench.workloads.long_context import TASKS, found
 from execubench.workloads.registry import find_workload
 from execubench.workloads.smoke import holds_any
 from execubench.workloads.speed import cut_prompt

@@ -7,25 +7,21 @@ from statistics import fmean
 from typing import Any
 
 from execubench.common.hashing import sha256_json
-from execubench.engines.base import Generate
 from execubench.errors import ExecubenchError, TransientError, UnavailableError
 from execubench.schemas.plan import WorkloadEntry
-from execubench.schemas.workload import Bucket, Row, WorkloadSpec
+from execubench.schemas.workload import Row, WorkloadSpec
+from execubench.workloads import ifeval
 from execubench.workloads.base import (
+    ChatWorkload,
     Conversation,
     Explanation,
     ScoreDefinition,
-    Session,
     Subject,
     Tally,
     Unscored,
     Verdict,
-    Workload,
-    hold_chat,
-    user,
 )
-from execubench.workloads.instructions import ifeval
-from execubench.workloads.instructions.checks import (
+from execubench.workloads.ifeval import (
     CORRECTED_FORMULA,
     FORMULAS,
     MAX_TOKENS,
@@ -33,13 +29,14 @@ from execubench.workloads.instructions.checks import (
     Followed,
     check,
     counts_a_non_letter,
+    in_words,
     needs_long_reply,
     read_instructions,
     rehearse_grading,
     require_distinct,
+    what_was_missed,
 )
-from execubench.workloads.instructions.wording import in_words, what_was_missed
-from execubench.workloads.replies import id_text, known_row, response_of
+from execubench.workloads.offline import id_text, known_row, response_of
 from execubench.workloads.selection import eligible, first_rows, new_bucket, workload_spec
 from execubench.workloads.sources import DatasetFile, find_source
 
@@ -50,7 +47,7 @@ COLUMNS = ["key", "language", *(f"turn_{turn}_{column}" for turn in TURNS for co
 NO_TURN = ("", "None")
 
 
-class MultiIf(Workload):
+class MultiIf(ChatWorkload):
     offline_grader = __name__
     scores = {
         "prompt_strict": ScoreDefinition("turns whose reply follows all the instructions so far / turns"),
@@ -66,13 +63,10 @@ class MultiIf(Workload):
         subject.require_template()
         source = find_source("multi-if", subject.data_dir)
         bucket = new_bucket(BUCKET, entry.max_tokens or MAX_TOKENS, "as written, with own replies", source.identity)
-        chosen = eligible(bucket, first_rows(read_rows(source), entry.rows, subject.seed), _opening, subject)
+        chosen = eligible(bucket, first_rows(read_rows(source), entry.rows, subject.seed), self.opening, subject)
         asked = ((row.id, turn["instructions"]) for row in chosen.rows for turn in row.data["turns"])
         rehearse_grading(asked, subject.data_dir, multi_if=True)
         return workload_spec("multi-if", [chosen])
-
-    def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
-        hold_chat([turn["prompt"] for turn in row.data["turns"]], bucket.max_tokens, session)
 
     def explain(self, conversation: Conversation, detail: str | None) -> Explanation:
         turns = [turn["instructions"] for turn in conversation.row.data["turns"]]
@@ -139,10 +133,6 @@ def _read_turns(record: Mapping[str, str], where: str) -> list[dict[str, Any]]:
             raise ExecubenchError(f"{where}: turn {n} is not in Multi-IF's JSON form. Fetch the file again.") from None
         turns.append({"prompt": prompt, "instructions": read_instructions(ids, kwargs, where)})
     return turns
-
-
-def _opening(row: Row, bucket: Bucket) -> Generate:
-    return Generate([user(row.data["turns"][0]["prompt"])], bucket.max_tokens)
 
 
 def grade_replies(lines: Sequence[Mapping[str, Any]], data_dir: Path | None) -> list[dict[str, Any]]:

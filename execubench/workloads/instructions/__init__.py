@@ -1,1 +1,0 @@
-"""IFEval and Multi-IF."""

@@ -1,1 +1,0 @@
-"""Generated tasks that fill the window."""
