@@ -3,7 +3,6 @@ import os
 import secrets
 import shutil
 import signal
-import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,7 +13,9 @@ from hypothesis import settings
 from moto.server import ThreadedMotoServer
 
 from execubench.common.startup import collect_garbage_less_often
+from tests.support.isolation import isolate
 
+isolate()
 collect_garbage_less_often()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -23,22 +24,7 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
-# No test may reach the real Hub: port 9 of loopback refuses at once. Tests that need one start their own.
-os.environ.update(HF_ENDPOINT="http://127.0.0.1:9", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
-os.environ["EXECUBENCH_PUNKT_URL"] = "http://127.0.0.1:9/punkt_tab.zip"
-# Tests measure nothing that counts, so those of other workers need not wait for them.
-os.environ["EXECUBENCH_LOCK_DIR"] = (_locks := tempfile.TemporaryDirectory(prefix="execubench-locks-")).name
-# The tests' workers disturb each other, and their jobs are to be cached all the same.
-os.environ["EXECUBENCH_REUSE_CONTENDED"] = "1"
-# No test may reach AWS or an instance's metadata service.
-for variable in [name for name in os.environ if name.startswith("AWS_")]:
-    del os.environ[variable]
-os.environ.update(AWS_ACCESS_KEY_ID="test", AWS_SECRET_ACCESS_KEY="test", AWS_EC2_METADATA_DISABLED="true")
-os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:9", AWS_CONFIG_FILE=os.devnull, AWS_DEFAULT_REGION="us-west-2")
-for variable in ("PREFECT_API_URL", "EXECUBENCH_PROJECT_ARN", "EXECUBENCH_STORE", "EXECUBENCH_DATA_DIR", "HF_TOKEN"):
-    os.environ.pop(variable, None)
-
-# huggingface_hub reads those variables as it is imported.
+# huggingface_hub reads its variables as it is imported.
 from execubench.devicefarm.package.libraries import libraries_zip  # noqa: E402
 from execubench.devicefarm.rehearsal.host import find_python  # noqa: E402
 from execubench.engines.builtin.build import ensure_runner  # noqa: E402
@@ -54,7 +40,7 @@ from tests.support.browser import CHROMIUM, open_tab  # noqa: E402
 from tests.support.prefect_here import prefect_here  # noqa: E402, F401
 from tests.support.scripted_farm import scripted_farm  # noqa: E402
 
-pytest_plugins = ["tests.support.tiers"]
+pytest_plugins = ["tests.support.isolation", "tests.support.tiers"]
 
 
 def pytest_xdist_auto_num_workers():

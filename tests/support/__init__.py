@@ -27,6 +27,8 @@ from execubench.flows.serving.settings import NO_ANALYTICS, NO_IDLE_SERVICES
 from tests.support.forked_cli import ForkedCommand
 
 ROOT = Path(__file__).parents[2]
+BUILDS = ROOT / "build/tests"
+KEPT_IN_CACHE = ("environments", "test-host")
 FIXTURES = ROOT / "tests/fixtures"
 TINY = FIXTURES / "tiny_llm/tiny.pte"
 PROGRAMS = FIXTURES / "runner"
@@ -84,7 +86,8 @@ def states(outcome):
 @cache
 def one_certificate():
     """The servers speak plain HTTP, and each of Prefect's clients would take 60 ms to read all certificates."""
-    path = cache_dir("test-prefect") / "certificate.pem"
+    path = BUILDS / "certificate.pem"
+    BUILDS.mkdir(parents=True, exist_ok=True)
     first, end, _ = certifi.contents().partition("-----END CERTIFICATE-----")
     with replacing(path) as draft:
         draft.write_text(first + end)
@@ -100,7 +103,7 @@ class Cli:
         self.cache = folder / "cache"
         self.prefix = []
         self.cache.mkdir(exist_ok=True)
-        for slow in ("environments", "test-host"):
+        for slow in KEPT_IN_CACHE:
             if not (self.cache / slow).exists():
                 (self.cache / slow).symlink_to(cache_dir(slow))
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
@@ -160,7 +163,7 @@ class PrefectApi:
 
 def migrated_database():
     """An empty one of Prefect's. Making it takes most of a server's first start, so it is made once."""
-    path = cache_dir("test-prefect") / f"{version('prefect')}.db"
+    path = BUILDS / f"prefect-{version('prefect')}.db"
     with FileLock(path.with_suffix(".lock")), tempfile.TemporaryDirectory() as home:
         if not path.exists():
             with running_prefect(Path(home), migrated=False):

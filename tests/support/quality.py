@@ -19,9 +19,6 @@ from tests.support import ROOT
 
 TINY = ROOT / "tests/fixtures" / "tiny_llm"
 
-# No test may fetch the real sentence model: port 9 of loopback refuses at once.
-os.environ["EXECUBENCH_PUNKT_URL"] = "http://127.0.0.1:9/punkt_tab.zip"
-
 
 def execubench(*arguments, env=None):
     command = [sys.executable, "-m", "execubench", *map(str, arguments)]
