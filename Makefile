@@ -8,14 +8,22 @@ INSTALL := index="$${UV_DEFAULT_INDEX:-$${PIP_INDEX_URL:-$$($(BIN)/pip config ge
 	[ -z "$$index" ] || export UV_DEFAULT_INDEX="$$index"; \
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode
 
-.PHONY: run test lint bench setup stand-in stand-in-run install-check locks schemas clean
+PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+.PHONY: run check test test-slow lint bench setup stand-in stand-in-run install-check locks schemas clean
 
 run: .venv/main.stamp
 	@$(BIN)/python -m compileall -q $(SOURCES)
 	@$(BIN)/execubench run $(ARGS)
 
+check: .venv/dev.stamp
+	$(PYTEST) --tier quick $(ARGS)
+
 test: lint
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) --tier quick --tier integration $(ARGS)
+
+test-slow: setup
+	$(PYTEST) --tier slow $(ARGS)
 
 # import-linter and mypy do not follow setuptools' package-dir mapping, so they read a copy laid out like the wheel.
 lint: setup
