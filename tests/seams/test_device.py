@@ -19,7 +19,7 @@ from tests.support import wait_for
 ODD_NAMES = ["a b.pte", 'it\'s "q".pte', "$(touch ran)`touch ran`.pte", "-rf; touch ran", "comma,0644", "é*?[x]\\n"]
 
 
-@pytest.fixture(params=["host", "adb"])
+@pytest.fixture(params=["host", pytest.param("adb", marks=pytest.mark.integration)])
 def device(request, monkeypatch, tmp_path):
     monkeypatch.setenv("EXECUBENCH_UNIT_SALT", "salt")
     if request.param == "adb":

@@ -26,6 +26,8 @@ from scripts.check_exporters import IN_TESTS, try_export
 from tests.support import EXPORTS, PROGRAMS, TINY, skip
 from tests.support.runner_forms import launch_command, why_missing
 
+pytestmark = pytest.mark.integration
+
 KNOWN = json.loads(EXPECTED.read_text())
 CALL = convention_fields(Convention(window=2048, chunk=64)) | {"position": 0, "tokens": joined(KNOWN["prompt"])}
 GREEDY = CALL | {"cap": 64, "end_tokens": "", "temperature": 0, "top_p": 1, "seed": 0, "batch_ms": 0}

@@ -27,6 +27,7 @@ def built(tmp_path_factory):
     return folder
 
 
+@pytest.mark.integration
 def test_a_build_id_is_told_from_an_instruction(built, tmp_path):
     cli = Cli(tmp_path)
     (same,) = cli.json("compare", "binaries", built / "base.so", built / "rebuilt.so")["files"]
@@ -40,6 +41,7 @@ def test_a_build_id_is_told_from_an_instruction(built, tmp_path):
     assert "1 identical" in cli("compare", "binaries", built / "base.so", built / "base.so").stdout
 
 
+@pytest.mark.integration
 def test_a_byte_outside_every_section_and_a_broken_elf_are_changes(built, tmp_path):
     data = (built / "rebuilt.so").read_bytes()
     for change, sections in ((data + b"\0", ["(headers or padding)"]), (data[:100], None)):
@@ -49,6 +51,7 @@ def test_a_byte_outside_every_section_and_a_broken_elf_are_changes(built, tmp_pa
         assert found.get("sections") == sections
 
 
+@pytest.mark.integration
 def test_folders_and_archives_of_any_kind_meet_file_by_file(built, tmp_path):
     def jar(text):
         with zipfile.ZipFile(path := tmp_path / f"{text}.jar", "w") as archive:
@@ -108,6 +111,7 @@ def test_sizes_and_their_change_are_given(tmp_path):
     assert "15 in A, 1,200 in B (+1,185)" in Cli(tmp_path)("compare", "binaries", "a", "b", code=3).stdout
 
 
+@pytest.mark.integration
 def test_a_static_library_is_compared_by_its_members(built, tmp_path):
     for name, member, date in (("a", "base", 10**9), ("b", "base", 2 * 10**9), ("c", "changed", 10**9)):
         file = shutil.copy(built / f"{member}.so", tmp_path / "a_member_with_a_long_name.o")
@@ -157,6 +161,7 @@ def fat(to, *parts):
     return to
 
 
+@pytest.mark.integration
 def test_a_mach_o_files_uuid_and_signature_are_told_from_an_instruction(mach_o, tmp_path):
     base, changed, intel = (mach_o / name for name in ("base", "changed", "intel"))
     again = rebuilt(base, tmp_path / "again")

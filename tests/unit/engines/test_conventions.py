@@ -93,6 +93,7 @@ def test_a_model_with_an_encoder_is_no_llm_whatever_its_metadata_says():
     assert not is_llm(replace(program, methods={"encoder": forward, "text_decoder": forward}))
 
 
+@pytest.mark.integration
 def test_a_model_that_is_called_wrongly_measures_nothing(store):
     (cell,) = cells_of(store, with_tokenizer(PROGRAMS / "one_position.pte"), [SPEED])
     assert cell.state == "failed"
@@ -100,6 +101,7 @@ def test_a_model_that_is_called_wrongly_measures_nothing(store):
     assert "tokenizer" not in cell.reason
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["optimum-gemma3-custom", "optimum-llama-8da4w"])
 def test_the_check_sees_one_position_given_for_many(name):
     pte = EXPORTS / f"{name}.pte"
@@ -116,6 +118,7 @@ def test_a_shift_of_all_logits_and_tokens_that_are_ruled_out_are_no_difference()
     assert relative_difference([1, 2, 3], [3, 2, 1]) > QUANTIZED_LIMIT
 
 
+@pytest.mark.integration
 def test_a_model_without_a_cache_is_labelled_and_not_left_to_executorchs_text_runner(store):
     entry = with_tokenizer(EXPORTS / "export_llm-llama-no_cache.pte")
     (cell,) = cells_of(store, entry, [SPEED])
@@ -126,6 +129,7 @@ def test_a_model_without_a_cache_is_labelled_and_not_left_to_executorchs_text_ru
     )
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("engine", ["builtin", "python"])
 @pytest.mark.parametrize("folder", ["optimum_qwen3_custom", "optimum_qwen3_default"])
 def test_optimums_qwen3_gives_transformers_text(cases, folder, engine):
@@ -137,6 +141,7 @@ def test_optimums_qwen3_gives_transformers_text(cases, folder, engine):
             assert exchange.reply == model.model.tokenizer.decode(case["ids"])
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "file",
     ["export_llm_ptd/llama_ptd.pte", "export_llm_no_kv/llama_defaults.pte", "export_llm_no_kv/llama_nokv.pte"],
@@ -147,6 +152,7 @@ def test_export_llms_other_forms_run(cases, store, file):
     assert bool(cell.caveats) == ("no_kv" in file)
 
 
+@pytest.mark.integration
 def test_a_ptd_may_be_named_in_the_plan_and_a_missing_one_is_named(cases, store, tmp_path):
     folder = cases / "exports/export_llm_ptd"
     entry = with_tokenizer(shutil.copy(folder / "llama_ptd.pte", tmp_path))

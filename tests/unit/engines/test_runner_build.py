@@ -46,12 +46,14 @@ def test_a_damaged_folder_is_built_again(runners, tmp_path, monkeypatch):
     assert len(builds) == 2
 
 
+@pytest.mark.integration
 def test_a_warning_fails_the_build(tmp_path):
     (source := tmp_path / "warned.c").write_text("int f(int unused) { return 0; }\n")
     with pytest.raises(ExecubenchError, match="unused parameter"):
         toolchain.ensure_toolchain("1.5.1", "x86_64").build_library(source, tmp_path / "warned.so")
 
 
+@pytest.mark.integration
 def test_a_package_with_another_hash_is_refused(tmp_path, monkeypatch):
     package = runner_pins().architectures["aarch64"].libgcc
     (file := tmp_path / "channel" / package.file).parent.mkdir(parents=True)

@@ -16,6 +16,8 @@ from execubench.schemas.plan import ModelEntry
 from execubench.workloads.base import user
 from tests.support import PROGRAMS, TINY, Cli, wait_for
 
+pytestmark = pytest.mark.integration
+
 WINDOW = 2048
 PARROT = "Here: 🦜 é 日本"
 

@@ -28,6 +28,7 @@ def replace(file):
     file.with_name("new").replace(file)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "change"), [("tiny.pte", overwrite), ("tiny.pte", replace), ("tokenizer.json", overwrite)]
 )

@@ -88,12 +88,14 @@ def test_a_reply_ends_at_the_token_that_the_template_puts_after_one(tokenizers):
     assert list(map(tokenizer.token, tokenizer.end_ids(model, None))) == ["<|end_of_text|>"]
 
 
+@pytest.mark.integration
 def test_a_tokenizer_model_beside_the_model_is_used(store, tmp_path):
     pte = copy_of_tiny(tmp_path / "model", leave_out=["tokenizer*"])
     write_ranks(pte.with_name("tokenizer.model"))
     assert cells_of(store, pte, [SPEED])[0].state == "measured"
 
 
+@pytest.mark.integration
 def test_a_model_without_a_tokenizer_still_runs_as_tensors(store, tmp_path):
     pte = shutil.copy(EXPORTS / "optimum-gemma3-default.pte", tmp_path)
     tensor, speed = cells_of(store, pte, [SPEED, {"name": "tensor", "rows": 1}])
@@ -118,6 +120,7 @@ def test_a_file_that_can_not_be_used_is_named_for_what_it_is(tmp_path, name, con
         Tokenizer(tmp_path / name)
 
 
+@pytest.mark.integration
 def test_the_cases(cases, store):
     folder = cases / "tokenizers"
     assert (

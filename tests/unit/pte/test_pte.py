@@ -69,10 +69,12 @@ def test_agrees_with_the_deserializer_of_the_version_that_exported_it(path, said
     assert as_the_deserializer_puts_it(path) == said
 
 
+@pytest.mark.integration
 def test_agrees_with_the_live_deserializer():
     assert_agrees_with_the_live_deserializer([TINY, *CURRENT.glob("*.pt[ed]")])
 
 
+@pytest.mark.integration
 def test_agrees_with_the_live_deserializer_on_others_files(third_party_data):
     folder = third_party_data / "pte"
     assert_agrees_with_the_live_deserializer(sorted(folder.glob("*.pt[ed]")))

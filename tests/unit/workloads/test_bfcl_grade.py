@@ -9,6 +9,8 @@ from execubench.errors import ExecubenchError
 from execubench.workloads.bfcl.data import MULTI_TURN, load_part
 from execubench.workloads.bfcl.offline import dataset_stats, grade_replies
 
+pytestmark = pytest.mark.integration
+
 PASS = {"valid": True, "error_type": None}
 
 

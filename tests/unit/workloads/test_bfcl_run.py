@@ -10,6 +10,8 @@ from execubench.errors import NotApplicableError
 from execubench.workloads.bfcl.conversation import MAX_RESULT_CHARACTERS
 from tests.support.scripted_engine import NO_TOOLS, graded, in_order, planned, run_scripted
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(scope="module")
 def multi_turn():

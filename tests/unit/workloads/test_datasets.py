@@ -1,6 +1,8 @@
 import json
 import re
 
+import pytest
+
 from execubench.common.locations import cache_dir
 from tests.support import ROOT
 from tests.support.quality import execubench, write_lines
@@ -13,6 +15,7 @@ def stats(data_dir, *flags):
     return done.returncode, done.stdout
 
 
+@pytest.mark.integration
 def test_the_figures_in_the_manual_are_the_counted_ones(third_party_data):
     code, printed = stats(third_party_data / "datasets", "--json")
     counted = json.loads(printed)
@@ -24,6 +27,7 @@ def test_the_figures_in_the_manual_are_the_counted_ones(third_party_data):
         assert written == (", ".join(map(str, value)) if isinstance(value, list) else str(value)), figure
 
 
+@pytest.mark.integration
 def test_a_dataset_that_cannot_be_had_does_not_stop_the_rest(tmp_path, monkeypatch):
     environments = cache_dir("environments")
     monkeypatch.setenv("EXECUBENCH_CACHE", str(tmp_path / "cache"))

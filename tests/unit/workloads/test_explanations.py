@@ -1,5 +1,7 @@
 """Why a row is wrong, in words, on the datasets' own rows."""
 
+import pytest
+
 from execubench.schemas.workload import Row
 from execubench.workloads import ifeval
 from execubench.workloads.base import Conversation
@@ -31,6 +33,7 @@ def test_multi_if_names_the_turn_and_the_instruction():
     assert found.expected[0] == "Turn 1: It must have no comma"
 
 
+@pytest.mark.integration
 def test_every_row_of_bfcl_says_which_calls_it_expects():
     rows = {row.id: row for part in PARTS for row in load_part(part).rows}
     assert all(explained("bfcl", row, None).expected for row in rows.values())

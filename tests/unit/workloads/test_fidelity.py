@@ -42,6 +42,7 @@ def test_the_estimate_is_that_of_all_the_logits_and_the_lower_bound_lies_below(s
     assert (bounds <= np.array(exact) + 1e-5).all()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("engine", ["builtin", "python"])
 def test_a_file_is_no_distance_from_itself(store, engine):
     cell = fidelity(store, QWEN, QWEN, engine=engine)
@@ -59,6 +60,7 @@ def test_a_file_is_no_distance_from_itself(store, engine):
     assert {each.row for each in cell.ineligible} >= {"prose-128", "prose-1024"}
 
 
+@pytest.mark.integration
 def test_quantization_shows_with_its_interval_and_its_worst_passages(store):
     cell = fidelity(store, EXPORTS / "optimum-llama-8da4w.pte", EXPORTS / "export_llm-llama-no_cache.pte")
     kl = cell.metrics["kl_nats"]
@@ -69,6 +71,7 @@ def test_quantization_shows_with_its_interval_and_its_worst_passages(store):
     assert len(cell.worst_rows) == 3
 
 
+@pytest.mark.integration
 def test_an_fp32_export_agrees_with_transformers_and_the_slightest_fault_shows(store, cases, tmp_path):
     pte = cases / "exports/optimum_qwen3_custom/model.pte"
     source = shutil.copytree(cases / "exports/source_qwen3", tmp_path / "source")
@@ -83,6 +86,7 @@ def test_an_fp32_export_agrees_with_transformers_and_the_slightest_fault_shows(s
     assert fidelity(store, pte, source).metrics["kl_nats"].interval.low > 1e-3
 
 
+@pytest.mark.integration
 def test_a_reference_with_another_vocabulary_and_none_at_all_are_refused(store, tmp_path):
     (tmp_path / "other").mkdir()
     (tmp_path / "other/config.json").write_text('{"vocab_size": 32000}')
@@ -93,6 +97,7 @@ def test_a_reference_with_another_vocabulary_and_none_at_all_are_refused(store, 
     assert "can't be the reference. It has no config.json" in fidelity(store, TINY, tmp_path / "other").reason
 
 
+@pytest.mark.integration
 def test_the_source_answers_the_same_rows_and_an_fp32_export_answers_alike(store, cases):
     companions = {"tokenizer": "tokenizer.json", "chat_template": "chat_template.jinja"}
     entry = {key: str(TINY.with_name(name)) for key, name in companions.items()}

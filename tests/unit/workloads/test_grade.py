@@ -20,6 +20,7 @@ def stable(verdict, line):
     return {key: [v for at, v in enumerate(values) if at not in line["unstable"]] for key, values in verdict.items()}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("dataset", "name", "count"),
     [
@@ -37,6 +38,7 @@ def test_every_official_verdict_is_matched(third_party_data, dataset, name, coun
         assert stable(result["verdict"], line) == stable(line["expected"], line)
 
 
+@pytest.mark.integration
 def test_the_ifeval_papers_gpt4_row(third_party_data):
     verdicts = [result["verdict"] for _, result in graded(third_party_data, "ifeval", "ifeval_gpt4")]
     # The paper has 416, 697, 429 and 712. The ranges are those of the official code over 20 seeds.
@@ -46,6 +48,7 @@ def test_the_ifeval_papers_gpt4_row(third_party_data):
     assert 712 <= sum(sum(each["loose"]) for each in verdicts) <= 714
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("dataset", "name"), [("ifeval", "ifeval_gpt4"), ("multi-if", "multi_if_smollm2")])
 def test_twice_and_shuffled_gives_the_same(third_party_data, tmp_path, dataset, name):
     pairs = graded(third_party_data, dataset, name)

@@ -69,11 +69,13 @@ def cache_without_punkt(tmp_path, monkeypatch):
     (cache_dir() / "environments").symlink_to(environments)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", CASES)
 def test_official_and_corrected_verdicts(checked, name):
     assert (*checked[name].strict, *checked[name].loose, *checked[name].strict_corrected) == CASES[name][2]
 
 
+@pytest.mark.integration
 def test_neither_order_nor_repetition_changes_a_verdict(checked):
     # Unseeded, these two pass 15% and 8% of the time.
     names = [*CASES, *["a random letter fails a good reply", "a doubtful language has one verdict"] * 60]
@@ -81,6 +83,7 @@ def test_neither_order_nor_repetition_changes_a_verdict(checked):
     assert check(list(map(attempt, names)), None) == [checked[name] for name in names]
 
 
+@pytest.mark.integration
 def test_a_run_from_plan_to_scores(tmp_path):
     spec = plan("ifeval", own_file(tmp_path, [NO_COMMA, TITLE], [NO_COMMA, TITLE], [HASHTAGS], [NO_COMMA]))
     replies = {"1": ["<<Sky>> Blue."], "2": ["Well, yes\n<<Sky>>"], "3": [TWEET], "4": [None]}
@@ -96,6 +99,7 @@ def test_a_run_from_plan_to_scores(tmp_path):
     assert verdicts[1].detail == "missed punctuation:no_comma"
 
 
+@pytest.mark.integration
 def test_kwargs_padded_by_a_table_work(tmp_path):
     nth = {"num_paragraphs": 2.0, "nth_paragraph": 2.0, "first_word": "then", "num_highlights": None}
     row = [("punctuation:no_comma", {"num_highlights": None}), ("length_constraints:nth_paragraph_first_word", nth)]
@@ -103,6 +107,7 @@ def test_kwargs_padded_by_a_table_work(tmp_path):
     assert result["verdict"]["strict"] == [True, True]
 
 
+@pytest.mark.integration
 def test_kwargs_decide_where_the_prompt_disagrees(third_party_data):
     # Key 337 asks for 400 words and checks for 336. Key 30 lists its quotation marks twice.
     lines = [{"id": 337, "response": "<<Riddle>> " + "house " * 340}, {"id": 30, "response": '"short"'}]
@@ -110,6 +115,7 @@ def test_kwargs_decide_where_the_prompt_disagrees(third_party_data):
     assert [result["verdict"]["strict"] for result in results] == [[True, True], [True, False, True]]
 
 
+@pytest.mark.integration
 def test_an_instruction_that_cannot_be_graded_stops_the_plan(tmp_path):
     with pytest.raises(ExecubenchError, match=r"Row 2 can't be graded.*no:such"):
         plan("ifeval", own_file(tmp_path, [NO_COMMA], [("no:such", {})]))
@@ -128,6 +134,7 @@ def test_the_plan_stops_without_the_sentence_model(tmp_path):
         plan("ifeval", own_file(tmp_path, [SENTENCES]))
 
 
+@pytest.mark.integration
 def test_the_plan_stops_without_the_checkers(tmp_path, monkeypatch):
     monkeypatch.setenv("EXECUBENCH_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("UV_OFFLINE", "1")
@@ -136,6 +143,7 @@ def test_the_plan_stops_without_the_checkers(tmp_path, monkeypatch):
         plan("ifeval", own_file(tmp_path, [NO_COMMA]))
 
 
+@pytest.mark.integration
 @pytest.mark.usefixtures("cache_without_punkt")
 def test_a_run_is_regraded_without_the_data_folder(tmp_path, third_party_data):
     (tmp_path / "punkt_tab").symlink_to(third_party_data / "datasets/punkt_tab")

@@ -51,23 +51,27 @@ def verdicts(spec):
     return grade(spec, {"a": ["Wet, cold.", GOOD, GOOD], "b": [GOOD, None], "c": [GOOD, 'Well, here:\n"Snow."']})
 
 
+@pytest.mark.integration
 def test_english_rows_cluster_by_their_first_prompt(spec):
     clusters = {row.id: row.cluster for row in spec.rows}
     assert clusters.keys() == {"a", "b", "c"}
     assert clusters["a"] == clusters["b"] != clusters["c"]
 
 
+@pytest.mark.integration
 def test_the_history_holds_the_models_own_replies(spec):
     [conversation] = converse(spec, {"a": ["one", "two", "three"]})
     said = [message["content"] for message in conversation.exchanges[2].messages]
     assert said == ["Describe rain.", "one", "Rule 2", "two", "Rule 3"]
 
 
+@pytest.mark.integration
 def test_a_miss_does_not_carry_over_but_an_overflow_does(verdicts):
     passed = [[each.scores[f"turn_{n}_prompt_strict"].hits for n in (1, 2, 3)] for each in verdicts[:2]]
     assert passed == [[False, True, True], [True, False, False]]
 
 
+@pytest.mark.integration
 def test_a_row_without_a_third_turn_leaves_that_denominator(verdicts):
     assert isinstance(verdicts[2].scores["turn_3_average"], Unscored)
     assert totals(verdicts, "turn_3_prompt_strict") == (1, 2)
@@ -75,11 +79,13 @@ def test_a_row_without_a_third_turn_leaves_that_denominator(verdicts):
     assert all(list(verdict.scores) == list(MultiIf.scores) for verdict in verdicts)
 
 
+@pytest.mark.integration
 def test_the_turn_average_is_the_mean_of_four_accuracies(verdicts):
     hits, of = totals(verdicts, "turn_2_average")
     assert hits / of == pytest.approx(fmean([1 / 3, 2 / 7, 2 / 3, 4 / 7]))
 
 
+@pytest.mark.integration
 def test_the_differences_from_ifeval(data_dir):
     quotes = [{"id": "c", "turn": 1, "response": text} for text in ("“Snow”", "「Snow」", "“Snow」", "'Snow'")]
     blanks = [{"id": "a", "turn": "1", "response": text} for text in (" ", "")]

@@ -27,6 +27,7 @@ def save(path, values):
     return path
 
 
+@pytest.mark.integration
 def test_a_file_is_no_distance_from_itself_on_seeded_inputs(store):
     metrics = fidelity(store, CONVOLUTION, CONVOLUTION).metrics
     assert metrics["cosine"].value == pytest.approx(1)
@@ -36,6 +37,7 @@ def test_a_file_is_no_distance_from_itself_on_seeded_inputs(store):
     assert metrics["top1_agreement"].value == 1
 
 
+@pytest.mark.integration
 def test_saved_outputs_give_the_figures_worked_out_by_hand(store, tmp_path):
     save(tmp_path / "data/fidelity/a.npy", [1.5, 2, 0, 0])
     save(tmp_path / "outputs/a.npy", [4, 3, 0, 0])
@@ -48,6 +50,7 @@ def test_saved_outputs_give_the_figures_worked_out_by_hand(store, tmp_path):
     assert metrics["top1_agreement"].value == 0.5
 
 
+@pytest.mark.integration
 def test_a_nan_agrees_with_nothing(store, tmp_path):
     inputs = [str(save(tmp_path / "in.npy", [np.nan, 1, 0, 0]))]
     metrics = fidelity(store, CLASSIFIER, save(tmp_path / "out.npy", [2, 1, 0, 0]), inputs=inputs).metrics
@@ -57,6 +60,7 @@ def test_a_nan_agrees_with_nothing(store, tmp_path):
     assert metrics["sqnr_db"].value is None
 
 
+@pytest.mark.integration
 def test_a_reference_that_does_not_fit_is_refused(store, tmp_path):
     inputs = [str(save(tmp_path / "in.npy", [1, 2, 3, 4]))]
     short = save(tmp_path / "short.npy", [1, 2])
@@ -68,6 +72,7 @@ def test_a_reference_that_does_not_fit_is_refused(store, tmp_path):
     assert "no LLM" in fidelity(store, CLASSIFIER, "owner/repo").reason
 
 
+@pytest.mark.integration
 def test_classes_can_go_by_name(store, tmp_path):
     save(tmp_path / "classify/dog/a.npy", [0, 1, 0, 0])
     save(tmp_path / "classify/cat/b.npy", [0, 1, 0, 0])

@@ -21,6 +21,7 @@ TENSOR = [{"name": "tensor", "rows": 1, "executions": 2}]
 METHODS = str(PROGRAMS / "methods.pte")
 
 
+@pytest.mark.integration
 def test_several_methods_have_a_job_each_and_one_together(store):
     cells = cells_of(store, {"model": str(EXPORTS / "qualcomm-llama-static.pte"), "method": "all"}, TENSOR)
     by_bucket = {cell.bucket: cell for cell in cells}
@@ -31,12 +32,14 @@ def test_several_methods_have_a_job_each_and_one_together(store):
     assert predicted["kv_forward@together"] > max(predicted["kv_forward"], predicted["prefill_forward"])
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("engine", ["builtin", "python"])
 def test_scalars_have_the_exports_values(store, engine):
     (cell,) = cells_of(store, {"model": METHODS, "method": "scalars"}, TENSOR, engine=engine)
     assert cell.state == "measured", cell.reason
 
 
+@pytest.mark.integration
 def test_an_input_may_be_smaller_than_its_bound_and_its_output_says_so(store, tmp_path):
     entry = {"model": METHODS, "method": "dynamic", "inputs": str(tmp_path / "x.npy")}
     np.save(entry["inputs"], np.ones((3, 2), np.float32))
@@ -59,6 +62,7 @@ def test_inputs_belong_to_one_method(tmp_path):
         resolve_model(ModelEntry(model=METHODS, method=["int8", "int16"], inputs=["x.npy"]), None)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("file", "reason"),
     [
@@ -84,12 +88,14 @@ def test_other_peoples_programs_are_inspected_and_run_or_get_a_true_reason(third
     assert not reason or re.search(reason, cell.reason)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("engine", ["builtin", "python"])
 def test_a_large_input_is_held_once(cases, store, engine):
     (cell,) = cells_of(store, cases / "programs/big_input.pte", [{"name": "tensor", "rows": 2}], engine=engine)
     assert cell.metrics["model_memory_mib"].value == pytest.approx(cell.metrics["predicted_memory_mib"].value, abs=16)
 
 
+@pytest.mark.integration
 def test_each_method_of_a_hybrid_export_runs(cases, store):
     cells = cells_of(store, {"model": str(cases / "exports/hybrid/hybrid_xnnpack.pte"), "method": "all"}, TENSOR)
     assert [cell.state for cell in cells] == ["measured"] * 4

@@ -218,6 +218,7 @@ def test_a_call_in_any_known_syntax_is_an_attempt(reply):
     assert read_reply(reply).attempted
 
 
+@pytest.mark.integration
 def test_the_cases(cases):
     results = grade_file("bfcl", cases / "replies/bfcl.jsonl", None)
     assert [each["verdict"]["valid"] for each in results] == [True, True, False, True, False, False, True]

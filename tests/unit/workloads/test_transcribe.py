@@ -21,6 +21,7 @@ ENTRY = {"name": "transcribe", "max_tokens": 12}
 SOUND = WHISPER.with_name("2.wav")
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("engine", ["builtin", "python"])
 def test_the_text_is_that_of_transformers(store, tmp_path, engine):
     texts = recordings(tmp_path / "data")
@@ -101,6 +102,7 @@ def test_a_transcript_that_would_be_misread_is_refused(tmp_path, name, text, sai
         find_clips(tmp_path)
 
 
+@pytest.mark.integration
 def test_what_can_not_be_transcribed_is_named(store, tmp_path):
     def reason(model=WHISPER, **entry):
         return cells_of(store, model, [ENTRY | entry], tmp_path / "data")[0].reason
