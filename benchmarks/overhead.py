@@ -19,8 +19,7 @@ from execubench.devices.host.device import Host
 from execubench.devices.host.sensors import HostSensors
 from execubench.engines.base import Generate, RunningEngine
 from execubench.environments.executorch import ensure_runtime
-from execubench.harness.recorder import Recorder
-from execubench.harness.sampler import Sampler
+from execubench.harness.recorder import Recorder, Sampler
 from execubench.models.tokenizer import Tokenizer
 from execubench.plans.jobs import PlannedJob
 from execubench.schemas.protocol import Protocol

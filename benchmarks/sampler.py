@@ -10,7 +10,7 @@ from statistics import median
 from execubench.devices.adb.device import AdbDevice
 from execubench.devices.adb.sensors import SensorShell, adb_sensors
 from execubench.devices.base import Watched
-from execubench.harness.sampler import Sampler
+from execubench.harness.recorder import Sampler
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.sample import SampleRecord
 from execubench.store.records import journal, read_lines

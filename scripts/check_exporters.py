@@ -16,8 +16,7 @@ from execubench.devices.host.device import Host
 from execubench.engines.base import Platform
 from execubench.engines.builtin.engine import Builtin
 from execubench.engines.python.engine import PythonWorker
-from execubench.engines.server.decoder import Decoder, Sampling
-from execubench.engines.server.load_check import check_calling
+from execubench.engines.server.decoder import Decoder, Sampling, check_calling
 from execubench.engines.wire.process import launch_runner
 from execubench.engines.wire.runner import Runner
 from execubench.environments.executorch import exporters_environment

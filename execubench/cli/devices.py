@@ -51,7 +51,7 @@ def clean(device: str) -> None:
     from execubench.devices.adb.device import AdbDevice
     from execubench.devices.lock import using
     from execubench.devices.registry import open_device
-    from execubench.engines.execuserve.staging import clean_phone
+    from execubench.engines.execuserve.app import clean_phone
     from execubench.errors import ExecubenchError
 
     if not isinstance(phone := open_device(device), AdbDevice):

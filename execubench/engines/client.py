@@ -84,12 +84,11 @@ class ServerClient:
     model: str | None = None
 
     def generate(self, ask: Generate, timeout_s: float, clock: Clock) -> Exchange:
-        raw = isinstance(ask.prompt, str)
         stream = _Stream()
         started_ns = clock()
         outcome: dict[str, Any] = {"status": "ok"}
         try:
-            for event in self._events("/v1/completions" if raw else "/v1/chat/completions", self._body(ask), timeout_s):
+            for event in self._events(ask, timeout_s):
                 stream.take(event, clock())
         except ServerError as error:
             outcome = {"status": error.status, "error": str(error)}
@@ -110,8 +109,7 @@ class ServerClient:
     def pieces(self, ask: Generate, timeout_s: float) -> list[str]:
         """Return a reply as it was streamed."""
         stream = _Stream()
-        route = "/v1/completions" if isinstance(ask.prompt, str) else "/v1/chat/completions"
-        for event in self._events(route, self._body(ask), timeout_s):
+        for event in self._events(ask, timeout_s):
             stream.take(event, 0)
         return stream.pieces
 
@@ -121,9 +119,6 @@ class ServerClient:
 
     def status(self) -> dict[str, Any]:
         return self.call("/v1/execuserve/status")
-
-    def capabilities(self) -> dict[str, Any]:
-        return dict(self.call("/v1/execuserve/capabilities").get("benchmark") or {})
 
     def models(self) -> list[dict[str, Any]]:
         return list(self.call("/v1/models").get("data", []))
@@ -155,8 +150,9 @@ class ServerClient:
         with self._open(route, body, timeout_s) as lines:
             return dict(json.loads(b"".join(lines)))
 
-    def _events(self, route: str, body: dict[str, Any], timeout_s: float) -> Iterator[dict[str, Any]]:
-        with self._open(route, body, timeout_s) as lines:
+    def _events(self, ask: Generate, timeout_s: float) -> Iterator[dict[str, Any]]:
+        route = "/v1/completions" if isinstance(ask.prompt, str) else "/v1/chat/completions"
+        with self._open(route, self._body(ask), timeout_s) as lines:
             for line in lines:
                 if line.startswith(b"data:"):
                     if line[5:].strip() == b"[DONE]":
@@ -226,7 +222,7 @@ def _refusal(route: str, status: int, body: bytes) -> ServerError:
 def lacking_of_contract(client: ServerClient) -> str | None:
     """Say in words what a server lacks of the contract. One that does not answer at all is an error instead."""
     try:
-        offered = client.capabilities()
+        offered = client.call("/v1/execuserve/capabilities").get("benchmark") or {}
     except ServerError as error:
         if error.http_status is None:
             raise

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from execubench.engines.base import Execute
 from execubench.engines.server.decoder import Decoder
-from execubench.engines.tensors import loaded_methods, profiled_request
+from execubench.engines.tensors import profiled_request
 from execubench.engines.wire.execution import run_request
 from execubench.engines.wire.runner import Runner
 from execubench.pte.etdump import describe_instructions
@@ -38,7 +38,7 @@ def keep_profile(dumps: Sequence[Dump], pte: Path, raw_folder: Path) -> None:
 def profile_method(runner: Runner, staged: Mapping[str, str], spec: JobSpec) -> list[Dump]:
     request = profiled_request(spec)
     assert request
-    run_request(runner, loaded_methods(spec), request, staged, spec.protocol.request_timeout_s)
+    run_request(runner, spec.workloads[0].methods, request, staged, spec.protocol.request_timeout_s)
     return [(stage_of(request), _take_dump(runner))]
 
 

@@ -19,10 +19,6 @@ from execubench.store.raw import OUTPUTS
 MAX_KEPT_BYTES = 16 * MIB
 
 
-def loaded_methods(spec: JobSpec) -> list[str]:
-    return spec.workloads[0].methods
-
-
 def stage_inputs(device: Device, files: ModelFiles, spec: JobSpec) -> dict[str, str]:
     """Put the inputs of all the job's rows on the device, and return their paths there by sha256."""
     return {sha256: device.stage(files.inputs[sha256], sha256) for sha256 in spec.workloads[0].input_hashes}

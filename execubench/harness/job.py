@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,22 +21,15 @@ from execubench.engines.base import Engine, Generate, RunningEngine
 from execubench.engines.registry import find_engine
 from execubench.errors import ExecubenchError, in_words
 from execubench.harness.cooldown import CooldownGate
-from execubench.harness.device_caveats import (
-    IDLES_WARM,
-    NO_CEILING,
-    NO_HEAT,
-    ceiling_share,
-    hides_ceiling,
-    state_caveats,
-)
 from execubench.harness.disturbance import is_mostly_contended
-from execubench.harness.recorder import RecordedSession, Recorder
-from execubench.harness.sampler import Sampler
+from execubench.harness.recorder import RecordedSession, Recorder, Sampler
 from execubench.harness.watching import FilesChangedError, FileWatch
 from execubench.models.files import ModelFiles
 from execubench.schemas.base import Model
-from execubench.schemas.job import FarmOrigin, JobRecord, JobSpec
+from execubench.schemas.device import DeviceRecord
+from execubench.schemas.job import Conditions, FarmOrigin, JobRecord, JobSpec
 from execubench.schemas.request import Placement
+from execubench.schemas.sample import Clock, SampleRecord
 from execubench.schemas.workload import WorkloadSpec
 from execubench.store.raw import JOB, PROBE, REQUESTS, SAMPLES, SERVER_LOG
 from execubench.store.records import journal, write_record
@@ -53,6 +46,9 @@ PROGRESS_EVERY_S = 15
 # Loading, and warming up.
 STEPS_BEFORE_ROWS = 2
 NO_CACHE = "has no KV cache: each step runs the whole text again, so it decodes far slower than an export with one."
+NO_CEILING = "The phone hides the ceiling of its fastest cores' clock, so clock_capped can't be raised."
+IDLES_WARM = "The device idles over the cool-down's limits, so its heat is judged against its own idle readings."
+NO_HEAT = "The phone gives no temperature and no thermal status, so heat is neither waited for nor flagged."
 
 
 def _read_engine(value: Any) -> Engine:
@@ -94,6 +90,7 @@ class Job:
         self.spec = spec
         self.farm = farm
         self.protocol_sha256 = spec.protocol_sha256
+        self.in_turns = spec.workloads[0].is_in_turns
         self.sound_rows = 0
         self.folder = folder
         self.origin_ns = time.monotonic_ns()
@@ -133,7 +130,7 @@ class Job:
             running = stack.enter_context(engine.start(device, files, self.spec, self.folder / SERVER_LOG))
             watch.note_staged()
             sensors = stack.enter_context(device.sensors(running.process))
-            self.facts.update(runtime=running.runtime, load=running.load, caveats=[*running.caveats, *self._caveats()])
+            self.facts.update(runtime=running.runtime, load=running.load, caveats=list(running.caveats))
             self.facts.update(missing_sensors=sensors.missing, runner_sha256=running.runner_sha256)
             sampler = Sampler(sensors, samples, self.spec.protocol, self.clock)
             self._note_conditions(device, running, sampler)
@@ -177,13 +174,9 @@ class Job:
             stack.enter_context(device.fixed_performance(lambda mode: self.facts.update(performance_mode=mode)))
 
     def _pause(self, running: RunningEngine) -> Iterator[None]:
-        if self._is_in_turns and running.rest:
+        if self.in_turns and running.rest:
             running.rest()
         yield
-
-    @cached_property
-    def _is_in_turns(self) -> bool:
-        return self.spec.workloads[0].is_in_turns
 
     def _close(self, state: str, failure: str | None = None) -> None:
         if self.spec.part and state != "complete":
@@ -191,19 +184,18 @@ class Job:
             self.facts["rows_finished"] = self.spec.whole_rows(self.sound_rows)
         self._write(state=state, failure=failure, ended=datetime.now(UTC))
 
-    def _caveats(self) -> list[str]:
-        has_no_cache = self.spec.model.kv_cache == "none" and not self.spec.is_tensor
-        return [f"{self.spec.model.name} {NO_CACHE}"] if has_no_cache else []
-
     def _note_conditions(self, device: Device, running: RunningEngine, sampler: Sampler) -> None:
-        """Record the state of the device, and which of a phone's flags can't be raised."""
+        """Record the state of the device, what a reader must know of it, and which flags can't be raised."""
         conditions = device.conditions(running.process.pid())
         self.facts["conditions"] = conditions
+        if self.spec.model.kv_cache == "none" and not self.spec.is_tensor:
+            self.facts["caveats"].append(f"{self.spec.model.name} {NO_CACHE}")
         self.facts["caveats"] += state_caveats(conditions, device.record)
         if not device.record.is_phone:
             return
         sample = sampler.take("cooldown")
-        if hides_ceiling(sample, conditions):
+        clock = fastest_clock(sample, conditions)
+        if not (clock and clock.ceiling_khz):
             self.facts["missing_sensors"]["ceiling_khz"] = "scaling_max_freq can't be read"
             self.facts["caveats"].append(NO_CEILING)
         if {sample.thermal_status, sample.skin_c, sample.battery_c, sample.soc_c} == {None}:
@@ -287,3 +279,36 @@ def recording_the_end(close: Callable[[str, str | None], object], device: Device
         raise
     else:
         close("complete", None)
+
+
+def state_caveats(conditions: Conditions, device: DeviceRecord) -> Iterator[str]:
+    if conditions.screen == "off" and conditions.power == "battery":
+        yield (
+            "The phone was on battery with its screen off, and may have slept during requests. "
+            "Plug it in, or keep its screen on."
+        )
+    elif conditions.screen == "off":
+        yield "The phone's screen was off. Some phones run slower then."
+    elif conditions.power == "battery" and not device.is_phone:
+        yield "The machine was on battery."
+    if conditions.low_power_mode:
+        yield "Low Power Mode was on."
+    if device.clock_domains and conditions.clock_domains:
+        fastest = device.clock_domains[0]
+        if fastest.name not in conditions.clock_domains:
+            cpus = ", ".join(map(str, fastest.cpus))
+            yield f"The system kept the engine off its fastest cores (CPU {cpus}). Clocks are those of the others."
+
+
+def ceiling_share(sample: SampleRecord, conditions: Conditions) -> float | None:
+    """Return the ceiling of the fastest cores' clock, as a share of their top clock."""
+    clock = fastest_clock(sample, conditions)
+    if clock and clock.ceiling_khz and clock.hardware_max_khz:
+        return clock.ceiling_khz / clock.hardware_max_khz
+    return None
+
+
+def fastest_clock(sample: SampleRecord, conditions: Conditions) -> Clock | None:
+    allowed = conditions.clock_domains
+    clocks = [clock for clock in sample.clocks or () if not allowed or clock.domain in allowed]
+    return max(clocks, key=lambda clock: clock.hardware_max_khz or 0, default=None)

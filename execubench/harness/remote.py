@@ -3,8 +3,10 @@
 import logging
 import os
 import shutil
+import signal
 import sys
 import tempfile
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,11 +20,10 @@ from execubench.common.transfer import Pace, TooSlowError, TransferError, downlo
 from execubench.devices.adb.device import AdbDevice
 from execubench.devices.base import Device
 from execubench.devices.registry import open_device
-from execubench.engines.execuserve.staging import clean_phone
+from execubench.engines.execuserve.app import clean_phone
 from execubench.errors import ExecubenchError, in_words
 from execubench.harness.assignments import Assignment, Download, RunInstructions, run_assignment
 from execubench.harness.job import OutOfTime
-from execubench.harness.time_limit import limited
 from execubench.schemas.farm import Delivery
 from execubench.store.records import write_record
 from execubench.store.seal import MANIFEST, seal
@@ -34,6 +35,10 @@ DELIVERY = "delivery.json"
 RETRY_DELAYS_S = (1, 5, 15)
 # A sixth of the slowest download seen on a test host. Every second of it is billed.
 PACE = Pace(silence_s=30, slowest_bytes_per_s=2 * MIB)
+# Device Farm drops all of a job's files if they pass 1 GB.
+MAX_RECORD_BYTES = 500 * MIB
+LOOK_EVERY_S = 5
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 @dataclass
@@ -143,3 +148,43 @@ def download_model(file: Download) -> None:
             time.sleep(delay_s)
     if sha256_file(file.path) != file.sha256:
         raise ExecubenchError(f"{name} has another sha256 on the test host than the plan pinned.")
+
+
+@contextmanager
+def limited(seconds: float | None, records: Path) -> Iterator[None]:
+    """End the block while there is still time to seal its records, by raising ``OutOfTime`` into it at most once.
+
+    From then on, and after the block, signals are ignored.
+    """
+    reasons = ["Device Farm stopped the job."]
+    done = threading.Event()
+    deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
+
+    def stop(*_: object) -> None:
+        if not done.is_set():
+            done.set()
+            raise OutOfTime(reasons[-1])
+
+    def watch() -> None:
+        while len(reasons) == 1 and not done.wait(min(LOOK_EVERY_S, max(deadline - time.monotonic(), 0))):
+            if time.monotonic() >= deadline:
+                reasons.append("The job reached its time limit.")
+            elif _size(records) > MAX_RECORD_BYTES:
+                reasons.append(f"The job's records passed {MAX_RECORD_BYTES // MIB} MiB.")
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    for each in SIGNALS:
+        signal.signal(each, stop)
+    watcher = threading.Thread(target=watch, daemon=True)
+    try:
+        watcher.start()
+        yield
+    finally:
+        done.set()
+        watcher.join(LOOK_EVERY_S)
+
+
+def _size(folder: Path) -> int:
+    with suppress(FileNotFoundError):  # A draft can be renamed while it is looked at.
+        return sum(file.stat().st_size for file in folder.rglob("*"))
+    return 0

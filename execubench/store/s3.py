@@ -36,21 +36,9 @@ LOST_THE_RACE = ("PreconditionFailed", "ConditionalRequestConflict")
 
 
 @cache
-def _client() -> Any:
-    return boto3.Session().client(
-        "s3", config=Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard"})
-    )
-
-
-@cache
-def _single_try_client() -> Any:
-    """Return a client with no retries.
-
-    A conditional write that is repeated after a lost reply would look like a lost race, and be made twice.
-    """
-    return boto3.Session().client(
-        "s3", config=Config(connect_timeout=10, read_timeout=60, retries={"total_max_attempts": 1})
-    )
+def _client(single_try: bool = False) -> Any:
+    retries: Any = {"total_max_attempts": 1} if single_try else {"mode": "standard"}
+    return boto3.Session().client("s3", config=Config(connect_timeout=10, read_timeout=60, retries=retries))
 
 
 @dataclass(frozen=True)
@@ -133,7 +121,8 @@ class S3Store(Store):
     def _put_if(self, name: str, data: bytes, tag: str | None) -> bool:
         condition = {"IfMatch": tag} if tag else {"IfNoneMatch": "*"}
         try:
-            _single_try_client().put_object(Bucket=self.bucket, Key=self._key(name), Body=data, **condition)
+            # A conditional write that is repeated after a lost reply would look like a lost race, and be made twice.
+            _client(single_try=True).put_object(Bucket=self.bucket, Key=self._key(name), Body=data, **condition)
         except (ClientError, BotoCoreError) as error:
             if isinstance(error, ClientError) and error.response["Error"]["Code"] in LOST_THE_RACE:
                 return False

@@ -29,7 +29,6 @@ def machine(request, tmp_path, monkeypatch):
     if request.param == "s3":
         address = f"s3://{request.getfixturevalue('s3_bucket')}/team"
         s3._client.cache_clear()
-        s3._single_try_client.cache_clear()
 
     def opened(name):
         monkeypatch.setenv("EXECUBENCH_CACHE", str(tmp_path / name))

@@ -14,10 +14,9 @@ from execubench.engines.builtin.self_test import run_self_test
 from execubench.engines.builtin.toolchain import runner_pins
 from execubench.engines.runners.binary import Binary, declared_version, library_paths
 from execubench.engines.timing import MONOTONIC
-from execubench.engines.wire.diagnosis import StartError
 from execubench.engines.wire.engine import RunnerEngine
 from execubench.engines.wire.frames import ANNOUNCEMENT
-from execubench.engines.wire.process import launch_runner
+from execubench.engines.wire.process import StartError, launch_runner
 from execubench.environments.executorch import runtime_pins
 from execubench.errors import ExecubenchError
 from execubench.pte.xnnpack import XNNPACK

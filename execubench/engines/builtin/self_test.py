@@ -7,8 +7,7 @@ from dataclasses import replace
 from execubench.common.locations import packaged
 from execubench.devices.base import Device
 from execubench.engines.server.decoder import Decoder, Sampling
-from execubench.engines.wire.diagnosis import StartError
-from execubench.engines.wire.process import RunnerProcess
+from execubench.engines.wire.process import RunnerProcess, StartError
 from execubench.engines.wire.runner import LOAD_TIMEOUT_S, RunnerError
 from execubench.pte.codes import NOT_FOUND, OPERATOR_MISSING
 from execubench.pte.llm import llm_metadata

@@ -21,13 +21,12 @@ from execubench.engines.base import (
     is_check,
 )
 from execubench.engines.client import ServerClient, ServerError, lacking_of_contract
-from execubench.engines.execuserve.app import PORT, App, wait_until
+from execubench.engines.execuserve.app import PORT, App, StagedModel, wait_until
 from execubench.engines.execuserve.build import Build, find_installed, read_apk, releases
 from execubench.engines.execuserve.endpoint import AppEndpoint
-from execubench.engines.execuserve.staging import StagedModel
 from execubench.engines.prompts import Prompts, text_runner_refusal
-from execubench.engines.runners.binary import runtime_log
 from execubench.engines.timing import MONOTONIC, Stages, Timing
+from execubench.engines.wire.process import runtime_log
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
 from execubench.models.vocabularies import tokenizer_kind

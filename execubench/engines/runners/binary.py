@@ -1,21 +1,23 @@
 """A program that runs models, with the shared libraries that lie beside it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from signal import SIGKILL
+from typing import Self
 
 from execubench.common.child import describe_exit
 from execubench.common.hashing import sha256_file, sha256_json
-from execubench.devices.base import Device
+from execubench.devices.base import Device, Watched
 from execubench.devices.shell import SIGNALLED, Finished, command
-from execubench.engines.timing import Timing
-from execubench.engines.wire.diagnosis import error_lines
+from execubench.engines.base import LACKS_CONTRACT, Death, Endpoint, Engine, Platform, RunningEngine, TensorEndpoint
+from execubench.engines.wire.process import error_lines
 from execubench.errors import ExecubenchError
 from execubench.pte.codes import describe_failure
-from execubench.schemas.job import RuntimeIdentity
+from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
 from execubench.schemas.plan import Plan
+from execubench.schemas.protocol import Protocol
 
 LLAMA_MAIN = "llama_main"
 EXECUTOR_RUNNER = "executor_runner"
@@ -23,7 +25,6 @@ EXECUTOR_RUNNER = "executor_runner"
 LIBRARIES = (".so", ".dylib", ".metallib")
 MAX_LIBRARIES = 200
 CANNOT_EXECUTE = (126, 127)
-LOG_LINES = 200
 UNKNOWN_FLAG = re.compile(r"unknown command line flag '(\w+)'")
 # Qualcomm's qnn_llama_runner and qnn_executor_runner have these flags, and not those that execubench passes.
 QUALCOMM_FLAGS = ("decoder_model_version", "input_list_path")
@@ -59,18 +60,6 @@ class Binary:
         own = self.hashes[self.program]
         return sha256_json([own, others, dict(self.environment)]) if others or self.environment else own
 
-    def identity(self, engine: str, executorch: str | None, threads: int | None, timing: Timing) -> RuntimeIdentity:
-        """Identify a runner. A binary does not say which ExecuTorch it has."""
-        return RuntimeIdentity(
-            executorch=executorch or "unknown",
-            executorch_declared=executorch is not None,
-            engine=engine,
-            engine_sha256=self.sha256,
-            threads=threads,
-            timing_source=timing.source,
-            cache_mode="off",
-        )
-
     def has_flag(self, name: str) -> bool:
         """Say whether the program takes a flag. A program keeps the names of its flags as text."""
         return name.encode() in self.program.read_bytes()
@@ -81,6 +70,67 @@ class Binary:
         variables = {**library_paths(device, folder), **self.environment}
         exports = command("export", *(f"{name}={value}" for name, value in variables.items()))
         return f"{exports} && {command('exec', f'{folder}/{self.program.name}')}"
+
+
+@dataclass(frozen=True)
+class ForeignRunner(Engine):
+    """One of ExecuTorch's own programs, which is launched anew for each request."""
+
+    plan_keys = frozenset({"runner", "runner_env"})
+
+    binary: Binary
+    executorch: str | None
+    """The binary does not say."""
+    beside: Binary | None = None
+    """For llama_main, the executor_runner of the same build."""
+
+    @classmethod
+    def is_named_by(cls, plan: Plan) -> bool:
+        return bool(plan.runner) and cls.name in find_programs(plan)
+
+    @classmethod
+    def open(cls, plan: Plan, platform: Platform, version: str | None) -> Self:
+        version = declared_version(plan)
+        programs = find_programs(plan)
+        if cls.name not in programs:
+            raise ExecubenchError(f"The runner is no {cls.name}, and none lies beside it. Leave out --engine.")
+        return cls(programs.pop(cls.name), version, programs.get(EXECUTOR_RUNNER))
+
+    def blockers(self, plan: Plan, checks_contract: bool) -> list[str]:
+        return [LACKS_CONTRACT] if checks_contract else []
+
+    def identity(self, threads: int | None, protocol: Protocol) -> RuntimeIdentity:
+        return RuntimeIdentity(
+            executorch=self.executorch or "unknown",
+            executorch_declared=self.executorch is not None,
+            engine=self.name,
+            engine_sha256=self.binary.sha256,
+            threads=threads,
+            timing_source=self.timings[0].source,
+            cache_mode="off",
+        )
+
+
+@dataclass
+class Launches:
+    """A job's launches of such a program."""
+
+    device: Device
+    log: Path
+    pid: int | None = field(default=None, kw_only=True)
+    lost: Death | None = field(default=None, kw_only=True)
+
+    def running(
+        self, endpoint: Endpoint | TensorEndpoint, spec: JobSpec, log: str, load: Load, caveats: Sequence[str]
+    ) -> RunningEngine:
+        # Both programs log the size of the thread pool when they set it.
+        counts = re.findall(r"Resetting threadpool with num threads = ([1-9][0-9]{0,3})\b", log)
+        runtime = spec.runtime.model_copy(update={"threads": int(counts[-1]) if counts else spec.runtime.threads})
+        return RunningEngine(endpoint, Watched(lambda: self.pid), runtime, load, lambda: self.lost, caveats)
+
+    def keep_log(self, text: str) -> None:
+        with self.log.open("a", encoding="utf-8") as kept:
+            kept.write(text)
 
 
 def library_paths(device: Device, folder: str) -> dict[str, str]:
@@ -133,21 +183,6 @@ def _kind_of(binary: Binary, engine: str | None) -> str:
     by_name = [name for name in (EXECUTOR_RUNNER, LLAMA_MAIN) if name in binary.program.name]
     by_flags = EXECUTOR_RUNNER if binary.has_flag("num_executions") else LLAMA_MAIN
     return by_name[0] if by_name else engine or by_flags
-
-
-def logged_threads(log: str) -> int | None:
-    """Return the size of the thread pool, which both programs log when they set it."""
-    counts = re.findall(r"Resetting threadpool with num threads = ([1-9][0-9]{0,3})\b", log)
-    return int(counts[-1]) if counts else None
-
-
-def runtime_log(device: Device, pid: int, most_lines: int = LOG_LINES) -> str:
-    """Return the runtime's lines from logcat, and the errors of other libraries, such as Qualcomm's.
-
-    Android builds of ExecuTorch log to logcat and not to stderr. Other systems have none.
-    """
-    lines = device.run(f"logcat -d --pid={pid} ExecuTorch:V '*:E' 2>/dev/null").stdout.splitlines(keepends=True)
-    return device.scrubbed("".join(lines[-most_lines:]))
 
 
 def describe_crash(name: str, ended: Finished, log: str) -> str:

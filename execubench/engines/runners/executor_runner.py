@@ -8,42 +8,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from execubench.devices.base import COMMAND_TIMEOUT_S, Device, Watched
+from execubench.devices.base import COMMAND_TIMEOUT_S, Device
 from execubench.devices.shell import DeviceError, DeviceLostError, DeviceTimeoutError, Finished, command
-from execubench.engines.base import (
-    LACKS_CONTRACT,
-    PHONE_LOST,
-    Clock,
-    Death,
-    Engine,
-    Execute,
-    Platform,
-    RunningEngine,
-    failed,
-    opening,
-)
+from execubench.engines.base import PHONE_LOST, Clock, Execute, RunningEngine, failed, opening
 from execubench.engines.profiles import keep_profile, stage_of
-from execubench.engines.runners.binary import (
-    EXECUTOR_RUNNER,
-    LOG_LINES,
-    UNSUPPORTED,
-    Binary,
-    declared_version,
-    describe_crash,
-    find_programs,
-    logged_threads,
-    runtime_log,
-)
-from execubench.engines.tensors import keep_output, loaded_methods, profiled_request, request_of, stage_inputs
+from execubench.engines.runners.binary import EXECUTOR_RUNNER, UNSUPPORTED, ForeignRunner, Launches, describe_crash
+from execubench.engines.tensors import keep_output, profiled_request, request_of, stage_inputs
 from execubench.engines.timing import Timing, runner_stages
+from execubench.engines.wire.process import LOG_LINES, runtime_log
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
 from execubench.pte.program import read_program
-from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
-from execubench.schemas.plan import Plan
-from execubench.schemas.protocol import Protocol
+from execubench.schemas.job import JobSpec, Load
 from execubench.schemas.request import Exchange, Execution, Output
 from execubench.schemas.workload import WorkloadSpec
 from execubench.store.raw import ETDUMP
@@ -64,37 +42,14 @@ ALWAYS_TRACES = (
 )
 
 
-@dataclass(frozen=True)
-class ExecutorRunner(Engine):
+class ExecutorRunner(ForeignRunner):
     name = EXECUTOR_RUNNER
     timings = (LOGGED_TIMES,)
-    plan_keys = frozenset({"runner", "runner_env"})
-
-    binary: Binary
-    executorch: str | None
-
-    @classmethod
-    def is_named_by(cls, plan: Plan) -> bool:
-        return bool(plan.runner) and EXECUTOR_RUNNER in find_programs(plan)
-
-    @classmethod
-    def open(cls, plan: Plan, platform: Platform, version: str | None) -> Self:
-        version = declared_version(plan)
-        programs = find_programs(plan)
-        if EXECUTOR_RUNNER not in programs:
-            raise ExecubenchError("The runner is no executor_runner, and none lies beside it. Leave out --engine.")
-        return cls(programs[EXECUTOR_RUNNER], version)
 
     @classmethod
     def request_seconds(cls, workload: WorkloadSpec, compute_s: float, load_s: float) -> float:
         """Add a load of the model to each request."""
         return load_s + compute_s
-
-    def blockers(self, plan: Plan, checks_contract: bool) -> list[str]:
-        return [LACKS_CONTRACT] if checks_contract else []
-
-    def identity(self, threads: int | None, protocol: Protocol) -> RuntimeIdentity:
-        return self.binary.identity(self.name, self.executorch, threads, LOGGED_TIMES)
 
     def refusal(self, workload: WorkloadSpec) -> str | None:
         if not workload.is_tensor:
@@ -112,7 +67,7 @@ class ExecutorRunner(Engine):
         reporter = next((each for each in PEAK_REPORTERS if PEAK.search(device.run(f"{each} true").stderr)), "")
         with device.scratch() as folder:
             program = f"cd {command(folder)} && {self.binary.install(device)} {command(*flags)}"
-            endpoint = _TensorLaunches(device, program, reporter, folder, stage_inputs(device, files, spec), log)
+            endpoint = _TensorLaunches(device, log, program, reporter, folder, stage_inputs(device, files, spec))
             timeout_s = spec.protocol.request_timeout_s
             first = endpoint.launch(request_of(spec.workloads[0].rows[0], warmups=0), 1, timeout_s, keep_log=True)
             load_ms = _numbers(r"Model loaded in (\S+) ms", first)
@@ -120,8 +75,7 @@ class ExecutorRunner(Engine):
             caveats = [] if read_times(first, 0, 1)["latencies_ms"] else [ONLY_TOTAL]
             if "ETDump written to file" in first:
                 caveats.append(ALWAYS_TRACES)
-            runtime = spec.runtime.model_copy(update={"threads": logged_threads(first) or spec.runtime.threads})
-            yield RunningEngine(endpoint, Watched(lambda: endpoint.pid), runtime, load, lambda: endpoint.lost, caveats)
+            yield endpoint.running(endpoint, spec, first, load, caveats)
             if request := profiled_request(spec):
                 endpoint.profile(request, files.pte, timeout_s, self.binary.has_flag("etdump_path"))
 
@@ -135,7 +89,7 @@ def _flags(device: Device, files: ModelFiles, spec: JobSpec) -> list[str]:
     values = {
         "model_path": device.stage(files.pte, spec.model.sha256),
         "data_path": files.data and device.stage(files.data, spec.model.data_sha256 or ""),
-        "method_name": loaded_methods(spec)[0] if len(program.methods) + len(program.metadata) > 1 else None,
+        "method_name": spec.workloads[0].methods[0] if len(program.methods) + len(program.metadata) > 1 else None,
         "cpu_threads": spec.runtime.threads,
         "output_file": "output",
     }
@@ -143,16 +97,12 @@ def _flags(device: Device, files: ModelFiles, spec: JobSpec) -> list[str]:
 
 
 @dataclass
-class _TensorLaunches:
-    device: Device
+class _TensorLaunches(Launches):
     program: str
     reporter: str
     folder: str
     staged: Mapping[str, str]
     """The inputs' paths on the device, by sha256."""
-    log: Path
-    pid: int | None = None
-    lost: Death | None = None
 
     def execute(self, request: Execute, timeout_s: float, clock: Clock) -> Exchange:
         started_ns = clock()
@@ -190,8 +140,7 @@ class _TensorLaunches:
             self.pid = None
         said = self.device.scrubbed(ended.stdout) + runtime_log(self.device, pid, LOG_LINES + times)
         if ended.code or keep_log:
-            with self.log.open("a", encoding="utf-8") as kept:
-                kept.write(said)
+            self.keep_log(said)
         if ended.code:
             raise ExecubenchError(describe_crash("executor_runner", Finished(ended.code, "", said), said))
         return said + ended.stderr

@@ -7,18 +7,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from execubench.devices.base import Device, Watched
+from execubench.devices.base import Device
 from execubench.devices.shell import DeviceError, DeviceLostError, DeviceTimeoutError, Finished, command
 from execubench.engines.base import (
-    LACKS_CONTRACT,
     PHONE_LOST,
     Clock,
-    Death,
     Engine,
     Generate,
-    Platform,
     RunningEngine,
     failed,
     is_check,
@@ -26,23 +23,13 @@ from execubench.engines.base import (
     stage_tokenizer,
 )
 from execubench.engines.prompts import Prompts, before_end_mark, text_runner_refusal
-from execubench.engines.runners.binary import (
-    EXECUTOR_RUNNER,
-    LLAMA_MAIN,
-    Binary,
-    declared_version,
-    describe_crash,
-    find_programs,
-    logged_threads,
-    runtime_log,
-)
+from execubench.engines.runners.binary import LLAMA_MAIN, ForeignRunner, Launches, describe_crash
 from execubench.engines.runners.executor_runner import ExecutorRunner
 from execubench.engines.timing import Timing, runner_stages
+from execubench.engines.wire.process import runtime_log
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
-from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
-from execubench.schemas.plan import Plan
-from execubench.schemas.protocol import Protocol
+from execubench.schemas.job import JobSpec, Load
 from execubench.schemas.request import Exchange, Message
 from execubench.schemas.workload import WorkloadSpec
 
@@ -61,40 +48,14 @@ CAVEATS = (
 )
 
 
-@dataclass(frozen=True)
-class LlamaMain(Engine):
+class LlamaMain(ForeignRunner):
     name = LLAMA_MAIN
     timings = (WALL_CLOCK,)
-    plan_keys = frozenset({"runner", "runner_env"})
-
-    binary: Binary
-    executorch: str | None
-    """The binary does not say."""
-    beside: Binary | None = None
-    """The executor_runner of the same build."""
-
-    @classmethod
-    def is_named_by(cls, plan: Plan) -> bool:
-        return bool(plan.runner) and LLAMA_MAIN in find_programs(plan)
-
-    @classmethod
-    def open(cls, plan: Plan, platform: Platform, version: str | None) -> Self:
-        version = declared_version(plan)
-        programs = find_programs(plan)
-        if LLAMA_MAIN not in programs:
-            raise ExecubenchError("The runner is no llama_main, and none lies beside it. Leave out --engine.")
-        return cls(programs[LLAMA_MAIN], version, programs.get(EXECUTOR_RUNNER))
 
     @classmethod
     def request_seconds(cls, workload: WorkloadSpec, compute_s: float, load_s: float) -> float:
         """Add a load of the model to each request, and count a timed one twice."""
         return load_s + compute_s * (2 if workload.name == "speed" else 1)
-
-    def blockers(self, plan: Plan, checks_contract: bool) -> list[str]:
-        return [LACKS_CONTRACT] if checks_contract else []
-
-    def identity(self, threads: int | None, protocol: Protocol) -> RuntimeIdentity:
-        return self.binary.identity(self.name, self.executorch, threads, WALL_CLOCK)
 
     def serving(self, workload: WorkloadSpec) -> Engine:
         return ExecutorRunner(self.beside, self.executorch) if workload.is_tensor and self.beside else self
@@ -120,23 +81,17 @@ class LlamaMain(Engine):
             prompt_file = f"{folder}/prompt.txt"
             program = f"{self.binary.install(device)} {command(*flags, f'--prompt_file={prompt_file}')}"
             prompts = Prompts(files, spec.model.window)
-            endpoint = _TextLaunches(device, program, prompt_file, prompts, spec.protocol.warmups > 0, log)
+            endpoint = _TextLaunches(device, log, program, prompt_file, prompts, spec.protocol.warmups > 0)
             load = endpoint.load(spec.protocol.request_timeout_s)
-            threads = logged_threads(log.read_text(encoding="utf-8")) or spec.runtime.threads
-            runtime = spec.runtime.model_copy(update={"threads": threads})
-            yield RunningEngine(endpoint, Watched(lambda: endpoint.pid), runtime, load, lambda: endpoint.lost, CAVEATS)
+            yield endpoint.running(endpoint, spec, log.read_text(encoding="utf-8"), load, CAVEATS)
 
 
 @dataclass
-class _TextLaunches:
-    device: Device
+class _TextLaunches(Launches):
     launch: str
     prompt_file: str
     prompts: Prompts
     warm_up: bool
-    log: Path
-    pid: int | None = None
-    lost: Death | None = None
 
     def load(self, timeout_s: float) -> Load:
         first = self.generate(FIRST_LAUNCH, timeout_s, time.monotonic_ns)
@@ -190,8 +145,7 @@ class _TextLaunches:
         log = ""
         if ended.code or ask is FIRST_LAUNCH:
             log = self.device.scrubbed(ended.stderr) + runtime_log(self.device, stream.pid)
-            with self.log.open("a", encoding="utf-8") as kept:
-                kept.write(log)
+            self.keep_log(log)
         return ended, log, times
 
     def render(self, messages: Sequence[Message]) -> str:

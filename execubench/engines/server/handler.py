@@ -1,12 +1,14 @@
-"""HTTP: listening, access, routes and server-sent events."""
+"""HTTP: listening, access, routes, and replies in the shapes of OpenAI's API."""
 
 import hmac
 import json
 import re
+import secrets
 import select
 import socket
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +19,7 @@ from urllib.parse import unquote
 
 from execubench.common.text import printable
 from execubench.engines.server.api import ApiError, ChatRequest, CompletionRequest, Options, parse_request
-from execubench.engines.server.responses import Response
+from execubench.engines.server.generation import Generation
 from execubench.engines.server.service import Service
 from execubench.errors import ExecubenchError
 
@@ -25,6 +27,79 @@ MAX_BODY_BYTES = 4 * 2**20
 # A web page can make a browser call loopback under a name of its own; such names are refused.
 LOOPBACK_HOST = re.compile(r"(([\w-]+\.)*localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 STOP_TIMEOUT_S = 10
+Json = dict[str, Any]
+
+
+class Response:
+    """One generation's reply, with the contract's fields under ``x_execuserve``."""
+
+    def __init__(self, model_id: str, chat: bool, threads: int | None) -> None:
+        self._chat = chat
+        self._threads = threads
+        self._role = {"role": "assistant"}
+        prefix = "chatcmpl" if chat else "cmpl"
+        self._head = {"id": f"{prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model_id}
+
+    def whole(self, result: Generation) -> Json:
+        text = "".join(result.pieces)
+        content = {"message": {**self._role, "content": text}} if self._chat else {"text": text}
+        body = self._envelope("chat.completion", [_choice(content, result.finish_reason)])
+        return {**body, "usage": _usage(result), "x_execuserve": self._evidence(result)}
+
+    def chunk(self, piece: str, finish_reason: str | None = None) -> Json:
+        content = {"delta": {**self._role, "content": piece}} if self._chat else {"text": piece}
+        self._role = {}
+        return self._envelope("chat.completion.chunk", [_choice(content, finish_reason)])
+
+    def closing_chunks(self, result: Generation, include_usage: bool) -> list[Json]:
+        chunks = [self.chunk("", result.finish_reason)]
+        if include_usage:
+            chunks.append({**self._envelope("chat.completion.chunk", []), "usage": _usage(result)})
+        chunks[-1]["x_execuserve"] = self._evidence(result)
+        return chunks
+
+    def _envelope(self, chat_object: str, choices: list[Json]) -> Json:
+        return {**self._head, "object": chat_object if self._chat else "text_completion", "choices": choices}
+
+    def _evidence(self, result: Generation) -> Json:
+        start = result.started
+        first = result.sampled[0]
+        last = result.sampled[-1]
+        return {
+            "prompt_text": result.prompt,
+            "cached_tokens": result.cached_tokens,
+            "sampled_tokens": len(result.sampled),
+            "effective_threads": self._threads,
+            "tokenize_ns": result.tokenize_ns,
+            "runner_stats": {
+                "prompt_tokens": result.prompt_tokens - result.cached_tokens,
+                "generated_tokens": len(result.sampled) - 1,
+                "inference_start_ms": start.wall_ms,
+                "prompt_eval_end_ms": first.wall_ms,
+                "first_token_ms": first.wall_ms,
+                "inference_end_ms": last.wall_ms,
+            },
+            "monotonic": {
+                "call_start_ns": start.monotonic_ns,
+                "first_sampled_token_ns": first.monotonic_ns,
+                "first_callback_ns": result.first_text_ns,
+                "call_end_ns": last.monotonic_ns,
+            },
+            "token_times_ns": [instant.monotonic_ns - start.monotonic_ns for instant in result.sampled],
+        }
+
+
+def _choice(content: Json, finish_reason: str | None) -> Json:
+    return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
+
+
+def _usage(result: Generation) -> Json:
+    return {
+        "prompt_tokens": result.prompt_tokens,
+        "completion_tokens": len(result.sampled),
+        "total_tokens": result.prompt_tokens + len(result.sampled),
+        "prompt_tokens_details": {"cached_tokens": result.cached_tokens},
+    }
 
 
 class Server(ThreadingTCPServer):

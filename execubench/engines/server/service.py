@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from execubench.devices.procfs import MEMORY_KEYS
+from execubench.engines.client import REQUIRED_FEATURES
 from execubench.engines.server.api import ApiError, ChatRequest, Options
-from execubench.engines.server.decoder import Decoder
+from execubench.engines.server.decoder import CHECK_TEXT, Decoder, check_calling
 from execubench.engines.server.generation import Generation, Generator, Listener
-from execubench.engines.server.load_check import TEXT, check_calling
 from execubench.engines.wire.runner import Runner, RunnerError
 from execubench.models.chat_template import ChatTemplateError
 from execubench.models.files import ModelFiles
@@ -21,17 +21,7 @@ from execubench.pte.program import read_program
 from execubench.schemas.job import Load, RuntimeIdentity
 
 QUEUE_TIMEOUT_S = 120
-FEATURES = [
-    "cache_off",
-    "native_max_new_tokens",
-    "capacity_guard",
-    "raw_runner_stats",
-    "native_monotonic",
-    "prompt_echo",
-    "effective_threads",
-    "ignore_eos",
-    "token_times",
-]
+FEATURES = [*REQUIRED_FEATURES, "effective_threads", "ignore_eos", "token_times"]
 
 
 @dataclass(frozen=True)
@@ -64,7 +54,7 @@ class Service:
         tokenizer.check_end_tokens(metadata, files.pte.name)
         decoder = Decoder(self._runner, metadata)
         decoder.learn_cache_rules()
-        sample = [token for token in tokenizer.encode_raw(TEXT) if token < metadata.vocabulary]
+        sample = [token for token in tokenizer.encode_raw(CHECK_TEXT) if token < metadata.vocabulary]
         self.load_check = check_calling(decoder, sample, files.pte.name)
         eos_ids = tokenizer.end_ids(metadata, files.chat_template)
         return Generator(decoder, tokenizer, metadata.vocabulary, eos_ids, self.settings.batch_ms)

@@ -30,13 +30,11 @@ from execubench.engines.profiles import keep_profile, profile_llm, profile_metho
 from execubench.engines.server.decoder import Decoder
 from execubench.engines.server.handler import listening
 from execubench.engines.server.service import ServerSettings, Service
-from execubench.engines.tensors import loaded_methods, stage_inputs
+from execubench.engines.tensors import stage_inputs
 from execubench.engines.timing import MONOTONIC, NS_PER_MS
-from execubench.engines.wire.diagnosis import describe_failed_load
-from execubench.engines.wire.encoder_decoder import RunnerEncoderDecoder
-from execubench.engines.wire.execution import RunnerExecutions
+from execubench.engines.wire.execution import RunnerEncoderDecoder, RunnerExecutions
 from execubench.engines.wire.frames import Field
-from execubench.engines.wire.process import RunnerProcess, launch_runner
+from execubench.engines.wire.process import RunnerProcess, describe_failed_load, launch_runner
 from execubench.engines.wire.runner import LOAD_TIMEOUT_S, RunnerError, RunnerLostError
 from execubench.models.files import ModelFiles
 from execubench.models.tokenizer import Tokenizer
@@ -115,7 +113,7 @@ class RunnerEngine(Engine):
     @contextmanager
     def start(self, device: Device, files: ModelFiles, spec: JobSpec, log: Path) -> Iterator[RunningEngine]:
         if spec.is_tensor:
-            with self.load(device, files, spec.model, spec.runtime, log, loaded_methods(spec)) as loaded:
+            with self.load(device, files, spec.model, spec.runtime, log, spec.workloads[0].methods) as loaded:
                 yield _running_on_tensors(loaded, stage_inputs(device, files, spec), files, spec, log.parent)
         else:
             with self.serve(device, files, spec.model, spec.runtime, log, JOB_BATCH_MS) as (loaded, client):
@@ -194,7 +192,7 @@ class RunnerEngine(Engine):
     def _profile(self, device: Device, files: ModelFiles, spec: JobSpec, log_file: Path) -> None:
         """Keep a profile. It comes from a launch of its own, since tracing costs time and memory."""
         metadata = None if spec.is_tensor else llm_metadata(read_program(files.pte), files.pte.name)
-        methods = metadata.convention.methods if metadata else loaded_methods(spec)
+        methods = metadata.convention.methods if metadata else spec.workloads[0].methods
         try:
             with self.load(device, files, spec.model, spec.runtime, log_file, methods, profile=True) as loaded:
                 runner = loaded.process.runner
@@ -211,7 +209,7 @@ def _running_on_tensors(
     loaded: Loaded, staged: Mapping[str, str], files: ModelFiles, spec: JobSpec, raw_folder: Path
 ) -> RunningEngine:
     runner = loaded.process.runner
-    methods = loaded_methods(spec)
+    methods = spec.workloads[0].methods
     running = loaded.running(RunnerExecutions(runner, methods, staged, raw_folder))
     if not spec.workloads[0].chains_methods:
         return running

@@ -14,8 +14,7 @@ from execubench.common.hashing import sha256_json
 from execubench.common.locations import cache_dir
 from execubench.devices.host.device import Host
 from execubench.engines.base import Execute
-from execubench.engines.server.decoder import Decoder
-from execubench.engines.server.load_check import check_calling
+from execubench.engines.server.decoder import Decoder, check_calling
 from execubench.engines.wire.engine import RunnerEngine
 from execubench.engines.wire.execution import run_request
 from execubench.engines.wire.runner import LOAD_TIMEOUT_S, Runner

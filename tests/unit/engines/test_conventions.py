@@ -8,8 +8,7 @@ import pytest
 
 from execubench.engines.base import Generate
 from execubench.engines.prompts import text_runner_refusal
-from execubench.engines.server.decoder import Decoder
-from execubench.engines.server.load_check import QUANTIZED_LIMIT, check_calling, relative_difference
+from execubench.engines.server.decoder import QUANTIZED_LIMIT, Decoder, check_calling, relative_difference
 from execubench.errors import ExecubenchError
 from execubench.host.local import local_model
 from execubench.models.resolve import resolve_model
