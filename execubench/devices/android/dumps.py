@@ -144,10 +144,5 @@ def _only_one(name: str, paths: list[Path]) -> Path:
 
 
 def _read(path: Path) -> str:
-    try:
-        return read_user_text(path, MAX_BYTES)
-    except ExecubenchError as error:
-        if not isinstance(cause := error.__cause__, UnicodeDecodeError):
-            raise
-        # Phones print stray bytes, in an operator's name for one. They spoil only their own line.
-        return cause.object.decode(cause.encoding, errors="replace")
+    # Phones print stray bytes, in an operator's name for one. They spoil only their own line.
+    return read_user_text(path, MAX_BYTES, errors="replace")
