@@ -10,7 +10,7 @@ from execubench.errors import ExecubenchError
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Exchange
 from execubench.workloads.base import CallReader, Conversation, Tally
-from execubench.workloads.contract.workload import Contract, contract_spec
+from execubench.workloads.contract import Contract, contract_spec
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ WORKLOADS = {
     "tensor": "execubench.workloads.tensor:Tensor",
     "classify": "execubench.workloads.classify:Classify",
     "smoke": "execubench.workloads.smoke:Smoke",
-    "fidelity": "execubench.workloads.fidelity.workload:Fidelity",
-    "tensor-fidelity": "execubench.workloads.fidelity.tensors:TensorFidelity",
+    "fidelity": "execubench.workloads.fidelity:Fidelity",
+    "tensor-fidelity": "execubench.workloads.tensor_fidelity:TensorFidelity",
     "transcribe": "execubench.workloads.transcribe.workload:Transcribe",
     "long-context": "execubench.workloads.long_context:LongContext",
     "gsm8k": "execubench.workloads.gsm8k:Gsm8k",
@@ -26,7 +26,7 @@ WORKLOADS = {
     "bfcl": "execubench.workloads.bfcl.workload:Bfcl",
     "retrievalqa": "execubench.workloads.retrievalqa:RetrievalQa",
     "fingerprint": "execubench.workloads.fingerprint:Fingerprint",
-    "contract": "execubench.workloads.contract.workload:Contract",
+    "contract": "execubench.workloads.contract:Contract",
 }
 COMMON_SETTINGS = frozenset({"name", "rows", "replicates"})
 # What records call every workload that came from a user's file, so that they hold no path.

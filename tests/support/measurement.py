@@ -32,7 +32,7 @@ from execubench.schemas.device import DeviceRecord
 from execubench.schemas.job import Conditions, JobSpec, ModelIdentity
 from execubench.schemas.protocol import BASELINE, Protocol
 from execubench.schemas.workload import Bucket, Row, WorkloadSpec
-from execubench.workloads.contract.checks import CHECKS
+from execubench.workloads.contract import CHECKS
 from tests.support import ROOT
 from tests.support.scripted_engine import RUNTIME, TINY, WITH_TOOLS
 

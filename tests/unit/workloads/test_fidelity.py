@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from execubench.workloads.fidelity.divergence import divergence
-from execubench.workloads.fidelity.expectations import _expectation
+from execubench.workloads.fidelity import _expectation, divergence
 from tests.support import EXPORTS, TINY
 from tests.support.local_runs import cells_of, summary_of_run
 

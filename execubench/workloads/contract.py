@@ -1,13 +1,30 @@
-"""The acceptance checks of contract 1. They need nothing but the server: no tokenizer and no model file."""
+"""The acceptance checks of contract 1, as a workload with a cell for each check.
+
+They need nothing but the server: no tokenizer and no model file.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from execubench.engines.base import Generate
 from execubench.engines.timing import clocks_disagree, monotonic_stages, runner_stages
+from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Exchange
-from execubench.workloads.base import Session, hold_chat, user
+from execubench.schemas.workload import Bucket, Row, WorkloadSpec
+from execubench.workloads.base import (
+    Conversation,
+    ScoreDefinition,
+    Session,
+    Subject,
+    Tally,
+    Unscored,
+    Verdict,
+    Workload,
+    hold_chat,
+    user,
+)
+from execubench.workloads.selection import Selection, new_bucket, workload_spec
 
 Exchanges = Sequence[Exchange]
 
@@ -208,3 +225,35 @@ CHECKS = {
     "clocks": Check(lambda session: session.ask(Generate(UNIT * 16, LONG_CAP, ignore_eos=True)), judge_clocks),
     "prompt-echo": Check(send_prompt_echo, judge_prompt_echo),
 }
+
+
+class Contract(Workload):
+    scores = {"passed": ScoreDefinition("times that the check held / times that it could be decided")}
+    settings = frozenset()
+    sizes = {"": (1, 20)}
+    nominal_tokens = (128, LONG_CAP)
+    scores_answers = False
+
+    def generations(self, row: Row) -> int:
+        return 4
+
+    def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
+        subject.require_template()
+        return contract_spec()
+
+    def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
+        CHECKS[row.bucket].send(session)
+
+    def verdict(self, conversation: Conversation) -> Verdict:
+        try:
+            CHECKS[conversation.row.bucket].judge(conversation.exchanges)
+        except CheckFailedError as failure:
+            return Verdict({"passed": Tally(False)}, str(failure))
+        except UndecidableError as reason:
+            return Verdict({"passed": Unscored(str(reason))}, str(reason))
+        return Verdict({"passed": Tally(True)})
+
+
+def contract_spec() -> WorkloadSpec:
+    buckets = [new_bucket(name, LONG_CAP, "as written", kind="check") for name in CHECKS]
+    return workload_spec("contract", [Selection(each, [Row(id="0", bucket=each.name, data={})]) for each in buckets])

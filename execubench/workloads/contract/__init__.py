@@ -1,1 +1,0 @@
-"""The acceptance checks of the server contract."""

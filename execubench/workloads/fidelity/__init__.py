@@ -1,1 +1,0 @@
-"""How far a model's predictions are from a reference's, on the same tokens."""
