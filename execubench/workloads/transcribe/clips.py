@@ -41,6 +41,8 @@ def find_clips(folder: Path | None) -> dict[str, Clip]:
         raise UnavailableError(f"There is no recording with a transcript. {LAYOUT}")
     if lacking := sorted(recordings.keys() - clips.keys()):
         log.warning("Leaving out %d recordings that have no transcript, such as %s", len(lacking), lacking[0])
+    if empty := [name for name, clip in clips.items() if not clip.transcript]:
+        log.warning("%d recordings have an empty transcript, such as %s. They are only timed", len(empty), empty[0])
     return clips
 
 

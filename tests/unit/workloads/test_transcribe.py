@@ -102,6 +102,13 @@ def test_a_transcript_that_would_be_misread_is_refused(tmp_path, name, text, sai
         find_clips(tmp_path)
 
 
+def test_an_empty_transcript_is_named(tmp_path, caplog):
+    shutil.copy(SOUND, tmp_path / "a.wav")
+    (tmp_path / "metadata.csv").write_text("file_name,text\na.wav,\n")
+    assert find_clips(tmp_path)["a.wav"].transcript == ""
+    assert "empty transcript, such as a.wav" in caplog.text
+
+
 @pytest.mark.integration
 def test_what_can_not_be_transcribed_is_named(store, tmp_path):
     def reason(model=WHISPER, **entry):
