@@ -10,10 +10,9 @@ from execubench.schemas.farm import Delivery, Ledger, PullReport
 from execubench.schemas.grid import Grid
 from execubench.schemas.inventory import Inventory
 from execubench.schemas.job import JobRecord
-from execubench.schemas.manifest import Manifest
+from execubench.schemas.manifest import Manifest, Publication
 from execubench.schemas.plan import Plan
 from execubench.schemas.profile import ProfileRecord
-from execubench.schemas.publication import Publication
 from execubench.schemas.request import RequestRecord
 from execubench.schemas.sample import SampleRecord
 from execubench.schemas.summary import Summary

@@ -1,11 +1,12 @@
-"""The seal of a folder."""
+"""The seal of a folder, and of a published one."""
 
 from pathlib import PurePosixPath
 from typing import Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from execubench.schemas.base import Count, Model, Record, Sha256, Text, require
+from execubench.schemas.base import FIRST_VERSION, Count, Model, Record, Sha256, Text, Version, require
+from execubench.schemas.job import JobId
 
 
 class ManifestEntry(Model):
@@ -31,3 +32,25 @@ class Manifest(Record):
     def _paths_are_distinct(self) -> Self:
         require(len({entry.path for entry in self.files}) == len(self.files), "a path is listed twice")
         return self
+
+
+class PublishedFile(ManifestEntry):
+    source: Text | None = None
+    """The sealed file of the store that it is a copy of. Null for one that was made for the publication."""
+    source_sha256: Sha256 | None = None
+    """Differs from its own only where text was withheld or replaced."""
+
+
+class Publication(Record):
+    """``publication.json``"""
+
+    run_id: JobId
+    execubench: Version = FIRST_VERSION
+    """The version that made it."""
+    pages_sha256: Sha256 | None = None
+    """Of the code that drew its pages. Only the same code can draw them again."""
+    withheld: list[JobId] = Field(default_factory=list)
+    """Jobs whose prompts may not be passed on. Their scores are published as they were graded."""
+    scrubbed: list[Text] = Field(default_factory=list)
+    """Logs in which local paths or names were replaced."""
+    files: list[PublishedFile]

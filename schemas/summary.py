@@ -1,4 +1,4 @@
-"""The numbers of a run."""
+"""The numbers of a run, and of a store's runs over time."""
 
 from statistics import median
 from typing import Literal, Self
@@ -209,7 +209,7 @@ class Summary(Record):
     grading: Positive = 1
     """The version of the grading rules."""
     median_method: MedianMethod = "bootstrap_over_jobs"
-    """Of its medians' intervals. The default is version 0.1's, which covers less than 95%."""
+    """Of its medians' intervals. The default is version 0.1's, which is no longer computed."""
     precision: Precision | None = None
     label: Label | None = None
     plan_limits: PlanLimits = PlanLimits()
@@ -227,3 +227,46 @@ class Summary(Record):
 
     def thresholds_of(self, job_id: str) -> Thresholds | None:
         return next((cell.thresholds for cell in self.cells if job_id in cell.jobs), None)
+
+
+Change = Literal["better", "worse", "within_noise", "noise_unknown", "same_jobs"]
+
+
+class Point(Model):
+    run: JobId
+    created: AwareDatetime
+    label: Text | None
+    executorch: Text
+    model_sha256: Text
+    value: float
+    low: float | None
+    high: float | None
+    n: Count | None
+    """Null if the run pooled earlier jobs. The value is then the median of its own jobs' values."""
+    contended: bool = False
+    """Whether it is a time that other processes disturbed."""
+    change: Change | None = None
+    """From the point before it: the last on the same runtime, if there is one."""
+    before: float | None = None
+    causes: list[Text] = Field(default_factory=list)
+    """What else differs from that point."""
+
+
+class Series(Model):
+    model: Text
+    device: Text
+    workload: Text
+    bucket: Text
+    max_tokens: Count | None
+    threads: Positive | None
+    engine: Text
+    metric: Text
+    unit: Text
+    points: list[Point]
+
+
+class MetricHistory(Record):
+    """``history.json``, and what `history --json` prints."""
+
+    runs: list[JobId]
+    series: list[Series]

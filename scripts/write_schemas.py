@@ -17,8 +17,7 @@ from execubench.models.inventory.pins import shipped_inventory
 from execubench.plans.load import DEFAULT_PLAN, load_plan
 from execubench.schemas.catalogue import RECORDS, json_schema
 from execubench.schemas.farm import Delivery, PullReport
-from execubench.schemas.manifest import Manifest
-from execubench.schemas.publication import Publication, PublishedFile
+from execubench.schemas.manifest import Manifest, Publication, PublishedFile
 from execubench.store.opening import LocalStore
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record, write_record

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
-from execubench.analysis.ranking.figures import MEMORY, MEMORY_NOISE_MIB, Figure, figure_of, peak_of
+from execubench.analysis.ranking import MEMORY, MEMORY_NOISE_MIB, Figure, figure_of, peak_of
 from execubench.common.files import MIB
 from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError
-from execubench.schemas.history import Change, MetricHistory, Point, Series
 from execubench.schemas.manifest import Manifest
-from execubench.schemas.summary import Cell, CellKey, Summary
+from execubench.schemas.summary import Cell, CellKey, Change, MetricHistory, Point, Series, Summary
 from execubench.store.base import SUMMARY, Store
 from execubench.store.records import read_record
 from execubench.store.seal import MANIFEST, is_sealed

@@ -1,5 +1,6 @@
 """Every metric's unit, direction and formula. Scores are defined beside their graders."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -114,6 +115,17 @@ PER_CELL = {
         "rows with a request that failed, timed out or overflowed / rows", "share", "lower", "mean", "derived"
     ),
 }
+
+
+def process_peak(peaks_mib: Mapping[str, float | None]) -> str:
+    """Name the metric that is a process's peak memory.
+
+    On a Mac that is its footprint, since RSS misses Metal. Elsewhere it is the higher of the sampled peak and the one
+    that a launch reported, since samples can miss a short launch.
+    """
+    if "peak_footprint_mib" in peaks_mib:
+        return "peak_footprint_mib"
+    return max(("peak_rss_mib", "launch_peak_mib"), key=lambda name: peaks_mib.get(name) or 0)
 
 
 def definition(workload: str, name: str, source: str) -> Definition:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from execubench.analysis.metrics import LLM_ONLY, PER_JOB, PER_REQUEST, TENSOR_ONLY
-from execubench.analysis.peak_memory import sampled_peak_mib
+from execubench.analysis.parsing.readings import sampled_peak_mib
 from execubench.analysis.pooling import CellPart
 from execubench.store.raw import JOB, REQUESTS, SAMPLES
 

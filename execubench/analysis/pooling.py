@@ -8,7 +8,7 @@ from pathlib import Path
 
 from execubench.analysis.grade import finished_rows
 from execubench.analysis.parsing.parse import judged_requests
-from execubench.analysis.peak_memory import peak_footprint_sample, peak_sample
+from execubench.analysis.parsing.readings import peak_footprint_sample, peak_sample
 from execubench.analysis.tables import TableRow, read_columns
 from execubench.common.text import slug
 from execubench.schemas.base import digest

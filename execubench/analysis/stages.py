@@ -3,20 +3,33 @@
 import hmac
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from execubench.analysis.grade import grade_job
 from execubench.analysis.parsing.parse import parse_job
 from execubench.analysis.validate import record_problems, require_none
-from execubench.analysis.version import analysis_sha256
 from execubench.common.files import write_text
-from execubench.common.hashing import sha256_file
-from execubench.common.locations import machine_secret
+from execubench.common.hashing import sha256_file, sha256_files
+from execubench.common.locations import machine_secret, source_files
+from execubench.environments.build import lock_file
 from execubench.store.raw import RawJob
 from execubench.store.seal import seal_problems
 
 NEXT_STEP = "The job is left out. Move its folder away and run again."
 TABLES = {"parse": ("requests", "samples"), "validate": (), "grade": ("scores",)}
+# Engines own their clocks and formulas.
+ANALYSIS_SOURCES = (
+    "analysis/**/*.py",
+    "isolated/graders/*.py",
+    "workloads/**/*.py",
+    "engines/**/*.py",
+    "harness/disturbance.py",
+    "harness/measurement.py",
+    "models/arrays.py",
+    "pte/etdump.py",
+    "harness/pairs/*.py",
+)
 
 
 def parse_stage(raw: RawJob, tables: Path) -> None:
@@ -62,3 +75,12 @@ def _state(stage: str, raw: RawJob, tables: Path) -> str:
     thresholds = raw.thresholds.model_dump_json() if stage == "parse" else ""  # No other stage reads them.
     state = " ".join([raw.manifest_sha256, analysis_sha256(), thresholds, *written])
     return hmac.new(machine_secret("stamp-key").encode(), state.encode(), "sha256").hexdigest()
+
+
+@cache
+def analysis_sha256() -> str:
+    """Hash the code that turns raw files into numbers, and the pins of the official graders.
+
+    Results name it, since a fixed grader gives other numbers from the same raw files, which is no forgery.
+    """
+    return sha256_files([*source_files(ANALYSIS_SOURCES), lock_file("graders")])

@@ -6,19 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from execubench import __version__
-from execubench.analysis.audits import common_fingerprint
-from execubench.analysis.differences import is_of_first_release
 from execubench.analysis.metrics import definition
 from execubench.analysis.observations import collect
-from execubench.analysis.pooling import CellPart, as_stated_in, cell_id, cell_parts_of, pool, rows_of
+from execubench.analysis.pooling import CellPart, cell_id, cell_parts_of, pool, rows_of
 from execubench.analysis.profiles import profiles_of
-from execubench.analysis.shared_cells import shared_cells
+from execubench.analysis.sharing import common_fingerprint, shared_cells
+from execubench.analysis.stages import analysis_sha256
 from execubench.analysis.statistics.agreement import against_references, agreements
 from execubench.analysis.statistics.estimates import estimate_metric
-from execubench.analysis.statistics.intervals import NEWEST_METHOD, MedianIntervals
-from execubench.analysis.statistics.precision import median_intervals
-from execubench.analysis.statistics.threads import best_threads
-from execubench.analysis.version import analysis_sha256
+from execubench.analysis.statistics.precision import best_threads, looks_of
 from execubench.common.hashing import sha256_json
 from execubench.common.privacy import without_local_names
 from execubench.common.text import slug
@@ -35,14 +31,8 @@ WORST_ROWS = 3
 ELSEWHERE = "The other rows belong to jobs that are not among these results, or that ran on another firmware."
 
 
-def summarise(
-    grid: Grid, store: Store, rejected: Mapping[str, str], tables: Callable[[str], Path], stated: Summary | None = None
-) -> Summary:
-    """Pool a grid's jobs into cells.
-
-    ``rejected`` holds the jobs that have no usable raw folder, with the reason. ``stated`` is the stored summary that
-    the new one will be held against.
-    """
+def summarise(grid: Grid, store: Store, rejected: Mapping[str, str], tables: Callable[[str], Path]) -> Summary:
+    """Pool a grid's jobs into cells. ``rejected`` has the jobs with no usable raw folder, each with the reason."""
     rejected = {job_id: without_local_names(why.replace(f"{store.root}/", "")) for job_id, why in rejected.items()}
     used = [job for job in grid.jobs if job.job_id not in rejected]
     cell_parts = [
@@ -51,8 +41,6 @@ def summarise(
     # An audit's few rows are evidence for a shared score, and no score of their own.
     audits = [each for each in cell_parts if each.job.spec.audit]
     pools = pool(each for each in cell_parts if not each.job.spec.audit)
-    if stated:
-        pools = [as_stated_in(stated, each) for each in pools]
     lost = [
         _empty_cell(job, state="failed", reason=rejected[job.job_id]) for job in grid.jobs if job.job_id in rejected
     ]
@@ -60,18 +48,15 @@ def summarise(
     models = {
         each.entry.model: each.job.spec.model.model_copy(update={"name": each.entry.model}) for each in cell_parts
     }
-    how = median_intervals(grid.precision, stated.median_method if stated else NEWEST_METHOD.method)
-    cells = [_with_fingerprint(summarise_cell(each, how), store) for each in pools]
-    if not (stated and is_of_first_release(stated.execubench)):
-        cells = list(map(_with_other_names, cells, pools))
+    cells = [_with_fingerprint(summarise_cell(each, looks_of(grid.precision)), store) for each in pools]
     shared = shared_cells(audits, [each for parts in pools for each in parts], cells, store)
     return Summary(
         run_id=grid.run_id,
         created=grid.created,
-        execubench=stated.execubench if stated else __version__,
+        execubench=__version__,
         analysis_sha256=analysis_sha256(),
         grading=GRADING_VERSION,
-        median_method=how.method,
+        median_method="order_statistics_over_jobs",
         precision=grid.precision,
         label=grid.label,
         plan_limits=grid.plan_limits,
@@ -89,15 +74,6 @@ def summarise(
     )
 
 
-def _with_other_names(cell: Cell, cell_parts: Sequence[CellPart]) -> Cell:
-    """Say so if a cell's jobs know its model by another name. The job cache goes by a model's bytes alone."""
-    others = dict.fromkeys(
-        each.job.spec.model.name for each in cell_parts if not is_name_of(cell.model, each.job.spec.model)
-    )
-    said = [f"{cell.model} was measured under the name {name}." for name in others]
-    return cell.model_copy(update={"caveats": [*cell.caveats, *said]})
-
-
 def _with_fingerprint(cell: Cell, store: Store) -> Cell:
     if cell.kind != "fingerprint":
         return cell
@@ -113,7 +89,7 @@ def _profiles(cells: Sequence[Cell], store: Store) -> Iterator[CellProfile]:
         seen.update(cell.jobs)
 
 
-def summarise_cell(cell_parts: Sequence[CellPart], how: MedianIntervals = NEWEST_METHOD) -> Cell:
+def summarise_cell(cell_parts: Sequence[CellPart], looks: int = 1) -> Cell:
     first = cell_parts[0]
     if any(cell_part.key != first.key for cell_part in cell_parts):
         raise ExecubenchError("Requests of different cells can't be pooled. Summarise each cell by itself.")
@@ -121,12 +97,18 @@ def summarise_cell(cell_parts: Sequence[CellPart], how: MedianIntervals = NEWEST
     requests = [request for cell_part in ran for request in cell_part.requests]
     metrics = {
         name: estimate_metric(
-            name, definition(first.key.workload, name, first.key.runtime.timing_source), evidence, how
+            name, definition(first.key.workload, name, first.key.runtime.timing_source), evidence, looks
         )
         for name, evidence in collect(ran).items()
     }
     state, reason = _state(cell_parts)
     finished, planned = rows_of(cell_parts)
+    # The job cache goes by a model's bytes alone, so a job may know the model by another name.
+    other_names = [
+        f"{first.entry.model} was measured under the name {cell_part.job.spec.model.name}."
+        for cell_part in cell_parts
+        if not is_name_of(first.entry.model, cell_part.job.spec.model)
+    ]
     return Cell(
         **first.entry.model_dump(include={"model", "device", "executorch"}),
         workload=first.key.workload,
@@ -144,7 +126,7 @@ def summarise_cell(cell_parts: Sequence[CellPart], how: MedianIntervals = NEWEST
         jobs=[cell_part.job.job_id for cell_part in ran],
         units=len({cell_part.job.device.unit for cell_part in ran if cell_part.job.device}),
         days=len({cell_part.job.started.date() for cell_part in ran}),
-        caveats=list(dict.fromkeys(caveat for cell_part in ran for caveat in cell_part.caveats)),
+        caveats=list(dict.fromkeys([*(caveat for cell_part in ran for caveat in cell_part.caveats), *other_names])),
         thresholds=first.entry.thresholds,
         flags=Counter(flag for request in requests for flag in request["flags"]),
         left_out=Counter(request["left_out"] for request in requests if request["left_out"]),

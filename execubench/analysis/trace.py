@@ -12,7 +12,7 @@ from execubench.analysis.observations import Observation, collect
 from execubench.analysis.pooling import CellPart, as_stated_in, cell_parts_of
 from execubench.analysis.rebuild import make_tables
 from execubench.analysis.statistics.estimates import estimate_metric
-from execubench.analysis.statistics.precision import median_intervals
+from execubench.analysis.statistics.precision import looks_of
 from execubench.analysis.validate import require_none, source_problems
 from execubench.common.hashing import sha256_file
 from execubench.common.text import slug
@@ -53,8 +53,7 @@ def trace(
         evidence = collect(list(_shares(results, summary, cell, Path(tables), data_dir)))[metric]
     defined = definition(cell.workload, metric, cell.key.runtime.timing_source)
     stated = cell.metrics[metric].model_dump(mode="json")
-    how = median_intervals(summary.precision, summary.median_method)
-    computed = estimate_metric(metric, defined, evidence, how).model_dump(mode="json")
+    computed = estimate_metric(metric, defined, evidence, looks_of(summary.precision)).model_dump(mode="json")
     _require_equal(results, summary, stated, computed, metric)
     files: dict[Path, list[Observation]] = {}
     for observation in evidence.observations:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from execubench.analysis.ranking.table import ranking_of
+from execubench.analysis.ranking import ranking_of
 from execubench.analysis.rebuild import rejection
 from execubench.errors import EvidenceError, ExecubenchError, GateError, failure_of
 from execubench.schemas.grid import Grid, GridJob, GridPosition, Limit

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from execubench.analysis.audits import Member, audit_of, common_fingerprint, member_of
 from execubench.analysis.grade import finished_rows
+from execubench.analysis.sharing import Member, audit_of, common_fingerprint, member_of
 from execubench.analysis.stages import run_stages
 from execubench.analysis.tables import TableRow, read_table
 from execubench.plans.jobs import JobPlan

@@ -26,9 +26,9 @@ from execubench.publish.layout import WITHHELD_TABLES, copied_paths, write_pages
 from execubench.publish.private import private_problems
 from execubench.publish.signature import sign
 from execubench.publish.withholding import is_restricted, quotes_of, withheld_files
-from execubench.report.version import pages_sha256
+from execubench.report.results import pages_sha256
 from execubench.schemas.comparison import ComparisonResults
-from execubench.schemas.publication import Publication, PublishedFile
+from execubench.schemas.manifest import Publication, PublishedFile
 from execubench.schemas.summary import Summary
 from execubench.store.base import COMPARISON, PUBLICATION, SUMMARY, Store
 from execubench.store.opening import LocalStore, store_of

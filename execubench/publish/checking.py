@@ -20,9 +20,8 @@ from execubench.publish.layout import WITHHELD_TABLES, copied_paths, write_pages
 from execubench.publish.signature import signature_file, signer_of
 from execubench.publish.withholding import is_restricted
 from execubench.schemas.grid import Grid
-from execubench.schemas.manifest import Manifest
+from execubench.schemas.manifest import Manifest, Publication, PublishedFile
 from execubench.schemas.protocol import Thresholds
-from execubench.schemas.publication import Publication, PublishedFile
 from execubench.schemas.summary import Summary
 from execubench.store.base import COMPARISON, GRID, PUBLICATION, SUMMARY
 from execubench.store.opening import LocalStore

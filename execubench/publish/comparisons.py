@@ -13,7 +13,7 @@ from execubench.publish.layout import CARD
 from execubench.publish.withholding import is_restricted
 from execubench.report.compare.results import MARKDOWN, write_comparison_pages
 from execubench.schemas.comparison import ComparisonResults
-from execubench.schemas.publication import Publication
+from execubench.schemas.manifest import Publication
 from execubench.store.base import COMPARISON, PUBLICATION, Store
 from execubench.store.opening import LocalStore
 from execubench.store.raw import RawJob

@@ -5,9 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from execubench.analysis.ranking.figures import MEMORY, Figure
-from execubench.analysis.ranking.limits import LimitCheck
-from execubench.analysis.ranking.table import FINISHED, TIMES, RankedEntry, Ranking
+from execubench.analysis.ranking import FINISHED, MEMORY, TIMES, Figure, LimitCheck, RankedEntry, Ranking
 from execubench.report.figures import figure, marked, number
 from execubench.report.labels import cell_label, counted, metric_label
 from execubench.report.tables import Section, Table

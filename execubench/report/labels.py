@@ -1,7 +1,6 @@
 """Plain names for cells and metrics, and what the terms mean."""
 
-from execubench.analysis.ranking.figures import MEMORY, SHAPE
-from execubench.analysis.ranking.table import PLAIN_BUCKETS
+from execubench.analysis.ranking import MEMORY, PLAIN_BUCKETS, SHAPE
 from execubench.schemas.summary import Cell
 
 METRICS = {

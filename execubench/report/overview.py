@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import get_args
 
-from execubench.analysis.peak_memory import process_peak_mib
-from execubench.analysis.ranking.table import ranking_of
+from execubench.analysis.metrics import process_peak
+from execubench.analysis.ranking import ranking_of
 from execubench.analysis.statistics.precision import is_precise, is_timed, precision_of
 from execubench.report.answer import answer_section, some_of
 from execubench.report.figures import explain, figure, marked, number
@@ -15,7 +15,7 @@ from execubench.report.profiles import profile_section
 from execubench.report.tables import Section, Table
 from execubench.schemas.grid import Precision
 from execubench.schemas.job import RuntimeIdentity
-from execubench.schemas.summary import Cell, CellKey, Flag, Metric, Summary
+from execubench.schemas.summary import Cell, CellKey, Flag, Summary
 from execubench.workloads.registry import USER_FILE, find_workload
 from execubench.workloads.tensor import TOGETHER
 
@@ -180,15 +180,11 @@ def _section(title: str, cells: list[Cell]) -> Section:
 
 
 def _shown(cell: Cell, name: str | None) -> str:
-    metric = _peak(cell) if name == "peak_rss_mib" else cell.metrics.get(name or "")
+    shown = name
+    if name == "peak_rss_mib":  # A Mac's footprint has a column of its own.
+        shown = process_peak({key: each.value for key, each in cell.metrics.items() if key not in MAC_MEMORY.values()})
+    metric = cell.metrics.get(shown or "")
     return marked(cell, name, figure(metric, metric.unit)) if metric else "-"
-
-
-def _peak(cell: Cell) -> Metric | None:
-    """Return whichever of the cell's two peaks is the process's."""
-    peaks = [cell.metrics[name] for name in ("peak_rss_mib", "launch_peak_mib") if name in cell.metrics]
-    highest = process_peak_mib(*(metric.value for metric in peaks))
-    return next((metric for metric in peaks if metric.value == highest), None)
 
 
 def _plain(cell: Cell, name: str) -> str:

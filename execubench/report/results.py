@@ -1,12 +1,17 @@
 """A run's results folder."""
 
 import json
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
+from execubench import __version__
 from execubench.analysis.cells import CSV, PARQUET, write_csv, write_parquet
 from execubench.analysis.history import history_up_to, stored_summaries
+from execubench.analysis.stages import analysis_sha256
 from execubench.common.files import write_text
-from execubench.report.version import pages_sha256
+from execubench.common.hashing import sha256_files, sha256_json
+from execubench.common.locations import packaged, source_files
 from execubench.report.web.html import HTML, write_report
 from execubench.schemas.grid import Grid
 from execubench.schemas.summary import Summary
@@ -19,6 +24,8 @@ __all__ = ["FILE_NAMES", "HISTORY", "HTML", "write_grid", "write_results"]
 FILE_NAMES = "file-names.json"
 # The earlier runs that the report shows. It is never published either.
 HISTORY = "history.json"
+PAGE_SOURCES = ("report/**/*.py", "report/page/*", "publish/*.py", "common/text.py")
+PAGE_LIBRARIES = ("jinja2", "markdown-it-py", "matplotlib", "pydantic", "PyYAML")
 
 
 def write_grid(grid: Grid, store: Store) -> None:
@@ -42,3 +49,10 @@ def write_results(summary: Summary, store: Store) -> Path:
     write_record(folder / SUMMARY, summary.model_copy(update={"pages_sha256": pages_sha256()}))
     store.seal(folder)
     return folder
+
+
+@cache
+def pages_sha256() -> str:
+    """Hash the code that draws pages. The same code draws the same bytes from the same results."""
+    sources = sha256_files([*source_files(PAGE_SOURCES), *sorted(packaged("schemas").glob("*.py"))])
+    return sha256_json([__version__, analysis_sha256(), sources, list(map(version, PAGE_LIBRARIES))])

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from execubench.analysis.cells import run_columns
-from execubench.analysis.ranking.figures import Figure, shape_of
-from execubench.analysis.ranking.table import ranking_of
+from execubench.analysis.ranking import Figure, ranking_of, shape_of
 from execubench.common.files import write_text
 from execubench.common.text import for_csv
 from execubench.report.answer import entry_settings, limits_text

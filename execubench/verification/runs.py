@@ -10,18 +10,15 @@ from execubench.analysis.differences import differences, is_of_first_release
 from execubench.analysis.history import history_up_to, sealed_summary
 from execubench.analysis.pooling import without_rows
 from execubench.analysis.rebuild import make_tables
-from execubench.analysis.statistics.intervals import NEWEST_METHOD
 from execubench.analysis.summarise import summarise
 from execubench.analysis.validate import source_problems
 from execubench.errors import EvidenceError
 from execubench.models.names import is_name_of
-from execubench.report.results import FILE_NAMES, HISTORY
-from execubench.report.version import pages_sha256
+from execubench.report.results import FILE_NAMES, HISTORY, pages_sha256
 from execubench.report.web.html import write_report
 from execubench.schemas.grid import Grid, GridJob
-from execubench.schemas.history import MetricHistory
 from execubench.schemas.job import JobRecord
-from execubench.schemas.summary import Summary
+from execubench.schemas.summary import MetricHistory, Summary
 from execubench.store.base import GRID, SUMMARY, Store
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
@@ -91,10 +88,10 @@ def check_summary(
 ) -> None:
     """Make the summary and its two tables again. ``tables`` gives each job's, freshly made."""
     version = summary.execubench
-    derived = summarise(grid, store, summary.rejected, tables, stated=summary)
+    derived = summarise(grid, store, summary.rejected, tables)
     as_stated = {"analysis_sha256": summary.analysis_sha256, "pages_sha256": summary.pages_sha256}
     if not is_of_first_release(version):
-        as_stated |= {"median_method": NEWEST_METHOD.method, "pages_sha256": summary.pages_sha256 or "a hash"}
+        as_stated |= {"pages_sha256": summary.pages_sha256 or "a hash"}
     found.compare(results / SUMMARY, derived.model_dump(mode="json") | as_stated, version)
     with TemporaryDirectory(prefix="execubench-verify-") as name:
         for file, write, read in ((CSV, write_csv, read_csv), (PARQUET, write_parquet, read_parquet)):

@@ -11,7 +11,7 @@ from typing import Any
 from execubench import __version__
 from execubench.analysis.differences import differences, is_of_first_release, release_of
 from execubench.errors import ExecubenchError
-from execubench.report.version import pages_sha256
+from execubench.report.results import pages_sha256
 from execubench.schemas.job import JobRecord
 from execubench.store.base import new_run_id
 from execubench.store.records import read_bytes

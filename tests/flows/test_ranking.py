@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from execubench.analysis.history import history_of
-from execubench.analysis.ranking.table import ranking_of
+from execubench.analysis.ranking import ranking_of
 from execubench.report.answer import answer_section
 from execubench.schemas.plan import PlanLimits
 from execubench.schemas.summary import Interval, Summary

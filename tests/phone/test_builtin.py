@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from execubench.analysis.audits import common_fingerprint
+from execubench.analysis.sharing import common_fingerprint
 from execubench.devices.adb.device import AdbDevice
 from execubench.devices.host.device import Host
 from execubench.engines.builtin import self_test

@@ -1,15 +1,19 @@
-"""Whether a comparison's folder is whole, and was run as its design says."""
+"""A comparison's folder: whether it is whole and was run as its design says, and its pairs of launches."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from execubench.analysis.compare.design import in_sweep_of
+from execubench.analysis.statistics.intervals import in_sweep_of
 from execubench.analysis.validate import raw_problems
 from execubench.errors import EvidenceError
 from execubench.harness.pairs.comparison import RECORD
 from execubench.harness.pairs.launches import (
+    WHOLE,
+    Launch,
     launch_name,
     launches_in,
+    paired_times,
     profile_name,
     quality_name,
     side_at,
@@ -53,3 +57,20 @@ def _design_problems(record: ComparisonRecord, folder: Path, jobs: list[Path]) -
     a, b = (launches_in(folder, side) for side in SIDES)
     if record.state == "complete" and not (is_settled(a, b, design) or any(launch.error for launch in (*a, *b))):
         yield "it counts as complete, but stopped before a verdict or its last look"
+
+
+@dataclass(frozen=True)
+class Pair:
+    a: Launch
+    b: Launch
+    a_ms: float
+    b_ms: float
+
+
+def pairs_in(folder: Path, stage: str = WHOLE) -> list[Pair]:
+    """Return the pairs of launches that have times, in order."""
+    a, b = (
+        [each for each in launches_in(folder, side) if not each.error and each.raw.job.state != "interrupted"]
+        for side in SIDES
+    )
+    return [Pair(x, y, *times) for x, y, times in zip(a, b, paired_times(a, b, stage), strict=False)]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from execubench.analysis.grade import grade_job
 from execubench.analysis.pooling import replicate_of
-from execubench.analysis.statistics.paired_scores import count_differing, headline_scores, paired, score_change
+from execubench.analysis.statistics.agreement import count_differing, headline_scores, paired, score_change
 from execubench.analysis.tables import TableRow, read_table
 from execubench.harness.pairs.launches import Launch, partings, replies_of
 from execubench.models.arrays import REAL_TYPES, as_array, differ_where_not_finite

@@ -9,22 +9,22 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from execubench import __version__
-from execubench.analysis.compare.design import in_sweep_of
 from execubench.analysis.compare.evidence import comparison_problems
 from execubench.analysis.compare.gates import with_gates
 from execubench.analysis.compare.outputs import accuracy_changes, tensor_outputs, text_outputs
+from execubench.analysis.metrics import process_peak
 from execubench.analysis.parsing.parse import request_rows
-from execubench.analysis.parsing.readings import HEAT_FLAGS
+from execubench.analysis.parsing.readings import HEAT_FLAGS, peak_footprint_sample, peak_sample, sampled_peak_mib
 from execubench.analysis.parsing.sample_table import sample_table
-from execubench.analysis.peak_memory import peak_footprint_sample, peak_sample, process_peak_mib, sampled_peak_mib
 from execubench.analysis.profiles import operator_changes, profiles_of
+from execubench.analysis.statistics.intervals import in_sweep_of
 from execubench.analysis.tables import TableRow
 from execubench.analysis.validate import require_none
 from execubench.common.hashing import sha256_file
 from execubench.harness.disturbance import was_contended
 from execubench.harness.pairs.comparison import RECORD
-from execubench.harness.pairs.launches import WHOLE, Launch, launches_in, paired_times, profile_name
-from execubench.harness.pairs.verdict import decide_stages, log_ratios, paired_ratio
+from execubench.harness.pairs.launches import Launch, launches_in, paired_times, profile_name
+from execubench.harness.pairs.verdict import decide, log_ratios
 from execubench.models.names import is_name_of
 from execubench.schemas.comparison import (
     SIDES,
@@ -35,6 +35,7 @@ from execubench.schemas.comparison import (
     Design,
     Margins,
     Side,
+    Stage,
     TokenDifference,
 )
 from execubench.schemas.job import JobSpec
@@ -48,7 +49,7 @@ from execubench.workloads.base import GRADING_VERSION
 Arms = tuple[Sequence[Launch], Sequence[Launch]]
 Memory = Literal["model", "process", "footprint"]
 
-STAGES = ("prefill", "decode")
+STAGES: tuple[Stage, ...] = ("prefill", "decode")
 WHERE = {"a": "A only", "b": "B only", "both": "both arms"}
 
 
@@ -138,21 +139,17 @@ def failure_of_arms(errors: Mapping[Side, str]) -> dict[str, Any]:
 
 def _verdict(record: ComparisonRecord, arms: Arms, design: Design) -> dict[str, Any]:
     pairs = paired_times(*arms)
-    decisions = decide_stages(*arms, design)
-    verdict, count, ratio = decisions.pop(WHOLE)
+    verdict, count, ratio = decide(pairs, design)
     if ratio is None:
         return {"verdict": "undecided", "pairs": count, "reason": f"It ended before its first look. {record.failure}"}
-    # A stage with a margin is decided by itself. One of an older design has the pairs of the whole.
-    times = {name: paired_times(*arms, name)[:count] for name in STAGES}
-    stages = {name: paired_ratio(each, design.critical_t[count]) for name, each in times.items() if len(each) == count}
-    stages |= {name: each.ratio for name, each in decisions.items() if each.ratio}
+    stages = {name: decide(paired_times(*arms, name), design, design.stage_margins.get(name)).ratio for name in STAGES}
     return {
         "verdict": verdict,
         "reason": record.failure if verdict == "undecided" else None,
         "pairs": count,
         "ratio": ratio,
         "log_ratio_sd": stdev(log_ratios(pairs[:count])),
-        "stages": stages,
+        "stages": {name: each for name, each in stages.items() if each},
     }
 
 
@@ -213,11 +210,13 @@ def _memory_measure(launches: Sequence[Launch]) -> Memory:
 
 def _memory_mib(launch: Launch, memory: Memory) -> float | None:
     samples = sample_table(launch.raw)
-    if memory == "footprint" and (highest := peak_footprint_sample(samples)):
-        return float(highest["peak_footprint_kib"]) / 1024
     sample = peak_sample(samples)
-    launch_peaks = [request["launch_peak_mib"] for request in _requests(launch, samples)]
-    peak_mib = process_peak_mib(sampled_peak_mib(sample) if sample else None, *launch_peaks)
+    reported = [request["launch_peak_mib"] for request in _requests(launch, samples)]
+    peaks = {"peak_rss_mib": sampled_peak_mib(sample) if sample else None}
+    peaks["launch_peak_mib"] = max(filter(None, reported), default=None)
+    if memory == "footprint" and (highest := peak_footprint_sample(samples)):
+        peaks["peak_footprint_mib"] = highest["peak_footprint_kib"] / 1024
+    peak_mib = peaks[process_peak(peaks)]
     load = launch.raw.job.load
     if peak_mib and memory == "model" and load and load.baseline_rss_kib:
         return peak_mib - load.baseline_rss_kib / 1024

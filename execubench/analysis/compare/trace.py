@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from execubench.analysis.compare.evidence import comparison_problems
-from execubench.analysis.compare.launch_figures import pairs_in
+from execubench.analysis.compare.evidence import comparison_problems, pairs_in
 from execubench.analysis.compare.rows import row_of
 from execubench.analysis.differences import differences
 from execubench.analysis.trace import NEXT_STEP

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from execubench import __version__
-from execubench.analysis.compare.design import unpaired_ratio
 from execubench.analysis.compare.gates import with_gates
 from execubench.analysis.compare.outputs import accuracy_changes
 from execubench.analysis.compare.rows import STAGES, described, failure_of_arms
+from execubench.analysis.statistics.intervals import unpaired_ratio
 from execubench.analysis.validate import require_none, source_problems
 from execubench.errors import ExecubenchError
 from execubench.harness.pairs.launches import Launch, medians

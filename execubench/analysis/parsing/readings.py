@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -147,3 +148,27 @@ def not_cooled(cooldowns: Sequence[Cooldown], request: Exchange) -> bool:
 
 def clock_dropped(clock_mhz: float | None, first_of_cell_mhz: float | None, thresholds: Thresholds) -> bool:
     return bool(clock_mhz and first_of_cell_mhz and clock_mhz < first_of_cell_mhz * (1 - thresholds.clock_drop_share))
+
+
+def peak_sample(samples: pa.Table) -> dict[str, Any] | None:
+    """Return the sample with the highest memory, or None if no sample has any."""
+    known = samples.filter(pc.is_valid(samples["rss_kib"]))
+    if not known.num_rows:
+        return None
+    highest = pc.coalesce(known["hwm_kib"], known["rss_kib"])
+    position = pc.index(highest, pc.max(highest)).as_py()
+    return dict(known.slice(position, 1).to_pylist()[0])
+
+
+def peak_footprint_sample(samples: pa.Table) -> dict[str, Any] | None:
+    """Return the sample with the highest physical footprint. Only a Mac's samples have one."""
+    highest = pc.max(samples["peak_footprint_kib"])
+    if not highest.is_valid:
+        return None
+    position = pc.index(samples["peak_footprint_kib"], highest).as_py()
+    return dict(samples.slice(position, 1).to_pylist()[0])
+
+
+def sampled_peak_mib(sample: dict[str, Any]) -> float:
+    """Return a sample's high-water mark, or its resident size where the device keeps no mark."""
+    return float(sample["hwm_kib"] or sample["rss_kib"]) / 1024

@@ -1,19 +1,22 @@
-"""Whether one model answers the same rows alike on two devices or runtimes, and like its reference."""
+"""Two sets of answers, paired by row: a model's on two devices or runtimes, or a model's and its reference's."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations, product
 
+from execubench.analysis.observations import Observation
 from execubench.analysis.pooling import CellPart, cell_id
-from execubench.analysis.statistics.paired_scores import count_differing, headline_scores, paired, score_change
+from execubench.analysis.statistics.estimates import score_estimate
 from execubench.analysis.tables import TableRow
 from execubench.schemas.grid import ReferenceLink
-from execubench.schemas.summary import Agreement
+from execubench.schemas.summary import Agreement, Estimate
+from execubench.store.raw import REQUESTS
 from execubench.workloads.selection import row_rank
 
 ROWS = 40
 SAME_ROWS = {"workload", "bucket", "dataset_sha256", "method_sha256"}
+ScorePairs = Sequence[tuple[TableRow, TableRow]]
 
 
 @dataclass(frozen=True)
@@ -74,3 +77,23 @@ def _compare(a: _Answers, b: _Answers, most_rows: int | None) -> Agreement | Non
         verdicts_differ=count_differing(pairs, "hits"),
         difference=score_change(pairs),
     )
+
+
+def headline_scores(replicates: Iterable[Sequence[TableRow]]) -> dict[str, TableRow]:
+    """Return each row's first score, from the replicate that answered the most rows."""
+    scores = max(replicates, key=lambda scores: len({score["row"] for score in scores}))
+    return {score["row"]: score for score in scores if score["metric"] == scores[0]["metric"] and score["of"]}
+
+
+def paired(a: dict[str, TableRow], b: dict[str, TableRow]) -> ScorePairs:
+    return [(a[row], b[row]) for row in a if row in b]
+
+
+def score_change(pairs: ScorePairs) -> Estimate:
+    """Estimate B's score less A's, with its interval."""
+    changes = [Observation("", REQUESTS, (), b["hits"] - a["hits"], a["of"], a["row"], a["cluster"]) for a, b in pairs]
+    return score_estimate(changes, "difference")
+
+
+def count_differing(pairs: ScorePairs, column: str) -> int:
+    return sum(a[column] != b[column] for a, b in pairs)

@@ -8,7 +8,6 @@ from statistics import fmean, median
 from execubench.analysis.metrics import PER_JOB, Definition
 from execubench.analysis.observations import Evidence, Observation
 from execubench.analysis.statistics import intervals as statistics
-from execubench.analysis.statistics.intervals import NEWEST_METHOD, MedianIntervals
 from execubench.schemas.summary import Estimate, Interval, Metric
 
 Observations = Sequence[Observation]
@@ -19,9 +18,7 @@ TOO_FEW = "insufficient_samples"
 COUNTS = ("kept", "eligible", "passed")
 
 
-def estimate_metric(
-    name: str, definition: Definition, evidence: Evidence, how: MedianIntervals = NEWEST_METHOD
-) -> Metric:
+def estimate_metric(name: str, definition: Definition, evidence: Evidence, looks: int = 1) -> Metric:
     observations = evidence.observations
     clean = [each for each in observations if not each.flags]
     within_job = {"median": _median, "max": _max, "mean": _mean}[definition.statistic]
@@ -29,7 +26,7 @@ def estimate_metric(
         within_job = _exponential_mean
     spread = definition.statistic == "median" or name in PER_JOB
     return Metric(
-        **dict(_estimate(name, definition, observations, evidence.why_none, how)),
+        **dict(_estimate(name, definition, observations, evidence.why_none, looks)),
         statistic=definition.statistic,
         unit=definition.unit,
         better=definition.better,
@@ -38,15 +35,13 @@ def estimate_metric(
         by_job={
             job_id: within_job(group) for job_id, group in _grouped(observations, lambda each: each.job_id).items()
         },
-        unflagged=_estimate(name, definition, clean, "every request is flagged", how)
+        unflagged=_estimate(name, definition, clean, "every request is flagged", looks)
         if clean != observations
         else None,
     )
 
 
-def _estimate(
-    name: str, definition: Definition, observations: Observations, why_none: str, how: MedianIntervals
-) -> Estimate:
+def _estimate(name: str, definition: Definition, observations: Observations, why_none: str, looks: int) -> Estimate:
     count = len(observations)
     if not count:
         return Estimate(value=None, reason=why_none, n=0)
@@ -60,7 +55,7 @@ def _estimate(
     if count < statistics.MIN_SAMPLES[50]:
         return Estimate(value=None, reason=TOO_FEW, n=count)
     jobs = _grouped(observations, lambda each: each.job_id).values()
-    interval = statistics.median_interval([[each.value for each in job] for job in jobs], how)
+    interval = statistics.median_interval([[each.value for each in job] for job in jobs], looks)
     return Estimate(value=_median(observations), n=count, interval=interval)
 
 

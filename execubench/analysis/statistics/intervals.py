@@ -1,16 +1,17 @@
-"""Percentiles and 95% intervals."""
+"""Percentiles, and the 95% intervals of medians, scores and ratios."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import accumulate, chain
-from statistics import NormalDist, fmean, median, stdev
-from typing import NamedTuple
+from statistics import NormalDist, fmean, median, stdev, variance
 
 import numpy as np
 from numpy.typing import NDArray
 
-from execubench.schemas.summary import Interval, MedianMethod
+from execubench.harness.pairs.verdict import ratio_around
+from execubench.schemas.comparison import Design, Order, Ratio, Stage
+from execubench.schemas.summary import Interval
 
 ALPHA = 0.05
 Z = NormalDist().inv_cdf(0.975)
@@ -42,29 +43,15 @@ def bonett_price(gains: int, losses: int, pairs: int) -> Interval:
     return Interval(low=max(-1, up - down - half), high=min(1, up - down + half), method="bonett_price")
 
 
-class MedianIntervals(NamedTuple):
-    """How the intervals of medians are made."""
+def median_interval(jobs: Sequence[Sequence[float]], looks: int = 1) -> Interval | None:
+    """Return the interval of a median. The job is the unit, since the requests of one launch resemble each other.
 
-    method: MedianMethod = "order_statistics_over_jobs"
-    looks: int = 1
-    """How often the number of jobs could have been chosen by an interval. The chance of a miss is shared among them."""
-
-
-NEWEST_METHOD = MedianIntervals()
-
-
-def median_interval(jobs: Sequence[Sequence[float]], how: MedianIntervals = NEWEST_METHOD) -> Interval | None:
-    """Return the interval of a median. The job is the unit, since the requests of one launch resemble each other."""
+    Two of the jobs' own medians are the ends, which covers whatever the noise is like. With five jobs even the lowest
+    and the highest cover only 93.75%, so there the interval takes in Student's too. ``looks`` says how often an
+    interval could have decided the number of jobs. The chance of a miss is shared among them.
+    """
     if len(jobs) < MIN_GROUPS:
         return None
-    return _bootstrap_interval(jobs) if how.method == "bootstrap_over_jobs" else _order_interval(jobs, how.looks)
-
-
-def _order_interval(jobs: Sequence[Sequence[float]], looks: int) -> Interval | None:
-    """Take two of the jobs' own medians as the ends. That covers whatever the noise is like.
-
-    With five jobs even the lowest and the highest cover only 93.75%, so there the interval takes in Student's too.
-    """
     medians = sorted(map(median, jobs))
     rank = _highest_rank(len(medians), ALPHA / looks)
     if rank:
@@ -82,15 +69,6 @@ def _highest_rank(count: int, alpha: float) -> int:
     """Return the highest k for which the median lies outside the kth lowest and highest value with at most alpha."""
     tails = accumulate(2 * math.comb(count, below) / 2**count for below in range(count // 2))
     return sum(tail <= alpha for tail in tails)
-
-
-def _bootstrap_interval(jobs: Sequence[Sequence[float]]) -> Interval:
-    """Resample whole jobs. It covers too little with few jobs, and is kept to verify the results that name it."""
-    values = np.concatenate(jobs)
-    job_of = np.repeat(np.arange(len(jobs)), [len(job) for job in jobs])
-    order = np.argsort(values, kind="stable")
-    low, high = np.percentile(_weighted_medians(values[order], job_of[order], _resample_counts(len(jobs))), [2.5, 97.5])
-    return Interval(low=float(low), high=float(high), method="bootstrap_over_jobs")
 
 
 def ratio_interval(clusters: Sequence[tuple[float, float]]) -> Interval | None:
@@ -113,19 +91,36 @@ def _resample_counts(groups: int) -> NDArray[np.int64]:
     return np.bincount(flat, minlength=RESAMPLES * groups).reshape(RESAMPLES, groups)
 
 
-def _weighted_medians(
-    ascending: NDArray[np.float64], job_of: NDArray[np.int64], counts: NDArray[np.int64]
-) -> NDArray[np.float64]:
-    """Return, for each row of counts, the median of the values with each job's repeated that often. It bisects."""
-    up_to = np.eye(counts.shape[1], dtype=np.int64)[job_of].cumsum(axis=0)
-    total = counts @ up_to[-1]
-    ranks = np.stack([(total - 1) // 2, total // 2])
-    low = np.zeros_like(ranks)
-    high = np.full_like(ranks, len(ascending) - 1)
-    for _ in range(len(ascending).bit_length()):
-        middle = (low + high) // 2
-        beyond = np.einsum("krj,rj->kr", up_to.take(middle, axis=0), counts) > ranks
-        low = np.where(beyond, low, middle + 1)
-        high = np.where(beyond, middle, high)
-    medians: NDArray[np.float64] = (ascending[low[0]] + ascending[low[1]]) / 2
-    return medians
+def design_for(
+    looks: Sequence[int],
+    margin: float,
+    comparisons: int,
+    order: Order = "launches",
+    stage_margins: Mapping[Stage, float] | None = None,
+) -> Design:
+    """Return a design by which the chance that any interval of a sweep misses, at any look, is at most 5%."""
+    stages = dict(stage_margins or {})
+    tests = len(looks) * comparisons * (1 + len(stages))
+    critical = {look: round(critical_t(look - 1, tests), 6) for look in looks}
+    return Design(margin=margin, comparisons=comparisons, critical_t=critical, order=order, stage_margins=stages)
+
+
+def in_sweep_of(comparisons: int, design: Design) -> Design:
+    """Return the design as it is in a sweep of so many comparisons."""
+    return design_for(list(design.critical_t), design.margin, comparisons, design.order, design.stage_margins)
+
+
+def critical_t(degrees: float, tests: int) -> float:
+    """Return the two-sided critical t, with Bonferroni's correction."""
+    from scipy.special import stdtrit  # It is slow to import, and every run imports this module.
+
+    return float(stdtrit(degrees, 1 - ALPHA / 2 / tests))
+
+
+def unpaired_ratio(a: Sequence[float], b: Sequence[float], tests: int) -> Ratio:
+    """Return the ratio of two samples, with Welch's interval on their logs. Each side needs two values."""
+    logs = [[math.log(each) for each in side] for side in (a, b)]
+    shares = [variance(side) / len(side) for side in logs]
+    spread = sum(share**2 / (len(side) - 1) for share, side in zip(shares, logs, strict=True))
+    half = critical_t(sum(shares) ** 2 / spread, tests) * math.sqrt(sum(shares)) if spread else 0
+    return ratio_around(fmean(logs[1]) - fmean(logs[0]), half)

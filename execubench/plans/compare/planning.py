@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from execubench.analysis.compare.design import design_for
+from execubench.analysis.statistics.intervals import design_for
 from execubench.common.text import slug
 from execubench.engines.choice import NoEngineError, named_engine
 from execubench.engines.registry import DEFAULTS

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from jinja2 import Environment, StrictUndefined
 from markdown_it import MarkdownIt
 
-from execubench.analysis.compare.launch_figures import pairs_in
+from execubench.analysis.compare.evidence import pairs_in
 from execubench.common.locations import packaged
 from execubench.common.text import for_markdown, printable
 from execubench.report.compare.text import comparison_body, headline, regressions

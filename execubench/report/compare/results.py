@@ -7,7 +7,7 @@ from execubench.common.files import write_text
 from execubench.errors import ExecubenchError, GateError, UndecidedError, failure_of
 from execubench.report.compare.page import comparison_html, raw_links
 from execubench.report.compare.text import comparison_markdown, coverage, headline, regressions
-from execubench.report.version import pages_sha256
+from execubench.report.results import pages_sha256
 from execubench.report.web.html import HTML
 from execubench.schemas.comparison import ComparisonResults, ComparisonRow
 from execubench.store.base import COMPARISON, Store

@@ -1,6 +1,6 @@
 """A run's ranking as a plot, for Prefect's UI: a panel for each column."""
 
-from execubench.analysis.ranking.table import ranking_of
+from execubench.analysis.ranking import ranking_of
 from execubench.common.text import printable
 from execubench.report.answer import column_label, entry_settings
 from execubench.report.plots.svg import BLUE, INK, as_svg, new_figure

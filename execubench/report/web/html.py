@@ -20,9 +20,8 @@ from execubench.report.web.job_view import Json, job_view, observed
 from execubench.report.web.overview_data import Sources, history_data, overview_data
 from execubench.report.wide_table import WIDE_TABLE, write_wide_table
 from execubench.schemas.grid import Grid
-from execubench.schemas.history import MetricHistory
 from execubench.schemas.manifest import Manifest
-from execubench.schemas.summary import Summary
+from execubench.schemas.summary import MetricHistory, Summary
 from execubench.store.base import Store
 from execubench.store.raw import JOB, REQUESTS, SAMPLES, SERVER_LOG, RawJob
 from execubench.store.records import read_record

@@ -6,16 +6,14 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
 from execubench.analysis.metrics import definition
-from execubench.analysis.ranking.figures import peak_of
-from execubench.analysis.ranking.table import ranking_of
+from execubench.analysis.ranking import peak_of, ranking_of
 from execubench.report import answer
 from execubench.report.figures import explain, figure, marked
 from execubench.report.history import change_text, series_subject
 from execubench.report.labels import cap_label, cell_label
 from execubench.report.overview import cell_notes, further_scores, further_sections, settings_of
 from execubench.report.web.job_view import Json, Observed, line_ranges
-from execubench.schemas.history import MetricHistory
-from execubench.schemas.summary import Cell, Summary
+from execubench.schemas.summary import Cell, MetricHistory, Summary
 
 Place = tuple[str, str]
 """A cell's id and a metric."""

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from execubench.analysis.compare.design import design_for, unpaired_ratio
+from execubench.analysis.statistics.intervals import design_for, unpaired_ratio
 from execubench.harness.pairs.launches import side_at
 from execubench.harness.pairs.verdict import decide, paired_ratio
 

@@ -1,5 +1,3 @@
-from statistics import median
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,7 +8,7 @@ from execubench.analysis.metrics import definition
 from execubench.analysis.observations import Evidence, Observation
 from execubench.analysis.statistics import intervals as statistics
 from execubench.analysis.statistics.estimates import estimate_metric
-from execubench.analysis.statistics.precision import looks_up_to, median_intervals
+from execubench.analysis.statistics.precision import looks_of, looks_up_to
 from execubench.schemas.grid import Precision
 
 values = st.floats(0.1, 1e4)
@@ -37,14 +35,6 @@ def test_a_percentile_needs_enough_values_and_is_of_type_7(sample):
     for rank, needed in {25: 5, 50: 5, 75: 5, 95: 20, 99: 100}.items():
         wanted = pytest.approx(stats.mstats.mquantiles(sample, rank / 100, 1, 1)[0]) if len(sample) >= needed else None
         assert statistics.percentiles(sample)[f"p{rank}"] == wanted
-
-
-@given(st.lists(st.lists(values, min_size=1, max_size=4), min_size=5, max_size=7))
-def test_the_bootstrap_equals_plain_resampling_of_whole_jobs(jobs):
-    draws = np.random.RandomState(0).randint(len(jobs), size=(2000, len(jobs)))
-    medians = [median(value for job in draw for value in jobs[job]) for draw in draws]
-    interval = statistics.median_interval(jobs, statistics.MedianIntervals("bootstrap_over_jobs"))
-    assert [interval.low, interval.high] == pytest.approx(np.percentile(medians, [2.5, 97.5]))
 
 
 # Each has the median 100.
@@ -78,7 +68,7 @@ def test_the_median_interval_covers_when_its_width_decides_when_to_stop(noise, t
     for _ in range(TRIALS):
         jobs = simulated_jobs(random, noise, 32)
         for look in precision.looks:
-            interval = statistics.median_interval(jobs[:look], median_intervals(precision))
+            interval = statistics.median_interval(jobs[:look], looks_of(precision))
             value = np.median(jobs[:look])
             if max(value - interval.low, interval.high - value) <= target * value:
                 break

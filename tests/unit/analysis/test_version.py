@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from execubench.analysis import version
+from execubench.analysis import stages
 from execubench.analysis.stages import once
 from execubench.common.locations import source_files
 from execubench.environments.build import lock_file
@@ -14,10 +14,10 @@ from tests.support.scripted_engine import planned, scripted_job
 @pytest.fixture
 def graders_lock(tmp_path, monkeypatch):
     copy = shutil.copy(lock_file("graders"), tmp_path)
-    monkeypatch.setattr(version, "lock_file", lambda name: tmp_path / f"{name}.lock")
-    version.analysis_sha256.cache_clear()
+    monkeypatch.setattr(stages, "lock_file", lambda name: tmp_path / f"{name}.lock")
+    stages.analysis_sha256.cache_clear()
     yield tmp_path / copy
-    version.analysis_sha256.cache_clear()
+    stages.analysis_sha256.cache_clear()
 
 
 def test_a_new_pin_of_a_grader_makes_the_stages_run_again(graders_lock, store):
@@ -26,9 +26,9 @@ def test_a_new_pin_of_a_grader_makes_the_stages_run_again(graders_lock, store):
     assert once("validate", raw, store.tables("a"), lambda: None)
     assert not once("validate", raw, store.tables("a"), lambda: None)
     graders_lock.write_text(graders_lock.read_text().replace("==", "==1", 1))
-    version.analysis_sha256.cache_clear()
+    stages.analysis_sha256.cache_clear()
     assert once("validate", raw, store.tables("a"), lambda: None)
 
 
 def test_graders_in_sub_packages_are_in_the_hash():
-    assert any(file.match("workloads/bfcl/grading.py") for file in source_files(version.SOURCES))
+    assert any(file.match("workloads/bfcl/grading.py") for file in source_files(stages.ANALYSIS_SOURCES))

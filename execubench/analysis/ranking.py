@@ -1,15 +1,21 @@
-"""Ranks a summary's models: a row for each model, device and runtime."""
+"""Ranks a summary's models against each other and a plan's limits: a row for each model, device and runtime."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import Literal
 
-from execubench.analysis.ranking.figures import MEMORY, Figure, figure_of, peak_of, shape_of, threads_of
-from execubench.analysis.ranking.limits import LimitCheck, checks_of
-from execubench.schemas.summary import Cell, Summary
+from execubench.analysis.metrics import process_peak
+from execubench.schemas.plan import PlanLimits
+from execubench.schemas.summary import Cell, Metric, Summary
 
+MEMORY = "peak_memory_mib"
+SHAPE = re.compile(r"p([0-9]+)-d([0-9]+)")
+# Two peaks differ if they are further apart than both of these.
+MEMORY_NOISE_MIB = 2
+MEMORY_NOISE_SHARE = 0.02
 USUAL_PROMPT_TOKENS = 128
 TIMES = ("ttft_ms", "decode_tps", "latency_ms")
 # The only buckets of their workloads.
@@ -18,6 +24,94 @@ FINISHED = ("measured", "derived")
 
 Standing = Literal["best", "close"]
 """Ahead of all others by more than the noise; or first, or within the noise of the first."""
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A metric of a cell that has a value."""
+
+    cell: Cell
+    name: str
+    value: float
+
+    @property
+    def metric(self) -> Metric:
+        return self.cell.metrics[self.name]
+
+    @property
+    def merit(self) -> float:
+        """Its value, signed so that more is better."""
+        return -self.value if self.metric.better == "lower" else self.value
+
+    @property
+    def counts_right_answers(self) -> bool:
+        is_score = self.cell.kind == "quality" and self.name == self.cell.headline
+        return is_score and (self.metric.unit, self.metric.better) == ("share", "higher")
+
+    def differs_from(self, other: "Figure") -> bool | None:
+        """Say whether two figures are further apart than their noise. None if that is not known."""
+        if self.metric.unit == "MiB":
+            return abs(self.value - other.value) > max(MEMORY_NOISE_MIB, MEMORY_NOISE_SHARE * other.value)
+        if self.metric.interval and other.metric.interval:
+            return not self.metric.interval.overlaps(other.metric.interval)
+        return None
+
+
+def figure_of(cell: Cell, name: str | None) -> Figure | None:
+    metric = cell.metrics.get(name or "")
+    value = metric.best_value if metric else None
+    return Figure(cell, name, value) if name and value is not None else None
+
+
+def peak_of(cells: Iterable[Cell]) -> Figure | None:
+    """Return the highest peak of these cells' processes."""
+    peaks = (figure_of(cell, process_peak({name: each.value for name, each in cell.metrics.items()})) for cell in cells)
+    return max(filter(None, peaks), key=lambda each: each.value, default=None)
+
+
+def shape_of(cell: Cell) -> tuple[int, int] | None:
+    """Return a speed cell's prompt tokens and decode steps."""
+    found = SHAPE.fullmatch(cell.bucket or "") if cell.workload == "speed" else None
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def threads_of(cell: Cell) -> int | None:
+    return cell.key.runtime.threads if cell.key else None
+
+
+@dataclass(frozen=True)
+class LimitCheck:
+    what: str
+    limit: float
+    figure: Figure | None
+    """None if it was not measured, which does not meet a limit."""
+
+    @property
+    def is_met(self) -> bool:
+        if self.figure is None:
+            return False
+        is_most = self.figure.metric.better == "lower"
+        return self.figure.value <= self.limit if is_most else self.figure.value >= self.limit
+
+    @property
+    def is_close(self) -> bool:
+        """Whether the limit lies within the figure's interval."""
+        interval = self.figure.metric.interval if self.figure else None
+        return bool(interval and interval.low < self.limit < interval.high)
+
+
+def checks_of(figures: Mapping[str, Figure], scores: Mapping[str, Figure], limits: PlanLimits) -> Iterator[LimitCheck]:
+    """Yield a check for each limit. ``scores`` has some model's figure for every score of the table."""
+    for what, column, limit in (
+        ("memory", MEMORY, limits.max_memory_mib),
+        ("first token", "ttft_ms", limits.max_first_token_ms),
+        ("decode rate", "decode_tps", limits.min_decode_tps),
+    ):
+        if limit is not None:
+            yield LimitCheck(what, limit, figures.get(column))
+    if limits.min_score is not None:
+        for column in [name for name, each in scores.items() if each.counts_right_answers] or ["score"]:
+            yield LimitCheck(column, limits.min_score, figures.get(column))
 
 
 @dataclass

@@ -1,1 +1,0 @@
-"""One table across a run's models and devices, made from its summary."""
