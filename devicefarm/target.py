@@ -1,16 +1,14 @@
 """A phone in Device Farm as a plan's destination. Finding one takes no AWS call."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from execubench.devicefarm.aws.site import Site
 from execubench.devices.farm import FarmPhone, farm_phones
-from execubench.devices.registry import kind_of
 from execubench.engines.base import Engine, Platform
 from execubench.engines.choice import EngineChoice, choose_engines
 from execubench.environments.executorch import runtime_pins
-from execubench.plans.targets import Destination, find_targets, host_engines, misfit_on
+from execubench.plans.targets import host_engines, misfit_on
 from execubench.schemas.job import ModelIdentity, RuntimeIdentity
 from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol
@@ -44,10 +42,6 @@ class FarmTarget:
 
     def misfit(self, model: ModelIdentity) -> str | None:
         return misfit_on(self.phone.known, model) if self.phone.known else None
-
-
-def any_targets(name: str, plan: Plan, site: Site) -> Sequence[Destination]:
-    return farm_targets(name, plan, site) if kind_of(name) == "farm" else find_targets(name, plan)
 
 
 def farm_targets(name: str, plan: Plan, site: Site) -> list[FarmTarget]:

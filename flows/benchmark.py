@@ -1,31 +1,31 @@
 """The main flow: from a plan to a report.
 
+plan -> inventory -> grid -+-> local: run -> seal ------------------------------------------+-> parse -> validate
+                           +-> paid:  gate -> reserve -> upload -> schedule -> wait -> pull +   -> grade -> summarise
+                                                                                                -> report
+
 Whatever goes wrong with one model, workload or job is written into the results, and the others go on.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from contextvars import ContextVar
 from pathlib import Path
 
-from execubench.devicefarm.budget.work import PaidJob, paid_jobs
-from execubench.devicefarm.runs.campaign import Campaign, grid_jobs
-from execubench.execution.outcome import Outcome
-from execubench.flows.analysis import analyse
-from execubench.flows.paid import HOOKS, campaign_of, site_for
-from execubench.flows.parameters import StoreAddress, data_folder, plan_run_name
+from execubench.flows.parameters import StoreAddress, data_folder, plan_run_name, setting
 from execubench.flows.resilient import IncompleteRunError, resilient_flow
-from execubench.flows.rounds import Rounds, round_of
-from execubench.plans.assembly import PlanningSteps, assemble
-from execubench.plans.grid import GridBuilder
-from execubench.plans.load import checked_plan, load_plan
-from execubench.plans.precision import further_jobs
-from execubench.plans.sharing import QualitySharing
-from execubench.plans.tracks import all_devices
+from execubench.flows.units import HOOKS, analyse, measure_all
+from execubench.pipeline.benchmark import PlannedRun, Round, Run, planned_run
+from execubench.pipeline.outcome import Outcome
+from execubench.plans.jobs import PlannedJob
+from execubench.plans.load import load_plan
+from execubench.report.results import write_grid
 from execubench.schemas.plan import Plan
 from execubench.store.opening import open_store
-from execubench.tasks.inventory import inventory_or_pin, prepare_device, select_rows
-from execubench.tasks.progress import Progress
+from execubench.tasks.inventory import PLANNING_TASKS
 from execubench.tasks.report import report, show_dry_run
+from execubench.tasks.run import Progress, show_as_cached
+
+_planned_by_caller = ContextVar[PlannedRun | None]("planned_by_caller", default=None)
 
 
 @resilient_flow(name="benchmark", flow_run_name=plan_run_name, **HOOKS)
@@ -47,60 +47,61 @@ def benchmark(
         dry_run: Only work out the grid.
         rehearse_on: host or adb. That device plays the plan's Device Farm phones, and nothing is paid.
     """
-    data_dir = data_folder(data_dir)
-    plan = checked_plan(load_plan(plan) if isinstance(plan, str) else plan)
-    opened = open_store(store)
-    with site_for(rehearse_on, all_devices(plan), opened) as site:
-        steps = PlanningSteps(lambda name, track: prepare_device(name, track, site), inventory_or_pin, select_rows)
-        builder = assemble(plan, opened, fresh, data_dir, steps, dry_run)
-        works = paid_jobs(builder.job_plans, opened, fresh)
-        sharing = QualitySharing(builder.shareable, builder.fingerprints, opened, data_dir)
-        campaign = campaign_of(works, site, opened, plan.farm, plan.max_device_minutes, bool(rehearse_on))
-        campaign = replace(campaign, related=sharing.keys())
-        if dry_run:
-            outcome = _preview(builder, works, sharing, campaign)
-            show_dry_run(outcome)
-        else:
-            with Progress() as progress:
-                outcome = _run(Rounds(opened, progress), builder, works, sharing, campaign, data_dir)
+    if planned := _planned_by_caller.get():
+        outcome = _measure(planned)
+    else:
+        plan = load_plan(plan) if isinstance(plan, str) else plan
+        given = (open_store(store), data_folder(data_dir), fresh, dry_run, rehearse_on)
+        with planned_run(plan, *given, PLANNING_TASKS) as planned:
+            outcome = show_dry_run(planned.preview()) if dry_run else _measure(planned)
     if error := outcome.error():
         raise IncompleteRunError(outcome, error)
     return outcome
 
 
-def _preview(builder: GridBuilder, works: Sequence[PaidJob], sharing: QualitySharing, campaign: Campaign) -> Outcome:
-    reservation = campaign.preview()
-    grid, _ = builder.finish(grid_jobs(works, reservation))
-    outcome = Outcome(grid, builder.store, reservation.unsent_minutes, blockers=list(dict.fromkeys(builder.blockers)))
-    if not sharing.plans:
-        return outcome
-    later, later_works = round_of(sharing.decide(hopefully=True).plans, builder)
-    shared = replace(campaign, works=later_works).preview()
-    unshared = replace(campaign, works=round_of(sharing.plans, builder)[1]).preview()
-    later_grid, _ = later.finish(grid_jobs(later_works, shared))
-    return replace(
-        outcome,
-        grid=grid.model_copy(update={"jobs": [*grid.jobs, *later_grid.jobs]}),
-        device_minutes=reservation.unsent_minutes + shared.unsent_minutes,
-        unshared_minutes=reservation.unsent_minutes + unshared.unsent_minutes,
-    )
+def measure_planned(planned: PlannedRun) -> Outcome:
+    """Run the flow on a run that was planned before Prefect started."""
+    with setting(_planned_by_caller, planned):
+        return benchmark(
+            planned.plan, planned.store.address, planned.data_dir, planned.fresh, False, planned.rehearse_on
+        )
 
 
-def _run(
-    rounds: Rounds,
-    builder: GridBuilder,
-    works: Sequence[PaidJob],
-    sharing: QualitySharing,
-    campaign: Campaign,
-    data_dir: Path | None,
-) -> Outcome:
-    store = builder.store
-    rounds.run(builder, works, campaign)
-    if sharing.plans:
-        rounds.run_shared(sharing, builder, campaign)
-    summary = analyse(rounds.grid, store, rounds.problems, data_dir)
-    while further := further_jobs(rounds.grid, summary, rounds.local):
-        rounds.run_further(further)
-        summary = analyse(rounds.grid, store, rounds.problems, data_dir)
-    report(summary, store)
-    return Outcome(rounds.grid, store, rounds.worst_minutes, summary, rounds.used_minutes, rounds.shortfall)
+def _measure(planned: PlannedRun) -> Outcome:
+    run = Run(planned)
+    with Progress() as progress:
+        for each in run.rounds():
+            if each.campaign:
+                _measure_with_paid_work(run, each, progress)
+            else:
+                _measure_locally(run, run.begin(each), progress)
+        write_grid(run.grid, planned.store)  # With the work that no round could do.
+        summary = analyse(run.grid, planned.store, run.problems, planned.data_dir)
+        while further := run.further_jobs(summary):
+            _measure_locally(run, further, progress)
+            summary = analyse(run.grid, planned.store, run.problems, planned.data_dir)
+        report(summary, planned.store)
+    return run.outcome(summary)
+
+
+def _measure_locally(run: Run, jobs: Sequence[PlannedJob], progress: Progress) -> None:
+    progress.add(len(jobs))
+    write_grid(run.grid, run.planned.store)
+    for job, result in measure_all(jobs, run.planned.store, progress):
+        run.add_result(job, result)
+
+
+def _measure_with_paid_work(run: Run, round: Round, progress: Progress) -> None:
+    from execubench.flows.paid import carry_out, reserved
+
+    assert round.campaign
+    with reserved(round.campaign) as booked:
+        paid = round.builder.paid_entries(booked.reservation.runs)
+        progress.add(sum(job.origin != "earlier" for job in paid))
+        # Local jobs come first, so that no upload competes with them.
+        _measure_locally(run, run.begin(round, booked.reservation.runs), progress)
+        for job in (job for job in paid if job.origin == "cached"):
+            show_as_cached(job.label)
+            progress.advance()
+        pulled = carry_out(booked.runs, run.planned.store, progress.advance)
+    run.add_pulled(pulled, booked.reservation.unsent_minutes)

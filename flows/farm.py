@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import cast
 
 from execubench.devicefarm.aws.site import Site, checked_arn
-from execubench.devicefarm.budget.cost import PROBE_S
+from execubench.devicefarm.budget.history import History
 from execubench.devicefarm.budget.ledger import release_unwatched
-from execubench.devicefarm.budget.work import PaidUnit
+from execubench.devicefarm.budget.work import priced
 from execubench.devicefarm.pull.fetch import RunByArn
 from execubench.devicefarm.runs.campaign import Campaign
 from execubench.devicefarm.runs.dispatch import CARRIER
@@ -16,13 +16,11 @@ from execubench.devicefarm.runs.reconcile import give_up_runs
 from execubench.devicefarm.runs.session import farm_session
 from execubench.devices.lock import between_measurements
 from execubench.errors import ExecubenchError
-from execubench.flows.paid import carry_out, collect_orphans, reserved
-from execubench.flows.units import paid_result
+from execubench.flows.paid import carry_out, collect_orphans, paid_result, reserved
 from execubench.plans.probe import PlannedProbe
 from execubench.schemas.farm import PaidRun, PullReport
 from execubench.schemas.plan import FarmSettings
 from execubench.store.base import Store
-from execubench.tasks.budget import budget_gate
 from execubench.tasks.farm import list_pool, pull_artifacts
 from execubench.tasks.inventory import record_device
 from execubench.tasks.stage import retried_after
@@ -35,10 +33,9 @@ def probe_pool(site: Site, pool_arn: str, store: Store, ceiling: float | None, c
     require_ceiling_for_a_probe(ceiling)
     pool = list_pool(site, pool_arn, store)
     probes = {phone: PlannedProbe.of_farm_phone(phone, site.rehearsal) for phone in pool.arns}
-    works = [PaidUnit(probe, store, phone, PROBE_S) for phone, probe in probes.items()]
+    works = [priced(probe, phone, History(store)) for phone, probe in probes.items()]
     device_arns = {phone.spelling: arn for phone, arn in pool.arns.items()}
     campaign = Campaign(site, store, works, FarmSettings(), ceiling, carrier or CARRIER, device_arns)
-    budget_gate(campaign)
     with reserved(campaign) as reservation:
         pulled = carry_out(reservation.runs, store)
     records = []

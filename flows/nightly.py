@@ -7,10 +7,10 @@ from pathlib import Path
 
 from execubench.devices.registry import kind_of
 from execubench.flows.benchmark import benchmark
-from execubench.flows.paid import HOOKS
 from execubench.flows.parameters import StoreAddress
 from execubench.flows.resilient import IncompleteRunError, resilient_flow
 from execubench.flows.scan import scan
+from execubench.flows.units import HOOKS
 from execubench.models.inventory.pins import DEFAULT_ORGANISATION, inventory_path
 from execubench.models.inventory.scan import previous_inventory
 from execubench.schemas.inventory import Inventory

@@ -2,15 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from prefect.runtime import flow_run
 from pydantic import BeforeValidator
 
 from execubench.devices.registry import kind_of
 from execubench.tasks.forms import is_from_a_form
+
+T = TypeVar("T")
 
 # Text in a form. Python callers may pass a path.
 StoreAddress = Annotated[str, BeforeValidator(str)]
@@ -48,6 +52,16 @@ def data_folder(given: Path | None) -> Path | None:
     A worker's flows read the same variable as the command line, or the same plan would be other work.
     """
     return given or (Path(named).absolute() if (named := os.environ.get("EXECUBENCH_DATA_DIR")) else None)
+
+
+@contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Hand a flow something that can't be a parameter, since Prefect would keep it."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def _listed(names: Iterable[str]) -> str:

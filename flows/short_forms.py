@@ -12,9 +12,9 @@ from pydantic import ValidationError
 from execubench.errors import ExecubenchError
 from execubench.flows.benchmark import benchmark
 from execubench.flows.compare import compare
-from execubench.flows.paid import HOOKS
 from execubench.flows.parameters import StoreAddress, run_name, subject
 from execubench.flows.resilient import resilient_flow
+from execubench.flows.units import HOOKS
 from execubench.models.inventory.pins import DEFAULT, first_problem
 from execubench.plans.compare.flags import plan_from_flags
 from execubench.schemas.plan import Plan

@@ -1,15 +1,21 @@
-"""The chain of tasks that takes jobs, comparisons and probes into the store."""
+"""The chains of tasks that flows share: from a unit of work to its sealed folder, and from those to a summary."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
-from execubench.devicefarm.runs.pulled import PulledRuns
-from execubench.errors import EvidenceError, in_words
+from prefect.client.schemas.objects import FlowRun
+
+from execubench.errors import in_words
 from execubench.plans.units import UnitResult, WorkUnit
+from execubench.schemas.farm import LEDGER, REHEARSAL_LEDGER
+from execubench.schemas.grid import Grid, GridJob
+from execubench.schemas.summary import Summary
 from execubench.store.base import Store
-from execubench.tasks.progress import Progress
-from execubench.tasks.run import run_harness, seal, show_as_cached
+from execubench.store.opening import open_store
+from execubench.tasks.analyse import grade, parse, summarise_run, validate
+from execubench.tasks.run import Progress, run_harness, seal, show_as_cached
 
 log = logging.getLogger(__name__)
 
@@ -28,17 +34,6 @@ def measure_all(units: Sequence[U], store: Store, progress: Progress) -> Iterato
                 progress.advance()
                 yield unit, result
         units = passed_over
-
-
-def paid_result(unit: WorkUnit, pulled: PulledRuns) -> UnitResult:
-    """Return what a paid run gave for a unit. One that no run was reserved for was in the store already."""
-    if result := pulled.result_of(unit):
-        return result
-    folder = unit.stored_folder(pulled.store)
-    if folder is None:
-        return UnitResult("", EvidenceError(f"The {unit.label} has left the store. Run again."))
-    show_as_cached(unit.label)
-    return UnitResult(folder)
 
 
 def _measure(unit: WorkUnit, store: Store, wait: bool, position: str) -> UnitResult | None:
@@ -71,3 +66,35 @@ def _logged_error(result: object) -> BaseException | None:
         log.warning("%s", in_words(result))
         return result
     return None
+
+
+def analyse(grid: Grid, store: Store, problems: Mapping[str, str], data_dir: Path | None) -> Summary:
+    """Summarise a grid's jobs. ``problems`` says, by job id, which are already known to be unusable, and why."""
+    rejected = {}
+    for job in grid.jobs:
+        if problem := problems.get(job.job_id) or _analyse(job, store, data_dir):
+            rejected[job.job_id] = problem
+    return summarise_run(grid, store, rejected)
+
+
+def _analyse(job: GridJob, store: Store, data_dir: Path | None) -> str | None:
+    """Return why a job can't be used, if it can't."""
+    try:
+        parse(job.job_id, store, job.thresholds)
+        validate(job.job_id, store, job.thresholds)
+        grade(job.job_id, store, data_dir, job.thresholds)
+    except Exception as error:  # noqa: BLE001
+        return in_words(error)
+    return None
+
+
+def stop_paid_runs(flow: Any, flow_run: FlowRun, state: Any) -> None:
+    """Stop a flow run's paid runs. A worker calls this after it has killed the flow, so it reads the ledger."""
+    store = open_store(flow_run.parameters.get("store") or Path("execubench-store"))
+    if store.read_document(LEDGER) or store.read_document(REHEARSAL_LEDGER):
+        from execubench.devicefarm.runs.reconcile import stop_runs_of
+
+        stop_runs_of(str(flow_run.id), store)
+
+
+HOOKS: dict[str, Any] = {"on_cancellation": [stop_paid_runs], "on_crashed": [stop_paid_runs]}

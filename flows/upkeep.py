@@ -10,22 +10,21 @@ from execubench.common.text import for_markdown
 from execubench.devicefarm.aws.site import Site
 from execubench.devicefarm.runs.reconcile import statement
 from execubench.errors import EvidenceError
-from execubench.flows.analysis import analyse_and_report
 from execubench.flows.farm import probe_pool, pull_by_hand, reconcile_ledger
-from execubench.flows.paid import HOOKS
 from execubench.flows.parameters import StoreAddress, data_folder, run_name
 from execubench.flows.resilient import resilient_flow
-from execubench.flows.units import measure_all
+from execubench.flows.units import HOOKS, analyse, measure_all
 from execubench.plans.probe import PlannedProbe
 from execubench.report.devices import facts_table
 from execubench.report.results import write_grid
 from execubench.schemas.device import DeviceRecord
 from execubench.store.base import Store
 from execubench.store.opening import open_store
-from execubench.tasks.compare import report_comparison
 from execubench.tasks.inventory import record_device
 from execubench.tasks.prefect_api import if_reachable
-from execubench.tasks.progress import Progress
+from execubench.tasks.report import report as report_task
+from execubench.tasks.report import report_comparison
+from execubench.tasks.run import Progress
 
 
 @resilient_flow(name="probe", flow_run_name=lambda: run_name("probe"), **HOOKS)
@@ -82,7 +81,8 @@ def report(store: StoreAddress, runs: list[str] | None = None, data_dir: Path | 
         return
     grid = merged_grid(opened, folders)
     write_grid(grid, opened)
-    summary = analyse_and_report(grid, opened, {}, data_folder(data_dir))
+    summary = analyse(grid, opened, {}, data_folder(data_dir))
+    report_task(summary, opened)
     if error := rejection(summary, opened):
         raise error
 

@@ -8,6 +8,8 @@ from execubench.schemas.base import Count, Duration, Model, Positive, Record, Sh
 from execubench.schemas.job import JobId
 
 Folder = Annotated[str, Field(pattern=r"^(raw|comparisons|probes)/[A-Za-z0-9][A-Za-z0-9._-]{0,199}$")]
+LEDGER = "ledger/devicefarm.json"
+REHEARSAL_LEDGER = "ledger/rehearsal.json"
 RunState = Literal["reserved", "sending", "scheduled", "settled", "pulled", "void"]
 
 

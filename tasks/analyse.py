@@ -1,9 +1,10 @@
-"""From sealed raw folders to a summary."""
+"""From sealed raw folders to a summary, or to a comparison's verdict."""
 
 from pathlib import Path
 
 from execubench.analysis.stages import grade_stage, parse_stage, validate_stage
 from execubench.analysis.summarise import summarise
+from execubench.pipeline.compare import judge
 from execubench.schemas.grid import Grid
 from execubench.schemas.protocol import Thresholds
 from execubench.schemas.summary import Summary
@@ -29,3 +30,6 @@ def grade(job_id: str, store: Store, data_dir: Path | None, thresholds: Threshol
 @stage("summarise")
 def summarise_run(grid: Grid, store: Store, rejected: dict[str, str]) -> Summary:
     return summarise(grid, store, rejected, store.tables)
+
+
+judge_comparison = stage("judge", "judge {unit.model} on {unit.target.label}")(judge)

@@ -13,11 +13,10 @@ from prefect.input import RunInput
 from prefect.runtime import flow_run
 
 from execubench.common.text import for_markdown
-from execubench.devicefarm.budget.cost import DOLLARS_PER_MINUTE
-from execubench.devicefarm.budget.reservation import Reservation, require_within
-from execubench.devicefarm.runs.campaign import Campaign, ReservedRuns
+from execubench.devicefarm.budget.reservation import Reservation
+from execubench.devicefarm.runs.campaign import NO_CEILING, Campaign, ReservedRuns
 from execubench.devicefarm.runs.session import LedgerSession
-from execubench.devices.farm import usual_spelling
+from execubench.devices.farm import DOLLARS_PER_MINUTE, usual_spelling
 from execubench.errors import GateError
 from execubench.tasks.prefect_api import if_reachable
 from execubench.tasks.stage import stage
@@ -26,8 +25,6 @@ log = logging.getLogger(__name__)
 
 APPROVAL_TIMEOUT_S = 12 * 3600
 MAX_RUNS_SHOWN = 50
-# A rehearsal costs nothing, so it needs no ceiling.
-NO_CEILING = 1e12
 
 
 class Approval(RunInput):
@@ -35,20 +32,14 @@ class Approval(RunInput):
 
 
 @stage("budget_gate")
-def budget_gate(campaign: Campaign) -> float:
-    """Refuse paid work that is over its ceiling, before any AWS call. Return its worst case in minutes."""
-    reservation = campaign.preview()
-    _require_within_ceiling(reservation, campaign)
-    if reservation.runs:
-        campaign.site.require_project()
-    return reservation.unsent_minutes
+def budget_gate(campaign: Campaign) -> None:
+    _pass_gate(campaign)
 
 
 @stage("reserve_minutes", remote=True, retries=0)
 def reserve_minutes(campaign: Campaign, session: LedgerSession) -> ReservedRuns:
     """Show the worst case, have it approved, and reserve it in the ledger."""
-    reservation = campaign.preview()  # Runs that were collected since the gate can have freed work.
-    _require_within_ceiling(reservation, campaign)
+    reservation = _pass_gate(campaign)  # Runs that were collected since the gate can have freed work.
     if reservation.runs:
         _show(reservation, campaign)
     if not _was_started_by_a_person_in_the_ui():  # At a terminal or on a schedule, the ceiling is the approval.
@@ -58,11 +49,11 @@ def reserve_minutes(campaign: Campaign, session: LedgerSession) -> ReservedRuns:
     return campaign.reserve(session, approved_minutes=reservation.unsent_minutes)
 
 
-def _require_within_ceiling(reservation: Reservation, campaign: Campaign) -> None:
+def _pass_gate(campaign: Campaign) -> Reservation:
     try:
-        require_within(reservation, campaign.ceiling)
+        return campaign.gate()
     except GateError:
-        _show(reservation, campaign)
+        _show(campaign.preview(), campaign)
         raise
 
 

@@ -1,7 +1,12 @@
 """The steps of a paid run, each as a task. The ledger says where a run stands; Prefect only shows it."""
 
-from typing import Protocol
+import threading
+from collections.abc import Sequence
+from typing import Any, Protocol
 
+from prefect.artifacts import create_markdown_artifact
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.actions import ArtifactUpdate
 from prefect.context import TaskRunContext
 
 from execubench.devicefarm.aws.api import Json
@@ -10,7 +15,13 @@ from execubench.devicefarm.runs.farm_run import FarmRun
 from execubench.devicefarm.runs.probe import Pool, read_pool
 from execubench.devicefarm.runs.reconcile import Adopted, adopt_orphans
 from execubench.devicefarm.runs.session import LedgerSession
+from execubench.devices.farm import usual_spelling
+from execubench.report.markdown import markdown_table
+from execubench.report.tables import Table
+from execubench.schemas.farm import PaidRun
 from execubench.store.base import Store
+from execubench.tasks.forms import is_from_a_form
+from execubench.tasks.prefect_api import if_reachable
 from execubench.tasks.stage import stage
 
 
@@ -55,3 +66,60 @@ def adopt_runs(session: LedgerSession, names: list[str], stop: bool) -> Adopted:
 @stage("list_pool", remote=True)
 def list_pool(site: Site, pool_arn: str, store: Store) -> Pool:
     return read_pool(site, pool_arn, store)
+
+
+MAX_RUNS_SHOWN = 200
+STATES = {
+    "reserved": "waits for its turn",
+    "sending": "is being scheduled",
+    "scheduled": "is in Device Farm",
+    "settled": "has ended, and is not pulled",
+    "pulled": "was pulled",
+    "void": "was never scheduled",
+}
+
+
+class PaidRunsTable:
+    """Only a run from a form gets one: an ARN holds the account's number, which a terminal's run keeps from Prefect."""
+
+    def __init__(self, runs: Sequence[FarmRun]) -> None:
+        self._runs = runs
+        self._lock = threading.Lock()
+        self._artifact: Any = None
+
+    def show(self) -> None:
+        if is_from_a_form():
+            with self._lock:
+                if_reachable(self._send)
+
+    def _send(self) -> None:
+        ledger_file = self._runs[0].steps.ledger_file
+        ledger = ledger_file.read()
+        text = _markdown([ledger.runs[run.name] for run in self._runs], ledger_file.store, self._runs[0].site.rehearsal)
+        if self._artifact is None:
+            self._artifact = create_markdown_artifact(text, key="paid-runs", description="The runs in Device Farm")
+            return
+        with get_client(sync_client=True) as client:
+            client.update_artifact(self._artifact, ArtifactUpdate(data=text))
+
+
+def _markdown(runs: Sequence[PaidRun], store: Store, is_rehearsal: bool) -> str:
+    used = sum(run.used_minutes or 0 for run in runs)
+    total = f"**{used:,.2f} device minutes used**" + (", in a rehearsal, so nothing is paid." if is_rehearsal else ".")
+    rows = [
+        [run.name, usual_spelling(run.device), STATES[run.state], _minutes(run), _pull(run, store), run.arn or "-"]
+        for run in runs[:MAX_RUNS_SHOWN]
+    ]
+    table = markdown_table(Table("Paid runs", ["Run", "Phone", "State", "Minutes", "Pull", "ARN"], rows))
+    more = f"\n\nThe ledger has {len(runs) - MAX_RUNS_SHOWN:,} more." if len(runs) > MAX_RUNS_SHOWN else ""
+    return f"{total}\n\n{table}{more}"
+
+
+def _minutes(run: PaidRun) -> str:
+    return f"at most {run.timeout_minutes}" if run.used_minutes is None else f"{run.used_minutes:,.2f}"
+
+
+def _pull(run: PaidRun, store: Store) -> str:
+    kept = sum((store.root / shard.folder).exists() for shard in run.claims)
+    counts = [f"Kept {kept} of {len(run.claims)} folders."] if run.state == "pulled" else []
+    return " ".join([*counts, *run.problems]) or "-"

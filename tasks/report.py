@@ -6,13 +6,15 @@ from pathlib import Path
 from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
 
 from execubench.common.text import for_markdown
-from execubench.devicefarm.budget.cost import DOLLARS_PER_MINUTE
-from execubench.execution.outcome import Outcome
-from execubench.report.dry_run import cost_lines, grid_table
+from execubench.devices.farm import DOLLARS_PER_MINUTE
+from execubench.pipeline.outcome import Outcome, cost_lines, grid_table
+from execubench.report.compare.results import PLOT, store_comparison
+from execubench.report.compare.text import comparison_markdown
 from execubench.report.markdown import markdown, markdown_table
 from execubench.report.overview import with_file_names
 from execubench.report.results import HTML, write_results
 from execubench.report.tables import Table
+from execubench.schemas.comparison import ComparisonResults
 from execubench.schemas.summary import Summary
 from execubench.store.base import Store
 from execubench.tasks.forms import in_the_forms_words, is_from_a_form
@@ -46,7 +48,7 @@ def show_results(store: Store, run_id: str, key: str, text: str, plot: str) -> N
         log.info("Report: %s", link)
 
 
-def show_dry_run(outcome: Outcome) -> None:
+def show_dry_run(outcome: Outcome) -> Outcome:
     grid = grid_table(outcome)
     dollars = f"That is ${outcome.device_minutes * DOLLARS_PER_MINUTE:,.2f} at most. Nothing was measured or booked."
     blocks = [
@@ -59,3 +61,11 @@ def show_dry_run(outcome: Outcome) -> None:
         blocks.append(f"And {len(grid.rows) - MAX_JOBS_SHOWN:,} more jobs.")
     text = in_the_forms_words("\n\n".join(blocks))
     if_reachable(create_markdown_artifact, text, key="grid", description="What would run, and its cost")
+    return outcome
+
+
+@stage("report")
+def report_comparison(results: ComparisonResults, store: Store) -> Path:
+    folder = store_comparison(results, store)
+    if_reachable(show_results, store, results.run_id, "comparison", comparison_markdown(results), PLOT)
+    return folder

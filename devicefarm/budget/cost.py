@@ -50,7 +50,6 @@ CLOSING_S = 90
 # Jobs have been metered a third of a minute past their timeout.
 OVERRUN_MINUTES = 1
 
-DOLLARS_PER_MINUTE = 0.17
 SLOT_DOLLARS = 250
 SLOT_MINUTES = 30 * 24 * 60
 

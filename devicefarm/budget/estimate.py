@@ -10,7 +10,7 @@ from typing import Any
 
 from execubench.devicefarm.budget import cost
 from execubench.devicefarm.budget.history import History
-from execubench.devices.farm import FarmPhone, farm_phones
+from execubench.devices.farm import DOLLARS_PER_MINUTE, FarmPhone, farm_phones
 from execubench.devices.registry import kind_of
 from execubench.models.inventory.pins import pin_named
 from execubench.plans.sharing import AUDIT_ROWS
@@ -23,7 +23,7 @@ from execubench.workloads.registry import find_workload, recorded_name
 ASSUMPTIONS = (
     f"A generation takes {cost.GENERATION_S} s, or three times that on a mid-range phone, unless the store has "
     f"measured it. A job has {cost.USABLE_S / 60:g} usable minutes and {cost.RUN_OVERHEAD_MINUTES} of overhead; "
-    f"{cost.RETRY_SHARE:.0%} is added for retries. Metered: ${cost.DOLLARS_PER_MINUTE} a minute. "
+    f"{cost.RETRY_SHARE:.0%} is added for retries. Metered: ${DOLLARS_PER_MINUTE} a minute. "
     f"Unmetered: ${cost.SLOT_DOLLARS} for a slot's month, kept busy."
 )
 SHARING_ASSUMPTIONS = (
@@ -164,7 +164,7 @@ def _figures(works: Sequence[_Work]) -> dict[str, Any]:
         "work_minutes": round(work_s / 60, 1),
         "jobs": runs,
         "device_minutes": minutes,
-        "metered_usd": round(minutes * cost.DOLLARS_PER_MINUTE, 2),
+        "metered_usd": round(minutes * DOLLARS_PER_MINUTE, 2),
         "unmetered_usd": cost.SLOT_DOLLARS * math.ceil(minutes / cost.SLOT_MINUTES),
         "rates": rates if measured else "assumed",
     }

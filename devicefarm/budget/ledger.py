@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from execubench.errors import EvidenceError
-from execubench.schemas.farm import Ledger, PaidRun, RunState
+from execubench.schemas.farm import LEDGER, REHEARSAL_LEDGER, Ledger, PaidRun, RunState
 from execubench.store.base import Store
 from execubench.store.records import parse_record
 from execubench.store.workers import is_alive
@@ -49,7 +49,7 @@ class LedgerFile:
 
     @property
     def name(self) -> str:
-        return f"ledger/{'rehearsal' if self.rehearsal else 'devicefarm'}.json"
+        return REHEARSAL_LEDGER if self.rehearsal else LEDGER
 
     def read(self) -> Ledger:
         return self._parsed(self.store.read_document(self.name))

@@ -1,17 +1,18 @@
-"""The gate: works out the missing runs, and reserves their worst case in the ledger, in one step."""
+"""The runs that missing work needs, packed to fit Device Farm's time limit, and their worst case against a ceiling."""
 
 import math
+import secrets
 from collections import defaultdict
-from collections.abc import Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
 
-from execubench.devicefarm.aws.site import Site
-from execubench.devicefarm.budget.cost import DOLLARS_PER_MINUTE
-from execubench.devicefarm.budget.ledger import forget_ended_rehearsals, release_unwatched
-from execubench.devicefarm.budget.sharding import new_runs, positions
-from execubench.devicefarm.budget.work import PaidWork
+from execubench.common.text import slug
+from execubench.devicefarm.budget.cost import OVERRUN_MINUTES, run_opening_seconds, runs_needed, timeout_minutes
+from execubench.devicefarm.budget.work import PricedUnit
+from execubench.devices.farm import DOLLARS_PER_MINUTE
 from execubench.errors import ExecubenchError, GateError
-from execubench.schemas.farm import Ledger, PaidRun
+from execubench.schemas.farm import PaidRun, Shard
 
 
 @dataclass(frozen=True)
@@ -36,37 +37,6 @@ class Reservation:
         return sum(run.reserved_minutes for run in self.runs if run.state == "reserved")
 
 
-def work_out(
-    ledger: Ledger, works: Sequence[PaidWork], site: Site, campaign: str | None, related: Set[str] = frozenset()
-) -> Reservation:
-    """Work out which runs are still needed, and which open ones already hold some of the work.
-
-    ``related`` has the keys of the plan's work in other rounds, whose minutes count towards the same ceiling.
-    A pull puts folders in the store before it closes their run, so with the ledger read first none is missed.
-    """
-    release_unwatched(ledger)
-    if site.rehearsal:
-        forget_ended_rehearsals(ledger, site.project_arn)
-    keys = {work.key for work in works}
-    claimed = defaultdict[tuple[str, int], set[int]](set)
-    ours = [run for run in ledger.runs.values() if any(shard.work in keys for shard in run.claims)]
-    attached = [run for run in ours if run.is_open]
-    for shard in (shard for run in attached for shard in run.claims):
-        claimed[shard.work, shard.replicate] |= positions(shard)
-    missing = {
-        work: {at for piece in work.pieces for at in piece} - claimed[work.key, work.replicate] - work.done()
-        for work in works
-    }
-    all_keys = keys | related
-    counted = [
-        run
-        for run in ledger.runs.values()
-        if (campaign and run.campaign == campaign) or any(shard.work in all_keys for shard in run.claims)
-    ]
-    new = new_runs(missing, site.project_arn or "-", campaign)
-    return Reservation(new, attached, sum(run.minutes for run in counted))
-
-
 def checked_ceiling(ceiling: float | None) -> float | None:
     if ceiling is not None and not (math.isfinite(ceiling) and ceiling >= 0):
         raise ExecubenchError(f"--max-device-minutes must be a number of 0 or more, not {ceiling}.")
@@ -88,3 +58,72 @@ def require_within(reservation: Reservation, ceiling: float | None) -> None:
         f"This can use {reservation.new_minutes:,g} paid device minutes (${dollars:,.2f})"
         f"{earlier}. {limit}. Allow it with --max-device-minutes {math.ceil(total)}, or make the plan smaller."
     )
+
+
+@dataclass
+class _RunDraft:
+    seconds: float
+    rows: dict[PricedUnit, list[int]] = field(default_factory=lambda: defaultdict(list))
+
+
+def new_runs(missing: Mapping[PricedUnit, set[int]], project_arn: str, campaign: str | None) -> list[PaidRun]:
+    """Pack the missing rows into new runs.
+
+    A run has one phone, one model and one replicate, so the model travels once and replicates get other units.
+    """
+    groups: dict[object, list[PricedUnit]] = defaultdict(list)
+    for work in filter(missing.get, missing):
+        alone = work.unit.key if work.killed_after_minutes else None
+        groups[tuple(model.sha256 for model in work.models), work.phone, work.unit.replicate, alone].append(work)
+    # One model after another, so that each package is uploaded once and used while it is fresh.
+    ordered = sorted(groups.values(), key=lambda works: [model.name for model in works[0].models])
+    return [_run(draft, project_arn, campaign) for works in ordered for draft in _drafts(works, missing)]
+
+
+def _drafts(works: Sequence[PricedUnit], missing: Mapping[PricedUnit, set[int]]) -> Iterator[_RunDraft]:
+    opening = run_opening_seconds(works[0].models)
+    draft = _RunDraft(opening)
+    for work in works:
+        for piece in work.pieces:
+            if not (rows := [at for at in piece if at in missing[work]]):
+                continue
+            seconds = sum(piece[at] for at in rows)
+            if runs_needed(opening + work.launch_seconds + seconds) > 1:
+                raise ExecubenchError(
+                    f"One row is expected to take {seconds / 60:.0f} minutes on the {work.phone.name}, which no job "
+                    "has. Lower its max_tokens, or choose a faster phone."
+                )
+            if runs_needed(draft.seconds + seconds + work.launch_seconds) > 1 and not work.killed_after_minutes:
+                yield draft
+                draft = _RunDraft(opening)
+            draft.seconds += seconds + (0 if work in draft.rows else work.launch_seconds)
+            draft.rows[work] += rows
+    yield draft
+
+
+def _run(draft: _RunDraft, project_arn: str, campaign: str | None) -> PaidRun:
+    first = next(iter(draft.rows))
+    timeout = first.killed_after_minutes or timeout_minutes(draft.seconds)
+    subject = slug(first.models[0].name) if first.models else "probe"
+    return PaidRun(
+        name=f"execubench-{subject}-{first.phone.slug}-{secrets.token_hex(6)}",
+        state="reserved",
+        project_arn=project_arn,
+        device=first.phone.spelling,
+        campaign=campaign,
+        claims=[
+            Shard(folder=work.unit.new_folder(), work=work.unit.key, replicate=work.unit.replicate, rows=ranges(rows))
+            for work, rows in draft.rows.items()
+        ],
+        timeout_minutes=timeout,
+        reserved_minutes=timeout + OVERRUN_MINUTES,
+    )
+
+
+def ranges(ascending: Iterable[int]) -> list[tuple[int, int]]:
+    runs = (list(run) for _, run in groupby(enumerate(ascending), lambda each: each[1] - each[0]))
+    return [(run[0][1], run[-1][1] + 1) for run in runs]
+
+
+def positions(shard: Shard) -> set[int]:
+    return {at for start, stop in shard.rows for at in range(start, stop)}

@@ -1,25 +1,35 @@
-"""A plan's paid work: its worst case, and the reservation of its runs."""
+"""A plan's paid work: its worst case, the gate, and the reservation of its runs."""
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 from execubench.devicefarm.aws.site import Site
-from execubench.devicefarm.budget.ledger import LedgerFile
-from execubench.devicefarm.budget.reservation import Reservation, require_within, work_out
-from execubench.devicefarm.budget.work import PaidJob, PaidWork
-from execubench.devicefarm.runs.breaker import Breaker
+from execubench.devicefarm.budget.history import History
+from execubench.devicefarm.budget.ledger import LedgerFile, forget_ended_rehearsals, release_unwatched
+from execubench.devicefarm.budget.reservation import Reservation, new_runs, positions, require_within
+from execubench.devicefarm.budget.work import PricedUnit, priced
 from execubench.devicefarm.runs.dispatch import CARRIER, Dispatcher
-from execubench.devicefarm.runs.farm_run import FarmRun
+from execubench.devicefarm.runs.farm_run import Breaker, FarmRun
+from execubench.devicefarm.runs.reconcile import is_in_doubt
 from execubench.devicefarm.runs.session import LedgerSession
+from execubench.devicefarm.target import FarmTarget, farm_targets
 from execubench.errors import GateError
-from execubench.schemas.grid import GridJob
-from execubench.schemas.plan import FarmSettings
+from execubench.plans.compare.planning import PlannedComparison
+from execubench.plans.jobs import PaidJob
+from execubench.schemas.farm import Ledger, PaidRun
+from execubench.schemas.plan import FarmSettings, Plan
 from execubench.store.base import Store
 
 log = logging.getLogger(__name__)
+
+# A rehearsal costs nothing, so it needs no ceiling. Its runs queue for its one device.
+NO_CEILING = 1e12
+LONGEST_QUEUE = 1440
 
 
 @dataclass(frozen=True)
@@ -32,7 +42,7 @@ class ReservedRuns:
 class Campaign:
     site: Site
     store: Store
-    works: Sequence[PaidWork]
+    works: Sequence[PricedUnit]
     settings: FarmSettings
     ceiling: float | None
     carrier: Path = CARRIER
@@ -45,11 +55,46 @@ class Campaign:
     def ledger_file(self) -> LedgerFile:
         return LedgerFile(self.store, self.site.rehearsal)
 
+    @property
+    def keys(self) -> set[str]:
+        return {work.unit.key for work in self.works}
+
+    def targets(self, name: str, plan: Plan) -> list[FarmTarget]:
+        return farm_targets(name, plan, self.site)
+
+    def of(self, units: Sequence[PaidJob | PlannedComparison], related: Set[str] = frozenset()) -> Self:
+        """Return the campaign with another round's work. All rounds share the ceiling."""
+        history = History(self.store)
+        works = []
+        for unit in units:
+            assert isinstance(unit.target, FarmTarget)
+            works.append(priced(unit, unit.target.phone, history))
+        return replace(self, works=works, related=self.related | self.keys | related)
+
     def preview(self) -> Reservation:
         """Work out the runs that are needed. This calls nothing of AWS's, and writes nothing."""
-        return work_out(self.ledger_file.read(), self.works, self.site, self.settings.campaign, self.related)
+        return self._needed(self.ledger_file.read())
 
-    def cut_to_ceiling(self) -> "Campaign":
+    def preview_rounds(self, rounds: Sequence["Campaign"]) -> Reservation:
+        """Work out the runs of several rounds. Each is reserved by itself, so no new run holds the work of two."""
+        every = [each.preview() for each in rounds]
+        attached = {run.name: run for each in every for run in each.attached}
+        committed = max((each.committed_minutes for each in every), default=0)
+        return Reservation([run for each in every for run in each.new], [*attached.values()], committed)
+
+    def gate(self) -> Reservation:
+        """Refuse work that is over its ceiling, or has no project, before any AWS call."""
+        reservation = self.preview()
+        require_within(reservation, self.ceiling)
+        if reservation.runs:
+            self.site.require_project()
+        return reservation
+
+    def needs_device_farm(self) -> bool:
+        """Pass the gate, and say whether a run must be sent, waited for, or looked for."""
+        return bool(self.gate().runs) or any(map(is_in_doubt, self.earlier_runs()))
+
+    def cut_to_ceiling(self) -> Self:
         """Leave out work until the rest is within the ceiling. One model's work on one phone goes or stays whole."""
         ledger = self.ledger_file.read()
         left = (self.ceiling or 0) - self.preview().committed_minutes
@@ -58,30 +103,32 @@ class Campaign:
             groups[work.phone, tuple(model.sha256 for model in work.models)].append(work)
         kept = []
         for works in groups.values():
-            minutes = work_out(ledger, works, self.site, self.settings.campaign).new_minutes
+            minutes = replace(self, works=works)._needed(ledger).new_minutes
             if not minutes or minutes <= left:
                 kept += works
                 left -= minutes
-        return replace(self, works=kept, related=self.related | {work.key for work in self.works})
+        return replace(self, works=kept, related=self.related | self.keys)
 
-    def earlier_runs(self) -> list[str]:
-        """Return the names of the ledger's runs that hold any of this work."""
-        keys = {work.key for work in self.works}
-        runs = self.ledger_file.read().runs.values()
-        return [run.name for run in runs if any(shard.work in keys for shard in run.claims)]
+    def earlier_runs(self) -> list[PaidRun]:
+        """Return the ledger's runs that hold any of this work."""
+        return _holding(self.ledger_file.read(), self.keys)
 
     def reserve(self, session: LedgerSession, approved_minutes: float) -> ReservedRuns:
-        """Reserve the missing runs in the ledger, if they are within the ceiling and within what was approved."""
+        """Reserve the missing runs in one step, if they are within the ceiling and within what was approved."""
 
-        def gate(reservation: Reservation) -> None:
+        def add_runs(ledger: Ledger) -> Reservation:
+            reservation = self._needed(ledger)
             require_within(reservation, self.ceiling)
             if reservation.unsent_minutes > approved_minutes:
                 raise GateError("The worst case has grown since it was approved. Run again.")
+            ledger.runs.update({run.name: run for run in reservation.new})
+            session.watch(ledger, (run.name for run in reservation.runs))
+            return reservation
 
-        reservation = session.reserve(self.works, self.settings.campaign, self.related, gate)
+        reservation = self.ledger_file.update(add_runs)
         if reservation.attached:
             log.info("Attaching to %d runs that already hold some of this work", len(reservation.attached))
-        works = {(work.key, work.replicate): work for work in self.works}
+        works = {(work.unit.key, work.unit.replicate): work for work in self.works}
         steps = session.steps
         dispatcher = Dispatcher(
             steps.farm, works, reservation.runs, self.settings, self.carrier, dict(self.device_arns)
@@ -91,27 +138,43 @@ class Campaign:
         runs = [FarmRun(run.name, steps, dispatcher, self.settings, breaker) for run in reservation.runs]
         return ReservedRuns(reservation, runs)
 
+    def _needed(self, ledger: Ledger) -> Reservation:
+        """Work out which runs are still needed, and which open ones already hold some of the work.
 
-def grid_jobs(works: Sequence[PaidJob], reservation: Reservation) -> list[GridJob]:
-    """List what the store has of these works, and what the reserved runs will add."""
-    jobs = {work.key: work.job for work in works}
-    asked = {(work.key, work.replicate) for work in works}
-    found = {
-        job_id: (key, replicate, "cached" if (key, replicate) in asked else "earlier")
-        for key, job in jobs.items()
-        for job_id, (replicate, _) in job.shards().items()
-    }
-    for shard in (shard for run in reservation.runs for shard in run.claims if shard.work in jobs):
-        found[shard.folder.removeprefix("raw/")] = (shard.work, shard.replicate, "new")
-    return [
-        GridJob.model_validate(
-            {
-                **dict(jobs[key].position),
-                "job_id": job_id,
-                "replicate": replicate,
-                "origin": origin,
-                "thresholds": jobs[key].spec.protocol.thresholds,
-            }
-        )
-        for job_id, (key, replicate, origin) in found.items()
-    ]
+        A pull puts folders in the store before it closes their run, so with the ledger read first none is missed.
+        """
+        release_unwatched(ledger)
+        if self.site.rehearsal:
+            forget_ended_rehearsals(ledger, self.site.project_arn)
+        attached = [run for run in _holding(ledger, self.keys) if run.is_open]
+        claimed = defaultdict[tuple[str, int], set[int]](set)
+        for shard in (shard for run in attached for shard in run.claims):
+            claimed[shard.work, shard.replicate] |= positions(shard)
+        missing = {}
+        for work in self.works:
+            taken = claimed[work.unit.key, work.unit.replicate] | work.unit.finished_rows(self.store)
+            missing[work] = {at for piece in work.pieces for at in piece} - taken
+        name = self.settings.campaign
+        counted = {run.name: run for run in _holding(ledger, self.keys | self.related)}
+        counted |= {run.name: run for run in ledger.runs.values() if name and run.campaign == name}
+        new = new_runs(missing, self.site.project_arn or "-", name)
+        return Reservation(new, attached, sum(run.minutes for run in counted.values()))
+
+
+@contextmanager
+def open_campaign(
+    devices: Sequence[str], settings: FarmSettings, ceiling: float | None, store: Store, rehearse_on: str | None
+) -> Iterator[Campaign]:
+    """Yield a campaign that has no work yet. With ``rehearse_on``, that device plays its phones for the block."""
+    if not rehearse_on:
+        yield Campaign(Site.from_environment(), store, [], settings, ceiling)
+        return
+    from execubench.devicefarm.rehearsal.server import rehearsal
+
+    settings = settings.model_copy(update={"max_queue_minutes": LONGEST_QUEUE})
+    with rehearsal(rehearse_on, devices, store.root) as (site, _):
+        yield Campaign(site, store, [], settings, NO_CEILING if ceiling is None else ceiling)
+
+
+def _holding(ledger: Ledger, keys: Set[str]) -> list[PaidRun]:
+    return [run for run in ledger.runs.values() if any(shard.work in keys for shard in run.claims)]

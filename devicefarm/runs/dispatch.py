@@ -12,8 +12,8 @@ from execubench.devicefarm.aws.api import Farm, Json
 from execubench.devicefarm.aws.catalogue import android_devices, check_account, device_arn
 from execubench.devicefarm.aws.uploads import APP, PACKAGE, SPEC, ensure_upload
 from execubench.devicefarm.budget.cost import CLOSING_S
-from execubench.devicefarm.budget.sharding import positions
-from execubench.devicefarm.budget.work import PaidWork
+from execubench.devicefarm.budget.reservation import positions
+from execubench.devicefarm.budget.work import PricedUnit
 from execubench.devicefarm.package.model_addresses import ModelAddresses
 from execubench.devicefarm.package.packer import Packer
 from execubench.devicefarm.package.spec import spec_text
@@ -37,7 +37,7 @@ class _Package:
 @dataclass
 class Dispatcher:
     farm: Farm
-    works: dict[tuple[str, int], PaidWork]
+    works: dict[tuple[str, int], PricedUnit]
     runs: Sequence[PaidRun]
     settings: FarmSettings
     carrier: Path = CARRIER
@@ -108,7 +108,8 @@ class Dispatcher:
     def _instructions(self, run: PaidRun, packer: Packer) -> RunInstructions:
         works = self._works(run)
         assignments = [
-            work.assignment(shard.folder, positions(shard)) for work, shard in zip(works, run.claims, strict=True)
+            work.unit.part(positions(shard)).assignment(shard.folder)
+            for work, shard in zip(works, run.claims, strict=True)
         ]
         assignments, downloads = packer.packed(assignments)
         return RunInstructions(
@@ -124,7 +125,7 @@ class Dispatcher:
     def _unsent(self) -> list[PaidRun]:
         return [run for run in self.runs if run.state in ("reserved", "sending") and self.can_send(run)]
 
-    def _works(self, run: PaidRun) -> list[PaidWork]:
+    def _works(self, run: PaidRun) -> list[PricedUnit]:
         return [self.works[shard.work, shard.replicate] for shard in run.claims]
 
     def _models(self, run: PaidRun) -> tuple[str, ...]:

@@ -4,8 +4,10 @@ Each step starts from what the ledger says, since another process that shares th
 """
 
 import logging
+import threading
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,14 +15,16 @@ from pathlib import Path
 from execubench.devicefarm.aws.api import Json
 from execubench.devicefarm.aws.site import Site
 from execubench.devicefarm.budget.ledger import live_workers
-from execubench.devicefarm.budget.work import has_an_answer
-from execubench.devicefarm.runs.breaker import Breaker
+from execubench.devicefarm.pull.evidence import NO_NOTE
 from execubench.devicefarm.runs.dispatch import Dispatcher
 from execubench.devicefarm.runs.session import stop_runs
 from execubench.devicefarm.runs.steps import RunSteps, age_s
 from execubench.errors import EvidenceError, ExecubenchError, TransientError, in_words
+from execubench.plans.jobs import has_an_answer
+from execubench.plans.units import UnitResult, WorkUnit
 from execubench.schemas.farm import PaidRun
 from execubench.schemas.plan import FarmSettings
+from execubench.store.base import Store
 from execubench.store.raw import RawJob
 
 log = logging.getLogger(__name__)
@@ -32,6 +36,36 @@ LATE_S = 15 * 60
 # How long a stop may take to have an effect.
 STOP_S = 30 * 60
 TOO_LONG = "That has gone on for too long. Run again later."
+
+
+# Runs in a row: of one model on one phone, and of any.
+MAX_EMPTY_ALIKE = 3
+MAX_EMPTY = 8
+
+
+class Breaker:
+    def __init__(self) -> None:
+        self._empty_alike = Counter[str]()
+        self._empty = 0
+        self._lock = threading.Lock()
+
+    def record(self, run: PaidRun, useful: bool) -> None:
+        with self._lock:
+            if useful:
+                self._empty_alike[_kind(run)] = 0
+                self._empty = 0
+            else:
+                self._empty_alike[_kind(run)] += 1
+                self._empty += 1
+
+    def require_worth_sending(self, run: PaidRun) -> None:
+        if self._empty_alike[_kind(run)] >= MAX_EMPTY_ALIKE or self._empty >= MAX_EMPTY:
+            raise ExecubenchError("It was not sent, since several runs in a row gave nothing.")
+
+
+def _kind(run: PaidRun) -> str:
+    """Return a run's name without its random end, which leaves its model and phone."""
+    return run.name.rpartition("-")[0]
 
 
 @dataclass
@@ -197,3 +231,42 @@ def _has_a_result(folder: Path) -> bool:
     if folder.parent.name == "comparisons":
         return any(has_an_answer(RawJob(launch)) for launch in folder.glob("*/"))
     return folder.exists() and (folder.parent.name != "raw" or has_an_answer(RawJob(folder)))
+
+
+@dataclass(frozen=True)
+class PulledRuns:
+    store: Store
+    runs: Sequence[PaidRun] = ()
+    faults: Mapping[str, str] = field(default_factory=dict)
+    """By run name, why one of its steps failed."""
+
+    @property
+    def used_minutes(self) -> float:
+        return sum(run.minutes for run in self.runs)
+
+    @property
+    def shortfall(self) -> bool:
+        """Whether some run was paid for, and its evidence is not all there."""
+        paid = [run for run in self.runs if run.state != "void"]
+        return any(run.is_open or self._missing(run) or NO_NOTE in run.problems for run in paid)
+
+    def errors(self) -> dict[str, ExecubenchError]:
+        """Return the error of each folder that was ordered and is not in the store."""
+        errors = {}
+        for run in self.runs:
+            kind = ExecubenchError if run.state == "void" else EvidenceError
+            for folder in self._missing(run):
+                errors[folder] = kind(self.faults.get(run.name) or why_incomplete(run))
+        return errors
+
+    def result_of(self, unit: WorkUnit) -> UnitResult | None:
+        """Return what the runs gave for a unit of work. None if none of them held it."""
+        for run in self.runs:
+            for shard in run.claims:
+                if shard.work == unit.key and shard.replicate == unit.replicate:
+                    return UnitResult(shard.folder, self.errors().get(shard.folder))
+        return None
+
+    def _missing(self, run: PaidRun) -> list[str]:
+        """List the folders that are not on this machine. The pull has fetched all that the store has."""
+        return [shard.folder for shard in run.claims if not (self.store.root / shard.folder).exists()]

@@ -48,12 +48,18 @@ def adopt_orphans(session: LedgerSession, names: Collection[str], stop: bool) ->
     return Adopted(list(ours), [name for name in ours if _is_ending(steps, name, stop)])
 
 
-def stop_runs_of(flow_run: str, site: Site, store: Store) -> None:
+def stop_runs_of(flow_run: str, store: Store) -> None:
     """Stop a flow run's paid runs. Prefect's hooks call this, perhaps in another process than the flow's."""
+    site = Site.from_environment()
     steps = RunSteps(Farm(site), LedgerFile(store, site.rehearsal), "-")
     ledger = steps.ledger_file.read()
     owners = {name for name, worker in ledger.workers.items() if worker.flow_run == flow_run}
     stop_runs(steps, (run for run in ledger.runs.values() if run.owner in owners), "its flow run has ended")
+
+
+def is_in_doubt(run: PaidRun) -> bool:
+    """Say whether a run that was taken not to exist may still show up."""
+    return run.state == "void" and run.sent is not None and age_s(run) < DOUBT_S
 
 
 def _orphans(ledger: Ledger, names: Collection[str]) -> list[PaidRun]:
@@ -65,8 +71,7 @@ def _orphans(ledger: Ledger, names: Collection[str]) -> list[PaidRun]:
 def _late_arrivals(steps: RunSteps, names: Collection[str]) -> Iterable[PaidRun]:
     """Stop the void runs that have shown up after all. Their work may have been reserved again since."""
     for run in steps.ledger_file.read().runs.values():
-        doubtful = run.name in names and run.state == "void" and run.sent and age_s(run) < DOUBT_S
-        if doubtful and (run := steps.look_up(run)).state == "scheduled":
+        if run.name in names and is_in_doubt(run) and (run := steps.look_up(run)).state == "scheduled":
             steps.stop(run, "it appeared after it had been given up")
             yield steps.adopt(run)
 

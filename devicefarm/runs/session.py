@@ -1,11 +1,11 @@
-"""A process's time in the ledger: it signs in, reserves, and leaves no paid run going when it ends."""
+"""A process's time in the ledger: it signs in, and leaves no paid run going when it ends."""
 
 import logging
 import secrets
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -13,8 +13,6 @@ from datetime import UTC, datetime
 from execubench.devicefarm.aws.api import Farm
 from execubench.devicefarm.aws.site import Site
 from execubench.devicefarm.budget.ledger import LedgerFile, amend, forget_ended_rehearsals, release_unwatched
-from execubench.devicefarm.budget.reservation import Reservation, work_out
-from execubench.devicefarm.budget.work import PaidWork
 from execubench.devicefarm.runs.steps import RunSteps
 from execubench.errors import ExecubenchError
 from execubench.schemas.farm import Ledger, PaidRun, Worker
@@ -47,18 +45,6 @@ class LedgerSession:
                     amend(ledger, run.name, owner=None)
 
         self.steps.ledger_file.update(disown)
-
-    def reserve(
-        self, works: Sequence[PaidWork], campaign: str | None, related: Set[str], gate: Callable[[Reservation], None]
-    ) -> Reservation:
-        def add_runs(ledger: Ledger) -> Reservation:
-            reservation = work_out(ledger, works, self.steps.farm.site, campaign, related)
-            gate(reservation)
-            ledger.runs.update({run.name: run for run in reservation.new})
-            self.watch(ledger, (run.name for run in reservation.runs))
-            return reservation
-
-        return self.steps.ledger_file.update(add_runs)
 
 
 @contextmanager

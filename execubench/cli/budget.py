@@ -70,8 +70,8 @@ def check(
 ) -> None:
     """List everything that blocks a paid run of PLAN, p1 unless you name one. Exits 3 if anything does."""
     from execubench.devicefarm.aws.site import Site
-    from execubench.devicefarm.budget.blockers import blockers
     from execubench.devicefarm.budget.estimate import estimate
+    from execubench.pipeline.pilot import blockers
     from execubench.plans.load import checked_plan, load_plan, with_flags
     from execubench.store.opening import open_store
 

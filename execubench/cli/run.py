@@ -20,7 +20,7 @@ from execubench.cli.common import (
 )
 
 if TYPE_CHECKING:
-    from execubench.execution.outcome import Outcome
+    from execubench.pipeline.outcome import Outcome
 
 WORKLOAD_FLAGS = ("rows", "replicates", "max_kl", "profile", "profile_at", "language")
 LIMIT_FLAGS = ("max_memory_mib", "max_first_token_ms", "min_decode_tps", "min_score", "enforce")
@@ -180,7 +180,7 @@ def run_plan(
 def _show(outcome: "Outcome", as_json: bool, details: bool) -> None:
     from collections import Counter
 
-    from execubench.report.dry_run import cost_lines, grid_table
+    from execubench.pipeline.outcome import cost_lines, grid_table
     from execubench.report.overview import with_file_names
     from execubench.report.terminal import print_summary, print_table
     from execubench.report.wide_table import wide_rows

@@ -5,12 +5,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from execubench.cli.common import FOLDER, data_dir_option, debug_option, print_json, say, store_option
+from execubench.cli.common import FOLDER, data_dir_option, debug_option, log, print_json, say, store_option
 from execubench.errors import ExecubenchError
 
 if TYPE_CHECKING:
-    from execubench.plans.grid import GridBuilder
-    from execubench.schemas.plan import Plan
     from execubench.store.raw import RawJob
 
 raw_argument = click.argument("folder", metavar="RAW_FOLDER", type=FOLDER)
@@ -45,19 +43,30 @@ def inventory(model: str, store: Path) -> None:
 @data_dir_option
 @debug_option
 def budget_gate(plan_name: str, store: Path, data_dir: Path | None) -> None:
-    """Print a plan's worst case. Exits 3 if its ceiling does not cover that."""
-    from execubench.devicefarm.aws.site import Site
-    from execubench.devicefarm.budget.reservation import require_within
-    from execubench.devicefarm.budget.work import paid_jobs
-    from execubench.devicefarm.runs.campaign import Campaign
+    """Print a plan's worst case, over all its rounds. Exits 3 if its ceiling does not cover that."""
+    from execubench.pipeline.benchmark import planned_run
+    from execubench.plans.load import load_plan
+    from execubench.store.opening import open_store
 
-    plan, builder = _assembled(plan_name, store, data_dir)
-    works = paid_jobs(builder.job_plans, builder.store, fresh=False)
-    reservation = Campaign(Site.from_environment(), builder.store, works, plan.farm, plan.max_device_minutes).preview()
+    with planned_run(load_plan(plan_name), open_store(store), data_dir, dry_run=True) as planned:
+        preview = planned.preview()
+        worst = planned.worst_case()
+    ceiling = planned.plan.max_device_minutes
     print_json(
-        {"device_minutes": reservation.unsent_minutes, "runs": len(reservation.new), "ceiling": plan.max_device_minutes}
+        {
+            "device_minutes": preview.device_minutes,
+            "device_minutes_if_no_class_holds": preview.unshared_minutes,
+            "runs": len(worst.new) if worst else 0,
+            "ceiling": ceiling,
+            "blockers": preview.blockers,
+        }
     )
-    require_within(reservation, plan.max_device_minutes)
+    if worst:
+        from execubench.devicefarm.budget.reservation import require_within
+
+        require_within(worst, ceiling)
+        if preview.unshared_minutes and preview.unshared_minutes + worst.committed_minutes > (ceiling or 0):
+            log.warning("The ceiling covers the plan only if its phones can share their scores")
 
 
 @task.command("run-harness")
@@ -67,17 +76,20 @@ def budget_gate(plan_name: str, store: Path, data_dir: Path | None) -> None:
 @debug_option
 def run_harness(plan_name: str, store: Path, data_dir: Path | None) -> None:
     """Measure a plan's jobs on local devices, and print their raw folders."""
-    from execubench.execution.measuring import measure
+    from execubench.pipeline.benchmark import planned_run
+    from execubench.pipeline.measuring import measure
+    from execubench.plans.load import load_plan
+    from execubench.store.opening import open_store
 
-    _, builder = _assembled(plan_name, store, data_dir)
-    grid, jobs = builder.finish()
-    if builder.plan.share_quality:
+    with planned_run(load_plan(plan_name), open_store(store), data_dir) as planned:
+        grid, jobs = planned.first.finish()
+    if planned.plan.share_quality:
         raise ExecubenchError("A plan with share_quality takes several rounds, so it needs `execubench run`.")
-    if builder.job_plans or not jobs:
+    if planned.first.paid_jobs or not jobs:
         raise ExecubenchError(" ".join(gap.reason for gap in grid.gaps) or "Paid jobs need `execubench run`.")
     for job in jobs:
-        folder = measure(job, job.new_folder(), builder.store)
-        say(str(builder.store.folder(str(folder))))
+        folder = measure(job, job.new_folder(), planned.store)
+        say(str(planned.store.folder(str(folder))))
 
 
 @task.command()
@@ -168,20 +180,6 @@ def report(results: str, store: Path) -> None:
             f"{folder.name} is sealed. `execubench report {results}` makes new results from its jobs."
         )
     say(str(write_results(read_record(folder / SUMMARY, Summary), store_of(folder)) / HTML))
-
-
-def _assembled(plan_name: str, store: Path, data_dir: Path | None) -> tuple["Plan", "GridBuilder"]:
-    from execubench.devicefarm.aws.site import Site
-    from execubench.devicefarm.target import any_targets
-    from execubench.plans.assembly import PlanningSteps, assemble
-    from execubench.plans.load import checked_plan, load_plan
-    from execubench.store.opening import open_store
-
-    plan = checked_plan(load_plan(plan_name))
-    site = Site.from_environment()
-    return plan, assemble(
-        plan, open_store(store), False, data_dir, PlanningSteps(lambda name, track: any_targets(name, track, site))
-    )
 
 
 def _job(folder: Path, out: Path | None) -> tuple["RawJob", Path]:

@@ -10,6 +10,7 @@ from execubench.errors import ExecubenchError
 # Mid-range phones are taken to need three times as long as those with a fast core.
 SLOW_FACTOR = 3
 FAST_FROM_MHZ = 3000
+DOLLARS_PER_MINUTE = 0.17
 
 
 @dataclass(frozen=True)

@@ -64,8 +64,8 @@ def assemble(
                     )
             else:
                 _add_model(builder, models[key], rows)
-    for job_plan in first_round(builder.shareable, builder.fingerprints):
-        builder.add_plan(job_plan)
+    for group in first_round(builder.shareable, builder.fingerprints):
+        builder.add_group(group)
     return builder
 
 

@@ -1,9 +1,11 @@
 """The jobs that a plan comes to, and the gaps where it comes to none."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -15,10 +17,11 @@ from execubench.errors import ExecubenchError, NotApplicableError, TransientErro
 from execubench.models.files import ModelFiles
 from execubench.models.names import ModelNames
 from execubench.models.resolve import ResolvedModel
-from execubench.plans.jobs import JobPlan, PlannedJob, stored_replicates, with_modes_together
+from execubench.plans.jobs import JobGroup, PaidJob, PlannedJob, stored_replicates, with_modes_together
 from execubench.plans.references.opening import reference_as_model
 from execubench.plans.rows import AnyModel
 from execubench.plans.targets import Destination, Target, engine_line, engine_refusal, possible_backends, serving
+from execubench.schemas.farm import PaidRun
 from execubench.schemas.grid import Gap, Grid, GridJob, GridPosition, Limit, Precision, ReferenceLink
 from execubench.schemas.job import JobSpec, ModelIdentity
 from execubench.schemas.plan import Plan, WorkloadEntry
@@ -37,11 +40,11 @@ class GridBuilder:
     store: Store
     fresh: bool
     targets: Sequence[Destination]
-    job_plans: list[JobPlan] = field(default_factory=list)
+    paid_groups: list[JobGroup] = field(default_factory=list)
     """The work for paid devices."""
-    shareable: list[JobPlan] = field(default_factory=list)
+    shareable: list[JobGroup] = field(default_factory=list)
     """Quality work that waits for `QualitySharing` to say which device does it."""
-    fingerprints: list[JobPlan] = field(default_factory=list)
+    fingerprints: list[JobGroup] = field(default_factory=list)
     blockers: list[str] = field(default_factory=list)
     """In a dry run: what can't be had, so that some work is only outlined."""
     _jobs: dict[str, PlannedJob] = field(default_factory=dict)
@@ -86,32 +89,36 @@ class GridBuilder:
         if self.plan.precision and work.is_timed:
             count = max(count, looks_up_to(self.plan.max_replicates)[0])
         for target in self._serving(model, work):
-            plan = _job_plan(model, work, target, self.plan.protocol, count)
-            if self._thresholds_at(plan.position, plan.spec) != self.plan.protocol.thresholds:
+            group = _job_group(model, work, target, self.plan.protocol, count)
+            if self._thresholds_at(group) != self.plan.protocol.thresholds:
                 raise ExecubenchError(
                     f"Two tracks judge {work.name} of {model.identity.name} by different thresholds, and their jobs "
                     "would pool. Run them as two plans: neither measures again what the other has."
                 )
-            if reason := self._refusal(plan.spec.model, plan.files, target, work):
-                self._gaps.append(Gap(**dict(plan.position), state="not_applicable", reason=reason))
+            if reason := self._refusal(group.spec.model, group.files, target, work):
+                self._gaps.append(Gap(**dict(group.position), state="not_applicable", reason=reason))
             elif not work.rows:
-                self._add_empty_buckets(plan.position, work)
+                self._add_empty_buckets(group.position, work)
             elif self.plan.share_quality and work.scores_answers and count == 1 and target.engine.scores_tokens:
-                self.shareable.append(plan)
+                self.shareable.append(group)
             else:
-                self._add_limit(plan.position, entry)
-                self.add_plan(plan)
+                if entry.max_kl is not None:
+                    self._limits.append(Limit(**dict(group.position), metric="kl_nats", at_most=entry.max_kl))
+                self.add_group(group)
 
     def add_fingerprint(self, model: AnyModel, work: WorkloadSpec) -> None:
         """Set a model's fingerprint aside for each target, in case it shares work with another."""
         protocol = self.plan.protocol.model_copy(update={"warmups": 0, "cooldown": "never"})
-        self.fingerprints += [_job_plan(model, work, target, protocol, 1) for target in self._serving(model, work)]
+        self.fingerprints += [_job_group(model, work, target, protocol, 1) for target in self._serving(model, work)]
 
-    def add_plan(self, plan: JobPlan) -> None:
-        if isinstance(plan.target, Target):
-            self._add_jobs(plan.position, plan.spec, plan.replicates, plan.files, plan.target)
-        else:
-            self.job_plans.append(plan)
+    def add_group(self, group: JobGroup) -> None:
+        if not isinstance(group.target, Target):
+            self.paid_groups.append(group)
+            return
+        for entry, spec in self._replicates(group):
+            once = spec.cache_key() if entry.origin == "new" else entry.job_id
+            if once not in self._jobs or self._jobs[once].entry.origin == "earlier":
+                self._jobs[once] = PlannedJob(entry, spec, group.files, group.target)
 
     def add_reference(self, model: ResolvedModel, work: WorkloadSpec) -> None:
         """Let the model's reference answer the same rows on this machine, if they are scored."""
@@ -131,12 +138,36 @@ class GridBuilder:
             workloads=[work],
             replicate=1,
         )
-        self._add_jobs(_position(identity.name, target, work.name), spec, 1, reference.files, target)
+        self.add_group(JobGroup(_position(identity.name, target, work.name), spec, 1, reference.files, target))
         link = ReferenceLink(model=model.identity.name, reference=identity.name)
         if link not in self._references:
             self._references.append(link)
 
-    def finish(self, paid: Sequence[GridJob] = ()) -> tuple[Grid, list[PlannedJob]]:
+    @cached_property
+    def paid_jobs(self) -> list[PaidJob]:
+        """Each paid replicate, once all work is added. Tracks that ask for the same work share it."""
+        groups = dict[str, JobGroup]()
+        counts = Counter[str]()
+        for group in self.paid_groups:
+            groups.setdefault(group.key, group)
+            counts[group.key] = max(counts[group.key], group.replicates)
+        return [job for key, group in groups.items() for job in group.paid_jobs(counts[key], self.store, self.fresh)]
+
+    def paid_entries(self, reserved: Sequence[PaidRun]) -> list[GridJob]:
+        """List the shards that the store has of the paid jobs, and those that the reserved runs will add."""
+        groups = {job.key: job.group for job in self.paid_jobs}
+        asked = {(job.key, job.replicate) for job in self.paid_jobs}
+        entries = {
+            job_id: group.entry(job_id, replicate, "cached" if (key, replicate) in asked else "earlier")
+            for key, group in groups.items()
+            for job_id, (replicate, _) in group.shards(self.store).items()
+        }
+        for shard in (shard for run in reserved for shard in run.claims if shard.work in groups):
+            job_id = shard.folder.removeprefix("raw/")
+            entries[job_id] = groups[shard.work].entry(job_id, shard.replicate, "new")
+        return list(entries.values())
+
+    def finish(self, reserved: Sequence[PaidRun] = ()) -> tuple[Grid, list[PlannedJob]]:
         """Return the grid, and its local jobs in order.
 
         Replicates take turns, so that a busy minute on the device does not fall on all those of one cell.
@@ -148,7 +179,7 @@ class GridBuilder:
         grid = Grid(
             run_id=new_run_id(created),
             created=created,
-            jobs=[*(job.entry for job in jobs), *paid],
+            jobs=[*(job.entry for job in jobs), *self.paid_entries(reserved)],
             gaps=gaps,
             limits=self._limits,
             references=self._references,
@@ -160,19 +191,9 @@ class GridBuilder:
         )
         return grid, [job for job in jobs if job.entry.origin != "earlier"]
 
-    def _add_jobs(self, position: GridPosition, spec: JobSpec, count: int, files: ModelFiles, target: Target) -> None:
-        for job, replicate in self._replicates(position, spec, count):
-            once = replicate.cache_key() if job.origin == "new" else job.job_id
-            if once not in self._jobs or self._jobs[once].entry.origin == "earlier":
-                self._jobs[once] = PlannedJob(job, replicate, files, target)
-
-    def _thresholds_at(self, position: GridPosition, spec: JobSpec) -> Thresholds:
+    def _thresholds_at(self, group: JobGroup) -> Thresholds:
         """Return the thresholds that were first asked for this work. Jobs that pool are judged alike."""
-        return self._thresholds.setdefault((position, spec.protocol_sha256), spec.protocol.thresholds)
-
-    def _add_limit(self, position: GridPosition, entry: WorkloadEntry) -> None:
-        if entry.max_kl is not None:
-            self._limits.append(Limit(**dict(position), metric="kl_nats", at_most=entry.max_kl))
+        return self._thresholds.setdefault((group.position, group.spec.protocol_sha256), group.spec.protocol.thresholds)
 
     def _serving(self, model: AnyModel, work: WorkloadSpec) -> Iterator[Destination]:
         """Yield each target with the engine for this model. One that has none gets a gap."""
@@ -201,35 +222,28 @@ class GridBuilder:
             why = {"reason": bucket.not_applicable, "bucket": bucket.name, "ineligible": bucket.ineligible}
             self._gaps.append(Gap.model_validate({**dict(position), **why, "state": "not_applicable"}))
 
-    def _replicates(self, position: GridPosition, first: JobSpec, count: int) -> Iterator[tuple[GridJob, JobSpec]]:
-        stored = stored_replicates(self.store, first)
+    def _replicates(self, group: JobGroup) -> Iterator[tuple[GridJob, JobSpec]]:
+        stored = stored_replicates(self.store, group.spec)
         # Two runs at once can each have measured a replicate. One of them answers for it, and both are pooled.
         answering = dict(stored)
-        wanted = set(range(1, count + 1))
+        wanted = set(range(1, group.replicates + 1))
         if self.fresh:
             wanted = (wanted - answering.keys()) or {max(answering) + 1}
-        thresholds = self._thresholds_at(position, first)
+        thresholds = self._thresholds_at(group)
         new = [(number, "") for number in wanted - answering.keys()]
         for number, job_id in sorted(stored + new):
-            spec = first.model_copy(update={"replicate": number})
+            spec = group.spec.model_copy(update={"replicate": number})
             origin = (
                 "new" if not job_id else "cached" if number in wanted and job_id == answering[number] else "earlier"
             )
-            about = {
-                "job_id": job_id or new_job_id(spec),
-                "replicate": number,
-                "origin": origin,
-                "thresholds": thresholds,
-            }
-            yield GridJob.model_validate({**dict(position), **about}), spec
+            entry = group.entry(job_id or new_job_id(spec), number, origin)
+            yield entry.model_copy(update={"thresholds": thresholds}), spec
 
 
-def _job_plan(model: AnyModel, work: WorkloadSpec, target: Destination, protocol: Protocol, count: int) -> JobPlan:
+def _job_group(model: AnyModel, work: WorkloadSpec, target: Destination, protocol: Protocol, count: int) -> JobGroup:
     identity = model.identity_for(target.engine.holds_tokenizer, work)
-    former = None
     if identity.chat_template_sha256 and not work.uses_chat_template:
         # The key must not depend on whether this machine may read a gated template.
-        former = identity
         identity = identity.model_copy(update={"chat_template_sha256": None})
     spec = JobSpec(
         model=identity,
@@ -239,7 +253,7 @@ def _job_plan(model: AnyModel, work: WorkloadSpec, target: Destination, protocol
         workloads=[work if isinstance(target, Target) else with_modes_together(work)],
         replicate=1,
     )
-    return JobPlan(_position(identity.name, target, work.name), spec, count, model.files_for(work), target, former)
+    return JobGroup(_position(identity.name, target, work.name), spec, count, model.files_for(work), target)
 
 
 def _leaves_methods_out(model: ResolvedModel, work: WorkloadSpec) -> bool:

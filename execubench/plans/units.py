@@ -2,8 +2,11 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Self
 
+from execubench.devices.registry import kind_of
 from execubench.harness.assignments import Assignment
 from execubench.store.base import Store
 
@@ -35,6 +38,10 @@ class WorkUnit(ABC):
     def device_name(self) -> str:
         """As a plan spells it."""
 
+    @property
+    def is_paid(self) -> bool:
+        return kind_of(self.device_name) == "farm"
+
     @abstractmethod
     def stored_folder(self, store: Store) -> str | None:
         """Return the folder that already answers for it, if the store has one."""
@@ -46,6 +53,14 @@ class WorkUnit(ABC):
     @abstractmethod
     def assignment(self, folder: str) -> Assignment:
         """Return what the harness needs to do it, here or on a test host."""
+
+    def finished_rows(self, store: Store) -> set[int]:
+        """Return the positions of the rows that the store has. Work that can't be divided is one row."""
+        return {0} if self.stored_folder(store) else set()
+
+    def part(self, positions: Collection[int]) -> Self:
+        """Return the work of some of its rows."""
+        return self
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from execubench.devicefarm.aws.site import Site
 from execubench.devicefarm.budget import cost
 from execubench.devicefarm.budget.estimate import estimate
-from execubench.devicefarm.budget.reservation import require_within
-from execubench.devicefarm.budget.sharding import positions, ranges
+from execubench.devicefarm.budget.history import History
+from execubench.devicefarm.budget.reservation import positions, ranges, require_within
 from execubench.devicefarm.runs.session import farm_session
 from execubench.errors import ExecubenchError, GateError
 from execubench.plans.load import checked_plan, load_plan
@@ -130,7 +130,7 @@ def test_long_work_is_cut_between_rows_into_jobs_that_fit(store):
     work_s = sum(sum(piece.values()) for work in campaign.works for piece in work.pieces)
     assert len(runs) == cost.runs_needed(work_s), "the gate packs as the estimate counts"
     assert [run.timeout_minutes for run in runs[:-1]] == [150] * (len(runs) - 1)
-    shards = [positions(shard) for run in runs for shard in run.claims if shard.work == speed.key]
+    shards = [positions(shard) for run in runs for shard in run.claims if shard.work == speed.unit.key]
     assert sorted(at for shard in shards for at in shard) == list(range(200 * 6))
     assert all(any(piece.keys() <= shard for shard in shards) for piece in speed.pieces)
     seconds = {at: each for piece in speed.pieces for at, each in piece.items()}
@@ -156,7 +156,10 @@ def test_a_cell_with_a_shard_missing_is_partial(cli, farm, store, monkeypatch):
 
 def test_r8_the_way_of_a_large_model_is_in_the_timeout(store):
     campaign = campaign_for(Site(), store)
-    campaign.works[0].models = [campaign.works[0].models[0].model_copy(update={"bytes": 10 * 2**30})]
+    (work,) = campaign.works
+    campaign = replace(
+        campaign, works=[replace(work, models=[work.models[0].model_copy(update={"bytes": 10 * 2**30})])]
+    )
     assert campaign.preview().new[0].timeout_minutes > 10 * 1024 / 25 / 60 + 10 * 1024 / 12 / 60
 
 
@@ -178,13 +181,14 @@ def test_measured_rates_replace_assumed_ones_but_a_rehearsals_never_do(farm, sto
     measured = estimate(plan, store)
     assert measured["rates"] == "measured"
     assert measured["work_minutes"] < 1
-    found = campaign_for(Site(), store).works[0].job.rates
+    (work,) = campaign_for(Site(), store).works
+    found = History(store).rates(work.models[0], work.phone)
     assert (found.prefill_tps, found.decode_tps) == pytest.approx((7, 3))
 
 
-def test_a_row_that_no_job_could_hold_is_refused(store):
+def test_a_row_that_no_job_could_hold_is_refused(store, monkeypatch):
+    monkeypatch.setattr(cost, "MAX_DECODE", 0.001)
     campaign = campaign_for(Site(), store, protocol={"request_timeout_s": 86_400})
-    campaign.works[0].job.rates = replace(campaign.works[0].job.rates, decode_tps=0.001)
     with pytest.raises(ExecubenchError, match="which no job has"):
         campaign.preview()
 

@@ -2,19 +2,17 @@
 
 import re
 import zipfile
-from dataclasses import replace
 
 import pytest
 from huggingface_hub import constants
 
 from execubench.devicefarm.aws.site import Site
-from execubench.devicefarm.budget.blockers import blockers
-from execubench.devicefarm.budget.work import paid_jobs
 from execubench.devicefarm.runs.campaign import Campaign
-from execubench.devicefarm.target import any_targets
+from execubench.devicefarm.target import farm_targets
 from execubench.harness.assignments import RunInstructions
 from execubench.models.inventory.pins import inventory_path
 from execubench.models.inventory.scan import save_survey, survey_organisation
+from execubench.pipeline.pilot import blockers
 from execubench.plans.assembly import PlanningSteps, assemble, find_model
 from execubench.plans.load import checked_plan
 from execubench.schemas.inventory import Inventory
@@ -49,15 +47,15 @@ def plan_of(hub, *workloads):
 
 
 def assembled(plan, store, site=None, **steps):
-    steps = PlanningSteps(lambda name, track: any_targets(name, track, site or Site()), **steps)
+    steps = PlanningSteps(lambda name, track: farm_targets(name, track, site or Site()), **steps)
     return assemble(plan, store, False, None, steps)
 
 
 def test_a_pin_gives_the_jobs_that_the_file_gives(hub, store, tmp_path):
     plan = plan_of(hub, SPEED, "smoke")
-    from_pin = assembled(plan, store).job_plans
+    from_pin = assembled(plan, store).paid_groups
     assert list(tmp_path.rglob("*.pte")) == []
-    from_file = assembled(plan, store, model=lambda *given: find_model(*given[:3], needs_file=True)).job_plans
+    from_file = assembled(plan, store, model=lambda *given: find_model(*given[:3], needs_file=True)).paid_groups
     assert len(from_pin) == 2
     assert [each.spec for each in from_pin] == [each.spec for each in from_file]
 
@@ -68,8 +66,8 @@ def test_booking_needs_no_hub_once_the_tokenizer_is_here(hub, store, farm, prefe
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.chdir(tmp_path.parent)
     monkeypatch.setattr("execubench.harness.remote.download_model", lambda file: None)
-    works = paid_jobs(assembled(plan, store, farm.site).job_plans, store, False)
-    assert carry_out(Campaign(farm.site, store, works, plan.farm, 100)) == []
+    jobs = assembled(plan, store, farm.site).paid_jobs
+    assert carry_out(Campaign(farm.site, store, [], plan.farm, 100).of(jobs)) == []
     with zipfile.ZipFile(farm.runs[0].task.package) as package:
         order = RunInstructions.model_validate_json(package.read(re.search(r"orders/\S+", farm.runs[0].task.spec)[0]))
     (download,) = order.downloads
@@ -87,15 +85,7 @@ def test_a_gated_template_is_a_blocker_and_changes_no_key_of_speed(hub, store):
     assert "hf auth login" in gap.reason
     assert gap.reason in blockers(plan, Site(), store, None)
     hub.refuse("maker/Tiny", None)
-    assert assembled(plan, store).job_plans[0].key == gated.job_plans[0].key
-
-
-def test_speed_that_was_paid_for_under_a_key_with_the_template_is_not_bought_again(hub, store):
-    (plan,) = assembled(plan_of(hub, SPEED), store).job_plans
-    (former,) = paid_jobs([replace(plan, spec=plan.spec.model_copy(update={"model": plan.former_model}))], store, False)
-    assert paid_jobs([plan], store, False)[0].key != former.key
-    (store.root / former.new_folder()).mkdir(parents=True)
-    assert paid_jobs([plan], store, False)[0].key == former.key
+    assert assembled(plan, store).paid_groups[0].key == gated.paid_groups[0].key
 
 
 def test_the_pilot_is_planned_with_no_hub_and_an_empty_cache(cli):

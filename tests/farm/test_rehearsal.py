@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import zipfile
+from dataclasses import replace
 
 import boto3
 import pytest
@@ -15,6 +16,7 @@ from execubench.common.locations import cache_dir
 from execubench.devicefarm.aws.site import REHEARSAL
 from execubench.devicefarm.rehearsal.host import HostJob, LocalHost, find_python
 from execubench.devicefarm.rehearsal.runs import INSIDE
+from execubench.plans.jobs import PaidJob
 from execubench.store.opening import LocalStore
 from execubench.store.raw import RawJob
 from tests.stand_in.phone import APKS, LLAMA_MAIN
@@ -90,13 +92,14 @@ def test_the_test_host_sees_neither_the_checkout_nor_the_caches_nor_our_variable
 def test_bfcls_simulators_travel_with_a_job_that_needs_them(really, farm, store):
     work = {"name": "bfcl:multi_turn_base", "rows": 1, "tool_format": "prompted", "max_tokens": 4}
     campaign = really(workloads=["smoke"])
-    job = campaign.works[0].job
-    job.spec = job.spec.model_copy(update={"workloads": [planned(**work)]})
+    group = campaign.works[0].unit.group
+    job = PaidJob(replace(group, spec=group.spec.model_copy(update={"workloads": [planned(**work)]})), 1)
+    campaign = campaign.of([job])
     farm.on("ScheduleRun", lambda act: (act(), farm.lane.stop(farm.runs[0]))[0])
     carry_out(campaign)
     with zipfile.ZipFile(farm.runs[0].task.package) as package:
         package.extractall(folder := store.root / "package")
-    call = {"operation": "simulate", "scenario": job.spec.workloads[0].rows[0].data["scenario"], "call": "no_such()"}
+    call = {"operation": "simulate", "scenario": job.group.work.rows[0].data["scenario"], "call": "no_such()"}
     code = f"""import sys, os; sys.path.insert(0, "site")
 os.environ["EXECUBENCH_PACKAGED_GRADERS"] = "{folder}/graders"
 from execubench.workloads.bfcl.data import bfcl_process

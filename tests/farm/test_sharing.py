@@ -12,7 +12,7 @@ from execubench.schemas.plan import Plan
 from execubench.store.raw import RawJob
 from execubench.store.seal import MANIFEST, seal
 from execubench.verification.results import results_problems
-from tests.support.scripted_farm import PLAN, ledger_of
+from tests.support.scripted_farm import PLAN, ledger_of, write_plan
 
 ROWS = 6
 SLOW, FAST, OTHER = "galaxy-a56", "pixel-10", "galaxy-s25-ultra"
@@ -115,3 +115,29 @@ def test_a_smaller_suite_takes_the_scores_of_a_larger_and_a_lone_device_needs_no
     ]
     assert [job["workload"] for job in run(FAST, dry_run=True).jobs] == ["smoke"]
     assert [job["workload"] for job in run(FAST, OTHER, share_quality=False, dry_run=True).jobs] == ["smoke"] * 2
+
+
+def test_the_gate_alone_and_the_pilot_check_price_every_round_as_a_dry_run_does(plain_cli, farm, runners):
+    def plan(ceiling):
+        phones = [f"farm:{phone}" for phone in (SLOW, FAST, OTHER)]
+        return write_plan(plain_cli, farm, apk=None, share_quality=True, devices=phones, max_device_minutes=ceiling)
+
+    def gate(ceiling, code):
+        done = plain_cli("task", "budget-gate", plan(ceiling), code=code)
+        return json.loads(done.stdout), done.stderr
+
+    dry = plain_cli.json("run", plan(None), "--dry-run")
+    every_round = dry["device_minutes"]
+    priced, _ = gate(every_round - 1, code=3)
+    assert (priced["device_minutes"], priced["runs"]) == (every_round, 6)
+    assert priced["device_minutes_if_no_class_holds"] == dry["device_minutes_if_no_class_holds"]
+    gate(every_round, code=0)
+
+    def ceiling_blockers(ceiling):
+        return [
+            each for each in plain_cli.json("pilot", "check", plan(ceiling), code=None)["blockers"] if "ceiling" in each
+        ]
+
+    assert f"--max-device-minutes {every_round:g}," in ceiling_blockers(every_round - 1)[0]
+    assert ceiling_blockers(every_round) == []
+    assert farm.calls == []

@@ -9,8 +9,8 @@ import pytest
 
 from execubench.engines.runners.executor_runner import read_times
 from execubench.errors import ExecubenchError
-from execubench.execution.measuring import measure
 from execubench.models.resolve import resolve_model
+from execubench.pipeline.measuring import measure
 from execubench.plans.assembly import PlanningSteps, assemble
 from execubench.plans.load import checked_plan
 from execubench.plans.rows import choose_rows

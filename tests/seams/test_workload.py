@@ -8,7 +8,7 @@ from execubench.analysis.validate import raw_problems
 from execubench.devicefarm.aws.site import Site
 from execubench.devicefarm.target import farm_targets
 from execubench.engines.base import Score
-from execubench.execution.measuring import measure
+from execubench.pipeline.measuring import measure
 from execubench.plans.assembly import PlanningSteps, assemble
 from execubench.plans.load import checked_plan
 from execubench.schemas.plan import Plan

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from execubench.analysis.rebuild import rebuild
 from execubench.errors import ExecubenchError
-from execubench.execution.measuring import measure
+from execubench.pipeline.measuring import measure
 from execubench.plans.assembly import PlanningSteps, assemble
 from execubench.plans.load import checked_plan
 from execubench.schemas.plan import Plan

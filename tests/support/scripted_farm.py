@@ -12,7 +12,6 @@ from pathlib import Path
 
 from execubench.devicefarm.aws.site import Site
 from execubench.devicefarm.budget.ledger import LedgerFile
-from execubench.devicefarm.budget.work import paid_jobs
 from execubench.devicefarm.rehearsal.server import FarmHandler, serving
 from execubench.devicefarm.rehearsal.service import FarmService
 from execubench.devicefarm.runs.campaign import Campaign
@@ -184,7 +183,7 @@ def campaign_for(site, store, fresh=False, **changes):
     model = resolve_model(plan.models[0], None)
     for entry in plan.workloads:
         builder.add_work(model, entry, choose_rows(entry, model, 0, None))
-    return Campaign(site, store, paid_jobs(builder.job_plans, store, fresh), plan.farm, plan.max_device_minutes)
+    return Campaign(site, store, [], plan.farm, plan.max_device_minutes).of(builder.paid_jobs)
 
 
 def carry_out(campaign):
@@ -193,10 +192,8 @@ def carry_out(campaign):
     This and the next three need the `prefect_here` fixture.
     """
     from execubench.flows import paid
-    from execubench.tasks.budget import budget_gate
 
     def chain():
-        budget_gate(campaign)
         with paid.reserved(campaign) as reservation:
             return paid.carry_out(reservation.runs, campaign.store)
 

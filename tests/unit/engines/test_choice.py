@@ -12,9 +12,9 @@ from execubench.engines.choice import choose_engines
 from execubench.engines.python.engine import LINUX_BACKENDS
 from execubench.engines.registry import ENGINES, find_engine
 from execubench.errors import ExecubenchError
-from execubench.execution.measuring import measure
 from execubench.harness.job import LaunchSetup
 from execubench.models.resolve import resolve_model
+from execubench.pipeline.measuring import measure
 from execubench.plans.assembly import PlanningSteps, assemble
 from execubench.plans.compare.arms import parse_arm
 from execubench.plans.compare.planning import arm_plan, plan_sweep

@@ -8,6 +8,7 @@ from typing import Any
 from execubench.analysis.ranking import ranking_of
 from execubench.analysis.rebuild import rejection
 from execubench.errors import EvidenceError, ExecubenchError, GateError, failure_of
+from execubench.report.tables import Table
 from execubench.schemas.grid import Grid, GridJob, GridPosition, Limit
 from execubench.schemas.summary import Cell, Summary
 from execubench.store.base import Store
@@ -28,7 +29,7 @@ class Outcome:
     blockers: Sequence[str] = ()
     """After a dry run: what can't be had. The work that needs it was costed from an outline."""
     unshared_minutes: float | None = None
-    """After a dry run with `share_quality`: the worst case if no class holds. `device_minutes` takes all to hold."""
+    """After a dry run with `share_quality`: the worst case if no phones can share their scores."""
 
     @property
     def is_rehearsal(self) -> bool:
@@ -121,3 +122,18 @@ def _misses(limit: Limit, cells: Sequence[Cell]) -> Iterator[str]:
             yield f"{where} has no {limit.metric} for some rows, so it can't be held to {limit.at_most:g}."
         elif metric.value > limit.at_most:
             yield f"{where} has a {limit.metric} of {metric.value:.3g}, over the limit of {limit.at_most:g}."
+
+
+COLUMNS = ("model", "device", "executorch", "workload", "replicate", "state", "reason")
+
+
+def grid_table(outcome: Outcome) -> Table:
+    listed = outcome.jobs + outcome.as_json()["not_run"]
+    return Table("Grid", COLUMNS, [[str(job.get(name) or "") for name in COLUMNS] for job in listed])
+
+
+def cost_lines(outcome: Outcome) -> list[str]:
+    worst = f"Paid device minutes, at worst: {outcome.device_minutes:g}"
+    if outcome.unshared_minutes is None:
+        return [worst]
+    return [f"{worst} if the classes hold", f"If no class holds: {outcome.unshared_minutes:g}"]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from execubench.devicefarm.aws.api import has_credentials
 from execubench.devicefarm.aws.site import Site
-from execubench.devicefarm.budget.estimate import estimate
+from execubench.devicefarm.budget.reservation import require_within
 from execubench.devicefarm.target import FARM_PLATFORM
 from execubench.devices.registry import kind_of
 from execubench.engines.choice import choose_engines
@@ -13,6 +13,7 @@ from execubench.errors import ExecubenchError, UnavailableError, in_words
 from execubench.models.inventory.pins import pin_named
 from execubench.models.pinned import pinned_model
 from execubench.models.resolve import resolve_model
+from execubench.pipeline.benchmark import planned_run
 from execubench.plans.tracks import all_devices, tracks_of
 from execubench.schemas.plan import ModelEntry, Plan
 from execubench.store.base import Store
@@ -27,7 +28,7 @@ def blockers(plan: Plan, site: Site, store: Store, data_dir: Path | None) -> lis
     chatting = {entry.model_dump_json() for each in parts if _chats(each) for entry in each.models}
     found = [
         *_account(plan, site),
-        *_ceiling(plan, store),
+        *_ceiling(plan, store, data_dir),
         *_engine(plan, "contract" in workloads),
         *(why for key, entry in models.items() for why in _model(entry, key in chatting, store)),
         *(why for workload in workloads for why in _data(workload, data_dir)),
@@ -50,13 +51,14 @@ def _account(plan: Plan, site: Site) -> Iterator[str]:
         yield "No AWS credentials were found; an instance's role is not looked for. Run `aws login`."
 
 
-def _ceiling(plan: Plan, store: Store) -> Iterator[str]:
-    minutes = estimate(plan, store)["device_minutes"]
-    ceiling = plan.max_device_minutes
-    if ceiling is None:
-        yield f"The plan has no ceiling. Set max_device_minutes; its estimate is {minutes:,}."
-    elif minutes > ceiling:
-        yield f"The estimate of {minutes:,} minutes is over the ceiling of {ceiling:,g}. Raise it, or cut the plan."
+def _ceiling(plan: Plan, store: Store, data_dir: Path | None) -> Iterator[str]:
+    """Ask the gate, which holds the worst case against the ceiling, and not the estimate."""
+    try:
+        with planned_run(plan, store, data_dir, dry_run=True) as planned:
+            if worst := planned.worst_case():
+                require_within(worst, plan.max_device_minutes)
+    except ExecubenchError as error:
+        yield str(error)
 
 
 def _engine(plan: Plan, checks_contract: bool) -> list[str]:

@@ -1,1 +1,0 @@
-"""Runs planned work on a local device, and says how it went."""

@@ -1,0 +1,70 @@
+"""What planning a run and planning a comparison share: their steps, and their way to Device Farm."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+from execubench.devices.lock import between_measurements
+from execubench.devices.registry import kind_of
+from execubench.errors import TransientError
+from execubench.plans.assembly import PlanningSteps, find_model
+from execubench.plans.rows import choose_rows
+from execubench.plans.targets import Destination, find_targets
+from execubench.schemas.comparison import ComparePlan
+from execubench.schemas.plan import Plan
+from execubench.store.base import Store
+
+if TYPE_CHECKING:
+    from execubench.devicefarm.runs.campaign import Campaign
+
+log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+RETRY_DELAYS_S = [2.0, 10.0]
+
+
+def step(function: Callable[P, R]) -> Callable[P, R]:
+    """Make a stage behave as its task would: it waits for any measurement here, and retries transient errors."""
+    function = between_measurements()(function)
+
+    def retried(*arguments: P.args, **keywords: P.kwargs) -> R:
+        for delay_s in RETRY_DELAYS_S:
+            try:
+                return function(*arguments, **keywords)
+            except TransientError as error:
+                log.warning("%s", error)
+            time.sleep(delay_s)
+        return function(*arguments, **keywords)
+
+    return retried
+
+
+WITHOUT_PREFECT = PlanningSteps(step(find_targets), step(find_model), step(choose_rows))
+
+
+@contextmanager
+def campaign_for(
+    plan: Plan | ComparePlan, devices: Sequence[str], store: Store, rehearse_on: str | None
+) -> Iterator["Campaign | None"]:
+    """Yield a campaign that has no work yet, or None if no device is paid for. Only then is `devicefarm` imported."""
+    if "farm" in map(kind_of, devices):
+        from execubench.devicefarm.runs.campaign import open_campaign
+
+        with open_campaign(devices, plan.farm, plan.max_device_minutes, store, rehearse_on) as campaign:
+            yield campaign
+    else:
+        if rehearse_on:
+            log.warning("No device is a phone in Device Farm, so nothing is rehearsed")
+        yield None
+
+
+def with_paid_targets(steps: PlanningSteps, campaign: "Campaign | None") -> PlanningSteps:
+    def targets(name: str, plan: Plan) -> Sequence[Destination]:
+        return step(campaign.targets)(name, plan) if campaign and kind_of(name) == "farm" else steps.targets(name, plan)
+
+    return replace(steps, targets=targets)
