@@ -16,7 +16,8 @@ from execubench.harness.pairs.comparison import run_comparison
 from execubench.harness.pairs.launches import launches_in, paired_times
 from execubench.harness.pairs.verdict import decide, log_ratios
 from execubench.models.resolve import resolve_model
-from execubench.plans.compare.planning import PlannedComparison, arm_plan, plan_sweep
+from execubench.plans.compare.arms import arm_plan
+from execubench.plans.compare.planning import PlannedComparison, plan_sweep
 from execubench.plans.targets import find_targets
 from execubench.schemas.comparison import ComparePlan
 

@@ -1,15 +1,14 @@
 """A phone in Device Farm as a plan's destination. Finding one takes no AWS call."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
 
 from execubench.devicefarm.aws.site import Site
 from execubench.devices.farm import FarmPhone, farm_phones
-from execubench.engines.base import Engine, Platform
+from execubench.engines.base import Platform
 from execubench.engines.choice import EngineChoice, choose_engines
 from execubench.environments.executorch import runtime_pins
-from execubench.plans.targets import host_engines, misfit_on
-from execubench.schemas.job import ModelIdentity, RuntimeIdentity
+from execubench.plans.targets import Destination, host_engines, misfit_on
+from execubench.schemas.job import ModelIdentity
 from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol
 
@@ -17,28 +16,12 @@ FARM_PLATFORM = Platform("android", "aarch64")
 
 
 @dataclass(frozen=True)
-class FarmTarget:
+class FarmTarget(Destination):
     phone: FarmPhone
-    device_id: str
-    engine: Engine
-    runtime: RuntimeIdentity
-    choice: EngineChoice | None = None
-
-    @property
-    def name(self) -> str:
-        return self.phone.spelling
-
-    @property
-    def label(self) -> str:
-        return self.device_id
 
     @property
     def relative_cost(self) -> int:
         return self.phone.slowness
-
-    def using(self, choice: EngineChoice, plan: Plan) -> Self:
-        runtime = choice.engine.identity(plan.thread_count, plan.protocol)
-        return replace(self, engine=choice.engine, runtime=runtime, choice=choice)
 
     def misfit(self, model: ModelIdentity) -> str | None:
         return misfit_on(self.phone.known, model) if self.phone.known else None
@@ -49,7 +32,8 @@ def farm_targets(name: str, plan: Plan, site: Site) -> list[FarmTarget]:
     for choice in _rehearsal_engines(plan) if site.on_host else choose_engines(plan, FARM_PLATFORM):
         runtime = choice.engine.identity(plan.thread_count, plan.protocol)
         for phone in farm_phones(name):
-            targets.append(FarmTarget(phone, phone.device_id(site.rehearsal), choice.engine, runtime, choice))
+            device_id = phone.device_id(site.rehearsal)
+            targets.append(FarmTarget(phone.spelling, device_id, choice.engine, runtime, choice, phone))
     return targets
 
 

@@ -5,19 +5,19 @@ from pathlib import Path
 from typing import cast
 
 from execubench.devicefarm.aws.site import Site, checked_arn
-from execubench.devicefarm.budget.history import History
+from execubench.devicefarm.budget.cost import History
 from execubench.devicefarm.budget.ledger import release_unwatched
-from execubench.devicefarm.budget.work import priced
+from execubench.devicefarm.budget.reservation import priced
 from execubench.devicefarm.pull.fetch import RunByArn
 from execubench.devicefarm.runs.campaign import Campaign
 from execubench.devicefarm.runs.dispatch import CARRIER
 from execubench.devicefarm.runs.probe import Probed, require_ceiling_for_a_probe
 from execubench.devicefarm.runs.reconcile import give_up_runs
-from execubench.devicefarm.runs.session import farm_session
+from execubench.devicefarm.runs.steps import farm_session
 from execubench.devices.lock import between_measurements
 from execubench.errors import ExecubenchError
 from execubench.flows.paid import carry_out, collect_orphans, paid_result, reserved
-from execubench.plans.probe import PlannedProbe
+from execubench.plans.units import PlannedProbe
 from execubench.schemas.farm import PaidRun, PullReport
 from execubench.schemas.plan import FarmSettings
 from execubench.store.base import Store

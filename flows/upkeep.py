@@ -1,4 +1,4 @@
-"""Small flows for operators: probe, pull, report and reconcile."""
+"""Small flows for operators: probe, pull, report and reconcile. Only paid work imports `devicefarm`."""
 
 from pathlib import Path
 
@@ -7,14 +7,11 @@ from prefect.artifacts import create_table_artifact
 from execubench.analysis.compare.rows import judged_again
 from execubench.analysis.rebuild import comparison_among, merged_grid, rejection
 from execubench.common.text import for_markdown
-from execubench.devicefarm.aws.site import Site
-from execubench.devicefarm.runs.reconcile import statement
 from execubench.errors import EvidenceError
-from execubench.flows.farm import probe_pool, pull_by_hand, reconcile_ledger
 from execubench.flows.parameters import StoreAddress, data_folder, run_name
 from execubench.flows.resilient import resilient_flow
 from execubench.flows.units import HOOKS, analyse, measure_all
-from execubench.plans.probe import PlannedProbe
+from execubench.plans.units import PlannedProbe
 from execubench.report.devices import facts_table
 from execubench.report.results import write_grid
 from execubench.schemas.device import DeviceRecord
@@ -41,6 +38,9 @@ def probe(
     """
     missing: dict[str, str] = {}
     if pool_arn:
+        from execubench.devicefarm.aws.site import Site
+        from execubench.flows.farm import probe_pool
+
         probed = probe_pool(Site.from_environment(), pool_arn, open_store(store), max_device_minutes)
         records = probed.records
         missing = probed.missing
@@ -59,6 +59,9 @@ def pull(store: StoreAddress, run_arn: str) -> None:
         store: The folder or s3:// address to pull into.
         run_arn: The run, as the artifact `paid-runs` of its flow run shows it.
     """
+    from execubench.devicefarm.aws.site import Site
+    from execubench.flows.farm import pull_by_hand
+
     found = pull_by_hand(Site.from_environment(), run_arn, open_store(store))
     outcomes = dict.fromkeys(found.kept, "kept") | found.missing
     _show([{"what": what, "outcome": why} for what, why in outcomes.items()], "pull", found.run)
@@ -95,6 +98,10 @@ def reconcile(store: StoreAddress, leave_running: bool = False) -> None:
         store: The folder or s3:// address with the ledger.
         leave_running: Stop nothing, so that running the plan again can attach.
     """
+    from execubench.devicefarm.aws.site import Site
+    from execubench.devicefarm.runs.reconcile import statement
+    from execubench.flows.farm import reconcile_ledger
+
     site = Site.from_environment()
     opened = open_store(store)
     found = statement(reconcile_ledger(site, opened, leave_running), site, opened)

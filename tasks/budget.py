@@ -15,7 +15,7 @@ from prefect.runtime import flow_run
 from execubench.common.text import for_markdown
 from execubench.devicefarm.budget.reservation import Reservation
 from execubench.devicefarm.runs.campaign import NO_CEILING, Campaign, ReservedRuns
-from execubench.devicefarm.runs.session import LedgerSession
+from execubench.devicefarm.runs.steps import LedgerSession
 from execubench.devices.farm import DOLLARS_PER_MINUTE, usual_spelling
 from execubench.errors import GateError
 from execubench.tasks.prefect_api import if_reachable

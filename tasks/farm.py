@@ -14,7 +14,7 @@ from execubench.devicefarm.aws.site import Site
 from execubench.devicefarm.runs.farm_run import FarmRun
 from execubench.devicefarm.runs.probe import Pool, read_pool
 from execubench.devicefarm.runs.reconcile import Adopted, adopt_orphans
-from execubench.devicefarm.runs.session import LedgerSession
+from execubench.devicefarm.runs.steps import LedgerSession
 from execubench.devices.farm import usual_spelling
 from execubench.report.markdown import markdown_table
 from execubench.report.tables import Table

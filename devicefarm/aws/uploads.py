@@ -9,11 +9,10 @@ from pathlib import Path
 
 from execubench.common.files import MIB
 from execubench.common.hashing import sha256_file
-from execubench.common.transfer import CONTENT_TYPE
+from execubench.common.transfer import CONTENT_TYPE, Pace, TransferError, upload
 from execubench.devicefarm.aws.api import Farm, Json, NotFoundError
 from execubench.devicefarm.aws.site import masked
-from execubench.devicefarm.aws.transfer import put
-from execubench.errors import ExecubenchError
+from execubench.errors import ExecubenchError, TransientError
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +23,16 @@ SUFFIXES = {APP: "apk", PACKAGE: "zip", SPEC: "yml"}
 # Uploads are kept for 30 days, and a run can queue for one.
 MAX_AGE = timedelta(days=28)
 
+PACE = Pace(silence_s=120, slowest_bytes_per_s=50_000)
+
 
 def ensure_upload(farm: Farm, file: Path, kind: str) -> str:
     """Upload a file unless it is there already, and return its ARN once Device Farm has accepted it."""
     name = f"execubench-{sha256_file(file)[:32]}.{SUFFIXES[kind]}"
     # Each run has a spec of its own, so there is none to find.
-    for upload in farm.listed("list_uploads", "uploads", arn=farm.site.project, type=kind) if kind != SPEC else ():
-        if upload.get("name") == name and _is_valid(upload):
-            return str(upload["arn"])
+    for each in farm.listed("list_uploads", "uploads", arn=farm.site.project, type=kind) if kind != SPEC else ():
+        if each.get("name") == name and _is_valid(each):
+            return str(each["arn"])
     if (size := file.stat().st_size) > MIB:
         log.info("Uploading the test package (%s MiB)", f"{size // MIB:,}")
     return _upload(farm, file, kind, name)
@@ -43,10 +44,10 @@ def _is_valid(upload: Json) -> bool:
 
 
 def _upload(farm: Farm, file: Path, kind: str, name: str) -> str:
-    upload = farm.call("create_upload", projectArn=farm.site.project, name=name, type=kind, contentType=CONTENT_TYPE)
-    arn = upload["upload"]["arn"]
+    made = farm.call("create_upload", projectArn=farm.site.project, name=name, type=kind, contentType=CONTENT_TYPE)
+    arn = made["upload"]["arn"]
     try:
-        put(file, upload["upload"]["url"])
+        _put(file, made["upload"]["url"])
         _await_verdict(farm, arn, kind)
     except ExecubenchError:
         with suppress(ExecubenchError):
@@ -75,3 +76,11 @@ def _reason(upload: Json) -> object:
         metadata = json.loads(upload["metadata"])
         return f"{metadata['errorCode']}. {metadata.get('errorMessage', '')}"
     return upload.get("message", "it gives no reason")
+
+
+def _put(file: Path, url: str) -> None:
+    try:
+        upload(file, url, PACE)
+    except TransferError as error:
+        kind = TransientError if error.transient or error.status == 400 else ExecubenchError
+        raise kind(f"An upload to AWS failed ({error}).") from None

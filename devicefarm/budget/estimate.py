@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from execubench.devicefarm.budget import cost
-from execubench.devicefarm.budget.history import History
+from execubench.devicefarm.budget.cost import History
 from execubench.devices.farm import DOLLARS_PER_MINUTE, FarmPhone, farm_phones
 from execubench.devices.registry import kind_of
 from execubench.models.inventory.pins import pin_named
+from execubench.plans.assembly import tracks_of
 from execubench.plans.sharing import AUDIT_ROWS
-from execubench.plans.tracks import tracks_of
 from execubench.schemas.plan import Plan, WorkloadEntry
+from execubench.schemas.protocol import Procedure
 from execubench.store.base import Store
 from execubench.workloads import fingerprint
 from execubench.workloads.registry import find_workload, recorded_name
@@ -31,7 +32,7 @@ SHARING_ASSUMPTIONS = (
     "`execubench run p1 --track fingerprints` tests that. The quickest phone then runs the quality rows, and each "
     f"other repeats {AUDIT_ROWS} rows of each workload in a job of its own. A fingerprint counts as "
     f"{fingerprint.REQUESTS} generations, and joins a job of its model's other work if there is one. A local device "
-    "is not counted on. If no class holds, every phone has its own fingerprint, and runs all its rows."
+    "is not counted on. A phone with a fingerprint of its own shares no scores, and runs all its rows."
 )
 FINGERPRINTS = "fingerprints"
 
@@ -135,9 +136,13 @@ def _rows(work: _Work) -> int:
     return find_workload(work.entry.name).nominal_rows(work.entry)
 
 
+def _procedure(work: _Work) -> dict[str, Any]:
+    return work.plan.protocol.differences(Procedure)
+
+
 def _covers(source: _Work, work: _Work) -> bool:
     """Say whether another phone's work has all of this one's rows. A smaller suite is the start of a larger."""
-    if source.phone == work.phone or source.plan.protocol != work.plan.protocol:
+    if source.phone == work.phone or _procedure(source) != _procedure(work):
         return False
     theirs, own = (each.entry.model_dump(exclude={"name", "rows"}) for each in (source, work))
     has_the_part = source.entry.name in (work.entry.name, work.entry.name.partition(":")[0])

@@ -1,4 +1,4 @@
-"""A test package: the libraries, the orders of some runs, and the files that those need."""
+"""A test package: the libraries, the orders of some runs, the files that those need, and the test spec."""
 
 import re
 import shutil
@@ -9,10 +9,20 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from execubench.common.files import MIB
 from execubench.common.hashing import sha256_file, sha256_text
 from execubench.common.text import slug
-from execubench.devicefarm.package.libraries import CHECKSUMS, GRADERS, SITE, add, checksums_sha256, libraries_zip
+from execubench.devicefarm.package.libraries import (
+    CHECKSUMS,
+    GRADERS,
+    PYTHON,
+    SITE,
+    add,
+    checksums_sha256,
+    libraries_zip,
+)
 from execubench.devicefarm.package.model_addresses import ModelAddresses
 from execubench.environments.build import PACKAGED_GRADERS
 from execubench.errors import ExecubenchError
@@ -38,6 +48,8 @@ from execubench.harness.remote import main
 main()
 """,
 }
+
+TEST_HOST = "amazon_linux_2023"
 
 
 @dataclass
@@ -132,3 +144,26 @@ def _needs_simulators(instructions_by_run: Iterable[RunInstructions]) -> bool:
         for spec in assignment.job_specs
     )
     return any(row.data.get("part") == MULTI_TURN for spec in specs for work in spec.workloads for row in work.rows)
+
+
+def spec_text(run: str, checksums_sha256: str, native: bool) -> str:
+    """Return a run's test spec. All of it is in the `test` phase: Device Farm ignores a failure in any other."""
+    # Asked for a version that it lacks, devicefarm-cli leaves the default in place.
+    check_python = [] if native else [f"python3 -c 'import sys; sys.exit(sys.version[:5] != \"{PYTHON}.\")'"]
+    commands = [
+        'export EXECUBENCH_STARTED="$(date +%s)" ANDROID_SERIAL="$DEVICEFARM_DEVICE_UDID"',
+        'export EXECUBENCH_CACHE="$(mktemp -d)" ADBUTILS_ADB_PATH="$(command -v adb)"',
+        f"devicefarm-cli use python {PYTHON}",
+        *check_python,
+        'cd "$DEVICEFARM_TEST_PACKAGE_PATH"',
+        f"echo '{checksums_sha256}  {OWN_CHECKSUMS}' | sha256sum --quiet -c -",
+        f"sha256sum --quiet -c {OWN_CHECKSUMS} {CHECKSUMS}",
+        f'python3 -I -S -X utf8 start.py {order_file(run)} "$EXECUBENCH_STARTED"',
+    ]
+    spec = {
+        "version": 0.1,
+        "android_test_host": TEST_HOST,
+        "phases": {"test": {"commands": commands}},
+        "artifacts": ["$DEVICEFARM_LOG_DIR"],
+    }
+    return yaml.safe_dump(spec, sort_keys=False, width=1000)

@@ -1,4 +1,4 @@
-"""Unpacks a job's artifacts. An archive with one odd member is not trusted at all."""
+"""Downloads and unpacks a job's artifacts. An archive with one odd member is not trusted at all."""
 
 import re
 import shutil
@@ -8,6 +8,8 @@ import zlib
 from pathlib import Path
 
 from execubench.common.files import MIB
+from execubench.common.transfer import TooLargeError, TransferError, download
+from execubench.devicefarm.aws.uploads import PACE
 from execubench.errors import EvidenceError, TransientError
 from execubench.harness.remote import OURS
 
@@ -17,6 +19,16 @@ MAX_MEMBERS = 20_000
 MAX_DEPTH = 12
 # The log folder is named by its variable, unexpanded.
 INSIDE = re.compile(rf"Host_Machine_Files/(?:[^/]*/)*?{OURS}/(.+)")
+
+
+def download_archive(url: str, to: Path) -> None:
+    try:
+        with to.open("wb") as file:
+            download(url, file, MAX_BYTES, PACE)
+    except TooLargeError:
+        raise EvidenceError(f"The archive is over {MAX_BYTES // MIB:,} MiB, which no job writes.") from None
+    except TransferError as error:  # An address that has expired gives 400 or 403, and is listed anew.
+        raise TransientError(f"The download from AWS failed ({error}).") from None
 
 
 def unpack(archive_file: Path, to: Path) -> None:

@@ -8,7 +8,6 @@ from pathlib import Path
 from execubench.common.text import slug
 from execubench.devicefarm.aws.api import Farm, Json
 from execubench.devicefarm.aws.site import Site, masked
-from execubench.devicefarm.aws.transfer import get
 from execubench.devicefarm.budget.ledger import LedgerFile
 from execubench.devicefarm.pull import archive
 from execubench.devicefarm.pull.evidence import Inspection, inspect_delivery
@@ -144,7 +143,7 @@ class _Pull:
                 return False
             raise TransientError("Device Farm lists no files of the job yet.")
         downloaded = to.with_name("archive.zip")
-        get(urls[0], downloaded, archive.MAX_BYTES)
+        archive.download_archive(urls[0], downloaded)
         archive.unpack(downloaded, to)
         return True
 

@@ -4,15 +4,17 @@ import json
 import logging
 import os
 import platform
+import socket
 import subprocess
 import sys
 import threading
 import time
 import zipfile
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from socketserver import StreamRequestHandler, ThreadingTCPServer
 
 import yaml
 from uv import find_uv_bin
@@ -20,7 +22,6 @@ from uv import find_uv_bin
 from execubench.common.child import child, log_tail
 from execubench.common.locations import cache_dir, packaged
 from execubench.devicefarm.package.libraries import PYTHON
-from execubench.devicefarm.rehearsal.adb_relay import adb_relay
 from execubench.devicefarm.rehearsal.validation import PHASES
 from execubench.devices.adb.link import choose, server_address
 from execubench.devices.base import unit_salt
@@ -34,6 +35,12 @@ PASSED_ON = "REQUESTS_CA_BUNDLE SSL_CERT_FILE http_proxy https_proxy no_proxy HT
 PRELUDE = f"""trap 'exit 130' INT TERM
 devicefarm-cli() {{ [ "$*" = "use python {PYTHON}" ] && export PATH="$HOME/python:$PATH" || echo "No such version"; }}
 """
+
+LENGTH_DIGITS = 4
+BLOCK_BYTES = 2**16
+CONNECT_TIMEOUT_S = 30
+# After these, a connection takes one more request, for the phone.
+CHOOSING_A_PHONE = (b"host:tport", b"host:transport")
 
 
 @dataclass(frozen=True)
@@ -135,3 +142,55 @@ def _script(spec: str) -> str:
             body = "".join(f"{command}\n" + ('[ "$?" = 0 ] || return 1\n' * (name == "test")) for command in commands)
             lines += [f"phase() {{\n{body}}}", "phase || code=1" if name == "test" else "phase"]
     return "\n".join([*lines, 'exit "$code"\n'])
+
+
+class _Relay(ThreadingTCPServer):
+    """An adb server as Device Farm's is reported to be: it drops all that a client sends to a shell."""
+
+    daemon_threads = True
+    request_queue_size = 64
+    upstream: tuple[str, int]
+
+
+class _Connection(StreamRequestHandler):
+    server: _Relay
+    disable_nagle_algorithm = True
+
+    def handle(self) -> None:
+        with suppress(OSError), socket.create_connection(self.server.upstream, CONNECT_TIMEOUT_S) as upstream:
+            upstream.settimeout(None)  # It lasts as long as the client's, whose waits have deadlines.
+            upstream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            threading.Thread(target=self._pass_answers, args=[upstream], daemon=True).start()
+            try:
+                self._pass_requests(upstream)
+            finally:
+                upstream.shutdown(socket.SHUT_RDWR)
+
+    def _pass_requests(self, upstream: socket.socket) -> None:
+        request = CHOOSING_A_PHONE[0]
+        while request.startswith(CHOOSING_A_PHONE):
+            length = self.rfile.read(LENGTH_DIGITS)
+            request = self.rfile.read(int(length or b"0", 16))
+            upstream.sendall(length + request)
+        while data := self.rfile.read1(BLOCK_BYTES):
+            if not request.startswith(b"shell"):
+                upstream.sendall(data)
+
+    def _pass_answers(self, upstream: socket.socket) -> None:
+        with suppress(OSError):
+            while data := upstream.recv(BLOCK_BYTES):
+                self.connection.sendall(data)
+        with suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
+
+
+@contextmanager
+def adb_relay(upstream: tuple[str, int]) -> Iterator[int]:
+    """Serve on loopback, and yield the port."""
+    with _Relay(("127.0.0.1", 0), _Connection) as relay:
+        relay.upstream = upstream
+        threading.Thread(target=relay.serve_forever, args=[0.05], daemon=True).start()
+        try:
+            yield relay.server_address[1]
+        finally:
+            relay.shutdown()

@@ -9,14 +9,20 @@ from pathlib import Path
 from typing import Self
 
 from execubench.devicefarm.aws.site import Site
-from execubench.devicefarm.budget.history import History
+from execubench.devicefarm.budget.cost import History
 from execubench.devicefarm.budget.ledger import LedgerFile, forget_ended_rehearsals, release_unwatched
-from execubench.devicefarm.budget.reservation import Reservation, new_runs, positions, require_within
-from execubench.devicefarm.budget.work import PricedUnit, priced
+from execubench.devicefarm.budget.reservation import (
+    PricedUnit,
+    Reservation,
+    new_runs,
+    positions,
+    priced,
+    require_within,
+)
 from execubench.devicefarm.runs.dispatch import CARRIER, Dispatcher
 from execubench.devicefarm.runs.farm_run import Breaker, FarmRun
 from execubench.devicefarm.runs.reconcile import is_in_doubt
-from execubench.devicefarm.runs.session import LedgerSession
+from execubench.devicefarm.runs.steps import LedgerSession
 from execubench.devicefarm.target import FarmTarget, farm_targets
 from execubench.errors import GateError
 from execubench.plans.compare.planning import PlannedComparison

@@ -12,11 +12,9 @@ from execubench.devicefarm.aws.api import Farm, Json
 from execubench.devicefarm.aws.catalogue import android_devices, check_account, device_arn
 from execubench.devicefarm.aws.uploads import APP, PACKAGE, SPEC, ensure_upload
 from execubench.devicefarm.budget.cost import CLOSING_S
-from execubench.devicefarm.budget.reservation import positions
-from execubench.devicefarm.budget.work import PricedUnit
+from execubench.devicefarm.budget.reservation import PricedUnit, positions
 from execubench.devicefarm.package.model_addresses import ModelAddresses
-from execubench.devicefarm.package.packer import Packer
-from execubench.devicefarm.package.spec import spec_text
+from execubench.devicefarm.package.packer import Packer, spec_text
 from execubench.devices.base import unit_salt
 from execubench.devices.lock import between_measurements
 from execubench.errors import ExecubenchError, TransientError

@@ -17,8 +17,7 @@ from execubench.devicefarm.aws.site import Site
 from execubench.devicefarm.budget.ledger import live_workers
 from execubench.devicefarm.pull.evidence import NO_NOTE
 from execubench.devicefarm.runs.dispatch import Dispatcher
-from execubench.devicefarm.runs.session import stop_runs
-from execubench.devicefarm.runs.steps import RunSteps, age_s
+from execubench.devicefarm.runs.steps import RunSteps, age_s, stop_runs
 from execubench.errors import EvidenceError, ExecubenchError, TransientError, in_words
 from execubench.plans.jobs import has_an_answer
 from execubench.plans.units import UnitResult, WorkUnit

@@ -40,7 +40,7 @@ def budget(plan_name: str, devices: tuple[str, ...], store: Path, as_json: bool)
         return
     totals = [found | {"name": "total"}]
     if unshared := found.get("if_no_class_holds"):
-        totals = [found | {"name": "total, if the classes hold"}, unshared | {"name": "total, if none does"}]
+        totals = [found | {"name": "total, with shared scores"}, unshared | {"name": "total, with none shared"}]
     listed = [*found["tracks"], *totals]
     rows = [[each["name"], *(form.format_map(each) for form in COLUMNS.values())] for each in listed]
     print_table(Table("Budget", ["track", *COLUMNS], rows))

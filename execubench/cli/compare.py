@@ -138,7 +138,7 @@ def run(
     """
     from execubench.devices.registry import checked_device
     from execubench.flows.serving.settings import configure_prefect
-    from execubench.plans.compare.flags import plan_from_flags
+    from execubench.plans.compare.arms import plan_from_flags
     from execubench.store.opening import open_store
 
     margins = _take_margins(flags)

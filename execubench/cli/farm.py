@@ -149,7 +149,7 @@ def clean(dry_run: bool, store: Path, as_json: bool) -> None:
     from dataclasses import asdict
 
     from execubench.devicefarm.aws.site import Site
-    from execubench.devicefarm.runs.clean import clean as delete
+    from execubench.devicefarm.runs.reconcile import clean as delete
     from execubench.store.opening import open_store
 
     cleaned = delete(Site.from_environment(), open_store(store), dry_run)

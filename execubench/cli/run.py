@@ -131,8 +131,8 @@ def run_plan(
 ) -> None:
     from execubench.devices.registry import checked_device, kind_of
     from execubench.flows.serving.settings import configure_prefect
+    from execubench.plans.assembly import all_devices
     from execubench.plans.load import DEFAULT_PLAN, checked_plan, load_plan, with_flags
-    from execubench.plans.tracks import all_devices
     from execubench.store.opening import open_store
 
     every_workload = {name: flags.pop(name, None) for name in WORKLOAD_FLAGS}

@@ -15,12 +15,11 @@ from execubench.analysis.statistics.precision import is_precise, is_timed
 from execubench.errors import in_words
 from execubench.pipeline.outcome import Outcome
 from execubench.pipeline.steps import WITHOUT_PREFECT, campaign_for, step, with_paid_targets
-from execubench.plans.assembly import PlanningSteps, assemble
+from execubench.plans.assembly import PlanningSteps, all_devices, assemble
 from execubench.plans.grid import GridBuilder
 from execubench.plans.jobs import JobGroup, PlannedJob
 from execubench.plans.load import checked_plan
 from execubench.plans.sharing import QualitySharing
-from execubench.plans.tracks import all_devices
 from execubench.plans.units import UnitResult
 from execubench.report.results import write_grid, write_results
 from execubench.schemas.farm import PaidRun

@@ -20,8 +20,8 @@ from execubench.errors import EvidenceError, in_words
 from execubench.models.resolve import ResolvedModel
 from execubench.pipeline.steps import WITHOUT_PREFECT, campaign_for, step, with_paid_targets
 from execubench.plans.assembly import PlanningSteps
-from execubench.plans.compare.arms import arm_labels
-from execubench.plans.compare.planning import PlannedComparison, Skipped, arm_plan, plan_sweep
+from execubench.plans.compare.arms import arm_labels, arm_plan
+from execubench.plans.compare.planning import PlannedComparison, Skipped, plan_sweep
 from execubench.plans.units import UnitResult
 from execubench.report.compare.results import store_comparison
 from execubench.schemas.comparison import ComparePlan, ComparisonResults, ComparisonRow, Margins

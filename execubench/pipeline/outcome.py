@@ -136,4 +136,4 @@ def cost_lines(outcome: Outcome) -> list[str]:
     worst = f"Paid device minutes, at worst: {outcome.device_minutes:g}"
     if outcome.unshared_minutes is None:
         return [worst]
-    return [f"{worst} if the classes hold", f"If no class holds: {outcome.unshared_minutes:g}"]
+    return [f"{worst} with shared scores", f"With none shared: {outcome.unshared_minutes:g}"]

@@ -14,7 +14,7 @@ from execubench.models.inventory.pins import pin_named
 from execubench.models.pinned import pinned_model
 from execubench.models.resolve import resolve_model
 from execubench.pipeline.benchmark import planned_run
-from execubench.plans.tracks import all_devices, tracks_of
+from execubench.plans.assembly import all_devices, tracks_of
 from execubench.schemas.plan import ModelEntry, Plan
 from execubench.store.base import Store
 from execubench.workloads.registry import find_workload, names_a_file

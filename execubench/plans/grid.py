@@ -18,7 +18,7 @@ from execubench.models.files import ModelFiles
 from execubench.models.names import ModelNames
 from execubench.models.resolve import ResolvedModel
 from execubench.plans.jobs import JobGroup, PaidJob, PlannedJob, stored_replicates, with_modes_together
-from execubench.plans.references.opening import reference_as_model
+from execubench.plans.references import reference_as_model
 from execubench.plans.rows import AnyModel
 from execubench.plans.targets import Destination, Target, engine_line, engine_refusal, possible_backends, serving
 from execubench.schemas.farm import PaidRun
@@ -129,7 +129,8 @@ class GridBuilder:
         identity = reference.identity.model_copy(update={"name": self._names.of(reference.identity)})
         protocol = self.plan.protocol.model_copy(update={"fixed_performance": False})
         runtime = reference.engine.identity(None, protocol)
-        target = Target("host", Host().probe(), reference.engine, runtime)
+        host = Host().probe()
+        target = Target("host", host.id, reference.engine, runtime, None, host)
         spec = JobSpec(
             model=identity,
             device_id=target.device_id,

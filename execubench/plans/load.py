@@ -16,8 +16,8 @@ from execubench.engines.choice import named_engine
 from execubench.environments.executorch import pinned_version
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.models.tensor_inputs import require_sound_arrays
+from execubench.plans.assembly import all_devices, tracks_of
 from execubench.plans.located_yaml import Document, Location, read_yaml
-from execubench.plans.tracks import all_devices, tracks_of
 from execubench.schemas.plan import (
     Assumption,
     FarmSettings,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from execubench.models.pinned import PinnedModel
 from execubench.models.resolve import ResolvedModel
-from execubench.plans.references.opening import open_reference, open_tensor_reference
+from execubench.plans.references import open_reference, open_tensor_reference
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import WorkloadSpec
 from execubench.workloads import fingerprint

@@ -2,10 +2,11 @@
 
 import platform
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from typing import Self
 
 from execubench.common.files import MIB
 from execubench.devices.android.record import require_64_bit
@@ -27,36 +28,33 @@ from execubench.schemas.plan import Plan
 from execubench.schemas.workload import WorkloadSpec
 
 
-class Destination(Protocol):
+@dataclass(frozen=True)
+class Destination(ABC):
     """A device with its engine, local or in Device Farm."""
 
-    @property
-    def name(self) -> str:
-        """As a plan spells it."""
+    name: str
+    """As a plan spells it."""
+    device_id: str
+    engine: Engine
+    runtime: RuntimeIdentity
+    choice: EngineChoice | None
+    """Why it has this engine, and which could take its place."""
 
     @property
     def label(self) -> str:
         """As the grid shows it."""
-
-    @property
-    def device_id(self) -> str: ...
-
-    @property
-    def engine(self) -> Engine: ...
-
-    @property
-    def runtime(self) -> RuntimeIdentity: ...
-
-    @property
-    def choice(self) -> EngineChoice | None:
-        """Why it has this engine, and which could take its place."""
+        return "host" if self.name == "host" else self.device_id
 
     @property
     def relative_cost(self) -> int:
         """What the same work costs here, against other destinations. 0 if nothing."""
+        return 0
 
-    def using(self, choice: EngineChoice, plan: Plan) -> Self: ...
+    def using(self, choice: EngineChoice, plan: Plan) -> Self:
+        runtime = choice.engine.identity(plan.thread_count, plan.protocol)
+        return replace(self, engine=choice.engine, runtime=runtime, choice=choice)
 
+    @abstractmethod
     def misfit(self, model: ModelIdentity) -> str | None:
         """Say why the model can't load there, if its file shows that."""
 
@@ -101,31 +99,10 @@ def misfit_on(phone: Phone, model: ModelIdentity) -> str | None:
 
 
 @dataclass(frozen=True)
-class Target:
+class Target(Destination):
     """A device that this machine reaches by itself."""
 
-    name: str
-    """As ``open_device`` takes it."""
     device: DeviceRecord
-    engine: Engine
-    runtime: RuntimeIdentity
-    choice: EngineChoice | None = None
-
-    @property
-    def label(self) -> str:
-        return "host" if self.device.kind == "host" else self.device.id
-
-    @property
-    def device_id(self) -> str:
-        return self.device.id
-
-    @property
-    def relative_cost(self) -> int:
-        return 0
-
-    def using(self, choice: EngineChoice, plan: Plan) -> Self:
-        runtime = choice.engine.identity(plan.thread_count, plan.protocol)
-        return replace(self, engine=choice.engine, runtime=runtime, choice=choice)
 
     def misfit(self, model: ModelIdentity) -> str | None:
         if model.memory is None:
@@ -151,7 +128,9 @@ def find_targets(name: str, plan: Plan) -> list[Target]:
     else:
         choices = choose_engines(plan, Platform(device.system, device.architecture, device))
     return [
-        Target(device.name, record, each.engine, each.engine.identity(plan.thread_count, plan.protocol), each)
+        Target(
+            device.name, record.id, each.engine, each.engine.identity(plan.thread_count, plan.protocol), each, record
+        )
         for each in choices
     ]
 

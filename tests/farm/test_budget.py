@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from execubench.devicefarm.aws.site import Site
 from execubench.devicefarm.budget import cost
+from execubench.devicefarm.budget.cost import History
 from execubench.devicefarm.budget.estimate import estimate
-from execubench.devicefarm.budget.history import History
 from execubench.devicefarm.budget.reservation import positions, ranges, require_within
-from execubench.devicefarm.runs.session import farm_session
+from execubench.devicefarm.runs.steps import farm_session
 from execubench.errors import ExecubenchError, GateError
 from execubench.plans.load import checked_plan, load_plan
 from execubench.schemas.farm import Shard

@@ -15,7 +15,7 @@ import pytest
 from execubench.common.locations import cache_dir
 from execubench.devicefarm.aws.site import REHEARSAL
 from execubench.devicefarm.rehearsal.host import HostJob, LocalHost, find_python
-from execubench.devicefarm.rehearsal.runs import INSIDE
+from execubench.devicefarm.rehearsal.service import INSIDE
 from execubench.plans.jobs import PaidJob
 from execubench.store.opening import LocalStore
 from execubench.store.raw import RawJob

@@ -13,7 +13,7 @@ import pytest
 from execubench.devicefarm.aws.api import Farm, RefusedError, errors_in_words
 from execubench.devicefarm.aws.catalogue import device_arn
 from execubench.devicefarm.rehearsal.service import ACCOUNT, ServiceError
-from execubench.devicefarm.runs.clean import clean
+from execubench.devicefarm.runs.reconcile import clean
 from execubench.devices.farm import farm_phones
 from execubench.errors import ExecubenchError, GateError, TransientError
 from execubench.store.opening import LocalStore

@@ -18,7 +18,7 @@ PAGES = {
     "fit": ("Galaxy A56", 0),
     "slow": ("no delegate took", 0),
     "right": ("kl_nats", 0),
-    "campaign": ("total, if the classes hold", 0),
+    "campaign": ("total, with shared scores", 0),
     "publish": ("`execubench verify results` checks them", 0),
 }
 # The tests' machine is too busy for a verdict on time.

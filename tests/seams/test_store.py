@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from execubench.analysis.rebuild import merged_grid
-from execubench.devicefarm.budget.history import History
+from execubench.devicefarm.budget.cost import History
 from execubench.devices.farm import farm_phones
 from execubench.errors import ExecubenchError
 from execubench.store import s3

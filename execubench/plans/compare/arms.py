@@ -1,6 +1,10 @@
-"""How an arm is spelled: `1.5.1`, `app.apk`, `build/llama_main`, `other.pte`, or `runner=build,env.NAME=1`."""
+"""A sweep's plan from its flags, and each arm's own plan.
+
+An arm is spelled `1.5.1`, `app.apk`, `build/llama_main`, `other.pte`, or `runner=build,env.NAME=1`.
+"""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +12,11 @@ from pydantic import ValidationError
 
 from execubench.common.privacy import without_local_names
 from execubench.errors import ExecubenchError, choices_hint
-from execubench.models.inventory.pins import first_problem
+from execubench.models.inventory.pins import DEFAULT, first_problem
 from execubench.models.names import file_label
-from execubench.schemas.comparison import Arm
+from execubench.plans.load import checked_plan
+from execubench.schemas.comparison import Arm, ComparePlan
+from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
 
 VERSION = re.compile(r"v?([0-9]+\.[0-9]+\.[0-9]+\S*)")
 KEYS = ("runtime", "engine", "runner", "apk", "threads", "model")
@@ -58,6 +64,31 @@ def _keyed(part: str) -> tuple[str, str]:
     raise ExecubenchError(f"The arm {part!r} is no version and no file. Write it as 1.5.1, a path, or threads=4.")
 
 
+def arm_plan(plan: ComparePlan, arm: Arm) -> Plan:
+    """Return an arm's plan. An arm is a plain plan, and is checked as one."""
+    if arm.env and arm.apk:
+        raise ExecubenchError("An app takes no environment variables. Leave them out of that arm.")
+    settings: dict[str, Any] = {
+        "runner": arm.runner,
+        "runner_env": arm.env,
+        "backend_options": arm.options,
+        "apk": arm.apk,
+        "threads": arm.threads or plan.threads,
+    }
+    settings["engine"] = arm.engine or (None if arm.runner or arm.apk else plan.engine)
+    shared = {name: getattr(plan, name) for name in ("models", "devices", "protocol", "reinstall")}
+    workloads = [WorkloadEntry(name="speed"), *plan.quality]
+    runtimes = [arm.runtime] if arm.runtime else []
+    return checked_plan(Plan.model_validate({**shared, **settings, "workloads": workloads, "runtimes": runtimes}))
+
+
+def model_of(arm: Arm, entry: ModelEntry) -> ModelEntry:
+    if arm.model is None:
+        return entry
+    other = Path(arm.model)
+    return entry.model_copy(update={"model": str(other / Path(entry.model).name) if other.is_dir() else arm.model})
+
+
 def arm_labels(a: Arm, b: Arm) -> tuple[str, str]:
     """Name both arms. Files of one name get the first folder in which their paths differ."""
     return _label(a, b), _label(b, a)
@@ -76,3 +107,42 @@ def _label(arm: Arm, other: Arm) -> str:
         arm.threads and f"{arm.threads} thread{'s' * (arm.threads > 1)}",
     ]
     return without_local_names(", ".join(map(str, filter(None, parts)))) or "the defaults"
+
+
+def plan_from_flags(
+    *,
+    a: str,
+    b: str,
+    models: Sequence[str],
+    quality: Sequence[str] = (),
+    rows: int | None = None,
+    looks: str | None = None,
+    fixed_performance: bool = False,
+    **flags: Any,
+) -> ComparePlan:
+    arms = {"a": parse_arm(a), "b": parse_arm(b)}
+    every_model = {name: (path := flags.pop(name, None)) and str(path) for name in ("tokenizer", "chat_template")}
+    every_model |= {name: flags.pop(name, None) or None for name in ("method", "inputs")}
+    named = [each for name in models or [arms["a"].model or DEFAULT] for each in _models(name)]
+    values = {
+        **arms,
+        **{name: value for name, value in flags.items() if value not in (None, ())},
+        **({"looks": re.split(r"[,\s]+", looks.strip())} if looks else {}),
+        "models": [{"model": name, **every_model} for name in dict.fromkeys(named)],
+        "quality": [{"name": name, "rows": rows} for name in quality or ["smoke"]],
+        "protocol": {"fixed_performance": fixed_performance},
+    }
+    try:
+        plan = ComparePlan.model_validate(values)
+    except ValidationError as error:
+        raise ExecubenchError(f"{first_problem(error)}.") from None
+    checked = [arm_plan(plan, arm) for arm in arms.values()]
+    return plan.model_copy(update={"devices": checked[0].devices})  # With no serial number in it.
+
+
+def _models(name: str) -> list[str]:
+    if not (folder := Path(name).expanduser()).is_dir():
+        return [name]
+    if found := sorted(str(file.absolute()) for file in folder.iterdir() if file.suffix.lower() == ".pte"):
+        return found
+    raise ExecubenchError(f"{name} holds no .pte file.")

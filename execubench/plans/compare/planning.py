@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from execubench.analysis.statistics.intervals import design_for
 from execubench.common.text import slug
@@ -15,20 +15,21 @@ from execubench.errors import ExecubenchError, NotApplicableError, in_words
 from execubench.harness.assignments import Assignment
 from execubench.harness.job import LaunchSetup
 from execubench.models.resolve import ResolvedModel
-from execubench.plans.compare.arms import arm_labels
+from execubench.plans.compare.arms import arm_labels, arm_plan, model_of
 from execubench.plans.compare.cache import KIND, stored
-from execubench.plans.compare.turns import choose_order, in_turns
-from execubench.plans.load import checked_plan
 from execubench.plans.rows import choose_rows
 from execubench.plans.targets import Destination, engine_line, engine_refusal, serving
 from execubench.plans.units import WorkUnit
-from execubench.schemas.comparison import Arm, ArmSpec, ComparePlan, ComparisonSpec
-from execubench.schemas.job import JobSpec
+from execubench.schemas.comparison import ArmSpec, ComparePlan, ComparisonSpec, Order
+from execubench.schemas.job import JobSpec, MemoryPrediction
 from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
 from execubench.schemas.workload import WorkloadSpec
 from execubench.store.base import Store, new_folder_name
 
 log = logging.getLogger(__name__)
+
+# Unasked, turns are taken only if both arms would fit this many times over. Paging would spoil their times.
+HEADROOM = 2
 
 
 @dataclass(frozen=True)
@@ -75,31 +76,6 @@ class Skipped:
     model: str
     device: str
     reason: str
-
-
-def arm_plan(plan: ComparePlan, arm: Arm) -> Plan:
-    """Return an arm's plan. An arm is a plain plan, and is checked as one."""
-    if arm.env and arm.apk:
-        raise ExecubenchError("An app takes no environment variables. Leave them out of that arm.")
-    settings: dict[str, Any] = {
-        "runner": arm.runner,
-        "runner_env": arm.env,
-        "backend_options": arm.options,
-        "apk": arm.apk,
-        "threads": arm.threads or plan.threads,
-    }
-    settings["engine"] = arm.engine or (None if arm.runner or arm.apk else plan.engine)
-    shared = {name: getattr(plan, name) for name in ("models", "devices", "protocol", "reinstall")}
-    workloads = [WorkloadEntry(name="speed"), *plan.quality]
-    runtimes = [arm.runtime] if arm.runtime else []
-    return checked_plan(Plan.model_validate({**shared, **settings, "workloads": workloads, "runtimes": runtimes}))
-
-
-def model_of(arm: Arm, entry: ModelEntry) -> ModelEntry:
-    if arm.model is None:
-        return entry
-    other = Path(arm.model)
-    return entry.model_copy(update={"model": str(other / Path(entry.model).name) if other.is_dir() else arm.model})
 
 
 def plan_sweep(
@@ -213,3 +189,39 @@ def _arm(plan: Plan, target: Destination, model: ResolvedModel, works: _Works) -
     profile = job(works.profiled) if works.profiled else None
     arm = ArmSpec(launch=job(works.timed), quality=list(map(job, works.quality)), profile=profile)
     return arm, LaunchSetup.model_validate({"files": model.files_for(works.timed), "engine": target.engine})
+
+
+def choose_order(wanted: Order | None, targets: Sequence[Destination], arms: Sequence[ArmSpec]) -> Order:
+    """Say whether the arms take turns, or are launched one after the other."""
+    if wanted == "launches":
+        return wanted
+    obstacle = _obstacle(targets, arms, 1 if wanted else HEADROOM)
+    if obstacle and wanted:
+        raise NotApplicableError(f"The arms can't take turns. {obstacle} Use --design launches.")
+    return "launches" if obstacle else "turns"
+
+
+def in_turns(arm: ArmSpec, turns: int) -> ArmSpec:
+    """Return an arm whose launch has a row for each turn: one request, or one timed execution."""
+    (work,) = arm.launch.workloads
+    (row,) = work.rows
+    once = {"executions": 1} if work.is_tensor else {}
+    rows = [
+        row.model_copy(update={"id": str(turn), "cool_first": False, "data": row.data | once | {"turn": turn}})
+        for turn in range(turns)
+    ]
+    launch = arm.launch.model_copy(update={"workloads": [work.model_copy(update={"rows": rows})]})
+    return arm.model_copy(update={"launch": launch})
+
+
+def _obstacle(targets: Sequence[Destination], arms: Sequence[ArmSpec], headroom: int) -> str | None:
+    for target, arm in zip(targets, arms, strict=True):
+        if not target.engine.takes_turns:
+            return f"The engine {target.engine.name} can't keep two launches loaded."
+        if len(arm.launch.workloads[0].rows) != 1:
+            return "The timed request does not fit the model's window."
+    models = [arm.launch.model for arm in arms]
+    needed = headroom * sum(each.memory.peak_bytes or each.memory.lower_bound_bytes for each in models if each.memory)
+    together = MemoryPrediction(peak_bytes=needed or None, lower_bound_bytes=needed, terms={}, reason=None)
+    misfit = targets[0].misfit(models[0].model_copy(update={"memory": together}))
+    return misfit and f"Together they don't fit in memory. {misfit}"

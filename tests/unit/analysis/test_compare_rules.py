@@ -19,8 +19,7 @@ from execubench.harness.pairs.comparison import run_comparison
 from execubench.harness.pairs.launches import Launch
 from execubench.models.files import ModelFiles
 from execubench.plans.compare.cache import stored
-from execubench.plans.compare.planning import PlannedComparison
-from execubench.plans.compare.turns import in_turns
+from execubench.plans.compare.planning import PlannedComparison, in_turns
 from execubench.report.compare.results import gate
 from execubench.report.compare.text import comparison_markdown
 from execubench.report.results import write_grid, write_results

@@ -16,8 +16,8 @@ from execubench.harness.job import LaunchSetup
 from execubench.models.resolve import resolve_model
 from execubench.pipeline.measuring import measure
 from execubench.plans.assembly import PlanningSteps, assemble
-from execubench.plans.compare.arms import parse_arm
-from execubench.plans.compare.planning import arm_plan, plan_sweep
+from execubench.plans.compare.arms import arm_plan, parse_arm
+from execubench.plans.compare.planning import plan_sweep
 from execubench.plans.load import checked_plan, load_plan
 from execubench.plans.targets import find_targets
 from execubench.pte.program import read_program

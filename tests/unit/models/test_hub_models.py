@@ -16,9 +16,9 @@ from execubench.models.inventory.pins import DEFAULT_MODEL, inventory_path, pin_
 from execubench.models.inventory.scan import save_survey, survey_organisation
 from execubench.models.locate import locate
 from execubench.models.resolve import resolve_model
+from execubench.plans.assembly import tracks_of
 from execubench.plans.load import load_plan
 from execubench.plans.rows import choose_rows
-from execubench.plans.tracks import tracks_of
 from execubench.schemas.inventory import Inventory
 from execubench.schemas.plan import ModelEntry, WorkloadEntry
 from execubench.store.records import write_record

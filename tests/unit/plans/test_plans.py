@@ -1,8 +1,8 @@
 import pytest
 
 from execubench.errors import ExecubenchError
+from execubench.plans.assembly import tracks_of
 from execubench.plans.load import checked_plan, load_plan, with_flags
-from execubench.plans.tracks import tracks_of
 
 CLEAN = """\
 models:
