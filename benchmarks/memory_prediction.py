@@ -12,7 +12,7 @@ from execubench.common.files import MIB
 from execubench.devices.host.device import Host
 from execubench.devices.host.sensors import HostSensors
 from execubench.engines.tensors import request_of
-from execubench.host.local import local_model
+from execubench.host import local_model
 from execubench.inspection.facts import inspect_file
 from execubench.schemas.plan import ModelEntry
 

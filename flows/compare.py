@@ -8,7 +8,7 @@ from execubench.flows.resilient import IncompleteRunError, resilient_flow
 from execubench.flows.units import HOOKS, measure_all
 from execubench.pipeline.compare import Compared, PlannedSweep, planned_sweep
 from execubench.plans.units import UnitResult
-from execubench.report.compare.results import gate
+from execubench.report.compare import gate
 from execubench.schemas.comparison import ComparePlan
 from execubench.store.opening import open_store
 from execubench.tasks.analyse import judge_comparison

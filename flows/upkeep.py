@@ -12,7 +12,7 @@ from execubench.flows.parameters import StoreAddress, data_folder, run_name
 from execubench.flows.resilient import resilient_flow
 from execubench.flows.units import HOOKS, analyse, measure_all
 from execubench.plans.units import PlannedProbe
-from execubench.report.devices import facts_table
+from execubench.report.listings import facts_table
 from execubench.report.results import write_grid
 from execubench.schemas.device import DeviceRecord
 from execubench.store.base import Store

@@ -8,12 +8,10 @@ from prefect.artifacts import create_image_artifact, create_link_artifact, creat
 from execubench.common.text import for_markdown
 from execubench.devices.farm import DOLLARS_PER_MINUTE
 from execubench.pipeline.outcome import Outcome, cost_lines, grid_table
-from execubench.report.compare.results import PLOT, store_comparison
-from execubench.report.compare.text import comparison_markdown
-from execubench.report.markdown import markdown, markdown_table
-from execubench.report.overview import with_file_names
+from execubench.report.compare import PLOT, comparison_markdown, store_comparison
+from execubench.report.overview import markdown, with_file_names
 from execubench.report.results import HTML, write_results
-from execubench.report.tables import Table
+from execubench.report.tables import Table, markdown_table
 from execubench.schemas.comparison import ComparisonResults
 from execubench.schemas.summary import Summary
 from execubench.store.base import Store

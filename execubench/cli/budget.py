@@ -29,8 +29,7 @@ def budget(plan_name: str, devices: tuple[str, ...], store: Path, as_json: bool)
     """Estimate a plan's minutes, jobs and cost in Device Farm. PLAN is v1 unless you name one."""
     from execubench.devicefarm.budget.estimate import estimate
     from execubench.plans.load import checked_plan, load_plan, with_flags
-    from execubench.report.tables import Table
-    from execubench.report.terminal import print_table
+    from execubench.report.tables import Table, print_table
     from execubench.store.opening import open_store
 
     plan = with_flags(load_plan(plan_name), every_model={}, every_workload={}, settings={"devices": devices})

@@ -180,7 +180,7 @@ def results(
 ) -> None:
     """Compare two finished runs, which are unpaired. The exit codes are those of `compare run`."""
     from execubench.analysis.compare.unpaired import compare_results
-    from execubench.report.compare.results import gate, write_comparison
+    from execubench.report.compare import gate, write_comparison
     from execubench.schemas.comparison import Margins
     from execubench.store.opening import open_store
 
@@ -203,8 +203,7 @@ def results(
 def binaries(a: Path, b: Path, as_json: bool) -> None:
     """Compare two files, folders or archives (zip, AAR, APK, tar, .a). Exits 3 if more than build ids differ."""
     from execubench.binaries.compare import compare_binaries
-    from execubench.report.tables import Table
-    from execubench.report.terminal import print_table
+    from execubench.report.tables import Table, print_table
 
     found = compare_binaries(a, b)
     if as_json:
@@ -231,8 +230,8 @@ def binaries(a: Path, b: Path, as_json: bool) -> None:
 
 
 def _show(found: "ComparisonResults", folder: Path | None, as_json: bool) -> None:
-    from execubench.report.compare import results as written
-    from execubench.report.compare.text import comparison_markdown
+    from execubench.report import compare as written
+    from execubench.report.compare import comparison_markdown
 
     if as_json:
         print_json(written.as_json(found, folder))

@@ -26,8 +26,8 @@ def probe(device: str, out: Path | None, store: Path, as_json: bool) -> None:
     from execubench.devices.build import keep_record, record_path
     from execubench.devices.lock import using
     from execubench.devices.registry import open_device
-    from execubench.report.devices import facts_table
-    from execubench.report.terminal import print_table
+    from execubench.report.listings import facts_table
+    from execubench.report.tables import print_table
 
     opened = open_device(device)
     with using(opened):
@@ -71,8 +71,8 @@ def build(folders: tuple[Path, ...], store: Path, as_json: bool) -> None:
     DIR holds one phone's dumps (getprop.txt, cpus.txt, meminfo.txt and so on), or folders that do.
     """
     from execubench.devices.build import build_records, record_path
-    from execubench.report.devices import facts_table
-    from execubench.report.terminal import print_table
+    from execubench.report.listings import facts_table
+    from execubench.report.tables import print_table
 
     records = build_records(folders, store)
     if as_json:
@@ -96,7 +96,7 @@ def table(out: Path | None, store: Path, as_json: bool) -> None:
     from dataclasses import asdict
 
     from execubench.devices.phones import built_phones, shipped_phones
-    from execubench.report.devices import phones_markdown, write_table
+    from execubench.report.listings import phones_markdown, write_table
 
     phones = [*shipped_phones(), *built_phones(store)]
     if out:

@@ -18,8 +18,7 @@ def doctor(device: str | None, store: Path, as_json: bool) -> None:
 
     from execubench.doctor import examine
     from execubench.errors import ExecubenchError
-    from execubench.report.tables import Table
-    from execubench.report.terminal import print_table
+    from execubench.report.tables import Table, print_table
 
     findings = examine(store, device)
     if as_json:

@@ -36,9 +36,8 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, details: b
     A RUN is a results folder, a run id or `latest`. Without any, every sealed job of the store is taken.
     """
     from execubench.analysis.rebuild import comparison_among, merged_grid, rebuild, rejection
-    from execubench.report.overview import with_file_names
+    from execubench.report.overview import print_summary, with_file_names
     from execubench.report.results import HTML, write_grid, write_results
-    from execubench.report.terminal import print_summary
     from execubench.store.base import PUBLICATION
     from execubench.store.opening import open_store, store_of
 
@@ -66,8 +65,7 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, details: b
 
 def _report_comparison(stated: "ComparisonResults", store: "Store", data_dir: Path | None, as_json: bool) -> None:
     from execubench.analysis.compare.rows import judged_again
-    from execubench.report.compare.results import store_comparison
-    from execubench.report.compare.text import comparison_markdown
+    from execubench.report.compare import comparison_markdown, store_comparison
     from execubench.report.results import HTML
 
     judged = judged_again(stated, store, data_dir)

@@ -25,7 +25,7 @@ def history(metric: str | None, model: str, device: str, workload: str, store: P
     from execubench.analysis.metrics import PER_REQUEST
     from execubench.analysis.ranking import MEMORY
     from execubench.report.history import series_section
-    from execubench.report.terminal import print_section
+    from execubench.report.tables import print_section
     from execubench.store.opening import open_store
 
     opened = open_store(store)

@@ -13,7 +13,7 @@ from execubench.cli.common import FILE, debug_option, json_option, print_json, r
 from execubench.errors import ExecubenchError, GateError, UndecidedError
 
 if TYPE_CHECKING:
-    from execubench.host.local import LocalModel
+    from execubench.host import LocalModel
     from execubench.schemas.plan import ModelEntry
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def _entry(given: dict[str, Any]) -> "ModelEntry":
 
 
 def _loaded(given: dict[str, Any], **serving: Any) -> "AbstractContextManager[LocalModel]":
-    from execubench.host.local import local_model
+    from execubench.host import local_model
 
     where = {"device_name": given["device"], "engine": given["engine"], "store": given["store"]}
     return local_model(_entry(given), given["runtime"], given["threads"], **where, **serving)
@@ -146,7 +146,7 @@ def check(url: str, key: str, model: str | None, as_json: bool) -> None:
 def compare(a: str, b: str, prompts: tuple[str, ...], max_tokens: int, out: Path | None, **given: Any) -> None:
     """Show a model's text under two runtimes, and the piece at which they part."""
     from execubench.common.files import write_text
-    from execubench.host.side_by_side import common_engine, described, side_by_side
+    from execubench.host import common_engine, described, side_by_side
 
     engine = given["engine"] or common_engine([a, b])
     found = side_by_side(
@@ -169,10 +169,8 @@ def compare(a: str, b: str, prompts: tuple[str, ...], max_tokens: int, out: Path
 def profile(path: Path, as_json: bool) -> None:
     """Show the whole profile of a job that ran with --profile, or the events of any ETDump file."""
     from execubench.analysis.profiles import profiles_of
-    from execubench.host.profile import read_events
-    from execubench.report.profiles import profile_section
-    from execubench.report.tables import Table
-    from execubench.report.terminal import print_section, print_table
+    from execubench.report.profiles import profile_section, read_events
+    from execubench.report.tables import Table, print_section, print_table
 
     events = read_events(path)
     profiles = profiles_of([path])

@@ -42,8 +42,8 @@ def list_models(
     words: tuple[str, ...], backend: str | None, inventory: Path | None, store: Path, as_json: bool
 ) -> None:
     """Show the names that --model takes, or those that hold all WORDS. Needs no network."""
-    from execubench.report.inventory import entries_table
-    from execubench.report.terminal import print_table
+    from execubench.report.listings import entries_table
+    from execubench.report.tables import print_table
 
     entries = _entries(words, inventory, store)
     entries = [entry for entry in entries if not backend or entry.pin.backend == backend.strip().lower()]
@@ -67,8 +67,7 @@ def pins(words: tuple[str, ...], inventory: Path | None, store: Path, as_json: b
     Exits 2 if one is missing or has other bytes, and 4 if one could not be checked.
     """
     from execubench.models.inventory.check import check_pins, require_resolving
-    from execubench.report.tables import Table
-    from execubench.report.terminal import print_table
+    from execubench.report.tables import Table, print_table
 
     if not (entries := _entries(words, inventory, store)):
         raise ExecubenchError("No pinned model matches. `execubench models list` shows the names.")
@@ -130,7 +129,7 @@ def scan(
 
 def _show_scan(outcome: "ScanOutcome", as_json: bool) -> None:
     from execubench.report.scan import changes_table, closing_lines
-    from execubench.report.terminal import print_table
+    from execubench.report.tables import print_table
 
     if as_json:
         print_json(outcome.as_json())

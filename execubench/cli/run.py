@@ -181,9 +181,9 @@ def _show(outcome: "Outcome", as_json: bool, details: bool) -> None:
     from collections import Counter
 
     from execubench.pipeline.outcome import cost_lines, grid_table
-    from execubench.report.overview import with_file_names
-    from execubench.report.terminal import print_summary, print_table
-    from execubench.report.wide_table import wide_rows
+    from execubench.report.answer import wide_rows
+    from execubench.report.overview import print_summary, with_file_names
+    from execubench.report.tables import print_table
 
     summary = outcome.summary and with_file_names(outcome.summary, outcome.store.file_names())
     if as_json:

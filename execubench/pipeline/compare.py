@@ -23,7 +23,7 @@ from execubench.plans.assembly import PlanningSteps
 from execubench.plans.compare.arms import arm_labels, arm_plan
 from execubench.plans.compare.planning import PlannedComparison, Skipped, plan_sweep
 from execubench.plans.units import UnitResult
-from execubench.report.compare.results import store_comparison
+from execubench.report.compare import store_comparison
 from execubench.schemas.comparison import ComparePlan, ComparisonResults, ComparisonRow, Margins
 from execubench.schemas.plan import ModelEntry
 from execubench.store.base import Store, new_run_id

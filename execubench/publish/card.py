@@ -6,7 +6,7 @@ import yaml
 
 from execubench.common.text import for_markdown
 from execubench.publish.flat_tables import FLAT_TABLES
-from execubench.report.markdown import markdown
+from execubench.report.overview import markdown
 from execubench.schemas.summary import Summary
 
 CONTENTS = """| Path | Holds |

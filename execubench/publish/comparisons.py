@@ -11,7 +11,7 @@ from execubench.common.files import write_text
 from execubench.errors import ExecubenchError, GateError
 from execubench.publish.layout import CARD
 from execubench.publish.withholding import is_restricted
-from execubench.report.compare.results import MARKDOWN, write_comparison_pages
+from execubench.report.compare import MARKDOWN, write_comparison_pages
 from execubench.schemas.comparison import ComparisonResults
 from execubench.schemas.manifest import Publication
 from execubench.store.base import COMPARISON, PUBLICATION, Store

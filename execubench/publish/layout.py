@@ -5,7 +5,7 @@ from pathlib import Path
 
 from execubench.common.files import write_text
 from execubench.publish.card import card
-from execubench.report.web.html import write_report
+from execubench.report.results import write_report
 from execubench.schemas.grid import Grid
 from execubench.schemas.manifest import Manifest
 from execubench.schemas.summary import Summary

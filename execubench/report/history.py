@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 
-from execubench.report.figures import number
-from execubench.report.labels import counted, metric_label, work_label
+from execubench.report.figures import counted, metric_label, number, work_label
 from execubench.report.tables import Section, Table
 from execubench.schemas.summary import Point, Series
 

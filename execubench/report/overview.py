@@ -8,11 +8,11 @@ from typing import get_args
 from execubench.analysis.metrics import process_peak
 from execubench.analysis.ranking import ranking_of
 from execubench.analysis.statistics.precision import is_precise, is_timed, precision_of
+from execubench.common.text import for_markdown
 from execubench.report.answer import answer_section, some_of
-from execubench.report.figures import explain, figure, marked, number
-from execubench.report.labels import TERMS, cell_label, metric_label
+from execubench.report.figures import TERMS, cell_label, explain, figure, marked, metric_label, number
 from execubench.report.profiles import profile_section
-from execubench.report.tables import Section, Table
+from execubench.report.tables import Section, Table, console, markdown_table, print_section
 from execubench.schemas.grid import Precision
 from execubench.schemas.job import RuntimeIdentity
 from execubench.schemas.summary import Cell, CellKey, Flag, Summary
@@ -23,6 +23,7 @@ SPEEDS = {metric_label(name): name for name in ("ttft_ms", "prefill_tps", "decod
 MEMORY = {metric_label(name): name for name in ("peak_rss_mib", "model_memory_mib", "predicted_memory_mib", "load_ms")}
 MAC_MEMORY = {metric_label(name): name for name in ("peak_footprint_mib", "model_footprint_mib")}
 MAX_NOTES = 20
+MAX_CELLS_IN_DETAIL = 200
 
 
 def with_file_names(summary: Summary, names: Mapping[str, str]) -> Summary:
@@ -347,3 +348,21 @@ def _agreement_table(summary: Summary) -> Table:
         counts = map(str, (each.rows, each.texts_differ, each.verdicts_differ))
         rows.append([f"{a.model} {cell_label(a)}", *sides, *counts, figure(each.difference, "difference")])
     return Table("The same rows", ["work", "a", "b", "rows", "texts differ", "verdicts differ", "b - a"], rows)
+
+
+def print_summary(summary: Summary, details: bool = False) -> None:
+    found = sections(summary, details)
+    for section in found:
+        print_section(section)
+    console().print(f"\n{legend(found)}".rstrip(), style="dim", markup=False, soft_wrap=True)
+
+
+def markdown(summary: Summary) -> str:
+    """Return the overview for Prefect's UI and for a published card."""
+    found = sections(summary, details=len(summary.cells) <= MAX_CELLS_IN_DETAIL)
+    blocks = []
+    for section in found:
+        blocks.append(f"## {for_markdown(section.title)}")
+        blocks += map(markdown_table, section.tables)
+        blocks += [f"- {for_markdown(note)}" for note in section.notes]
+    return "\n\n".join([*blocks, for_markdown(legend(found))])

@@ -1,31 +1,60 @@
-"""A run's results folder."""
+"""A run's results folder, with its report: one offline file, and for a campaign, a page for each job beside it.
 
+The report's script only ever sets text.
+"""
+
+import base64
+import hashlib
 import json
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from pydantic_core import to_json
 
 from execubench import __version__
 from execubench.analysis.cells import CSV, PARQUET, write_csv, write_parquet
 from execubench.analysis.history import history_up_to, stored_summaries
+from execubench.analysis.pooling import as_stated_in, cell_parts_of
 from execubench.analysis.stages import analysis_sha256
-from execubench.common.files import write_text
-from execubench.common.hashing import sha256_files, sha256_json
+from execubench.common.files import MIB, write_text
+from execubench.common.hashing import sha256_file, sha256_files, sha256_json
 from execubench.common.locations import packaged, source_files
-from execubench.report.web.html import HTML, write_report
+from execubench.report.answer import WIDE_TABLE, write_wide_table
+from execubench.report.figures import METRICS, TERMS
+from execubench.report.overview import sections, with_file_names
+from execubench.report.page_data import Json, Sources, history_data, job_view, observed, overview_data
+from execubench.report.tables import Section
 from execubench.schemas.grid import Grid
-from execubench.schemas.summary import Summary
+from execubench.schemas.manifest import Manifest
+from execubench.schemas.summary import MetricHistory, Summary
 from execubench.store.base import GRID, SUMMARY, Store
+from execubench.store.raw import JOB, REQUESTS, SAMPLES, SERVER_LOG, RawJob
 from execubench.store.records import read_record, write_record
-
-__all__ = ["FILE_NAMES", "HISTORY", "HTML", "write_grid", "write_results"]
+from execubench.store.seal import MANIFEST
 
 # What the report calls the user's own files of questions. It is never published.
 FILE_NAMES = "file-names.json"
 # The earlier runs that the report shows. It is never published either.
 HISTORY = "history.json"
+PAGE = packaged("report", "page")
+TEMPLATES = Environment(
+    loader=FileSystemLoader(PAGE), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+)
 PAGE_SOURCES = ("report/**/*.py", "report/page/*", "publish/*.py", "common/text.py")
-PAGE_LIBRARIES = ("jinja2", "markdown-it-py", "matplotlib", "pydantic", "PyYAML")
+PAGE_LIBRARIES = ("jinja2", "markdown-it-py", "pydantic", "PyYAML")
+
+HTML = "report.html"
+JOB_PAGES = "jobs"
+# Beyond either of these, a run is a campaign.
+MAX_JOBS = 60
+MAX_REQUEST_BYTES = 20 * MIB
+SCRIPTS = ("dom", "navigation", "charts", "evidence", "job", "tables", "answer", "history", "main")
+# Publishing can rewrite these, so that their hashes are not the manifest's.
+REWRITTEN = (JOB, REQUESTS, SERVER_LOG)
 
 
 def write_grid(grid: Grid, store: Store) -> None:
@@ -56,3 +85,70 @@ def pages_sha256() -> str:
     """Hash the code that draws pages. The same code draws the same bytes from the same results."""
     sources = sha256_files([*source_files(PAGE_SOURCES), *sorted(packaged("schemas").glob("*.py"))])
     return sha256_json([__version__, analysis_sha256(), sources, list(map(version, PAGE_LIBRARIES))])
+
+
+def write_report(
+    folder: Path,
+    summary: Summary,
+    grid: Grid,
+    store: Store,
+    tables: Callable[[str], Path],
+    names: Mapping[str, str],
+    history: MetricHistory | None = None,
+    raw_path: str = "../../raw",
+) -> None:
+    """Write the HTML report and the wide table.
+
+    ``names`` are those of the user's files, by bucket. ``raw_path`` leads from the report to the raw folders.
+    """
+    entries = {job.job_id: job for job in grid.jobs}
+    size = sum((store.raw(each.job_id) / REQUESTS).stat().st_size for each in summary.sources)
+    campaign = len(summary.sources) > MAX_JOBS or size > MAX_REQUEST_BYTES
+    jobs = dict[str, Json]()
+    sources = Sources()
+    for source in summary.sources:
+        raw = RawJob(store.raw(source.job_id))
+        entry = entries[source.job_id]
+        cell_parts = as_stated_in(summary, cell_parts_of(entry, raw, tables(entry.job_id)))
+        found = {} if raw.job.spec.audit else observed(cell_parts)
+        sources.add(entry.job_id, found)
+        hashes = {each.path: each.sha256 for each in read_record(raw.folder / MANIFEST, Manifest).files}
+        hashes |= {name: sha256_file(raw.folder / name) for name in REWRITTEN if name in hashes}
+        about = entry.model_dump(exclude={"origin"}) | {"state": raw.job.state, "failure": raw.job.failure}
+        jobs[entry.job_id] = about | {
+            "sha256": {name: hashes.get(name) for name in (JOB, REQUESTS, SAMPLES, SERVER_LOG)}
+        }
+        viewed = jobs[entry.job_id] | {"view": job_view(raw, cell_parts, found, tables(entry.job_id))}
+        if campaign:
+            (folder / JOB_PAGES).mkdir(exist_ok=True)
+            data = {
+                "run": summary.run_id,
+                "raw": f"../{raw_path}",
+                "home": f"../{HTML}",
+                "jobs": {entry.job_id: viewed},
+            }
+            (folder / JOB_PAGES / f"{entry.job_id}.html").write_text(_page(entry.job_id, data), encoding="utf-8")
+        else:
+            jobs[entry.job_id] = viewed
+    summary = with_file_names(summary, names)
+    overview = overview_data(summary, jobs, sources) | {"raw": raw_path, "history": history_data(history, names)}
+    write_text(folder / HTML, _page(summary.run_id, overview, sections(summary, details=not campaign)))
+    write_wide_table(folder / WIDE_TABLE, summary)
+
+
+def _page(title: str, data: Json, plain: Sequence[Section] = ()) -> str:
+    script, digest = _script()
+    # Nothing in the data can then end its element, or open a comment.
+    payload = to_json(data | {"labels": METRICS, "terms": TERMS}).decode().replace("<", "\\u003c")
+    return render("page.html.jinja", title=title, data=payload, script=script, digest=digest, sections=plain)
+
+
+@cache
+def _script() -> tuple[str, str]:
+    """Return the page's script, and its hash for the content security policy."""
+    script = "\n".join((PAGE / f"{name}.js").read_text(encoding="utf-8") for name in SCRIPTS)
+    return script, base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+
+
+def render(template: str, **values: Any) -> str:
+    return TEMPLATES.get_template(template).render(values)

@@ -2,8 +2,7 @@
 
 from execubench.common.text import for_markdown
 from execubench.models.inventory.scan import KINDS, Change, ScanOutcome
-from execubench.report.markdown import markdown_table
-from execubench.report.tables import Table
+from execubench.report.tables import Table, markdown_table
 from execubench.schemas.inventory import ModelPin
 
 SHORT = 12

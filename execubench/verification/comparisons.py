@@ -12,8 +12,8 @@ from execubench.analysis.differences import is_of_first_release
 from execubench.errors import EvidenceError
 from execubench.harness.pairs.comparison import RECORD
 from execubench.models.names import is_name_of
-from execubench.report.compare.results import MARKDOWN, PLOT, write_comparison_pages
-from execubench.report.web.html import HTML
+from execubench.report.compare import MARKDOWN, PLOT, write_comparison_pages
+from execubench.report.results import HTML
 from execubench.schemas.comparison import ComparisonRecord, ComparisonResults, ComparisonRow
 from execubench.schemas.job import JobRecord, JobSpec
 from execubench.store.base import COMPARISON, Store

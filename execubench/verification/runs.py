@@ -14,8 +14,7 @@ from execubench.analysis.summarise import summarise
 from execubench.analysis.validate import source_problems
 from execubench.errors import EvidenceError
 from execubench.models.names import is_name_of
-from execubench.report.results import FILE_NAMES, HISTORY, pages_sha256
-from execubench.report.web.html import write_report
+from execubench.report.results import FILE_NAMES, HISTORY, pages_sha256, write_report
 from execubench.schemas.grid import Grid, GridJob
 from execubench.schemas.job import JobRecord
 from execubench.schemas.summary import MetricHistory, Summary

@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 from execubench.common.files import write_text
 from execubench.common.locations import cache_dir
 from execubench.errors import EvidenceError
-from execubench.report.plots.ranking import ranking_svg
+from execubench.report.plots import ranking_svg
 from execubench.schemas.summary import Summary
 from execubench.store.base import SUMMARY
 from execubench.store.records import read_record
@@ -25,8 +25,6 @@ from execubench.tasks.links import ADDRESS, RANKING_PLOT, root_of
 SERVED = re.compile(r"/([0-9a-f]{16})/((?:results|raw|comparisons)(?:/[^./\0][^/\0]*)+)")
 PAGE_TYPES = {".html": "text/html", ".svg": "image/svg+xml"}
 TIMEOUT_S = 60
-# matplotlib's settings are shared by all threads.
-_drawing = threading.Lock()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -57,12 +55,11 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _opened(file: Path) -> BinaryIO | None:
-    """Open a file. A run's plot is drawn only when it is asked for, so that no run waits for matplotlib."""
+    """Open a file. A run's plot is drawn only when it is asked for."""
     try:
         if file.name != RANKING_PLOT:
             return file.open("rb")
-        with _drawing:
-            return BytesIO(ranking_svg(read_record(file.with_name(SUMMARY), Summary)).encode())
+        return BytesIO(ranking_svg(read_record(file.with_name(SUMMARY), Summary)).encode())
     except (OSError, EvidenceError):
         return None
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from execubench.errors import EvidenceError
-from execubench.host.profile import read_events
 from execubench.pte.etdump import read_runs
+from execubench.report.profiles import read_events
 from execubench.store.opening import LocalStore
 from tests.support import EXPORTS, PROGRAMS, SMALL, TINY, summary_of
 from tests.support.local_runs import summary_of_run

@@ -28,7 +28,7 @@ def assert_quiet(tab):
 @pytest.mark.parametrize("campaign", [False, True], ids=["one file", "campaign"])
 def test_a_number_leads_to_its_formula_hash_and_raw_line(tab, cli, finished, monkeypatch, campaign):
     if campaign:
-        monkeypatch.setattr("execubench.report.web.html.MAX_JOBS", 1)
+        monkeypatch.setattr("execubench.report.results.MAX_JOBS", 1)
     report = reported(LocalStore(cli.store)) if campaign else Path(finished["results"], "report.html")
     assert len(list(report.parent.glob("**/*.html"))) == (3 if campaign else 1)
     page = tab.page
@@ -80,7 +80,7 @@ def test_a_sort_survives_a_filter_and_the_page_says_what_did_not_run(tab, finish
 
 @pytest.mark.parametrize("campaign", [False, True], ids=["one file", "campaign"])
 def test_back_closes_a_dialog_and_returns_to_the_same_place(tab, cli, finished, monkeypatch, campaign):
-    monkeypatch.setattr("execubench.report.web.html.MAX_JOBS", 1 if campaign else 60)
+    monkeypatch.setattr("execubench.report.results.MAX_JOBS", 1 if campaign else 60)
     (page := tab.page).goto(reported(LocalStore(cli.store)).as_uri())
     page.locator("#Ranking [data-metric=accuracy]").click()
     page.go_back()

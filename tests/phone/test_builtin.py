@@ -15,7 +15,7 @@ from execubench.engines.server import generation
 from execubench.errors import ExecubenchError
 from execubench.harness.acceptance import check_server
 from execubench.harness.job import run_job
-from execubench.host.local import local_model
+from execubench.host import local_model
 from execubench.plans.assembly import PlanningSteps, assemble
 from execubench.plans.load import checked_plan
 from execubench.schemas.plan import ModelEntry, Plan

@@ -28,7 +28,6 @@ VARIABLES = {
     "AWS_ENDPOINT_URL": NOWHERE,
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_DEFAULT_REGION": "us-west-2",
-    "MPLCONFIGDIR": str(BUILDS / "matplotlib"),
     "HYPOTHESIS_STORAGE_DIRECTORY": str(BUILDS / "hypothesis"),
 }
 USERS_OWN = ("AWS_", "PREFECT_", "HF_TOKEN", "HF_HOME", "XDG_CACHE_HOME")

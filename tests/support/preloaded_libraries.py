@@ -11,9 +11,9 @@ from execubench.flows.serving.settings import configure_prefect
 
 MODULES = """
     execubench.cli execubench.flows.benchmark execubench.flows.compare execubench.flows.upkeep execubench.flows.farm
-    execubench.publish.build execubench.report.terminal prefect.flow_engine prefect.task_engine prefect.main
-    execubench.flows.serving.server fastapi execubench.report.plots.comparison scipy.stats
-    matplotlib.backends.backend_svg execubench.flows.short_forms
+    execubench.publish.build execubench.report.tables prefect.flow_engine prefect.task_engine prefect.main
+    execubench.flows.serving.server fastapi execubench.report.plots scipy.stats
+    execubench.flows.short_forms
 """
 
 

@@ -20,8 +20,7 @@ from execubench.harness.pairs.launches import Launch
 from execubench.models.files import ModelFiles
 from execubench.plans.compare.cache import stored
 from execubench.plans.compare.planning import PlannedComparison, in_turns
-from execubench.report.compare.results import gate
-from execubench.report.compare.text import comparison_markdown
+from execubench.report.compare import comparison_markdown, gate
 from execubench.report.results import write_grid, write_results
 from execubench.schemas.comparison import ArmSpec, ComparisonResults, ComparisonSpec, Margins
 from execubench.schemas.request import Exchange

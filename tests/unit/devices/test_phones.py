@@ -14,7 +14,7 @@ from execubench.devices.build import build_records
 from execubench.devices.fit import fit
 from execubench.devices.phones import find_phones, registry_problems, shipped_phones
 from execubench.errors import ExecubenchError
-from execubench.report.devices import phones_markdown, write_table
+from execubench.report.listings import phones_markdown, write_table
 from tests.support import ROOT
 from tests.support.phone_dumps import DUMPS, SERIAL, write_dumps
 

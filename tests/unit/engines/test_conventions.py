@@ -10,7 +10,7 @@ from execubench.engines.base import Generate
 from execubench.engines.prompts import text_runner_refusal
 from execubench.engines.server.decoder import QUANTIZED_LIMIT, Decoder, check_calling, relative_difference
 from execubench.errors import ExecubenchError
-from execubench.host.local import local_model
+from execubench.host import local_model
 from execubench.models.resolve import resolve_model
 from execubench.pte.llm import is_llm, llm_metadata
 from execubench.pte.program import read_program

@@ -11,7 +11,7 @@ import pytest
 from benchmarks.baseline import text_llm_runner
 from execubench.common.hashing import sha256_file
 from execubench.engines.base import Generate
-from execubench.host.local import local_model
+from execubench.host import local_model
 from execubench.schemas.plan import ModelEntry
 from execubench.workloads.base import user
 from tests.support import PROGRAMS, TINY, Cli, wait_for

@@ -1,18 +1,20 @@
-"""Phones and device records as tables."""
+"""Pinned models, phones and device records as tables."""
 
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from execubench.common.files import MIB, read_user_text, write_text
-from execubench.common.text import for_markdown, printable
 from execubench.devices.phones import Phone
 from execubench.devices.specs import GIB
 from execubench.errors import ExecubenchError
-from execubench.report.tables import Table
+from execubench.models.inventory.pins import SHIPPED, Entry
+from execubench.report.tables import Table, markdown_table
 from execubench.schemas.device import DeviceRecord, Fact
 
-COLUMNS = (
+SHORT = 12
+
+PHONE_COLUMNS = (
     "Tier",
     "Device",
     "Id",
@@ -28,9 +30,27 @@ TABLE = re.compile(r"^\| *Tier *\| *Device *\|.*\n?(?:\|.*\n?)*", re.MULTILINE)
 MAX_PAGE_BYTES = 4 * MIB
 
 
+def entries_table(entries: list[Entry]) -> Table:
+    columns = ["name", "backend", "window", "MiB", "executorch", "sha256", "from", "verified"]
+    rows = [
+        [
+            entry.name,
+            entry.pin.backend + (f" ({len(entry.pin.all_parts)} files)" if entry.pin.parts else ""),
+            str(entry.pin.window),
+            f"{sum(part.bytes for part in entry.pin.all_parts) / MIB:.0f}",
+            entry.pin.executorch or "unknown",
+            entry.pin.sha256[:SHORT],
+            SHIPPED if entry.inventory == SHIPPED else entry.pin.repo.partition("/")[0],
+            "yes" if entry.pin.verified else "not yet",
+        ]
+        for entry in entries
+    ]
+    return Table("Models", columns, rows)
+
+
 def phones_markdown(phones: Sequence[Phone]) -> str:
-    rows = [_row(COLUMNS), "|---" * len(COLUMNS) + "|", *(_row(_cells(phone)) for phone in phones)]
-    return "\n".join(rows) + "\n"
+    rows = [[cell or "unknown" for cell in _cells(phone)] for phone in phones]
+    return markdown_table(Table("Phones", PHONE_COLUMNS, rows)) + "\n"
 
 
 def write_table(path: Path, table: str) -> None:
@@ -63,10 +83,6 @@ def _cells(phone: Phone) -> list[str | None]:
         f"{phone.mem_total_bytes / GIB:.2f}" if phone.mem_total_bytes else None,
         f"{phone.marketed_gb}{origin}" if phone.marketed_gb else None,
     ]
-
-
-def _row(cells: Sequence[str | None]) -> str:
-    return "| " + " | ".join(for_markdown(printable(cell or "unknown")) for cell in cells) + " |"
 
 
 def _in_words(fact: Fact) -> str:

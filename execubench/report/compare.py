@@ -1,14 +1,30 @@
-"""A sweep as Markdown, fit for release notes."""
+"""A sweep's results: its verdict as an exit code, its Markdown for release notes, and its page, which has no script."""
 
+import base64
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
+from markdown_it import MarkdownIt
+
+from execubench.analysis.compare.evidence import pairs_in
+from execubench.common.files import write_text
 from execubench.common.text import for_markdown, printable
+from execubench.errors import ExecubenchError, GateError, UndecidedError, failure_of
 from execubench.report.figures import figure, number
-from execubench.report.markdown import markdown_table
+from execubench.report.plots import comparison_svg
 from execubench.report.profiles import SHOWN_ROWS
-from execubench.report.tables import Table
+from execubench.report.results import HTML, pages_sha256, render
+from execubench.report.tables import Table, markdown_table
 from execubench.schemas.comparison import ComparisonResults, ComparisonRow, Gate, Ratio
+from execubench.store.base import COMPARISON, Store
+from execubench.store.raw import JOB, REQUESTS, SERVER_LOG, RawJob
+from execubench.store.records import write_record
+
+MARKDOWN = "compare.md"
+PLOT = "compare.svg"
 
 PAIRED = (
     "Each figure is B's time over A's, so below 1 is faster. Its interval is from paired launches, and "
@@ -22,6 +38,66 @@ UNPAIRED = (
 )
 OPPOSITE = "these medians point the other way, since they pool all requests: go by the ratio"
 DESIGNS = {"turns": "both arms stayed loaded and took turns", "launches": "the arms were launched one after the other"}
+
+
+def write_comparison(results: ComparisonResults, folder: Path, store: Store | None = None) -> None:
+    """Write a sweep's files. Only paired results have a ``store`` with their launches."""
+    folder.mkdir(parents=True, exist_ok=True)
+    write_comparison_pages(results, folder, store)
+    write_record(folder / COMPARISON, results.model_copy(update={"pages_sha256": pages_sha256()}))
+
+
+def store_comparison(results: ComparisonResults, store: Store) -> Path:
+    folder = store.results(results.run_id)
+    write_comparison(results, folder, store)
+    store.seal(folder)
+    return folder
+
+
+def write_comparison_pages(
+    results: ComparisonResults, folder: Path, store: Store | None, store_path: str = "../.."
+) -> None:
+    plot = comparison_svg(results)
+    text = comparison_markdown(results, f"![B's time over A's]({PLOT})")
+    write_text(folder / MARKDOWN, f"{text}\n{raw_links(results, store_path)}\n")
+    write_text(folder / PLOT, plot)
+    write_text(folder / HTML, comparison_html(results, plot, store, store_path))
+
+
+def as_json(results: ComparisonResults, folder: Path | None) -> dict[str, Any]:
+    verdicts = {row.verdict for row in results.models}
+    overall = next(each for each in ("slower", "failed", "undecided", "faster", "unchanged") if each in verdicts)
+    return {
+        "results": folder and str(folder),
+        "verdict": overall,
+        "headline": headline(results),
+        "regressions": regressions(results),
+        "coverage": coverage(results),
+        **results.model_dump(mode="json"),
+    }
+
+
+def gate(results: ComparisonResults) -> ExecubenchError | None:
+    """Return the error that a sweep ends with, if any.
+
+    A regression comes before a model that could not be compared, and that before an open verdict.
+    """
+
+    def named(rows: list[ComparisonRow]) -> str:
+        return ", ".join(dict.fromkeys(row.model for row in rows))
+
+    failed = [row for row in results.models if row.verdict == "failed"]
+    if regressions(results):
+        return GateError(headline(results))
+    if not_compared := [row for row in failed if row.fails_in != "a"]:
+        reasons = [f"{row.model}: {row.reason}" for row in not_compared]
+        return failure_of(reasons, evidence_lost=any(row.evidence_lost for row in not_compared))
+    if undecided := [row for row in results.models if row.verdict == "undecided"]:
+        causes = [f"{row.model}: {row.reason}" for row in undecided if row.reason and not row.ratio]
+        if any(row.ratio or not row.reason for row in undecided):
+            causes.append("Use a quieter device, more launches or a wider margin.")
+        return UndecidedError(" ".join([f"Undecided: {named(undecided)}.", *causes]))
+    return None
 
 
 def coverage(results: ComparisonResults) -> str:
@@ -201,3 +277,49 @@ def _notes(results: ComparisonResults) -> Iterator[str]:
         for name, side in (("A", row.a), ("B", row.b)):
             if side:
                 yield f"{name} on {row.device}: {', '.join([side.runtime, *side.settings])}."
+
+
+def comparison_html(results: ComparisonResults, plot: str, store: Store | None, store_path: str) -> str:
+    """Draw the page. ``store_path`` leads from it to the store."""
+    markdown = MarkdownIt("commonmark", {"html": False}).enable("table")
+    launches = "\n\n".join(block for row in results.models if store for block in _launches(row, store, store_path))
+    return render(
+        "comparison.html.jinja",
+        results=results,
+        headline=printable(headline(results)),
+        has_regressed=bool(regressions(results)),
+        plot=base64.b64encode(plot.encode()).decode(),
+        body=markdown.render(comparison_body(results)),
+        launches=markdown.render(launches),
+    )
+
+
+def raw_links(results: ComparisonResults, store_path: str) -> str:
+    """Return a list that links to each comparison's folder, in Markdown."""
+    return "\n".join(
+        f"- [Raw files of {for_markdown(f'{row.model} on {row.device}')}]({store_path}/{quote(row.folder)}/)"
+        for row in results.models
+        if row.folder
+    )
+
+
+def _launches(row: ComparisonRow, store: Store, store_path: str) -> Iterator[str]:
+    if row.folder is None:
+        return
+    folder = store.folder(row.folder)
+
+    def link(text: str, job: Path, file: str) -> str:
+        return f"[{text}]({store_path}/{quote(f'{row.folder}/{job.name}/{file}')})"
+
+    yield f"### {for_markdown(f'{row.model} on {row.device}')}"
+    for job in sorted(folder.glob("*/")):
+        if failure := RawJob(job).job.failure:
+            log = link("Its log", job, SERVER_LOG if (job / SERVER_LOG).exists() else JOB)
+            yield f"Launch {job.name} failed: {for_markdown(failure)} {log}"
+    lines = [
+        f"| {count} | {link(number(pair.a_ms, 'ms'), pair.a.raw.folder, REQUESTS)} "
+        f"| {link(number(pair.b_ms, 'ms'), pair.b.raw.folder, REQUESTS)} | {pair.b_ms / pair.a_ms:.3f} |"
+        for count, pair in enumerate(pairs_in(folder), 1)
+    ]
+    if lines:
+        yield "\n".join(["| Pair | A, ms | B, ms | B over A |", "|---|---|---|---|", *lines])

@@ -1,17 +1,19 @@
-"""A served model outside any job: for `host serve` and `host run`."""
+"""A served model outside any job: for `host serve`, `host run` and `host compare`."""
 
 import logging
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from execubench.common.text import shared_length
 from execubench.devices.lock import using
 from execubench.devices.registry import open_device
 from execubench.engines.base import Generate
+from execubench.engines.builtin.toolchain import runner_pins
 from execubench.engines.client import ServerClient
 from execubench.engines.timing import derive
 from execubench.engines.wire.engine import RunnerEngine
@@ -26,6 +28,14 @@ from execubench.schemas.protocol import Protocol
 from execubench.workloads.base import user
 
 log = logging.getLogger(__name__)
+
+PROMPTS = (
+    "Why is the sky blue?",
+    "Write a short story about a lighthouse keeper.",
+    "A baker sells 12 loaves at 3 coins each and buys flour for 9 coins. How many coins are left? Think step by step.",
+    "Translate into French: The café opens at dawn.",
+    "Write a Python function that reverses a list.",
+)
 
 
 @dataclass(frozen=True)
@@ -99,3 +109,43 @@ def local_model(
         serving = target.engine.serve(device, model.files, model.identity, target.runtime, log_file, port=port, key=key)
         loaded, client = stack.enter_context(serving)
         yield LocalModel(model, loaded.runtime, client, loaded.process, log_file)
+
+
+def common_engine(versions: Sequence[str]) -> str | None:
+    """Return the engine to name so that all versions get the same one. None if the default will do."""
+    return None if set(versions) <= runner_pins().wheels.keys() else "python"
+
+
+def side_by_side(
+    load: Callable[[str], AbstractContextManager[LocalModel]],
+    versions: Sequence[str],
+    prompts: Sequence[str],
+    max_tokens: int,
+) -> dict[str, Any]:
+    """Return one model's text under two runtimes, piece by piece."""
+    prompts = prompts or PROMPTS
+    runtimes = []
+    pieces = []
+    for version in versions:
+        with load(version) as local:
+            asks = [Generate([user(each)] if local.model.files.chat_template else each, max_tokens) for each in prompts]
+            pieces.append([local.client.pieces(ask, Protocol().request_timeout_s) for ask in asks])
+            runtimes.append(local.runtime.model_dump(exclude_none=True))
+    replies = [
+        {"prompt": prompt, "first_difference": None if a == b else shared_length(a, b), "a": a, "b": b}
+        for prompt, a, b in zip(prompts, *pieces, strict=True)
+    ]
+    model = local.model.identity.model_dump(exclude={"memory"}, exclude_none=True)
+    identical = sum(each["first_difference"] is None for each in replies)
+    return {"model": model, "a": runtimes[0], "b": runtimes[1], "identical": identical, "replies": replies}
+
+
+def described(found: dict[str, Any]) -> str:
+    lines = []
+    for each in found["replies"]:
+        at = each["first_difference"]
+        lines.append(f"> {each['prompt']}")
+        lines.append(f"  both, {len(each['a'][:at])} pieces: {''.join(each['a'][:at])!r}")
+        for side in "ab" if at is not None else "":
+            lines.append(f"  {found[side]['executorch']} goes on: {' '.join(map(repr, each[side][at:]))}")
+    return "\n".join([*lines, f"{found['identical']} of {len(found['replies'])} replies are identical."])

@@ -1,1 +1,0 @@
-"""ExecuTorch on this machine: its environments, the server and the exporter."""

@@ -1,1 +1,0 @@
-"""A comparison's text, page and files."""

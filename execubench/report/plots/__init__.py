@@ -1,1 +1,0 @@
-"""Static plots. matplotlib is slow to import, so callers import these only when they draw."""

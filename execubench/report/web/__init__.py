@@ -1,1 +1,0 @@
-"""A run's HTML report: the data for the scripts in `page/`."""
