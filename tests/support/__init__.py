@@ -25,6 +25,7 @@ from execubench.common.files import replacing
 from execubench.common.locations import cache_dir
 from execubench.flows.serving.settings import NO_ANALYTICS, NO_IDLE_SERVICES
 from tests.support.forked_cli import ForkedCommand
+from tests.support.tiers import refuse_if_quick
 
 ROOT = Path(__file__).parents[2]
 BUILDS = ROOT / "build/tests"
@@ -126,6 +127,8 @@ class Cli:
                 yield process
             finally:
                 process.kill()
+        if (self.cache / "prefect").exists():
+            refuse_if_quick("a private Prefect server")
 
     def __call__(self, *arguments, code=0, forked=True):
         with self.start(*arguments, forked=forked) as process:
@@ -180,6 +183,7 @@ def with_database(home):
 
 @contextmanager
 def running_prefect(home, migrated=True):
+    refuse_if_quick("a Prefect server")
     if migrated:
         with_database(home)
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from playwright.sync_api import Page, sync_playwright
 
+from tests.support.tiers import refuse_if_quick
+
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 ONLY_LOOPBACK = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 
@@ -19,6 +21,7 @@ class Tab:
 
 @contextmanager
 def open_tab(width=1280, height=900, **options):
+    refuse_if_quick("a browser")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=[ONLY_LOOPBACK, "--no-proxy-server"])
         tab = Tab(browser.new_page(viewport={"width": width, "height": height}, **options))

@@ -1,9 +1,11 @@
 """Keeps the tests away from the user's home folder, cache and accounts, and from all hosts but loopback.
 
 Each test process has a temporary home and cache. Only downloads and builds, which take minutes, go to the user's cache.
+Quick tests do not see even those. PYTEST_DONT_REWRITE
 """
 
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -12,6 +14,7 @@ import pytest
 
 from execubench.common.locations import cache_dir
 from tests.support import BUILDS, KEPT_IN_CACHE, ROOT
+from tests.support.tiers import refuse_if_quick, tier_of
 
 # Port 9 of loopback refuses at once. Tests that need such a service start their own.
 NOWHERE = "http://127.0.0.1:9"
@@ -41,6 +44,7 @@ USERS_HOME = Path(os.environ.setdefault("EXECUBENCH_TEST_USERS_HOME", str(Path.h
 USERS_CACHE = Path(os.environ.setdefault("EXECUBENCH_TEST_USERS_CACHE", str(cache_dir())))
 _temporary = tempfile.TemporaryDirectory(prefix="execubench-tests-")
 TEMPORARY = Path(_temporary.name).resolve()
+NO_BUILDS = TEMPORARY / "no-builds"
 
 
 def isolate():
@@ -65,6 +69,27 @@ def link_builds(source):
         (source / name).mkdir(parents=True, exist_ok=True)
         (link := TEMPORARY / "cache" / name).unlink(missing_ok=True)
         link.symlink_to(source / name)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    finally:
+        if begun := sorted(path.name for path in NO_BUILDS.glob("*/*")):
+            shutil.rmtree(NO_BUILDS)
+            refuse_if_quick(f"a build ({', '.join(begun)})")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Hide the builds from a quick test, as on a new machine. With no index, one that it begins fails at once."""
+    is_quick = tier_of(item) == "quick"
+    link_builds(NO_BUILDS if is_quick else USERS_CACHE)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("UV_OFFLINE", "UV_NO_CACHE") if is_quick else ():
+            patch.setenv(name, "1")
+        return (yield)
 
 
 def users_files():
