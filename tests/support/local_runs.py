@@ -10,13 +10,18 @@ from execubench.plans.load import checked_plan
 from execubench.schemas.plan import Plan
 
 
-def summary_of_run(store, model, workloads, data_dir=None, **settings):
+def planned_jobs(store, model, workloads, data_dir=None, **settings):
+    """Return the grid and its jobs."""
     model = model if isinstance(model, dict) else str(model)
     protocol = {"warmups": 1, "cooldown": "never"}
     plan = Plan.model_validate(
         {"models": [model], "workloads": workloads, "threads": 1, "protocol": protocol, **settings}
     )
-    grid, jobs = assemble(checked_plan(plan), store, False, data_dir, PlanningSteps()).finish()
+    return assemble(checked_plan(plan), store, False, data_dir, PlanningSteps()).finish()
+
+
+def summary_of_run(store, model, workloads, data_dir=None, **settings):
+    grid, jobs = planned_jobs(store, model, workloads, data_dir, **settings)
     for job in jobs:
         with suppress(ExecubenchError):
             measure(job, job.new_folder(), store)
