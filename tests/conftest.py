@@ -38,9 +38,10 @@ from tests.stand_in.phone import attached_phone  # noqa: E402
 from tests.support import FIXTURES, SMALL_PLAN, TINY, Cli, running_prefect, skip  # noqa: E402
 from tests.support.browser import CHROMIUM, open_tab  # noqa: E402
 from tests.support.prefect_here import prefect_here  # noqa: E402, F401
+from tests.support.records import recorded_runs  # noqa: E402
 from tests.support.scripted_farm import scripted_farm  # noqa: E402
 
-pytest_plugins = ["tests.support.isolation", "tests.support.tiers"]
+pytest_plugins = ["tests.support.tiers", "tests.support.isolation"]
 
 
 def pytest_xdist_auto_num_workers():
@@ -120,8 +121,16 @@ def _first_run(tmp_path_factory, prefect_api):
 
 
 @pytest.fixture
-def finished(_first_run, cli):
-    """A private copy of one finished run of SMALL_PLAN, with the JSON that it printed."""
+def finished(tmp_path):
+    """A recorded run of SMALL_PLAN, in the store of `plain_cli` and `cli`, with its `results` and `jobs`."""
+    (tmp_path / "plan.yaml").write_text(SMALL_PLAN)
+    (run,) = recorded_runs("small_plan", Cli(tmp_path).store)
+    return run
+
+
+@pytest.fixture
+def measured(_first_run, cli):
+    """A private copy of a run of SMALL_PLAN on this machine, so its jobs are cached, with the JSON that it printed."""
     original, outcome = _first_run
     shutil.copytree(original.store, cli.store)
     shutil.copy(original.folder / "plan.yaml", cli.folder)

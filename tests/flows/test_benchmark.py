@@ -17,9 +17,10 @@ from tests.support.loopback_hub import LoopbackHub
 SMOKE = ("--workload", "smoke", "--rows", "2", "--threads", "1")
 
 
-def test_a_run_measures_speed_memory_and_accuracy(finished):
-    assert states(finished) == ["measured", "measured"]
-    speed = cell_of(finished, "speed", "p128-d16")["metrics"]
+@pytest.mark.integration
+def test_a_run_measures_speed_memory_and_accuracy(measured):
+    assert states(measured) == ["measured", "measured"]
+    speed = cell_of(measured, "speed", "p128-d16")["metrics"]
     assert speed["prompt_tokens"]["value"] == 128
     assert speed["decode_steps"]["value"] == 16
     assert speed["kept"]["value"] == 1
@@ -29,22 +30,24 @@ def test_a_run_measures_speed_memory_and_accuracy(finished):
     assert 0 < speed["model_memory_mib"]["value"] < speed["peak_rss_mib"]["value"]
     assert speed["predicted_memory_mib"]["value"] == pytest.approx(speed["model_memory_mib"]["value"], abs=16)
     assert speed["thermal_status"]["reason"] == "this system reports no thermal status"
-    accuracy = cell_of(finished, "smoke")["metrics"]["accuracy"]
+    accuracy = cell_of(measured, "smoke")["metrics"]["accuracy"]
     # The tiny model was taught four wrong answers.
     assert accuracy["value"] == 0.8
     assert accuracy["n"] == 20
     assert [round(accuracy["interval"][end], 3) for end in ("low", "high")] == [0.584, 0.919]
 
 
-def test_what_could_not_run_says_why(finished):
-    assert cell_of(finished, "speed", "p4096-d16")["state"] == "not_applicable"
-    gsm8k = cell_of(finished, "gsm8k")
+@pytest.mark.integration
+def test_what_could_not_run_says_why(measured):
+    assert cell_of(measured, "speed", "p4096-d16")["state"] == "not_applicable"
+    gsm8k = cell_of(measured, "gsm8k")
     assert gsm8k["state"] == "not_run"
     assert "--data-dir DIR with the file at DIR/gsm8k/test.jsonl" in gsm8k["reason"]
 
 
-def test_a_job_follows_the_protocol(finished):
-    speed, smoke = (RawJob(Path(job["raw"])) for job in finished["jobs"])
+@pytest.mark.integration
+def test_a_job_follows_the_protocol(measured):
+    speed, smoke = (RawJob(Path(job["raw"])) for job in measured["jobs"])
     assert [request.phase for request in speed.requests[:4]] == ["warmup"] * 3 + ["measure"]
     assert [request.bucket for request in speed.requests[3:7]] == ["p32-d16", "p128-d16", "p128-d16", "p32-d16"]
     assert len(speed.job.cooldowns) == 1 + 5
@@ -53,9 +56,10 @@ def test_a_job_follows_the_protocol(finished):
     assert str(TINY.parent) not in (smoke.folder / "job.json").read_text()
 
 
-def test_the_tables_hold_the_summarys_numbers(finished):
-    results = Path(finished["results"])
-    wanted = cell_of(finished, "speed", "p32-d16")
+@pytest.mark.integration
+def test_the_tables_hold_the_summarys_numbers(measured):
+    results = Path(measured["results"])
+    wanted = cell_of(measured, "speed", "p32-d16")
     with (results / "cells.csv").open() as file:
         tables = [list(csv.DictReader(file)), pyarrow.parquet.read_table(results / "cells.parquet").to_pylist()]
     for rows in tables:
@@ -64,6 +68,7 @@ def test_the_tables_hold_the_summarys_numbers(finished):
     assert "80.0% [58.4%, 91.9%]" in (results / "report.html").read_text()
 
 
+@pytest.mark.integration
 def test_a_second_run_is_cached_in_prefect_and_loads_nothing(cli, prefect_api):
     first = cli.json("run", "--model", TINY, *SMOKE)
     before = sorted((path, path.stat().st_mtime_ns) for path in cli.store.glob("raw/**/*"))
@@ -76,27 +81,30 @@ def test_a_second_run_is_cached_in_prefect_and_loads_nothing(cli, prefect_api):
     assert {"inventory", "budget_gate", "seal", "parse", "validate", "grade", "summarise", "report"} <= runs.keys()
 
 
-def test_the_store_alone_is_enough_for_a_hit_and_altered_evidence_is_none(cli, finished):
-    with Path(finished["jobs"][1]["raw"], "server.log").open("a") as log:
+@pytest.mark.integration
+def test_the_store_alone_is_enough_for_a_hit_and_altered_evidence_is_none(cli, measured):
+    with Path(measured["jobs"][1]["raw"], "server.log").open("a") as log:
         log.write("x")
     shutil.rmtree(cli.store / "tables")
     again = cli.json("run", "plan.yaml")
     assert states(again) == ["cached", "measured"]
-    assert again["jobs"][1]["raw"] != finished["jobs"][1]["raw"]
+    assert again["jobs"][1]["raw"] != measured["jobs"][1]["raw"]
     cli("verify", again["results"])
 
 
-def test_fresh_adds_a_replicate_without_counting_rows_twice(cli, finished):
+@pytest.mark.integration
+def test_fresh_adds_a_replicate_without_counting_rows_twice(cli, measured):
     fresh = cli.json("run", "plan.yaml", "--fresh")
     assert [(job["state"], job["replicate"]) for job in fresh["jobs"]] == [("measured", 2)] * 2
     speed = cell_of(fresh, "speed", "p32-d16")
     smoke = cell_of(fresh, "smoke")
     assert len(speed["jobs"]) == 2
     assert speed["metrics"]["decode_tps"]["n"] == 10
-    assert smoke["metrics"]["accuracy"]["interval"] == cell_of(finished, "smoke")["metrics"]["accuracy"]["interval"]
+    assert smoke["metrics"]["accuracy"]["interval"] == cell_of(measured, "smoke")["metrics"]["accuracy"]["interval"]
 
 
-def test_one_changed_byte_measures_anew_and_a_new_name_does_not(cli, finished):
+@pytest.mark.integration
+def test_one_changed_byte_measures_anew_and_a_new_name_does_not(cli, measured):
     renamed = copy_of_tiny(cli.folder / "a", "renamed")
     changed = copy_of_tiny(cli.folder / "b", "renamed", lambda data: data[:-1] + bytes([data[-1] ^ 1]))
     planned = cli.json("run", "plan.yaml", "--workload", "smoke", "--model", renamed, "--model", changed, "--dry-run")
@@ -145,6 +153,7 @@ def test_gsm8k_long_context_and_the_contract_run_through_the_flow(cli):
     cli("verify", "latest")
 
 
+@pytest.mark.integration
 def test_a_private_server_stops_quietly_with_its_history_whole(tmp_path):
     cli = Cli(tmp_path, "http://127.0.0.1:9/api")
     cli.env |= {"HTTP_PROXY": "http://127.0.0.1:9", "NO_PROXY": "", "no_proxy": ""}

@@ -20,6 +20,7 @@ from execubench.store.seal import seal
 from tests.stand_in.phone import APKS, RUNNERS, attached_phone
 from tests.support import EXTERNAL, SMALL, TINY, VULKAN, copy_of_tiny
 from tests.support.phone_plans import assert_nothing_names_the_phone
+from tests.support.records import recorded_runs
 
 QUICK = ("--looks", 4, "--threads", 1)
 
@@ -46,6 +47,7 @@ def reply_tokens(folder, side, row):
     return Tokenizer(TINY.parent / "tokenizer.json").encode(reply)
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_past_failures_and_says_what_it_covered(cli, newest):
     for side, files in {"old": (SMALL, VULKAN, EXTERNAL), "new": (SMALL, SMALL, VULKAN)}.items():
         (cli.folder / side).mkdir()
@@ -104,21 +106,21 @@ def test_an_llm_gives_its_first_differing_token_and_paired_accuracy(cli):
     cli("verify", found["results"])
 
 
-def test_two_stored_runs_are_called_unpaired(cli, newest):
-    run = ["run", "--model", SMALL, "--workload", "tensor", "--runtime", "1.6.0", "--replicates", 3, "--threads"]
-    a, b = (cli.json(*run, threads)["results"] for threads in (1, 2))
-    found = cli.json("compare", "results", a, b, "--out", "out", code=None)
+def test_two_stored_runs_are_called_unpaired(plain_cli):
+    a, b = (run["results"] for run in recorded_runs("one_then_two_threads", plain_cli.store))
+    found = plain_cli.json("compare", "results", a, b, "--out", "out", code=None)
     (row,) = found["models"]
     assert found["paired"] is False
     assert row["a"]["launches"] == 3
     assert row["outputs"]["state"] == "identical"
     assert bool(row["ratio"])
-    assert "unpaired" in (cli.folder / "out/compare.md").read_text()
-    assert "no job of its own" in cli("compare", "results", a, a, code=4).stdout
+    assert "unpaired" in (plain_cli.folder / "out/compare.md").read_text()
+    assert "no job of its own" in plain_cli("compare", "results", a, a, code=4).stdout
 
 
-def test_host_compare_shows_each_piece(cli, newest):
-    found = cli.json("host", "compare", TINY, "--prompt", "What is the capital of France?", "--threads", 1)
+@pytest.mark.slow
+def test_host_compare_shows_each_piece(plain_cli, newest):
+    found = plain_cli.json("host", "compare", TINY, "--prompt", "What is the capital of France?", "--threads", 1)
     (reply,) = found["replies"]
     assert found["b"]["executorch"] == "1.6.0"
     assert "Paris" in "".join(reply["a"])

@@ -37,13 +37,16 @@ def test_bad_models_fail_in_words_and_the_good_one_is_measured(cli, runtime):
     cli("verify", outcome["results"])
 
 
-def test_a_wrong_tokenizer_is_refused(cli):
+@pytest.mark.integration
+def test_a_wrong_tokenizer_is_refused(plain_cli):
     tokenizer = json.loads(TINY.with_name("tokenizer.json").read_text())
     tokenizer["model"]["vocab"] |= {f"word{n}": 1000 + n for n in range(500)}
-    (cli.folder / "other.json").write_text(json.dumps(tokenizer))
-    assert "other.json is the wrong tokenizer for tiny.pte" in cli("host", "run", TINY, "other.json", code=1).stderr
-    (cli.folder / "other.json").write_text("{}")
-    assert "other.json is not a tokenizer.json" in cli("host", "run", TINY, "other.json", code=1).stderr
+    (plain_cli.folder / "other.json").write_text(json.dumps(tokenizer))
+    assert (
+        "other.json is the wrong tokenizer for tiny.pte" in plain_cli("host", "run", TINY, "other.json", code=1).stderr
+    )
+    (plain_cli.folder / "other.json").write_text("{}")
+    assert "other.json is not a tokenizer.json" in plain_cli("host", "run", TINY, "other.json", code=1).stderr
 
 
 def measuring(cli, process):
@@ -74,6 +77,7 @@ def test_a_killed_runner_keeps_finished_requests_and_the_next_job_runs(cli):
     assert states(cli.json("run", "plan.yaml", "--dry-run")) == ["planned", "cached"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL], ids=lambda how: how.name)
 def test_no_process_outlives_a_stopped_run(tmp_path, how):
     cli = Cli(tmp_path)

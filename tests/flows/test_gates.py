@@ -10,8 +10,9 @@ from execubench.plans.compare.arms import arm_labels, parse_arm
 from execubench.pte.program import read_program
 from execubench.schemas.comparison import Arm
 from execubench.store.raw import RawJob
-from tests.support import PROGRAMS, SMALL, TINY, copy_of_tiny
-from tests.support.other_models import that_does_not_load, with_other_weights
+from tests.support import PROGRAMS, SMALL, TINY
+from tests.support.other_models import with_other_weights
+from tests.support.records import recorded_runs
 
 # A tiny model's time is left to chance, so its margin is too wide to trip.
 QUICK = ("--looks", 4, "--threads", 1, "--executions", 2, "--margin", "99%")
@@ -23,6 +24,7 @@ def gates_of(found):
     return {gate["name"]: gate["verdict"] for gate in found["models"][0]["gates"]}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("name", "cause"), [("net-nan.pte", "NaN"), ("net-heavier.pte", "memory (")])
 def test_a_net_that_regresses_fails_with_its_cause_on_the_first_line(cli, cases, name, cause):
     (cli.folder / "net-heavier.pte").write_bytes(lzma.decompress((cases / "compare/net-heavier.pte.xz").read_bytes()))
@@ -36,6 +38,18 @@ def test_a_net_that_regresses_fails_with_its_cause_on_the_first_line(cli, cases,
     assert cli.json("compare", "run", "--a", name, "--b", name, *QUICK, code=None)["regressions"] == []
 
 
+@pytest.mark.integration
+def test_a_file_against_itself_exits_0(cli, cases):
+    net = cases / "compare/net.pte"
+    # The looks go on until the time is decided, which a busy machine can delay.
+    arguments = ["compare", "run", "--a", net, "--b", net, "--threads", 1, "--margin", "50%", "--require-identical"]
+    found = cli.json(*arguments, code=0)
+    assert (found["regressions"], found["models"][0]["verdict"]) == ([], "unchanged")
+    assert gates_of(found)["memory"] == gates_of(found)["outputs"] == "unchanged"
+    assert cli(*arguments, code=0).stdout.startswith("Nothing regressed")
+
+
+@pytest.mark.integration
 def test_a_fall_in_accuracy_fails_and_an_export_without_a_tokenizer_takes_that_of_a(cli):
     (cli.folder / "other.pte").write_bytes(with_other_weights(TINY.read_bytes()))
     arms = ["--a", TINY, "--b", "other.pte"]
@@ -46,12 +60,9 @@ def test_a_fall_in_accuracy_fails_and_an_export_without_a_tokenizer_takes_that_o
     assert tolerant["models"][0]["folder"] == found["models"][0]["folder"], "such a margin needs no new launch"
 
 
-def test_a_stored_run_whose_model_does_not_load_fails_with_its_error(cli):
-    broken = copy_of_tiny(cli.folder / "b", change=that_does_not_load)
-    run = ["run", "--workload", "speed", "--rows", 1, "--threads", 1, "--model"]
-    a = cli.json(*run, copy_of_tiny(cli.folder / "a"))["results"]
-    b = cli.json(*run, broken, code=1)["results"]
-    first_line = cli("compare", "results", a, b, code=3).stdout.splitlines()[0]
+def test_a_stored_run_whose_model_does_not_load_fails_with_its_error(plain_cli):
+    a, b = (run["results"] for run in recorded_runs("sound_then_broken", plain_cli.store))
+    first_line = plain_cli("compare", "results", a, b, code=3).stdout.splitlines()[0]
     assert "does not load" in first_line
     assert "ExecuTorch error" in first_line
 

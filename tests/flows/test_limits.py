@@ -4,8 +4,8 @@ from tests.support.oversized import CASES
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_oversized_or_damaged_input_is_refused_in_words(cli, name):
-    command, words = CASES[name](cli.folder)
-    said = cli(*command, code=1).stderr
+def test_oversized_or_damaged_input_is_refused_in_words(plain_cli, name):
+    command, words = CASES[name](plain_cli.folder)
+    said = plain_cli(*command, code=1).stderr
     assert words in said
     assert "Unexpected" not in said

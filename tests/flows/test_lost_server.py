@@ -8,6 +8,7 @@ from tests.support import TINY, Cli, wait_for, with_database
 from tests.support.prefect_here import in_flow
 
 
+@pytest.mark.slow
 def test_a_private_server_that_dies_costs_no_table(tmp_path):
     cli = Cli(tmp_path)
     with_database(cli.cache / "prefect")

@@ -58,6 +58,7 @@ def test_a_read_only_store_can_be_verified_and_refuses_a_run_before_it_measures(
     assert "measuring" not in said
 
 
+@pytest.mark.slow
 def test_two_runs_at_once_on_one_store_and_one_new_cache_measure_each_job_once(tmp_path):
     cli = Cli(tmp_path)
     with ThreadPoolExecutor() as pool:
@@ -67,6 +68,7 @@ def test_two_runs_at_once_on_one_store_and_one_new_cache_measure_each_job_once(t
     cli("verify", outcomes[1]["results"])
 
 
+@pytest.mark.slow
 def test_a_build_that_is_killed_takes_uv_with_it_and_starts_over(tmp_path, monkeypatch):
     monkeypatch.setenv("EXECUBENCH_CACHE", str(tmp_path))
     code = "from execubench.environments.build import *; ensure_environment('bootstrap')"
@@ -90,7 +92,7 @@ def test_a_build_that_is_killed_takes_uv_with_it_and_starts_over(tmp_path, monke
     subprocess.run([ensure_environment("bootstrap").python, "-c", "import uv"], check=True, timeout=60)
 
 
-def test_a_download_that_is_killed_is_made_again(cli):
+def test_a_download_that_is_killed_is_made_again(plain_cli):
     address = "hf://maker/tiny@main/tiny.pte"
     begun = threading.Event()
     over = threading.Event()
@@ -103,11 +105,11 @@ def test_a_download_that_is_killed_is_made_again(cli):
     with LoopbackHub() as hub:
         hub.publish("maker/tiny", {path.name: path.read_bytes() for path in TINY.parent.iterdir()})
         hub.before_request = stall
-        cli.env["HF_ENDPOINT"] = hub.url
-        with cli.start("task", "inventory", address):
+        plain_cli.env["HF_ENDPOINT"] = hub.url
+        with plain_cli.start("task", "inventory", address):
             assert begun.wait(120)
         over.set()
-        assert json.loads(cli("task", "inventory", address).stdout)["sha256"] == sha256_file(TINY)
+        assert json.loads(plain_cli("task", "inventory", address).stdout)["sha256"] == sha256_file(TINY)
 
 
 def test_garbage_in_the_cache_and_the_tables_changes_no_result(cli):
@@ -122,12 +124,14 @@ def test_garbage_in_the_cache_and_the_tables_changes_no_result(cli):
     cli("verify", "latest")
 
 
+@pytest.mark.slow
 def test_a_damaged_prefect_database_names_the_folder_to_delete(tmp_path):
     (home := (cli := Cli(tmp_path)).cache / "prefect").mkdir()
     (home / "prefect.db").write_bytes(b"garbage" * 1000)
     assert f"Deleting {home} resets it" in cli(*SMOKE, code=1).stderr
 
 
+@pytest.mark.slow
 def test_an_environment_that_lost_its_facts_is_built_again(tmp_path, monkeypatch):
     def finish(environment):
         (environment.folder / "runtime.json").write_text('{"executorch": "1", "torch": "2", "backends": []}')

@@ -7,6 +7,8 @@ import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import pytest
+
 from execubench.store.raw import RawJob
 from tests.support import SMALL, TINY, cell_of, states, summary_of
 
@@ -22,6 +24,7 @@ def busy_loops():
         yield
 
 
+@pytest.mark.alone
 def test_a_job_beside_busy_loops_is_flagged_and_answers_for_no_later_run(cli):
     (cli.folder / "plan.yaml").write_text(json.dumps({"models": str(TINY), "workloads": [SPEED], "threads": 1}))
     with busy_loops():

@@ -53,6 +53,7 @@ def test_an_llm_gets_a_prefill_and_a_decode_step_by_operator_shape_and_call(cli,
     assert "--workload speed" in cli("run", "--workload", "smoke", "--profile", code=1).stderr
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("engine", ["builtin", "python"])
 @pytest.mark.parametrize("name", ["export_llm-llama-no_cache", "qualcomm-llama-static", "optimum-gemma3-custom"])
 def test_each_convention_is_profiled(store, name, engine):
@@ -77,6 +78,7 @@ def test_the_events_are_those_that_executorchs_inspector_reads(dump, runtime):
     assert {each["name"]: each["ms"] for each in read_events(dump)} == pytest.approx(expected)
 
 
+@pytest.mark.integration
 @given(st.floats(0, 1, exclude_max=True), st.binary(min_size=1, max_size=8))
 def test_a_damaged_dump_is_read_or_refused(dump, where, junk):
     data = dump.read_bytes()

@@ -14,7 +14,7 @@ from execubench.publish.checking import publication_problems
 from execubench.store.opening import LocalStore
 from tests.support import TINY, cell_of
 from tests.support.alterations import reseal
-from tests.support.reports import reported
+from tests.support.records import reported
 from tests.support.scripted_engine import planned, scripted_job
 from tests.support.scripted_farm import campaign_for, carry_out
 

@@ -17,6 +17,7 @@ from execubench.verification.results import results_problems
 from tests.support import TINY, copy_of_tiny, summary_of
 from tests.support.alterations import edited, reseal
 from tests.support.other_models import with_other_weights
+from tests.support.records import recorded_runs
 
 SPEED = {"name": "speed", "prompt_tokens": [32], "steps": [16], "rows": 2}
 
@@ -60,9 +61,9 @@ def test_two_files_of_one_name_are_ranked_and_held_to_the_limits(cli):
     assert (speed["value"], speed["median_of_jobs"], speed["date"]) == ("", first["decode_tps"], first["date"])
 
 
-def test_limits_that_make_no_sense_are_refused(cli):
-    assert "--min-score" in cli("run", "--min-score", "80", code=1).stderr
-    assert "--enforce-limits: there is no limit" in cli("run", "--enforce-limits", code=1).stderr
+def test_limits_that_make_no_sense_are_refused(plain_cli):
+    assert "--min-score" in plain_cli("run", "--min-score", "80", code=1).stderr
+    assert "--enforce-limits: there is no limit" in plain_cli("run", "--enforce-limits", code=1).stderr
 
 
 @pytest.fixture
@@ -127,18 +128,18 @@ def test_a_history_marks_only_changes_beyond_the_noise(summary):
     ]
 
 
-def test_the_history_follows_a_model_through_its_labels(cli):
-    for label, change in (("1.0", bytes), ("1.1", with_other_weights), ("1.2", bytes)):
-        model = copy_of_tiny(cli.folder / "own", change=change)
-        outcome = cli.json("run", "--model", model, "--workload", "smoke", "--threads", 1, "--label", label)
-    (series,) = cli.json("history", "ACCURACY")["series"]
+def test_the_history_follows_a_model_through_its_labels(plain_cli):
+    outcome = recorded_runs("three_labels", plain_cli.store)[-1]
+    (series,) = plain_cli.json("history", "ACCURACY")["series"]
     assert [(each["label"], each["value"], each["change"]) for each in series["points"]] == [
         ("1.0", 0.8, None),
         ("1.1", 0, "worse"),
         ("1.2", 0.8, "better"),
     ]
-    assert re.search(r"1\.1 .*-80.0 pt, WORSE; the model's file changed", cli("history", "--model", "tiny").stdout)
-    assert "Did you mean 'accuracy'" in cli("history", "acuracy", code=1).stderr
+    assert re.search(
+        r"1\.1 .*-80.0 pt, WORSE; the model's file changed", plain_cli("history", "--model", "tiny").stdout
+    )
+    assert "Did you mean 'accuracy'" in plain_cli("history", "acuracy", code=1).stderr
 
     results = Path(outcome["results"])
     assert "WORSE" in (results / "report.html").read_text()
@@ -149,13 +150,13 @@ def test_the_history_follows_a_model_through_its_labels(cli):
     assert "history.json" in results_problems(results)[0]
 
 
-def test_a_report_of_the_store_still_says_what_did_not_run(cli, finished):
-    done = cli("report")
+def test_a_report_of_the_store_still_says_what_did_not_run(plain_cli, finished):
+    done = plain_cli("report")
     assert re.search("Not run: gsm8k of tiny. .*--data-dir", done.stdout)
-    assert "gsm8k" in {cell["workload"] for cell in summary_of(cli.json("report"))["cells"]}
+    assert "gsm8k" in {cell["workload"] for cell in summary_of(plain_cli.json("report"))["cells"]}
 
 
-def test_a_repeated_option_is_not_dropped_in_silence(cli):
-    said = cli("compare", "run", "--a", "x", "--b", TINY, "--threads", 1, "--threads", 2, code=1).stderr
+def test_a_repeated_option_is_not_dropped_in_silence(plain_cli):
+    said = plain_cli("compare", "run", "--a", "x", "--b", TINY, "--threads", 1, "--threads", 2, code=1).stderr
     assert "Warning: --threads takes one value here" in said
-    assert "under 100%" in cli("compare", "results", "a", "b", "--margin", "400%", code=1).stderr
+    assert "under 100%" in plain_cli("compare", "results", "a", "b", "--margin", "400%", code=1).stderr

@@ -9,9 +9,8 @@ from playwright.sync_api import expect
 
 from execubench.common.hashing import sha256_file
 from execubench.store.opening import LocalStore
-from tests.support import TINY, cell_of, copy_of_tiny
-from tests.support.other_models import that_does_not_load, with_other_weights
-from tests.support.reports import reported
+from tests.support import cell_of
+from tests.support.records import recorded_runs, reported
 from tests.support.scripted_engine import planned, scripted_job
 
 MARKUP = "</script><script>alert(1)</script><img src=x onerror=alert(2)><!--"
@@ -26,10 +25,10 @@ def assert_quiet(tab):
 
 
 @pytest.mark.parametrize("campaign", [False, True], ids=["one file", "campaign"])
-def test_a_number_leads_to_its_formula_hash_and_raw_line(tab, cli, finished, monkeypatch, campaign):
+def test_a_number_leads_to_its_formula_hash_and_raw_line(tab, plain_cli, finished, monkeypatch, campaign):
     if campaign:
         monkeypatch.setattr("execubench.report.results.MAX_JOBS", 1)
-    report = reported(LocalStore(cli.store)) if campaign else Path(finished["results"], "report.html")
+    report = reported(LocalStore(plain_cli.store)) if campaign else Path(finished["results"], "report.html")
     assert len(list(report.parent.glob("**/*.html"))) == (3 if campaign else 1)
     page = tab.page
     requests = Path(finished["jobs"][0]["raw"], "requests.jsonl")
@@ -79,9 +78,9 @@ def test_a_sort_survives_a_filter_and_the_page_says_what_did_not_run(tab, finish
 
 
 @pytest.mark.parametrize("campaign", [False, True], ids=["one file", "campaign"])
-def test_back_closes_a_dialog_and_returns_to_the_same_place(tab, cli, finished, monkeypatch, campaign):
+def test_back_closes_a_dialog_and_returns_to_the_same_place(tab, plain_cli, finished, monkeypatch, campaign):
     monkeypatch.setattr("execubench.report.results.MAX_JOBS", 1 if campaign else 60)
-    (page := tab.page).goto(reported(LocalStore(cli.store)).as_uri())
+    (page := tab.page).goto(reported(LocalStore(plain_cli.store)).as_uri())
     page.locator("#Ranking [data-metric=accuracy]").click()
     page.go_back()
     expect(page.locator("dialog")).to_be_hidden()
@@ -115,17 +114,9 @@ def test_a_wrong_answer_says_what_was_expected_and_why(tab, finished):
     expect(opened.locator(".why")).to_contain_text("does not hold an accepted answer")
 
 
-def test_several_models_keep_their_colours_and_a_failure_leads_to_its_log(tab, cli):
-    copy_of_tiny(cli.folder, "broken", that_does_not_load)
-    copy_of_tiny(cli.folder, "worse", with_other_weights)
-    speed = {"name": "speed", "prompt_tokens": [32], "steps": [16], "rows": 2, "replicates": 2}
-    tracks = [
-        {"name": "speed", "models": ["worse.pte", str(TINY), "broken.pte"], "workloads": [speed]},
-        {"name": "caps", "workloads": [{"name": "smoke", "max_tokens": cap} for cap in (64, 2)]},
-    ]
-    plan = {"models": [str(TINY), "worse.pte"], "workloads": ["smoke"], "threads": 1, "tracks": tracks}
-    (cli.folder / "plan.yaml").write_text(json.dumps(plan))
-    (page := tab.page).goto(Path(cli.json("run", "plan.yaml", code=1)["results"], "report.html").as_uri())
+def test_several_models_keep_their_colours_and_a_failure_leads_to_its_log(tab, store):
+    (run,) = recorded_runs("several_models", store.root)
+    (page := tab.page).goto(Path(run["results"], "report.html").as_uri())
 
     expect(page.locator("#Ranking td:first-child")).to_have_text(["tiny", "worse", "brokenfailed"])
     expect(page.locator("[data-table=quality] tr", has_text="up to 2 tokens")).to_have_count(2)
@@ -143,14 +134,16 @@ def test_several_models_keep_their_colours_and_a_failure_leads_to_its_log(tab, c
     assert_quiet(tab)
 
 
-def test_a_published_pages_command_runs_in_its_folder(tab, cli, finished):
-    cli("publish", "latest", "--out", "out")
-    (page := tab.page).goto((cli.folder / "out/report.html").as_uri())
+def test_a_published_pages_command_runs_in_its_folder(tab, plain_cli, finished):
+    plain_cli("publish", "latest", "--out", "out")
+    (page := tab.page).goto((plain_cli.folder / "out/report.html").as_uri())
     page.locator("#Ranking [data-metric=decode_tps]").click()
     _, *command = page.locator("pre.command").inner_text().split()
-    cli.folder /= "out"
-    assert "sampled_tokens=" in cli(*command).stdout
-    assert (cli.folder / "README.md").read_text().split("\n## ")[1].startswith("tiny on host\n\n| model | smoke |")
+    plain_cli.folder /= "out"
+    assert "sampled_tokens=" in plain_cli(*command).stdout
+    assert (
+        (plain_cli.folder / "README.md").read_text().split("\n## ")[1].startswith("tiny on host\n\n| model | smoke |")
+    )
 
 
 def test_a_phones_screen_needs_no_sideways_scrolling_and_can_be_dark(tab, finished):

@@ -28,6 +28,8 @@ from tests.support.loopback_hub import SOURCE_COMMIT, LoopbackHub, export_files
 from tests.support.other_models import with_other_weights
 from tests.support.scripted_farm import PLAN, ledger_of, scripted_farm
 
+pytestmark = pytest.mark.slow
+
 NAMES = {"measure", "compare-builds", "benchmark", "compare", "probe", "pull", "report", "reconcile", "nightly-scan"}
 REPUBLISHED = TINY.read_bytes()[:-1] + bytes([TINY.read_bytes()[-1] ^ 1])
 

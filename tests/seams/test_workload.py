@@ -73,6 +73,7 @@ def summarised(grid, job, store, data_dir=None):
     return [cell for cell in summary.cells if cell.state != "not_applicable"]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_workload_goes_from_a_plan_to_numbers(name, store, tmp_path, request):
     workload = find_workload(name)
@@ -104,6 +105,7 @@ def likeliest(monkeypatch):
     find_workload.cache_clear()
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("engine", ["builtin", "python"])
 def test_a_workload_that_scores_tokens_needs_only_a_class_and_a_registration(likeliest, engine, store):
     grid, (job,) = assembled(store, TINY, likeliest, engine=engine)

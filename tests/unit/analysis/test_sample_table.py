@@ -16,7 +16,7 @@ from execubench.publish.build import build_publication
 from execubench.schemas.sample import SampleRecord
 from execubench.store.records import parse_record
 from execubench.verification.results import results_problems
-from tests.support.reports import reported
+from tests.support.records import reported
 
 CLOCK = {"domain": "policy0", "current_khz": 5, "ceiling_khz": 6, "hardware_max_khz": 7}
 SAMPLE = {"format_version": 1, "t_ns": 5, "trigger": "tick", "rss_kib": 9, "anon_kib": 4, "file_kib": 4, "hwm_kib": 9}

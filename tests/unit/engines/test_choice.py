@@ -152,6 +152,7 @@ def test_a_backend_option_is_read_from_a_plan_file_and_one_that_is_not_taken_fai
             measured(store, backend_options=wrong)
 
 
+@pytest.mark.slow
 def test_a_users_own_build_of_the_runner_is_recognised_and_runs(store):
     if reason := why_missing("sanitized"):
         skip(reason)

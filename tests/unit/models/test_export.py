@@ -265,6 +265,7 @@ def test_a_folder_is_known_by_its_contents_however_they_were_saved(tmp_path):
     assert digest("before") != digest("after", random_weights() | {"model.norm.weight": np.ones(DIM)})
 
 
+@pytest.mark.slow
 def test_exports_an_untied_sharded_checkpoint_with_biases_and_llama3_rope(exported):
     report = read_report(exported)
     assert exported.name == "Odd-1.5-8da4w-compact-96.pte"
@@ -282,6 +283,7 @@ def test_exports_an_untied_sharded_checkpoint_with_biases_and_llama3_rope(export
     assert leftovers(exported.parents[2]) == [exported.parent.name]
 
 
+@pytest.mark.slow
 def test_command_exports_fp32_almost_exactly(cache, tmp_path):
     weights = {name: values for name, values in random_weights().items() if name != "lm_head.weight"}
     rope = {"rope_scaling": None, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 900.0}}
@@ -297,6 +299,7 @@ def test_command_exports_fp32_almost_exactly(cache, tmp_path):
     assert "Lowering to XNNPACK" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_file_that_computes_another_model_fails_the_check_and_is_not_kept(exported, cache, tmp_path, monkeypatch):
     weights = random_weights()
     gate, up = (f"model.layers.0.mlp.{name}_proj.weight" for name in ("gate", "up"))
@@ -324,6 +327,7 @@ def test_a_file_that_computes_another_model_fails_the_check_and_is_not_kept(expo
         assert leftovers(cache) == []
 
 
+@pytest.mark.slow
 def test_a_cache_hit_needs_no_request_and_no_process(cached, monkeypatch):
     monkeypatch.setattr(checkpoints, "list_files", forbidden)
     monkeypatch.setattr(checkpoints, "fetch", forbidden)
@@ -331,6 +335,7 @@ def test_a_cache_hit_needs_no_request_and_no_process(cached, monkeypatch):
     assert ensure_export(HUB_ADDRESS, RECIPE) == cached
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["*.pte", "tokenizer.json", "*.export-report.json", "recipe", "runtime"])
 def test_a_damaged_or_different_export_is_no_hit(change, cached, monkeypatch):
     for path in cached.parent.glob(change):
@@ -342,6 +347,7 @@ def test_a_damaged_or_different_export_is_no_hit(change, cached, monkeypatch):
     assert len(made) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tokenizer.json", "chat_template.jinja", "Odd-1.5-8da4w-compact-96.pte"])
 def test_out_never_replaces_a_different_file(name, cached, tmp_path):
     out = tmp_path / "out"
@@ -353,6 +359,7 @@ def test_out_never_replaces_a_different_file(name, cached, tmp_path):
     assert (out / name).read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_killed_export_leaves_no_process_and_the_next_one_clears_up(cache, tmp_path):
     weights = {name: values for name, values in random_weights().items() if name != "lm_head.weight"}
     folder = write_checkpoint(tmp_path / "headless", weights)
