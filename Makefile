@@ -24,6 +24,7 @@ test: lint
 
 test-slow: setup
 	$(PYTEST) --tier slow $(ARGS)
+	$(PYTEST) --tier alone --numprocesses 0 $(ARGS)
 
 # import-linter and mypy do not follow setuptools' package-dir mapping, so they read a copy laid out like the wheel.
 lint: setup
