@@ -2,6 +2,8 @@ import pytest
 
 from tests.support.oversized import CASES
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.mark.parametrize("name", CASES)
 def test_oversized_or_damaged_input_is_refused_in_words(plain_cli, name):

@@ -18,6 +18,8 @@ from execubench.store.raw import RawJob
 from execubench.store.seal import is_sealed, seal, seal_problems
 from tests.support.scripted_engine import planned, scripted_job
 
+pytestmark = pytest.mark.integration
+
 KEY = "ab" * 32
 NAME = f"raw/tiny-smoke-{KEY[:12]}-r1-000000"
 

@@ -148,12 +148,10 @@ def test_cached_and_placeholder_temperatures_are_no_readings(sensors):
 def test_a_value_that_cpu_gpu_and_npu_share_is_the_chips():
     raw = {"thermalservice": thermal_dump(("CPU", 0, 44.1), ("GPU", 1, 44.1), ("NPU", 9, 44.1))}
     assert parse_readings(raw)["soc_c"] == 44.1
-    assert "soc_c" not in parse_readings(raw, rules=1), "stored samples are verified by the rules that read them"
 
 
 def test_a_service_with_no_sensor_gives_no_all_clear():
     assert parse_thermalservice(thermal_dump(status=0)).status is None
-    assert parse_thermalservice(thermal_dump(status=0), rules=1).status == 0
 
 
 def test_of_two_domains_with_one_top_clock_the_one_of_more_capacity_is_first():

@@ -54,6 +54,7 @@ def measured(store, **settings):
     return RawJob(store.folder(measure(job, job.new_folder(), store)))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("settings", "platform", "engine", "reason"),
     [
@@ -108,6 +109,7 @@ def test_a_backend_that_only_the_binding_has_goes_to_the_python_worker(runtime):
     assert fallback.reason == "builtin lacks QnnBackend"
 
 
+@pytest.mark.integration
 def test_a_local_file_is_planned_and_refused_without_torch(store, monkeypatch, caplog):
     monkeypatch.setattr("execubench.engines.python.engine.ensure_runtime", pytest.fail)
     monkeypatch.setattr(logging.getLogger("execubench"), "propagate", True)
@@ -120,6 +122,7 @@ def test_a_local_file_is_planned_and_refused_without_torch(store, monkeypatch, c
     assert "needs VulkanBackend" in gap.reason
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("platform", [LINUX, FARM], ids=lambda each: each.architecture)
 def test_a_missing_operator_is_named_before_any_run(platform):
     (choice,) = choose_engines(plan_of(engine="builtin"), platform)
@@ -136,6 +139,7 @@ def test_engines_variables_and_options_each_make_other_work(store, runtime):
     assert len({spec.work_key() for spec in specs}) == len({spec.runtime for spec in specs}) == len(variants)
 
 
+@pytest.mark.integration
 def test_the_runner_gets_only_the_plans_variables(store, monkeypatch, tmp_path):
     monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
     job = job_of(store, runner_env={"MALLOC_TOP_PAD_": "it's 1"})
@@ -143,6 +147,7 @@ def test_the_runner_gets_only_the_plans_variables(store, monkeypatch, tmp_path):
         assert psutil.Process(running.process.pid()).environ() == {"MALLOC_TOP_PAD_": "it's 1"}
 
 
+@pytest.mark.integration
 def test_a_backend_option_is_read_from_a_plan_file_and_one_that_is_not_taken_fails_the_job(store, tmp_path):
     (tmp_path / "plan.yaml").write_text(f"models: a\nworkloads: speed\nbackend_options:\n  {WEIGHT_CACHE}: TRUE\n")
     options = load_plan(str(tmp_path / "plan.yaml")).backend_options

@@ -13,6 +13,7 @@ from execubench.environments.pip_settings import further_sources, main_index
 from execubench.errors import ExecubenchError, TransientError
 
 
+@pytest.mark.integration
 def test_an_environment_is_built_once_and_a_broken_build_starts_over(tmp_path, monkeypatch):
     monkeypatch.setenv("EXECUBENCH_CACHE", str(tmp_path))
     finished = []

@@ -146,6 +146,7 @@ def test_what_is_no_file(inspect, tmp_path):
     assert "Did you mean" in inspect("SmolLM2-135M-Instruct-8da4w-8k", code=1)
 
 
+@pytest.mark.integration
 def test_damaged_files_give_a_result_or_a_clear_error():
     found = list(outcomes(600, seed=1))
     kinds = Counter(outcome.kind for outcome in found)

@@ -42,6 +42,7 @@ def test_a_dataset_that_cannot_be_had_does_not_stop_the_rest(tmp_path, monkeypat
     assert "--data-dir" in counted["ifeval"]["unavailable"]
 
 
+@pytest.mark.integration
 def test_a_damaged_file_is_shown_and_fails_the_command(tmp_path):
     write_lines(tmp_path / "gsm8k/test.jsonl", [{"question": "Q"}])
     code, printed = stats(tmp_path)

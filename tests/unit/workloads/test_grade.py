@@ -77,6 +77,7 @@ def test_one_line_for_each_reply_however_the_file_was_saved(data_dir):
     ]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("dataset", "text", "message"),
     [

@@ -39,6 +39,7 @@ def with_start_token(tiny, tmp_path_factory):
     return Tokenizer(path)
 
 
+@pytest.mark.integration
 @given(st.integers(2, 5000))
 def test_a_speed_prompt_has_exactly_its_length(tiny, with_start_token, length):
     assert len(tiny.tokenizer.encode(cut_prompt(TEXT, length, tiny.tokenizer))) == length
@@ -93,6 +94,7 @@ def test_copying_the_haystack_scores_little_and_the_answer_scores_fully(name):
     assert sum(found(task, task.prompt) / len(task.expected) for task in tasks) < 25
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "name",
     ["speed", "long-context", "long-context:keys", "retrievalqa", "retrievalqa:context", "retrievalqa:search"],
