@@ -2,15 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from execubench.errors import ExecubenchError
 from execubench.inspection.address import Opened, open_address
 from execubench.inspection.npu import estimate_facts, target_facts
-from execubench.inspection.sharing import find_sharing
 from execubench.inspection.traps import find_traps
 from execubench.pte.llm import UnknownConventionError, find_convention, is_llm
 from execubench.pte.memory import (
@@ -25,7 +24,7 @@ from execubench.pte.memory import (
 from execubench.pte.method import Method
 from execubench.pte.program import Constant, Program, bundled_program, parse_program, stated_window
 from execubench.pte.source import PTD, PTE, kind_of, read_head
-from execubench.pte.storage import DataFile, parse_data_file
+from execubench.pte.storage import DataFile, Extent, parse_data_file
 from execubench.pte.values import Value
 
 Json = dict[str, Any]
@@ -185,3 +184,39 @@ def _other_windows(name: str, program: Program, prediction: Prediction, window: 
 def _literal(value: Constant) -> Constant:
     """Return a value as JSON can hold it. JSON has no infinity and no NaN."""
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """The bytes are those that the file stores once and more than one method uses."""
+
+    constants_bytes: int
+    delegate_blobs_bytes: int
+    named_data_bytes: int | None
+    """None where a backend's own format hides which named data it uses."""
+    delegates: list[str]
+    """Used by every method, as are the operators."""
+    operators: list[str]
+
+
+def find_sharing(program: Program) -> Sharing | None:
+    if len(methods := list(program.methods.values())) < 2:
+        return None
+    hidden = program.named_data and opaque_backends(methods)
+    return Sharing(
+        constants_bytes=_shared_bytes(set(method.constants) for method in methods),
+        delegate_blobs_bytes=_shared_bytes({part.blob for part in method.partitions} for method in methods),
+        named_data_bytes=None if hidden else _shared_bytes(_named_data(program, method) for method in methods),
+        delegates=sorted(set.intersection(*(set(method.delegates) for method in methods))),
+        operators=sorted(set.intersection(*(set(method.operators) for method in methods))),
+    )
+
+
+def _named_data(program: Program, method: Method) -> set[Extent]:
+    keys = {key for graph in program.graphs_of(method) for key in graph.named_weights}
+    return {program.named_data[key] for key in keys if key in program.named_data}
+
+
+def _shared_bytes(uses: Iterable[set[Extent]]) -> int:
+    users = Counter(extent for used in uses for extent in used)
+    return sum(extent.size for extent, count in users.items() if count > 1)

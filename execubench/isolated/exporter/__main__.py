@@ -10,10 +10,8 @@ from typing import Any
 import torch
 
 from execubench.errors import ExecubenchError
-from execubench.isolated.exporter import check, lowering
-from execubench.isolated.exporter.graph import CompactLlama
-from execubench.isolated.exporter.rounding import round_weights
-from execubench.isolated.exporter.source import load_source
+from execubench.isolated.exporter import check, graph
+from execubench.isolated.exporter.source import load_source, round_weights
 from execubench.isolated.native import bindings
 from execubench.models.export_job import JOB_FILE, OUTCOME_FILE, REFUSAL_FILE, STAGES_FILE, ExportJob, ExportResult
 
@@ -32,13 +30,13 @@ def export(job: ExportJob, stage: Callable[[str], None]) -> ExportResult:
 
     stage("Tracing the graph")
     metadata = _metadata(job, source.config)
-    program = lowering.trace(CompactLlama(source, rounded, job.window), job.prefill_chunk)
+    program = graph.trace(graph.CompactLlama(source, rounded, job.window), job.prefill_chunk)
     del source, rounded
     gc.collect()
     stage("Lowering to XNNPACK, the longest stage")
-    program = lowering.lower(program, metadata, quantized=quantized)
+    program = graph.lower(program, metadata, quantized=quantized)
     stage("Writing the file")
-    lowering.write(program, job.pte)
+    graph.write(program, job.pte)
     del program
     gc.collect()
 

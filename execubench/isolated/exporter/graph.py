@@ -1,19 +1,37 @@
-"""Llama as a compact graph: four linear layers a block in place of seven, no mask and no rotary table.
+"""Llama as a compact graph, and its lowering to a .pte whose linear layers run on XNNPACK.
 
-Lowering takes time for every node and every delegated layer, so the graph has as few of both as it can.
+Lowering takes time for every node and every delegated layer, so the graph has as few of both as it can: four linear
+layers a block in place of seven, no mask and no rotary table.
 """
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import executorch.exir.passes._quant_patterns_and_replacements
 import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401 (these two define the operators used below)
 import torch
+from executorch.backends.xnnpack.partition.config.gemm_configs import LinearConfig
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import (
+    XnnpackDynamicallyQuantizedPartitioner,
+    XnnpackPartitioner,
+)
+from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, lowered_backend_module, to_edge
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.backend.partitioner import DelegationSpec
+from executorch.exir.passes import MemoryPlanningPass
+from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
 from torch import Tensor, nn
+from torch.fx.passes.tools_common import legalize_graph
 
-from execubench.isolated.exporter.rounding import Rounded
+from execubench.isolated.exporter.source import Rounded
+from execubench.isolated.native import bindings
 
 RoundedWeights = Mapping[nn.Module, Rounded]
+
+# Without this key XNNPACK runs all its passes, for convolutions, upsampling and so on, over each linear layer.
+LINEAR_PASSES_ONLY = DelegationSpec("XnnpackBackend", [CompileSpec("dqlinear_partitioner", b"")])
 
 
 class Projection(nn.Module):
@@ -121,3 +139,42 @@ def _cut(x: Tensor, axis: int, at: int | None = None) -> tuple[Tensor, Tensor]:
     size = x.shape[axis]
     at = at or size // 2
     return x.narrow(axis, 0, at), x.narrow(axis, at, size - at)
+
+
+def trace(model: torch.nn.Module, prefill_chunk: int) -> Any:
+    example = (torch.zeros(1, 3, dtype=torch.int64), torch.zeros(1, dtype=torch.int64))
+    shapes = ({1: torch.export.Dim("tokens", min=1, max=prefill_chunk)}, None)
+    return torch.export.export(model, example, dynamic_shapes=shapes, strict=False)
+
+
+def lower(program: Any, metadata: Mapping[str, object], *, quantized: bool) -> Any:
+    partitioner = (
+        XnnpackDynamicallyQuantizedPartitioner() if quantized else XnnpackPartitioner([LinearConfig], per_op_mode=True)
+    )
+    partitioner.delegation_spec = LINEAR_PASSES_ONLY
+    # to_edge_transform_and_lower, which ExecuTorch recommends, gives the same bytes but retraces the graph more often.
+    kept, _ = partitioner.ops_to_not_decompose(program)
+    config = EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True, preserve_ops=kept)
+    edge = to_edge(program, constant_methods=dict(metadata), compile_config=config)
+    with patch.object(lowered_backend_module, "legalize_graph", _sort_without_compiling):
+        return edge.to_backend(partitioner)
+
+
+def _sort_without_compiling(module: Any) -> Any:
+    """Sort a graph after a partition is cut out of it.
+
+    torch would also generate the whole graph's Python code each time. Nothing runs that before it is generated again.
+    """
+    with patch.object(module, "recompile"):
+        return legalize_graph(module)
+
+
+def write(lowered: Any, pte: Path) -> None:
+    bindings()  # The embedding's out variant comes with the quantized kernels.
+    config = ExecutorchBackendConfig(
+        memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False),
+        sym_shape_eval_pass=ConstraintBasedSymShapeEvalPass(),
+    )
+    program = lowered.to_executorch(config)
+    with pte.open("wb") as file:
+        program.write_to_file(file)

@@ -1,13 +1,20 @@
-"""The source model, as transformers reads it."""
+"""The source model, as transformers reads it, and its weights rounded to integers."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from torch import Tensor, nn
+from torchao.quantization import IntxUnpackedToInt8Tensor
+from torchao.quantization.quantize_.workflows import IntxChooseQParamsAlgorithm
 from transformers import LlamaForCausalLM
 
 from execubench.errors import ExecubenchError
+
+# Rows are rounded in blocks that stay in the processor's cache through HQQ's twenty passes.
+BLOCK_WEIGHTS = 2**17
 
 
 def load_source(checkpoint: Path) -> Any:
@@ -40,3 +47,74 @@ def load_source(checkpoint: Path) -> Any:
                 "Check that both come from the same model."
             )
     return model.eval().requires_grad_(False)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    dtype: torch.dtype
+    group: int | None
+    """Weights that share a scale; None for a whole row."""
+    algorithm: IntxChooseQParamsAlgorithm
+
+
+INT8_ROWS = Scheme(torch.int8, None, IntxChooseQParamsAlgorithm.AFFINE)
+INT4_GROUPS = Scheme(torch.int4, 32, IntxChooseQParamsAlgorithm.HQQ_SCALE_ONLY)
+LINEAR_SCHEMES = {"8da4w": INT4_GROUPS, "8da8w": INT8_ROWS}
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """A matrix as integer codes and their scales. Zero columns fill up its last group."""
+
+    codes: Tensor
+    scales: Tensor
+    dtype: torch.dtype
+
+    @staticmethod
+    def stack(parts: list["Rounded"]) -> "Rounded":
+        return Rounded(torch.cat([p.codes for p in parts]), torch.cat([p.scales for p in parts]), parts[0].dtype)
+
+    @property
+    def group(self) -> int:
+        return int(self.codes.shape[1] // self.scales.shape[1])
+
+    def values(self) -> Tensor:
+        return (self.codes.unflatten(1, (-1, self.group)) * self.scales[..., None]).flatten(1)
+
+    def linear_weight(self) -> Tensor:
+        """Return the weight for a linear layer.
+
+        A linear layer with this weight quantizes its input to int8, token by token.
+        """
+        zeros = torch.zeros_like(self.scales, dtype=torch.int8)
+        return IntxUnpackedToInt8Tensor(
+            self.codes, self.scales, zeros, self.dtype, (1, self.group), torch.float32, "int8_asym_per_token"
+        )
+
+
+def round_weights(model: Any, quantization: str) -> dict[nn.Module, Rounded]:
+    """Round the embedding and every linear layer. ``model`` is left with the rounded values, still in fp32."""
+    schemes = {nn.Linear: LINEAR_SCHEMES[quantization], nn.Embedding: INT8_ROWS}
+    rounded = {}
+    for module in model.modules():
+        if scheme := schemes.get(type(module)):
+            rounded[module] = _round_matrix(module.weight, scheme)
+            # A new parameter, as a tied embedding and output layer are rounded differently.
+            values = rounded[module].values()[:, : module.weight.shape[1]]
+            module.weight = nn.Parameter(values, requires_grad=False)
+    return rounded
+
+
+def _round_matrix(weight: Tensor, scheme: Scheme) -> Rounded:
+    columns = weight.shape[1]
+    group = scheme.group or columns
+    parts = []
+    for rows in weight.split(max(1, BLOCK_WEIGHTS // columns)):
+        padded = nn.functional.pad(rows, (0, -columns % group))
+        part = IntxUnpackedToInt8Tensor.from_hp(
+            padded, (1, group), scheme.dtype, intx_choose_qparams_algorithm=scheme.algorithm
+        )
+        # XNNPACK stores the scales of groups as bfloat16.
+        scales = part.scale.bfloat16().float() if scheme.group else part.scale
+        parts.append(Rounded(part.qdata, scales, scheme.dtype))
+    return Rounded.stack(parts)

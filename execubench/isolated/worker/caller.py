@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from execubench.isolated.worker.caller_cache import capacity_of
-from execubench.isolated.worker.connection import Connection
-from execubench.isolated.worker.model import LoadedModel
-from execubench.isolated.worker.request import Request, RequestError
+from execubench.isolated.worker.connection import Connection, Request, RequestError
+from execubench.isolated.worker.model import LoadedModel, capacity_of
 from execubench.isolated.worker.sampler import Logits
 from execubench.pte.values import Value
 

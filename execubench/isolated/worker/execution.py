@@ -9,9 +9,15 @@ from typing import Any
 
 import torch
 
-from execubench.isolated.worker.connection import Connection
+from execubench.isolated.worker.connection import (
+    MAX_INTEGER,
+    Connection,
+    Request,
+    RequestError,
+    parse_integers,
+    parse_number,
+)
 from execubench.isolated.worker.model import LoadedModel
-from execubench.isolated.worker.request import MAX_INTEGER, Request, RequestError, parse_integers, parse_number
 from execubench.pte.method import Method
 from execubench.pte.values import Value
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from execubench.isolated.worker.request import RequestError
+from execubench.isolated.worker.connection import RequestError
 
 Logits = NDArray[np.float32]
 

@@ -1,21 +1,20 @@
 """The worker's commands."""
 
+import ctypes
 import gc
 import mmap
 import os
+import struct
 import time
 from pathlib import Path
 from typing import Any, NoReturn
 
 from execubench.devices.procfs import MEMORY_KEYS, parse_kib
 from execubench.isolated.native import bindings
-from execubench.isolated.worker.backend_options import set_backend_option
-from execubench.isolated.worker.connection import Connection
+from execubench.isolated.worker.connection import Connection, Request, RequestError, parse_number
 from execubench.isolated.worker.execution import encode, execute
-from execubench.isolated.worker.generation import feed, generate
+from execubench.isolated.worker.generation import feed, generate, score
 from execubench.isolated.worker.model import LoadedModel
-from execubench.isolated.worker.request import Request, RequestError
-from execubench.isolated.worker.scoring import score
 from execubench.pte.codes import CODE_IN_TEXT
 
 MAX_THREADS = 1024
@@ -23,6 +22,14 @@ MAX_REST_S = 1
 # Longer than a scheduler's tick, at which a running thread's time is counted.
 REST_STEP_S = 0.012
 MODEL_COMMANDS = {"feed": feed, "generate": generate, "score": score, "execute": execute, "encode": encode}
+
+KEY_BYTES = 64
+VALUE_BYTES = 256
+# A BackendOption: its key, and a std::variant, which is its value and then the index of its type.
+OPTION = struct.Struct(f"<{KEY_BYTES}s{VALUE_BYTES}sB3x")
+OPTION_TYPES = ("bool", "int", "str")
+# executorch::runtime::set_option and get_option, which take a backend's name and a Span<BackendOption>.
+OPTION_FUNCTION = "_ZN10executorch7runtime10{}_optionEPKcNS0_4SpanINS0_13BackendOptionEEE"
 
 
 class Commands:
@@ -103,3 +110,47 @@ def status() -> dict[str, Any]:
         "page_bytes": mmap.PAGESIZE,
         **(parse_kib(proc_status.read_text(), MEMORY_KEYS) if proc_status.exists() else {}),
     }
+
+
+class _Span(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("size", ctypes.c_size_t))
+
+
+def set_backend_option(text: str) -> None:
+    """Set an option that is given as BACKEND:NAME:TYPE:VALUE.
+
+    The bindings have no call for that, so this calls the runtime's own C++ functions. A backend ignores a name that it
+    does not know, so the option is read back.
+    """
+    backend, name, kind, written = text.split(":", 3)
+    if kind not in OPTION_TYPES:
+        raise RequestError("A backend option's type is unknown")
+    key = name.encode()
+    value = _option_value(kind, written)
+    if len(key) >= KEY_BYTES or len(value) > VALUE_BYTES:
+        raise RequestError("A backend option's name or value is too long")
+    index = OPTION_TYPES.index(kind)
+    was_set = _call_option_function("set", backend, OPTION.pack(key, value, index))
+    found = was_set and _call_option_function("get", backend, OPTION.pack(key, b"", (index + 1) % len(OPTION_TYPES)))
+    if not found or OPTION.unpack(found)[2] != index or not OPTION.unpack(found)[1].startswith(value):
+        raise RequestError(f"{backend} does not take this value of the option {name}")
+
+
+def _option_value(kind: str, written: str) -> bytes:
+    if kind == "bool":
+        return struct.pack("<?", parse_number(int, "option", written, 0, 1))
+    if kind == "int":
+        return struct.pack("<i", parse_number(int, "option", written, -(2**31), 2**31 - 1))
+    return written.encode() + b"\0"
+
+
+def _call_option_function(verb: str, backend: str, option: bytes) -> bytes | None:
+    """Return the option as the function has left it, or None if that failed."""
+    function = getattr(ctypes.CDLL(bindings().__file__), OPTION_FUNCTION.format(verb), None)
+    if function is None:
+        raise RequestError("This ExecuTorch's Python bindings don't export the functions for a backend's options")
+    function.argtypes = (ctypes.c_char_p, _Span)
+    function.restype = ctypes.c_uint32
+    memory = ctypes.create_string_buffer(option, OPTION.size)
+    error = function(backend.encode(), _Span(ctypes.addressof(memory), 1))
+    return None if error else memory.raw

@@ -76,7 +76,6 @@ import sys, torch
 from pathlib import Path
 from execubench.isolated.exporter import check
 from execubench.models import export_job as job
-from execubench.isolated.exporter import rounding
 from execubench.isolated.exporter import source
 torch.set_grad_enabled(False)
 pte, *folders = map(Path, sys.argv[1:])
@@ -85,7 +84,7 @@ for folder in folders:
         checkpoint=folder, pte=pte, window=96, prefill_chunk=16, quantization="8da4w", bos_id=1, eos_ids=[2]))
     found, model = check.file_logits(check.load_file(pte), probe), source.load_source(folder)
     plain = check.compare(found, check.reference_logits(model, probe))
-    rounding.round_weights(model, "8da4w")
+    source.round_weights(model, "8da4w")
     rounded = check.compare(found, check.reference_logits(model, probe))
     outcome = job.ExportResult(versions={}, metadata={}, positions=1, tokens=1, source=plain, rounded_source=rounded)
     (folder / "outcome.json").write_text(outcome.model_dump_json())
