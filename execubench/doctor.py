@@ -25,7 +25,7 @@ from execubench.engines.execuserve.build import find_installed
 from execubench.environments.executorch import is_built, pinned_version
 from execubench.errors import ExecubenchError, in_words
 from execubench.harness.cooldown import heat_limits
-from execubench.hub.files import require_hub
+from execubench.hub.client import require_hub
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.protocol import Protocol
 

@@ -16,7 +16,8 @@ from execubench.common.locations import is_loopback
 from execubench.devicefarm.aws.api import NotFoundError, errors_in_words
 from execubench.devicefarm.aws.site import REGION, masked
 from execubench.errors import ExecubenchError
-from execubench.hub.files import METADATA_TIMEOUT_S, parse_hf_url
+from execubench.hub.client import METADATA_TIMEOUT_S
+from execubench.hub.files import parse_hf_url
 from execubench.schemas.job import ModelIdentity
 
 log = logging.getLogger(__name__)

@@ -22,7 +22,8 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from execubench.common.files import MIB
 from execubench.errors import EvidenceError, TransientError, UnavailableError
-from execubench.hub.files import METADATA_TIMEOUT_S, HubFile, git_blob_id, translate
+from execubench.hub.client import METADATA_TIMEOUT_S, translate
+from execubench.hub.files import HubFile, git_blob_id
 from execubench.schemas.base import Count, Sha256
 from execubench.schemas.inventory import Commit, Repo
 

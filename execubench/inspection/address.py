@@ -4,14 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
 
 from execubench.errors import ExecubenchError, UnavailableError, choices_hint
+from execubench.hub.files import HubFile, parse_hf_url, resolve_revision
 from execubench.models.files import TOKENIZERS, companion
 from execubench.pte.source import ByteSource, open_file
-
-if TYPE_CHECKING:
-    from execubench.hub.files import HubFile
 
 TOKENIZER = "tokenizer.json"
 
@@ -48,8 +45,6 @@ def _local_tokenizer_bytes(pte: Path) -> int | None:
 
 
 def _on_hub(url: str) -> Opened:
-    from execubench.hub.files import parse_hf_url, resolve_revision
-
     file = parse_hf_url(url)
     if not file.path:
         raise ExecubenchError(f"{url} names no file. Write it as hf://owner/repo@revision/file.pte.")
@@ -57,7 +52,6 @@ def _on_hub(url: str) -> Opened:
 
 
 def _in_inventory(name: str, store: Path | None) -> Opened:
-    from execubench.hub.files import HubFile
     from execubench.models.inventory.pins import known_entries, pin_named
 
     if not (pin := pin_named(name, store)):
@@ -70,8 +64,8 @@ def _in_inventory(name: str, store: Path | None) -> Opened:
     return opened
 
 
-def _remote(file: "HubFile", tokenizers: list[str]) -> Opened:
-    from execubench.hub.remote import RemoteFile
+def _remote(file: HubFile, tokenizers: list[str]) -> Opened:
+    from execubench.hub.client import RemoteFile
 
     def tokenizer_bytes() -> int | None:
         for path in dict.fromkeys(tokenizers):

@@ -9,16 +9,17 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 from typing import Any
 
-import jinja2
-
+from execubench import __version__
 from execubench.common.channel import Channel
 from execubench.common.child import child
 from execubench.common.files import MIB, read_user_text
 from execubench.common.hashing import sha256_json
+from execubench.common.locations import cache_dir
 from execubench.errors import ExecubenchError
 
 RENDERER = "execubench.models.template_renderer"
@@ -54,7 +55,11 @@ class ChatTemplate:
         return self._answer(context)
 
     def check_syntax(self) -> None:
-        self._answer(None)
+        """Refuse a template that does not compile. The cache notes one that does, which saves starting the child."""
+        note = cache_dir("templates") / sha256_json([self.source, __version__])
+        if not note.exists():
+            self._answer(None)
+            note.touch()
 
     def _answer(self, context: Mapping[str, Any] | None) -> str:
         answer = _renderer(os.getpid()).call(self.source, context)
@@ -120,7 +125,9 @@ class _Renderer:
         self._stack.close()
 
     def _start(self) -> Channel:
-        packages = {"EXECUBENCH_CHILD_PACKAGES": str(Path(str(jinja2.__file__)).parents[1])}
+        jinja = find_spec("jinja2")  # Only the child imports it.
+        assert jinja and jinja.origin
+        packages = {"EXECUBENCH_CHILD_PACKAGES": str(Path(jinja.origin).parents[1])}
         running = child(Path(sys.executable), RENDERER, env=packages, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
         channel = Channel(self._stack.enter_context(running), Path(os.devnull), "The renderer of chat templates")
         channel.call({"source": "", "context": None}, START_TIMEOUT_S)

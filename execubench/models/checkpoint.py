@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
-from tokenizers import Tokenizer
 
 from execubench.common.files import MIB, read_user_text
-from execubench.common.hashing import sha256_file, sha256_json
+from execubench.common.hashing import remembered_sha256, sha256_json
 from execubench.errors import ExecubenchError
 from execubench.hub.files import HubFile, fetch, list_files, parse_hf_url, resolve_revision
 from execubench.models.chat_template import embedded_template
@@ -210,7 +209,7 @@ class Checkpoint:
     eos_ids: list[int]
 
     def digest(self) -> str:
-        weights = [sha256_file(self.source.get(name)) for name in self.weights]
+        weights = [remembered_sha256(self.source.get(name)) for name in self.weights]
         return sha256_json([self.model_files, self.companions, weights, self.bos_id, self.eos_ids])
 
     def lay_out(self, folder: Path) -> None:
@@ -273,6 +272,8 @@ def weight_files(source: Source) -> tuple[list[str], dict[str, str]]:
 
 
 def _tokenizer_ids(text: str, tokenizer_config: dict[str, Any], vocab_size: int) -> SpecialIds:
+    from tokenizers import Tokenizer
+
     try:
         vocabulary: dict[str, int] = Tokenizer.from_str(text).get_vocab()
     except Exception as error:  # noqa: BLE001 (tokenizers raises nothing narrower)

@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from execubench import __version__
 from execubench.common.child import child, describe_exit, log_tail
 from execubench.common.files import exclusive, read_user_text, replacing, write_text
-from execubench.common.hashing import sha256_file, sha256_json
+from execubench.common.hashing import remembered_sha256, sha256_json
 from execubench.common.locations import cache_dir
 from execubench.environments.executorch import ensure_runtime, pinned_version
 from execubench.errors import ExecubenchError
@@ -107,7 +107,7 @@ def read_report(pte: Path) -> ExportReport:
 
 
 def describe_file(path: Path) -> ExportedFile:
-    return ExportedFile(path=path.name, bytes=path.stat().st_size, sha256=sha256_file(path))
+    return ExportedFile(path=path.name, bytes=path.stat().st_size, sha256=remembered_sha256(path))
 
 
 @contextmanager
@@ -290,4 +290,4 @@ def _text(path: Path) -> str:
 
 
 def _same_bytes(copy: Path, original: Path) -> bool:
-    return copy.exists() and sha256_file(copy) == sha256_file(original)
+    return copy.exists() and remembered_sha256(copy) == remembered_sha256(original)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from execubench.common.files import MIB, replacing
-from execubench.common.hashing import sha256_file
+from execubench.common.hashing import remembered_sha256
 from execubench.common.locations import cache_dir
 from execubench.errors import ExecubenchError
 from execubench.models.chat_template import ChatTemplate
@@ -52,7 +52,7 @@ def unbundled(path: Path) -> Path:
         program = bundled_program(source)
         if program is None:
             return path
-        copy = cache_dir("unbundled") / sha256_file(path) / f"{path.stem}.pte"
+        copy = cache_dir("unbundled") / remembered_sha256(path) / f"{path.stem}.pte"
         copy.parent.mkdir(exist_ok=True)
         with replacing(copy) as draft, draft.open("wb") as file:
             for offset in range(0, program.size, MIB):

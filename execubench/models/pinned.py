@@ -12,7 +12,6 @@ from execubench.common.files import write_text
 from execubench.common.locations import cache_dir
 from execubench.errors import UnavailableError
 from execubench.hub.files import cached_copy
-from execubench.hub.remote import RemoteFile
 from execubench.models.files import ModelFiles
 from execubench.models.inventory.pins import DEFAULT, pin_named
 from execubench.models.locate import (
@@ -118,6 +117,8 @@ def _predicted_memory(pin: ModelPin) -> MemoryPrediction:
     kept = cache_dir("predictions") / f"{pin.sha256}-{__version__}.json"
     with suppress(OSError, ValidationError):
         return MemoryPrediction.model_validate_json(kept.read_bytes())
+    from execubench.hub.client import RemoteFile  # Slow to import.
+
     file = pinned_file(pin)
     copy = cached_copy(file)
     try:

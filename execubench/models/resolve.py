@@ -6,13 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from execubench.common.hashing import sha256_file, sha256_text
+from execubench.common.hashing import remembered_sha256, sha256_text
 from execubench.errors import ExecubenchError, NotApplicableError, TransientError, UnavailableError
 from execubench.models.export import read_report
 from execubench.models.files import TOKENIZERS, ModelFiles, unbundled
 from execubench.models.inventory.pins import pin_with_hash
 from execubench.models.locate import Located, find_template, locate, source_of, with_special_tokens
-from execubench.models.tensor_inputs import tensor_task
 from execubench.models.tensor_task import TensorTask, chosen_methods, input_file
 from execubench.models.tokenizer import Tokenizer
 from execubench.models.vocabularies import tokenizer_text
@@ -82,6 +81,8 @@ class ResolvedModel:
 
     def tensor_task(self, seed: int, inputs: Sequence[Path] | None = None, method: str | None = None) -> TensorTask:
         """Return a method with these inputs, or else with the plan's, or else with seeded ones."""
+        from execubench.models.tensor_inputs import tensor_task  # It loads numpy and Pillow, which no LLM needs.
+
         files = inputs or [Path(name).expanduser() for name in self.entry.inputs or ()]
         chosen = self.program.methods[method] if method else self.tensor_methods[0]
         return tensor_task(chosen, files, seed, self.entry.preprocess)
@@ -128,12 +129,12 @@ def _tensor_model(entry: ModelEntry, located: Located, program: Program) -> Reso
     identity = ModelIdentity(
         name=pte.stem,
         origin=located.origin,
-        sha256=sha256_file(pte),
+        sha256=remembered_sha256(pte),
         bytes=pte.stat().st_size,
         tokenizer_sha256=None,
         chat_template_sha256=None,
         window=0,
-        data_sha256=sha256_file(data) if data else None,
+        data_sha256=remembered_sha256(data) if data else None,
         data_bytes=data.stat().st_size if data else 0,
         backends=program.backends,
         memory=recorded(predict_peak(program, None, methods)),

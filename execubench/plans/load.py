@@ -15,7 +15,6 @@ from execubench.devices.registry import checked_device, kind_of
 from execubench.engines.choice import named_engine
 from execubench.environments.executorch import pinned_version
 from execubench.errors import ExecubenchError, choices_hint
-from execubench.models.tensor_inputs import require_sound_arrays
 from execubench.plans.assembly import all_devices, tracks_of
 from execubench.plans.located_yaml import Document, Location, read_yaml
 from execubench.schemas.plan import (
@@ -89,9 +88,10 @@ def checked_plan(plan: Plan) -> Plan:
     require_at_most(
         _job_count(spelled), MAX_JOBS, "jobs (models, devices, runtimes, threads, workloads and replicates)"
     )
-    require_sound_arrays(
-        file for _, track in tracks_of(spelled) for entry in track.models for file in entry.inputs or ()
-    )
+    if inputs := [file for _, track in tracks_of(spelled) for entry in track.models for file in entry.inputs or ()]:
+        from execubench.models.tensor_inputs import require_sound_arrays  # It loads numpy and Pillow.
+
+        require_sound_arrays(inputs)
     return spelled
 
 

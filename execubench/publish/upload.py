@@ -7,7 +7,7 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
 
 from execubench.errors import ExecubenchError
-from execubench.hub.files import translate
+from execubench.hub.client import translate
 
 
 def upload_dataset(folder: Path, repo: str) -> str:

@@ -20,7 +20,7 @@ import psutil
 from execubench.common import macos
 from execubench.common.child import signal_group, signalled_if_orphaned
 from execubench.common.files import MIB, replacing, write_text
-from execubench.common.hashing import sha256_file, sha256_json
+from execubench.common.hashing import file_stamp, sha256_file, sha256_json
 from execubench.common.locations import cache_dir, machine_name
 from execubench.common.privacy import without_local_names
 from execubench.devices.base import Device, Sensors, Staged, Watched, device_id, require_unchanged, unit_hash, unit_salt
@@ -149,10 +149,9 @@ class Host(Device):
 
 def _stamp(path: str) -> str:
     try:
-        status = Path(path).stat()
+        return file_stamp(Path(path).stat())
     except OSError:
         return ""
-    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _copy(file: Path, to: Path) -> None:

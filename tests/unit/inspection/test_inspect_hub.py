@@ -8,7 +8,7 @@ from urllib.parse import parse_qs, urlencode, urlsplit
 import pytest
 
 from execubench.errors import ExecubenchError, TransientError
-from execubench.hub import remote
+from execubench.hub import client
 from execubench.inspection.facts import inspect_file
 from execubench.pte.program import read_program
 from tests.support import ROOT
@@ -52,7 +52,7 @@ class Redirecting(LoopbackHub):
 @pytest.fixture
 def hub(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_dummy")
-    monkeypatch.setattr(remote, "RETRY_WAITS_S", (0, 0))
+    monkeypatch.setattr(client, "RETRY_WAITS_S", (0, 0))
     with Storage() as storage, Redirecting() as hub:
         hub.storage = storage
         hub.commit = hub.publish(REPO, FILES)
@@ -103,7 +103,7 @@ def test_a_failure_does_not_show_the_signed_address(hub, status, requests):
 
 
 def test_reading_has_a_deadline(hub, monkeypatch):
-    monkeypatch.setattr(remote, "DEADLINE_S", 0)
+    monkeypatch.setattr(client, "RANGES_DEADLINE_S", 0)
     with pytest.raises(TransientError, match="took over"):
         inspect_file(ADDRESS)
 
