@@ -9,6 +9,7 @@ from pathlib import Path
 
 from execubench.common.channel import Channel
 from execubench.common.child import child
+from execubench.common.launch import PROGRAM
 from execubench.devices.host.device import Host
 from execubench.engines.builtin.build import ensure_runner, plugin_names
 from execubench.engines.builtin.toolchain import ensure_toolchain, runner_pins
@@ -29,7 +30,7 @@ def bare_loop(program: Path, pte: Path, threads: int, steps: int, log: Path) -> 
     loader = folder / runner_pins().architectures[platform.machine()].loader
     plugins = plugin_names(folder.iterdir())
     arguments: list[str | Path] = ["--library-path", folder, program, pte, str(threads), str(steps), *plugins]
-    return _started(Path(sys.executable), "execubench.common.program", ["env", "-i", loader, *arguments], log)
+    return _started(Path(sys.executable), PROGRAM, ["env", "-i", loader, *arguments], log)
 
 
 def text_llm_runner(

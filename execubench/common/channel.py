@@ -5,15 +5,16 @@ import os
 import selectors
 import subprocess
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from execubench.common.child import describe_exit, log_tail
+from execubench.common.child import child, describe_exit, log_tail
 from execubench.errors import ExecubenchError
 
 MAX_ANSWER_BYTES = 256 * 2**20
@@ -25,7 +26,7 @@ class Channel:
     log: Path
     name: str = "The child process"
     timed_out: threading.Event = field(default_factory=threading.Event)
-    """It is then killed, and takes no further calls."""
+    """Set when a call passes its deadline. The child is then killed, and takes no further calls."""
 
     def call(self, request: Any, timeout_s: float) -> Any:
         answer = json.loads(self._exchange(json.dumps(request).encode() + b"\n", timeout_s))
@@ -62,7 +63,19 @@ class Channel:
         raise ExecubenchError(f"{self.name} {describe_exit(self.process.returncode or 0)}:\n{log_tail(self.log)}")
 
 
+@contextmanager
+def open_channel(python: Path, module: str, name: str, env: Mapping[str, str]) -> Iterator[Channel]:
+    """Start a module that calls ``serve``. ``name`` is the child's in messages."""
+    pipe = subprocess.PIPE
+    with (
+        tempfile.NamedTemporaryFile(prefix="execubench-child-") as log,
+        child(python, module, env=env, stdin=pipe, stdout=pipe, stderr=log) as process,
+    ):
+        yield Channel(process, Path(log.name), name)
+
+
 def serve(handle: Callable[[Any], Any]) -> None:
+    """Answer each line of input with what ``handle`` returns for it, or with the error that it raises."""
     # Grading code prints, so answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

@@ -54,6 +54,18 @@ def child(
         os.close(lifeline)
 
 
+def run_child(
+    python: Path, module: str, arguments: Sequence[str | Path], timeout_s: float, env: Mapping[str, str] | None = None
+) -> tuple[int | None, str]:
+    """Run a child to its end, and return its exit code and all that it printed. The code is None after a timeout."""
+    with child(python, module, arguments, env=env, stdout=subprocess.PIPE) as process:
+        try:
+            output = process.communicate(timeout=timeout_s)[0]
+        except subprocess.TimeoutExpired as timeout:
+            output = timeout.output or b""
+        return process.returncode, output.decode(errors="replace").strip()
+
+
 @contextmanager
 def signalled_if_orphaned(group: int, signal_name: str) -> Iterator[None]:
     """Have a process group sent a signal if this process dies during the block, even by SIGKILL."""
@@ -112,7 +124,7 @@ def describe_exit(code: int) -> str:
     return f"exited with code {code}"
 
 
-def log_tail(log_file: Path, lines: int = 8) -> str:
-    """Return the end of a child's log, indented to stand in an error message."""
-    tail = log_file.read_text(errors="replace").strip().splitlines()[-lines:]
-    return "\n".join(f"  {line[:300]}" for line in tail)
+def log_tail(log: Path | str) -> str:
+    """Return the end of a child's log file or output, indented to stand in an error message."""
+    text = log if isinstance(log, str) else log.read_text(errors="replace")
+    return "\n".join(f"  {line[:300]}" for line in text.strip().splitlines()[-8:])

@@ -8,12 +8,15 @@ import importlib.util
 import os
 import runpy
 import signal
+import subprocess
 import sys
 import threading
 import time
 from pathlib import Path
 
 GRACE_S = 10
+# In place of a module: the arguments are the command of any program, which then ends with its parent too.
+PROGRAM = "--program"
 
 
 def end_with_parent(lifeline: int) -> None:
@@ -38,6 +41,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     if lifeline != "-":
         threading.Thread(target=end_with_parent, args=[int(lifeline)], daemon=True).start()
+    if module == PROGRAM:
+        sys.exit(subprocess.call(sys.argv[1:]))
     sys.path[:0] = filter(None, [os.environ.pop("EXECUBENCH_CHILD_PACKAGES", None)])
     expose_execubench()
     if module.endswith(".py"):

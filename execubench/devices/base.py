@@ -130,7 +130,7 @@ class Device(ABC):
 
     @abstractmethod
     def stamps(self, paths: Sequence[str]) -> list[str]:
-        """Return a text for each file that any write to it, or a file put in its place, changes for good.
+        """Return a stamp for each file: a text that changes with any write, or when the file is replaced.
 
         Empty for a file that is not there.
         """
@@ -201,7 +201,7 @@ class Device(ABC):
 
     @abstractmethod
     def fixed_performance(self, report: Callable[[PerformanceMode], None]) -> AbstractContextManager[None]:
-        """Hold the mode for the block. ``report`` gets what was read back, after setting and after restoring."""
+        """Set the mode for the block. ``report`` gets what was read back, after setting and after restoring."""
 
     @abstractmethod
     def undo_leftovers(self) -> None:
@@ -239,5 +239,8 @@ def unit_hash(salt: str, identifier: str) -> str:
 
 
 def unit_salt() -> str:
-    """Return the salt of units' hashes. Machines that share ``EXECUBENCH_UNIT_SALT`` give a phone the same hash."""
+    """Return the secret that makes a unit's hash useless for finding its serial number.
+
+    Machines that share ``EXECUBENCH_UNIT_SALT`` give a phone the same hash.
+    """
     return os.environ.get("EXECUBENCH_UNIT_SALT") or machine_secret("unit-salt")

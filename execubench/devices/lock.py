@@ -25,7 +25,7 @@ def using(device: Device) -> AbstractContextManager[None]:
 
 @contextmanager
 def between_measurements() -> Iterator[None]:
-    """Hold off measurements on this machine, for work that would slow one. Several such blocks can go on at once."""
+    """Delay measurements on this machine, for work that would slow one. Several such blocks can go on at once."""
     with _locked("host", fcntl.LOCK_SH):
         yield
 

@@ -8,11 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from subprocess import PIPE
 from typing import Any, NoReturn
 
-from execubench.common.channel import Channel
-from execubench.common.child import child, describe_exit
+from execubench.common.channel import Channel, open_channel
+from execubench.common.child import describe_exit
 from execubench.common.hashing import sha256_file, sha256_json
 from execubench.devices.base import Device, Watched
 from execubench.engines.base import Clock, Death, Engine, Generate, Platform, RunningEngine, failed, opening
@@ -53,13 +52,7 @@ def loaded_checkpoint(
             (folder / file).write_text(text)
         for file, path in files.weights.items():
             (folder / file).symlink_to(path)
-        with (
-            (folder / "log").open("wb") as log,
-            child(
-                python, "execubench.isolated.checkpoint", env=OFFLINE, stdin=PIPE, stdout=PIPE, stderr=log
-            ) as process,
-        ):
-            channel = Channel(process, folder / "log", "transformers")
+        with open_channel(python, "execubench.isolated.checkpoint", "transformers", OFFLINE) as channel:
             yield channel, channel.call({"command": "load", "folder": name, "threads": threads}, LOAD_TIMEOUT_S)
 
 

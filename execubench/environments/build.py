@@ -1,23 +1,28 @@
-"""Builds an environment from a hash-pinned lock, once, in the cache."""
+"""Builds an environment from a hash-pinned lock, once, in the cache.
 
+uv does the work. It reads its own settings but not pip's, so those are passed on to it. They go as variables and not as
+arguments, since an index URL may contain a password.
+"""
+
+import configparser
 import logging
 import os
 import re
 import shutil
-import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from execubench.common.channel import Channel
-from execubench.common.child import child
+from platformdirs import site_config_path, user_config_path
+
+from execubench.common.channel import Channel, open_channel
+from execubench.common.child import run_child
 from execubench.common.files import exclusive
 from execubench.common.hashing import sha256_file, sha256_json
+from execubench.common.launch import PROGRAM
 from execubench.common.locations import cache_dir, packaged
-from execubench.environments.pip_settings import main_index
 from execubench.errors import ExecubenchError, TransientError
 
 log = logging.getLogger(__name__)
@@ -67,7 +72,7 @@ def ensure_environment(
     *,
     variant: str = "",
     finish: Callable[[Environment], None] | None = None,
-    is_sound: Callable[[Environment], bool] = lambda environment: True,
+    is_intact: Callable[[Environment], bool] = lambda environment: True,
 ) -> Environment:
     """Build, if need be, the environment that holds exactly ``requirements/<name>.lock``.
 
@@ -75,12 +80,12 @@ def ensure_environment(
         name: The lock's name.
         variant: Anything besides the lock that decides what the environment holds.
         finish: Runs once after the lock is installed, to add to the environment or to check it.
-        is_sound: Says whether what ``finish`` left is still there.
+        is_intact: Says whether what ``finish`` left is still there.
     """
     lock = lock_file(name)
     environment = environment_of(name, variant)
     with exclusive(Path(f"{environment.folder}.lock"), f"building the {name} environment", BUILD_TIMEOUT_S):
-        if not (environment.is_complete and is_sound(environment)):
+        if not (environment.is_complete and is_intact(environment)):
             log.info("Building the %s environment (once)", name)
             shutil.rmtree(environment.folder, ignore_errors=True)
             run_uv("venv", "--no-project", "--python", sys.executable, str(environment.folder))
@@ -96,7 +101,7 @@ def run_uv(*arguments: str, env: Mapping[str, str] | None = None) -> None:
 
     command = [find_uv_bin(), "--quiet", "--color", "never", *arguments]
     action = "build an environment. Check the package index and free disk space"
-    run_step(Path(sys.executable), "execubench.common.program", command, action, env)
+    run_step(Path(sys.executable), PROGRAM, command, action, env)
 
 
 def run_step(
@@ -106,13 +111,11 @@ def run_step(
 
     It runs as a child: if it outlived a killed build, it would write into the next one.
     """
-    with child(python, module, arguments, env=env, stdout=subprocess.PIPE) as step:
-        try:
-            output = step.communicate(timeout=BUILD_TIMEOUT_S)[0]
-        except subprocess.TimeoutExpired:
-            raise TransientError(f"Can't {action}. It took over {BUILD_TIMEOUT_S} s.") from None
-    if step.returncode:
-        said = URL_SECRETS.sub("", output.decode(errors="replace").strip())
+    code, output = run_child(python, module, arguments, BUILD_TIMEOUT_S, env)
+    if code is None:
+        raise TransientError(f"Can't {action}. It took over {BUILD_TIMEOUT_S} s.")
+    if code:
+        said = URL_SECRETS.sub("", output)
         kind = TransientError if NETWORK_TROUBLE.search(said) else ExecubenchError
         raise kind(f"Can't {action}. The step said:\n{said}")
 
@@ -121,15 +124,48 @@ def graders_environment() -> Environment:
     return ensure_environment("graders")
 
 
-@contextmanager
-def grader_process(module: str, env: Mapping[str, str] | None = None) -> Iterator[Channel]:
-    """Start ``module``, which must call ``execubench.common.channel.serve``."""
-    pipe = subprocess.PIPE
-    packaged = os.environ.get(PACKAGED_GRADERS)
+def grader_process(module: str, env: Mapping[str, str] | None = None) -> AbstractContextManager[Channel]:
+    """Start a module of ``isolated/graders`` in the environment of the official graders."""
+    packaged = os.environ.get(PACKAGED_GRADERS, "")
     python = Path(sys.executable) if packaged else graders_environment().python
-    env = {**(env or {}), "EXECUBENCH_CHILD_PACKAGES": packaged or ""}
-    with (
-        tempfile.NamedTemporaryFile(prefix="execubench-grader-") as log,
-        child(python, module, env=env, stdin=pipe, stdout=pipe, stderr=log) as process,
-    ):
-        yield Channel(process, Path(log.name), "The grader")
+    return open_channel(python, module, "The grader", {**(env or {}), "EXECUBENCH_CHILD_PACKAGES": packaged})
+
+
+def main_index() -> dict[str, str]:
+    """Return the variables that lead uv to pip's mirror, without which nothing may be reachable.
+
+    uv's own setting wins.
+    """
+    urls = _pip_setting("index-url")
+    return {"UV_DEFAULT_INDEX": urls[0]} if urls and not {"UV_DEFAULT_INDEX", "UV_INDEX_URL"} & set(os.environ) else {}
+
+
+def further_sources() -> dict[str, str]:
+    """Return the variables that lead uv to pip's extra indexes and folders of wheels."""
+    # pip passes over a folder that is not there; uv stops.
+    links = [link for link in _pip_setting("find-links") if "://" in link or Path(link).exists()]
+    sources = {"UV_FIND_LINKS": (",", links), "UV_INDEX": (" ", _pip_setting("extra-index-url"))}
+    return {
+        variable: separator.join(filter(None, [os.environ.get(variable), *values]))
+        for variable, (separator, values) in sources.items()
+        if values
+    }
+
+
+def _pip_setting(option: str) -> list[str]:
+    config = configparser.RawConfigParser(strict=False)
+    try:
+        config.read(_pip_config_files())
+    except (configparser.Error, UnicodeDecodeError):
+        log.warning("pip's configuration can't be read, so its %s is not used", option)
+    configured = config.get("install", option, fallback=config.get("global", option, fallback=""))
+    return os.environ.get(f"PIP_{option.upper().replace('-', '_')}", configured).split()
+
+
+def _pip_config_files() -> list[Path]:
+    """List pip's settings files in pip's order: a later file overrides an earlier one."""
+    folders = [site_config_path("pip"), Path("/etc"), Path.home() / ".pip", user_config_path("pip"), Path(sys.prefix)]
+    named = os.environ.get("PIP_CONFIG_FILE")
+    if named == os.devnull:
+        return []
+    return [folder / "pip.conf" for folder in folders] + ([Path(named)] if named else [])

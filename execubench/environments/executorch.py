@@ -3,7 +3,6 @@
 import json
 import logging
 import platform
-import subprocess
 import sys
 from dataclasses import dataclass
 from functools import cache, partial
@@ -12,16 +11,16 @@ from pathlib import Path
 import yaml
 from pydantic import BaseModel
 
-from execubench.common.child import child, describe_exit, log_tail
+from execubench.common.child import describe_exit, log_tail, run_child
 from execubench.common.locations import packaged
-from execubench.environments.build import Environment, ensure_environment, environment_of
-from execubench.environments.pip_settings import further_sources
+from execubench.environments.build import Environment, ensure_environment, environment_of, further_sources
 from execubench.errors import ExecubenchError, TransientError, choices_hint
 
 log = logging.getLogger(__name__)
 
 SELF_CHECK_TIMEOUT_S = 300
 OLDEST_MACOS = 14
+FACTS = "runtime.json"
 
 
 class RuntimePin(BaseModel):
@@ -68,7 +67,7 @@ def ensure_runtime(version: str | None = None) -> HostRuntime:
     _require_a_wheel()
     torch = runtime_pins().versions[version].torch
     environment = ensure_environment(
-        f"executorch-{version}", variant=torch, finish=partial(_finish, torch=torch), is_sound=_has_facts
+        f"executorch-{version}", variant=torch, finish=partial(_finish, torch=torch), is_intact=_has_facts
     )
     return _runtime(environment)
 
@@ -83,7 +82,7 @@ def _require_a_wheel() -> None:
 
 
 def _runtime(environment: Environment) -> HostRuntime:
-    return HostRuntime(environment.python, **json.loads(_facts_file(environment).read_text()))
+    return HostRuntime(environment.python, **json.loads((environment.folder / FACTS).read_text()))
 
 
 def _has_facts(environment: Environment) -> bool:
@@ -93,38 +92,32 @@ def _has_facts(environment: Environment) -> bool:
         return False
 
 
-def _facts_file(environment: Environment) -> Path:
-    return environment.folder / "runtime.json"
-
-
 def _finish(environment: Environment, torch: str) -> None:
     install_torch(environment, torch)
-    _check(environment, "execubench.isolated.native", _facts_file(environment))
+    _check(environment, "execubench.isolated.native", environment.folder / FACTS)
     # This also compiles all that a job imports, so that the first job's memory and load time are like any other's.
     _check(environment, "execubench.isolated.worker.session")
 
 
 def _check(environment: Environment, module: str, *arguments: Path) -> None:
-    log_file = environment.folder / "self-check.log"
-    with log_file.open("wb") as output, child(environment.python, module, arguments, stdout=output) as check:
-        try:
-            outcome = check.wait(SELF_CHECK_TIMEOUT_S) and describe_exit(check.returncode)
-        except subprocess.TimeoutExpired:
-            outcome = f"took over {SELF_CHECK_TIMEOUT_S} s"
-    if outcome:
+    code, output = run_child(environment.python, module, arguments, SELF_CHECK_TIMEOUT_S)
+    if code != 0:
+        outcome = f"took over {SELF_CHECK_TIMEOUT_S} s" if code is None else describe_exit(code)
         raise ExecubenchError(
             f"ExecuTorch was installed but does not load here: its check {outcome}. Try another --runtime.\n"
-            + log_tail(log_file)
+            + log_tail(output)
         )
 
 
 def exporters_environment() -> Environment:
+    """Return the environment with other projects' exporters, for scripts and benchmarks."""
     pins = runtime_pins()
     torch = pins.versions[pins.default].torch
     return ensure_environment("exporters", variant=torch, finish=partial(install_torch, version=torch))
 
 
 def install_torch(environment: Environment, version: str) -> None:
+    """Install torch, as a CPU build wherever one is on offer: the CUDA build is five times the size."""
     if sys.platform == "linux":
         if _install_cpu_build(environment, ["--no-deps", f"torch=={version}+cpu"]):
             return
@@ -147,7 +140,7 @@ def _install_cpu_build(environment: Environment, wanted: list[str]) -> bool:
         return True
     try:
         environment.install(*wanted, "--torch-backend", "cpu")
-    except ExecubenchError as error:  # A timeout too: uv has retried, and a firewall that drops packets never relents.
+    except ExecubenchError as error:  # A timeout too: uv has retried, and a firewall may be dropping the packets.
         log.debug("PyTorch's index gave no CPU build: %s", error)
         return False
     return True

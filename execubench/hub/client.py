@@ -36,7 +36,7 @@ CONTENT_RANGE = re.compile(r"bytes (?P<first>\d+)-\d+/(?P<size>\d+)")
 
 def repo_info(file: HubFile, unreachable: str | None = None) -> tuple[str, list[str]]:
     """Return the commit that a revision stands for, and the repository's files at that commit."""
-    with _in_words(file, unreachable):
+    with _translated_errors(file, unreachable):
         info = HfApi().repo_info(
             file.repo, revision=file.revision, repo_type=file.repo_type, timeout=METADATA_TIMEOUT_S
         )
@@ -45,7 +45,7 @@ def repo_info(file: HubFile, unreachable: str | None = None) -> tuple[str, list[
 
 def download(file: HubFile, cache: Path, again: bool) -> Path:
     """Download a file into the cache. With ``again``, a copy that is there is replaced."""
-    with _in_words(file), _xet_errors_in_words(file):
+    with _translated_errors(file), _translated_xet_errors(file):
         _require_a_connection(file)
         path = hf_hub_download(
             file.repo,
@@ -87,7 +87,7 @@ def require_hub() -> None:
 
 
 @contextmanager
-def _in_words(file: HubFile, unreachable: str | None = None) -> Iterator[None]:
+def _translated_errors(file: HubFile, unreachable: str | None = None) -> Iterator[None]:
     """Turn the Hub client's errors into ours.
 
     The client's own messages may quote a signed URL, so none is passed on.
@@ -101,7 +101,7 @@ def _in_words(file: HubFile, unreachable: str | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def _xet_errors_in_words(file: HubFile) -> Iterator[None]:
+def _translated_xet_errors(file: HubFile) -> Iterator[None]:
     """Turn the errors of hf_xet, which downloads most large files, into ours. They are untyped, and quote URLs."""
     try:
         yield
@@ -142,7 +142,7 @@ class RemoteFile:
         self.file = file
         self.name = file.path.rpartition("/")[2]
         self._deadline = time.monotonic() + RANGES_DEADLINE_S
-        with _in_words(file):
+        with _translated_errors(file):
             self._url = hf_hub_url(file.repo, file.path, revision=file.revision)
         self._headers = httpx2.Headers({**build_hf_headers(), "Accept-Encoding": "identity"})
         self._is_resolved = False
@@ -171,7 +171,7 @@ class RemoteFile:
         The Hub signs that address for the range that was asked of it, so this asks for none.
         """
         hub = httpx2.URL(self._url).netloc
-        with _in_words(self.file, f"so {self.file} can't be read"):
+        with _translated_errors(self.file, f"so {self.file} can't be read"):
             for _ in range(MAX_REDIRECTS):
                 response = get_session().head(
                     self._url, headers=self._headers, timeout=METADATA_TIMEOUT_S, follow_redirects=False
@@ -192,7 +192,7 @@ class RemoteFile:
             self._resolve()
         self._headers["Range"] = f"bytes={offset}-{offset + length - 1}"
         with (
-            _in_words(self.file, f"so {self.file} can't be read"),
+            _translated_errors(self.file, f"so {self.file} can't be read"),
             get_session().stream("GET", self._url, headers=self._headers, timeout=METADATA_TIMEOUT_S) as response,
         ):
             if not offset and (response.status_code == 416 or _is_empty(response)):

@@ -69,10 +69,10 @@ def fetch(file: HubFile) -> Path:
         TransientError: The Hub was busy or the transfer broke.
     """
     path = _cached(file)
-    if path and _is_sound(path, file.sha256):
+    if path and _is_intact(path, file.sha256):
         return path
     # A copy that has the Hub's own hash is not damaged. Then the pin is wrong.
-    if not (path and _hub_hash(path) and _is_sound(path, None)):
+    if not (path and _hub_hash(path) and _is_intact(path, None)):
         from execubench.hub.client import download
 
         if path:
@@ -110,7 +110,7 @@ def _cached(file: HubFile) -> Path | None:
     return path if os.path.isfile(path) else None  # noqa: PTH113
 
 
-def _is_sound(cached: Path, pinned: str | None) -> bool:
+def _is_intact(cached: Path, pinned: str | None) -> bool:
     if not (expected := pinned or _hub_hash(cached)):
         return True
     return expected == (git_blob_id(cached.read_bytes()) if COMMIT.fullmatch(expected) else remembered_sha256(cached))

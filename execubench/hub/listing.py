@@ -1,4 +1,4 @@
-"""What an organisation and its repositories hold, asked through huggingface_hub's session and credentials.
+"""What an organisation and its repositories contain, asked through huggingface_hub's session and credentials.
 
 The client's own listing calls are not used: some have no timeout, some never retry, and the rest sleep for as long as
 the server says.
@@ -33,11 +33,11 @@ T = TypeVar("T")
 
 RETRY_DELAYS_S = (1.0, 2.0, 4.0)
 LONGEST_WAIT_S = 330  # The Hub counts requests in windows of five minutes.
-MOST_PAGES = 1000
+MAX_PAGES = 1000
 
 
 class RateLimitedError(UnavailableError):
-    """The Hub asks for a longer wait than is worth sitting out."""
+    """The Hub asks for a longer wait than ``LONGEST_WAIT_S``."""
 
 
 class Lfs(BaseModel):
@@ -79,8 +79,8 @@ class Snapshot:
         if blob.size > limit_bytes:
             raise EvidenceError(f"{path} is over the limit of {limit_bytes / MIB:g} MiB")
         data = _ask("GET", hf_hub_url(self.repo, path, revision=self.revision), str(file)).content
-        sound = blob.lfs.sha256 == _sha256(data) if blob.lfs else blob.blob_id in (None, git_blob_id(data))
-        if len(data) != blob.size or not sound:
+        is_intact = blob.lfs.sha256 == _sha256(data) if blob.lfs else blob.blob_id in (None, git_blob_id(data))
+        if len(data) != blob.size or not is_intact:
             raise TransientError(f"{file} did not arrive as the Hub lists it. Try again.")
         return data
 
@@ -100,7 +100,7 @@ def list_repos(organisation: str) -> dict[str, str | None]:
     what = f"the repositories of {organisation}"
     found = dict[str, str | None]()
     asked = set[str]()
-    while query not in asked and len(asked) < MOST_PAGES:
+    while query not in asked and len(asked) < MAX_PAGES:
         asked.add(query)
         try:
             response = _ask("GET", f"{constants.ENDPOINT}/api/models?{query}", what)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from execubench.pte.memory import (
     why_more_than_the_cache_changes,
 )
 from execubench.pte.method import Method
-from execubench.pte.program import Constant, Program, bundled_program, parse_program, stated_window
+from execubench.pte.program import Constant, Program, bundled_program, parse_program
 from execubench.pte.source import PTD, PTE, kind_of, read_head
 from execubench.pte.storage import DataFile, Extent, parse_data_file
 from execubench.pte.values import Value
@@ -73,14 +73,13 @@ def _of_program(
     tokenizer_bytes = opened.tokenizer_bytes() if is_llm(program) else None
     held_bytes = tokenizer_bytes if with_tokenizer else None
     prediction = predict_peak(program, held_bytes)
-    sharing = find_sharing(program)
     return {
         **_of_file(opened.address, PTE, program),
         "metadata": {name: list(map(_literal, values)) for name, values in program.metadata.items()},
         "llm": _of_llm(program) if is_llm(program) else None,
         "qnn": target_facts(program),
         "methods": [_of_method(program, method, predict_peak(program, held_bytes, [method])) for method in methods],
-        "shared": sharing and asdict(sharing),
+        "shared": _shared(program),
         "external_data_bytes": sum(program.external_data.values()),
         "data_files": [_of_file(file.name, PTD, file) | {"entries": len(file.entries)} for file in data_files],
         "predicted_peak_bytes": prediction.peak_bytes,
@@ -122,7 +121,7 @@ def _of_file(address: str, kind: str, file: Program | DataFile) -> Json:
 
 def _of_llm(program: Program) -> Json:
     try:
-        convention = find_convention(program, stated_window(program.metadata))
+        convention = find_convention(program)
     except UnknownConventionError as error:
         return {"convention": None, "description": f"execubench can't generate text with it: it is {error}"}
     return {"convention": asdict(convention), "description": f"a window of {convention.window:,}, {convention}"}
@@ -186,30 +185,18 @@ def _literal(value: Constant) -> Constant:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-@dataclass(frozen=True)
-class Sharing:
-    """The bytes are those that the file stores once and more than one method uses."""
-
-    constants_bytes: int
-    delegate_blobs_bytes: int
-    named_data_bytes: int | None
-    """None where a backend's own format hides which named data it uses."""
-    delegates: list[str]
-    """Used by every method, as are the operators."""
-    operators: list[str]
-
-
-def find_sharing(program: Program) -> Sharing | None:
+def _shared(program: Program) -> Json | None:
+    """Return the bytes that several methods use, and the delegates and operators that all of them use."""
     if len(methods := list(program.methods.values())) < 2:
         return None
-    hidden = program.named_data and opaque_backends(methods)
-    return Sharing(
-        constants_bytes=_shared_bytes(set(method.constants) for method in methods),
-        delegate_blobs_bytes=_shared_bytes({part.blob for part in method.partitions} for method in methods),
-        named_data_bytes=None if hidden else _shared_bytes(_named_data(program, method) for method in methods),
-        delegates=sorted(set.intersection(*(set(method.delegates) for method in methods))),
-        operators=sorted(set.intersection(*(set(method.operators) for method in methods))),
-    )
+    is_hidden = program.named_data and opaque_backends(methods)  # Only such a backend knows which named data it uses.
+    return {
+        "constants_bytes": _shared_bytes(set(method.constants) for method in methods),
+        "delegate_blobs_bytes": _shared_bytes({part.blob for part in method.partitions} for method in methods),
+        "named_data_bytes": None if is_hidden else _shared_bytes(_named_data(program, method) for method in methods),
+        "delegates": sorted(set.intersection(*(set(method.delegates) for method in methods))),
+        "operators": sorted(set.intersection(*(set(method.operators) for method in methods))),
+    }
 
 
 def _named_data(program: Program, method: Method) -> set[Extent]:

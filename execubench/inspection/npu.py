@@ -2,7 +2,6 @@
 
 import json
 import math
-import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -10,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from execubench.common.child import child, describe_exit
+from execubench.common.child import describe_exit, run_child
 from execubench.errors import ExecubenchError
 from execubench.pte.memory import caller_cache_bytes, opaque_backends
 from execubench.pte.method import Method
@@ -51,18 +50,11 @@ class GraphSizes:
     shared_weights: int
 
 
-@dataclass(frozen=True)
-class NpuEstimate:
-    low_bytes: int
-    high_bytes: int
-    terms: dict[str, int]
-
-
-def distinct_contexts(program: Program) -> list[QnnContext]:
+def _distinct_contexts(program: Program) -> list[QnnContext]:
     return list({context.signature: context for context in program.qnn_contexts.values()}.values())
 
 
-def why_no_estimate(program: Program) -> str | None:
+def _why_no_estimate(program: Program) -> str | None:
     methods = list(program.methods.values())
     if opaque_backends(methods) != [QNN]:
         return "It also uses another backend whose memory the file does not record."
@@ -73,10 +65,10 @@ def why_no_estimate(program: Program) -> str | None:
     return None
 
 
-def estimate_npu_memory(program: Program, graphs: Sequence[Sequence[GraphSizes]] | None = None) -> NpuEstimate:
-    """Estimate the memory with all methods loaded. ``graphs`` has the exact sizes in each of ``distinct_contexts``."""
+def memory_terms(program: Program, graphs: Sequence[Sequence[GraphSizes]] | None) -> dict[str, int]:
+    """Return the ``TERMS`` with all methods loaded. ``graphs`` has the exact sizes in each distinct context."""
     methods = list(program.methods.values())
-    contexts = distinct_contexts(program)
+    contexts = _distinct_contexts(program)
     shared_spill_fill = max((each.target.spill_fill_bytes for each in contexts if each.target), default=0)
     if graphs is None:
         held = sum(context.binary.size for context in contexts)
@@ -87,7 +79,7 @@ def estimate_npu_memory(program: Program, graphs: Sequence[Sequence[GraphSizes]]
         spill_fill = shared_spill_fill or sum(graph.spill_fill for context in graphs for graph in context)
         qnn_io = sum(graph.io_tensors for context in graphs for graph in context)
     account = program.account
-    terms = {
+    return {
         "program": account.program + account.constants + account.named_data,
         "planned": sum(method.planned_bytes for method in methods),
         "contexts": held,
@@ -98,7 +90,6 @@ def estimate_npu_memory(program: Program, graphs: Sequence[Sequence[GraphSizes]]
         "loading": max(context.binary.size for context in contexts),
         "overhead": round(OVERHEAD_SHARE * (held + spill_fill + qnn_io)),
     }
-    return NpuEstimate(sum(terms[name] for name in LOW_TERMS), sum(terms.values()), terms)
 
 
 def _aligned(size: int) -> int:
@@ -126,7 +117,7 @@ def target_facts(program: Program) -> dict[str, Any] | None:
     """Return the chip that a program was compiled for, and how it is split. None if it does not use QNN."""
     if QNN not in program.backends:
         return None
-    contexts = distinct_contexts(program)
+    contexts = _distinct_contexts(program)
     target = next((context.target for context in contexts if context.target), None)
     shards = max(sum(part.backend == QNN for part in method.partitions) for method in program.methods.values())
     return {**(asdict(target) if target else {}), "shards": shards, "contexts": len(contexts)}
@@ -136,15 +127,15 @@ def estimate_facts(program: Program, file: Path | None, library: Path | None) ->
     """Return a prediction's keys for the estimate. ``file`` is None unless it is a .pte on this machine."""
     if QNN not in program.backends:
         return {"estimate_bytes": None, "estimate": None}
-    if reason := why_no_estimate(program):
+    if reason := _why_no_estimate(program):
         return {"estimate_bytes": None, "estimate": {"note": reason}}
     graphs, note = _exact_sizes(program, file, library or _installed_library())
-    found = estimate_npu_memory(program, graphs)
+    terms = memory_terms(program, graphs)
     return {
-        "estimate_bytes": [found.low_bytes, found.high_bytes],
+        "estimate_bytes": [sum(terms[name] for name in LOW_TERMS), sum(terms.values())],
         "estimate": {
             "formula": FORMULA,
-            "terms": found.terms,
+            "terms": terms,
             "source": "file" if graphs is None else "library",
             "confirmed_on_hardware": False,
             "note": f"{note} {UNCONFIRMED}",
@@ -175,15 +166,12 @@ def _exact_sizes(
 
 def _ask_library(program: Program, file: Path, library: Path) -> list[list[GraphSizes]]:
     """Call the library in a child, since it may crash on a damaged context."""
-    extents = [f"{each.binary.start}:{each.binary.size}" for each in distinct_contexts(program)]
-    module = "execubench.isolated.qnn_system"
+    extents = [f"{each.binary.start}:{each.binary.size}" for each in _distinct_contexts(program)]
     arguments = [str(library.absolute()), str(file), *extents]
-    with child(Path(sys.executable), module, arguments, stdout=subprocess.PIPE) as process:
-        try:
-            said = process.communicate(timeout=LIBRARY_TIMEOUT_S)[0].decode(errors="replace").strip()
-        except subprocess.TimeoutExpired:
-            raise ExecubenchError(f"It took over {LIBRARY_TIMEOUT_S} s.") from None
-    last_line = said.rpartition("\n")[2]
-    if process.returncode:
-        raise ExecubenchError(last_line if process.returncode == 1 else f"It {describe_exit(process.returncode)}.")
+    code, output = run_child(Path(sys.executable), "execubench.isolated.qnn_system", arguments, LIBRARY_TIMEOUT_S)
+    if code is None:
+        raise ExecubenchError(f"It took over {LIBRARY_TIMEOUT_S} s.")
+    last_line = output.rpartition("\n")[2]
+    if code:
+        raise ExecubenchError(last_line if code == 1 else f"It {describe_exit(code)}.")
     return [[GraphSizes(**graph) for graph in context] for context in json.loads(last_line)]

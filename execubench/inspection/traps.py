@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from execubench.pte.codes import OLD_LAYOUT
 from execubench.pte.llm import UnknownConventionError, find_convention, short_window_warning
 from execubench.pte.method import vendor_kernels
-from execubench.pte.program import Program, stated_window
+from execubench.pte.program import Program
 from execubench.pte.storage import DataFile
 
 HEAVY_OPERATORS = {"aten::addmm", "aten::bmm", "aten::convolution", "aten::linear", "aten::mm"}
@@ -79,8 +79,7 @@ def _prefill_bound(program: Program) -> Iterator[Trap]:
 
 def _short_window(program: Program) -> Iterator[Trap]:
     with suppress(UnknownConventionError):
-        convention = find_convention(program, stated_window(program.metadata))
-        if warning := short_window_warning(program, convention):
+        if warning := short_window_warning(program, find_convention(program)):
             yield Trap("short_window", warning)
 
 

@@ -1,4 +1,4 @@
-"""Loads ExecuTorch's native code. Run as a program, it writes what this environment holds to a JSON file."""
+"""Loads ExecuTorch's native code. Run as a program, it writes what this environment has to a JSON file."""
 
 import json
 import os
@@ -23,7 +23,7 @@ KERNEL_LIBRARIES = {
 def bindings() -> Any:
     """Return ExecuTorch's Python bindings, with the LLM and quantized kernels registered."""
     # torch's own threads would compete with ExecuTorch's pool, and by more on some versions than on others.
-    # set_num_threads holds only for the calling thread, and the variables only if torch is not yet imported.
+    # set_num_threads affects only the calling thread, and the variables count only if torch is not yet imported.
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     import executorch
     import torch

@@ -11,12 +11,10 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from subprocess import DEVNULL, PIPE
 from typing import Any
 
 from execubench import __version__
-from execubench.common.channel import Channel
-from execubench.common.child import child
+from execubench.common.channel import Channel, open_channel
 from execubench.common.files import MIB, read_user_text
 from execubench.common.hashing import sha256_json
 from execubench.common.locations import cache_dir
@@ -128,8 +126,8 @@ class _Renderer:
         jinja = find_spec("jinja2")  # Only the child imports it.
         assert jinja and jinja.origin
         packages = {"EXECUBENCH_CHILD_PACKAGES": str(Path(jinja.origin).parents[1])}
-        running = child(Path(sys.executable), RENDERER, env=packages, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
-        channel = Channel(self._stack.enter_context(running), Path(os.devnull), "The renderer of chat templates")
+        starting = open_channel(Path(sys.executable), RENDERER, "The renderer of chat templates", packages)
+        channel = self._stack.enter_context(starting)
         channel.call({"source": "", "context": None}, START_TIMEOUT_S)
         self._channel = channel
         return channel

@@ -91,7 +91,7 @@ def ensure_export(source: str, recipe: Recipe, runtime: str | None = None) -> Pa
             checkpoint = read_checkpoint(origin, recipe.window)
             sha = checkpoint.digest()
         identity = ExportSource(id=origin.id, sha=sha)
-        pte = _place(identity, recipe, version)
+        pte = _cache_path(identity, recipe, version)
         with exclusive(Path(f"{pte.parent}.lock"), f"exporting {origin.id}", EXPORT_TIMEOUT_S):
             if not _intact(pte):
                 _export(checkpoint or read_checkpoint(origin, recipe.window), identity, recipe, version, pte)
@@ -119,7 +119,7 @@ def refusing(source: Source) -> Iterator[None]:
         raise NotExportableError(f"Can't export {source.id}. {error}") from None
 
 
-def _place(source: ExportSource, recipe: Recipe, version: str) -> Path:
+def _cache_path(source: ExportSource, recipe: Recipe, version: str) -> Path:
     name = re.sub(r"[^A-Za-z0-9_.-]+", "-", source.id.rpartition("/")[2])[:96].strip("-.") or "model"
     key = sha256_json([source.model_dump(), recipe.model_dump(), version, EXPORTER_VERSION])
     window = str(recipe.window) if recipe.window % 1024 else f"{recipe.window // 1024}k"
@@ -209,7 +209,7 @@ def run_exporter(python: Path, job: ExportJob, folder: Path, log_file: Path) -> 
 
 
 def _follow(process: subprocess.Popen[bytes], stages_file: Path) -> str | None:
-    """Log each stage as it begins. Returns how the process failed, if it did."""
+    """Log each stage as it begins. Return how the process failed, if it did."""
     started = last_line = time.monotonic()
     with stages_file.open() as stages:
         while process.returncode is None:
@@ -229,8 +229,8 @@ def judge(outcome: ExportResult, quantization: Quantization) -> LogitCheck:
     rounded = None
     if figures := outcome.rounded_source:
         reference = "the source model with the same rounded weights"
-        rounded = _within(figures, ROUNDED_SOURCE_LIMITS, reference, "--quantization fp32")
-    source = _within(outcome.source, SOURCE_LIMITS[quantization], "the source model", NEXT_TRY[quantization])
+        rounded = _require_within(figures, ROUNDED_SOURCE_LIMITS, reference, "--quantization fp32")
+    source = _require_within(outcome.source, SOURCE_LIMITS[quantization], "the source model", NEXT_TRY[quantization])
     return LogitCheck(positions=outcome.positions, tokens=outcome.tokens, source=source, rounded_source=rounded)
 
 
@@ -244,7 +244,7 @@ def loss_warning(check: LogitCheck, quantization: Quantization) -> str | None:
     )
 
 
-def _within(figures: Figures, limits: Limits, reference: str, next_try: str) -> LogitAgreement:
+def _require_within(figures: Figures, limits: Limits, reference: str, next_try: str) -> LogitAgreement:
     agreement = LogitAgreement(**figures.model_dump(), limits=limits)
     if not agreement.passed:
         raise NotExportableError(
@@ -256,7 +256,7 @@ def _within(figures: Figures, limits: Limits, reference: str, next_try: str) -> 
 
 
 def export_to(out: Path, source: str, recipe: Recipe, runtime: str | None = None) -> Path:
-    """Export as ``ensure_export`` does, and return a copy of the .pte in ``out``."""
+    """Export as ``ensure_export`` does, and return a copy of the .pte in ``out``. No other file there is replaced."""
     if any((out / name).exists() for name in COMPANIONS):
         origin = find_source(source)
         with refusing(origin):

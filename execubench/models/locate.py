@@ -1,4 +1,4 @@
-"""From a model's spelling in a plan to files on this machine, and to its chat template."""
+"""From a model's name, path or address in a plan to files on this machine, and to its chat template."""
 
 import json
 import logging

@@ -43,10 +43,10 @@ class PinnedModel:
     entry: ModelEntry
     tokenizer: Tokenizer | None = None
     text_error: UnavailableError | None = None
-    """Why its tokenizer can't be had."""
+    """Why its tokenizer can't be fetched."""
     template_error: UnavailableError | None = None
     kernels: Collection[str] = ()
-    """Only the file tells which it needs."""
+    """Empty, since only the file says which it needs."""
 
     def identity_for(self, holds_tokenizer: bool, work: WorkloadSpec) -> ModelIdentity:
         """Return the identity with the memory that is predicted on an engine."""
@@ -73,7 +73,7 @@ def plain_pin(entry: ModelEntry, store: Path | None) -> ModelPin | None:
 
 
 def pinned_model(entry: ModelEntry, pin: ModelPin, backends: Collection[str] | None) -> PinnedModel:
-    """Make a model ready for planning. A file that can't be had is noted, and stops only the work that needs it."""
+    """Make a model ready for planning. A file that can't be fetched is noted, and stops only the work that needs it."""
     require_runnable(pin, backends)
     name = PurePosixPath(pin.file).name
     identity = ModelIdentity(

@@ -1,4 +1,4 @@
-"""What the fidelity workload needs of the model that an export is held against."""
+"""What the fidelity workload needs of the model that an export is compared with."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Passage:
 class Reference(Protocol):
     @property
     def name(self) -> str:
-        """As records may hold it: never a path."""
+        """Its name in records, which is never a path."""
 
     @property
     def identity(self) -> str:
@@ -49,7 +49,7 @@ class Reference(Protocol):
 class TensorReference(Protocol):
     @property
     def name(self) -> str:
-        """As records may hold it: never a path."""
+        """Its name in records, which is never a path."""
 
     def outputs(self, tasks: Mapping[str, TensorTask]) -> "list[list[Array]]":
         """Return the tensors that it gives for each task, from the first on. A task is known by its input's name."""

@@ -38,9 +38,9 @@ class ResolvedModel:
     """Those that it runs, for text or for the tensor workload."""
     tokenizer: Tokenizer | None = None
     text_error: ExecubenchError | None = None
-    """Why it can't generate text. Tensor work does not mind."""
+    """Why it can't generate text. Tensor workloads still run."""
     template_error: UnavailableError | None = None
-    """Why the chat template that it may have can't be had."""
+    """Why its source's chat template, if there is one, can't be fetched."""
 
     @property
     def kernels(self) -> Collection[str]:
@@ -148,7 +148,8 @@ def _as_llm(model: ResolvedModel, store: Path | None) -> ResolvedModel:
     pte = located.pte
     program = model.program
     metadata = llm_metadata(program, pte.name)
-    _warn_if_window_is_cut(program, metadata, pte.name)
+    if warning := short_window_warning(program, metadata.convention):
+        log.warning("%s: %s", pte.name, warning)
     tokenizer_file = _tokenizer_file(model.entry, located)
     tokenizer = Tokenizer(tokenizer_file)
     pin = located.pin or pin_with_hash(model.identity.sha256, store)
@@ -178,11 +179,6 @@ def _as_llm(model: ResolvedModel, store: Path | None) -> ResolvedModel:
     files = replace(model.files, tokenizer=tokenizer_file, chat_template=template)
     identity = model.identity.model_copy(update=facts)
     return replace(model, identity=identity, files=files, methods=methods, tokenizer=tokenizer)
-
-
-def _warn_if_window_is_cut(program: Program, metadata: LlmMetadata, name: str) -> None:
-    if warning := short_window_warning(program, metadata.convention):
-        log.warning("%s: %s", name, warning)
 
 
 def _data_file(entry: ModelEntry, located: Located, program: Program) -> Path | None:

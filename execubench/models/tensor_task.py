@@ -45,7 +45,7 @@ class TensorTask:
         return self.origin != USERS_FILES
 
     def as_row_data(self, executions: int) -> dict[str, Any]:
-        """Return what a row holds of it."""
+        """Return it as the data of a row."""
         inputs = [each.as_input_data() for each in self.inputs]
         outputs = [{"dtype": each.dtype, "shape": list(each.shape)} if each else None for each in self.outputs]
         return {"method": self.method, "executions": executions, "inputs": inputs, "outputs": outputs}

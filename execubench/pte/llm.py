@@ -8,7 +8,7 @@ from typing import Literal
 
 from execubench.errors import ExecubenchError
 from execubench.pte.method import Method
-from execubench.pte.program import Program, stated_window
+from execubench.pte.program import Program
 from execubench.pte.values import Value
 
 INTEGER_TYPES = ("int32", "int64")
@@ -59,8 +59,9 @@ class Convention:
         return f"{cache[self.cache]}, {positions[self.positions]}, chunks of {size} {self.chunk:,}"
 
 
-def find_convention(program: Program, window: int | None) -> Convention:
-    """Return how to call a language model, given the window that its metadata states."""
+def find_convention(program: Program) -> Convention:
+    """Return how to call a language model."""
+    window = program.window
     for name, description in REFUSED.items():
         if name in program.metadata:
             raise UnknownConventionError(description)
@@ -240,7 +241,7 @@ def is_llm(program: Program) -> bool:
     """
     if REFUSED.keys() & program.metadata.keys():
         return True
-    if stated_window(program.metadata) is None or "encoder" in program.methods:
+    if program.window is None or "encoder" in program.methods:
         return False
     forward = program.methods.get("forward")
     takes_floats = forward and forward.inputs and "float" in (forward.inputs[0].dtype or "")
@@ -252,7 +253,7 @@ def llm_metadata(program: Program, name: str) -> LlmMetadata:
     if not is_llm(program):
         raise ExecubenchError(no_llm_reason(program, name))
     try:
-        convention = find_convention(program, stated_window(program.metadata))
+        convention = find_convention(program)
     except UnknownConventionError as error:
         raise ExecubenchError(
             f"execubench can't generate text with {name}: it is {error}. "
@@ -274,7 +275,7 @@ def _is_float32(program: Program, method: Method) -> bool:
 
 def short_window_warning(program: Program, convention: Convention) -> str | None:
     """Say why a model has less than the window that it states, if its sliding window is the cause."""
-    stated = stated_window(program.metadata) or 0
+    stated = program.window or 0
     if convention.cache != "own" or convention.padded or convention.window >= stated:
         return None
     return (
@@ -287,7 +288,7 @@ def short_window_warning(program: Program, convention: Convention) -> str | None
 def no_llm_reason(program: Program, name: str) -> str:
     if "encoder" in program.methods:
         why = "it is an encoder with a decoder"
-    elif stated_window(program.metadata) is None:
+    elif program.window is None:
         why = "its metadata states no window, such as `get_max_seq_len`"
     else:
         why = "it does not go on from tokens"

@@ -34,7 +34,7 @@ BACKEND_NAMES = {
 # These read the cache where it lies. Other attention makes scores, masks and copies that are as long as the window.
 IN_PLACE_ATTENTION = {"llama::custom_sdpa", "llama::custom_quantized_sdpa", "llama::sdpa_with_kv_cache"}
 CACHE_COPIERS = {"quantized_decomposed::dequantize_per_token"}
-NEXT_STEP = "Export it with that window, and inspect that."
+EXPORT_AGAIN = "Export it with that window, and inspect that."
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,8 @@ def predict_peak(
     }
     lower_bound = min(least, sum(held.values())) + cache
     held["tokenizer"] = TOKENIZER_FACTOR * (tokenizer_bytes or 0)
-    passing = {"loading": _loading_bytes(graphs), "running": _running_bytes(graphs, loaded)}
-    return Prediction(sum(held.values()) + max(passing.values()), lower_bound, FORMULA, None, held | passing)
+    temporary = {"loading": _loading_bytes(graphs), "running": _running_bytes(graphs, loaded)}
+    return Prediction(sum(held.values()) + max(temporary.values()), lower_bound, FORMULA, None, held | temporary)
 
 
 def caller_cache_bytes(methods: Sequence[Method]) -> int:
@@ -108,7 +108,7 @@ def _stored_bytes(program: Program, loaded: Sequence[Method]) -> int:
 
 
 def _loading_bytes(graphs: Sequence[XnnpackGraph]) -> int:
-    """Return the most that loading holds twice.
+    """Return the most bytes that are in memory twice during loading.
 
     A partition's weights are released once all of them are packed. By then the later ones are not yet there.
     """
@@ -140,7 +140,7 @@ def why_more_than_the_cache_changes(program: Program) -> str | None:
     """Say why the cache alone does not give the memory for another window, if it does not."""
     cached = [method for method in program.methods.values() if method.kv_cache]
     if any(IN_PLACE_ATTENTION.isdisjoint(each.operators) or CACHE_COPIERS & set(each.operators) for each in cached):
-        return f"Its attention has tensors besides the cache that grow with the window, or its square. {NEXT_STEP}"
+        return f"Its attention has tensors besides the cache that grow with the window, or its square. {EXPORT_AGAIN}"
     if "get_max_context_len" not in program.metadata:
-        return f"Its exporter ties the prefill chunk to the window, so its other tensors grow too. {NEXT_STEP}"
+        return f"Its exporter ties the prefill chunk to the window, so its other tensors grow too. {EXPORT_AGAIN}"
     return None

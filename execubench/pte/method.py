@@ -36,69 +36,13 @@ class KvCache:
     """Less than ``tokens`` where some layers have a sliding window."""
 
 
-def find_kv_cache(
-    writes: Iterable[tuple[str, Sequence[int]]], values: Sequence[FlatTable], window: int | None
-) -> KvCache | None:
-    """Find the KV cache among a method's values.
-
-    ``writes`` holds the operator and the arguments of each call to one of ``WRITERS``.
-    """
-    targets = {pick(arguments, place, "argument"): name for name, arguments in writes for place in WRITERS[name]}
-    caches = []
-    for index, name in targets.items():
-        tensor = read_value(pick(values, index, "value"))
-        if tokens := _tokens(tensor, name, window):
-            caches.append((tokens, tensor.bytes))
-    if not caches:
-        return None
-    longest = max(tokens for tokens, _ in caches)
-    per_token = sum(size // tokens for tokens, size in caches if tokens == longest)
-    return KvCache(len(caches), longest, sum(size for _, size in caches), per_token, min(caches)[0])
-
-
-def _tokens(tensor: Value, writer: str, window: int | None) -> int | None:
-    if len(tensor.shape) != 4 or not tensor.planned:
-        return None
-    if window in tensor.shape[1:3]:
-        return window
-    if writer in CACHE_WRITERS:
-        return tensor.shape[1]
-    is_sliding = window is not None and tensor.shape[0] == 1 and tensor.shape[2] < window
-    return tensor.shape[2] if is_sliding else None
-
-
 @dataclass(frozen=True)
 class CallerCacheSize:
+    """A KV cache that the caller owns and passes in, as static exports for NPUs have it."""
+
     tensors: int
     tokens: int
     bytes: int
-
-
-def find_caller_cache(inputs: Sequence[Value], outputs: Sequence[Value]) -> CallerCacheSize | None:
-    """Find the cache among the inputs of a method that takes tokens.
-
-    Each output after the logits holds the new entries of one of the last inputs. It is of that input's type, and
-    differs from it at most in the axis of the tokens.
-    """
-    updates = outputs[1:]
-    if not 2 <= len(updates) < len(inputs) or inputs[0].dtype not in ("int32", "int64"):
-        return None
-    caches = inputs[-len(updates) :]
-    lengths = [_token_axis_length(cache, update) for cache, update in zip(caches, updates, strict=True)]
-    if not all(lengths):
-        return None
-    tokens = Counter(lengths).most_common(1)[0][0]
-    return CallerCacheSize(len(caches), tokens, sum(cache.bytes for cache in caches))
-
-
-def _token_axis_length(cache: Value, update: Value) -> int:
-    """Return how many tokens a cache holds, or 0 if the update is not one of it."""
-    if cache.dtype != update.dtype or len(cache.shape) != len(update.shape) or len(cache.shape) < 3 or not cache.bytes:
-        return 0
-    differing = [held for held, new in zip(cache.shape, update.shape, strict=True) if held != new]
-    if len(differing) > 1:
-        return 0
-    return differing[0] if differing else max(cache.shape)
 
 
 @dataclass(frozen=True)
@@ -140,7 +84,7 @@ class Method:
 
     @property
     def caller_cache(self) -> CallerCacheSize | None:
-        return find_caller_cache(self.inputs, self.outputs)
+        return _find_caller_cache(self.inputs, self.outputs)
 
     @property
     def delegates(self) -> list[str]:
@@ -170,7 +114,7 @@ def read_method(plan: FlatTable, storage: Storage, window: int | None) -> Method
         inputs=_values_at(plan.scalars(3, "i"), values),
         outputs=_values_at(plan.scalars(4, "i"), values),
         planned_buffers=_planned_buffers(plan),
-        kv_cache=find_kv_cache(writes, values, window),
+        kv_cache=_find_kv_cache(writes, values, window),
         instructions=len(instructions),
         kernel_calls=_by_full_name(Counter(operator for operator, _ in calls)),
         operators=sorted({name for name, _ in operators}),
@@ -226,3 +170,62 @@ def _planned_buffers(plan: FlatTable) -> list[int]:
     if min(sizes[1:], default=0) < 0:
         raise MalformedError("a planned buffer has a negative size")
     return sizes
+
+
+def _find_kv_cache(
+    writes: Iterable[tuple[str, Sequence[int]]], values: Sequence[FlatTable], window: int | None
+) -> KvCache | None:
+    """Find the KV cache among a method's values.
+
+    Its tensors have no names, so they are known by the operators that write to them.
+    ``writes`` lists the operator and the arguments of each call to one of ``WRITERS``.
+    """
+    targets = {pick(arguments, place, "argument"): name for name, arguments in writes for place in WRITERS[name]}
+    caches = []
+    for index, name in targets.items():
+        tensor = read_value(pick(values, index, "value"))
+        if tokens := _cached_tokens(tensor, name, window):
+            caches.append((tokens, tensor.bytes))
+    if not caches:
+        return None
+    longest = max(tokens for tokens, _ in caches)
+    per_token = sum(size // tokens for tokens, size in caches if tokens == longest)
+    return KvCache(len(caches), longest, sum(size for _, size in caches), per_token, min(caches)[0])
+
+
+def _cached_tokens(tensor: Value, writer: str, window: int | None) -> int | None:
+    if len(tensor.shape) != 4 or not tensor.planned:
+        return None
+    if window in tensor.shape[1:3]:
+        return window
+    if writer in CACHE_WRITERS:
+        return tensor.shape[1]
+    is_sliding = window is not None and tensor.shape[0] == 1 and tensor.shape[2] < window
+    return tensor.shape[2] if is_sliding else None
+
+
+def _find_caller_cache(inputs: Sequence[Value], outputs: Sequence[Value]) -> CallerCacheSize | None:
+    """Find the cache among the inputs of a method that takes tokens.
+
+    Each output after the logits holds the new entries of one of the last inputs. It is of that input's type, and
+    differs from it at most in the axis of the tokens.
+    """
+    updates = outputs[1:]
+    if not 2 <= len(updates) < len(inputs) or inputs[0].dtype not in ("int32", "int64"):
+        return None
+    caches = inputs[-len(updates) :]
+    lengths = [_token_axis_length(cache, update) for cache, update in zip(caches, updates, strict=True)]
+    if not all(lengths):
+        return None
+    tokens = Counter(lengths).most_common(1)[0][0]
+    return CallerCacheSize(len(caches), tokens, sum(cache.bytes for cache in caches))
+
+
+def _token_axis_length(cache: Value, update: Value) -> int:
+    """Return how many tokens a cache holds, or 0 if the update is not one of it."""
+    if cache.dtype != update.dtype or len(cache.shape) != len(update.shape) or len(cache.shape) < 3 or not cache.bytes:
+        return 0
+    differing = [held for held, new in zip(cache.shape, update.shape, strict=True) if held != new]
+    if len(differing) > 1:
+        return 0
+    return differing[0] if differing else max(cache.shape)

@@ -1,4 +1,4 @@
-"""What a .pte file holds, read from its tables. The weights are never touched."""
+"""What a .pte file contains, read from its tables. The weights are never touched."""
 
 import struct
 from collections.abc import Iterator, Mapping
@@ -63,6 +63,11 @@ class Program:
         needed += [graph.named_weights for graph in self.graphs.values()]
         return {key: size for sizes in needed for key, size in sizes.items() if key not in self.named_data}
 
+    @property
+    def window(self) -> int | None:
+        """The window that its metadata states."""
+        return _stated_window(self.metadata)
+
     def numbers(self, name: str) -> list[int]:
         """Return the whole numbers that a metadata method gives. A switch is 0 or 1."""
         return [int(value) for value in self.metadata.get(name, []) if isinstance(value, int)]
@@ -112,7 +117,7 @@ def _program(root: FlatTable, storage: Storage, tables_end: int) -> Program:
     if not plans or len(plans) < root.length(1):
         raise MalformedError("two methods have one name" if plans else "it has no methods")
     metadata = {name: read_constants(plan, storage) for name, plan in plans.items() if is_constant(plan)}
-    window = stated_window(metadata)
+    window = _stated_window(metadata)
     methods = {name: read_method(plan, storage, window) for name, plan in plans.items() if name not in metadata}
     account = storage.account(tables_end)
     blobs = {part.blob for method in methods.values() for part in method.partitions if part.backend == XNNPACK}
@@ -130,7 +135,7 @@ def _program(root: FlatTable, storage: Storage, tables_end: int) -> Program:
     )
 
 
-def stated_window(metadata: Mapping[str, list[Constant]]) -> int | None:
+def _stated_window(metadata: Mapping[str, list[Constant]]) -> int | None:
     stated = next(filter(None, map(metadata.get, WINDOW_NAMES)), None)
     return stated[0] if stated and isinstance(stated[0], int) else None
 
@@ -170,7 +175,7 @@ def _elements(table: FlatTable, storage: Storage) -> list[Constant]:
 
 @dataclass(frozen=True)
 class BundledProgram:
-    """The program's bytes, as a source of their own."""
+    """The program inside a .bpte, which bundles it with test inputs and their expected outputs."""
 
     bundle: ByteSource
     start: int

@@ -42,11 +42,11 @@ class ByteAccount:
     """After the last segment."""
 
 
-def read_segments(tables: Iterable[FlatTable], base: int) -> list[Extent]:
+def _read_segments(tables: Iterable[FlatTable], base: int) -> list[Extent]:
     return [Extent(base + table.scalar(0, "Q"), table.scalar(1, "Q")) for table in tables]
 
 
-def last_byte(segments: Iterable[Extent]) -> int:
+def _last_byte(segments: Iterable[Extent]) -> int:
     return max((segment.end for segment in segments if segment.size), default=0)
 
 
@@ -74,10 +74,12 @@ def account(size: int, tables_end: int, parts: Mapping[str, Iterable[Extent]]) -
 
 
 class Storage:
+    """The data that a program's methods point at."""
+
     def __init__(self, source: ByteSource, root: FlatTable, segment_base: int) -> None:
         self.source = source
-        self._segments = read_segments(root.tables(4), segment_base)
-        require_bytes(source, last_byte(self._segments), PTE)
+        self._segments = _read_segments(root.tables(4), segment_base)
+        require_bytes(source, _last_byte(self._segments), PTE)
         self.inline_constants = [Extent(*buffer.vector(0)) for buffer in root.tables(2)]
         self._inline_blobs = [Extent(*blob.vector(0)) for blob in root.tables(3)]
         self._mutable = [self._segment(table.scalar(0, "I")) for table in root.tables(6) if table.length(1)]
@@ -130,6 +132,8 @@ def _cut(segment: Extent, offsets: tuple[int, ...]) -> list[Extent]:
 
 @dataclass(frozen=True)
 class DataFile:
+    """A .ptd: weights that a program keeps outside itself."""
+
     name: str
     size: int
     account: ByteAccount
@@ -141,20 +145,16 @@ def parse_data_file(source: ByteSource) -> DataFile:
     head = read_head(source)
     require_kind(source.name, head, PTD)
     require_bytes(source, DATA_FILE_HEADER.size, PTD)
+    magic, tables_start, tables_bytes, segment_base, _ = DATA_FILE_HEADER.unpack_from(head)
     try:
-        return _data_file(source, head)
+        if magic != b"FH01":
+            raise MalformedError("its header is unknown")
+        require_bytes(source, tables_end := tables_start + tables_bytes, PTD)
+        root = Buffer(source, 0, tables_end).root(0)
+        segments = _read_segments(root.tables(1), segment_base)
+        require_bytes(source, _last_byte(segments), PTD)
+        named = {entry.string(0): pick(segments, entry.scalar(1, "I"), "segment") for entry in root.tables(2)}
+        parts = account(source.size, tables_end, {"named_data": named.values(), "unreferenced": segments})
     except MalformedError as error:
         raise invalid(source.name, f"is cut short or damaged: {error}", PTD) from None
-
-
-def _data_file(source: ByteSource, head: bytes) -> DataFile:
-    magic, tables_start, tables_bytes, segment_base, _ = DATA_FILE_HEADER.unpack_from(head)
-    if magic != b"FH01":
-        raise MalformedError("its header is unknown")
-    require_bytes(source, tables_end := tables_start + tables_bytes, PTD)
-    root = Buffer(source, 0, tables_end).root(0)
-    segments = read_segments(root.tables(1), segment_base)
-    require_bytes(source, last_byte(segments), PTD)
-    named = {entry.string(0): pick(segments, entry.scalar(1, "I"), "segment") for entry in root.tables(2)}
-    parts = account(source.size, tables_end, {"named_data": named.values(), "unreferenced": segments})
     return DataFile(source.name, source.size, parts, {key: extent.size for key, extent in named.items()})

@@ -55,7 +55,7 @@ class XnnpackGraph:
 def read_graphs(source: ByteSource, blobs: Collection[Extent]) -> dict[Extent, XnnpackGraph]:
     """Read XNNPACK's graphs.
 
-    A blob that can't be read is left out. It may be newer than this reader, and the rest of the file still holds.
+    A blob that can't be read is left out. It may be newer than this reader, and the rest of the file is still valid.
     """
     graphs: dict[Extent, XnnpackGraph] = {}
     if blobs := sorted(blob for blob in blobs if blob.size):

@@ -139,5 +139,5 @@ def test_an_environment_that_lost_its_facts_is_built_again(tmp_path, monkeypatch
     monkeypatch.setenv("EXECUBENCH_CACHE", str(tmp_path))
     facts = ensure_environment("bootstrap", finish=finish).folder / "runtime.json"
     facts.write_text("{")
-    ensure_environment("bootstrap", finish=finish, is_sound=host_runtime._has_facts)
+    ensure_environment("bootstrap", finish=finish, is_intact=host_runtime._has_facts)
     assert json.loads(facts.read_text())["torch"] == "2"

@@ -119,7 +119,7 @@ class AdbDevice(Device):
     def stage(self, file: Path, sha256: str, to: str | None = None) -> str:
         to = to or f"{HOME}/files/{sha256[:16]}/{file.name}"
         size = file.stat().st_size
-        if self._holds(to, sha256, size):
+        if self._verify_staged(to, sha256, size):
             return to
         require_unchanged(file, sha256)
         self.run(command("rm", "-f", to))
@@ -127,7 +127,7 @@ class AdbDevice(Device):
         if size > 10 * MIB:
             log.info("Copying %s to the phone (%s MiB)", file.name, f"{size // MIB:,}")
         self.push(file, to)
-        if not self._holds(to, sha256, size):
+        if not self._verify_staged(to, sha256, size):
             self.run(command("rm", "-f", to))
             raise DeviceError(f"{file.name} has another sha256 on the phone than here. Try another cable or port.")
         return to
@@ -136,8 +136,8 @@ class AdbDevice(Device):
         script = f'for file in {command(*paths)}; do stat -c "%i %s %y %z" "$file" || echo; done'
         return self.run(script).stdout.splitlines() if paths else []
 
-    def _holds(self, path: str, sha256: str, size: int) -> bool:
-        """Say whether a file on the phone has a hash, and if so, note it as staged."""
+    def _verify_staged(self, path: str, sha256: str, size: int) -> bool:
+        """Say whether a file on the phone has this hash. If it has, add it to ``staged``."""
         (stamp,) = self.stamps([path])
         if self.sha256(path, size) != sha256:
             return False
@@ -168,7 +168,18 @@ class AdbDevice(Device):
         return adb_sensors(self, watched, self._passes_input)
 
     def conditions(self, pid: int | None) -> Conditions:
-        return read_conditions(self, pid).model_copy(update={"sampled_by_commands": not self._passes_input})
+        said = self.run(f"grep Cpus_allowed_list /proc/{pid or '$$'}/status; {POWER}").stdout
+        listed = re.search(r"^Cpus_allowed_list:(.*)", said, re.MULTILINE)
+        cpus = cpu_list(listed[1]) if listed else ()
+        power = pairs(short_lines(said), "=")
+        found = {
+            "allowed_cpus": list(cpus) or None,
+            "clock_domains": [each.name for each in self.record.clock_domains if set(each.cpus) & set(cpus)] or None,
+            "screen": SCREEN.get(power.get("mWakefulness", "")),
+            "power": SUPPLY.get(power.get("mIsPowered", "")),
+            "sampled_by_commands": not self._passes_input,
+        }
+        return Conditions.model_validate(found)
 
     @cached_property
     def _passes_input(self) -> bool:
@@ -200,17 +211,3 @@ class AdbDevice(Device):
                 f"The phone's storage is full: {name} needs {(size + SPARE_BYTES) // MIB:,} MiB with room to spare, "
                 f"and {free // MIB:,} MiB are free. {FREE_SPACE}"
             )
-
-
-def read_conditions(device: Device, pid: int | None) -> Conditions:
-    said = device.run(f"grep Cpus_allowed_list /proc/{pid or '$$'}/status; {POWER}").stdout
-    listed = re.search(r"^Cpus_allowed_list:(.*)", said, re.MULTILINE)
-    cpus = cpu_list(listed[1]) if listed else ()
-    power = pairs(short_lines(said), "=")
-    found = {
-        "allowed_cpus": list(cpus) or None,
-        "clock_domains": [each.name for each in device.record.clock_domains if set(each.cpus) & set(cpus)] or None,
-        "screen": SCREEN.get(power.get("mWakefulness", "")),
-        "power": SUPPLY.get(power.get("mIsPowered", "")),
-    }
-    return Conditions.model_validate(found)

@@ -134,24 +134,27 @@ class Link:
     @contextmanager
     def service(self, request: str) -> Iterator[AdbConnection]:
         """Open a connection to a service of the phone's adbd."""
-        with self.errors_in_words():
+        with self.translated_errors():
             connection = _client().device(self.serial).open_transport(timeout=SOCKET_TIMEOUT_S)
         with connection:
-            with self.errors_in_words():
+            with self.translated_errors():
                 connection.send_command(request)
                 connection.check_okay()
             yield connection
 
     def tell_server(self, request: str) -> None:
-        with self.errors_in_words(), _client().device(self.serial).open_transport(request, SOCKET_TIMEOUT_S):
+        with self.translated_errors(), _client().device(self.serial).open_transport(request, SOCKET_TIMEOUT_S):
             pass
 
     def features(self) -> list[str]:
-        with self.errors_in_words(), _client().device(self.serial).open_transport("features", SOCKET_TIMEOUT_S) as said:
+        with (
+            self.translated_errors(),
+            _client().device(self.serial).open_transport("features", SOCKET_TIMEOUT_S) as said,
+        ):
             return str(said.read_string_block()).split(",")
 
     @contextmanager
-    def errors_in_words(self) -> Iterator[None]:
+    def translated_errors(self) -> Iterator[None]:
         try:
             yield
         except (AdbTimeout, TimeoutError):
@@ -185,13 +188,13 @@ class AdbStream(Stream):
 
     def _send(self, kind: int, data: bytes) -> None:
         # A command that has ended takes no input. If the phone has gone, the next read says so.
-        with self._link.errors_in_words(), suppress(ConnectionError):
+        with self._link.translated_errors(), suppress(ConnectionError):
             self._wire.sendall(SHELL_HEADER.pack(kind, len(data)) + data)
 
     def _receive(self, timeout_s: float) -> None:
         if not select.select([self._wire], [], [], timeout_s)[0]:
             return
-        with self._link.errors_in_words():
+        with self._link.translated_errors():
             data = self._wire.recv(2**18)
         if not data:
             raise DeviceLostError(LOST)
@@ -234,7 +237,7 @@ def _kill(link: Link, pid: int) -> None:
 
 def send_file(link: Link, file: Path, to: str) -> None:
     started = time.monotonic()
-    with file.open("rb") as source, link.service("sync:") as connection, link.errors_in_words():
+    with file.open("rb") as source, link.service("sync:") as connection, link.translated_errors():
         with suppress(ConnectionError):  # A phone that refuses hangs up, and its reason is still there to be read.
             _send(connection, b"SEND", f"{to},{REGULAR_FILE}".encode())
             while block := source.read(BLOCK_BYTES):
@@ -252,7 +255,7 @@ def receive_file(link: Link, path: str, to: Path) -> None:
         replacing(to) as draft,
         draft.open("wb") as target,
         link.service("sync:") as connection,
-        link.errors_in_words(),
+        link.translated_errors(),
     ):
         _send(connection, b"RECV", path.encode())
         while (packet := _receive(connection))[0] == b"DATA":

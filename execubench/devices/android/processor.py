@@ -191,7 +191,7 @@ class Processor:
         listed = "; only those online, as affected_cpus lists them" if self._online_only else ""
         return {
             "cores": derived(len(self.cores) if self._all_listed else None, f"the count of `cores`{listed}", UNLISTED),
-            "cpu": derived(", ".join(map(_in_words, self.tiers)) or None, "the tiers in words", no_tiers),
+            "cpu": derived(", ".join(map(_describe_tier, self.tiers)) or None, "the tiers in words", no_tiers),
             "topology": derived(topology, f"cores in each clock domain, the fastest first{listed}", no_clocks),
             "tiers": derived(_sizes(self.tiers), f"cores by design and top clock, the fastest first{listed}", no_tiers),
             "max_mhz": derived(max(clocks) / 1000 if clocked else None, "the highest cpuinfo_max_freq", no_clocks),
@@ -278,7 +278,7 @@ def _sizes(groups: Iterable[list[int] | list[Core]]) -> str | None:
     return "+".join(str(len(group)) for group in groups) or None
 
 
-def _in_words(tier: list[Core]) -> str:
+def _describe_tier(tier: list[Core]) -> str:
     core = tier[0]
     design = core.design or f"part {core.part} of implementer {core.implementer}"
     return f"{len(tier)} x {design} at {(core.max_khz or 0) / 1000:g} MHz"

@@ -69,10 +69,10 @@ def device_record(dumps: Mapping[str, str], unit: str | None = None) -> DeviceRe
         **_accelerator_facts(dumps, libraries),
     }
     model, android = (properties.get(PROPERTIES[name], UNNAMED) for name in ("model", "android"))
-    real = not _stands_in(properties, lasting)
+    real = not _is_stand_in(properties, lasting)
     model = model if real else f"Stand-in for {model}"
     fingerprint = _fingerprint_sha256(lasting)
-    shell = asdict(parse_capabilities(dumps.get("capabilities", "")))
+    shell = parse_capabilities(dumps.get("capabilities", ""))
     return DeviceRecord(
         id=device_id(model, android, fingerprint),
         kind="phone" if real else "stand-in",
@@ -98,7 +98,7 @@ def require_64_bit(record: DeviceRecord) -> None:
         )
 
 
-def _stands_in(properties: dict[str, str], facts: dict[str, Fact]) -> bool:
+def _is_stand_in(properties: dict[str, str], facts: dict[str, Fact]) -> bool:
     """Say whether a device only poses as a phone.
 
     An emulator says so. Anything else that poses as a phone gives itself away by a PC's kernel.

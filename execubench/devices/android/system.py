@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from execubench.devices.android.parsing import integer, lines, pairs, sections, short_lines
 
@@ -101,7 +100,7 @@ def parse_meminfo(text: str) -> dict[str, int]:
 
 
 def parse_process_meminfo(text: str) -> dict[str, int]:
-    """Empty where dumpsys found no such process."""
+    """Read the totals of ``dumpsys meminfo PID``. Empty where it found no such process."""
     summary = next((line for line in short_lines(text) if PROCESS_TOTALS["pss_kib"].search(line)), "")
     return {name: int(match[1]) for name, pattern in PROCESS_TOTALS.items() if (match := pattern.search(summary))}
 
@@ -149,25 +148,15 @@ def parse_npu_libraries(text: str) -> dict[str, list[str]] | None:
     return {maker: names for maker, names in found.items() if names} if libraries else None
 
 
-@dataclass(frozen=True)
-class Capabilities:
-    """None where the command was not tried."""
-
-    fixed_performance_mode: bool | None
-    """Whether the command was accepted, which does not show that it has an effect."""
-    simpleperf: bool | None
-    perf_event_paranoid: int | None
-    readproc: bool | None
-    """Whether the shell is in the group that may see other processes in /proc."""
-
-
-def parse_capabilities(text: str) -> Capabilities:
+def parse_capabilities(text: str) -> dict[str, bool | int | None]:
+    """Read what the shell user may do, from each tried command's output under its ``== heading``. None if untried."""
     found = sections(text)
     fixed, simpleperf, user = (found.get(heading, []) for heading in (FIXED_PERFORMANCE, "simpleperf", "id"))
-    return Capabilities(
-        # Some commands print their refusal and still exit 0.
-        fixed_performance_mode=fixed == ["exit=0"] if "exit" in pairs(fixed, "=") else None,
-        simpleperf=any("simpleperf version" in line.lower() for line in simpleperf) if simpleperf else None,
-        perf_event_paranoid=integer("".join(found.get("perf_event_paranoid", []))),
-        readproc=any("(readproc)" in line for line in user) if "uid" in pairs(user, "=") else None,
-    )
+    return {
+        # Accepted, which does not show that it has an effect. Some commands print their refusal and still exit 0.
+        "fixed_performance_mode": fixed == ["exit=0"] if "exit" in pairs(fixed, "=") else None,
+        "simpleperf": any("simpleperf version" in line.lower() for line in simpleperf) if simpleperf else None,
+        "perf_event_paranoid": integer("".join(found.get("perf_event_paranoid", []))),
+        # This group may see other processes in /proc.
+        "readproc": any("(readproc)" in line for line in user) if "uid" in pairs(user, "=") else None,
+    }

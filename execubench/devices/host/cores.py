@@ -46,7 +46,7 @@ def clock_domains_of(cpus: list[int]) -> list[str]:
     return [file.parent.name for file in files if wanted.intersection(read_or_empty(file).split())]
 
 
-def arm_designs_in_words() -> str | None:
+def describe_arm_cores() -> str | None:
     """Describe an Arm processor by its cores, since Linux gives it no model name."""
     counts = Counter(design.name for design in _arm_designs().values())
     return " + ".join(f"{count} x {name}" for name, count in counts.items()) or None

@@ -66,7 +66,7 @@ class Host(Device):
     def _probe(self, dumps: Path | None) -> DeviceRecord:
         cpuinfo = _cpuinfo()
         facts = {
-            "cpu": cpuinfo.get("model name") or cores.arm_designs_in_words(),
+            "cpu": cpuinfo.get("model name") or cores.describe_arm_cores(),
             "architecture": platform.machine(),
             "kernel": platform.release(),
             "cores": psutil.cpu_count(logical=False),
@@ -94,8 +94,25 @@ class Host(Device):
             facts={name: _fact(value) for name, value in facts.items()},
         )
 
-    def stream(self, command: str) -> AbstractContextManager[Stream]:
-        return host_stream(command)
+    @contextmanager
+    def stream(self, command: str) -> Iterator[Stream]:
+        pipe = subprocess.PIPE
+        variables = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
+        with subprocess.Popen(
+            ["/bin/sh", "-c", command],
+            env=variables,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            bufsize=0,
+            start_new_session=True,
+        ) as process:
+            try:
+                with signalled_if_orphaned(process.pid, "KILL"):
+                    yield HostStream(process)
+            finally:
+                if process.returncode is None:
+                    signal_group(process, signal.SIGKILL)
 
     def push(self, file: Path, to: str) -> None:
         _copy(file, Path(to))
@@ -226,24 +243,3 @@ class HostStream(Stream):
                 self._open[descriptor] += data
             else:
                 del self._open[descriptor]
-
-
-@contextmanager
-def host_stream(command: str) -> Iterator[Stream]:
-    pipe = subprocess.PIPE
-    variables = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
-    with subprocess.Popen(
-        ["/bin/sh", "-c", command],
-        env=variables,
-        stdin=pipe,
-        stdout=pipe,
-        stderr=pipe,
-        bufsize=0,
-        start_new_session=True,
-    ) as process:
-        try:
-            with signalled_if_orphaned(process.pid, "KILL"):
-                yield HostStream(process)
-        finally:
-            if process.returncode is None:
-                signal_group(process, signal.SIGKILL)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from execubench.common.files import exclusive, write_text
-from execubench.common.hashing import sha256_file, sha256_files, sha256_json
+from execubench.common.hashing import remembered_sha256, sha256_files, sha256_json
 from execubench.common.locations import cache_dir, packaged
 from execubench.engines.builtin.toolchain import LINKED, SOURCES, Toolchain, ensure_toolchain, runner_pins
 from execubench.engines.runners.binary import Binary
@@ -69,7 +69,7 @@ def plugin_names(files: Iterable[Path]) -> list[str]:
 
 
 def _hashes(folder: Path) -> dict[str, str]:
-    return {file.name: sha256_file(file) for file in sorted(folder.glob("*"))}
+    return {file.name: remembered_sha256(file) for file in sorted(folder.glob("*"))}
 
 
 def _build(version: str, architecture: str, folder: Path) -> None:

@@ -13,9 +13,9 @@ from pathlib import Path
 import yaml
 
 from execubench.common.files import exclusive
+from execubench.common.launch import PROGRAM
 from execubench.common.locations import cache_dir, packaged
-from execubench.environments.build import BUILD_TIMEOUT_S, ensure_environment, run_step, run_uv
-from execubench.environments.pip_settings import main_index
+from execubench.environments.build import BUILD_TIMEOUT_S, ensure_environment, main_index, run_step, run_uv
 from execubench.schemas.base import Model, Sha256
 
 SOURCES = Path(__file__).with_name("runner")
@@ -107,7 +107,7 @@ class Toolchain:
         command = [self.python, "-I", "-m", "ziglang", "cc", "-target", target, "-O2", "-s", *arguments]
         cache = str(_parts_folder() / "zig-cache")
         variables = {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache}
-        run_step(Path(sys.executable), "execubench.common.program", command, "compile the runner", variables)
+        run_step(Path(sys.executable), PROGRAM, command, "compile the runner", variables)
 
 
 def ensure_toolchain(version: str, architecture: str) -> Toolchain:

@@ -102,7 +102,7 @@ class Variant(BaseModel):
 
 
 class FolderIndex(BaseModel):
-    """A folder's config.json. Its `runtime_version` holds for the widest window alone, so it is not read."""
+    """A folder's config.json. Its `runtime_version` is true only of the widest window, so it is not read."""
 
     variants: list[Variant] = []
 

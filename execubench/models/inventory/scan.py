@@ -81,7 +81,7 @@ def survey_organisation(
         try:
             survey.add(repo, scanner(repo, listing[repo]))
         except (TransientError, RateLimitedError) as error:
-            # A Hub that is still busy after every retry is left in peace.
+            # The Hub is still busy after every retry, so no further repository is asked for.
             survey.problems.append(f"{repo}: {error} The scan stopped at repository {position} of {len(repos)}.")
             break
         except (UnavailableError, EvidenceError) as error:

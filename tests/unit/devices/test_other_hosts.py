@@ -12,6 +12,7 @@ import pytest
 
 from execubench.common import macos
 from execubench.common.child import child
+from execubench.common.launch import PROGRAM
 from execubench.common.locations import cache_dir
 from execubench.devices.base import Watched
 from execubench.devices.host import cores
@@ -99,7 +100,7 @@ def test_a_group_that_has_just_died_may_refuse_a_signal(monkeypatch):
         raise PermissionError
 
     monkeypatch.setattr(os, "killpg", refuse)
-    with child(Path(sys.executable), "execubench.common.program", ["sleep", "60"]) as process:
+    with child(Path(sys.executable), PROGRAM, ["sleep", "60"]) as process:
         pass
     assert process.returncode is not None
 

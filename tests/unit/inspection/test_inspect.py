@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.pte_mutations import TARGET_MIB, outcomes
 from execubench.cli import main
-from execubench.inspection.npu import GraphSizes, estimate_npu_memory
+from execubench.inspection.npu import GraphSizes, memory_terms
 from execubench.pte.program import read_program
 from tests.support import EXPORTS, ROOT
 
@@ -226,5 +226,5 @@ def test_a_qnn_file_gets_its_chip_and_an_estimate(inspect, third_party_data):
     assert low < 1_868_620 < high
     assert "unconfirmed on hardware" in inspect(sample)
     assert "library failed. It can't be loaded" in inspect(sample, "--qnn-library", sample)
-    exact = estimate_npu_memory(read_program(sample), [SAMPLE_GRAPHS]).terms
+    exact = memory_terms(read_program(sample), [SAMPLE_GRAPHS])
     assert exact["contexts"] + exact["qnn_io"] == 1_775_104
