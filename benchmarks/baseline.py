@@ -7,13 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from execubench.common.channel import Channel
-from execubench.common.child import child
+from execubench.common.child import Channel, child
 from execubench.common.launch import PROGRAM
-from execubench.devices.host.device import Host
-from execubench.engines.builtin.build import ensure_runner, plugin_names
-from execubench.engines.builtin.toolchain import ensure_toolchain, runner_pins
-from execubench.environments.executorch import HostRuntime, pinned_version
+from execubench.devices.host import Host
+from execubench.engines.builtin.build import ensure_runner, ensure_toolchain, plugin_names, runner_pins
+from execubench.environments import HostRuntime, pinned_version
 from execubench.models.files import ModelFiles
 
 HERE = Path(__file__).parent

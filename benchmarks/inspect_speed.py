@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from execubench.common.files import MIB
-from execubench.environments.executorch import ensure_runtime
+from execubench.environments import ensure_runtime
 
 from .models import SMOL_135M, compact
 

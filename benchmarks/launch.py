@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 from statistics import median
 
-from execubench.devices.host.device import Host
-from execubench.engines.builtin.self_test import MODEL
+from execubench.devices.host import Host
+from execubench.engines.builtin.engine import MODEL
 from execubench.plans.jobs import PlannedJob
 
 from .jobs import planned_job

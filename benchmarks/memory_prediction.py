@@ -9,8 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from execubench.common.files import MIB
-from execubench.devices.host.device import Host
-from execubench.devices.host.sensors import HostSensors
+from execubench.devices.host import Host, HostSensors
 from execubench.engines.tensors import request_of
 from execubench.host import local_model
 from execubench.inspection.facts import inspect_file

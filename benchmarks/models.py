@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 from execubench.common.child import describe_exit
 from execubench.common.files import exclusive
 from execubench.common.locations import cache_dir
-from execubench.environments.executorch import ensure_runtime, exporters_environment
+from execubench.environments import ensure_runtime, exporters_environment
 from execubench.errors import ExecubenchError
 from execubench.hub.files import HubFile, fetch
 from execubench.models.export import ensure_export

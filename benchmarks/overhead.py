@@ -14,11 +14,9 @@ from statistics import fmean, median, stdev
 
 from scipy.stats import t as student_t
 
-from execubench.devices.host.cores import default_threads
-from execubench.devices.host.device import Host
-from execubench.devices.host.sensors import HostSensors
+from execubench.devices.host import Host, HostSensors, default_threads
 from execubench.engines.base import Generate, RunningEngine
-from execubench.environments.executorch import ensure_runtime
+from execubench.environments import ensure_runtime
 from execubench.harness.recorder import Recorder, Sampler
 from execubench.models.tokenizer import Tokenizer
 from execubench.plans.jobs import PlannedJob

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from execubench.common.channel import serve
+from execubench.common.child import serve
 from execubench.isolated.native import bindings
 
 

@@ -11,10 +11,9 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from execubench.devices.host.device import Host
+from execubench.devices.host import Host
 from execubench.harness.pairs.comparison import run_comparison
-from execubench.harness.pairs.launches import launches_in, paired_times
-from execubench.harness.pairs.verdict import decide, log_ratios
+from execubench.harness.pairs.launches import decide, launches_in, log_ratios, paired_times
 from execubench.models.resolve import resolve_model
 from execubench.plans.compare.arms import arm_plan
 from execubench.plans.compare.planning import PlannedComparison, plan_sweep

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from execubench.devicefarm.aws.site import Site
 from execubench.devices.farm import FarmPhone, farm_phones
 from execubench.engines.base import Platform
-from execubench.engines.choice import EngineChoice, choose_engines
-from execubench.environments.executorch import runtime_pins
+from execubench.engines.registry import EngineChoice, choose_engines
+from execubench.environments import runtime_pins
 from execubench.plans.targets import Destination, host_engines, misfit_on
 from execubench.schemas.job import ModelIdentity
 from execubench.schemas.plan import Plan

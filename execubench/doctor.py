@@ -14,15 +14,13 @@ from execubench import __version__
 from execubench.common.locations import cache_dir
 from execubench.devices.adb.device import AdbDevice
 from execubench.devices.adb.link import attached, choose, server_is_running
-from execubench.devices.android.record import MOMENTARY, require_64_bit
+from execubench.devices.android.probe import MOMENTARY, require_64_bit
 from execubench.devices.base import unit_salt
-from execubench.devices.host.cores import default_threads
-from execubench.devices.host.device import Host
+from execubench.devices.host import Host, default_threads
 from execubench.devices.registry import checked_device, kind_of
-from execubench.engines.builtin.build import runner_folder
-from execubench.engines.builtin.toolchain import runner_pins
-from execubench.engines.execuserve.build import find_installed
-from execubench.environments.executorch import is_built, pinned_version
+from execubench.engines.builtin.build import runner_folder, runner_pins
+from execubench.engines.execuserve.app import find_installed
+from execubench.environments import is_built, pinned_version
 from execubench.errors import ExecubenchError, in_words
 from execubench.harness.cooldown import heat_limits
 from execubench.hub.client import require_hub

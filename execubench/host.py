@@ -13,11 +13,11 @@ from execubench.common.text import shared_length
 from execubench.devices.lock import using
 from execubench.devices.registry import open_device
 from execubench.engines.base import Generate
-from execubench.engines.builtin.toolchain import runner_pins
+from execubench.engines.builtin.build import runner_pins
 from execubench.engines.client import ServerClient
 from execubench.engines.timing import derive
 from execubench.engines.wire.engine import RunnerEngine
-from execubench.engines.wire.process import RunnerProcess
+from execubench.engines.wire.runner import RunnerProcess
 from execubench.errors import ExecubenchError
 from execubench.models.resolve import ResolvedModel, resolve_model
 from execubench.plans.load import checked_plan

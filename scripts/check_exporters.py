@@ -12,14 +12,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from execubench.devices.host.device import Host
+from execubench.devices.host import Host
 from execubench.engines.base import Platform
 from execubench.engines.builtin.engine import Builtin
-from execubench.engines.python.engine import PythonWorker
+from execubench.engines.python import PythonWorker
 from execubench.engines.server.decoder import Decoder, Sampling, check_calling
-from execubench.engines.wire.process import launch_runner
-from execubench.engines.wire.runner import Runner
-from execubench.environments.executorch import exporters_environment
+from execubench.engines.wire.runner import Runner, launch_runner
+from execubench.environments import exporters_environment
 from execubench.pte.llm import llm_metadata
 from execubench.pte.program import read_program
 from execubench.schemas.plan import Plan

@@ -14,7 +14,7 @@ from select import select
 import click
 
 from execubench.common.locations import cache_dir
-from execubench.environments.build import main_index, run_uv
+from execubench.environments import main_index, run_uv
 
 ROOT = Path(__file__).parents[1]
 TIMEOUT_S = 3600

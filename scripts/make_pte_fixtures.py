@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 from execubench.common.files import write_text
-from execubench.environments.executorch import ensure_runtime, runtime_pins
+from execubench.environments import ensure_runtime, runtime_pins
 
 FIXTURES = Path(__file__).parents[1] / "tests/fixtures/pte"
 TIMEOUT_S = 1200

@@ -231,7 +231,7 @@ def verify(folder: Path) -> None:
 
 
 def in_runtime(step: str, folder: Path) -> None:
-    from execubench.environments.executorch import ensure_runtime
+    from execubench.environments import ensure_runtime
 
     env = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
     subprocess.run([ensure_runtime().python, __file__, step, folder], env=env, check=True, timeout=STEP_TIMEOUT_S)

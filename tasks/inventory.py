@@ -1,6 +1,6 @@
 """Gathers what a plan names: devices with their engines, models and rows."""
 
-from execubench.devices.build import keep_record
+from execubench.devices.phones import keep_record
 from execubench.harness.assignments import DEVICE
 from execubench.plans.assembly import PlanningSteps, find_model
 from execubench.plans.rows import choose_rows

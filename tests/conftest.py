@@ -28,7 +28,7 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 from execubench.devicefarm.package.libraries import libraries_zip  # noqa: E402
 from execubench.devicefarm.rehearsal.host import find_python  # noqa: E402
 from execubench.engines.builtin.build import ensure_runner  # noqa: E402
-from execubench.environments.executorch import ensure_runtime, pinned_version  # noqa: E402
+from execubench.environments import ensure_runtime, pinned_version  # noqa: E402
 from execubench.host import local_model  # noqa: E402
 from execubench.models.resolve import resolve_model  # noqa: E402
 from execubench.schemas.plan import ModelEntry  # noqa: E402

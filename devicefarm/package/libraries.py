@@ -13,7 +13,7 @@ from pathlib import Path
 from execubench.common.files import exclusive, replacing
 from execubench.common.hashing import sha256_file, sha256_json, sha256_text
 from execubench.common.locations import cache_dir, packaged
-from execubench.environments.build import BUILD_TIMEOUT_S, graders_environment, lock_file, main_index, run_uv
+from execubench.environments import BUILD_TIMEOUT_S, graders_environment, lock_file, main_index, run_uv
 
 log = logging.getLogger(__name__)
 

@@ -24,7 +24,7 @@ from execubench.devicefarm.package.libraries import (
     libraries_zip,
 )
 from execubench.devicefarm.package.model_addresses import ModelAddresses
-from execubench.environments.build import PACKAGED_GRADERS
+from execubench.environments import PACKAGED_GRADERS
 from execubench.errors import ExecubenchError
 from execubench.harness.assignments import Assignment, Download, RunInstructions
 from execubench.harness.job import LaunchSetup

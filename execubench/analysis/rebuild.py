@@ -12,7 +12,7 @@ from execubench.analysis.stages import grade_stage, parse_stage, run_stages
 from execubench.analysis.summarise import summarise
 from execubench.analysis.validate import raw_problems, require_none
 from execubench.errors import EvidenceError, ExecubenchError, in_words
-from execubench.models.names import ModelNames
+from execubench.models.files import ModelNames
 from execubench.schemas.comparison import ComparisonResults
 from execubench.schemas.grid import Gap, Grid, GridJob
 from execubench.schemas.job import JobRecord, JobSpec

@@ -12,7 +12,7 @@ from execubench.analysis.validate import record_problems, require_none
 from execubench.common.files import write_text
 from execubench.common.hashing import sha256_file, sha256_files
 from execubench.common.locations import machine_secret, source_files
-from execubench.environments.build import lock_file
+from execubench.environments import lock_file
 from execubench.store.raw import RawJob
 from execubench.store.seal import seal_problems
 
@@ -24,7 +24,6 @@ ANALYSIS_SOURCES = (
     "isolated/graders/*.py",
     "workloads/**/*.py",
     "engines/**/*.py",
-    "harness/disturbance.py",
     "harness/measurement.py",
     "models/arrays.py",
     "pte/etdump.py",

@@ -19,7 +19,7 @@ from execubench.common.hashing import sha256_json
 from execubench.common.privacy import without_local_names
 from execubench.common.text import slug
 from execubench.errors import ExecubenchError
-from execubench.models.names import is_name_of
+from execubench.models.files import is_name_of
 from execubench.schemas.grid import Grid, GridPosition
 from execubench.schemas.profile import CellProfile
 from execubench.schemas.summary import Cell, CellState, Metric, Source, Summary

@@ -202,7 +202,7 @@ def results(
 @debug_option
 def binaries(a: Path, b: Path, as_json: bool) -> None:
     """Compare two files, folders or archives (zip, AAR, APK, tar, .a). Exits 3 if more than build ids differ."""
-    from execubench.binaries.compare import compare_binaries
+    from execubench.binaries import compare_binaries
     from execubench.report.tables import Table, print_table
 
     found = compare_binaries(a, b)

@@ -23,8 +23,8 @@ phone_option = click.option("--device", default="adb", show_default=True, metava
 @debug_option
 def probe(device: str, out: Path | None, store: Path, as_json: bool) -> None:
     """Take a phone's dumps, print its record, and keep both. The dumps hold no serial, IMEI or MAC address."""
-    from execubench.devices.build import keep_record, record_path
     from execubench.devices.lock import using
+    from execubench.devices.phones import keep_record, record_path
     from execubench.devices.registry import open_device
     from execubench.report.listings import facts_table
     from execubench.report.tables import print_table
@@ -70,7 +70,7 @@ def build(folders: tuple[Path, ...], store: Path, as_json: bool) -> None:
 
     DIR holds one phone's dumps (getprop.txt, cpus.txt, meminfo.txt and so on), or folders that do.
     """
-    from execubench.devices.build import build_records, record_path
+    from execubench.devices.phones import build_records, record_path
     from execubench.report.listings import facts_table
     from execubench.report.tables import print_table
 

@@ -49,7 +49,7 @@ def inspect(
     with_tokenizer = bool(engine and find_engine(engine).holds_tokenizer)
     found = inspect_file(file, data, window, store, with_tokenizer, qnn_library)
     if devices:
-        from execubench.inspection.fits import fits
+        from execubench.inspection.facts import fits
 
         found["devices"] = fits(found, devices, store)
     if as_json:

@@ -66,7 +66,7 @@ def pins(words: tuple[str, ...], inventory: Path | None, store: Path, as_json: b
 
     Exits 2 if one is missing or has other bytes, and 4 if one could not be checked.
     """
-    from execubench.models.inventory.check import check_pins, require_resolving
+    from execubench.models.inventory.repository import check_pins, require_resolving
     from execubench.report.tables import Table, print_table
 
     if not (entries := _entries(words, inventory, store)):

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 # By what stands before the colon of a name. Each is imported when it is used.
 FORMS = {
-    "host": "execubench.devices.host.device:Host",
+    "host": "execubench.devices.host:Host",
     "adb": "execubench.devices.adb.device:AdbDevice",
 }
 

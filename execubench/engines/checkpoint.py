@@ -10,15 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from execubench.common.channel import Channel, open_channel
-from execubench.common.child import describe_exit
+from execubench.common.child import Channel, describe_exit, open_channel
 from execubench.common.hashing import sha256_file, sha256_json
 from execubench.devices.base import Device, Watched
 from execubench.engines.base import Clock, Death, Engine, Generate, Platform, RunningEngine, failed, opening
-from execubench.engines.server.text_stream import TextStream
+from execubench.engines.server.service import TextStream
 from execubench.engines.timing import MONOTONIC, NS_PER_MS
-from execubench.environments.build import lock_file
-from execubench.environments.executorch import HostRuntime
+from execubench.environments import HostRuntime, lock_file
 from execubench.errors import ExecubenchError
 from execubench.models.chat_template import ChatTemplate, ChatTemplateError
 from execubench.models.files import ModelFiles

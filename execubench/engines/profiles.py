@@ -6,8 +6,7 @@ from pathlib import Path
 
 from execubench.engines.base import Execute
 from execubench.engines.server.decoder import Decoder
-from execubench.engines.tensors import profiled_request
-from execubench.engines.wire.execution import run_request
+from execubench.engines.tensors import profiled_request, run_request
 from execubench.engines.wire.runner import Runner
 from execubench.pte.etdump import describe_instructions
 from execubench.pte.llm import LlmMetadata

@@ -1,22 +1,33 @@
-"""What engines share for tensor work."""
+"""Tensor work: inputs and outputs on any engine, and running a method, or an encoder and a decoder, on a runner."""
 
 import hashlib
 import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from execubench.common.files import MIB
 from execubench.devices.base import Device
-from execubench.engines.base import Execute
+from execubench.engines.base import Clock, EncodeDecode, Execute, failed, opening
+from execubench.engines.timing import NS_PER_MS
+from execubench.engines.wire.frames import convention_fields, joined
+from execubench.engines.wire.runner import Reply, Runner, RunnerError
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
 from execubench.models.tensor_task import Signature, TensorTask
-from execubench.pte.values import WIDTHS
+from execubench.models.tokenizer import Tokenizer
+from execubench.pte.llm import Convention
+from execubench.pte.method import WIDTHS
 from execubench.schemas.job import JobSpec
-from execubench.schemas.request import Output
+from execubench.schemas.request import Decoding, Exchange, Execution, Output
 from execubench.schemas.workload import Row
 from execubench.store.raw import OUTPUTS
 
 MAX_KEPT_BYTES = 16 * MIB
+
+WARMUP_TOKENS = 2
+BATCH_MS = 1000
 
 
 def stage_inputs(device: Device, files: ModelFiles, spec: JobSpec) -> dict[str, str]:
@@ -59,3 +70,134 @@ def keep_output(signature: Signature, data: bytes | bytearray, raw_folder: Path)
     if output.bytes + sum(each.stat().st_size for each in kept.parent.iterdir()) <= MAX_KEPT_BYTES:
         kept.write_bytes(data)
     return output
+
+
+def tensor_input(shape: Sequence[int], path: str) -> str:
+    """Return the field for a tensor whose bytes are in a file on the device."""
+    return f"tensor:{joined(shape)}:{path}"
+
+
+def execute(
+    runner: Runner, inputs: Sequence[str], executions: int, timeout_s: float, method: int = 0
+) -> tuple[list[int], list[Reply]]:
+    """Run a loaded method, and return the time of each execution in nanoseconds and the outputs of the last."""
+    deadline = time.monotonic() + timeout_s
+    runner.send("execute", input=inputs, executions=executions, method=method)
+    outputs = []
+    while "output" in (reply := runner.receive(deadline - time.monotonic())).values:
+        outputs.append(reply)
+    return reply.values["times_ns"], outputs
+
+
+@dataclass(frozen=True)
+class RunnerExecutions:
+    runner: Runner
+    methods: Sequence[str]
+    """Those that are loaded."""
+    staged: Mapping[str, str]
+    """The inputs' paths on the device, by sha256."""
+    raw_folder: Path
+
+    def execute(self, request: Execute, timeout_s: float, clock: Clock) -> Exchange:
+        started_ns = clock()
+        try:
+            times_ns, replies = run_request(self.runner, self.methods, request, self.staged, timeout_s)
+        except RunnerError as error:
+            return failed(request, started_ns, clock, error.status, str(error))
+        ended_ns = clock()
+        outputs = [
+            keep_output(replace(signature, shape=reply.values["shape"]), reply.payload, self.raw_folder)
+            for signature, reply in zip(request.outputs, replies, strict=True)
+            if signature
+        ]
+        latencies = [each / NS_PER_MS for each in times_ns]
+        run = Execution(
+            warmups=request.warmups,
+            executions=request.executions,
+            latencies_ms=latencies,
+            total_ms=sum(latencies),
+            outputs=outputs,
+        )
+        return Exchange(**opening(request, started_ns), ended_ns=ended_ns, status="ok", execution=run)
+
+
+def run_request(
+    runner: Runner, methods: Sequence[str], request: Execute, staged: Mapping[str, str], timeout_s: float
+) -> tuple[list[int], list[Reply]]:
+    inputs = [input_field(each, staged) for each in request.inputs]
+    return execute(runner, inputs, request.warmups + request.executions, timeout_s, methods.index(request.method))
+
+
+def input_field(signature: Signature, staged: Mapping[str, str]) -> str:
+    if signature.sha256:
+        return tensor_input(signature.shape, staged[signature.sha256])
+    return f"{signature.dtype}:{signature.scalar}"
+
+
+@dataclass
+class RunnerEncoderDecoder:
+    """The decoder is the first of the loaded methods."""
+
+    runner: Runner
+    methods: Sequence[str]
+    staged: Mapping[str, str]
+    """The inputs' paths on the device, by sha256."""
+    tokenizer: Tokenizer
+    needs_warmup: bool
+
+    def __call__(self, request: EncodeDecode, timeout_s: float, clock: Clock) -> Exchange:
+        started_ns = clock()
+        try:
+            if self.needs_warmup:
+                self._run(replace(request, max_tokens=WARMUP_TOKENS), timeout_s)
+                self.needs_warmup = False
+                started_ns = clock()
+            tokens, decoding = self._run(request, timeout_s)
+        except RunnerError as error:
+            return failed(request, started_ns, clock, error.status, str(error))
+        has_ended = tokens[-1] == request.end_token
+        return Exchange(
+            **opening(request, started_ns),
+            ended_ns=clock(),
+            status="ok",
+            reply=self.tokenizer.decode(tokens[:-1] if has_ended else tokens),
+            finish_reason="stop" if has_ended else "length",
+            decoding=decoding,
+        )
+
+    def _run(self, request: EncodeDecode, timeout_s: float) -> tuple[list[int], Decoding]:
+        deadline = time.monotonic() + timeout_s
+        inputs = [input_field(each, self.staged) for each in request.inputs]
+        encoded = self.runner.call("encode", timeout_s, method=self.methods.index(request.encoder), input=inputs)
+        self._start_decoding(request)
+        tokens = []
+        times_ns = []
+        values = {}
+        while "finish" not in values:
+            values = self.runner.receive(deadline - time.monotonic()).values
+            tokens += values["tokens"]
+            times_ns += values["monotonic_ns"]
+        return tokens, Decoding(
+            encoder_ms=encoded.values["time_ns"] / NS_PER_MS,
+            first_token_ms=(times_ns[0] - values["start_ns"]) / NS_PER_MS,
+            other_tokens_ms=(times_ns[-1] - times_ns[0]) / NS_PER_MS,
+            sampled_tokens=len(tokens),
+        )
+
+    def _start_decoding(self, request: EncodeDecode) -> None:
+        convention = Convention(window=len(request.prompt) + request.max_tokens, chunk=1)
+        self.runner.send(
+            "generate",
+            **convention_fields(convention),
+            position=0,
+            tokens=joined(request.prompt),
+            cap=request.max_tokens,
+            end_tokens=request.end_token,
+            banned=joined(request.banned),
+            banned_first=joined(request.banned_first),
+            temperature=0,
+            top_p=1,
+            seed=0,
+            batch_ms=BATCH_MS,
+        )
+        self.runner.send("batch")

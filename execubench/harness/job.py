@@ -3,10 +3,10 @@
 import logging
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cache, partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 
 from pydantic import PlainSerializer, PlainValidator, SerializationInfo, TypeAdapter
@@ -15,15 +15,15 @@ from execubench import __version__
 from execubench.common.hashing import sha256_files
 from execubench.common.locations import source_files
 from execubench.common.privacy import without_local_names
-from execubench.devices.android.record import require_64_bit
-from execubench.devices.base import Device, as_rehearsal
+from execubench.devices.android.probe import require_64_bit
+from execubench.devices.base import Device, DeviceError, Staged, as_rehearsal
+from execubench.devices.host import Host
 from execubench.engines.base import Engine, Generate, RunningEngine
 from execubench.engines.registry import find_engine
 from execubench.errors import ExecubenchError, in_words
 from execubench.harness.cooldown import CooldownGate
-from execubench.harness.disturbance import is_mostly_contended
+from execubench.harness.measurement import is_mostly_contended
 from execubench.harness.recorder import RecordedSession, Recorder, Sampler
-from execubench.harness.watching import FilesChangedError, FileWatch
 from execubench.models.files import ModelFiles
 from execubench.schemas.base import Model
 from execubench.schemas.device import DeviceRecord
@@ -83,6 +83,48 @@ def run_job(
 @cache
 def sources_sha256() -> str:
     return sha256_files(source_files(SOURCES))
+
+
+class FilesChangedError(ExecubenchError):
+    """Nothing that the job measured can be trusted."""
+
+
+class FileWatch:
+    """Notes the files that an engine stages, and tells whether any has been written to or replaced since."""
+
+    def __init__(self, device: Device, files: ModelFiles, spec: JobSpec) -> None:
+        self._device = device
+        self._first = len(device.staged)
+        self._on_device: list[Staged] | None = None
+        self._host = Host()
+        if files.tokenizer and spec.model.tokenizer_sha256:  # This machine reads it too, whatever the device.
+            self._host.stage(files.tokenizer, spec.model.tokenizer_sha256)
+
+    def note_staged(self) -> None:
+        """Take note once the engine has started, before another job stages its own. A file's last place counts."""
+        self._on_device = list({each.sha256: each for each in self._device.staged[self._first :]}.values())
+
+    @contextmanager
+    def checked_after(self) -> Iterator[None]:
+        """Check however the block ends, since a changed file can also be why it failed."""
+        try:
+            yield
+        except BaseException:
+            with suppress(DeviceError):  # What was finished on a device that has gone is kept.
+                self._require_unchanged()
+            raise
+        self._require_unchanged()
+
+    def _require_unchanged(self) -> None:
+        if self._on_device is None:
+            self.note_staged()
+        for device, files in ((self._host, self._host.staged), (self._device, self._on_device or [])):
+            for file, stamp in zip(files, device.stamps([each.path for each in files]), strict=True):
+                if stamp != file.stamp:
+                    raise FilesChangedError(
+                        f"{PurePosixPath(file.path).name} was changed, replaced or deleted while the job ran, so "
+                        "nothing that the job measured counts. Leave the file alone, and run again."
+                    )
 
 
 class Job:

@@ -12,7 +12,7 @@ from execubench.devices.procfs import PROCESSOR_FIELDS
 from execubench.engines.base import Clock, Endpoint, Generate, Request, RunningEngine
 from execubench.engines.timing import derive
 from execubench.errors import ExecubenchError
-from execubench.harness.disturbance import ProcessorTimes
+from execubench.harness.measurement import ProcessorTimes
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Exchange, Placement, RequestRecord
 from execubench.schemas.sample import SampleRecord, Trigger

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from execubench.inspection.facts import Json
 from execubench.inspection.npu import TERMS as NPU_TERMS
 from execubench.pte.memory import TERMS
-from execubench.pte.values import Value
+from execubench.pte.method import Value
 
 WIDTH = 110
 MAX_LISTED = 24

@@ -1,16 +1,25 @@
-"""All that `execubench inspect` says of a file, as JSON values."""
+"""All that `execubench inspect` says of a file, as JSON values, and which devices it fits.
+
+The file is named by a path, a Hub address or an inventory name. Only the last two load the Hub client.
+"""
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from execubench.errors import ExecubenchError
-from execubench.inspection.address import Opened, open_address
+from execubench.devices import registry
+from execubench.devices.fit import fit
+from execubench.devices.phones import Phone, find_phones, phone_of
+from execubench.errors import ExecubenchError, UnavailableError, choices_hint
+from execubench.hub.files import HubFile, parse_hf_url, resolve_revision
 from execubench.inspection.npu import estimate_facts, target_facts
 from execubench.inspection.traps import find_traps
+from execubench.models.files import TOKENIZERS, companion
+from execubench.pte.flatbuffer import ByteSource, open_file
 from execubench.pte.llm import UnknownConventionError, find_convention, is_llm
 from execubench.pte.memory import (
     FORMULA,
@@ -21,11 +30,11 @@ from execubench.pte.memory import (
     predict_peak,
     why_more_than_the_cache_changes,
 )
-from execubench.pte.method import Method
+from execubench.pte.method import Method, Value
 from execubench.pte.program import Constant, Program, bundled_program, parse_program
-from execubench.pte.source import PTD, PTE, kind_of, read_head
-from execubench.pte.storage import DataFile, Extent, parse_data_file
-from execubench.pte.values import Value
+from execubench.pte.storage import PTD, PTE, DataFile, Extent, kind_of, parse_data_file, read_head
+
+TOKENIZER = "tokenizer.json"
 
 Json = dict[str, Any]
 
@@ -36,6 +45,69 @@ HOW_TO_MEASURE = (
     "Apple's systems) before loading and while running. GPU and NPU buffers may lie outside PSS, so also note how far "
     "the system's free memory falls."
 )
+
+
+@dataclass(frozen=True)
+class Opened:
+    address: str
+    source: ByteSource
+    tokenizer_bytes: Callable[[], int | None]
+    """Looks for the tokenizer that a run would take."""
+    path: Path | None = None
+    """None for a file on the Hub."""
+
+
+@contextmanager
+def open_address(spelling: str, store: Path | None = None) -> Iterator[Opened]:
+    path = Path(spelling).expanduser()
+    if spelling.lower().startswith("hf://"):
+        yield _on_hub(f"hf://{spelling[5:]}")
+    elif path.exists():
+        with open_file(path) as source:
+            yield Opened(str(path), source, lambda: _local_tokenizer_bytes(path.absolute()), path)
+    elif "://" in spelling:
+        raise ExecubenchError("Web addresses can't be inspected. Write it as hf://owner/repo@revision/file.pte.")
+    elif path.suffix.lower() in (".pte", ".bpte", ".ptd") or "/" in spelling:
+        raise ExecubenchError(f"{spelling} does not exist. Give the path of a file, or hf://owner/repo@revision/file.")
+    else:
+        yield _in_inventory(spelling, store)
+
+
+def _local_tokenizer_bytes(pte: Path) -> int | None:
+    found = next(filter(None, (companion(pte, name) for name in TOKENIZERS)), None)
+    return found.stat().st_size if found else None
+
+
+def _on_hub(url: str) -> Opened:
+    file = parse_hf_url(url)
+    if not file.path:
+        raise ExecubenchError(f"{url} names no file. Write it as hf://owner/repo@revision/file.pte.")
+    return _remote(resolve_revision(file), [str(PurePosixPath(file.path).with_name(TOKENIZER)), TOKENIZER])
+
+
+def _in_inventory(name: str, store: Path | None) -> Opened:
+    from execubench.models.inventory.pins import known_entries, pin_named
+
+    if not (pin := pin_named(name, store)):
+        hint = choices_hint(name, {entry.name for entry in known_entries(store)})
+        raise ExecubenchError(f"{name!r} is neither a file nor a name in the inventory. {hint}")
+    opened = _remote(HubFile(pin.repo, pin.revision, pin.file), [pin.tokenizer])
+    if opened.source.size != pin.bytes:
+        sizes = f"{opened.source.size:,} bytes, not the pinned {pin.bytes:,}"
+        raise ExecubenchError(f"{opened.address} has {sizes}. Check the pin with `execubench models pins`.")
+    return opened
+
+
+def _remote(file: HubFile, tokenizers: list[str]) -> Opened:
+    from execubench.hub.client import RemoteFile
+
+    def tokenizer_bytes() -> int | None:
+        for path in dict.fromkeys(tokenizers):
+            with suppress(UnavailableError):
+                return RemoteFile(file.sibling(path)).size
+        return None
+
+    return Opened(str(file), RemoteFile(file), tokenizer_bytes)
 
 
 def inspect_file(
@@ -207,3 +279,36 @@ def _named_data(program: Program, method: Method) -> set[Extent]:
 def _shared_bytes(uses: Iterable[set[Extent]]) -> int:
     users = Counter(extent for used in uses for extent in used)
     return sum(extent.size for extent, count in users.items() if count > 1)
+
+
+def fits(found: Json, names: Sequence[str], store: Path) -> list[Json]:
+    if found["kind"] != "pte":
+        raise ExecubenchError("A .ptd file does not run by itself. Inspect its .pte, and pass it with --data.")
+    phones = {phone.id: phone for name in names for phone in _phones(name, store)}
+    return [_on(phone, found) for phone in phones.values()]
+
+
+def _phones(name: str, store: Path) -> Iterator[Phone]:
+    if registry.kind_of(name) == "host":
+        raise ExecubenchError("--device judges phones. For this machine, compare the predicted peak with its memory.")
+    if registry.kind_of(name) == "adb":
+        yield phone_of(registry.open_device(name).probe())
+    else:
+        yield from find_phones(name, store)
+
+
+def _on(phone: Phone, found: Json) -> Json:
+    prediction = found["prediction"]
+    fitting = [
+        other["window"]
+        for other in prediction["other_windows"]
+        if fit(other["predicted_peak_bytes"], other["lower_bound_bytes"], phone).verdict == "fits"
+    ]
+    own = fit(found["predicted_peak_bytes"], prediction["lower_bound_bytes"], phone)
+    return {
+        "id": phone.id,
+        "name": phone.name,
+        "provenance": "derived",
+        **asdict(own),
+        "largest_window": max(fitting, default=None) if own.verdict != "fits" else None,
+    }

@@ -11,10 +11,10 @@ from typing import Any
 
 from execubench.common.child import describe_exit, run_child
 from execubench.errors import ExecubenchError
+from execubench.pte.delegates import QNN, QnnContext
 from execubench.pte.memory import caller_cache_bytes, opaque_backends
 from execubench.pte.method import Method
 from execubench.pte.program import Program
-from execubench.pte.qnn import QNN, QnnContext
 
 # QNN's figures for a graph's inputs and outputs are those of tensors that are each rounded up to this.
 IO_ALIGNMENT = 8192

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from execubench.common.channel import serve
+from execubench.common.child import serve
 
 
 class CheckpointCommands:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from execubench.errors import NotApplicableError
-from execubench.pte.values import WIDTHS
+from execubench.pte.method import WIDTHS
 
 Array = NDArray[Any]
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from execubench import __version__
-from execubench.common.channel import Channel, open_channel
+from execubench.common.child import Channel, open_channel
 from execubench.common.files import MIB, read_user_text
 from execubench.common.hashing import sha256_json
 from execubench.common.locations import cache_dir

@@ -19,7 +19,7 @@ from execubench.common.child import child, describe_exit, log_tail
 from execubench.common.files import exclusive, read_user_text, replacing, write_text
 from execubench.common.hashing import remembered_sha256, sha256_json
 from execubench.common.locations import cache_dir
-from execubench.environments.executorch import ensure_runtime, pinned_version
+from execubench.environments import ensure_runtime, pinned_version
 from execubench.errors import ExecubenchError
 from execubench.models.checkpoint import (
     COMPANIONS,

@@ -15,7 +15,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from execubench.common.channel import serve
+from execubench.common.child import serve
 
 # Llama 3's own fallback. A prompt that changed with the day could not be cached or compared.
 FIXED_DATE = date(2024, 7, 26)

@@ -14,8 +14,7 @@ from execubench.common.hashing import sha256_file
 from execubench.errors import ExecubenchError, NotApplicableError
 from execubench.models.arrays import NUMPY_TYPES, Array, load_arrays
 from execubench.models.tensor_task import USERS_FILES, Signature, TensorTask, input_file
-from execubench.pte.method import Method
-from execubench.pte.values import WIDTHS, Value
+from execubench.pte.method import WIDTHS, Method, Value
 from execubench.schemas.plan import Preprocess
 
 MAX_INPUT_BYTES = 1024 * MIB

@@ -8,11 +8,10 @@ from execubench.devicefarm.aws.site import Site
 from execubench.devicefarm.budget.reservation import require_within
 from execubench.devicefarm.target import FARM_PLATFORM
 from execubench.devices.registry import kind_of
-from execubench.engines.choice import choose_engines
+from execubench.engines.registry import choose_engines
 from execubench.errors import ExecubenchError, UnavailableError, in_words
 from execubench.models.inventory.pins import pin_named
-from execubench.models.pinned import pinned_model
-from execubench.models.resolve import resolve_model
+from execubench.models.resolve import pinned_model, resolve_model
 from execubench.pipeline.benchmark import planned_run
 from execubench.plans.assembly import all_devices, tracks_of
 from execubench.schemas.plan import ModelEntry, Plan

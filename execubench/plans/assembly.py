@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from execubench.errors import ExecubenchError, UnavailableError, in_words
-from execubench.models.names import names_with_folders
-from execubench.models.pinned import PinnedModel, pinned_model, plain_pin
-from execubench.models.resolve import ResolvedModel, resolve_model
+from execubench.models.files import names_with_folders
+from execubench.models.resolve import PinnedModel, ResolvedModel, pinned_model, plain_pin, resolve_model
 from execubench.plans.grid import GridBuilder
 from execubench.plans.rows import AnyModel, choose_rows, needs_the_model_file
 from execubench.plans.sharing import first_round

@@ -11,11 +11,10 @@ from typing import Literal
 
 from execubench.analysis.statistics.precision import looks_up_to
 from execubench.common.privacy import without_local_names
-from execubench.devices.host.device import Host
-from execubench.engines.choice import NoEngineError
+from execubench.devices.host import Host
+from execubench.engines.registry import NoEngineError
 from execubench.errors import ExecubenchError, NotApplicableError, TransientError, UnavailableError, in_words
-from execubench.models.files import ModelFiles
-from execubench.models.names import ModelNames
+from execubench.models.files import ModelFiles, ModelNames
 from execubench.models.resolve import ResolvedModel
 from execubench.plans.jobs import JobGroup, PaidJob, PlannedJob, stored_replicates, with_modes_together
 from execubench.plans.references import reference_as_model

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 from execubench.harness.assignments import Assignment
-from execubench.harness.disturbance import is_spoiled
 from execubench.harness.job import LaunchSetup
+from execubench.harness.measurement import is_spoiled
 from execubench.models.files import ModelFiles
 from execubench.plans.targets import Destination, Target
 from execubench.plans.units import WorkUnit, reuses_contended

@@ -12,8 +12,8 @@ from pydantic_core import ErrorDetails
 from execubench.common.locations import packaged
 from execubench.devices.farm import farm_phones
 from execubench.devices.registry import checked_device, kind_of
-from execubench.engines.choice import named_engine
-from execubench.environments.executorch import pinned_version
+from execubench.engines.registry import named_engine
+from execubench.environments import pinned_version
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.plans.assembly import all_devices, tracks_of
 from execubench.plans.located_yaml import Document, Location, read_yaml

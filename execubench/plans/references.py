@@ -15,16 +15,14 @@ import numpy as np
 from execubench.common.files import MIB, replacing
 from execubench.common.hashing import sha256_file, sha256_json
 from execubench.common.locations import cache_dir
-from execubench.devices.host.cores import default_threads
-from execubench.devices.host.device import Host
+from execubench.devices.host import Host, default_threads
 from execubench.engines.base import Engine, Execute
 from execubench.engines.checkpoint import CheckpointFiles, Transformers, loaded_checkpoint
 from execubench.engines.server.decoder import Decoder, check_calling
-from execubench.engines.tensors import MAX_KEPT_BYTES
+from execubench.engines.tensors import MAX_KEPT_BYTES, run_request
 from execubench.engines.wire.engine import RunnerEngine
-from execubench.engines.wire.execution import run_request
 from execubench.engines.wire.runner import LOAD_TIMEOUT_S, Runner
-from execubench.environments.executorch import ensure_runtime
+from execubench.environments import ensure_runtime
 from execubench.errors import ExecubenchError
 from execubench.models.arrays import Array, as_array, load_arrays
 from execubench.models.checkpoint import TOKENIZER, NotExportableError, find_source, read_json, weight_files

@@ -3,8 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from execubench.models.pinned import PinnedModel
-from execubench.models.resolve import ResolvedModel
+from execubench.models.resolve import PinnedModel, ResolvedModel
 from execubench.plans.references import open_reference, open_tensor_reference
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import WorkloadSpec

@@ -10,9 +10,8 @@ from pydantic import ValidationError
 from execubench.analysis.validate import derived_problems
 from execubench.common.locations import packaged
 from execubench.devices.phones import registry_problems
-from execubench.engines.execuserve.build import releases
-from execubench.environments.build import lock_file
-from execubench.environments.executorch import runtime_pins
+from execubench.engines.execuserve.app import releases
+from execubench.environments import lock_file, runtime_pins
 from execubench.errors import ExecubenchError
 from execubench.models.inventory.pins import DEFAULT_MODEL, pin_named
 from execubench.plans.load import load_plan, shipped_plans

@@ -9,19 +9,17 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from execubench.common.files import MIB
-from execubench.devices.android.record import require_64_bit
+from execubench.devices.android.probe import require_64_bit
 from execubench.devices.fit import fit
-from execubench.devices.host.cores import default_threads
-from execubench.devices.host.device import ANDROID_ONLY
+from execubench.devices.host import ANDROID_ONLY, default_threads
 from execubench.devices.lock import using
 from execubench.devices.phones import Phone, phone_of
 from execubench.devices.registry import open_device
 from execubench.engines.base import Engine, Platform
-from execubench.engines.choice import EngineChoice, choose_engines
+from execubench.engines.registry import EngineChoice, choose_engines
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
-from execubench.models.pinned import PinnedModel
-from execubench.models.resolve import ResolvedModel
+from execubench.models.resolve import PinnedModel, ResolvedModel
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.job import ModelIdentity, RuntimeIdentity
 from execubench.schemas.plan import Plan

@@ -5,12 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from execubench.errors import EvidenceError
-from execubench.pte.flatbuffer import Buffer, FlatTable, MalformedError, pick
-from execubench.pte.method import DELEGATE_CALL, KERNEL_CALL, instructions_of
+from execubench.pte.delegates import XNNPACK, read_layers
+from execubench.pte.flatbuffer import Buffer, ByteSource, FlatTable, MalformedError, open_file, pick
+from execubench.pte.method import DELEGATE_CALL, KERNEL_CALL, instructions_of, read_value
 from execubench.pte.program import Program, parse_program, root_table
-from execubench.pte.source import ByteSource, open_file
-from execubench.pte.values import read_value
-from execubench.pte.xnnpack import XNNPACK, read_layers
 from execubench.schemas.profile import Layer, ProgramInstruction
 
 # A size comes before the FlatBuffer.

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from execubench.errors import ExecubenchError
-from execubench.pte.method import Method
+from execubench.pte.method import Method, Value
 from execubench.pte.program import Program
-from execubench.pte.values import Value
 
 INTEGER_TYPES = ("int32", "int64")
 FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")

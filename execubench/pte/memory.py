@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from execubench.pte.delegates import XNNPACK, XnnpackGraph
 from execubench.pte.method import Method
 from execubench.pte.program import Program
-from execubench.pte.xnnpack import XNNPACK, XnnpackGraph
 
 # The two fitted figures. docs/memory.md says to which files.
 FIRST_RUN_MIB = 3

@@ -5,23 +5,31 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from execubench.pte.flatbuffer import Buffer, FlatTable, MalformedError, pick
-from execubench.pte.method import Method, constant_of, is_constant, read_method
-from execubench.pte.qnn import QnnContext, read_contexts
-from execubench.pte.source import (
+from execubench.pte.delegates import XNNPACK, QnnContext, XnnpackGraph, read_contexts, read_graphs
+from execubench.pte.flatbuffer import Buffer, ByteSource, FlatTable, MalformedError, open_file, pick
+from execubench.pte.method import (
+    STRING,
+    TENSOR,
+    Method,
+    constant_of,
+    element_count,
+    is_constant,
+    read_method,
+    read_tensor,
+    read_value,
+)
+from execubench.pte.storage import (
     BUNDLE,
     PTE,
-    ByteSource,
+    ByteAccount,
+    Extent,
+    Storage,
     invalid,
     kind_of,
-    open_file,
     read_head,
     require_bytes,
     require_kind,
 )
-from execubench.pte.storage import ByteAccount, Extent, Storage
-from execubench.pte.values import STRING, TENSOR, element_count, read_tensor, read_value
-from execubench.pte.xnnpack import XNNPACK, XnnpackGraph, read_graphs
 
 # The length of the header, the size of the tables, where the segments start and, in longer headers, their total size.
 HEADER = struct.Struct("<12xIQQQ")

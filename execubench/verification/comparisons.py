@@ -11,7 +11,7 @@ from execubench.analysis.compare.unpaired import compare_results
 from execubench.analysis.differences import is_of_first_release
 from execubench.errors import EvidenceError
 from execubench.harness.pairs.comparison import RECORD
-from execubench.models.names import is_name_of
+from execubench.models.files import is_name_of
 from execubench.report.compare import MARKDOWN, PLOT, write_comparison_pages
 from execubench.report.results import HTML
 from execubench.schemas.comparison import ComparisonRecord, ComparisonResults, ComparisonRow

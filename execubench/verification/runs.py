@@ -13,7 +13,7 @@ from execubench.analysis.rebuild import make_tables
 from execubench.analysis.summarise import summarise
 from execubench.analysis.validate import source_problems
 from execubench.errors import EvidenceError
-from execubench.models.names import is_name_of
+from execubench.models.files import is_name_of
 from execubench.report.results import FILE_NAMES, HISTORY, pages_sha256, write_report
 from execubench.schemas.grid import Grid, GridJob
 from execubench.schemas.job import JobRecord

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
-from execubench.common.channel import Channel
-from execubench.environments.build import grader_process, graders_environment
+from execubench.common.child import Channel
+from execubench.environments import grader_process, graders_environment
 from execubench.errors import ExecubenchError, TransientError, UnavailableError
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Row, WorkloadSpec

@@ -8,10 +8,9 @@ from statistics import geometric_mean
 import pytest
 
 from execubench.devices.adb.device import AdbDevice
-from execubench.devices.shell import DeviceError
+from execubench.devices.base import DeviceError
 from execubench.engines.builtin.build import ensure_runner
-from execubench.engines.execuserve.app import App
-from execubench.engines.execuserve.build import read_apk
+from execubench.engines.execuserve.app import App, read_apk
 from execubench.errors import ExecubenchError
 from execubench.models.tokenizer import Tokenizer
 from execubench.plans.compare.arms import parse_arm

@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from execubench import environments
 from execubench.common.hashing import sha256_file
-from execubench.environments import executorch as host_runtime
-from execubench.environments.build import ensure_environment, environment_of
+from execubench.environments import ensure_environment, environment_of
 from tests.support import TINY, Cli, skip, states, wait_for
 from tests.support.loopback_hub import LoopbackHub
 from tests.support.quality import serving
@@ -71,7 +71,7 @@ def test_two_runs_at_once_on_one_store_and_one_new_cache_measure_each_job_once(t
 @pytest.mark.slow
 def test_a_build_that_is_killed_takes_uv_with_it_and_starts_over(tmp_path, monkeypatch):
     monkeypatch.setenv("EXECUBENCH_CACHE", str(tmp_path))
-    code = "from execubench.environments.build import *; ensure_environment('bootstrap')"
+    code = "from execubench.environments import *; ensure_environment('bootstrap')"
     over = threading.Event()
     with serving(lambda path: (over.wait(60), (404, {}, b""))[1]) as (index, asked):
         stalling = Cli(tmp_path).env | {
@@ -139,5 +139,5 @@ def test_an_environment_that_lost_its_facts_is_built_again(tmp_path, monkeypatch
     monkeypatch.setenv("EXECUBENCH_CACHE", str(tmp_path))
     facts = ensure_environment("bootstrap", finish=finish).folder / "runtime.json"
     facts.write_text("{")
-    ensure_environment("bootstrap", finish=finish, is_intact=host_runtime._has_facts)
+    ensure_environment("bootstrap", finish=finish, is_intact=environments._has_facts)
     assert json.loads(facts.read_text())["torch"] == "2"

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from execubench.errors import EvidenceError, ExecubenchError, UnavailableError
-from execubench.hub import listing as hub_listing
+from execubench.hub import client as hub_client
 from execubench.models.inventory.pins import read_inventory
 from execubench.models.inventory.repository import FolderIndex, PublishedReport, parse_document
 from execubench.models.inventory.scan import ScanRefusedError, previous_inventory, save_survey, survey_organisation
@@ -30,7 +30,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setenv("EXECUBENCH_CACHE", str(tmp_path / "cache"))
     with LoopbackHub() as hub:
         hub.waits = []
-        monkeypatch.setattr(hub_listing, "time", SimpleNamespace(sleep=hub.waits.append))
+        monkeypatch.setattr(hub_client, "time", SimpleNamespace(sleep=hub.waits.append))
         yield hub
 
 
@@ -335,7 +335,7 @@ def test_a_download_with_other_bytes_is_not_hashed(hub, refused):
 
 
 def test_no_way_to_the_hub_is_a_plain_failure(scan, monkeypatch):
-    monkeypatch.setattr(hub_listing.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(hub_client.constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(UnavailableError, match="can't be reached"):
         scan()
 

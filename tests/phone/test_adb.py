@@ -12,10 +12,8 @@ import pytest
 from execubench.common.hashing import sha256_file
 from execubench.devices.adb.device import AdbDevice
 from execubench.devices.adb.link import attached
-from execubench.devices.android.dumps import read_dumps
-from execubench.devices.android.record import device_record
-from execubench.devices.base import Watched
-from execubench.devices.shell import DeviceError, DeviceLostError
+from execubench.devices.android.probe import device_record, read_dumps
+from execubench.devices.base import DeviceError, DeviceLostError, Watched
 from tests.stand_in.phone import APKS, COOL, PACKAGE, attached_phone
 from tests.support import TINY, Cli, states, wait_for
 from tests.support.phone_dumps import SERIAL

@@ -9,9 +9,9 @@ import pytest
 
 from execubench.analysis.sharing import common_fingerprint
 from execubench.devices.adb.device import AdbDevice
-from execubench.devices.host.device import Host
-from execubench.engines.builtin import self_test
-from execubench.engines.server import generation
+from execubench.devices.host import Host
+from execubench.engines.builtin import engine as self_test
+from execubench.engines.server import service
 from execubench.errors import ExecubenchError
 from execubench.harness.acceptance import check_server
 from execubench.harness.job import run_job
@@ -70,7 +70,7 @@ def test_the_default_threads_are_the_performance_cores_that_the_runner_may_use(p
 
 def test_a_model_that_is_served_from_the_phone_passes_every_contract_check(phone, monkeypatch):
     # Filling the whole window takes half a minute under qemu.
-    monkeypatch.setattr("execubench.engines.server.generation.Generator.window", 200)
+    monkeypatch.setattr("execubench.engines.server.service.Generator.window", 200)
     with local_model(ModelEntry(model=str(TINY)), None, 1, device_name="adb") as model:
         assert [each.result for each in check_server(model.client)] == ["passed"] * 10
     assert phone.leftovers() == []
@@ -128,8 +128,8 @@ def test_a_job_that_is_cut_short_says_why_and_keeps_its_rows(phone, store, monke
             fault(phone)
         read_tokens(batch, *rest)
 
-    read_tokens = generation._read_tokens
-    monkeypatch.setattr(generation, "_read_tokens", read_then_fail)
+    read_tokens = service._read_tokens
+    monkeypatch.setattr(service, "_read_tokens", read_then_fail)
     raw = run(store)
 
     assert raw.job.state == "failed"

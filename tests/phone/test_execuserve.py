@@ -9,11 +9,10 @@ import pytest
 
 from execubench.devicefarm.target import FARM_PLATFORM
 from execubench.devices.adb.device import AdbDevice
-from execubench.devices.shell import DeviceError
+from execubench.devices.base import DeviceError
 from execubench.engines.base import Generate
-from execubench.engines.choice import choose_engines
-from execubench.engines.execuserve.app import App
-from execubench.engines.execuserve.build import read_apk
+from execubench.engines.execuserve.app import App, read_apk
+from execubench.engines.registry import choose_engines
 from execubench.engines.timing import derive
 from execubench.errors import ExecubenchError
 from execubench.plans.rows import choose_rows

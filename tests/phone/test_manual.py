@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from execubench.environments.build import graders_environment
+from execubench.environments import graders_environment
 from tests.support import ROOT, copy_of_tiny
 from tests.support.other_models import with_other_weights
 

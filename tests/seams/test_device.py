@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 
 from execubench.common.hashing import sha256_file
-from execubench.devices.base import Watched
+from execubench.devices.base import DeviceError, DeviceTimeoutError, Watched, command
 from execubench.devices.registry import open_device
-from execubench.devices.shell import DeviceError, DeviceTimeoutError, command
 from execubench.errors import ExecubenchError
 from execubench.schemas.sample import SampleRecord
 from tests.support import wait_for

@@ -6,8 +6,7 @@ import pytest
 from execubench.analysis.metrics import definition
 from execubench.analysis.validate import raw_problems
 from execubench.engines.base import Platform
-from execubench.engines.choice import named_engine
-from execubench.engines.registry import ENGINES, find_engine
+from execubench.engines.registry import ENGINES, find_engine, named_engine
 from execubench.engines.timing import find_timing
 from execubench.harness.job import LaunchSetup
 from execubench.models.tokenizer import Tokenizer

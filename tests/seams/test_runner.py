@@ -11,14 +11,13 @@ import psutil
 import pytest
 from scipy.special import log_softmax
 
-from execubench.devices.host.device import Host
-from execubench.engines.builtin.self_test import EXPECTED
-from execubench.engines.server.decoder import Decoder, Sampling, convention_fields
-from execubench.engines.wire.execution import execute, tensor_input
-from execubench.engines.wire.frames import ADDRESS, MAX_REQUEST_BYTES, REQUEST_HEADER, joined
-from execubench.engines.wire.process import launch_runner
-from execubench.engines.wire.runner import Runner, RunnerError, RunnerLostError
-from execubench.isolated.worker.sampler import TokenSampler
+from execubench.devices.host import Host
+from execubench.engines.builtin.engine import EXPECTED
+from execubench.engines.server.decoder import Decoder, Sampling
+from execubench.engines.tensors import execute, tensor_input
+from execubench.engines.wire.frames import ADDRESS, MAX_REQUEST_BYTES, REQUEST_HEADER, convention_fields, joined
+from execubench.engines.wire.runner import Runner, RunnerError, RunnerLostError, launch_runner
+from execubench.isolated.worker.generation import TokenSampler
 from execubench.pte.codes import NOT_FOUND, OPERATOR_MISSING
 from execubench.pte.llm import Convention, llm_metadata
 from execubench.pte.program import read_program

@@ -12,10 +12,8 @@ from pathlib import Path
 
 from execubench.devicefarm.package.libraries import libraries_zip
 from execubench.devicefarm.rehearsal.host import find_python
-from execubench.engines.builtin.build import ensure_runner
-from execubench.engines.builtin.toolchain import runner_pins
-from execubench.environments.build import graders_environment
-from execubench.environments.executorch import ensure_runtime, pinned_version
+from execubench.engines.builtin.build import ensure_runner, runner_pins
+from execubench.environments import ensure_runtime, graders_environment, pinned_version
 from execubench.errors import ExecubenchError
 from tests.stand_in.lab import open_lab, why_not_here
 from tests.stand_in.phone import attached_phone

@@ -13,7 +13,7 @@ from pathlib import Path
 import execubench
 from execubench.common.locations import packaged
 from execubench.engines.builtin.build import ensure_runner
-from execubench.environments.executorch import pinned_version
+from execubench.environments import pinned_version
 from tests.stand_in.boot import SHELL
 from tests.stand_in.lab import LIBRARIES, PROGRAMS, TOOLS, is_listening, running
 from tests.support import TINY, wait_for

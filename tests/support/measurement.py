@@ -16,7 +16,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from execubench.common.hashing import sha256_file, sha256_text
-from execubench.devices.host.device import Host
+from execubench.devices.host import Host
 from execubench.engines.runners.binary import Binary
 from execubench.engines.runners.executor_runner import ExecutorRunner
 from execubench.engines.runners.llama_main import LlamaMain

@@ -12,7 +12,7 @@ from execubench.devicefarm.package.libraries import libraries_zip
 from execubench.devicefarm.rehearsal.host import find_python
 from execubench.devicefarm.rehearsal.server import rehearsal
 from execubench.engines.builtin.build import ensure_runner
-from execubench.environments.executorch import pinned_version
+from execubench.environments import pinned_version
 from tests.stand_in.lab import open_lab
 from tests.stand_in.phone import STATE, attached_phone
 from tests.support import TINY, Cli, summary_of

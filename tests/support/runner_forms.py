@@ -8,13 +8,12 @@ from pathlib import Path
 from filelock import FileLock
 
 from execubench.common.hashing import sha256_file
-from execubench.devices.host.device import Host
-from execubench.devices.shell import command
+from execubench.devices.base import command
+from execubench.devices.host import Host
 from execubench.engines.base import Platform
-from execubench.engines.builtin.build import ensure_runner, plugin_names, runner_folder
+from execubench.engines.builtin.build import SOURCES, ensure_runner, ensure_toolchain, plugin_names, runner_folder
 from execubench.engines.builtin.engine import Builtin
-from execubench.engines.builtin.toolchain import SOURCES, ensure_toolchain
-from execubench.engines.python.engine import PythonWorker
+from execubench.engines.python import PythonWorker
 from execubench.schemas.plan import Plan
 from tests.stand_in.lab import QEMU
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from execubench.common.hashing import sha256_file
 from execubench.devices.base import Watched
-from execubench.devices.host.device import Host
+from execubench.devices.host import Host
 from execubench.engines.base import RunningEngine, opening
 from execubench.harness.job import run_job
 from execubench.models.chat_template import ChatTemplate

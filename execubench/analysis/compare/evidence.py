@@ -11,6 +11,7 @@ from execubench.harness.pairs.comparison import RECORD
 from execubench.harness.pairs.launches import (
     WHOLE,
     Launch,
+    is_settled,
     launch_name,
     launches_in,
     paired_times,
@@ -18,7 +19,6 @@ from execubench.harness.pairs.launches import (
     quality_name,
     side_at,
 )
-from execubench.harness.pairs.verdict import is_settled
 from execubench.schemas.comparison import SIDES, ComparisonRecord
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from execubench.harness.pairs.verdict import verdict_of
+from execubench.harness.pairs.launches import verdict_of
 from execubench.schemas.comparison import (
     AccuracyChange,
     ArmFigures,

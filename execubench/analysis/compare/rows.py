@@ -21,11 +21,10 @@ from execubench.analysis.statistics.intervals import in_sweep_of
 from execubench.analysis.tables import TableRow
 from execubench.analysis.validate import require_none
 from execubench.common.hashing import sha256_file
-from execubench.harness.disturbance import was_contended
+from execubench.harness.measurement import was_contended
 from execubench.harness.pairs.comparison import RECORD
-from execubench.harness.pairs.launches import Launch, launches_in, paired_times, profile_name
-from execubench.harness.pairs.verdict import decide, log_ratios
-from execubench.models.names import is_name_of
+from execubench.harness.pairs.launches import Launch, decide, launches_in, log_ratios, paired_times, profile_name
+from execubench.models.files import is_name_of
 from execubench.schemas.comparison import (
     SIDES,
     ArmFigures,

@@ -12,8 +12,7 @@ from execubench.analysis.parsing.readings import clock_dropped, is_degenerate, n
 from execubench.analysis.parsing.sample_table import sample_table
 from execubench.analysis.tables import SCHEMAS, TableRow, read_columns, write_table
 from execubench.engines.timing import NS_PER_MS, token_times_ns
-from execubench.harness.disturbance import ProcessorTimes, disturbances
-from execubench.harness.measurement import measurements
+from execubench.harness.measurement import ProcessorTimes, disturbances, measurements
 from execubench.store.raw import RawJob
 
 THRESHOLDS = b"thresholds"

@@ -14,21 +14,22 @@ from execubench.common.files import MIB
 from execubench.devices.adb.link import UNIT_PREFIX, Link, adb_stream, choose, receive_file, send_file
 from execubench.devices.adb.sensors import adb_sensors, passes_input
 from execubench.devices.adb.undo import HOME, fixed_performance, undo_leftovers, undoing
-from execubench.devices.android.dumps import take_dumps, write_dumps
 from execubench.devices.android.parsing import pairs, short_lines
+from execubench.devices.android.probe import device_record, take_dumps, write_dumps
 from execubench.devices.android.processor import cpu_list
-from execubench.devices.android.record import device_record
 from execubench.devices.base import (
     COMMAND_TIMEOUT_S,
     Device,
+    DeviceError,
     Sensors,
     Staged,
+    Stream,
     Watched,
+    command,
     require_unchanged,
     unit_hash,
     unit_salt,
 )
-from execubench.devices.shell import DeviceError, Stream, command
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.job import Conditions, PerformanceMode
 

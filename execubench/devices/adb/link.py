@@ -23,8 +23,7 @@ from pathlib import Path
 from adbutils import AdbClient, AdbConnection, AdbError, AdbTimeout
 
 from execubench.common.files import MIB, replacing
-from execubench.devices.base import unit_hash
-from execubench.devices.shell import DeviceError, DeviceLostError, DeviceTimeoutError, Stream
+from execubench.devices.base import DeviceError, DeviceLostError, DeviceTimeoutError, Stream, unit_hash
 
 SOCKET_TIMEOUT_S = 30
 READY = "device"

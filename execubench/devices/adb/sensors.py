@@ -14,9 +14,8 @@ from typing import Any
 
 from execubench.devices.android.parsing import sections
 from execubench.devices.android.readings import KEEP, parse_readings
-from execubench.devices.base import Device, Watched
+from execubench.devices.base import Device, DeviceError, DeviceTimeoutError, Stream, Watched
 from execubench.devices.procfs import MEMORY_KEYS, PROCESSOR_FIELDS
-from execubench.devices.shell import DeviceError, DeviceTimeoutError, Stream
 from execubench.errors import ExecubenchError
 
 END = "== end of the reading"

@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from execubench.devices.android.parsing import short_lines
-from execubench.devices.base import COMMAND_TIMEOUT_S, Device
-from execubench.devices.shell import DeviceError, command
+from execubench.devices.base import COMMAND_TIMEOUT_S, Device, DeviceError, command
 from execubench.schemas.job import PerformanceMode
 
 log = logging.getLogger(__name__)

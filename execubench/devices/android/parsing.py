@@ -1,6 +1,10 @@
-"""What the parsers of dumps share: splitting text, and giving a value its provenance, or a reason for its absence."""
+"""Splits a phone's dumps, and parses those of its build, memory, accelerators and shell permissions.
+
+A value gets its provenance, or a reason for its absence.
+"""
 
 import re
+from collections.abc import Iterator
 
 from execubench.schemas.device import Fact
 
@@ -8,6 +12,57 @@ MAX_LINE = 2_000
 UNREADABLE = "<unreadable>"
 
 Value = bool | int | float | str | None
+
+# An allow-list: makers keep serials, IMEIs and MAC addresses under keys of their own.
+ALLOWED_PROPERTIES = frozenset(
+    {
+        "ro.board.platform",
+        "ro.boot.ddr_size",
+        "ro.boot.hardware.cpu.pagesize",
+        "ro.boot.hardware.ddr",
+        "ro.boot.hardware.sku",
+        "ro.boot.qemu",
+        "ro.build.fingerprint",
+        "ro.build.version.release",
+        "ro.build.version.sdk",
+        "ro.build.version.security_patch",
+        "ro.chipname",
+        "ro.hardware",
+        "ro.hardware.chipname",
+        "ro.kernel.qemu",
+        "ro.mediatek.platform",
+        "ro.product.cpu.abilist",
+        "ro.product.device",
+        "ro.product.manufacturer",
+        "ro.product.model",
+        "ro.soc.manufacturer",
+        "ro.soc.model",
+    }
+)
+OPENING = re.compile(r"\[([^\[\]]{1,200})\]: \[(.*)")
+# An allowed value with a bracket in it has run into the next property.
+PLAIN_VALUE = re.compile(r"([^\[\]]{0,300})\]")
+
+MEMINFO_LINE = re.compile(r"([\w()-]+):\s*([0-9]{1,12}) kB")
+# The table's last row starts with TOTAL too, but has no colon. Older summaries say `TOTAL:` for the PSS.
+PROCESS_TOTALS = {
+    "pss_kib": re.compile(r"^TOTAL(?: PSS)?:\s*([0-9]{1,12})\b"),
+    "rss_kib": re.compile(r"\bTOTAL RSS:\s*([0-9]{1,12})\b"),
+}
+RAM_SIZE = re.compile(r"([0-9]{1,15}) ?(?:[GM]i?B?)?", re.IGNORECASE)
+RAM_TYPE = re.compile(r"\bLPDDR[0-9][A-Z]?\b", re.IGNORECASE)
+
+DEVICE_NAME = re.compile(r'"deviceName"\s{0,9}:\s{0,9}"([^"\r\n]{1,200})"')
+ANGLE = re.compile(r"ANGLE \(+([^(),]+)\)")
+# Neither `npu` nor `eden` will do: they are in "input" and "credential", as `htp` is in "light" before a p.
+NPU_RUNTIMES = {
+    "Qualcomm": re.compile(r"qnn|snpe|(?<!g)htp|hexagon", re.IGNORECASE),
+    "MediaTek": re.compile(r"neuron|apusys|apuware", re.IGNORECASE),
+    "Google": re.compile(r"edgetpu|darwinn", re.IGNORECASE),
+    "Samsung": re.compile(r"libenn|eden_|enn_aidl", re.IGNORECASE),
+}
+
+FIXED_PERFORMANCE = "cmd power set-fixed-performance-mode-enabled true"
 
 
 def lines(text: str) -> list[str]:
@@ -85,3 +140,108 @@ def published(value: Value, url: str | None) -> Fact:
 def first_known(*facts: Fact) -> Fact:
     """Return the first fact that is known. Where none is known, the first one's reason stands."""
     return next((fact for fact in facts if fact.value is not None), facts[0])
+
+
+def filter_getprop(text: str) -> str:
+    """Return the dump with only the allowed properties, which is all of it that may be stored."""
+    return "".join(f"[{key}]: [{value}]\n" for key, value in parse_getprop(text).items())
+
+
+def parse_getprop(text: str) -> dict[str, str]:
+    """Return the allowed properties that have a value. Android gives `unknown` for some that a maker has not set."""
+    allowed = ((key, value) for key, value in _one_line_properties(text) if key in ALLOWED_PROPERTIES)
+    return {key: value for key, value in allowed if value and value != "unknown"}
+
+
+def filter_uname(text: str) -> str:
+    """Return the dump without the host name."""
+    found = parse_uname(text)
+    return f"Linux - {found['kernel']} {found['architecture']}\n" if found else ""
+
+
+def parse_uname(text: str) -> dict[str, str]:
+    """Read the kernel's release and the architecture from ``uname -a``, without the host name."""
+    words = next((line.split() for line in short_lines(text) if line.startswith("Linux ")), [])
+    machines = [word for word in words[3:] if re.fullmatch(r"aarch64|armv\d\w|x86_64|i\d86|riscv64", word)]
+    return {"kernel": words[2], "architecture": machines[-1]} if machines else {}
+
+
+def _one_line_properties(text: str) -> Iterator[tuple[str, str]]:
+    """Yield the properties whose value has one line.
+
+    A value may run over several lines, and those can look like properties themselves.
+    """
+    inside_value = False
+    for line in lines(text):
+        opening = None if inside_value else OPENING.fullmatch(line)
+        if opening and (value := PLAIN_VALUE.fullmatch(opening[2])):
+            yield opening[1], value[1].strip()
+        inside_value = (inside_value or opening is not None) and not line.endswith("]")
+
+
+def parse_meminfo(text: str) -> dict[str, int]:
+    """Read /proc/meminfo, in KiB."""
+    return {match[1]: int(match[2]) for line in short_lines(text) if (match := MEMINFO_LINE.fullmatch(line))}
+
+
+def parse_process_meminfo(text: str) -> dict[str, int]:
+    """Read the totals of ``dumpsys meminfo PID``. Empty where it found no such process."""
+    summary = next((line for line in short_lines(text) if PROCESS_TOTALS["pss_kib"].search(line)), "")
+    return {name: int(match[1]) for name, pattern in PROCESS_TOTALS.items() if (match := pattern.search(summary))}
+
+
+def ram_sizes_gb(value: str) -> list[int]:
+    """List what a bootloader's size can mean. Its unit is not fixed: `12GiB`, `12884901888` and `8` all occur."""
+    size = RAM_SIZE.fullmatch(value.partition(",")[0].strip())
+    return [int(size[1]) // unit for unit in (1, 2**10, 2**20, 2**30) if int(size[1]) % unit == 0] if size else []
+
+
+def ram_type(value: str) -> str | None:
+    """Read the RAM's type from ``ro.boot.hardware.ddr``, as in `12GiB,Samsung,LPDDR5,0109`."""
+    return match[0].upper() if (match := RAM_TYPE.search(value)) else None
+
+
+def parse_vulkan_device(text: str) -> str | None:
+    """Read the GPU's name from ``cmd gpu vkjson``, whole or only some of its lines."""
+    return (match[1].strip() or None) if (match := DEVICE_NAME.search(text)) else None
+
+
+def parse_gles(text: str) -> str | None:
+    """Read the vendor, renderer and version that ``dumpsys SurfaceFlinger`` gives, unless it draws with Vulkan."""
+    return pairs(short_lines(text), ":").get("GLES")
+
+
+def gles_renderer(gles: str) -> str | None:
+    """Pick the renderer out of the GLES line.
+
+    Commas don't mark the three parts: a vendor's name can hold one, and so can ANGLE's wrapping.
+    """
+    before_version, found, _ = gles.partition(", OpenGL ES")
+    if not found:
+        return None
+    if "ANGLE (" in before_version:
+        wrapped = before_version[before_version.index("ANGLE (") :]
+        return match[1] if (match := ANGLE.match(wrapped)) else wrapped
+    return before_version.rpartition(", ")[2].strip() or None
+
+
+def parse_npu_libraries(text: str) -> dict[str, list[str]] | None:
+    """List the NPU libraries by maker. None where the text lists no library at all, as when `ls` failed."""
+    words = {word.rpartition("/")[2] for line in short_lines(text) for word in line.split()}
+    libraries = sorted(word for word in words if word.endswith(".so"))
+    found = {maker: list(filter(pattern.search, libraries)) for maker, pattern in NPU_RUNTIMES.items()}
+    return {maker: names for maker, names in found.items() if names} if libraries else None
+
+
+def parse_capabilities(text: str) -> dict[str, bool | int | None]:
+    """Read what the shell user may do, from each tried command's output under its ``== heading``. None if untried."""
+    found = sections(text)
+    fixed, simpleperf, user = (found.get(heading, []) for heading in (FIXED_PERFORMANCE, "simpleperf", "id"))
+    return {
+        # Accepted, which does not show that it has an effect. Some commands print their refusal and still exit 0.
+        "fixed_performance_mode": fixed == ["exit=0"] if "exit" in pairs(fixed, "=") else None,
+        "simpleperf": any("simpleperf version" in line.lower() for line in simpleperf) if simpleperf else None,
+        "perf_event_paranoid": integer("".join(found.get("perf_event_paranoid", []))),
+        # This group may see other processes in /proc.
+        "readproc": any("(readproc)" in line for line in user) if "uid" in pairs(user, "=") else None,
+    }

@@ -1,21 +1,43 @@
-"""Builds the runner's folder, once, in the cache. It holds all that the runner needs, down to the C library."""
+"""Builds the runner's folder, once, in the cache, with a pinned cross compiler and pinned libraries.
+
+The folder holds all that the runner needs, down to the C library.
+"""
 
 import json
 import logging
+import os
 import shutil
+import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
+import yaml
+
+from execubench.common import launch
 from execubench.common.files import exclusive, write_text
 from execubench.common.hashing import remembered_sha256, sha256_files, sha256_json
 from execubench.common.locations import cache_dir, packaged
-from execubench.engines.builtin.toolchain import LINKED, SOURCES, Toolchain, ensure_toolchain, runner_pins
 from execubench.engines.runners.binary import Binary
-from execubench.environments.build import BUILD_TIMEOUT_S, lock_file
+from execubench.environments import BUILD_TIMEOUT_S, ensure_environment, lock_file, main_index, run_step, run_uv
+from execubench.schemas.base import Model, Sha256
 
 log = logging.getLogger(__name__)
+
+SOURCES = Path(__file__).with_name("runner")
+CHANNEL_VARIABLE = "EXECUBENCH_CONDA_CHANNEL"
+# The parts of the wheel's `executorch` folder that are kept.
+WHEEL_FOLDERS = ("include", "lib", "share", "extension/llm/custom_ops")
+LINKED = ("libexecutorch.so", "libexecutorch_threadpool.so", "libexecutorch_etdump.so")
+WARNINGS = ("-Wall", "-Wextra", "-Wshadow", "-Wconversion", "-Werror")
+# Warnings in these are not ours to fix.
+SYSTEM_HEADERS = ("executorch/", "c10/", "torch/")
+# As the wheel's libraries were compiled. The classes' layout depends on them.
+DEFINITIONS = ("-DC10_USING_CUSTOM_GENERATED_MACROS", "-DET_EVENT_TRACER_ENABLED", "-DET_USE_THREADPOOL")
 
 PROGRAM = "runner"
 # Libraries of the wheel that register kernels or a backend when they are opened. Only some wheels have the last.
@@ -31,11 +53,140 @@ TORCH_STUBS = ("libc10.so", "libtorch.so", "libtorch_cpu.so")
 GLIBC = ("libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0")
 
 
+class CondaPackage(Model):
+    file: str
+    """Its path in the channel."""
+    sha256: Sha256
+
+
+class ArchitecturePins(Model):
+    loader: str
+    sysroot: CondaPackage
+    headers: CondaPackage
+    libstdcxx: CondaPackage
+    libgcc: CondaPackage
+
+
+class RunnerPins(Model):
+    python: str
+    wheels: dict[str, dict[str, Sha256]]
+    """By ExecuTorch version and architecture."""
+    glibc: str
+    architectures: dict[str, ArchitecturePins]
+
+
+@cache
+def runner_pins() -> RunnerPins:
+    return RunnerPins.model_validate(yaml.safe_load(packaged("data", "runner.yaml").read_text()))
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    architecture: str
+    python: Path
+    """Of the environment that holds zig."""
+    executorch: Path
+    sysroot: Path
+    headers: Path
+    libstdcxx: Path
+    libgcc: Path
+
+    @property
+    def cxx_libraries(self) -> list[Path]:
+        return [self.libstdcxx / "lib/libstdc++.so.6", self.libgcc / "lib/libgcc_s.so.1"]
+
+    def build_program(self, sources: Sequence[Path], program: Path) -> None:
+        """Compile C++ files into a program that links to ExecuTorch's libraries."""
+        # The wheel's API has GNU's std::string in it, so zig's own C++ library won't do.
+        (gnu_headers,) = self.headers.glob("lib/gcc/*/*/include/c++")
+        folders = [
+            SOURCES / "shim",
+            gnu_headers,
+            gnu_headers / f"{self.architecture}-conda-linux-gnu",
+            self.executorch / "include",
+            self.executorch / "include/executorch/runtime/core/portable_type/c10",
+        ]
+        # -I puts them ahead of zig's own headers, and -isystem would not.
+        includes = [f"-I{folder}" for folder in folders]
+        includes += [f"--system-header-prefix={prefix}" for prefix in SYSTEM_HEADERS]
+        # The program must hold no path of this machine: that would make its hash differ between machines.
+        relative = [f"-ffile-prefix-map={folder}=." for folder in (*folders, sources[0].parent)]
+        with tempfile.TemporaryDirectory() as scratch:
+            # As one unit, since parsing ExecuTorch's headers takes most of the time.
+            unit = Path(scratch, "program.cpp")
+            unit.write_text("".join(f'#include "{source.name}"\n' for source in sources))
+            objects = unit.with_suffix(".o")
+            language = ["-std=c++17", "-nostdinc++", "-fPIE", *DEFINITIONS, *WARNINGS]
+            self._zig(*language, *includes, *relative, "-iquote", sources[0].parent, "-c", unit, "-o", objects)
+            libraries = [*(self.executorch / "lib" / name for name in LINKED), *self.cxx_libraries]
+            self._zig("-pie", "-Wl,--allow-shlib-undefined", objects, *libraries, "-ldl", "-lm", "-o", program)
+
+    def build_library(self, source: Path, library: Path) -> None:
+        """Compile one C file into a shared library."""
+        self._zig("-shared", "-fPIC", *WARNINGS, source, "-o", library)
+
+    def _zig(self, *arguments: str | Path) -> None:
+        target = f"{self.architecture}-linux-gnu.{runner_pins().glibc}"
+        command = [self.python, "-I", "-m", "ziglang", "cc", "-target", target, "-O2", "-s", *arguments]
+        cache = str(_parts_folder() / "zig-cache")
+        variables = {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache}
+        run_step(Path(sys.executable), launch.PROGRAM, command, "compile the runner", variables)
+
+
+def ensure_toolchain(version: str, architecture: str) -> Toolchain:
+    """Return the toolchain, after fetching the parts that the cache lacks."""
+    pins = runner_pins().architectures[architecture]
+    wheel_sha256 = runner_pins().wheels[version][architecture]
+    with ThreadPoolExecutor() as pool:
+        wheel = pool.submit(_ensure_part, wheel_sha256, partial(_fetch_wheel, version, architecture, wheel_sha256))
+        python = ensure_environment("runner-build").python
+        packages = [
+            pool.submit(_ensure_part, package.sha256, partial(_fetch_conda_package, python, package))
+            for package in (pins.sysroot, pins.headers, pins.libstdcxx, pins.libgcc)
+        ]
+        return Toolchain(architecture, python, wheel.result(), *(package.result() for package in packages))
+
+
+def _parts_folder() -> Path:
+    return cache_dir("environments", "runner-parts")
+
+
+def _ensure_part(sha256: str, fetch: Callable[[Path], None]) -> Path:
+    """Return the folder of the package with this hash. It appears whole or not at all."""
+    folder = _parts_folder() / sha256[:16]
+    with exclusive(folder.with_suffix(".lock"), "fetching a part of the runner", BUILD_TIMEOUT_S):
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                draft = Path(scratch, "part")
+                fetch(draft)
+                draft.rename(folder)
+    return folder
+
+
+def _fetch_wheel(version: str, architecture: str, sha256: str, folder: Path) -> None:
+    requirement = folder.with_name("requirement.txt")
+    requirement.write_text(f"executorch=={version} --hash=sha256:{sha256}\n")
+    unpacked = folder.with_name("wheel")
+    platform = ["--python-version", runner_pins().python, "--python-platform", f"{architecture}-manylinux_2_28"]
+    pinned = ["--require-hashes", "--no-deps", "--only-binary", ":all:", "--requirement", str(requirement)]
+    run_uv(
+        "pip", "install", "--python", sys.executable, "--target", str(unpacked), *platform, *pinned, env=main_index()
+    )
+    for name in WHEEL_FOLDERS:
+        shutil.copytree(unpacked / "executorch" / name, folder / name)
+
+
+def _fetch_conda_package(python: Path, package: CondaPackage, folder: Path) -> None:
+    channel = os.environ.get(CHANNEL_VARIABLE) or "conda-forge"
+    arguments: list[str | Path] = [channel, package.file, package.sha256, folder]
+    action = f"fetch {Path(package.file).name} from conda-forge. Set {CHANNEL_VARIABLE} if you use a mirror"
+    run_step(python, "execubench.isolated.conda_package", arguments, action)
+
+
 def runner_folder(version: str, architecture: str) -> Path:
     """Return where the runner is, or would be built."""
     sources = [path for path in SOURCES.rglob("*") if path.suffix in (".c", ".cpp", ".h")]
-    steps = [Path(__file__), Path(__file__).with_name("toolchain.py")]
-    recipe = sha256_files([*sources, *steps, packaged("data", "runner.yaml"), lock_file("runner-build")])
+    recipe = sha256_files([*sources, Path(__file__), packaged("data", "runner.yaml"), lock_file("runner-build")])
     return cache_dir("environments") / f"runner-{version}-{architecture}-{recipe[:12]}"
 
 

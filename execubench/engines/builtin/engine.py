@@ -1,25 +1,28 @@
-"""The built-in engine."""
+"""The built-in engine, and its self-test: a tiny LLM must give known tokens on the device."""
 
+import json
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Self
 
-from execubench.devices.base import Device
-from execubench.devices.shell import command
+from execubench.common.locations import packaged
+from execubench.devices.base import Device, command
 from execubench.engines.base import Platform
-from execubench.engines.builtin.build import ensure_runner, libraries_sha256, plugin_names
-from execubench.engines.builtin.self_test import run_self_test
-from execubench.engines.builtin.toolchain import runner_pins
+from execubench.engines.builtin.build import ensure_runner, libraries_sha256, plugin_names, runner_pins
 from execubench.engines.runners.binary import Binary, declared_version, library_paths
+from execubench.engines.server.decoder import Decoder, Sampling
 from execubench.engines.timing import MONOTONIC
 from execubench.engines.wire.engine import RunnerEngine
 from execubench.engines.wire.frames import ANNOUNCEMENT
-from execubench.engines.wire.process import StartError, launch_runner
-from execubench.environments.executorch import runtime_pins
+from execubench.engines.wire.runner import LOAD_TIMEOUT_S, RunnerError, RunnerProcess, StartError, launch_runner
+from execubench.environments import runtime_pins
 from execubench.errors import ExecubenchError
-from execubench.pte.xnnpack import XNNPACK
+from execubench.pte.codes import NOT_FOUND, OPERATOR_MISSING
+from execubench.pte.delegates import XNNPACK
+from execubench.pte.llm import llm_metadata
+from execubench.pte.program import read_program
 from execubench.schemas.job import RuntimeIdentity
 from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol
@@ -29,6 +32,12 @@ OTHER_ENGINES = {
     False: "Use --engine python, or your own build of ExecuTorch (--runner).",
 }
 """By whether the device is a phone."""
+
+MODEL = packaged("data", "self_test", "tiny.pte")
+EXPECTED = packaged("data", "self_test", "tokens.json")
+# The thread pool is tried too, and the answer lies in an earlier chunk of the prompt than the question.
+THREADS = 2
+CHUNK = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,3 +156,33 @@ def _absent_kernels(libraries: tuple[Path, ...], names: frozenset[str]) -> tuple
         content = library.read_bytes()
         absent = [name for name in absent if name.encode() + b"\0" not in content]
     return tuple(absent)
+
+
+def run_self_test(device: Device, process: RunnerProcess, has_own_kernels: bool) -> None:
+    """Raise ``StartError`` unless the runner gives the known tokens.
+
+    A runner that ``has_own_kernels`` may have been built without those of the tiny LLM, and is then let through.
+    """
+    expected = json.loads(EXPECTED.read_text())
+    try:
+        found = _generate(process, device.stage(MODEL, expected["sha256"]), expected["prompt"], len(expected["reply"]))
+    except RunnerError as error:
+        excused: Collection[int] = (NOT_FOUND, OPERATOR_MISSING) if has_own_kernels else ()
+        if error.code not in excused:
+            raise StartError(str(process.explained(error, "running its self-test"))) from None
+        process.write_log("The self-test was left out: this runner lacks XNNPACK or the LLM kernels.\n")
+        return
+    if found != expected["reply"]:
+        raise StartError(
+            f"The runner computes wrongly: its self-test gave the tokens {found}, not {expected['reply']}."
+        )
+    process.write_log("The self-test gave the known tokens.\n")
+
+
+def _generate(process: RunnerProcess, program: str, prompt: list[int], count: int) -> list[int]:
+    process.runner.call("configure", threads=THREADS)
+    process.runner.call("load", LOAD_TIMEOUT_S, program=program, method="forward", profile=0)
+    metadata = llm_metadata(read_program(MODEL), MODEL.name)
+    convention = replace(metadata.convention, chunk=CHUNK)
+    decoder = Decoder(process.runner, replace(metadata, convention=convention))
+    return [each.token for batch in decoder.generate(prompt, count, Sampling()) for each in batch.sampled]

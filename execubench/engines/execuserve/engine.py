@@ -9,24 +9,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from execubench.devices.base import Device, Watched
-from execubench.devices.shell import DeviceError, DeviceLostError
-from execubench.engines.base import (
-    LACKS_CONTRACT,
-    PHONE_LOST,
-    Death,
-    Engine,
-    Platform,
-    RunningEngine,
-    is_check,
-)
+from execubench.devices.base import Device, DeviceError, DeviceLostError, Watched
+from execubench.engines.base import LACKS_CONTRACT, PHONE_LOST, Death, Engine, Platform, RunningEngine, is_check
 from execubench.engines.client import ServerClient, ServerError, lacking_of_contract
-from execubench.engines.execuserve.app import PORT, App, StagedModel, wait_until
-from execubench.engines.execuserve.build import Build, find_installed, read_apk, releases
+from execubench.engines.execuserve.app import (
+    PORT,
+    App,
+    Build,
+    StagedModel,
+    find_installed,
+    read_apk,
+    releases,
+    wait_until,
+)
 from execubench.engines.execuserve.endpoint import AppEndpoint
 from execubench.engines.prompts import Prompts, text_runner_refusal
 from execubench.engines.timing import MONOTONIC, Stages, Timing
-from execubench.engines.wire.process import runtime_log
+from execubench.engines.wire.runner import runtime_log
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
 from execubench.models.vocabularies import tokenizer_kind

@@ -9,10 +9,9 @@ from typing import Self
 
 from execubench.common.child import describe_exit
 from execubench.common.hashing import sha256_file, sha256_json
-from execubench.devices.base import Device, Watched
-from execubench.devices.shell import SIGNALLED, Finished, command
+from execubench.devices.base import SIGNALLED, Device, Finished, Watched, command
 from execubench.engines.base import LACKS_CONTRACT, Death, Endpoint, Engine, Platform, RunningEngine, TensorEndpoint
-from execubench.engines.wire.process import error_lines
+from execubench.engines.wire.runner import error_lines
 from execubench.errors import ExecubenchError
 from execubench.pte.codes import describe_failure
 from execubench.schemas.job import JobSpec, Load, RuntimeIdentity

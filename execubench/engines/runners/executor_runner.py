@@ -10,14 +10,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from execubench.devices.base import COMMAND_TIMEOUT_S, Device
-from execubench.devices.shell import DeviceError, DeviceLostError, DeviceTimeoutError, Finished, command
+from execubench.devices.base import (
+    COMMAND_TIMEOUT_S,
+    Device,
+    DeviceError,
+    DeviceLostError,
+    DeviceTimeoutError,
+    Finished,
+    command,
+)
 from execubench.engines.base import PHONE_LOST, Clock, Execute, RunningEngine, failed, opening
 from execubench.engines.profiles import keep_profile, stage_of
 from execubench.engines.runners.binary import EXECUTOR_RUNNER, UNSUPPORTED, ForeignRunner, Launches, describe_crash
 from execubench.engines.tensors import keep_output, profiled_request, request_of, stage_inputs
 from execubench.engines.timing import Timing, runner_stages
-from execubench.engines.wire.process import LOG_LINES, runtime_log
+from execubench.engines.wire.runner import LOG_LINES, runtime_log
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
 from execubench.pte.program import read_program

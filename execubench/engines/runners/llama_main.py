@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from execubench.devices.base import Device
-from execubench.devices.shell import DeviceError, DeviceLostError, DeviceTimeoutError, Finished, command
+from execubench.devices.base import Device, DeviceError, DeviceLostError, DeviceTimeoutError, Finished, command
 from execubench.engines.base import (
     PHONE_LOST,
     Clock,
@@ -26,7 +25,7 @@ from execubench.engines.prompts import Prompts, before_end_mark, text_runner_ref
 from execubench.engines.runners.binary import LLAMA_MAIN, ForeignRunner, Launches, describe_crash
 from execubench.engines.runners.executor_runner import ExecutorRunner
 from execubench.engines.timing import Timing, runner_stages
-from execubench.engines.wire.process import runtime_log
+from execubench.engines.wire.runner import runtime_log
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
 from execubench.schemas.job import JobSpec, Load

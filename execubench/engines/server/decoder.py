@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from execubench.common.text import shared_length
 from execubench.engines.base import Score
-from execubench.engines.wire.frames import Field, joined
+from execubench.engines.wire.frames import Field, convention_fields, joined
 from execubench.engines.wire.runner import LOAD_TIMEOUT_S, Runner, RunnerError, RunnerLostError
 from execubench.errors import ExecubenchError
-from execubench.pte.llm import Convention, LlmMetadata
+from execubench.pte.llm import LlmMetadata
 from execubench.schemas.request import ScoredToken
 
 # How often the caller gets a turn while no token arrives.
@@ -197,20 +197,6 @@ class Decoder:
             raise
         except RunnerError:  # In a step whose token nobody wants.
             return
-
-
-def convention_fields(convention: Convention) -> dict[str, Field]:
-    """Return the fields that tell a runner how to call a model."""
-    return {
-        "window": convention.window,
-        "chunk": convention.chunk,
-        "cache": convention.cache,
-        "each_position": int(convention.positions == "each"),
-        "padded": int(convention.padded),
-        "selects_logits": int(convention.selects_logits),
-        "logit_scale": convention.logit_scale,
-        "logit_zero_point": convention.logit_zero_point,
-    }
 
 
 def _are_equal(first: Sequence[float], second: Sequence[float]) -> bool:

@@ -19,8 +19,7 @@ from urllib.parse import unquote
 
 from execubench.common.text import printable
 from execubench.engines.server.api import ApiError, ChatRequest, CompletionRequest, Options, parse_request
-from execubench.engines.server.generation import Generation
-from execubench.engines.server.service import Service
+from execubench.engines.server.service import Generation, Service
 from execubench.errors import ExecubenchError
 
 MAX_BODY_BYTES = 4 * 2**20

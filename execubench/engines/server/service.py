@@ -1,17 +1,21 @@
-"""The one model that a server holds, and what it says about itself."""
+"""The one model that a server holds: what it says about itself, and the way from a prompt to a reply.
 
+Text becomes tokens here, the token loop runs in the runner, and its tokens become text here again.
+"""
+
+import secrets
 import threading
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, Protocol
 
 from execubench.devices.procfs import MEMORY_KEYS
 from execubench.engines.client import REQUIRED_FEATURES
 from execubench.engines.server.api import ApiError, ChatRequest, Options
-from execubench.engines.server.decoder import CHECK_TEXT, Decoder, check_calling
-from execubench.engines.server.generation import Generation, Generator, Listener
+from execubench.engines.server.decoder import CHECK_TEXT, Decoder, Instant, Sampled, Sampling, check_calling
 from execubench.engines.wire.runner import Runner, RunnerError
 from execubench.models.chat_template import ChatTemplateError
 from execubench.models.files import ModelFiles
@@ -22,6 +26,159 @@ from execubench.schemas.job import Load, RuntimeIdentity
 
 QUEUE_TIMEOUT_S = 120
 FEATURES = [*REQUIRED_FEATURES, "effective_threads", "ignore_eos", "token_times"]
+
+SEEDS = 2**63
+# The runner does not know text, so it goes on past a stop string until the server has seen that.
+MAX_BATCH_MS_WITH_STOPS = 50
+
+INCOMPLETE = "\ufffd"
+# Past this, the bytes are simply not UTF-8, and holding them longer would make each step slower than the last.
+MAX_HELD_TOKENS = 16
+
+
+class TextStream:
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = (), context: Sequence[int] = ()) -> None:
+        """``context`` is the end of a raw prompt: some decoders drop the space that starts a text."""
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._context = [] if INCOMPLETE in tokenizer.decode(context) else list(context)
+        self._pending: list[int] = []
+        self._unsent = ""
+        self.stopped = False
+
+    def add(self, token: int) -> str:
+        """Take a token, and return the text that is safe to send now."""
+        self._pending.append(token)
+        text = self._pending_text()
+        if text.endswith(INCOMPLETE) and len(self._pending) < MAX_HELD_TOKENS:
+            return ""
+        self._context = [] if text.endswith(INCOMPLETE) else self._pending
+        self._pending = []
+        return self._release(text)
+
+    def finish(self) -> str:
+        """Return whatever was held back. A character that the cap cut in two becomes U+FFFD."""
+        if self.stopped:
+            return ""
+        text = self._release(self._pending_text())
+        return text + self._unsent
+
+    def _pending_text(self) -> str:
+        before = self._tokenizer.decode(self._context)
+        return self._tokenizer.decode(self._context + self._pending)[len(before) :]
+
+    def _release(self, text: str) -> str:
+        text = self._unsent + text
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            self._unsent = ""
+            return text[: min(found)]
+        held = max((n for stop in self._stops for n in range(1, len(stop)) if text.endswith(stop[:n])), default=0)
+        self._unsent = text[len(text) - held :]
+        return text[: len(text) - held]
+
+
+class Listener(Protocol):
+    def text(self, pieces: Sequence[str]) -> None: ...
+
+    def check_connected(self) -> None:
+        """Raise ``ConnectionError`` if nobody waits for the reply any more."""
+
+
+@dataclass
+class Generation:
+    """A reply. Its instants are the device's."""
+
+    prompt: str
+    prompt_tokens: int
+    cached_tokens: int
+    tokenize_ns: int
+    """On this machine, and before ``started``."""
+    started: Instant = field(default=Instant(0, 0))
+    sampled: list[Instant] = field(default_factory=list)
+    pieces: list[str] = field(default_factory=list)
+    first_text_ns: int | None = None
+    """When the token was sampled that completed the first text."""
+    finish_reason: Literal["stop", "length"] = "length"
+
+    def add_text(self, piece: str) -> None:
+        if piece:
+            self.first_text_ns = self.first_text_ns or self.sampled[-1].monotonic_ns
+            self.pieces.append(piece)
+
+
+@dataclass(frozen=True)
+class Generator:
+    decoder: Decoder
+    tokenizer: Tokenizer
+    vocabulary: int
+    eos_ids: frozenset[int]
+    batch_ms: int
+
+    @property
+    def window(self) -> int:
+        return self.decoder.metadata.window
+
+    def generate(self, prompt: str, raw: bool, options: Options, listener: Listener) -> Generation:
+        before_ns = time.monotonic_ns()
+        tokens = self.tokenizer.encode_raw(prompt) if raw else self.tokenizer.encode(prompt)
+        tokenize_ns = time.monotonic_ns() - before_ns
+        cap = self._admit(tokens, options.cap)
+        cached = self.decoder.keep_prefix_of(tokens if options.x_execuserve.cache == "on" else tokens[:1])
+        result = Generation(prompt, len(tokens), cached, tokenize_ns)
+        stream = TextStream(self.tokenizer, options.stops, tokens[-1:] if raw else ())
+        sampling = self._sampling(options)
+
+        sent = 0
+        with closing(self.decoder.generate(tokens[cached:], cap, sampling)) as batches:
+            for batch in batches:
+                result.started = batch.started or result.started
+                _read_tokens(batch.sampled, sampling, stream, result)
+                if result.pieces and not sent:
+                    self.decoder.ask_for_batches()
+                listener.check_connected()
+                listener.text(result.pieces[sent:])
+                sent = len(result.pieces)
+                if stream.stopped:
+                    break
+        result.add_text(stream.finish())
+        listener.text(result.pieces[sent:])
+        return result
+
+    def _sampling(self, options: Options) -> Sampling:
+        return Sampling(
+            temperature=options.temperature or 0,
+            top_p=options.top_p or 1,
+            seed=secrets.randbelow(SEEDS) if options.seed is None else options.seed % SEEDS,
+            end_tokens=() if options.ignores_eos else self.eos_ids,
+            batch_ms=min(self.batch_ms, MAX_BATCH_MS_WITH_STOPS) if options.stops else self.batch_ms,
+        )
+
+    def _admit(self, tokens: list[int], cap: int | None) -> int:
+        if not tokens:
+            raise ApiError(400, "The prompt is empty.", param="prompt")
+        if max(tokens) >= self.vocabulary:
+            raise ApiError(400, f"The prompt holds token {max(tokens)}, which the model lacks. Check the tokenizer.")
+        if len(tokens) + (cap or 1) > self.window:
+            raise ApiError(
+                400,
+                f"The prompt ({len(tokens)} tokens) plus the cap ({cap or 1}) exceeds the window of {self.window}. "
+                "Shorten either, or use an export with a larger window.",
+                code="context_overflow",
+            )
+        return cap or self.window - len(tokens)
+
+
+def _read_tokens(batch: Sequence[Sampled], sampling: Sampling, stream: TextStream, result: Generation) -> None:
+    """Add tokens to the result, up to an end token or a stop string. Any after those are dropped."""
+    for token, instant in batch:
+        result.sampled.append(instant)
+        ended = token in sampling.end_tokens
+        if not ended:
+            result.add_text(stream.add(token))
+        if ended or stream.stopped:
+            result.finish_reason = "stop"
+            return
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from execubench.devices.base import Device, Watched
-from execubench.devices.shell import command
+from execubench.devices.base import Device, Watched, command
 from execubench.engines.base import (
     Clock,
     Endpoint,
@@ -30,12 +29,17 @@ from execubench.engines.profiles import keep_profile, profile_llm, profile_metho
 from execubench.engines.server.decoder import Decoder
 from execubench.engines.server.handler import listening
 from execubench.engines.server.service import ServerSettings, Service
-from execubench.engines.tensors import stage_inputs
+from execubench.engines.tensors import RunnerEncoderDecoder, RunnerExecutions, stage_inputs
 from execubench.engines.timing import MONOTONIC, NS_PER_MS
-from execubench.engines.wire.execution import RunnerEncoderDecoder, RunnerExecutions
 from execubench.engines.wire.frames import Field
-from execubench.engines.wire.process import RunnerProcess, describe_failed_load, launch_runner
-from execubench.engines.wire.runner import LOAD_TIMEOUT_S, RunnerError, RunnerLostError
+from execubench.engines.wire.runner import (
+    LOAD_TIMEOUT_S,
+    RunnerError,
+    RunnerLostError,
+    RunnerProcess,
+    describe_failed_load,
+    launch_runner,
+)
 from execubench.models.files import ModelFiles
 from execubench.models.tokenizer import Tokenizer
 from execubench.pte.codes import require_backends

@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from execubench.pte.llm import Convention
+
 ANNOUNCEMENT = "execubench-runner 1"
 """The start of a runner's one line of output. The number is the protocol's version."""
 ADDRESS = re.compile(ANNOUNCEMENT + r" port=([0-9]{1,5}) key=([0-9a-f]{32})")
@@ -48,3 +50,17 @@ def encode_reply(values: Mapping[str, Any], payload: bytes = b"") -> bytes:
 def joined(numbers: Sequence[int]) -> str:
     """Return integers as one field."""
     return ",".join(map(str, numbers))
+
+
+def convention_fields(convention: Convention) -> dict[str, Field]:
+    """Return the fields that tell a runner how to call a model."""
+    return {
+        "window": convention.window,
+        "chunk": convention.chunk,
+        "cache": convention.cache,
+        "each_position": int(convention.positions == "each"),
+        "padded": int(convention.padded),
+        "selects_logits": int(convention.selects_logits),
+        "logit_scale": convention.logit_scale,
+        "logit_zero_point": convention.logit_zero_point,
+    }

@@ -1,22 +1,48 @@
-"""One connection to a runner."""
+"""A runner on a device: starting it, the connection to it, its log, and why it ended."""
 
 import json
+import re
 import select
+import signal
 import socket
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from execubench.common.files import MIB
-from execubench.engines.wire.frames import REPLY_HEADER, Field, encode_request
+from execubench.common.privacy import without_local_names
+from execubench.devices.base import SIGNALLED, Device, DeviceError, DeviceLostError, Stream
+from execubench.engines.base import PHONE_LOST, Death
+from execubench.engines.wire.frames import ADDRESS, REPLY_HEADER, Field, encode_request
 from execubench.errors import ExecubenchError
-from execubench.pte.codes import describe_code
+from execubench.pte.codes import INTERNAL, INVALID_PROGRAM, NOT_FOUND, OLD_LAYOUT, describe_code
+from execubench.pte.delegates import XNNPACK
+from execubench.pte.memory import BACKEND_NAMES
+from execubench.pte.program import Program
 from execubench.schemas.request import Status
 
 CONTROL_TIMEOUT_S = 60
 LOAD_TIMEOUT_S = 600
 MAX_JSON_BYTES = 64 * MIB
 MAX_PAYLOAD_BYTES = 4096 * MIB
+
+# The Python worker imports torch before it announces itself.
+START_TIMEOUT_S = 300
+# A process closes its sockets a moment before its exit code arrives. A large one takes seconds to unmap.
+END_TIMEOUT_S = 10
+WAKE_S = 5
+KEPT_LOG_CHARACTERS = 2**16
+# Linux's numbers, which Android shares and macOS does not.
+SIGSYS = 31
+CRASHES = {6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 11: "SIGSEGV"}
+DENIED = re.compile("Permission denied|Operation not permitted|failed to map segment")
+# ExecuTorch marks its errors E or F, at the start of the line or before logcat's tag. So do its backends' libraries.
+ERROR_LINE = re.compile(r"^(?:[EF] |\[?ERROR|.* [EF] Exec|[-0-9]+ [0-9:.]+ +[0-9]+ +[0-9]+ [EF] ).*", re.MULTILINE)
+MAX_LOG_CHARACTERS = 600
+LOG_LINES = 200
 
 
 class RunnerError(ExecubenchError):
@@ -116,3 +142,199 @@ class Runner:
                 raise ConnectionResetError
             unread = unread[count:]
         return data
+
+
+class RunnerProcess:
+    """A started runner, whose stderr a thread copies into the log."""
+
+    def __init__(self, device: Device, stream: Stream, runner: Runner, log: Path) -> None:
+        self.runner = runner
+        self.pid = stream.pid
+        self._device = device
+        self._stream = stream
+        self._log = log
+        self._log_end = ""
+        self._log_lock = threading.Lock()
+        self._stopped = False
+        self._device_error: DeviceError | None = None
+        self._watcher = threading.Thread(target=self._copy_log, daemon=True)
+        self._watcher.start()
+
+    def write_log(self, text: str) -> None:
+        """Append to the log, unless the runner was stopped: by then the log's folder may be sealed."""
+        with self._log_lock:
+            if not self._stopped:
+                with self._log.open("a", encoding="utf-8") as file:
+                    file.write(without_local_names(self._device.scrubbed(text)))
+
+    def wait(self, timeout_s: float | None) -> None:
+        """Wait until the runner has ended, or the device is lost."""
+        self._watcher.join(timeout_s)
+
+    def death(self) -> Death | None:
+        """Return how the runner ended, if it has."""
+        if isinstance(self.runner.lost, RunnerTimeoutError):
+            return Death(
+                "The runner ran out of time and was stopped", "Raise protocol.request_timeout_s if it is slow."
+            )
+        if self.runner.lost:
+            self.wait(END_TIMEOUT_S)
+        if self._device_error:
+            return describe_lost_device(self._device_error)
+        if self._stream.code is not None:
+            return describe_death(self._stream.code, self._whole_log())
+        return Death("The connection to the runner broke", str(self.runner.lost)) if self.runner.lost else None
+
+    def stop(self) -> None:
+        self.runner.hang_up()
+        self.wait(END_TIMEOUT_S)
+        with self._log_lock:
+            self._stopped = True
+
+    def explained(self, error: RunnerError, activity: str, cause: str | None = None) -> ExecubenchError:
+        """Stop the runner, and return the error with its cause, if that is known, and what the runtime logged.
+
+        ``activity`` reads as "loading model.pte".
+        """
+        if death := self.death():
+            return ExecubenchError(f"{death.what} while {activity}. {death.advice}")
+        self.stop()
+        lines = error_lines(self._whole_log())
+        logged = f" The runtime logged: {lines}" if lines else ""
+        return RunnerError(f"The runner failed while {activity}. {cause or error}{logged}", error.code)
+
+    def _whole_log(self) -> str:
+        """Return all that the runner has logged. A runner that was built with the NDK logs to logcat."""
+        return self._device.scrubbed(self._log_end) or runtime_log(self._device, self.pid)
+
+    def _copy_log(self) -> None:
+        """Copy the runner's stderr to the log. Unread, the runner's stderr would fill its pipe and stall it."""
+        try:
+            while self._stream.code is None:
+                text = self._stream.read_stderr(WAKE_S)
+                if text:
+                    self._log_end = (self._log_end + text)[-KEPT_LOG_CHARACTERS:]
+                    self.write_log(text)
+        except DeviceError as error:
+            self._device_error = error
+        except (OSError, ValueError):  # The stream was closed around a runner that would not end.
+            return
+
+
+@contextmanager
+def launch_runner(device: Device, command: str, log: Path) -> Iterator[RunnerProcess]:
+    """Run a shell command that becomes a runner, and connect to it. Nothing is sent to its stdin."""
+    with ExitStack() as stack:
+        stream = stack.enter_context(device.stream(f"{command} </dev/null"))
+        port, key = _read_address(device, stream, log)
+        local_port = stack.enter_context(device.forward(port))
+        try:
+            connection = stack.enter_context(socket.create_connection(("127.0.0.1", local_port), CONTROL_TIMEOUT_S))
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.sendall(key.encode())
+        except OSError as error:
+            raise StartError(
+                f"The runner started, and its port can't be reached ({error.strerror}). "
+                "If the adb server runs on another machine, run execubench there."
+            ) from None
+        process = RunnerProcess(device, stream, Runner(connection), log)
+        stack.callback(process.stop)
+        yield process
+
+
+def _read_address(device: Device, stream: Stream, log: Path) -> tuple[int, str]:
+    """Return the port and the key that the runner prints. Its libraries may print other lines first."""
+    while (line := stream.read_until(b"\n", START_TIMEOUT_S)) is not None:
+        if address := ADDRESS.search(line):
+            return int(address[1]), address[2]
+    ended = stream.finish(END_TIMEOUT_S)
+    said = device.scrubbed(ended.stderr)
+    with log.open("a", encoding="utf-8") as file:
+        file.write(said)
+    raise describe_failed_start(device, ended.code, said)
+
+
+class StartError(ExecubenchError):
+    """The runner can't be started on this device."""
+
+
+def error_lines(log: str) -> str:
+    """Return a log's errors as one line: the first, which have the cause, and the last, which have the code."""
+    lines = ERROR_LINE.findall(log)
+    chosen = lines if len(lines) <= 4 else [*lines[:2], "...", *lines[-2:]]
+    return " ".join(line[: MAX_LOG_CHARACTERS // 2] for line in chosen)
+
+
+def describe_lost_device(error: DeviceError) -> Death:
+    return PHONE_LOST if isinstance(error, DeviceLostError) else Death("The device stopped answering", str(error))
+
+
+def describe_death(code: int, log: str) -> Death:
+    """Say how a runner ended. ``code`` is the runner's exit code as a shell gives it."""
+    number = code - SIGNALLED
+    last_words = error_lines(log) or " ".join(log.split())[-MAX_LOG_CHARACTERS:]
+    logged = f"Its log says: {last_words}" if last_words else "It logged nothing."
+    if number == signal.SIGKILL:
+        return Death(
+            "The runner was killed (SIGKILL)",
+            "Unless someone ended it, the system did for lack of memory. Close other programs, or use an export with "
+            "a smaller window; `execubench inspect` shows what each needs.",
+        )
+    if number == signal.SIGILL:
+        return Death(
+            "The runner met an instruction that this processor lacks (SIGILL)",
+            "On Arm, ExecuTorch's LLM kernels need Armv8.2 with the dot product extension.",
+        )
+    if number == SIGSYS:
+        return Death("The runner made a system call that seccomp forbids (SIGSYS)", "It must run from `adb shell`.")
+    if number in CRASHES:
+        return Death(f"The runner crashed ({CRASHES[number]})", f"Try the ExecuTorch that exported the model. {logged}")
+    how = f"was ended by signal {number}" if number > 0 else f"exited with code {code}"
+    return Death(f"The runner {how}", logged)
+
+
+def describe_failed_load(program: Program, backends: Collection[str], code: int) -> str | None:
+    """Say why a method with these backends did not load, where the file shows more than ExecuTorch's code."""
+    if code == INVALID_PROGRAM and program.has_old_layout:
+        return OLD_LAYOUT
+    vendors = " and ".join(BACKEND_NAMES.get(each, each) for each in sorted(backends) if each != XNNPACK)
+    if vendors and code in (INTERNAL, NOT_FOUND):
+        return (
+            f"Its backend, {vendors}, did not start (0x{code:02x}). It needs its maker's libraries, and the hardware "
+            "that it was exported for. Use a build that has them (--runner), or an XNNPACK export."
+        )
+    return None
+
+
+def describe_failed_start(device: Device, code: int, said: str) -> StartError:
+    """Say why a runner did not start. ``said`` is the stderr of a runner that ended before it announced itself."""
+    quoted = f"The shell said: {' '.join(said.split())[-MAX_LOG_CHARACTERS:]}"
+    if DENIED.search(said):
+        return StartError(f"{_why_denied(device)} {quoted}")
+    if "Exec format error" in said or "ELF file" in said:
+        return StartError(f"The runner is built for another processor, or the system is 32-bit. {quoted}")
+    death = describe_death(code, said)
+    return StartError(f"{death.what} as it started. {death.advice}")
+
+
+def _why_denied(device: Device) -> str:
+    folder = device.programs_folder
+    mounts = [line.split() for line in device.run("cat /proc/mounts").stdout.splitlines()]
+    # Of mounts on the same point, the last hides the others.
+    options = {fields[1]: fields[3].split(",") for fields in mounts if len(fields) > 3}
+    above = [point for point in options if f"{folder}/".startswith(f"{point.rstrip('/')}/")]
+    point = max(above, key=len, default=None)
+    if point and "noexec" in options[point]:
+        return f"{device.scrubbed(point)} is mounted noexec, so no program can be started from it."
+    if "Enforcing" in device.run("getenforce").stdout:
+        return "The system's SELinux policy does not let the shell start the runner."
+    return "The system does not let the shell start the runner."
+
+
+def runtime_log(device: Device, pid: int, most_lines: int = LOG_LINES) -> str:
+    """Return the runtime's lines from logcat, and the errors of other libraries, such as Qualcomm's.
+
+    Android builds of ExecuTorch log to logcat and not to stderr. Other systems have none.
+    """
+    lines = device.run(f"logcat -d --pid={pid} ExecuTorch:V '*:E' 2>/dev/null").stdout.splitlines(keepends=True)
+    return device.scrubbed("".join(lines[-most_lines:]))

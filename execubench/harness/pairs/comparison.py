@@ -15,6 +15,7 @@ from execubench.harness.job import STEPS_BEFORE_ROWS, Job, LaunchSetup, recordin
 from execubench.harness.pairs.launches import (
     Launch,
     first_difference,
+    is_settled,
     launch_name,
     profile_name,
     quality_name,
@@ -22,7 +23,6 @@ from execubench.harness.pairs.launches import (
     side_at,
     transient_failure,
 )
-from execubench.harness.pairs.verdict import is_settled
 from execubench.models.tokenizer import Tokenizer
 from execubench.schemas.comparison import SIDES, ComparisonRecord, ComparisonSpec, Side
 from execubench.schemas.job import FarmOrigin, JobSpec

@@ -1,17 +1,22 @@
-"""A comparison's launches: their times, computed afresh from the clock readings, and where their replies differ."""
+"""A comparison's launches: their times, their paired ratios with a verdict, and where their replies differ.
+
+Times are computed afresh from the clock readings. The harness stops by the verdict, so this needs neither numpy nor
+scipy.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median, stdev
+from typing import NamedTuple
 
 from execubench.common.text import shared_length
 from execubench.engines.timing import latency_ms
 from execubench.harness.measurement import Measurement, measurements
 from execubench.models.tokenizer import Tokenizer
-from execubench.schemas.comparison import Side, TokenDifference
+from execubench.schemas.comparison import Design, Ratio, Side, TokenDifference, Verdict
 from execubench.schemas.protocol import Thresholds
 from execubench.schemas.request import RequestRecord
 from execubench.store.raw import RawJob
@@ -20,6 +25,8 @@ WHOLE = "whole"
 NO_SPEED = "No request gave a speed: each ended early, or was too short for the engine's clock."
 MISCOUNTED = ("prompt_length", "uncertain_count")
 Replies = dict[str, str]
+
+Pairs = Sequence[tuple[float, float]]
 
 
 def launch_name(number: int, side: Side) -> str:
@@ -163,3 +170,60 @@ def first_difference(a: Replies, b: Replies, tokenizer: Tokenizer) -> TokenDiffe
         for row, characters in partings(a, b)
     ]
     return min(found, key=lambda each: each.token, default=None)
+
+
+class Decision(NamedTuple):
+    verdict: Verdict
+    pairs: int
+    ratio: Ratio | None
+
+
+def log_ratios(pairs: Pairs) -> list[float]:
+    return [math.log(b / a) for a, b in pairs]
+
+
+def paired_ratio(pairs: Pairs, critical_t: float) -> Ratio:
+    logs = log_ratios(pairs)
+    return ratio_around(fmean(logs), critical_t * stdev(logs) / math.sqrt(len(logs)))
+
+
+def ratio_around(centre: float, half: float) -> Ratio:
+    return Ratio(value=math.exp(centre), low=math.exp(centre - min(half, 50)), high=math.exp(centre + min(half, 50)))
+
+
+def verdict_of(ratio: Ratio, margin: float) -> Verdict:
+    """Judge a ratio. Each needs the whole interval on its side of the margin."""
+    slow = 1 + margin
+    fast = 1 / (1 + margin)
+    if ratio.low > slow:
+        return "slower"
+    if ratio.high < fast:
+        return "faster"
+    return "unchanged" if fast < ratio.low and ratio.high < slow else "undecided"
+
+
+def decide(pairs: Pairs, design: Design, margin: float | None = None) -> Decision:
+    """Decide at the first look that gives a verdict, or else at the last that was reached.
+
+    Pairs beyond it are not used.
+    """
+    decision = Decision("undecided", len(pairs), None)
+    for look, critical_t in sorted(design.critical_t.items()):
+        if look <= len(pairs) and decision.verdict == "undecided":
+            ratio = paired_ratio(pairs[:look], critical_t)
+            decision = Decision(verdict_of(ratio, margin or design.margin), look, ratio)
+    return decision
+
+
+def decide_stages(a: Sequence[Launch], b: Sequence[Launch], design: Design) -> dict[str, Decision]:
+    """Decide on the whole time, and on each stage that has a margin."""
+    margins = [(WHOLE, design.margin), *design.stage_margins.items()]
+    return {stage: decide(paired_times(a, b, stage), design, margin) for stage, margin in margins}
+
+
+def is_settled(a: Sequence[Launch], b: Sequence[Launch], design: Design) -> bool:
+    """Say whether a comparison needs no more launches: something is slower, or nothing is left to decide."""
+    decisions = decide_stages(a, b, design).values()
+    if any(each.verdict == "slower" for each in decisions):
+        return True
+    return all(each.verdict != "undecided" or each.pairs == max(design.critical_t) for each in decisions)

@@ -10,28 +10,27 @@ from typing import Any
 import torch
 
 from execubench.errors import ExecubenchError
-from execubench.isolated.exporter import check, graph
-from execubench.isolated.exporter.source import load_source, round_weights
+from execubench.isolated.exporter import graph, source
 from execubench.isolated.native import bindings
 from execubench.models.export_job import JOB_FILE, OUTCOME_FILE, REFUSAL_FILE, STAGES_FILE, ExportJob, ExportResult
 
 
 def export(job: ExportJob, stage: Callable[[str], None]) -> ExportResult:
     stage("Running the source model")
-    source = load_source(job.checkpoint)
-    probe = check.plan_probe(job)
-    expected = check.reference_logits(source, probe)
+    model = source.load_source(job.checkpoint)
+    probe = source.plan_probe(job)
+    expected = source.reference_logits(model, probe)
     rounded = {}
     expected_rounded = None
     if quantized := job.quantization != "fp32":
         stage("Quantizing the weights")
-        rounded = round_weights(source, job.quantization)
-        expected_rounded = check.reference_logits(source, probe)
+        rounded = source.round_weights(model, job.quantization)
+        expected_rounded = source.reference_logits(model, probe)
 
     stage("Tracing the graph")
-    metadata = _metadata(job, source.config)
-    program = graph.trace(graph.CompactLlama(source, rounded, job.window), job.prefill_chunk)
-    del source, rounded
+    metadata = _metadata(job, model.config)
+    program = graph.trace(graph.CompactLlama(model, rounded, job.window), job.prefill_chunk)
+    del model, rounded
     gc.collect()
     stage("Lowering to XNNPACK, the longest stage")
     program = graph.lower(program, metadata, quantized=quantized)
@@ -41,15 +40,15 @@ def export(job: ExportJob, stage: Callable[[str], None]) -> ExportResult:
     gc.collect()
 
     stage("Checking the file against the source model")
-    module = check.load_file(job.pte)
-    found = check.file_logits(module, probe)
+    module = source.load_file(job.pte)
+    found = source.file_logits(module, probe)
     return ExportResult(
         versions={name: version(name) for name in ("executorch", "torch", "torchao", "transformers")},
         metadata={name: _read_constant(module, name) for name in metadata},
         positions=len(probe.calls),
         tokens=probe.tokens.shape[1],
-        source=check.compare(found, expected),
-        rounded_source=None if expected_rounded is None else check.compare(found, expected_rounded),
+        source=source.compare(found, expected),
+        rounded_source=None if expected_rounded is None else source.compare(found, expected_rounded),
     )
 
 

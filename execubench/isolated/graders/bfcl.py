@@ -27,7 +27,7 @@ from bfcl_eval.constants.executable_backend_config import CLASS_FILE_PATH_MAPPIN
 from bfcl_eval.eval_checker.multi_turn_eval import multi_turn_checker
 from bfcl_eval.eval_checker.multi_turn_eval.multi_turn_utils import execute_multi_turn_func_call
 
-from execubench.common.channel import serve
+from execubench.common.child import serve
 from execubench.common.hashing import sha256_files
 
 DATA = Path(bfcl_eval.__file__).with_name("data")

@@ -14,7 +14,7 @@ import langdetect
 import lm_eval
 import nltk
 
-from execubench.common.channel import serve
+from execubench.common.child import serve
 
 SEED = 0
 QUOTATION = "startend:quotation"

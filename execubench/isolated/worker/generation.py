@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from execubench.isolated.worker.caller import ModelCaller
 from execubench.isolated.worker.connection import MAX_INTEGER, Connection, Request, RequestError
-from execubench.isolated.worker.model import LoadedModel
-from execubench.isolated.worker.sampler import TokenSampler, index_of_largest
+from execubench.isolated.worker.model import LoadedModel, Logits, ModelCaller
+
+MASK = 2**64 - 1
 
 MAX_BATCH_MS = 3_600_000
 MAX_TEMPERATURE = 100
@@ -22,6 +22,40 @@ NS_PER_MS = 1_000_000
 MAX_TOP = 1024
 # What a token gets that the model rules out.
 LOWEST = float(np.finfo(np.float32).min)
+
+
+def index_of_largest(logits: Logits) -> int:
+    best = int(logits.argmax())  # The first NaN, if there is one.
+    if not math.isfinite(logits[best]):
+        raise RequestError("The model's logits are not finite, so the export is damaged")
+    return best
+
+
+class TokenSampler:
+    """The built-in runner has the same algorithm, so a seed gives the same tokens on both."""
+
+    def __init__(self, temperature: float, top_p: float, seed: int) -> None:
+        self._temperature = temperature
+        self._top_p = top_p
+        self._state = seed
+
+    def choose(self, logits: Logits) -> int:
+        best = index_of_largest(logits)
+        if not self._temperature:
+            return best
+        order = np.argsort(-logits, kind="stable") if self._top_p < 1 else np.arange(len(logits))
+        cumulative = np.cumsum(np.exp((logits[order].astype(np.float64) - logits[best]) / self._temperature))
+        threshold = self._next_uniform() * self._top_p * cumulative[-1]
+        return int(order[np.searchsorted(cumulative[:-1], threshold, side="right")])
+
+    def _next_uniform(self) -> float:
+        """Draw from SplitMix64, scaled to [0, 1)."""
+        self._state = (self._state + 0x9E3779B97F4A7C15) & MASK
+        mixed = self._state
+        mixed = ((mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9) & MASK
+        mixed = ((mixed ^ (mixed >> 27)) * 0x94D049BB133111EB) & MASK
+        mixed ^= mixed >> 31
+        return math.ldexp(mixed >> 11, -53)
 
 
 class UnsentTokens:

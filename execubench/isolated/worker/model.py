@@ -1,4 +1,4 @@
-"""The loaded methods of a program, and the KV cache of one that leaves it to its caller."""
+"""The loaded methods of a program, and calling a language model as a request says: token ids in, logits out."""
 
 import math
 import os
@@ -7,17 +7,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from execubench.isolated.native import bindings
-from execubench.isolated.worker.connection import Request, RequestError
-from execubench.pte.method import Method
+from execubench.isolated.worker.connection import Connection, Request, RequestError
+from execubench.pte.method import Method, Value
 from execubench.pte.program import read_program
 
 FIRST_CACHE_INPUT = 3
 # A mask's values for a place that a token sees, and for one that it does not.
 MASK_VALUES = {"uint8": (255, 0), "uint16": (65535, 0)}
 FLOAT_MASK_VALUES = (0, -65504)
+
+Logits = NDArray[np.float32]
+
+MAX_WINDOW = 2**31 - 1
+DECODE_METHOD = 0
+PREFILL_METHOD = 1
 
 
 def capacity_of(method: Method) -> int:
@@ -113,3 +121,134 @@ class LoadedModel:
             if not file.exists():
                 raise RequestError("The method was loaded without a profile, or this ExecuTorch is older than 1.5.1")
             return file.read_bytes()
+
+
+class IntegerInput:
+    """An input of whole numbers.
+
+    Each step evicts Python from the processor's caches, so its tensor is made again only when its length changes.
+    """
+
+    def __init__(self, signature: Value) -> None:
+        if signature.dtype not in ("int32", "int64"):
+            raise RequestError("The method's tokens and position are not int32 or int64")
+        self._signature = signature
+        self._array = np.zeros(0, signature.dtype)
+        self._tensor: Any = None
+
+    def filled(self, values: Sequence[int], length: int) -> Any:
+        """Return a tensor with the values along its last axis, and zeros after them up to ``length``."""
+        if length != self._array.size:
+            self._array = np.zeros(length, self._signature.dtype)
+            rank = len(self._signature.shape)
+            self._tensor = torch.from_numpy(self._array).reshape([*[1] * (rank - 1), length] if rank else [])
+        self._array[: len(values)] = values
+        self._array[len(values) :] = 0
+        return self._tensor
+
+
+class ModelCaller:
+    def __init__(self, model: LoadedModel, request: Request, connection: Connection) -> None:
+        self._model = model
+        self._connection = connection
+        self.window = request.integer("window", 1, MAX_WINDOW)
+        self._chunk = request.integer("chunk", 1, MAX_WINDOW)
+        self._each_position = request.integer("each_position", 0, 1)
+        self._padded = request.integer("padded", 0, 1)
+        self._selects_logits = request.integer("selects_logits", 0, 1)
+        self._logit_scale = request.real("logit_scale", 0, float(np.finfo(np.float32).max))
+        self._logit_zero_point = request.integer("logit_zero_point", 0, 2**16 - 1)
+        cache = request.text("cache")
+        steps = {"own": self._feed_own_cache, "caller": self._feed_caller_cache, "none": self._feed_without_cache}
+        if cache not in steps:
+            raise RequestError("The request's `cache` is unknown")
+        self._feed_chunk = steps[cache]
+        self.position = request.integer("position", 0, 0 if cache == "none" else self.window - 1)
+
+        inputs = model.signature(DECODE_METHOD).inputs
+        has_context = model.context is not None
+        if cache != "caller" and len(inputs) != (1 if cache == "none" else 2 + self._selects_logits + has_context):
+            raise RequestError("The method does not take the inputs of this convention")
+        self._tokens = IntegerInput(inputs[0])
+        if cache != "caller" and self._padded and inputs[0].shape[-1:] != (self._chunk,):
+            raise RequestError("The request's `chunk` is not the method's")
+        if cache != "none":
+            self._positions = IntegerInput(inputs[2 if cache == "caller" or has_context else 1])
+        self._text: list[int] = []
+
+    @property
+    def vocabulary(self) -> int:
+        return self._model.signature(DECODE_METHOD).outputs[0].shape[-1]
+
+    def read_tokens(self, request: Request) -> list[int]:
+        tokens = request.integers("tokens", 0, self.vocabulary - 1)
+        if not 0 < len(tokens) <= self.window - self.position:
+            raise RequestError("The request's `tokens` is empty, or does not fit the window")
+        return tokens
+
+    def feed(self, tokens: Sequence[int]) -> Logits | None:
+        """Run tokens chunk by chunk, and return the logits after the last. None if the client cancels first."""
+        while tokens:
+            if self._connection.cancelled:
+                return None
+            count, logits = self._feed_chunk(tokens)
+            self.position += count
+            tokens = tokens[count:]
+        return logits
+
+    def _feed_own_cache(self, tokens: Sequence[int]) -> tuple[int, Logits]:
+        """Run the next chunk. Return how many tokens it took, and the logits after the last."""
+        piece = tokens[: self._chunk]
+        length = self._chunk if self._padded else len(piece)
+        inputs = [self._tokens.filled(piece, length), self._position_tensor(length)]
+        if self._model.context is not None:
+            inputs.insert(1, self._model.context)
+        if self._selects_logits:
+            inputs.append(torch.tensor([len(piece) - 1]))
+        return len(piece), self._logits(self._run(DECODE_METHOD, inputs)[0], len(piece))
+
+    def _feed_caller_cache(self, tokens: Sequence[int]) -> tuple[int, Logits]:
+        model = self._model
+        # The prefill method's cache is shorter, so the end of a long prompt goes through the other.
+        prefills = (
+            len(tokens) > 1
+            and len(model.methods) > PREFILL_METHOD
+            and self.position < capacity_of(model.signature(PREFILL_METHOD))
+        )
+        method = PREFILL_METHOD if prefills else DECODE_METHOD
+        signature = model.signature(method)
+        length = signature.inputs[0].shape[-1]
+        piece = tokens[: min(length, max(capacity_of(signature) - self.position, 0))]
+
+        cache = model.caller_cache
+        tensors = (self._tokens.filled(piece, length), self._position_tensor(length))
+        outputs = self._run(method, cache.inputs(signature, self.position, *tensors))
+        cache.store(outputs, self.position, len(piece))
+        return len(piece), self._logits(outputs[0], len(piece))
+
+    def _feed_without_cache(self, tokens: Sequence[int]) -> tuple[int, Logits]:
+        self._text += tokens
+        if len(self._text) > self._chunk:
+            raise RequestError("The text is longer than the method takes")
+        text = self._tokens.filled(self._text, self._chunk if self._padded else len(self._text))
+        return len(tokens), self._logits(self._run(DECODE_METHOD, [text])[0], len(self._text))
+
+    def _position_tensor(self, length: int) -> Any:
+        count = length if self._each_position else 1
+        return self._positions.filled(range(self.position, self.position + count), count)
+
+    def _run(self, method: int, inputs: list[Any]) -> Any:
+        try:
+            return self._model.methods[method](inputs, clone_outputs=False)
+        except RuntimeError:
+            self._model.reset()  # A method that has failed refuses to run again.
+            raise
+
+    def _logits(self, output: Any, count: int) -> Logits:
+        """Return the logits of the last of ``count`` real tokens. There is one row, or one for each and any padding."""
+        rows = output.reshape(-1, output.shape[-1])
+        row = rows[min(len(rows), count) - 1].float()
+        if not output.is_floating_point():
+            row = (row - self._logit_zero_point) * self._logit_scale
+        logits: Logits = row.numpy()
+        return logits

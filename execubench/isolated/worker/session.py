@@ -2,26 +2,39 @@
 
 import ctypes
 import gc
+import math
 import mmap
+import operator
 import os
 import struct
 import time
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
+
 from execubench.devices.procfs import MEMORY_KEYS, parse_kib
 from execubench.isolated.native import bindings
-from execubench.isolated.worker.connection import Connection, Request, RequestError, parse_number
-from execubench.isolated.worker.execution import encode, execute
+from execubench.isolated.worker.connection import (
+    MAX_INTEGER,
+    Connection,
+    Request,
+    RequestError,
+    parse_integers,
+    parse_number,
+)
 from execubench.isolated.worker.generation import feed, generate, score
 from execubench.isolated.worker.model import LoadedModel
 from execubench.pte.codes import CODE_IN_TEXT
+from execubench.pte.method import Method, Value
+
+MAX_EXECUTIONS = 100_000
+SCALAR_FORMATS: dict[type, str] = {bool: "<?", int: "<q", float: "<d"}
 
 MAX_THREADS = 1024
 MAX_REST_S = 1
 # Longer than a scheduler's tick, at which a running thread's time is counted.
 REST_STEP_S = 0.012
-MODEL_COMMANDS = {"feed": feed, "generate": generate, "score": score, "execute": execute, "encode": encode}
 
 KEY_BYTES = 64
 VALUE_BYTES = 256
@@ -30,6 +43,93 @@ OPTION = struct.Struct(f"<{KEY_BYTES}s{VALUE_BYTES}sB3x")
 OPTION_TYPES = ("bool", "int", "str")
 # executorch::runtime::set_option and get_option, which take a backend's name and a Span<BackendOption>.
 OPTION_FUNCTION = "_ZN10executorch7runtime10{}_optionEPKcNS0_4SpanINS0_13BackendOptionEEE"
+
+
+def execute(model: LoadedModel, request: Request, connection: Connection) -> None:
+    executions = request.integer("executions", 1, MAX_EXECUTIONS)
+    method = request.integer("method", 0, len(model.methods) - 1)
+    inputs = _inputs(model.signature(method), request)
+    times_ns = [_timed_run(model, method, inputs) for _ in range(executions)]
+    for output in model.methods[method].get_outputs():
+        _send_output(connection, output)
+    connection.send({"times_ns": times_ns})
+
+
+def encode(model: LoadedModel, request: Request, connection: Connection) -> None:
+    method = request.integer("method", 0, len(model.methods) - 1)
+    time_ns = _timed_run(model, method, _inputs(model.signature(method), request))
+    outputs = model.methods[method].get_outputs()
+    if not outputs or not isinstance(outputs[0], torch.Tensor):
+        raise RequestError("The encoder gave no tensor")
+    model.context = outputs[0]
+    connection.send({"time_ns": time_ns})
+
+
+def _timed_run(model: LoadedModel, method: int, inputs: list[Any]) -> int:
+    model.methods[method].set_inputs(inputs)
+    started_ns = time.monotonic_ns()
+    try:
+        model.methods[method].execute()
+    except RuntimeError:
+        model.reset()  # A method that has failed refuses to run again.
+        raise
+    return time.monotonic_ns() - started_ns
+
+
+def _inputs(signature: Method, request: Request) -> list[Any]:
+    expected = signature.inputs
+    if signature.returns_an_input and any(each.kind == "tensor" and not each.planned for each in expected):
+        # They would put an empty buffer for the output in the input's place.
+        raise RequestError("The Python bindings can't run a method that returns an unplanned input. Use builtin")
+    if len(request.values("input")) != len(expected):
+        raise RequestError(f"The method takes {len(expected)} inputs")
+    return [_input(index, *pair) for index, pair in enumerate(zip(request.values("input"), expected, strict=True))]
+
+
+def _input(index: int, field: str, expected: Value) -> Any:
+    kind, _, text = field.partition(":")
+    if kind != expected.kind:
+        raise RequestError(f"Input {index} is of another kind than the method takes")
+    if kind == "tensor":
+        return _tensor(text, expected)
+    if kind == "int":
+        return parse_number(int, "input", text, -MAX_INTEGER - 1, MAX_INTEGER)
+    if kind == "bool":
+        return bool(parse_number(int, "input", text, 0, 1))
+    return parse_number(float, "input", text, -math.inf, math.inf) if kind == "float" else None
+
+
+def _tensor(text: str, expected: Value) -> Any:
+    sizes, _, path = text.partition(":")
+    shape = parse_integers("input", sizes, 0, MAX_INTEGER)
+    if len(shape) != len(expected.shape) or any(map(operator.gt, shape, expected.shape)):
+        raise RequestError("A tensor's shape is outside the method's bounds")
+    tensor = torch.empty(shape, dtype=getattr(torch, str(expected.dtype)))
+    file = Path(path)
+    if not file.is_file() or file.stat().st_size != tensor.nbytes:
+        raise RequestError("An input's file is missing, or has another size than its tensor")
+    with file.open("rb") as source:
+        source.readinto(_bytes_of(tensor))
+    # The bindings copy a tensor's memory as it lies.
+    order = expected.dim_order
+    return tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
+
+
+def _bytes_of(tensor: Any) -> Any:
+    """Return a contiguous tensor's memory as an array of bytes."""
+    return tensor.reshape(-1).view(torch.uint8).numpy()
+
+
+def _send_output(connection: Connection, output: Any) -> None:
+    if isinstance(output, torch.Tensor):
+        connection.send({"output": "tensor", "shape": list(output.shape)}, _bytes_of(output.contiguous()).tobytes())
+    elif type(output) in SCALAR_FORMATS:
+        connection.send({"output": type(output).__name__}, struct.pack(SCALAR_FORMATS[type(output)], output))
+    else:
+        connection.send({"output": "other"})
+
+
+MODEL_COMMANDS = {"feed": feed, "generate": generate, "score": score, "execute": execute, "encode": encode}
 
 
 class Commands:

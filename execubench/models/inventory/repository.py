@@ -1,23 +1,25 @@
-"""The pins of one repository at one commit.
+"""The pins of one repository at one commit: reading them, and checking that they still lead to their bytes.
 
 They come from the export reports and folder indexes that are published beside the exports. All that those say of a
-file is checked against the Hub's hashes. Keys that aren't needed are ignored.
+file is checked against the Hub's hashes. Keys that aren't needed are ignored, and no weights are downloaded.
 """
 
 import json
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import PurePosixPath
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from execubench.common.files import MIB
-from execubench.errors import EvidenceError
-from execubench.hub.listing import Snapshot, snapshot
-from execubench.models.inventory.pins import first_problem
+from execubench.errors import EvidenceError, ExecubenchError, TransientError, UndecidedError
+from execubench.hub.client import RateLimitedError, Snapshot, snapshot
+from execubench.hub.files import NotInRepoError
+from execubench.models.inventory.pins import Entry, first_problem
 from execubench.schemas.base import AnyCase, Count, Positive, Sha256, Text
 from execubench.schemas.inventory import CHUNK, Commit, ModelPin, PinnedPart, PinnedRecipe, ScannedRepo
 
@@ -30,6 +32,8 @@ WINDOW_IN_NAME = re.compile(r"-(\d+)k$")
 WEIGHTS = (".pte", ".ptd", ".bin")
 DOCUMENT_LIMIT = 8 * MIB
 TOKENIZER_LIMIT = 64 * MIB
+
+State = Literal["ok", "missing", "mismatch", "unknown"]
 
 
 def _readable_recipe(stated: Any) -> dict[str, Any]:
@@ -262,3 +266,64 @@ def _is_pte(path: str) -> bool:
 
 def _is_weights(path: str) -> bool:
     return path.lower().endswith(WEIGHTS)
+
+
+@dataclass(frozen=True)
+class PinCheck:
+    entry: Entry
+    state: State
+    reason: str | None = None
+
+    def as_json(self) -> dict[str, object]:
+        return self.entry.as_json() | {"state": self.state, "reason": self.reason}
+
+
+def check_pins(entries: Iterable[Entry]) -> list[PinCheck]:
+    by_commit = defaultdict(list)
+    for entry in entries:
+        by_commit[entry.pin.repo, entry.pin.revision].append(entry)
+    checks = []
+    busy = False
+    for (repo, revision), group in by_commit.items():
+        if busy:
+            checks += [PinCheck(entry, "unknown", "Not asked, since the Hub is busy.") for entry in group]
+            continue
+        try:
+            checks += _check_commit(snapshot(repo, revision), group)
+        except ExecubenchError as error:
+            busy = isinstance(error, TransientError | RateLimitedError)
+            state: State = "missing" if isinstance(error, NotInRepoError) else "unknown"
+            checks += [PinCheck(entry, state, str(error)) for entry in group]
+    return checks
+
+
+def require_resolving(checks: list[PinCheck]) -> None:
+    if broken := [check.entry.name for check in checks if check.state in ("missing", "mismatch")]:
+        raise EvidenceError(f"These pins no longer resolve: {', '.join(broken)}. Run `execubench models scan`.")
+    if unknown := sum(check.state == "unknown" for check in checks):
+        raise UndecidedError(
+            f"{unknown} of {len(checks)} pins could not be checked. Try again later, or run `hf auth login`."
+        )
+
+
+def _check_commit(files: Snapshot, entries: list[Entry]) -> list[PinCheck]:
+    if present := next((entry.pin.file for entry in entries if entry.pin.file in files.blobs), None):
+        files.require_access(present)
+    tokenizer_hash = cache(partial(files.sha256, limit_bytes=TOKENIZER_LIMIT))
+    return [PinCheck(entry, *next(_faults(entry.pin, files, tokenizer_hash), ("ok", None))) for entry in entries]
+
+
+def _faults(pin: ModelPin, files: Snapshot, tokenizer_hash: Callable[[str], str]) -> Iterator[tuple[State, str]]:
+    if absent := [path for path in (*(part.file for part in pin.all_parts), pin.tokenizer) if path not in files.blobs]:
+        yield "missing", f"The revision has no {', '.join(absent)}."
+        return
+    for part in pin.all_parts:
+        blob = files.blobs[part.file]
+        if blob.size != part.bytes:
+            yield "mismatch", f"{part.file} has {blob.size} bytes, not the pinned {part.bytes}."
+        elif blob.lfs is None:
+            yield "unknown", f"{part.file} is not in LFS, so the Hub has no sha256 of it."
+        elif blob.lfs.sha256 != part.sha256:
+            yield "mismatch", f"{part.file} has sha256 {blob.lfs.sha256}, not the pinned {part.sha256}."
+    if (found := tokenizer_hash(pin.tokenizer)) != pin.tokenizer_sha256:
+        yield "mismatch", f"{pin.tokenizer} has sha256 {found}, not the pinned {pin.tokenizer_sha256}."

@@ -11,7 +11,7 @@ from execubench.common.files import exclusive
 from execubench.common.hashing import sha256_text
 from execubench.common.locations import cache_dir
 from execubench.errors import EvidenceError, ExecubenchError, GateError, TransientError, UnavailableError, choices_hint
-from execubench.hub.listing import RateLimitedError, list_repos, snapshot
+from execubench.hub.client import RateLimitedError, list_repos, snapshot
 from execubench.models.inventory.pins import read_inventory
 from execubench.models.inventory.repository import RepoScan, scan_repo
 from execubench.schemas.inventory import Inventory, ModelPin, ScannedRepo

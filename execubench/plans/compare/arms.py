@@ -12,8 +12,8 @@ from pydantic import ValidationError
 
 from execubench.common.privacy import without_local_names
 from execubench.errors import ExecubenchError, choices_hint
+from execubench.models.files import file_label
 from execubench.models.inventory.pins import DEFAULT, first_problem
-from execubench.models.names import file_label
 from execubench.plans.load import checked_plan
 from execubench.schemas.comparison import Arm, ComparePlan
 from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry

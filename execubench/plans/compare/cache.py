@@ -6,10 +6,9 @@ from pathlib import Path
 from execubench.analysis.statistics.intervals import in_sweep_of
 from execubench.common.text import slug
 from execubench.errors import EvidenceError
-from execubench.harness.disturbance import is_spoiled
+from execubench.harness.measurement import is_spoiled
 from execubench.harness.pairs.comparison import RECORD
-from execubench.harness.pairs.launches import launches_in, transient_failure
-from execubench.harness.pairs.verdict import is_settled
+from execubench.harness.pairs.launches import is_settled, launches_in, transient_failure
 from execubench.plans.units import reuses_contended
 from execubench.schemas.comparison import SIDES, ComparisonRecord, ComparisonSpec
 from execubench.store.base import Store

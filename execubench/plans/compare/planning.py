@@ -9,8 +9,7 @@ from typing import NamedTuple, Self
 
 from execubench.analysis.statistics.intervals import design_for
 from execubench.common.text import slug
-from execubench.engines.choice import NoEngineError, named_engine
-from execubench.engines.registry import DEFAULTS
+from execubench.engines.registry import DEFAULTS, NoEngineError, named_engine
 from execubench.errors import ExecubenchError, NotApplicableError, in_words
 from execubench.harness.assignments import Assignment
 from execubench.harness.job import LaunchSetup

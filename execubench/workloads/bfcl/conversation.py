@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from keyword import iskeyword
 from typing import Any, Literal
 
-from execubench.common.channel import Channel
+from execubench.common.child import Channel
 from execubench.schemas.request import Exchange
 from execubench.schemas.workload import Row
 from execubench.workloads.base import Session

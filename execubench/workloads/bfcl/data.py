@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from execubench.common.channel import Channel
-from execubench.environments.build import grader_process
+from execubench.common.child import Channel
+from execubench.environments import grader_process
 from execubench.schemas.workload import DatasetIdentity, Row
 from execubench.workloads.tools.functions import Function
 

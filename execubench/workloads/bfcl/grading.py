@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from execubench.common.channel import Channel
+from execubench.common.child import Channel
 from execubench.schemas.workload import Row
 from execubench.workloads.base import Tally, Unscored, Verdict
 from execubench.workloads.bfcl.conversation import Step, admitted

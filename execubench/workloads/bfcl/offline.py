@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from execubench.common.channel import Channel
+from execubench.common.child import Channel
 from execubench.errors import ExecubenchError
 from execubench.schemas.workload import Row
 from execubench.workloads.base import Tally

@@ -9,7 +9,7 @@ from execubench.common.hashing import sha256_json
 from execubench.engines.base import EncodeDecode
 from execubench.errors import ExecubenchError
 from execubench.models.tensor_task import Signature
-from execubench.pte.values import Value
+from execubench.pte.method import Value
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.request import Decoding
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec

@@ -12,7 +12,7 @@ from execubench.analysis.compare.evidence import comparison_problems
 from execubench.analysis.compare.rows import row_of
 from execubench.analysis.rebuild import merged_grid, rebuild
 from execubench.analysis.statistics.intervals import design_for
-from execubench.devices.host.device import Host
+from execubench.devices.host import Host
 from execubench.errors import ExecubenchError
 from execubench.harness.job import run_job
 from execubench.harness.pairs.comparison import run_comparison

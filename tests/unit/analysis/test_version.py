@@ -7,7 +7,7 @@ import pytest
 from execubench.analysis import stages
 from execubench.analysis.stages import once
 from execubench.common.locations import source_files
-from execubench.environments.build import lock_file
+from execubench.environments import lock_file
 from tests.support.scripted_engine import planned, scripted_job
 
 

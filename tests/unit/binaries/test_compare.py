@@ -9,9 +9,9 @@ import pytest
 from macholib.mach_o import LC_CODE_SIGNATURE, LC_UUID
 from macholib.MachO import MachO
 
-from execubench.binaries import members
-from execubench.binaries.compare import compare_binaries
-from execubench.engines.builtin.toolchain import ensure_toolchain
+from execubench import binaries
+from execubench.binaries import compare_binaries
+from execubench.engines.builtin.build import ensure_toolchain
 from execubench.errors import ExecubenchError
 from tests.support import Cli, skip
 
@@ -93,7 +93,7 @@ def test_a_bomb_and_a_damaged_archive_are_refused(tmp_path, monkeypatch):
     (cut := tmp_path / "cut.zip").write_bytes(bomb.read_bytes()[:-30])
     with pytest.raises(ExecubenchError, match="damaged"):
         compare_binaries(bomb, cut)
-    monkeypatch.setattr(members, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(binaries, "MAX_BYTES", 2**20)
     with pytest.raises(ExecubenchError, match="in parts"):
         compare_binaries(bomb, bomb)
 

@@ -4,16 +4,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from execubench.devices.android.readings import parse_readings
-from execubench.devices.android.record import device_record
-from execubench.devices.android.system import (
+from execubench.devices.android.parsing import (
     filter_getprop,
     gles_renderer,
     parse_getprop,
     parse_npu_libraries,
     parse_process_meminfo,
 )
-from execubench.devices.android.thermal import battery_celsius, parse_thermal_zones, parse_thermalservice
+from execubench.devices.android.probe import device_record
+from execubench.devices.android.readings import (
+    battery_celsius,
+    parse_readings,
+    parse_thermal_zones,
+    parse_thermalservice,
+)
 from execubench.schemas.device import DeviceRecord
 from tests.support.phone_dumps import DUMPS, SERIAL, cpus_dump, thermal_dump
 

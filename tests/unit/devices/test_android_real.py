@@ -4,11 +4,10 @@ import json
 
 import pytest
 
-from execubench.devices.android.dumps import dump_folders, read_dumps
+from execubench.devices.android.parsing import parse_gles, parse_process_meminfo
+from execubench.devices.android.probe import device_record, dump_folders, read_dumps
 from execubench.devices.android.processor import Processor, parse_cpuinfo
-from execubench.devices.android.record import device_record
-from execubench.devices.android.system import parse_gles, parse_process_meminfo
-from execubench.devices.android.thermal import SKIN, hottest, parse_thermalservice
+from execubench.devices.android.readings import SKIN, hottest, parse_thermalservice
 from execubench.devices.phones import find_phones
 
 # The marketed GB, the chip and the memory type.

@@ -14,12 +14,11 @@ from execubench.common import macos
 from execubench.common.child import child
 from execubench.common.launch import PROGRAM
 from execubench.common.locations import cache_dir
+from execubench.devices import host
 from execubench.devices.base import Watched
-from execubench.devices.host import cores
-from execubench.devices.host.device import Host
-from execubench.devices.host.sensors import HostSensors
+from execubench.devices.host import Host, HostSensors
 from execubench.engines.runners.binary import Binary
-from execubench.environments.executorch import ensure_runtime
+from execubench.environments import ensure_runtime
 from execubench.errors import ExecubenchError
 from execubench.isolated.native import kernel_libraries
 from execubench.store.workers import this_machine
@@ -64,18 +63,18 @@ def test_a_mac_is_known_by_its_chip_and_not_by_its_host_name(monkeypatch):
     assert this_machine.__wrapped__() == machine
     assert first.model == "Apple M4"
     assert first.facts["efficiency_cores"].value == 6
-    assert cores.default_threads() == 1
+    assert host.default_threads() == 1
 
 
 def test_an_arm_board_is_named_by_its_cores_and_uses_the_fast_ones(monkeypatch, tmp_path):
     parts = ["0xd05"] * 4 + ["0xd0b"] * 2
     blocks = [f"processor\t: {n}\nCPU implementer\t: 0x41\nCPU part\t: {part}\n\n" for n, part in enumerate(parts)]
     (tmp_path / "cpuinfo").write_text("".join(blocks))
-    monkeypatch.setattr(cores, "CPUINFO", tmp_path / "cpuinfo")
-    monkeypatch.setattr(cores, "usable_cpus", lambda: 6)
+    monkeypatch.setattr(host, "CPUINFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(host, "usable_cpus", lambda: 6)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(6)))
     assert Host().probe().model == "4 x Cortex-A55 + 2 x Cortex-A76"
-    assert cores.default_threads() == 2
+    assert host.default_threads() == 2
 
 
 def test_a_macs_libraries_go_with_a_runner_and_count_in_its_hash(tmp_path):

@@ -5,12 +5,11 @@ import logging
 import psutil
 import pytest
 
-from execubench.devices.host.device import Host
+from execubench.devices.host import Host
 from execubench.engines.base import Platform
-from execubench.engines.builtin.toolchain import runner_pins
-from execubench.engines.choice import choose_engines
-from execubench.engines.python.engine import LINUX_BACKENDS
-from execubench.engines.registry import ENGINES, find_engine
+from execubench.engines.builtin.build import runner_pins
+from execubench.engines.python import LINUX_BACKENDS
+from execubench.engines.registry import ENGINES, choose_engines, find_engine
 from execubench.errors import ExecubenchError
 from execubench.harness.job import LaunchSetup
 from execubench.models.resolve import resolve_model
@@ -111,7 +110,7 @@ def test_a_backend_that_only_the_binding_has_goes_to_the_python_worker(runtime):
 
 @pytest.mark.integration
 def test_a_local_file_is_planned_and_refused_without_torch(store, monkeypatch, caplog):
-    monkeypatch.setattr("execubench.engines.python.engine.ensure_runtime", pytest.fail)
+    monkeypatch.setattr("execubench.engines.python.ensure_runtime", pytest.fail)
     monkeypatch.setattr(logging.getLogger("execubench"), "propagate", True)
     with caplog.at_level(logging.INFO, "execubench"):
         grid_of(store, model=TINY, workloads=["speed", "smoke"])

@@ -13,8 +13,8 @@ from execubench.errors import ExecubenchError
 from execubench.host import local_model
 from execubench.models.resolve import resolve_model
 from execubench.pte.llm import is_llm, llm_metadata
+from execubench.pte.method import Value
 from execubench.pte.program import read_program
-from execubench.pte.values import Value
 from execubench.schemas.plan import ModelEntry
 from tests.support import EXPORTS, PROGRAMS, TINY
 from tests.support.local_runs import cells_of

@@ -2,7 +2,7 @@
 
 import pytest
 
-from execubench.devices.shell import Finished
+from execubench.devices.base import Finished
 from execubench.engines.runners.binary import describe_crash
 from execubench.engines.runners.executor_runner import read_times
 from execubench.errors import ExecubenchError

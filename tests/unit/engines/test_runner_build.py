@@ -9,11 +9,10 @@ from pathlib import Path
 import pytest
 
 from execubench.common.locations import cache_dir
-from execubench.engines.builtin import build, toolchain
-from execubench.engines.builtin.build import ensure_runner
-from execubench.engines.builtin.self_test import MODEL
-from execubench.engines.builtin.toolchain import runner_pins
-from execubench.environments.build import ensure_environment
+from execubench.engines.builtin import build
+from execubench.engines.builtin.build import ensure_runner, runner_pins
+from execubench.engines.builtin.engine import MODEL
+from execubench.environments import ensure_environment
 from execubench.errors import ExecubenchError
 from tests.support import TINY
 
@@ -27,7 +26,7 @@ def test_what_is_compiled_here_holds_no_path_of_this_machine(runners):
     for binary in runners.values():
         for name in ("runner", "libc10.so"):
             data = binary.program.with_name(name).read_bytes()
-            assert not any(str(each).encode() in data for each in (cache_dir(), toolchain.SOURCES, "/tmp/"))
+            assert not any(str(each).encode() in data for each in (cache_dir(), build.SOURCES, "/tmp/"))
 
 
 def test_a_damaged_folder_is_built_again(runners, tmp_path, monkeypatch):
@@ -50,7 +49,7 @@ def test_a_damaged_folder_is_built_again(runners, tmp_path, monkeypatch):
 def test_a_warning_fails_the_build(tmp_path):
     (source := tmp_path / "warned.c").write_text("int f(int unused) { return 0; }\n")
     with pytest.raises(ExecubenchError, match="unused parameter"):
-        toolchain.ensure_toolchain("1.5.1", "x86_64").build_library(source, tmp_path / "warned.so")
+        build.ensure_toolchain("1.5.1", "x86_64").build_library(source, tmp_path / "warned.so")
 
 
 @pytest.mark.integration
@@ -61,10 +60,10 @@ def test_a_package_with_another_hash_is_refused(tmp_path, monkeypatch):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as mirror:
         threading.Thread(target=mirror.serve_forever, args=[0.05]).start()
-        monkeypatch.setenv(toolchain.CHANNEL_VARIABLE, f"http://127.0.0.1:{mirror.server_port}/channel")
+        monkeypatch.setenv(build.CHANNEL_VARIABLE, f"http://127.0.0.1:{mirror.server_port}/channel")
         try:
             with pytest.raises(ExecubenchError, match=f"{package.sha256} is pinned"):
-                toolchain._fetch_conda_package(ensure_environment("runner-build").python, package, tmp_path / "part")
+                build._fetch_conda_package(ensure_environment("runner-build").python, package, tmp_path / "part")
         finally:
             mirror.shutdown()
     assert not Path(tmp_path / "part").exists()

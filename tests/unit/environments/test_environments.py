@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from execubench.common.child import child
-from execubench.environments.build import ensure_environment, further_sources, main_index
-from execubench.environments.executorch import install_torch
+from execubench.environments import ensure_environment, further_sources, install_torch, main_index
 from execubench.errors import ExecubenchError, TransientError
 
 

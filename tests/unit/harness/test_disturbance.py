@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from execubench.devices.procfs import parse_schedstats, parse_stat
-from execubench.harness.disturbance import ProcessorTimes, disturbances, is_mostly_contended
+from execubench.harness.measurement import ProcessorTimes, disturbances, is_mostly_contended
 from execubench.schemas.protocol import Protocol
 
 MS = 1_000_000

@@ -16,8 +16,8 @@ from execubench.devices.android.readings import parse_readings
 from execubench.engines.builtin.build import TORCH_STUBS
 from execubench.engines.builtin.engine import Builtin
 from execubench.engines.runners.binary import Binary
-from execubench.harness.disturbance import is_spoiled, was_contended
 from execubench.harness.job import run_job
+from execubench.harness.measurement import is_spoiled, was_contended
 from execubench.models.files import ModelFiles
 from execubench.plans.jobs import stored_replicates
 from execubench.schemas.comparison import ArmSpec, ComparisonSpec, Design, Margins

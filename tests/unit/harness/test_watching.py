@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from execubench.devices.host.device import Host
+from execubench.devices.host import Host
 from execubench.harness.recorder import Recorder
 from execubench.store.raw import RawJob
 from tests.support import copy_of_tiny, wait_for
@@ -60,7 +60,7 @@ def test_a_variable_that_is_in_no_key_does_not_reach_the_engine(monkeypatch):
 def test_a_stopped_engine_does_not_outlive_a_killed_execubench():
     program = """
 import time
-from execubench.devices.host.device import Host
+from execubench.devices.host import Host
 with Host().stream("exec sleep 600"):
     print(flush=True)
     time.sleep(600)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from execubench.engines.server.text_stream import TextStream
+from execubench.engines.server.service import TextStream
 from execubench.errors import ExecubenchError
 from execubench.models import chat_template
 from execubench.models.chat_template import ChatTemplate, read_chat_template

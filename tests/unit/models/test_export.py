@@ -14,19 +14,12 @@ import pytest
 
 from execubench.common.hashing import sha256_file
 from execubench.common.locations import cache_dir
-from execubench.environments.executorch import ensure_runtime
+from execubench.environments import ensure_runtime
 from execubench.errors import ExecubenchError
 from execubench.models import checkpoint as checkpoints
 from execubench.models import export
 from execubench.models.checkpoint import find_source, read_checkpoint
-from execubench.models.export import (
-    describe_file,
-    ensure_export,
-    export_to,
-    judge,
-    loss_warning,
-    read_report,
-)
+from execubench.models.export import describe_file, ensure_export, export_to, judge, loss_warning, read_report
 from execubench.models.export_job import ExportResult, Figures
 from execubench.schemas.export_report import Recipe
 from tests.support import ROOT
@@ -74,18 +67,17 @@ LINEARS = {
 MEASURE = """
 import sys, torch
 from pathlib import Path
-from execubench.isolated.exporter import check
 from execubench.models import export_job as job
 from execubench.isolated.exporter import source
 torch.set_grad_enabled(False)
 pte, *folders = map(Path, sys.argv[1:])
 for folder in folders:
-    probe = check.plan_probe(job.ExportJob(
+    probe = source.plan_probe(job.ExportJob(
         checkpoint=folder, pte=pte, window=96, prefill_chunk=16, quantization="8da4w", bos_id=1, eos_ids=[2]))
-    found, model = check.file_logits(check.load_file(pte), probe), source.load_source(folder)
-    plain = check.compare(found, check.reference_logits(model, probe))
+    found, model = source.file_logits(source.load_file(pte), probe), source.load_source(folder)
+    plain = source.compare(found, source.reference_logits(model, probe))
     source.round_weights(model, "8da4w")
-    rounded = check.compare(found, check.reference_logits(model, probe))
+    rounded = source.compare(found, source.reference_logits(model, probe))
     outcome = job.ExportResult(versions={}, metadata={}, positions=1, tokens=1, source=plain, rounded_source=rounded)
     (folder / "outcome.json").write_text(outcome.model_dump_json())
 """

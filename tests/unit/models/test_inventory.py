@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from execubench.errors import ExecubenchError
-from execubench.hub import listing as hub_listing
-from execubench.models.inventory.check import check_pins
+from execubench.hub import client as hub_client
 from execubench.models.inventory.pins import (
     DEFAULT_MODEL,
     entries_in,
@@ -16,6 +15,7 @@ from execubench.models.inventory.pins import (
     read_inventory,
     shipped_inventory,
 )
+from execubench.models.inventory.repository import check_pins
 from execubench.models.inventory.scan import survey_organisation
 from execubench.schemas.inventory import Inventory
 from execubench.store.records import write_record
@@ -103,7 +103,7 @@ def test_a_pin_whose_bytes_changed_is_found_out(hub, tmp_path, change, state, re
 
 
 def test_a_pin_is_unknown_if_its_files_are_gated_or_the_hub_is_busy(hub, tmp_path, monkeypatch):
-    monkeypatch.setattr(hub_listing, "time", SimpleNamespace(sleep=lambda _: None))
+    monkeypatch.setattr(hub_client, "time", SimpleNamespace(sleep=lambda _: None))
     hub.publish(REPO, export_files())
     hub.publish("lab/Zed", export_files("Zed"))
     entries = entries_in(pinned(tmp_path / "lab.json"))

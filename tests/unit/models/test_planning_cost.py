@@ -8,7 +8,7 @@ from tests.support import ROOT
 
 RESOLVE = """
 import sys, psutil
-from execubench.models.pinned import plain_pin
+from execubench.models.resolve import plain_pin
 from execubench.models.resolve import resolve_model
 from execubench.schemas.plan import ModelEntry
 assert resolve_model(ModelEntry(model=sys.argv[1]), None).files.chat_template

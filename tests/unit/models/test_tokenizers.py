@@ -16,7 +16,7 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from tokenizers import Tokenizer as HuggingFaceTokenizer
 from tokenizers.models import WordLevel
 
-from execubench.engines.server.text_stream import TextStream
+from execubench.engines.server.service import TextStream
 from execubench.errors import ExecubenchError
 from execubench.models.chat_template import ChatTemplate
 from execubench.models.tokenizer import Tokenizer

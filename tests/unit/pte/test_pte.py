@@ -7,13 +7,12 @@ import subprocess
 
 import pytest
 
-from execubench.environments.executorch import ensure_runtime, runtime_pins
+from execubench.environments import ensure_runtime, runtime_pins
 from execubench.errors import ExecubenchError
-from execubench.pte.flatbuffer import PAGE_BYTES, Buffer, MalformedError
+from execubench.pte.flatbuffer import PAGE_BYTES, Buffer, MalformedError, open_file
 from execubench.pte.memory import FIRST_RUN_MIB, predict_peak
 from execubench.pte.method import KvCache
 from execubench.pte.program import read_program
-from execubench.pte.source import open_file
 from execubench.pte.storage import ByteAccount, Extent, account, parse_data_file
 from tests.support import ROOT
 

@@ -7,7 +7,7 @@ from PIL import Image
 from execubench.errors import ExecubenchError
 from execubench.models.arrays import as_array, as_bytes
 from execubench.models.tensor_inputs import image_input
-from execubench.pte.values import Value
+from execubench.pte.method import Value
 from execubench.schemas.plan import Preprocess
 from tests.support import PROGRAMS
 from tests.support.local_runs import cells_of

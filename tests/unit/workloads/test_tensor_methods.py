@@ -11,8 +11,8 @@ from execubench.inspection.facts import inspect_file
 from execubench.models.resolve import resolve_model
 from execubench.models.tensor_inputs import tensor_task
 from execubench.models.tensor_task import input_file
+from execubench.pte.method import WIDTHS, Value
 from execubench.pte.program import read_program
-from execubench.pte.values import WIDTHS, Value
 from execubench.schemas.plan import ModelEntry
 from tests.support import EXPORTS, PROGRAMS
 from tests.support.local_runs import cells_of

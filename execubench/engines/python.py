@@ -11,8 +11,7 @@ from execubench.devices.base import Device
 from execubench.engines.base import Platform
 from execubench.engines.timing import MONOTONIC
 from execubench.engines.wire.engine import RunnerEngine
-from execubench.environments.build import lock_file
-from execubench.environments.executorch import HostRuntime, ensure_runtime
+from execubench.environments import HostRuntime, ensure_runtime, lock_file
 from execubench.pte.method import vendor_kernels
 from execubench.schemas.job import RuntimeIdentity
 from execubench.schemas.plan import Plan

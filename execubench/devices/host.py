@@ -1,4 +1,4 @@
-"""This machine."""
+"""This machine as a device. Its cores, memory, clocks and heat come from /proc and /sys, or from macOS."""
 
 import json
 import os
@@ -10,10 +10,12 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import psutil
 
@@ -23,10 +25,22 @@ from execubench.common.files import MIB, replacing, write_text
 from execubench.common.hashing import file_stamp, sha256_file, sha256_json
 from execubench.common.locations import cache_dir, machine_name
 from execubench.common.privacy import without_local_names
-from execubench.devices.base import Device, Sensors, Staged, Watched, device_id, require_unchanged, unit_hash, unit_salt
-from execubench.devices.host import cores
-from execubench.devices.host.sensors import HostSensors
-from execubench.devices.shell import SIGNALLED, DeviceError, Stream
+from execubench.devices.android.processor import parse_cpuinfo
+from execubench.devices.base import (
+    SIGNALLED,
+    Device,
+    DeviceError,
+    Sensors,
+    Staged,
+    Stream,
+    Watched,
+    device_id,
+    require_unchanged,
+    unit_hash,
+    unit_salt,
+)
+from execubench.devices.procfs import MEMORY_KEYS, PROCESSOR_FIELDS, parse_kib, parse_schedstats, parse_stat
+from execubench.devices.specs import CoreDesign, design_of
 from execubench.errors import ExecubenchError
 from execubench.schemas.device import DeviceRecord, Fact
 from execubench.schemas.job import Conditions, PerformanceMode
@@ -38,6 +52,18 @@ CPUINFO_LINE = re.compile(r"^(model name|cpu family|model|flags|Features|CPU imp
 
 # Any other variable could change a runner's speed or memory, and is not in a job's key. A plan's `runner_env` is.
 PASSED_ON = ("PATH", "HOME", "TMPDIR")
+
+ZONE_TYPES = {
+    "soc_c": re.compile(r"cpu|soc|pkg|core", re.IGNORECASE),
+    "skin_c": re.compile(r"skin", re.IGNORECASE),
+    "battery_c": re.compile(r"^bat", re.IGNORECASE),
+}
+CLOCK_FILES = {"current_khz": "scaling_cur_freq", "ceiling_khz": "scaling_max_freq"}
+# Zones also report placeholders, and values that are no temperature.
+PLAUSIBLE_MILLIDEGREES = range(1_000, 150_001)
+
+CPUINFO = Path("/proc/cpuinfo")
+POLICIES = Path("/sys/devices/system/cpu/cpufreq")
 
 
 class Host(Device):
@@ -66,11 +92,11 @@ class Host(Device):
     def _probe(self, dumps: Path | None) -> DeviceRecord:
         cpuinfo = _cpuinfo()
         facts = {
-            "cpu": cpuinfo.get("model name") or cores.describe_arm_cores(),
+            "cpu": cpuinfo.get("model name") or describe_arm_cores(),
             "architecture": platform.machine(),
             "kernel": platform.release(),
             "cores": psutil.cpu_count(logical=False),
-            "usable_cpus": cores.usable_cpus(),
+            "usable_cpus": usable_cpus(),
             "memory_mib": psutil.virtual_memory().total // MIB,
         }
         if macos.is_here():
@@ -147,8 +173,8 @@ class Host(Device):
     def conditions(self, pid: int | None) -> Conditions:
         if macos.is_here():
             return _mac_conditions()
-        cpus = cores.allowed_cpus(pid or 0)
-        return Conditions(allowed_cpus=cpus, clock_domains=cores.clock_domains_of(cpus or []) or None)
+        cpus = allowed_cpus(pid or 0)
+        return Conditions(allowed_cpus=cpus, clock_domains=clock_domains_of(cpus or []) or None)
 
     def footprint_kib(self, pid: int) -> int | None:
         found = macos.footprint_kib(pid) if macos.is_here() else None
@@ -187,7 +213,7 @@ def _fact(value: object) -> Fact:
 
 
 def _cpuinfo() -> dict[str, str]:
-    lines = CPUINFO_LINE.findall(cores.read_or_empty(cores.CPUINFO))
+    lines = CPUINFO_LINE.findall(read_or_empty(CPUINFO))
     return {key: ", ".join(sorted({value for other, value in lines if other == key})) for key, _ in lines}
 
 
@@ -243,3 +269,142 @@ class HostStream(Stream):
                 self._open[descriptor] += data
             else:
                 del self._open[descriptor]
+
+
+class HostSensors:
+    def __init__(self, watched: Watched, root: Path = Path("/")) -> None:
+        self.missing = dict[str, str]()
+        self._pid = watched.pid
+        self._proc = root / "proc"
+        self._has_proc = (root / "proc").is_dir()
+        policies = sorted(root.glob("sys/devices/system/cpu/cpufreq/policy*"))
+        self._policies = {policy: _number(policy / "cpuinfo_max_freq") for policy in policies}
+        zones = {zone: read_or_empty(zone / "type") for zone in root.glob("sys/class/thermal/thermal_zone*")}
+        self._zones = {
+            name: [zone / "temp" for zone, kind in zones.items() if pattern.search(kind)]
+            for name, pattern in ZONE_TYPES.items()
+        }
+
+    def memory_and_clocks(self) -> dict[str, Any]:
+        return self._memory(self._pid()) | self._footprint(self._pid()) | self._clocks()
+
+    def _memory(self, pid: int | None) -> dict[str, Any]:
+        if self._has_proc:
+            found = parse_kib(read_or_empty(self._proc / f"{pid}/status"), MEMORY_KEYS)
+            readings = {field: found.get(key) for key, field in MEMORY_KEYS.items()}
+            return self._present(readings, "/proc/PID/status did not give it; the engine may have ended")
+        self._present(dict.fromkeys(set(MEMORY_KEYS.values()) - {"rss_kib"}), "this system has no /proc")
+        try:
+            rss = (pid and psutil.Process(pid).memory_info().rss // 1024) or None
+        except psutil.Error:
+            rss = None
+        return self._present({"rss_kib": rss}, "the system did not give it; the engine may have ended")
+
+    def _footprint(self, pid: int | None) -> dict[str, Any]:
+        if not macos.is_here():
+            return {}
+        now, peak = (pid and macos.footprint_kib(pid)) or (None, None)
+        readings = {"footprint_kib": now, "peak_footprint_kib": peak}
+        return self._present(readings, "the system did not give it; the engine may have ended")
+
+    def processor_times(self) -> dict[str, Any]:
+        found = parse_stat(read_or_empty(self._proc / "stat"))
+        if found:
+            found["busy_ms"] = max(found["busy_ms"] - round(1000 * time.process_time()), 0)
+        with suppress(OSError):  # The engine has ended.
+            found |= parse_schedstats("\n".join(map(read_or_empty, self._proc.glob(f"{self._pid()}/task/*/schedstat"))))
+        readings = {name: found.get(name) for name in PROCESSOR_FIELDS}
+        return self._present(readings, "/proc did not give it, or no engine was running between requests")
+
+    def pss(self) -> dict[str, Any]:
+        pss = parse_kib(read_or_empty(self._proc / f"{self._pid()}/smaps_rollup"), ["Pss"]).get("Pss") or None
+        return self._present({"pss_kib": pss}, "/proc/PID/smaps_rollup can't be read")
+
+    def _clocks(self) -> dict[str, Any]:
+        clocks = [
+            {"domain": policy.name, "hardware_max_khz": top}
+            | {field: _number(policy / name) for field, name in CLOCK_FILES.items()}
+            for policy, top in self._policies.items()
+        ]
+        readable = any(clock["current_khz"] for clock in clocks)
+        return self._present({"clocks": clocks if readable else None}, "this system has no readable cpufreq policy")
+
+    def heat(self) -> dict[str, Any]:
+        hottest = {name: _hottest(files) for name, files in self._zones.items()}
+        status = {"thermal_status": macos.thermal_pressure() if macos.is_here() else None}
+        found = self._present(hottest, "this system has no readable thermal zone of that kind")
+        return found | self._present(status, "this system reports no thermal status")
+
+    def _present(self, readings: dict[str, Any], reason: str) -> dict[str, Any]:
+        for name in readings.keys() - self.missing.keys():
+            if readings[name] is None:
+                self.missing[name] = reason
+        return {name: value for name, value in readings.items() if value is not None}
+
+
+def _hottest(files: list[Path]) -> float | None:
+    readings = (_number(file) or 0 for file in files)
+    return max((reading / 1000 for reading in readings if reading in PLAUSIBLE_MILLIDEGREES), default=None)
+
+
+def _number(path: Path) -> int | None:
+    text = read_or_empty(path)
+    return int(text) or None if text.isdecimal() else None
+
+
+def default_threads() -> int:
+    """Count the physical performance cores that this process may use.
+
+    A second thread on a core only slows XNNPACK, and one on an efficiency core holds up all the others.
+    """
+    usable = usable_cpus()
+    return min(usable, _performance_cores() or psutil.cpu_count(logical=False) or usable)
+
+
+def usable_cpus() -> int:
+    cpus = len(allowed_cpus(0) or ()) or os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # A container's quota; "max" where there is none.
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return max(1, min(cpus, quota // period))
+    return cpus
+
+
+def allowed_cpus(pid: int) -> list[int] | None:
+    """Return the CPUs that a process may run on, where the system tells. 0 is this process."""
+    with suppress(AttributeError, OSError):
+        return sorted(os.sched_getaffinity(pid))
+    return None
+
+
+def clock_domains_of(cpus: list[int]) -> list[str]:
+    """Name the cpufreq policies that clock any of these CPUs."""
+    wanted = set(map(str, cpus))
+    files = sorted(POLICIES.glob("policy*/related_cpus"))
+    return [file.parent.name for file in files if wanted.intersection(read_or_empty(file).split())]
+
+
+def describe_arm_cores() -> str | None:
+    """Describe an Arm processor by its cores, since Linux gives it no model name."""
+    counts = Counter(design.name for design in _arm_designs().values())
+    return " + ".join(f"{count} x {name}" for name, count in counts.items()) or None
+
+
+def read_or_empty(file: Path) -> str:
+    try:
+        return file.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _performance_cores() -> int | None:
+    if macos.is_here():
+        return macos.cores_of_level(0)
+    allowed = allowed_cpus(0) or ()
+    return sum(design.core_class == "performance" for cpu, design in _arm_designs().items() if cpu in allowed)
+
+
+def _arm_designs() -> dict[int, CoreDesign]:
+    """Return each core's design. Empty unless all are known."""
+    cores = parse_cpuinfo(read_or_empty(CPUINFO)).cores
+    designs = {cpu: midr and design_of(midr.implementer, midr.part, midr.variant) for cpu, midr in cores.items()}
+    return {cpu: design for cpu, design in designs.items() if design} if all(designs.values()) else {}

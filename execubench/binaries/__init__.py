@@ -1,1 +1,0 @@
-"""Compares two builds byte by byte."""
