@@ -18,7 +18,6 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-import yaml
 from platformdirs import site_config_path, user_config_path
 from pydantic import BaseModel
 
@@ -26,7 +25,7 @@ from execubench.common.child import Channel, describe_exit, log_tail, open_chann
 from execubench.common.files import exclusive
 from execubench.common.hashing import sha256_file, sha256_json
 from execubench.common.launch import PROGRAM
-from execubench.common.locations import cache_dir, packaged
+from execubench.common.locations import cache_dir, packaged, packaged_yaml
 from execubench.errors import ExecubenchError, TransientError, choices_hint
 
 log = logging.getLogger(__name__)
@@ -200,7 +199,7 @@ class HostRuntime:
 
 @cache
 def runtime_pins() -> RuntimePins:
-    return RuntimePins.model_validate(yaml.safe_load(packaged("data", "runtime.yaml").read_text()))
+    return RuntimePins.model_validate(packaged_yaml("runtime.yaml"))
 
 
 def pinned_version(version: str | None) -> str:

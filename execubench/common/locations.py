@@ -7,12 +7,14 @@ import secrets
 from collections.abc import Iterable
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from platformdirs import user_cache_path
 
 from execubench.common import macos
 from execubench.common.files import exclusive, write_text
+from execubench.errors import ExecubenchError
 
 
 def cache_dir(*parts: str) -> Path:
@@ -26,6 +28,16 @@ def cache_dir(*parts: str) -> Path:
 def packaged(package: str, *parts: str) -> Path:
     """Return a file that ships with execubench, as in ``packaged("data", "runtime.yaml")``."""
     return Path(str(files(f"execubench.{package}"))).joinpath(*parts)
+
+
+def packaged_yaml(name: str) -> Any:
+    import yaml  # Slow to import.
+
+    path = packaged("data", name)
+    try:
+        return yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise ExecubenchError(f"{path} is not YAML. Install execubench again.") from error
 
 
 def source_files(patterns: Iterable[str]) -> list[Path]:

@@ -12,8 +12,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from execubench.common.locations import packaged_yaml
 from execubench.devices.android.probe import MOMENTARY, device_record, dump_folders, read_dumps
-from execubench.devices.specs import GIB, chip_of, designs, product_named, read_shipped, size_holding, specs
+from execubench.devices.specs import GIB, chip_of, designs, product_named, size_holding, specs
 from execubench.errors import EvidenceError, ExecubenchError, choices_hint
 from execubench.schemas.base import Model, Provenance, Rate, Text
 from execubench.schemas.device import DeviceRecord
@@ -82,7 +83,7 @@ def find_phones(name: str, store: Path | None = None) -> list[Phone]:
 
 @cache
 def listing() -> Listing:
-    return read_shipped("phones.yaml", Listing)
+    return Listing.model_validate(packaged_yaml("devices/phones.yaml"))
 
 
 def shipped_phones() -> list[Phone]:

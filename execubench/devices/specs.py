@@ -3,17 +3,14 @@
 from collections.abc import Iterable
 from datetime import date
 from functools import cache
-from typing import Annotated, TypeVar
+from typing import Annotated
 
-import yaml
 from pydantic import Field
 
-from execubench.common.locations import packaged
-from execubench.errors import ExecubenchError
+from execubench.common.locations import packaged_yaml
 from execubench.schemas.base import Model, Positive, Text
 from execubench.schemas.device import CoreClass, Implementer, PartNumber
 
-M = TypeVar("M", bound=Model)
 Url = Annotated[str, Field(pattern=r"^https://\S+$")]
 
 GIB = 2**30
@@ -61,26 +58,14 @@ class CoreDesign(Model):
     core_class: CoreClass | None = None
 
 
-class Designs(Model):
-    designs: list[CoreDesign]
-
-
-def read_shipped(name: str, kind: type[M]) -> M:
-    path = packaged("data", "devices", name)
-    try:
-        return kind.model_validate(yaml.safe_load(path.read_bytes()))
-    except yaml.YAMLError as error:
-        raise ExecubenchError(f"{path} is not YAML. Install execubench again.") from error
-
-
 @cache
 def specs() -> Specs:
-    return read_shipped("specs.yaml", Specs)
+    return Specs.model_validate(packaged_yaml("devices/specs.yaml"))
 
 
 @cache
 def designs() -> list[CoreDesign]:
-    return read_shipped("cores.yaml", Designs).designs
+    return [CoreDesign.model_validate(each) for each in packaged_yaml("devices/cores.yaml")["designs"]]
 
 
 def product_named(*names: str | None) -> Product | None:

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 
 from execubench import __version__
 from execubench.common.child import child, describe_exit, log_tail
-from execubench.common.files import exclusive, read_user_text, replacing, write_text
+from execubench.common.files import exclusive, read_user_text, replacing, replacing_folder, write_text
 from execubench.common.hashing import remembered_sha256, sha256_json
 from execubench.common.locations import cache_dir
 from execubench.environments import ensure_runtime, pinned_version
@@ -141,7 +141,7 @@ def _intact(pte: Path) -> bool:
 def _export(checkpoint: Checkpoint, source: ExportSource, recipe: Recipe, version: str, pte: Path) -> None:
     python = ensure_runtime(version).python
     log.info("Exporting %s to %s with ExecuTorch %s (once; this takes minutes)", source.id, pte.name, version)
-    with _staged(pte.parent) as draft:
+    with replacing_folder(pte.parent) as draft:
         job = ExportJob(
             checkpoint=draft.with_name("checkpoint"),
             pte=draft / pte.name,
@@ -169,22 +169,6 @@ def _export(checkpoint: Checkpoint, source: ExportSource, recipe: Recipe, versio
     log.info("  Passed: mean KL %.2g from the source, same top token at %.0f%%", found.mean_kl, 100 * found.top1)
     if warning := loss_warning(check, report.recipe.quantization):
         log.warning("%s", warning)
-
-
-@contextmanager
-def _staged(folder: Path) -> Iterator[Path]:
-    """Yield a draft of ``folder`` inside a scratch folder. The next attempt clears what a killed one left."""
-    scratch = folder.with_name(f".{folder.name}.part")
-    shutil.rmtree(scratch, ignore_errors=True)
-    draft = scratch / "export"
-    try:
-        draft.mkdir(parents=True)
-        yield draft
-        if folder.exists():
-            folder.rename(scratch / "damaged")
-        draft.rename(folder)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def run_exporter(python: Path, job: ExportJob, folder: Path, log_file: Path) -> ExportResult:

@@ -16,12 +16,10 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-import yaml
-
 from execubench.common import launch
-from execubench.common.files import exclusive, write_text
+from execubench.common.files import exclusive, replacing_folder, write_text
 from execubench.common.hashing import remembered_sha256, sha256_files, sha256_json
-from execubench.common.locations import cache_dir, packaged
+from execubench.common.locations import cache_dir, packaged, packaged_yaml
 from execubench.engines.runners.binary import Binary
 from execubench.environments import BUILD_TIMEOUT_S, ensure_environment, lock_file, main_index, run_step, run_uv
 from execubench.schemas.base import Model, Sha256
@@ -29,6 +27,7 @@ from execubench.schemas.base import Model, Sha256
 log = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).with_name("runner")
+PARTS = ("environments", "runner-parts")
 CHANNEL_VARIABLE = "EXECUBENCH_CONDA_CHANNEL"
 # The parts of the wheel's `executorch` folder that are kept.
 WHEEL_FOLDERS = ("include", "lib", "share", "extension/llm/custom_ops")
@@ -77,7 +76,7 @@ class RunnerPins(Model):
 
 @cache
 def runner_pins() -> RunnerPins:
-    return RunnerPins.model_validate(yaml.safe_load(packaged("data", "runner.yaml").read_text()))
+    return RunnerPins.model_validate(packaged_yaml("runner.yaml"))
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,7 @@ class Toolchain:
     def _zig(self, *arguments: str | Path) -> None:
         target = f"{self.architecture}-linux-gnu.{runner_pins().glibc}"
         command = [self.python, "-I", "-m", "ziglang", "cc", "-target", target, "-O2", "-s", *arguments]
-        cache = str(_parts_folder() / "zig-cache")
+        cache = str(cache_dir(*PARTS) / "zig-cache")
         variables = {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache}
         run_step(Path(sys.executable), launch.PROGRAM, command, "compile the runner", variables)
 
@@ -147,19 +146,13 @@ def ensure_toolchain(version: str, architecture: str) -> Toolchain:
         return Toolchain(architecture, python, wheel.result(), *(package.result() for package in packages))
 
 
-def _parts_folder() -> Path:
-    return cache_dir("environments", "runner-parts")
-
-
 def _ensure_part(sha256: str, fetch: Callable[[Path], None]) -> Path:
     """Return the folder of the package with this hash. It appears whole or not at all."""
-    folder = _parts_folder() / sha256[:16]
+    folder = cache_dir(*PARTS) / sha256[:16]
     with exclusive(folder.with_suffix(".lock"), "fetching a part of the runner", BUILD_TIMEOUT_S):
         if not folder.exists():
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                draft = Path(scratch, "part")
+            with replacing_folder(folder) as draft:
                 fetch(draft)
-                draft.rename(folder)
     return folder
 
 
@@ -228,16 +221,12 @@ def _build(version: str, architecture: str, folder: Path) -> None:
     log.info("Building the runner for ExecuTorch %s on %s (once)", version, architecture)
     toolchain = ensure_toolchain(version, architecture)
     log.info("  [%.0f s] Fetched the compiler and the libraries; compiling", time.monotonic() - started)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".runner-") as scratch:
-        draft = Path(scratch, "folder")
-        draft.mkdir()
+    with replacing_folder(folder) as draft:
         for library in _libraries(toolchain):
             shutil.copyfile(library, draft / library.name)
         (draft / runner_pins().architectures[architecture].loader).chmod(0o755)
         toolchain.build_program(sorted(SOURCES.glob("*.cpp")), draft / PROGRAM)
         _add_torch_stubs(toolchain, draft)
-        shutil.rmtree(folder, ignore_errors=True)
-        draft.rename(folder)
     log.info("  [%.0f s] Done", time.monotonic() - started)
 
 

@@ -11,12 +11,9 @@ from functools import cache
 from itertools import count
 from pathlib import Path
 
-import yaml
-from pydantic import TypeAdapter
-
 from execubench.common.files import MIB
 from execubench.common.hashing import sha256_file, sha256_json
-from execubench.common.locations import packaged
+from execubench.common.locations import packaged_yaml
 from execubench.common.text import slug
 from execubench.devices.adb.undo import HOME, undoing
 from execubench.devices.base import Device, DeviceError, command
@@ -83,8 +80,7 @@ class Build:
 
 @cache
 def releases() -> list[Release]:
-    listed = yaml.safe_load(packaged("data", "execuserve.yaml").read_text())["releases"]
-    return TypeAdapter(list[Release]).validate_python(listed)
+    return [Release.model_validate(each) for each in packaged_yaml("execuserve.yaml")["releases"]]
 
 
 def read_apk(path: Path) -> Build:
