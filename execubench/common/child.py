@@ -5,14 +5,12 @@ A call is one JSON line each way, under a deadline. ``serve`` is the child's sid
 
 import json
 import os
-import selectors
 import signal
 import site
 import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -152,38 +150,33 @@ class Channel:
     """Set when a call passes its deadline. The child is then killed, and takes no further calls."""
 
     def call(self, request: Any, timeout_s: float) -> Any:
-        answer = json.loads(self._exchange(json.dumps(request).encode() + b"\n", timeout_s))
-        if "error" in answer:
+        assert self.process.stdin and self.process.stdout
+        unsent = json.dumps(request).encode() + b"\n"
+        deadline = threading.Timer(timeout_s, self._give_up)
+        deadline.daemon = True
+        deadline.start()
+        try:
+            with suppress(BrokenPipeError):  # The child has ended, which the read then shows.
+                while unsent:
+                    unsent = unsent[os.write(self.process.stdin.fileno(), unsent) :]
+            line = self.process.stdout.readline(MAX_ANSWER_BYTES)
+        finally:
+            deadline.cancel()
+        if len(line) == MAX_ANSWER_BYTES:
+            self._give_up()
+        if self.timed_out.is_set():
+            raise ExecubenchError(f"{self.name} gave no answer within {timeout_s:g} s and was stopped.")
+        if not line.endswith(b"\n"):
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(5)
+            raise ExecubenchError(f"{self.name} {describe_exit(self.process.returncode or 0)}:\n{log_tail(self.log)}")
+        if "error" in (answer := json.loads(line)):
             raise ExecubenchError(f"{self.name} failed: {answer['error']}")
         return answer["result"]
 
-    def _exchange(self, unsent: bytes, timeout_s: float) -> bytearray:
-        assert self.process.stdin and self.process.stdout
-        deadline = time.monotonic() + timeout_s
-        received = bytearray()
-        os.set_blocking(self.process.stdin.fileno(), False)
-        with selectors.DefaultSelector() as ready:
-            ready.register(self.process.stdin, selectors.EVENT_WRITE)
-            ready.register(self.process.stdout, selectors.EVENT_READ)
-            while not received.endswith(b"\n"):
-                if time.monotonic() > deadline or len(received) > MAX_ANSWER_BYTES:
-                    self.timed_out.set()
-                    self.process.kill()
-                    raise ExecubenchError(f"{self.name} gave no answer within {timeout_s:g} s and was stopped.")
-                for key, event in ready.select(deadline - time.monotonic()):
-                    if event == selectors.EVENT_READ:
-                        received += os.read(key.fd, 2**20) or self._died()
-                        continue
-                    with suppress(BrokenPipeError):
-                        unsent = unsent[os.write(key.fd, unsent[: 2**16]) :]
-                    if not unsent:
-                        ready.unregister(key.fd)
-        return received
-
-    def _died(self) -> bytes:
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(5)
-        raise ExecubenchError(f"{self.name} {describe_exit(self.process.returncode or 0)}:\n{log_tail(self.log)}")
+    def _give_up(self) -> None:
+        self.timed_out.set()
+        signal_group(self.process, signal.SIGKILL)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from functools import cache
+from typing import Literal
 
 COMMAND_TIMEOUT_S = 10
 RUSAGE_INFO_V4 = 4
@@ -64,9 +65,9 @@ def cores_of_level(level: int) -> int | None:
     return int(count) if count.isdecimal() else None
 
 
-def is_on_battery() -> bool | None:
+def power_supply() -> Literal["battery", "external"] | None:
     source = re.search(r"drawing from '(\w+) Power'", _output("/usr/bin/pmset", "-g", "batt"))
-    return source[1] != "AC" if source else None
+    return None if source is None else "external" if source[1] == "AC" else "battery"
 
 
 def is_in_low_power_mode() -> bool | None:

@@ -4,7 +4,6 @@ import getpass
 import os
 import platform
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -86,12 +85,10 @@ def identifier_problems(folder: Path) -> list[str]:
 def _found_in(file: Path) -> list[str]:
     from_device = file.parent.name == "probe" or file.suffix == ".log"
     patterns = {what: re.compile(each) for what, each in (SECRETS | (IDENTIFIERS if from_device else {})).items()}
-    return sorted({what for block in _blocks(file) for what, pattern in patterns.items() if pattern.search(block)})
-
-
-def _blocks(file: Path) -> Iterator[bytes]:
+    found = set()
     with file.open("rb") as source:
-        tail = b""
+        text = b""
         while block := source.read(BLOCK_BYTES):
-            yield tail + block
-            tail = block[-OVERLAP_BYTES:]
+            text = text[-OVERLAP_BYTES:] + block
+            found |= {what for what, pattern in patterns.items() if pattern.search(text)}
+    return sorted(found)

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol
 
 from execubench.common.files import MIB
 from execubench.common.hashing import sha256_file, sha256_json, sha256_text
@@ -26,6 +26,8 @@ MAX_OUTPUT_BYTES = 64 * MIB
 SIGNALLED = 128
 
 COMMAND_TIMEOUT_S = 60
+
+ANDROID_ONLY = "Only Android has a fixed-performance mode. Leave it out for this machine."
 
 
 class DeviceError(ExecubenchError):
@@ -79,21 +81,16 @@ class Stream(ABC):
 
     def read_until(self, marker: bytes, timeout_s: float) -> str | None:
         """Return the output before the next marker. None if the command ends without one."""
-        deadline = time.monotonic() + timeout_s
-        while (at := self._stdout.find(marker)) < 0:
-            if self.code is not None:
-                return None
-            self._wait(deadline, timeout_s)
+        if not self._wait_until(lambda: marker in self._stdout, timeout_s):
+            return None
+        at = self._stdout.index(marker)
         found = self._stdout[:at]
         del self._stdout[: at + len(marker)]
         return found.decode(errors="replace")
 
     def await_output(self, size: int, timeout_s: float) -> bool:
         """Wait, and say whether the command printed this many bytes before it ended."""
-        deadline = time.monotonic() + timeout_s
-        while len(self._stdout) < size and self.code is None:
-            self._wait(deadline, timeout_s)
-        return len(self._stdout) >= size
+        return self._wait_until(lambda: len(self._stdout) >= size, timeout_s)
 
     def read_stderr(self, timeout_s: float) -> str:
         """Wait up to the timeout for any output or the exit code, and return the new part of stderr."""
@@ -105,18 +102,22 @@ class Stream(ABC):
         return text
 
     def finish(self, timeout_s: float) -> Finished:
-        deadline = time.monotonic() + timeout_s
         self.close_input()
-        while self.code is None:
-            self._wait(deadline, timeout_s)
+        self._wait_until(lambda: False, timeout_s)
+        assert self.code is not None
         return Finished(self.code, self._stdout.decode(errors="replace"), self._stderr.decode(errors="replace"))
 
-    def _wait(self, deadline: float, timeout_s: float) -> None:
-        if (left := deadline - time.monotonic()) <= 0:
-            raise DeviceTimeoutError(f"A command on the device did not end within {timeout_s:g} s.")
-        self._receive(left)
-        if len(self._stdout) + len(self._stderr) > MAX_OUTPUT_BYTES:
-            raise DeviceError(f"A command on the device printed over {MAX_OUTPUT_BYTES // MIB} MiB, and was stopped.")
+    def _wait_until(self, has_come: Callable[[], bool], timeout_s: float) -> bool:
+        """Take output until the awaited part has come or the command has ended, and say whether it has come."""
+        deadline = time.monotonic() + timeout_s
+        while not has_come() and self.code is None:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise DeviceTimeoutError(f"A command on the device did not end within {timeout_s:g} s.")
+            self._receive(left)
+            if len(self._stdout) + len(self._stderr) > MAX_OUTPUT_BYTES:
+                limit = MAX_OUTPUT_BYTES // MIB
+                raise DeviceError(f"A command on the device printed over {limit} MiB, and was stopped.")
+        return has_come()
 
 
 @dataclass(frozen=True)
@@ -158,10 +159,12 @@ class Sensors(Protocol):
 
 
 class Device(ABC):
-    """Paths on a device are strings. Commands are for a POSIX shell: quote their words with ``shell.command``."""
+    """Paths on a device are strings. Commands are for a POSIX shell: quote their words with ``command``."""
 
     spellings: ClassVar[Sequence[str]]
     """The forms of its name, for messages."""
+    system: ClassVar[str]
+    """android, or its name in `sys.platform`."""
     name: str
     """As a plan can spell it."""
     lock_name: str
@@ -170,20 +173,14 @@ class Device(ABC):
     """Where `stage_programs` puts its folders."""
     _record: DeviceRecord | None = None
 
-    @classmethod
     @abstractmethod
-    def open(cls, name: str) -> Self:
+    def __init__(self, name: str) -> None:
         """Reach the device that a checked name stands for."""
 
     @classmethod
     @abstractmethod
     def checked_address(cls, address: str) -> str:
         """Return what follows the colon of a name, in a form that records and logs may hold."""
-
-    @property
-    @abstractmethod
-    def system(self) -> str:
-        """android, or its name in `sys.platform`."""
 
     @property
     @abstractmethod
@@ -298,12 +295,11 @@ class Device(ABC):
     @abstractmethod
     def sensors(self, watched: Watched) -> AbstractContextManager[Sensors]: ...
 
-    @abstractmethod
     def fixed_performance(self, report: Callable[[PerformanceMode], None]) -> AbstractContextManager[None]:
         """Set the mode for the block. ``report`` gets what was read back, after setting and after restoring."""
+        raise DeviceError(ANDROID_ONLY)
 
-    @abstractmethod
-    def undo_leftovers(self) -> None:
+    def undo_leftovers(self) -> None:  # noqa: B027
         """Undo what a job that was cut off has left. Only for the holder of the device's lock."""
 
     def scrubbed(self, text: str) -> str:

@@ -12,10 +12,10 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any
 
 import psutil
 
@@ -43,9 +43,8 @@ from execubench.devices.procfs import MEMORY_KEYS, PROCESSOR_FIELDS, parse_kib, 
 from execubench.devices.specs import CoreDesign, design_of
 from execubench.errors import ExecubenchError
 from execubench.schemas.device import DeviceRecord, Fact
-from execubench.schemas.job import Conditions, PerformanceMode
+from execubench.schemas.job import Conditions
 
-ANDROID_ONLY = "Only Android has a fixed-performance mode. Leave it out for this machine."
 DUMP = "host.json"
 # An allow-list: on some boards /proc/cpuinfo also holds a serial number.
 CPUINFO_LINE = re.compile(r"^(model name|cpu family|model|flags|Features|CPU implementer|CPU part)\s*: (.+)$", re.M)
@@ -68,22 +67,15 @@ POLICIES = Path("/sys/devices/system/cpu/cpufreq")
 
 class Host(Device):
     spellings = ("host",)
+    system = sys.platform
     name = lock_name = "host"
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = "host") -> None:
         self.programs_folder = str(cache_dir("programs"))
-
-    @classmethod
-    def open(cls, name: str) -> Self:
-        return cls()
 
     @classmethod
     def checked_address(cls, address: str) -> str:
         raise ExecubenchError("There is no such kind of device. Did you mean 'host'?")
-
-    @property
-    def system(self) -> str:
-        return sys.platform
 
     @property
     def architecture(self) -> str:
@@ -100,7 +92,12 @@ class Host(Device):
             "memory_mib": psutil.virtual_memory().total // MIB,
         }
         if macos.is_here():
-            facts |= _mac_facts()
+            facts |= {
+                "cpu": macos.sysctl("machdep.cpu.brand_string"),  # The chip's name also gives its GPU.
+                "mac_model": macos.sysctl("hw.model"),
+                "performance_cores": macos.cores_of_level(0),
+                "efficiency_cores": macos.cores_of_level(1),
+            }
         system, version = _operating_system()
         dump = {**facts, "os": system, "os_version": version, "cpuinfo": cpuinfo}
         if dumps:
@@ -172,19 +169,13 @@ class Host(Device):
 
     def conditions(self, pid: int | None) -> Conditions:
         if macos.is_here():
-            return _mac_conditions()
+            return Conditions(power=macos.power_supply(), low_power_mode=macos.is_in_low_power_mode())
         cpus = allowed_cpus(pid or 0)
         return Conditions(allowed_cpus=cpus, clock_domains=clock_domains_of(cpus or []) or None)
 
     def footprint_kib(self, pid: int) -> int | None:
         found = macos.footprint_kib(pid) if macos.is_here() else None
         return found[0] if found else None
-
-    def fixed_performance(self, report: Callable[[PerformanceMode], None]) -> AbstractContextManager[None]:
-        raise DeviceError(ANDROID_ONLY)
-
-    def undo_leftovers(self) -> None:
-        """Do nothing: a job changes nothing on this machine."""
 
     def scrubbed(self, text: str) -> str:
         return without_local_names(text)
@@ -215,22 +206,6 @@ def _fact(value: object) -> Fact:
 def _cpuinfo() -> dict[str, str]:
     lines = CPUINFO_LINE.findall(read_or_empty(CPUINFO))
     return {key: ", ".join(sorted({value for other, value in lines if other == key})) for key, _ in lines}
-
-
-def _mac_facts() -> dict[str, int | str | None]:
-    """The chip's name also gives its GPU."""
-    return {
-        "cpu": macos.sysctl("machdep.cpu.brand_string"),
-        "mac_model": macos.sysctl("hw.model"),
-        "performance_cores": macos.cores_of_level(0),
-        "efficiency_cores": macos.cores_of_level(1),
-    }
-
-
-def _mac_conditions() -> Conditions:
-    on_battery = macos.is_on_battery()
-    supply: Literal["battery", "external"] = "battery" if on_battery else "external"
-    return Conditions(power=None if on_battery is None else supply, low_power_mode=macos.is_in_low_power_mode())
 
 
 def _operating_system() -> tuple[str, str]:

@@ -35,7 +35,7 @@ def open_device(name: str) -> "Device":
     name = checked_device(name)
     if kind_of(name) == "farm":
         raise ExecubenchError("A phone in Device Farm can't be reached from here. Use `execubench devicefarm probe`.")
-    return _form(kind_of(name)).open(name)
+    return _form(kind_of(name))(name)
 
 
 def _form(kind: str) -> "type[Device]":

@@ -10,8 +10,9 @@ from typing import Self
 
 from execubench.common.files import MIB
 from execubench.devices.android.probe import require_64_bit
+from execubench.devices.base import ANDROID_ONLY
 from execubench.devices.fit import fit
-from execubench.devices.host import ANDROID_ONLY, default_threads
+from execubench.devices.host import default_threads
 from execubench.devices.lock import using
 from execubench.devices.phones import Phone, phone_of
 from execubench.devices.registry import open_device

@@ -4,16 +4,15 @@ import logging
 import re
 import secrets
 import socket
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Self
 
 from execubench.common.files import MIB
 from execubench.devices.adb.link import UNIT_PREFIX, Link, adb_stream, choose, receive_file, send_file
 from execubench.devices.adb.sensors import adb_sensors, passes_input
-from execubench.devices.adb.undo import HOME, fixed_performance, undo_leftovers, undoing
 from execubench.devices.android.parsing import pairs, short_lines
 from execubench.devices.android.probe import device_record, take_dumps, write_dumps
 from execubench.devices.android.processor import cpu_list
@@ -50,9 +49,23 @@ POWER = "dumpsys power | grep -E '^ *m(Wakefulness|IsPowered)='"
 SCREEN = {"Awake": "on", "Dreaming": "on", "Dozing": "off", "Asleep": "off"}
 SUPPLY = {"true": "external", "false": "battery"}
 
+HOME = "/data/local/tmp/execubench"
+NOTES = f"{HOME}/undo"
+RUN_NOTE = '[ -f "$note" ] && sh "$note" >/dev/null 2>&1 && rm -f "$note"'
+LONGEST_JOB_S = 30 * 24 * 3600
+
+SET_FIXED_PERFORMANCE = "cmd power set-fixed-performance-mode-enabled"
+READ_CLOCK_LIMITS = (
+    "for d in /sys/devices/system/cpu/cpufreq/policy*; do "
+    "echo ${d##*/} $(cat $d/scaling_min_freq $d/scaling_max_freq $d/scaling_governor 2>/dev/null); done"
+)
+# The power service applies a mode after the command has returned.
+SETTLE_S = 0.5
+
 
 class AdbDevice(Device):
     spellings = ("adb", "adb:SERIAL")
+    system = "android"
     programs_folder = f"{HOME}/programs"
 
     def __init__(self, name: str = "adb") -> None:
@@ -68,19 +81,11 @@ class AdbDevice(Device):
         self.lock_name = f"phone-{unit_hash('lock', self._serials[0])}"
 
     @classmethod
-    def open(cls, name: str) -> Self:
-        return cls(name)
-
-    @classmethod
     def checked_address(cls, address: str) -> str:
         """Replace a serial number by its hash."""
         if re.fullmatch(f"{UNIT_PREFIX}[0-9a-f]{{16}}", address.lower()):
             return address.lower()
         return f"{UNIT_PREFIX}{unit_hash(unit_salt(), address)}"
-
-    @property
-    def system(self) -> str:
-        return "android"
 
     @property
     def architecture(self) -> str:
@@ -189,11 +194,33 @@ class AdbDevice(Device):
             log.info("This adb does not pass input to a shell, so each reading of the sensors is a command.")
         return passes
 
-    def fixed_performance(self, report: Callable[[PerformanceMode], None]) -> AbstractContextManager[None]:
-        return fixed_performance(self, report)
+    @contextmanager
+    def fixed_performance(self, report: Callable[[PerformanceMode], None]) -> Iterator[None]:
+        """Set Android's mode. It can't be queried, so its effect on the clocks' limits is read back."""
+        before = self._clock_limits()
+        mode = None
+        try:
+            with undoing(self, f"{SET_FIXED_PERFORMANCE} false"):
+                answer = self.run(f"{SET_FIXED_PERFORMANCE} true")
+                # Some systems print their refusal and still exit 0.
+                if answer.code or (answer.stdout + answer.stderr).strip():
+                    raise DeviceError(f"The phone has no fixed-performance mode ({answer.said}). Run without it.")
+                time.sleep(SETTLE_S)
+                report(mode := PerformanceMode(before=before, during=self._clock_limits()))
+                if mode.during == mode.before:
+                    log.warning("The phone accepted fixed-performance mode, but its clocks' limits did not change.")
+                yield
+        finally:
+            if mode:
+                with suppress(DeviceError):
+                    time.sleep(SETTLE_S)
+                    report(mode.model_copy(update={"after": self._clock_limits()}))
+
+    def _clock_limits(self) -> list[str]:
+        return short_lines(self.run(READ_CLOCK_LIMITS).stdout)
 
     def undo_leftovers(self) -> None:
-        undo_leftovers(self)
+        self.run(f'for note in {NOTES}/*; do {RUN_NOTE}; rm -f "$note"; done')
 
     def scrubbed(self, text: str) -> str:
         for serial in self._serials:
@@ -212,3 +239,32 @@ class AdbDevice(Device):
                 f"The phone's storage is full: {name} needs {(size + SPARE_BYTES) // MIB:,} MiB with room to spare, "
                 f"and {free // MIB:,} MiB are free. {FREE_SPACE}"
             )
+
+
+@contextmanager
+def undoing(device: Device, undo: str) -> Iterator[None]:
+    """Leave a phone as it was found, even if the cable is pulled or execubench is killed.
+
+    How to undo a change is written to the phone before the change is made. A shell there runs that note when it gets
+    the SIGHUP that adbd sends as a connection ends. If the shell was killed too, the next job does.
+    """
+    note = f"note={NOTES}/{secrets.token_hex(8)}"
+    guard_script = f"""exec </dev/null
+trap '' PIPE
+trap 'kill $!; {RUN_NOTE}; exit' HUP
+{note}
+mkdir -p {NOTES} && {command("print", "-r", "--", undo)} > "$note" && [ -s "$note" ] || exit 1
+sleep {LONGEST_JOB_S} >/dev/null 2>&1 &
+echo written
+wait"""
+    with device.stream(guard_script) as guard:
+        if guard.read_until(b"written\n", COMMAND_TIMEOUT_S) is None:
+            raise DeviceError(f"Can't write to {HOME} on the phone, so its storage may be full. Free some of it.")
+        try:
+            yield
+        finally:
+            try:
+                if device.run(f"{note}; {RUN_NOTE}").code:
+                    log.warning("The phone refused to undo a change, which the next job tries again: %s", undo)
+            except DeviceError:
+                log.debug("The phone undoes this by itself, or at the next job: %s", undo)

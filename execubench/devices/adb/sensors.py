@@ -89,7 +89,7 @@ class SensorShell:
             if self._stream is None and time.monotonic() < self._reopen_at:
                 return {}
             try:
-                answer = self._ask_open_shell(what, pid or 0) if self._stays_open else self._ask_once(what, pid or 0)
+                answer = self._answer(what, pid or 0)
             except DeviceError as error:
                 self.failure = str(error)
                 self._reopen_at = time.monotonic() + REOPEN_AFTER_S
@@ -102,16 +102,14 @@ class SensorShell:
         self._stream = None
         self._stack.close()
 
-    def _ask_open_shell(self, what: str, pid: int) -> str:
+    def _answer(self, what: str, pid: int) -> str:
+        if not self._stays_open:
+            return self._device.run(f"{FUNCTIONS}\nwhat={what} pid={pid}; answer", ANSWER_TIMEOUT_S).stdout
         self._stream = self._stream or self._stack.enter_context(self._device.stream(LOOP))
         self._stream.write(f"{what} {pid}\n".encode())
-        answer = self._stream.read_until(END.encode(), ANSWER_TIMEOUT_S)
-        if answer is None:
+        if (answer := self._stream.read_until(END.encode(), ANSWER_TIMEOUT_S)) is None:
             raise DeviceError("The shell that reads the sensors was ended.")
         return answer
-
-    def _ask_once(self, what: str, pid: int) -> str:
-        return self._device.run(f"{FUNCTIONS}\nwhat={what} pid={pid}; answer", ANSWER_TIMEOUT_S).stdout
 
 
 class AdbSensors:

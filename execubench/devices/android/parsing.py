@@ -8,37 +8,40 @@ from collections.abc import Iterator
 
 from execubench.schemas.device import Fact
 
+PROPERTIES = {
+    "manufacturer": "ro.product.manufacturer",
+    "model": "ro.product.model",
+    "device": "ro.product.device",
+    "android": "ro.build.version.release",
+    "sdk": "ro.build.version.sdk",
+    "security_patch": "ro.build.version.security_patch",
+    "fingerprint": "ro.build.fingerprint",
+    "abilist": "ro.product.cpu.abilist",
+    "page_size": "ro.boot.hardware.cpu.pagesize",
+    "hardware": "ro.hardware",
+    "board_platform": "ro.board.platform",
+    "soc_manufacturer": "ro.soc.manufacturer",
+    "soc_model": "ro.soc.model",
+}
+# ro.board.platform is not among them: it names a family, and at times another chip.
+OLDER_CHIP_PROPERTIES = ("ro.hardware.chipname", "ro.chipname", "ro.mediatek.platform")
+
 MAX_LINE = 2_000
+HEADING = re.compile(r"== \s*(.*)")
 UNREADABLE = "<unreadable>"
 
 Value = bool | int | float | str | None
 
 # An allow-list: makers keep serials, IMEIs and MAC addresses under keys of their own.
-ALLOWED_PROPERTIES = frozenset(
-    {
-        "ro.board.platform",
-        "ro.boot.ddr_size",
-        "ro.boot.hardware.cpu.pagesize",
-        "ro.boot.hardware.ddr",
-        "ro.boot.hardware.sku",
-        "ro.boot.qemu",
-        "ro.build.fingerprint",
-        "ro.build.version.release",
-        "ro.build.version.sdk",
-        "ro.build.version.security_patch",
-        "ro.chipname",
-        "ro.hardware",
-        "ro.hardware.chipname",
-        "ro.kernel.qemu",
-        "ro.mediatek.platform",
-        "ro.product.cpu.abilist",
-        "ro.product.device",
-        "ro.product.manufacturer",
-        "ro.product.model",
-        "ro.soc.manufacturer",
-        "ro.soc.model",
-    }
-)
+ALLOWED_PROPERTIES = {
+    *PROPERTIES.values(),
+    *OLDER_CHIP_PROPERTIES,
+    "ro.boot.ddr_size",
+    "ro.boot.hardware.ddr",
+    "ro.boot.hardware.sku",
+    "ro.boot.qemu",
+    "ro.kernel.qemu",
+}
 OPENING = re.compile(r"\[([^\[\]]{1,200})\]: \[(.*)")
 # An allowed value with a bracket in it has run into the next property.
 PLAIN_VALUE = re.compile(r"([^\[\]]{0,300})\]")
@@ -94,13 +97,13 @@ def positive(text: str | None) -> int | None:
     return number if number and number > 0 else None
 
 
-def sections(text: str) -> dict[str, list[str]]:
-    """Return the lines under each ``== heading``."""
+def sections(text: str, heading: re.Pattern[str] = HEADING) -> dict[str, list[str]]:
+    """Return the lines under each heading, by the pattern's first group."""
     found: dict[str, list[str]] = {}
     current: list[str] = []
     for line in short_lines(text):
-        if line.startswith("== "):
-            current = found.setdefault(line[3:].strip(), [])
+        if match := heading.fullmatch(line):
+            current = found.setdefault(match[1], [])
         else:
             current.append(line)
     return found

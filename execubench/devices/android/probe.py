@@ -12,29 +12,8 @@ from typing import NamedTuple
 
 from execubench.common.files import MIB, read_user_text, write_text
 from execubench.common.hashing import sha256_json, sha256_text
-from execubench.devices.android import readings
-from execubench.devices.android.parsing import (
-    NPU_RUNTIMES,
-    UNREADABLE,
-    derived,
-    filter_getprop,
-    filter_uname,
-    first_known,
-    gles_renderer,
-    keep_lines,
-    parse_capabilities,
-    parse_getprop,
-    parse_gles,
-    parse_meminfo,
-    parse_npu_libraries,
-    parse_uname,
-    parse_vulkan_device,
-    published,
-    ram_sizes_gb,
-    ram_type,
-    reported,
-    unknown,
-)
+from execubench.devices.android import parsing, readings
+from execubench.devices.android.parsing import PROPERTIES, derived, first_known, published, reported, unknown
 from execubench.devices.android.processor import Processor
 from execubench.devices.base import Device, DeviceTimeoutError, device_id
 from execubench.devices.specs import Product, chip_of, product_named, size_holding
@@ -58,23 +37,6 @@ MAX_DEPTH = 4
 MAX_FOLDERS = 5_000
 
 UNNAMED = "unknown"
-PROPERTIES = {
-    "manufacturer": "ro.product.manufacturer",
-    "model": "ro.product.model",
-    "device": "ro.product.device",
-    "android": "ro.build.version.release",
-    "sdk": "ro.build.version.sdk",
-    "security_patch": "ro.build.version.security_patch",
-    "fingerprint": "ro.build.fingerprint",
-    "abilist": "ro.product.cpu.abilist",
-    "page_size": "ro.boot.hardware.cpu.pagesize",
-    "hardware": "ro.hardware",
-    "board_platform": "ro.board.platform",
-    "soc_manufacturer": "ro.soc.manufacturer",
-    "soc_model": "ro.soc.model",
-}
-# ro.board.platform is not among them: it names a family, and at times another chip.
-OLDER_CHIP_PROPERTIES = ("ro.hardware.chipname", "ro.chipname", "ro.mediatek.platform")
 CHIP_MAKER = re.compile(r"^Qualcomm Technologies, Inc\.? ")
 USUAL_RAM_GB = (1, 2, 3, 4, 6, 8, 10, 12, 16, 18, 24, 32)
 # These tell of the moment of the probe, and not of the device.
@@ -89,17 +51,17 @@ class Dump(NamedTuple):
 def _tree(folders: str, files: str) -> Dump:
     return Dump(
         f'for d in {folders}; do echo "== ${{d##*/}}"; for f in {files}; do '
-        f'v=; read -r v 2>/dev/null <$d/$f; print -r -- "$f=${{v:-{UNREADABLE}}}"; done; done'
+        f'v=; read -r v 2>/dev/null <$d/$f; print -r -- "$f=${{v:-{parsing.UNREADABLE}}}"; done; done'
     )
 
 
 def _matching(command: str, pattern: str) -> Dump:
-    return Dump(command, lambda text: keep_lines(text, re.compile(pattern)))
+    return Dump(command, lambda text: parsing.keep_lines(text, re.compile(pattern)))
 
 
 DUMPS = {
-    "getprop": Dump("getprop", filter_getprop),
-    "uname": Dump("uname -a", filter_uname),
+    "getprop": Dump("getprop", parsing.filter_getprop),
+    "uname": Dump("uname -a", parsing.filter_uname),
     "cpuinfo": _matching("cat /proc/cpuinfo", rf"^(?:{CPUINFO_KEYS})\s*:"),
     "meminfo": _matching("cat /proc/meminfo", r"^[\w()-]+:\s*\d+ kB$"),
     "cpus": _tree(f"{CPUS}/cpu[0-9]*", CPU_FILES),
@@ -116,7 +78,7 @@ DUMPS = {
     # libc.so stays, to tell a list with no NPU runtime from no list.
     "npu_libs": _matching(
         "ls /vendor/lib64 /system/lib64 /system_ext/lib64",
-        rf"(?i)^(?:libc|(?=.*(?:{'|'.join(each.pattern for each in NPU_RUNTIMES.values())}))\S+)\.so$",
+        rf"(?i)^(?:libc|(?=.*(?:{'|'.join(each.pattern for each in parsing.NPU_RUNTIMES.values())}))\S+)\.so$",
     ),
     "capabilities": Dump(
         'echo "== simpleperf"; simpleperf --version 2>&1; '
@@ -171,7 +133,13 @@ def dump_folders(root: Path) -> list[Path]:
 
 def read_dumps(folder: Path) -> dict[str, str]:
     """Return the text of each dump that is there."""
-    return {name: _read(_only_one(name, paths)) for name, paths in _candidates(folder).items()}
+    dumps = {}
+    for name, (path, *others) in _candidates(folder).items():
+        if others:
+            raise ExecubenchError(f"{path} and {others[0].name} are both the {name} dump. Keep one.")
+        # Phones print stray bytes, in an operator's name for one. They spoil only their own line.
+        dumps[name] = read_user_text(path, MAX_BYTES, errors="replace")
+    return dumps
 
 
 def _candidates(folder: Path) -> dict[str, list[Path]]:
@@ -184,40 +152,29 @@ def _candidates(folder: Path) -> dict[str, list[Path]]:
     return {**excerpts, **whole}
 
 
-def _only_one(name: str, paths: list[Path]) -> Path:
-    if len(paths) > 1:
-        raise ExecubenchError(f"{paths[0]} and {paths[1].name} are both the {name} dump. Keep one.")
-    return paths[0]
-
-
-def _read(path: Path) -> str:
-    # Phones print stray bytes, in an operator's name for one. They spoil only their own line.
-    return read_user_text(path, MAX_BYTES, errors="replace")
-
-
 def device_record(dumps: Mapping[str, str], unit: str | None = None) -> DeviceRecord:
     """Build a phone's record from its dumps.
 
     Any dump may be missing or damaged: what it would have told is then unknown.
     """
-    properties = parse_getprop(dumps.get("getprop", ""))
+    properties = parsing.parse_getprop(dumps.get("getprop", ""))
     processor = Processor(dumps)
     product = product_named(properties.get("ro.product.model"), properties.get("ro.boot.hardware.sku"))
-    libraries = parse_npu_libraries(dumps.get("npu_libs", ""))
+    libraries = parsing.parse_npu_libraries(dumps.get("npu_libs", ""))
     heat = readings.parse_thermalservice(dumps.get("thermalservice", ""))
     lasting = {
         "name": published(product.name if product else None, product.url if product else None),
         **_system_facts(properties, dumps.get("uname", "")),
         **_chip_facts(properties, processor.cpuinfo.hardware, product),
         **processor.facts(),
-        **_memory_facts(parse_meminfo(dumps.get("meminfo", "")), properties, product),
+        **_memory_facts(parsing.parse_meminfo(dumps.get("meminfo", "")), properties, product),
         **_accelerator_facts(dumps, libraries),
     }
     model, android = (properties.get(PROPERTIES[name], UNNAMED) for name in ("model", "android"))
     real = not _is_stand_in(properties, lasting)
     model = model if real else f"Stand-in for {model}"
     fingerprint = _fingerprint_sha256(lasting)
-    shell = parse_capabilities(dumps.get("capabilities", ""))
+    shell = parsing.parse_capabilities(dumps.get("capabilities", ""))
     return DeviceRecord(
         id=device_id(model, android, fingerprint),
         kind="phone" if real else "stand-in",
@@ -267,7 +224,7 @@ def _property(properties: dict[str, str], key: str) -> Fact:
 
 def _system_facts(properties: dict[str, str], uname: str) -> dict[str, Fact]:
     abis = properties.get(PROPERTIES["abilist"])
-    system = parse_uname(uname)
+    system = parsing.parse_uname(uname)
     arm64 = "arm64-v8a" in abis.split(",") if abis else None
     return {
         **{name: _property(properties, key) for name, key in PROPERTIES.items()},
@@ -280,7 +237,7 @@ def _chip_facts(properties: dict[str, str], hardware: str | None, product: Produ
     soc = first_known(
         _property(properties, PROPERTIES["soc_model"]),
         reported(CHIP_MAKER.sub("", hardware) if hardware else None, "cpuinfo: Hardware"),
-        *(_property(properties, key) for key in OLDER_CHIP_PROPERTIES),
+        *(_property(properties, key) for key in parsing.OLDER_CHIP_PROPERTIES),
     )
     chip = chip_of(str(soc.value), product)
     sheet = chip.model_dump() if chip else {}
@@ -300,7 +257,7 @@ def _memory_facts(meminfo: dict[str, int], properties: dict[str, str], product: 
         "mem_total_kib": reported(total_kib, "meminfo: MemTotal"),
         "marketed_ram_gb": _marketed_ram(total_kib, properties, product),
         "memory_type": first_known(
-            reported(ram_type(properties.get(ddr, "")), f"getprop: {ddr}"),
+            reported(parsing.ram_type(properties.get(ddr, "")), f"getprop: {ddr}"),
             published(product.memory_type, product.url) if product else published(None, None),
         ),
         "memory_bandwidth_gb_s": unknown("it takes the width of the memory bus, which neither makers nor devices give"),
@@ -316,7 +273,7 @@ def _marketed_ram(total_kib: int | None, properties: dict[str, str], product: Pr
         return unknown("the dumps don't give MemTotal, which tells a model's sizes apart")
     total = total_kib * 1024
     booted = [
-        reported(size_holding(total, ram_sizes_gb(properties.get(key, ""))), f"getprop: {key}")
+        reported(size_holding(total, parsing.ram_sizes_gb(properties.get(key, ""))), f"getprop: {key}")
         for key in ("ro.boot.ddr_size", "ro.boot.hardware.ddr")
     ]
     sold = [published(size_holding(total, product.ram_gb), product.url)] if product else []
@@ -329,13 +286,13 @@ def _marketed_ram(total_kib: int | None, properties: dict[str, str], product: Pr
 
 
 def _accelerator_facts(dumps: Mapping[str, str], libraries: dict[str, list[str]] | None) -> dict[str, Fact]:
-    gles = parse_gles(dumps.get("surfaceflinger_gles", ""))
+    gles = parsing.parse_gles(dumps.get("surfaceflinger_gles", ""))
     gles_source = "surfaceflinger_gles: GLES"
     makers = None if libraries is None else ", ".join(libraries) or "none found"
     return {
         "gpu": first_known(
-            reported(parse_vulkan_device(dumps.get("vkjson", "")), "vkjson: deviceName"),
-            reported(gles_renderer(gles or ""), gles_source),
+            reported(parsing.parse_vulkan_device(dumps.get("vkjson", "")), "vkjson: deviceName"),
+            reported(parsing.gles_renderer(gles or ""), gles_source),
         ),
         "gles": reported(gles, gles_source),
         "npu_runtimes": derived(makers, "the makers in `npu_libraries`, from npu_libs", "the dumps list no libraries"),

@@ -42,8 +42,7 @@ class CpuInfo:
 
 
 def parse_cpuinfo(text: str) -> CpuInfo:
-    found = short_lines(text)
-    blocks = _blocks(found)
+    blocks = {int(cpu): pairs(block, ":") for cpu, block in sections(text, PROCESSOR).items()}
     cores = {cpu: _midr(block) for cpu, block in blocks.items()}
     described = [midr for midr in cores.values() if midr]
     shared = len(described) == 1 and len(cores) > 1
@@ -52,7 +51,7 @@ def parse_cpuinfo(text: str) -> CpuInfo:
         cores=dict.fromkeys(cores) if shared else cores,
         unplaced=described[0] if shared else None,
         features=sorted(set.intersection(*features)) if features else [],
-        hardware=pairs(found, ":").get("Hardware"),
+        hardware=pairs(short_lines(text), ":").get("Hardware"),
     )
 
 
@@ -61,17 +60,6 @@ def parse_midr(text: str | None) -> Midr | None:
     if not (register := _hexadecimal(text, digits=16)) or register >> 32:
         return None
     return Midr(f"0x{register >> 24:02x}", f"0x{register >> 4 & 0xFFF:03x}", register >> 20 & 0xF)
-
-
-def _blocks(found: list[str]) -> dict[int, dict[str, str]]:
-    blocks: dict[int, list[str]] = {}
-    current: list[str] = []
-    for line in found:
-        if heading := PROCESSOR.fullmatch(line):
-            current = blocks.setdefault(int(heading[1]), [])
-        else:
-            current.append(line)
-    return {cpu: pairs(block, ":") for cpu, block in blocks.items()}
 
 
 def _midr(block: dict[str, str]) -> Midr | None:

@@ -31,7 +31,6 @@ CPU = 0
 GPU = 1
 BATTERY = 2
 SKIN = 3
-NPU = 9
 # The battery's voltage, current and charge come as temperatures too.
 ELECTRICAL_TYPES = (6, 7, 8)
 # Absent sensors read 0, -20 or the least float.
@@ -86,7 +85,9 @@ def parse_thermalservice(text: str) -> Thermal:
     status = integer(fields.get("Thermal Status"))
     if status not in range(7) or fields.get("IsStatusOverride") == "true":
         status = None
-    sensors = _real_readings(_current_sensors(found))
+    entries = filter(None, map(ENTRY.fullmatch, _current_lines(found)))
+    listed = [ThermalReading(entry[3], int(entry[2]), float(entry[1]), int(entry[4])) for entry in entries]
+    sensors = [each for each in listed if COLDEST_C <= each.celsius <= HOTTEST_C and each.type not in ELECTRICAL_TYPES]
     # A service with no sensor says 0 however hot the phone is.
     return Thermal(None if status == 0 and not sensors else status, sensors)
 
@@ -109,15 +110,6 @@ def _current_lines(found: list[str]) -> list[str]:
     """
     after_heading = list(dropwhile(lambda line: line != CURRENT_HEADING, found))[1:]
     return list(takewhile(lambda line: line.startswith("Temperature{"), after_heading))
-
-
-def _current_sensors(found: list[str]) -> list[ThermalReading]:
-    entries = map(ENTRY.fullmatch, _current_lines(found))
-    return [ThermalReading(entry[3], int(entry[2]), float(entry[1]), int(entry[4])) for entry in entries if entry]
-
-
-def _real_readings(sensors: list[ThermalReading]) -> list[ThermalReading]:
-    return [each for each in sensors if COLDEST_C <= each.celsius <= HOTTEST_C and each.type not in ELECTRICAL_TYPES]
 
 
 def _zone_type(name: str) -> int:
