@@ -196,6 +196,10 @@ class HostRuntime:
     torch: str
     backends: list[str]
 
+    @property
+    def lock_sha256(self) -> str:
+        return sha256_file(lock_file(f"executorch-{self.executorch}"))
+
 
 @cache
 def runtime_pins() -> RuntimePins:

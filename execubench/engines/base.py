@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
-from execubench.devices.base import Device, Watched, require_unchanged
+from execubench.devices.base import Device, Watched
 from execubench.engines.timing import Timing
 from execubench.models.files import ModelFiles
 from execubench.models.tensor_task import Signature
-from execubench.schemas.job import JobSpec, Load, ModelIdentity, RuntimeIdentity
+from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
 from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol as MeasurementProtocol
 from execubench.schemas.request import Exchange, Message, Status
@@ -101,6 +101,11 @@ class Endpoint(Protocol):
     def generate(self, ask: Generate, timeout_s: float, clock: Clock) -> Exchange:
         """Generate text. A request that fails is an exchange too."""
 
+
+@runtime_checkable
+class ServerEndpoint(Endpoint, Protocol):
+    """What the contract's checks also ask of a server."""
+
     def render(self, messages: Sequence[Message]) -> str:
         """Return the prompt that these messages would become."""
 
@@ -134,14 +139,10 @@ class RunningEngine:
     """Returns once none of its threads runs any more."""
     runner_sha256: str | None = None
 
-    @property
-    def text(self) -> Endpoint:
-        assert not isinstance(self.endpoint, TensorEndpoint), "the engine was started for tensor work"
-        return self.endpoint
-
     def send(self, request: Request, timeout_s: float, clock: Clock) -> Exchange:
         if isinstance(request, Generate):
-            return self.text.generate(request, timeout_s, clock)
+            assert not isinstance(self.endpoint, TensorEndpoint), "the engine was started for tensor work"
+            return self.endpoint.generate(request, timeout_s, clock)
         if isinstance(request, Score):
             assert self.scorer, "planning refuses an engine that scores no tokens"
             return self.scorer(request, timeout_s, clock)
@@ -276,10 +277,6 @@ def failed(ask: Request, started_ns: int, clock: Clock, status: Status, error: s
 
 def stage_tokenizer(device: Device, files: ModelFiles, spec: JobSpec, to: str | None = None) -> str:
     return device.stage(files.tokenizer_file, spec.model.tokenizer_sha256 or "", to)
-
-
-def require_unchanged_tokenizer(files: ModelFiles, model: ModelIdentity) -> None:
-    require_unchanged(files.tokenizer_file, model.tokenizer_sha256 or "")
 
 
 def is_check(workload: WorkloadSpec) -> bool:

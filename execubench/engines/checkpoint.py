@@ -8,15 +8,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from execubench.common.child import Channel, describe_exit, open_channel
-from execubench.common.hashing import sha256_file, sha256_json
+from execubench.common.hashing import sha256_json
 from execubench.devices.base import Device, Watched
 from execubench.engines.base import Clock, Death, Engine, Generate, Platform, RunningEngine, failed, opening
 from execubench.engines.server.service import TextStream
 from execubench.engines.timing import MONOTONIC, NS_PER_MS
-from execubench.environments import HostRuntime, lock_file
+from execubench.environments import HostRuntime
 from execubench.errors import ExecubenchError
 from execubench.models.chat_template import ChatTemplate, ChatTemplateError
 from execubench.models.files import ModelFiles
@@ -24,7 +24,7 @@ from execubench.models.tokenizer import Tokenizer
 from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
 from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol
-from execubench.schemas.request import Exchange, Message
+from execubench.schemas.request import Exchange
 
 LOAD_TIMEOUT_S = 3600
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
@@ -73,12 +73,11 @@ class Transformers(Engine):
         raise ExecubenchError("transformers runs only a model's source. Name that with --reference.")
 
     def identity(self, threads: int | None, protocol: Protocol) -> RuntimeIdentity:
-        lock_sha256 = sha256_file(lock_file(f"executorch-{self.runtime.executorch}"))
         return RuntimeIdentity(
             executorch="none",
             torch=self.runtime.torch,
             engine=self.name,
-            engine_sha256=sha256_json([lock_sha256, self.end_tokens]),
+            engine_sha256=sha256_json([self.runtime.lock_sha256, self.end_tokens]),
             threads=threads or self.default_threads,
             timing_source=MONOTONIC.source,
             cache_mode="off",
@@ -101,15 +100,15 @@ class _Endpoint:
     channel: Channel
     tokenizer: Tokenizer
     template: ChatTemplate | None
-    window_tokens: int
+    window: int
     end_tokens: Sequence[int]
 
     def generate(self, ask: Generate, timeout_s: float, clock: Clock) -> Exchange:
         started_ns = clock()
         try:
             text, prompt = self._prompt(ask)
-            if len(prompt) + ask.max_tokens > self.window_tokens:
-                return failed(ask, started_ns, clock, "overflow", f"It exceeds the window of {self.window_tokens}.")
+            if len(prompt) + ask.max_tokens > self.window:
+                return failed(ask, started_ns, clock, "overflow", f"It exceeds the window of {self.window}.")
             ends = [] if ask.ignore_eos else self.end_tokens
             request = {"command": "generate", "prompt": prompt, "cap": ask.max_tokens, "end_tokens": ends}
             answer = self.channel.call(request, timeout_s)
@@ -136,17 +135,6 @@ class _Endpoint:
             engine_stats={"monotonic": readings},
         )
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None) -> str:
-        if self.template is None:
-            raise ChatTemplateError("The model has no chat template. Pass one with --chat-template.")
-        return self.template.render(messages, tools)
-
-    def status(self) -> dict[str, Any]:
-        return {"engine": Transformers.name}
-
-    def window(self) -> int:
-        return self.window_tokens
-
     def death(self) -> Death | None:
         if self.channel.timed_out.is_set():
             return Death("transformers ran out of time and was stopped", "Raise protocol.request_timeout_s.")
@@ -156,5 +144,7 @@ class _Endpoint:
     def _prompt(self, ask: Generate) -> tuple[str, list[int]]:
         if isinstance(ask.prompt, str):
             return ask.prompt, self.tokenizer.encode_raw(ask.prompt)
-        text = self.render(ask.prompt, ask.tools)
+        if self.template is None:
+            raise ChatTemplateError("The model has no chat template. Pass one with --chat-template.")
+        text = self.template.render(ask.prompt, ask.tools)
         return text, self.tokenizer.encode(text)

@@ -9,7 +9,6 @@ from execubench.engines.base import Generate
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
 from execubench.models.tokenizer import Tokenizer
-from execubench.pte.llm import llm_metadata
 from execubench.pte.program import read_program
 
 
@@ -25,8 +24,7 @@ class Prompts:
     @cached_property
     def end_marks(self) -> list[str]:
         """The text of the tokens that end a reply. ExecuTorch's text runner hands it over like any other."""
-        metadata = llm_metadata(read_program(self.files.pte), self.files.name)
-        marks = map(self.tokenizer.token, self.tokenizer.end_ids(metadata, self.files.chat_template))
+        marks = map(self.tokenizer.token, self.tokenizer.end_ids(self.files.llm, self.files.chat_template))
         return [mark for mark in marks if mark]
 
     @cached_property
@@ -70,7 +68,7 @@ def text_runner_refusal(engine: str, files: ModelFiles) -> str | None:
 
     It passes a model without a cache only the newest token, which gives wrong text and no error.
     """
-    convention = llm_metadata(read_program(files.pte), files.pte.name).convention
+    convention = files.llm.convention
     if convention.cache == "own" and not (convention.padded or convention.selects_logits):
         return None
     return f"{engine} can't call a model with {convention}. Use the built-in engine."

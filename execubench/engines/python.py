@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from execubench.common.child import isolated_command
-from execubench.common.hashing import sha256_file
 from execubench.devices.base import Device
 from execubench.engines.base import Platform
-from execubench.engines.timing import MONOTONIC
 from execubench.engines.wire.engine import RunnerEngine
-from execubench.environments import HostRuntime, ensure_runtime, lock_file
+from execubench.environments import HostRuntime, ensure_runtime
 from execubench.pte.method import vendor_kernels
 from execubench.schemas.job import RuntimeIdentity
 from execubench.schemas.plan import Plan
@@ -40,13 +38,7 @@ class PythonWorker(RunnerEngine):
 
     @classmethod
     def open(cls, plan: Plan, platform: Platform, version: str | None) -> Self:
-        runtime = ensure_runtime(version)
-        return cls(
-            runtime=runtime,
-            environment=plan.runner_env,
-            backend_options=plan.backend_options,
-            default_threads=platform.default_threads,
-        )
+        return cls.configured(plan, platform, runtime=ensure_runtime(version))
 
     @property
     def backends(self) -> Collection[str]:
@@ -56,18 +48,8 @@ class PythonWorker(RunnerEngine):
         return vendor_kernels(kernels)
 
     def identity(self, threads: int | None, protocol: Protocol) -> RuntimeIdentity:
-        lock_sha256 = sha256_file(lock_file(f"executorch-{self.runtime.executorch}"))
-        return RuntimeIdentity(
-            executorch=self.runtime.executorch,
-            torch=self.runtime.torch,
-            engine=self.name,
-            engine_sha256=lock_sha256,
-            threads=threads or self.default_threads,
-            timing_source=MONOTONIC.source,
-            cache_mode=protocol.cache_mode,
-            environment=dict(self.environment) or None,
-            backend_options=dict(self.backend_options) or None,
-        )
+        versions = {"executorch": self.runtime.executorch, "torch": self.runtime.torch}
+        return self.identity_of(threads, protocol, **versions, engine_sha256=self.runtime.lock_sha256)
 
     def launch_command(self, device: Device) -> str:
         needed = {name: os.environ[name] for name in NEEDED_VARIABLES if name in os.environ}

@@ -10,6 +10,7 @@ from pathlib import Path
 from execubench.common.files import MIB
 from execubench.devices.base import Device
 from execubench.engines.base import Clock, EncodeDecode, Execute, failed, opening
+from execubench.engines.server.decoder import Sampling
 from execubench.engines.timing import NS_PER_MS
 from execubench.engines.wire.frames import convention_fields, joined
 from execubench.engines.wire.runner import Reply, Runner, RunnerError
@@ -89,7 +90,7 @@ def execute(
     return reply.values["times_ns"], outputs
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunnerExecutions:
     runner: Runner
     methods: Sequence[str]
@@ -97,6 +98,9 @@ class RunnerExecutions:
     staged: Mapping[str, str]
     """The inputs' paths on the device, by sha256."""
     raw_folder: Path
+    tokenizer: Tokenizer | None
+    """Only for work that turns tensors into text."""
+    needs_warmup: bool
 
     def execute(self, request: Execute, timeout_s: float, clock: Clock) -> Exchange:
         started_ns = clock()
@@ -120,39 +124,16 @@ class RunnerExecutions:
         )
         return Exchange(**opening(request, started_ns), ended_ns=ended_ns, status="ok", execution=run)
 
-
-def run_request(
-    runner: Runner, methods: Sequence[str], request: Execute, staged: Mapping[str, str], timeout_s: float
-) -> tuple[list[int], list[Reply]]:
-    inputs = [input_field(each, staged) for each in request.inputs]
-    return execute(runner, inputs, request.warmups + request.executions, timeout_s, methods.index(request.method))
-
-
-def input_field(signature: Signature, staged: Mapping[str, str]) -> str:
-    if signature.sha256:
-        return tensor_input(signature.shape, staged[signature.sha256])
-    return f"{signature.dtype}:{signature.scalar}"
-
-
-@dataclass
-class RunnerEncoderDecoder:
-    """The decoder is the first of the loaded methods."""
-
-    runner: Runner
-    methods: Sequence[str]
-    staged: Mapping[str, str]
-    """The inputs' paths on the device, by sha256."""
-    tokenizer: Tokenizer
-    needs_warmup: bool
-
-    def __call__(self, request: EncodeDecode, timeout_s: float, clock: Clock) -> Exchange:
+    def encode_decode(self, request: EncodeDecode, timeout_s: float, clock: Clock) -> Exchange:
+        """Run an encoder and then its decoder, which is the first of the loaded methods."""
+        assert self.tokenizer
         started_ns = clock()
         try:
             if self.needs_warmup:
-                self._run(replace(request, max_tokens=WARMUP_TOKENS), timeout_s)
+                self._decode(replace(request, max_tokens=WARMUP_TOKENS), timeout_s)
                 self.needs_warmup = False
                 started_ns = clock()
-            tokens, decoding = self._run(request, timeout_s)
+            tokens, decoding = self._decode(request, timeout_s)
         except RunnerError as error:
             return failed(request, started_ns, clock, error.status, str(error))
         has_ended = tokens[-1] == request.end_token
@@ -165,11 +146,17 @@ class RunnerEncoderDecoder:
             decoding=decoding,
         )
 
-    def _run(self, request: EncodeDecode, timeout_s: float) -> tuple[list[int], Decoding]:
+    def _decode(self, request: EncodeDecode, timeout_s: float) -> tuple[list[int], Decoding]:
         deadline = time.monotonic() + timeout_s
         inputs = [input_field(each, self.staged) for each in request.inputs]
         encoded = self.runner.call("encode", timeout_s, method=self.methods.index(request.encoder), input=inputs)
-        self._start_decoding(request)
+        calling = convention_fields(Convention(window=len(request.prompt) + request.max_tokens, chunk=1))
+        sampling = Sampling(end_tokens=[request.end_token], batch_ms=BATCH_MS).fields
+        sampling |= {"banned": joined(request.banned), "banned_first": joined(request.banned_first)}
+        self.runner.send(
+            "generate", **calling, position=0, tokens=joined(request.prompt), cap=request.max_tokens, **sampling
+        )
+        self.runner.send("batch")
         tokens = []
         times_ns = []
         values = {}
@@ -184,20 +171,15 @@ class RunnerEncoderDecoder:
             sampled_tokens=len(tokens),
         )
 
-    def _start_decoding(self, request: EncodeDecode) -> None:
-        convention = Convention(window=len(request.prompt) + request.max_tokens, chunk=1)
-        self.runner.send(
-            "generate",
-            **convention_fields(convention),
-            position=0,
-            tokens=joined(request.prompt),
-            cap=request.max_tokens,
-            end_tokens=request.end_token,
-            banned=joined(request.banned),
-            banned_first=joined(request.banned_first),
-            temperature=0,
-            top_p=1,
-            seed=0,
-            batch_ms=BATCH_MS,
-        )
-        self.runner.send("batch")
+
+def run_request(
+    runner: Runner, methods: Sequence[str], request: Execute, staged: Mapping[str, str], timeout_s: float
+) -> tuple[list[int], list[Reply]]:
+    inputs = [input_field(each, staged) for each in request.inputs]
+    return execute(runner, inputs, request.warmups + request.executions, timeout_s, methods.index(request.method))
+
+
+def input_field(signature: Signature, staged: Mapping[str, str]) -> str:
+    if signature.sha256:
+        return tensor_input(signature.shape, staged[signature.sha256])
+    return f"{signature.dtype}:{signature.scalar}"

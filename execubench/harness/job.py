@@ -85,10 +85,6 @@ def sources_sha256() -> str:
     return sha256_files(source_files(SOURCES))
 
 
-class FilesChangedError(ExecubenchError):
-    """Nothing that the job measured can be trusted."""
-
-
 class FileWatch:
     """Notes the files that an engine stages, and tells whether any has been written to or replaced since."""
 
@@ -104,27 +100,14 @@ class FileWatch:
         """Take note once the engine has started, before another job stages its own. A file's last place counts."""
         self._on_device = list({each.sha256: each for each in self._device.staged[self._first :]}.values())
 
-    @contextmanager
-    def checked_after(self) -> Iterator[None]:
-        """Check however the block ends, since a changed file can also be why it failed."""
-        try:
-            yield
-        except BaseException:
-            with suppress(DeviceError):  # What was finished on a device that has gone is kept.
-                self._require_unchanged()
-            raise
-        self._require_unchanged()
-
-    def _require_unchanged(self) -> None:
+    def changed_file(self) -> str | None:
         if self._on_device is None:
             self.note_staged()
         for device, files in ((self._host, self._host.staged), (self._device, self._on_device or [])):
             for file, stamp in zip(files, device.stamps([each.path for each in files]), strict=True):
                 if stamp != file.stamp:
-                    raise FilesChangedError(
-                        f"{PurePosixPath(file.path).name} was changed, replaced or deleted while the job ran, so "
-                        "nothing that the job measured counts. Leave the file alone, and run again."
-                    )
+                    return PurePosixPath(file.path).name
+        return None
 
 
 class Job:
@@ -166,7 +149,9 @@ class Job:
             samples = stack.enter_context(journal(self.folder / SAMPLES))
             self._identify(device)
             if not is_second:
-                self._prepare(device, stack)
+                device.undo_leftovers()
+                if self.spec.protocol.fixed_performance:
+                    stack.enter_context(device.fixed_performance(lambda mode: self.facts.update(performance_mode=mode)))
             watch = FileWatch(device, files, self.spec)
             stack.enter_context(self._discarding_if_changed(watch))
             running = stack.enter_context(engine.start(device, files, self.spec, self.folder / SERVER_LOG))
@@ -194,13 +179,23 @@ class Job:
 
     @contextmanager
     def _discarding_if_changed(self, watch: FileWatch) -> Iterator[None]:
+        """Check the files however the block ends, since a changed file can also be why it failed."""
         try:
-            with watch.checked_after():
-                yield
-        except FilesChangedError:
+            yield
+        except BaseException:
+            with suppress(DeviceError):  # What was finished on a device that has gone is kept.
+                self._require_unchanged(watch)
+            raise
+        self._require_unchanged(watch)
+
+    def _require_unchanged(self, watch: FileWatch) -> None:
+        if name := watch.changed_file():
             self.facts.update(files_changed=True, rows_finished=0)
             self.sound_rows = 0
-            raise
+            raise ExecubenchError(
+                f"{name} was changed, replaced or deleted while the job ran, so nothing that the job measured counts. "
+                "Leave the file alone, and run again."
+            )
 
     def _identify(self, device: Device) -> None:
         found = device.probe(self.folder / PROBE)
@@ -209,11 +204,6 @@ class Job:
         require_64_bit(found)
         if not self.farm and found.id != self.spec.device_id:
             raise ExecubenchError(f"The job was planned for {self.spec.device_id}, and this is {found.id}. Run again.")
-
-    def _prepare(self, device: Device, stack: ExitStack) -> None:
-        device.undo_leftovers()
-        if self.spec.protocol.fixed_performance:
-            stack.enter_context(device.fixed_performance(lambda mode: self.facts.update(performance_mode=mode)))
 
     def _pause(self, running: RunningEngine) -> Iterator[None]:
         if self.in_turns and running.rest:

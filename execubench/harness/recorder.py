@@ -9,7 +9,7 @@ from typing import Any
 from execubench.common.privacy import without_local_names
 from execubench.devices.base import Sensors
 from execubench.devices.procfs import PROCESSOR_FIELDS
-from execubench.engines.base import Clock, Endpoint, Generate, Request, RunningEngine
+from execubench.engines.base import Clock, Generate, Request, RunningEngine, ServerEndpoint
 from execubench.engines.timing import derive
 from execubench.errors import ExecubenchError
 from execubench.harness.measurement import ProcessorTimes
@@ -166,8 +166,10 @@ class RecordedSession:
     placement: Placement
 
     @property
-    def endpoint(self) -> Endpoint:
-        return self.recorder.engine.text
+    def endpoint(self) -> ServerEndpoint:
+        endpoint = self.recorder.engine.endpoint
+        assert isinstance(endpoint, ServerEndpoint), "planning refuses checks of an engine that is no server"
+        return endpoint
 
     @property
     def warmups(self) -> int:

@@ -13,7 +13,8 @@ from execubench.common.text import shared_length
 from execubench.errors import ExecubenchError
 from execubench.models.chat_template import ChatTemplate
 from execubench.pte.flatbuffer import open_file
-from execubench.pte.program import bundled_program
+from execubench.pte.llm import LlmMetadata, llm_metadata
+from execubench.pte.program import bundled_program, read_program
 from execubench.schemas.job import ModelIdentity
 
 # In the order in which they are looked for.
@@ -39,6 +40,11 @@ class ModelFiles:
         if self.tokenizer is None:
             raise ExecubenchError(f"{self.name} is no LLM export, so only tensor workloads can run it.")
         return self.tokenizer
+
+    @property
+    def llm(self) -> LlmMetadata:
+        """What the .pte says of itself as a language model. It is read again each time."""
+        return llm_metadata(read_program(self.pte), self.pte.name)
 
 
 def companion(pte: Path, name: str) -> Path | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol
 
-from execubench.engines.base import Endpoint, Generate, Request
+from execubench.engines.base import Generate, Request, ServerEndpoint
 from execubench.errors import ExecubenchError, NotApplicableError, UnavailableError
 from execubench.models.chat_template import ChatTemplate
 from execubench.models.reference import Reference, TensorReference
@@ -91,7 +91,7 @@ class Session(Protocol):
     """One conversation. Each request is recorded before ``ask`` returns, failed or not."""
 
     @property
-    def endpoint(self) -> Endpoint: ...
+    def endpoint(self) -> ServerEndpoint: ...
 
     @property
     def warmups(self) -> int:

@@ -70,7 +70,7 @@ def test_the_default_threads_are_the_performance_cores_that_the_runner_may_use(p
 
 def test_a_model_that_is_served_from_the_phone_passes_every_contract_check(phone, monkeypatch):
     # Filling the whole window takes half a minute under qemu.
-    monkeypatch.setattr("execubench.engines.server.service.Generator.window", 200)
+    monkeypatch.setattr("execubench.engines.server.service.Service.window", 200)
     with local_model(ModelEntry(model=str(TINY)), None, 1, device_name="adb") as model:
         assert [each.result for each in check_server(model.client)] == ["passed"] * 10
     assert phone.leftovers() == []

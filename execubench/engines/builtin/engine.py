@@ -13,7 +13,6 @@ from execubench.engines.base import Platform
 from execubench.engines.builtin.build import ensure_runner, libraries_sha256, plugin_names, runner_pins
 from execubench.engines.runners.binary import Binary, declared_version, library_paths
 from execubench.engines.server.decoder import Decoder, Sampling
-from execubench.engines.timing import MONOTONIC
 from execubench.engines.wire.engine import RunnerEngine
 from execubench.engines.wire.frames import ANNOUNCEMENT
 from execubench.engines.wire.runner import LOAD_TIMEOUT_S, RunnerError, RunnerProcess, StartError, launch_runner
@@ -75,20 +74,12 @@ class Builtin(RunnerEngine):
     def open(cls, plan: Plan, platform: Platform, version: str | None) -> Self:
         if plan.runner:
             version = declared_version(plan)
-            binary = Binary.read(Path(plan.runner))
-            loader = None
-        else:
-            version = version or runtime_pins().default
-            binary = ensure_runner(version, platform.architecture)
-            loader = runner_pins().architectures[platform.architecture].loader
-        return cls(
-            binary=binary,
-            executorch=version,
-            loader=loader,
-            environment=plan.runner_env,
-            backend_options=plan.backend_options,
-            default_threads=platform.default_threads,
-        )
+            own = Binary.read(Path(plan.runner))
+            return cls.configured(plan, platform, binary=own, executorch=version, loader=None)
+        version = version or runtime_pins().default
+        binary = ensure_runner(version, platform.architecture)
+        loader = runner_pins().architectures[platform.architecture].loader
+        return cls.configured(plan, platform, binary=binary, executorch=version, loader=loader)
 
     @property
     def backends(self) -> Collection[str] | None:
@@ -105,18 +96,13 @@ class Builtin(RunnerEngine):
         return list(_absent_kernels(libraries, frozenset(kernels)))
 
     def identity(self, threads: int | None, protocol: Protocol) -> RuntimeIdentity:
-        return RuntimeIdentity(
-            executorch=self.executorch or "unknown",
-            executorch_declared=bool(self.executorch and not self.loader),
-            engine=self.name,
-            engine_version=None if self.loader else f"runner {self.binary.sha256[:12]}",
-            engine_sha256=libraries_sha256(self.binary) if self.loader else self.binary.sha256,
-            threads=threads or self.default_threads,
-            timing_source=MONOTONIC.source,
-            cache_mode=protocol.cache_mode,
-            environment=dict(self.environment) or None,
-            backend_options=dict(self.backend_options) or None,
-        )
+        build = {
+            "executorch": self.executorch or "unknown",
+            "executorch_declared": bool(self.executorch and not self.loader),
+            "engine_version": None if self.loader else f"runner {self.binary.sha256[:12]}",
+            "engine_sha256": libraries_sha256(self.binary) if self.loader else self.binary.sha256,
+        }
+        return self.identity_of(threads, protocol, **build)
 
     def prepare(self, device: Device, log: Path) -> None:
         """Run the self-test, unless this runner has passed it on this build of the device's system."""

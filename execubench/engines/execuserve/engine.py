@@ -60,6 +60,7 @@ APP_CLOCK = Timing("execuserve_wall_clock", app_stages, {"prefill": "run.prefill
 class ExecuServe(Engine):
     name = "execuserve"
     timings = (MONOTONIC, APP_CLOCK)
+    backends = BACKENDS
     plan_keys = frozenset({"apk", "apk_sha256", "reinstall"})
 
     build: Build
@@ -91,33 +92,28 @@ class ExecuServe(Engine):
                 f"This build of ExecuServe has the sha256 {build.sha256}, and the plan pins {plan.apk_sha256}. "
                 "Pass the pinned APK, or change apk_sha256."
             )
-        return cls.of(build, plan.runtimes, plan.require_contract, plan.reinstall)
-
-    @classmethod
-    def restated_counts(cls, exchange: Exchange) -> Mapping[str, Any]:
-        run = exchange.engine_stats.get("run")
-        return {"sampled_tokens": run.get("completion_tokens")} if isinstance(run, dict) else {}
-
-    @classmethod
-    def of(cls, build: Build, runtimes: list[str], require_contract: bool, reinstall: bool = False) -> "ExecuServe":
-        """Make the engine for a build of the app. ``runtimes`` are those that the plan names."""
         name = f"ExecuServe {build.version}"
         release = build.release
-        if release and set(runtimes) - {release.executorch}:
+        if release and set(plan.runtimes) - {release.executorch}:
             raise ExecubenchError(
-                f"{name} runs ExecuTorch {release.executorch}, and the plan names {', '.join(runtimes)}. "
+                f"{name} runs ExecuTorch {release.executorch}, and the plan names {', '.join(plan.runtimes)}. "
                 "Leave out --runtime, or pass the APK of a release that has that version."
             )
-        if not release and len(runtimes) != 1:
+        if not release and len(plan.runtimes) != 1:
             newest = max(releases(), key=lambda each: each.version_code)
             raise ExecubenchError(
                 f"execubench does not know which ExecuTorch {name} was built with, and the app does not say. "
                 f"Name that one version with --runtime. The newest known build, {newest.version_name} "
                 f"({newest.version_code}), would take --runtime {newest.executorch}."
             )
-        if require_contract and release and not release.contract:
+        if plan.require_contract and release and not release.contract:
             raise ExecubenchError(f"{name} {NO_CONTRACT}, which the plan requires. Take require_contract out.")
-        return cls(build, release.executorch if release else runtimes[0], require_contract, reinstall)
+        return cls(build, release.executorch if release else plan.runtimes[0], plan.require_contract, plan.reinstall)
+
+    @classmethod
+    def restated_counts(cls, exchange: Exchange) -> Mapping[str, Any]:
+        run = exchange.engine_stats.get("run")
+        return {"sampled_tokens": run.get("completion_tokens")} if isinstance(run, dict) else {}
 
     def identity(self, threads: int | None, protocol: Protocol) -> RuntimeIdentity:
         release = self.build.release
@@ -131,10 +127,6 @@ class ExecuServe(Engine):
             timing_source=_timing_source(bool(release and release.contract)),
             cache_mode=protocol.cache_mode,
         )
-
-    @property
-    def backends(self) -> Collection[str]:
-        return BACKENDS
 
     def blockers(self, plan: Plan, checks_contract: bool) -> list[str]:
         found = [] if plan.apk_sha256 else [f"The APK is not pinned. Set apk_sha256: {self.build.sha256}"]
@@ -166,7 +158,9 @@ class ExecuServe(Engine):
             model_id = model.stage(files)
             client = ServerClient(f"http://127.0.0.1:{port}", key, model_id)
             # Left to itself, the app takes one thread fewer than there are performance cores, and does not say so.
-            threads = spec.runtime.threads or _default_threads(app)
+            threads = spec.runtime.threads or device.default_threads(
+                device.conditions(app.pid()).allowed_cpus or [core.cpu for core in device.record.cores]
+            )
             _start_server(app, client, threads)
             barred = client.status().get("broken") or ()
             if model_id in barred:
@@ -225,11 +219,6 @@ def _released_caveats(chunk: int) -> tuple[str, ...]:
         "that repeats one piece 33 times, and can drop a leading <think> block, so it can't vouch for scores of such "
         "replies.",
     )
-
-
-def _default_threads(app: App) -> int:
-    allowed = app.device.conditions(app.pid()).allowed_cpus
-    return app.device.default_threads(allowed or [core.cpu for core in app.device.record.cores])
 
 
 def _start_server(app: App, client: ServerClient, threads: int) -> None:

@@ -29,7 +29,7 @@ from execubench.engines.wire.runner import runtime_log
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
 from execubench.schemas.job import JobSpec, Load
-from execubench.schemas.request import Exchange, Message
+from execubench.schemas.request import Exchange
 from execubench.schemas.workload import WorkloadSpec
 
 STATISTICS = "\nPyTorchObserver "
@@ -146,15 +146,6 @@ class _TextLaunches(Launches):
             log = self.device.scrubbed(ended.stderr) + runtime_log(self.device, stream.pid)
             self.keep_log(log)
         return ended, log, times
-
-    def render(self, messages: Sequence[Message]) -> str:
-        return self.prompts.text(Generate(messages, 1))
-
-    def status(self) -> dict[str, Any]:
-        return {}
-
-    def window(self) -> int:
-        return self.prompts.window
 
 
 def read_output(stdout: str, prompt: str, end_marks: Sequence[str], max_tokens: int) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import struct
 import time
 from array import array
 from collections.abc import Collection, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from execubench.common.text import shared_length
@@ -63,6 +63,10 @@ class Sampling:
     end_tokens: Collection[int] = ()
     batch_ms: int = 0
     """How long the runner holds tokens back, after ``Decoder.ask_for_batches``."""
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        return {**asdict(self), "end_tokens": joined(sorted(self.end_tokens))}
 
 
 class Decoder:
@@ -144,16 +148,7 @@ class Decoder:
     def generate(self, tokens: Sequence[int], cap: int, sampling: Sampling) -> Generator[Batch, None, None]:
         """Append tokens to the cache, and yield the sampled ones as they arrive. Closing the generator cancels."""
         sequence = [*self.held, *tokens]
-        self._runner.send(
-            "generate",
-            **self._call_fields(tokens, len(self.held)),
-            cap=cap,
-            end_tokens=joined(sorted(sampling.end_tokens)),
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            seed=sampling.seed,
-            batch_ms=sampling.batch_ms,
-        )
+        self._runner.send("generate", **self._call_fields(tokens, len(self.held)), cap=cap, **sampling.fields)
         self.held = [UNKNOWN]
         values: dict[str, Any] = {}
         try:

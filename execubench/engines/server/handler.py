@@ -197,7 +197,7 @@ class Handler(BaseHTTPRequestHandler):
             raise ApiError(403, "Call this server as localhost or 127.0.0.1.", code="host_not_allowed")
         scheme, _, token = self.headers.get("Authorization", "").partition(" ")
         given = token.strip() if scheme.lower() == "bearer" else self.headers.get("x-api-key", "")
-        if needs_key and not hmac.compare_digest(given.encode(), self.server.service.settings.key.encode()):
+        if needs_key and not hmac.compare_digest(given.encode(), self.server.service.key.encode()):
             raise ApiError(401, "Send the server's key as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
     def _complete(self, prompt: str, options: Options) -> None:
@@ -205,7 +205,7 @@ class Handler(BaseHTTPRequestHandler):
         chat = isinstance(options, ChatRequest)
         service.require_model(options.model)
         self._options = options
-        self._response = Response(service.model_id, chat, service.settings.runtime.threads)
+        self._response = Response(service.model_id, chat, service.runtime.threads)
         result = service.generate(prompt, not chat, options, listener=self)
         if options.stream:
             include_usage = bool(options.stream_options and options.stream_options.include_usage)

@@ -5,37 +5,36 @@ import logging
 import secrets
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from execubench.devices.base import Device, Watched, command
+from execubench.devices.base import Device, Watched, command, require_unchanged
 from execubench.engines.base import (
     Clock,
     Endpoint,
     Engine,
+    Platform,
     RunningEngine,
     Score,
     Scorer,
     TensorEndpoint,
     failed,
     opening,
-    require_unchanged_tokenizer,
 )
 from execubench.engines.client import ServerClient
 from execubench.engines.profiles import keep_profile, profile_llm, profile_method
 from execubench.engines.server.decoder import Decoder
 from execubench.engines.server.handler import listening
-from execubench.engines.server.service import ServerSettings, Service
-from execubench.engines.tensors import RunnerEncoderDecoder, RunnerExecutions, stage_inputs
+from execubench.engines.server.service import Service
+from execubench.engines.tensors import RunnerExecutions, stage_inputs
 from execubench.engines.timing import MONOTONIC, NS_PER_MS
 from execubench.engines.wire.frames import Field
 from execubench.engines.wire.runner import (
     LOAD_TIMEOUT_S,
     RunnerError,
-    RunnerLostError,
     RunnerProcess,
     describe_failed_load,
     launch_runner,
@@ -43,9 +42,10 @@ from execubench.engines.wire.runner import (
 from execubench.models.files import ModelFiles
 from execubench.models.tokenizer import Tokenizer
 from execubench.pte.codes import require_backends
-from execubench.pte.llm import llm_metadata
 from execubench.pte.program import read_program
 from execubench.schemas.job import BackendOption, JobSpec, Load, ModelIdentity, RuntimeIdentity
+from execubench.schemas.plan import Plan
+from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Exchange
 
 log = logging.getLogger(__name__)
@@ -63,25 +63,7 @@ class Loaded:
     runtime: RuntimeIdentity
     """With the threads that it really uses."""
     load: Load
-    runner_sha256: str | None
     scorer: Scorer | None = None
-
-    def running(self, endpoint: Endpoint | TensorEndpoint) -> RunningEngine:
-        watched = Watched(lambda: self.process.pid)
-        return RunningEngine(
-            endpoint,
-            watched,
-            self.runtime,
-            self.load,
-            self.process.death,
-            scorer=self.scorer,
-            rest=self._rest,
-            runner_sha256=self.runner_sha256,
-        )
-
-    def _rest(self) -> None:
-        with suppress(RunnerLostError):  # The next request reports that, with its cause.
-            self.process.runner.call("rest")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +87,24 @@ class RunnerEngine(Engine):
         """That of its program, if it is a compiled one."""
         return None
 
+    @classmethod
+    def configured(cls, plan: Plan, platform: Platform, **build: Any) -> Self:
+        """Make the engine of a build, with the plan's settings."""
+        settings: dict[str, Any] = {"environment": plan.runner_env, "backend_options": plan.backend_options}
+        return cls(default_threads=platform.default_threads, **settings, **build)
+
+    def identity_of(self, threads: int | None, protocol: Protocol, **build: Any) -> RuntimeIdentity:
+        """Complete the fields of its identity that tell which build it is."""
+        return RuntimeIdentity(
+            **build,
+            engine=self.name,
+            threads=threads or self.default_threads,
+            timing_source=MONOTONIC.source,
+            cache_mode=protocol.cache_mode,
+            environment=dict(self.environment) or None,
+            backend_options=dict(self.backend_options) or None,
+        )
+
     @abstractmethod
     def launch_command(self, device: Device) -> str:
         """Put the runner on the device, and return the shell command that becomes it."""
@@ -116,13 +116,22 @@ class RunnerEngine(Engine):
 
     @contextmanager
     def start(self, device: Device, files: ModelFiles, spec: JobSpec, log: Path) -> Iterator[RunningEngine]:
+        work = spec.workloads[0]
         if spec.is_tensor:
-            with self.load(device, files, spec.model, spec.runtime, log, spec.workloads[0].methods) as loaded:
-                yield _running_on_tensors(loaded, stage_inputs(device, files, spec), files, spec, log.parent)
+            with self.load(device, files, spec.model, spec.runtime, log, work.methods) as loaded:
+                staged = stage_inputs(device, files, spec)
+                tokenizer = None
+                if work.chains_methods:
+                    require_unchanged(files.tokenizer_file, spec.model.tokenizer_sha256 or "")
+                    tokenizer = Tokenizer(files.tokenizer_file)
+                endpoint = RunnerExecutions(
+                    loaded.process.runner, work.methods, staged, log.parent, tokenizer, spec.protocol.warmups > 0
+                )
+                yield replace(self._running(loaded, endpoint), encoder_decoder=endpoint.encode_decode)
         else:
             with self.serve(device, files, spec.model, spec.runtime, log, JOB_BATCH_MS) as (loaded, client):
-                yield loaded.running(client)
-        if spec.workloads[0].profiled_row:
+                yield self._running(loaded, client)
+        if work.profiled_row:
             self._profile(device, files, spec, log)
 
     @contextmanager
@@ -138,18 +147,17 @@ class RunnerEngine(Engine):
         key: str | None = None,
     ) -> Iterator[tuple[Loaded, ServerClient]]:
         """Load an LLM on the device, and serve it on this machine's loopback."""
-        require_unchanged_tokenizer(files, model)
+        require_unchanged(files.tokenizer_file, model.tokenizer_sha256 or "")
         key = key or secrets.token_urlsafe(24)
-        convention = llm_metadata(read_program(files.pte), files.pte.name).convention
+        convention = files.llm.convention
         with self.load(device, files, model, runtime, log, convention.methods) as loaded:
-            settings = ServerSettings(files, loaded.runtime, loaded.load, key, batch_ms)
             try:
-                service = Service(settings, loaded.process.runner)
+                service = Service(files, loaded.runtime, loaded.load, loaded.process.runner, key, batch_ms)
             except RunnerError as error:
                 raise loaded.process.explained(error, f"trying {files.pte.name}") from None
             loaded.process.write_log(f"The model has {convention}. Its load check gave {service.load_check}.\n")
             with listening(service, port, loaded.process.write_log) as url:
-                scorer = partial(score_on, service.generator.decoder)
+                scorer = partial(score_on, service.decoder)
                 yield replace(loaded, scorer=scorer), ServerClient(url, key, files.name)
 
     @contextmanager
@@ -182,7 +190,12 @@ class RunnerEngine(Engine):
                 raise process.explained(error, f"loading {files.pte.name}", cause) from None
             load_ms = reply.values["load_ns"] / NS_PER_MS
             load = Load(load_ms=load_ms, baseline_rss_kib=status.get("VmRSS"), baseline_footprint_kib=footprint_kib)
-            yield Loaded(process, runtime.model_copy(update={"threads": status["threads"]}), load, self.runner_sha256)
+            yield Loaded(process, runtime.model_copy(update={"threads": status["threads"]}), load)
+
+    def _running(self, loaded: Loaded, endpoint: Endpoint | TensorEndpoint) -> RunningEngine:
+        process = loaded.process
+        running = RunningEngine(endpoint, Watched(lambda: process.pid), loaded.runtime, loaded.load, process.death)
+        return replace(running, scorer=loaded.scorer, rest=process.runner.rest, runner_sha256=self.runner_sha256)
 
     def _configure(self, process: RunnerProcess, device: Device, threads: int | None) -> dict[str, Any]:
         """Set the threads and the backend options, and return the runner's status."""
@@ -195,7 +208,7 @@ class RunnerEngine(Engine):
 
     def _profile(self, device: Device, files: ModelFiles, spec: JobSpec, log_file: Path) -> None:
         """Keep a profile. It comes from a launch of its own, since tracing costs time and memory."""
-        metadata = None if spec.is_tensor else llm_metadata(read_program(files.pte), files.pte.name)
+        metadata = None if spec.is_tensor else files.llm
         methods = metadata.convention.methods if metadata else spec.workloads[0].methods
         try:
             with self.load(device, files, spec.model, spec.runtime, log_file, methods, profile=True) as loaded:
@@ -207,19 +220,6 @@ class RunnerEngine(Engine):
             keep_profile(dumps, files.pte, log_file.parent)
         except RunnerError as error:
             log.warning("The job has no profile. %s", error)
-
-
-def _running_on_tensors(
-    loaded: Loaded, staged: Mapping[str, str], files: ModelFiles, spec: JobSpec, raw_folder: Path
-) -> RunningEngine:
-    runner = loaded.process.runner
-    methods = spec.workloads[0].methods
-    running = loaded.running(RunnerExecutions(runner, methods, staged, raw_folder))
-    if not spec.workloads[0].chains_methods:
-        return running
-    require_unchanged_tokenizer(files, spec.model)
-    chain = RunnerEncoderDecoder(runner, methods, staged, Tokenizer(files.tokenizer_file), spec.protocol.warmups > 0)
-    return replace(running, encoder_decoder=chain)
 
 
 def _option_field(name: str, value: BackendOption) -> str:

@@ -115,6 +115,10 @@ class Runner:
             raise RunnerError(f"{reply.values['error']}.{cause}", code)
         return reply
 
+    def rest(self) -> None:
+        with suppress(RunnerLostError):  # The next request reports that, with its cause.
+            self.call("rest")
+
     def give_up(self) -> RunnerLostError:
         """End a runner that takes too long, and return the error to raise."""
         return self._lose(RunnerTimeoutError("The runner ran out of time and was stopped."))
@@ -180,7 +184,8 @@ class RunnerProcess:
         if self.runner.lost:
             self.wait(END_TIMEOUT_S)
         if self._device_error:
-            return describe_lost_device(self._device_error)
+            is_lost = isinstance(self._device_error, DeviceLostError)
+            return PHONE_LOST if is_lost else Death("The device stopped answering", str(self._device_error))
         if self._stream.code is not None:
             return describe_death(self._stream.code, self._whole_log())
         return Death("The connection to the runner broke", str(self.runner.lost)) if self.runner.lost else None
@@ -263,10 +268,6 @@ def error_lines(log: str) -> str:
     lines = ERROR_LINE.findall(log)
     chosen = lines if len(lines) <= 4 else [*lines[:2], "...", *lines[-2:]]
     return " ".join(line[: MAX_LOG_CHARACTERS // 2] for line in chosen)
-
-
-def describe_lost_device(error: DeviceError) -> Death:
-    return PHONE_LOST if isinstance(error, DeviceLostError) else Death("The device stopped answering", str(error))
 
 
 def describe_death(code: int, log: str) -> Death:

@@ -4,6 +4,7 @@ import secrets
 import shutil
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import cycle
 from pathlib import Path
@@ -45,24 +46,19 @@ def run_comparison(
     return comparison.record
 
 
+@dataclass
 class _Comparison:
-    def __init__(
-        self,
-        spec: ComparisonSpec,
-        folder: Path,
-        setups: dict[Side, LaunchSetup],
-        device: Device,
-        farm: FarmOrigin | None,
-    ) -> None:
-        self.spec = spec
-        self.folder = folder
-        self.setups = setups
-        self.device = device
-        self.farm = farm
-        self.arms = dict(zip(SIDES, spec.arms, strict=True))
+    spec: ComparisonSpec
+    folder: Path
+    setups: dict[Side, LaunchSetup]
+    device: Device
+    farm: FarmOrigin | None
+
+    def __post_init__(self) -> None:
+        self.arms = dict(zip(SIDES, self.spec.arms, strict=True))
         self.first = secrets.choice(SIDES)
         self.launches: dict[Side, list[Launch]] = {side: [] for side in SIDES}
-        self.facts: dict[str, Any] = {"id": folder.name, "started": datetime.now(UTC), "farm": farm, "spec": spec}
+        self.facts: dict[str, Any] = {"id": self.folder.name, "started": datetime.now(UTC), "first": self.first}
         self.write("running")
 
     def run(self) -> None:
@@ -81,9 +77,8 @@ class _Comparison:
                 return
 
     def write(self, state: str, failure: str | None = None) -> None:
-        self.record = ComparisonRecord.model_validate(
-            {**self.facts, "first": self.first, "state": state, "failure": failure}
-        )
+        known = {**self.facts, "farm": self.farm, "spec": self.spec, "state": state, "failure": failure}
+        self.record = ComparisonRecord.model_validate(known)
         write_record(self.folder / RECORD, self.record)
 
     def _require_a_finding(self) -> None:

@@ -80,12 +80,8 @@ class Launch:
         return [each for each in found if each]
 
     def times_by_turn(self, stage: str) -> dict[str, float]:
-        found = {
-            each.request.row: _stages_ms(each, by_mean=False).get(stage)
-            for each in self.measurements
-            if not each.left_out
-        }
-        return {row: time for row, time in found.items() if time}
+        counted = (each for each in self.measurements if not each.left_out)
+        return {each.request.row: time for each in counted if (time := _stages_ms(each, by_mean=False).get(stage))}
 
 
 def _stages_ms(measured: Measurement, by_mean: bool) -> dict[str, float]:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from execubench.devices.procfs import MEMORY_KEYS, parse_kib
 from execubench.engines.server.api import ApiError, ChatRequest, Extension
 from execubench.engines.server.handler import Handler, Server
-from execubench.engines.server.service import FEATURES, ServerSettings, Service
+from execubench.engines.server.service import FEATURES, Service
 from execubench.errors import ExecubenchError
 from execubench.models.chat_template import read_chat_template
 from execubench.models.files import ModelFiles
@@ -94,11 +94,11 @@ class AppServer(Server):
         threads = int(self.extras["threads"]) or 1
         (STATE / "app_threads").write_text(self.extras["threads"])
         runtime = RuntimeIdentity.model_construct(engine="execuserve", executorch="1.5.1", threads=threads)
-        settings = ServerSettings(files, runtime, Load(load_ms=0, baseline_rss_kib=None), self.extras["key"], 0)
+        load = Load(load_ms=0, baseline_rss_kib=None)
         try:
             self.runner.call("configure", threads=threads)
             self.runner.call("load", program=str(files.pte), method="forward", profile=0)
-            self.service = Service(settings, self.runner)
+            self.service = Service(files, runtime, load, self.runner, self.extras["key"], 0)
             self.loaded = True
         except ExecubenchError as error:
             raise ApiError(500, str(error), code="model_load_failed") from None
@@ -155,9 +155,8 @@ class ReleasedHandler(ContractHandler):
 
     def _complete(self, prompt, options):
         server = self.server
-        generator = self.server.service.generator
         chat = isinstance(options, ChatRequest)
-        if len(generator.tokenizer.encode(prompt)) + options.cap > generator.window:
+        if len(server.service.tokenizer.encode(prompt)) + options.cap > server.service.window:
             (STATE / "overran").write_text("The released app has no guard for this.")
         reuse = chat and server.last_exchange and prompt.startswith(server.last_exchange)
         options.x_execuserve = Extension(cache="on" if reuse else "off")
