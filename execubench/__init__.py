@@ -2,7 +2,7 @@
 
 import sys
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Every entry imports this module first, and most others need POSIX signals, locks or process groups.
 if sys.platform == "win32":

@@ -279,7 +279,7 @@ class ComparisonResults(Record):
     execubench: Version = FIRST_VERSION
     """The version that made it."""
     pages_sha256: Sha256 | None = None
-    """Of the code that drew its pages. Only the same code can draw them again."""
+    """Of the code that drew its pages."""
     a: Text
     b: Text
     paired: bool

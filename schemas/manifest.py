@@ -48,7 +48,7 @@ class Publication(Record):
     execubench: Version = FIRST_VERSION
     """The version that made it."""
     pages_sha256: Sha256 | None = None
-    """Of the code that drew its pages. Only the same code can draw them again."""
+    """Of the code that drew its pages."""
     withheld: list[JobId] = Field(default_factory=list)
     """Jobs whose prompts may not be passed on. Their scores are published as they were graded."""
     scrubbed: list[Text] = Field(default_factory=list)

@@ -203,7 +203,7 @@ class Summary(Record):
     execubench: Version = FIRST_VERSION
     """The version that made it."""
     pages_sha256: Sha256 | None = None
-    """Of the code that drew its pages. Only the same code can draw them again."""
+    """Of the code that drew its pages."""
     analysis_sha256: Sha256
     """Of the code that graded and summarised."""
     grading: Positive = 1

@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 
 from execubench.common.files import replacing, write_text
 from execubench.common.text import for_csv
-from execubench.errors import EvidenceError
 from execubench.schemas.summary import Cell, Metric, Summary
 
 CSV = "cells.csv"
@@ -43,25 +42,6 @@ def write_csv(path: Path, summary: Summary) -> None:
 def write_parquet(path: Path, summary: Summary) -> None:
     with replacing(path) as draft:
         pq.write_table(pa.Table.from_pylist(list(_rows(summary)), pa.schema(COLUMNS)), draft)
-
-
-def read_csv(path: Path) -> list[dict[str, Any]]:
-    try:
-        with path.open(newline="", encoding="utf-8") as file:
-            return [
-                {name: float(text) if text and COLUMNS.get(name) == FLOAT else text for name, text in row.items()}
-                for row in csv.DictReader(file)
-            ]
-    except (OSError, ValueError, csv.Error) as error:
-        raise EvidenceError(f"{path}: can't be read ({error})") from error
-
-
-def read_parquet(path: Path) -> list[dict[str, Any]]:
-    try:
-        with pq.ParquetFile(path) as file:
-            return list(file.read().to_pylist())
-    except (OSError, ValueError, pa.ArrowException) as error:
-        raise EvidenceError(f"{path}: can't be read ({error})") from error
 
 
 def run_columns(summary: Summary) -> dict[str, str | None]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from execubench.schemas.base import digest
 from execubench.schemas.grid import GridJob
 from execubench.schemas.job import JobRecord
 from execubench.schemas.protocol import Thresholds
-from execubench.schemas.summary import CellKey, Summary
+from execubench.schemas.summary import CellKey
 from execubench.schemas.workload import Bucket, WorkloadSpec
 from execubench.store.raw import RawJob
 
@@ -106,17 +106,6 @@ def cell_parts_of(entry: GridJob, raw: RawJob, tables: Path) -> Iterator[CellPar
             planned = part.rows.get(bucket.name, 0) if part else sum(row.bucket == bucket.name for row in workload.rows)
             done = frozenset(row.id for of, row in finished if (of, row.bucket) == name)
             yield CellPart(_cell_key(raw.job, workload, bucket), entry, job, bucket, planned, done, rows, *peaks)
-
-
-def as_stated_in(summary: Summary, cell_parts: Iterable[CellPart]) -> list[CellPart]:
-    """Give shares the keys that a stored summary has for them.
-
-    A summary from before `data_sha256` was part of a key has other cell ids for a model with a .ptd file.
-    """
-    key = next((cell.key for cell in summary.cells if cell.key), None)
-    if key is None or "data_sha256" in key.model_fields_set:
-        return list(cell_parts)
-    return [replace(cell_part, key=cell_part.key.model_copy(update={"data_sha256": None})) for cell_part in cell_parts]
 
 
 def without_rows(job: JobRecord) -> JobRecord:

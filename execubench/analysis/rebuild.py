@@ -2,13 +2,13 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 from execubench.analysis.pooling import without_rows
-from execubench.analysis.stages import grade_stage, parse_stage, run_stages
+from execubench.analysis.stages import run_stages
 from execubench.analysis.summarise import summarise
 from execubench.analysis.validate import raw_problems, require_none
 from execubench.errors import EvidenceError, ExecubenchError, in_words
@@ -25,19 +25,6 @@ from execubench.store.records import read_record
 from execubench.store.seal import is_copy, is_sealed, seal_problems
 
 log = logging.getLogger(__name__)
-
-
-def make_tables(
-    store: Store,
-    job_id: str,
-    tables: Callable[[str], Path],
-    data_dir: Path | None,
-    thresholds: Thresholds | None = None,
-) -> None:
-    """Parse and grade a job that the caller has validated."""
-    raw = RawJob(store.raw(job_id), thresholds)
-    parse_stage(raw, tables(job_id))
-    grade_stage(raw, tables(job_id), data_dir)
 
 
 def rebuild(grid: Grid, store: Store, data_dir: Path | None) -> Summary:

@@ -45,6 +45,12 @@ def grade_stage(raw: RawJob, tables: Path, data_dir: Path | None) -> None:
     once("grade", raw, tables, lambda: grade_job(raw, tables, data_dir))
 
 
+def make_tables(raw: RawJob, tables: Path, data_dir: Path | None) -> None:
+    """Parse and grade a job that the caller has validated."""
+    parse_stage(raw, tables)
+    grade_stage(raw, tables, data_dir)
+
+
 def run_stages(raw: RawJob, tables: Path, data_dir: Path | None) -> None:
     """Run the stages in the order in which the flows chain their tasks."""
     parse_stage(raw, tables)

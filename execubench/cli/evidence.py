@@ -86,30 +86,26 @@ def _report_comparison(stated: "ComparisonResults", store: "Store", data_dir: Pa
 def verify(results: str, signers: Path | None, store: Path, data_dir: Path | None, as_json: bool) -> None:
     """Derive all that results state again from their raw bytes, and say what could only be hashed.
 
-    RESULTS is a results folder, a run id, `latest` or a published folder. Exits 2 if anything is missing or altered.
+    RESULTS is a results folder, a run id, `latest` or a published folder. Exits 2 if anything is missing or altered,
+    and 4 if they name other rules than today's and differ from what those give.
     """
-    from dataclasses import asdict
-
-    from execubench.analysis.validate import require_none
     from execubench.publish.checking import verify_publication
     from execubench.store.base import PUBLICATION
     from execubench.store.opening import open_store
     from execubench.verification.results import verify_results
 
     if (Path(results) / PUBLICATION).exists():
-        folder = Path(results)
-        found = verify_publication(folder, data_dir, signers)
+        found = verify_publication(Path(results), data_dir, signers)
     elif signers:
         raise ExecubenchError("Only a published folder can be signed. Name one, or leave out --signer.")
     else:
         opened = open_store(store)
-        folder = opened.find_results(results)
-        found = verify_results(folder, data_dir, opened)
+        found = verify_results(opened.find_results(results), data_dir, opened)
     if as_json:
-        print_json({"results": str(folder), "verified": not found.problems, **asdict(found)})
-    require_none(found.problems, "Don't cite these results. Restore the files, or run the plan again.")
+        print_json(found.as_json())
+    found.require_verified("Don't cite these results. Restore the files, or run the plan again.")
     if not as_json:
-        say(f"Verified {folder.name}." + (f" It is signed by the key {found.signer}." if found.signer else ""))
+        say(found.conclusion()[0] + (f" It is signed by the key {found.signer}." if found.signer else ""))
         say("\n- ".join(["Derived again from the raw files, and equal:", *found.derived]))
         say("\n- ".join(["Only checked by hash:", *found.only_hashed]))
 
@@ -129,12 +125,12 @@ def trace(results: str, cell: str, metric: str, store: Path, data_dir: Path | No
 
     In a comparison, CELL is a model, and METRIC is time, prefill or decode.
     """
-    from execubench.analysis.compare.trace import trace_comparison
-    from execubench.analysis.trace import trace as trace_run
     from execubench.publish.checking import require_traceable
     from execubench.report.trace_text import comparison_trace_lines, trace_lines
     from execubench.store.base import COMPARISON, PUBLICATION
     from execubench.store.opening import open_store
+    from execubench.verification.trace import trace as trace_run
+    from execubench.verification.trace import trace_comparison
 
     folder = open_store(store).find_results(results)
     if (folder / COMPARISON).exists():

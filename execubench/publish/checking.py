@@ -6,53 +6,44 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from execubench.analysis.differences import differences, is_of_first_release, release_of
 from execubench.analysis.parsing.parse import parse_job
-from execubench.analysis.rebuild import make_tables
-from execubench.analysis.tables import TableRow, read_columns, read_table, write_table
-from execubench.analysis.trace import NEXT_STEP, find_cell
+from execubench.analysis.stages import make_tables
+from execubench.analysis.tables import TableRow, read_table, write_table
 from execubench.analysis.validate import record_problems, require_none
 from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError, ExecubenchError
-from execubench.publish.comparisons import derive_comparison
-from execubench.publish.flat_tables import DATA, FLAT_TABLES, write_flat_tables
-from execubench.publish.layout import WITHHELD_TABLES, copied_paths, write_pages
+from execubench.publish.layout import DATA, FLAT_TABLES, JOB_TABLES, sealed_files, write_flat_tables, write_pages
 from execubench.publish.signature import signature_file, signer_of
 from execubench.publish.withholding import is_restricted
-from execubench.schemas.grid import Grid
 from execubench.schemas.manifest import Manifest, Publication, PublishedFile
-from execubench.schemas.protocol import Thresholds
 from execubench.schemas.summary import Summary
-from execubench.store.base import COMPARISON, GRID, PUBLICATION, SUMMARY
+from execubench.store.base import PUBLICATION, SUMMARY
 from execubench.store.opening import LocalStore
 from execubench.store.raw import JOB, REQUESTS, RawJob
 from execubench.store.records import read_record
 from execubench.store.seal import LITTER, MANIFEST
-from execubench.verification.runs import check_grid, check_summary
+from execubench.verification.checker import Checker
+from execubench.verification.results import check_comparison, check_run_records, read_results
+from execubench.verification.trace import NEXT_STEP, find_cell
 from execubench.verification.verdict import Verification
-from execubench.workloads.base import GRADING_VERSION
 
 # What a job's records can't show once its rows and prompts are replaced by hashes.
 OF_WITHHELD_TEXT = (": cache_key is ", ": prompt_sha256 is ")
 
 
 def verify_publication(folder: Path, data_dir: Path | None = None, signers: Path | None = None) -> Verification:
-    found = Verification()
+    found = Verification(folder)
     try:
         _check_signature(folder / PUBLICATION, signers, found)
         publication = read_record(folder / PUBLICATION, Publication)
+        found.remake = ["report", publication.run_id]
         found.problems += file_problems(folder, publication)
-        is_comparison = (LocalStore(folder).results(publication.run_id) / COMPARISON).exists()
-        derive = derive_comparison if is_comparison else _derive
         if not found.problems:
-            derive(folder, publication, data_dir, found)
+            with tempfile.TemporaryDirectory(prefix="execubench-verify-") as scratch:
+                _derive(LocalStore(folder), publication, Path(scratch).joinpath, data_dir, found)
     except EvidenceError as error:
         found.problems.append(str(error))
     return found
-
-
-def publication_problems(folder: Path, data_dir: Path | None = None) -> list[str]:
-    return verify_publication(folder, data_dir).problems
 
 
 def require_traceable(results: Path, cell_name: str) -> None:
@@ -88,126 +79,92 @@ def _check_signature(file: Path, signers: Path | None, found: Verification) -> N
         found.add(signature, [problem if signature.exists() else "is missing, so the folder is not signed"])
 
 
-def _derive(folder: Path, publication: Publication, data_dir: Path | None, found: Verification) -> None:
-    public = LocalStore(folder)
+def _derive(
+    public: LocalStore,
+    publication: Publication,
+    tables: Callable[[str], Path],
+    data_dir: Path | None,
+    found: Verification,
+) -> None:
+    folder = public.root
     results = public.results(publication.run_id)
-    grid = read_record(results / GRID, Grid)
-    summary = read_record(results / SUMMARY, Summary)
-    _check_list(folder, publication, summary, found)
-    if found.problems or not check_grid(results, grid, summary, public, found):
-        return
-    with tempfile.TemporaryDirectory(prefix="execubench-verify-") as name:
-        tables = Path(name).joinpath
-        for job_id in (source.job_id for source in summary.sources):
-            _check_job(public, job_id, summary.thresholds_of(job_id), publication, tables, data_dir, found)
-        if found.problems:
-            return
-        check_summary(results, grid, summary, public, tables, found)
-        write_flat_tables(tables(DATA), summary, results, Path(name))
-        for table in FLAT_TABLES:
-            if not _is_same_table(folder / DATA, tables(DATA), table, publication.execubench):
-                found.add(folder / DATA / f"{table}.parquet", ["does not follow from the raw files"])
-        found.derived.append(f"{DATA}/")
-        pages = {each.path for each in publication.files} - _records(public, publication, summary)
-        if not found.problems:
-            draw = partial(write_pages, public=public, summary=summary, withheld=publication.withheld, tables=tables)
-            found.check_pages(folder, pages, publication.pages_sha256, draw)
-    found.only_hashed.append(f"the raw records of {len(summary.sources)} jobs, which also agree with each other")
-    if publication.withheld:
-        count = len(publication.withheld)
-        found.only_hashed.append(f"the scores of {count} jobs with withheld prompts, whose records are not as sealed")
-    if publication.scrubbed:
-        found.only_hashed.append(f"{len(publication.scrubbed)} logs in which local names were replaced")
-
-
-def _records(public: LocalStore, publication: Publication, summary: Summary) -> set[str]:
-    """Return the paths of all but the pages."""
-    tables = [f"tables/{job_id}/{name}.parquet" for job_id in publication.withheld for name in WITHHELD_TABLES]
-    return {*copied_paths(public, summary), *tables, *(f"{DATA}/{name}.parquet" for name in FLAT_TABLES)}
-
-
-def _check_list(folder: Path, publication: Publication, summary: Summary, found: Verification) -> None:
-    """Check publication.json: that it has every file that was sealed, and ties each to its manifest."""
-    file = folder / PUBLICATION
-    public = LocalStore(folder)
+    record = read_results(results)
+    checker = Checker(publication, found)
+    checker.check_newest(folder / PUBLICATION, [record.execubench])
+    copied = dict(sealed_files(record, results, public))
+    is_run = isinstance(record, Summary)
+    made = {f"{DATA}/{name}.parquet" for name in FLAT_TABLES if is_run}
+    made |= {f"tables/{job_id}/{name}.parquet" for job_id in publication.withheld for name in JOB_TABLES}
     listed = {each.path: each for each in publication.files}
-    copied = set(copied_paths(public, summary))
-    found.problems += [
-        f"{folder / path}: is missing" for path in sorted(_records(public, publication, summary) - listed.keys())
-    ]
+    found.problems += [f"{folder / path}: is missing" for path in sorted({*copied, *made} - listed.keys())]
     if found.problems:
         return
+    unsealed = {"source": None, "source_sha256": None}
     files = [
-        _as_sealed(folder, each, publication)
-        if path in copied
-        else each.model_copy(update={"source": None, "source_sha256": None})
+        _as_sealed(folder, each, publication) if path in copied else each.model_copy(update=unsealed)
         for path, each in listed.items()
     ]
-    jobs = {source.job_id: RawJob(public.raw(source.job_id)).job for source in summary.sources}
-    derived = {
-        "run_id": summary.run_id,
-        "withheld": [job_id for job_id, job in jobs.items() if is_restricted(job)],
-        "scrubbed": [each.path for each in files if each.path.endswith(".log") and each.source_sha256 != each.sha256],
-        "files": files,
-    }
-    if not is_of_first_release(publication.execubench):
-        derived["pages_sha256"] = publication.pages_sha256 or "0" * 64
-    found.compare(file, publication.model_copy(update=derived).model_dump(mode="json"), publication.execubench)
-    if release_of(publication.execubench) < release_of(summary.execubench):
-        found.add(file, ["it names an older execubench than that which made its results"])
-    found.check_version(file, publication.execubench, GRADING_VERSION, [])
+    scrubbed = [each.path for each in files if each.path.endswith(".log") and each.source_sha256 != each.sha256]
+    withheld = []
+    if isinstance(record, Summary):
+        withheld = [each.job_id for each in record.sources if is_restricted(RawJob(public.raw(each.job_id)).job)]
+        check_job = partial(_check_job, withheld=withheld, tables=tables, data_dir=data_dir, checker=checker)
+        grid = check_run_records(results, record, check_job, tables, Checker(record, found))
+        if found.problems:
+            return
+        write_flat_tables(tables(DATA), grid, results, tables)
+        for name in FLAT_TABLES:
+            checker.compare_table(folder / DATA / f"{name}.parquet", tables(DATA) / f"{name}.parquet")
+        found.derived.append(f"{DATA}/")
+    else:
+        check_comparison(results, public, data_dir, found)
+    derived = {"run_id": record.run_id, "withheld": withheld, "scrubbed": scrubbed, "files": files}
+    checker.compare_record(folder / PUBLICATION, publication.model_copy(update=derived))
     found.derived.append(PUBLICATION)
+    pages = listed.keys() - {*copied, *made}
+    checker.check_pages(folder, pages, lambda drawn: write_pages(drawn, public, record, withheld, tables))
+    if withheld:
+        found.only_hashed.append(f"the scores of {len(withheld)} jobs with withheld prompts, which are not as sealed")
+    if scrubbed:
+        found.only_hashed.append(f"{len(scrubbed)} logs in which local names were replaced")
 
 
 def _as_sealed(folder: Path, file: PublishedFile, publication: Publication) -> PublishedFile:
     """Return the entry of a copied file as it must be, by its folder's manifest."""
     kind, owner, *inside = PurePosixPath(file.path).parts
     name = "/".join(inside)
-    sealed = {entry.path: entry.sha256 for entry in read_record(folder / kind / owner / MANIFEST, Manifest).files}
+    manifest = read_record(folder / kind / owner / MANIFEST, Manifest)
+    sealed = {entry.path: entry.sha256 for entry in manifest.files}
     source_sha256 = file.sha256 if name == MANIFEST else sealed.get(name)
     may_differ = (owner in publication.withheld and name in (JOB, REQUESTS)) or file.path in publication.scrubbed
-    if source_sha256 != file.sha256 and not may_differ:
+    if manifest.id != owner or (source_sha256 != file.sha256 and not may_differ):
         raise EvidenceError(f"{folder / file.path}: is not the file that was sealed")
     return file.model_copy(update={"source": file.path, "source_sha256": source_sha256})
 
 
 def _check_job(
-    public: LocalStore,
-    job_id: str,
-    thresholds: Thresholds | None,
-    publication: Publication,
-    tables: Callable[[str], Path],
-    data_dir: Path | None,
-    found: Verification,
+    raw: RawJob, withheld: list[str], tables: Callable[[str], Path], data_dir: Path | None, checker: Checker
 ) -> None:
     """Check a job's records, and make its tables.
 
     Of a job whose prompts are withheld, the scores, and whether a reply loops, are taken as given.
     """
-    raw = RawJob(public.raw(job_id), thresholds)
-    problems = record_problems(raw)
-    if job_id not in publication.withheld:
-        found.problems += problems
-        if not problems:
-            make_tables(public, job_id, tables, data_dir, thresholds)
+    job_id = raw.folder.name
+    excused = OF_WITHHELD_TEXT if job_id in withheld else ()
+    checker.found.problems += [each for each in record_problems(raw) if not any(text in each for text in excused)]
+    if checker.found.problems:
         return
-    found.problems += [each for each in problems if not any(text in each for text in OF_WITHHELD_TEXT)]
-    given = public.tables(job_id)
+    if job_id not in withheld:
+        make_tables(raw, tables(job_id), data_dir)
+        return
+    given = LocalStore(raw.folder.parents[1]).tables(job_id)
     parse_job(raw, tables(job_id))
     stated, derived = (read_table(each, "requests") for each in (given, tables(job_id)))
-    wrong = differences(list(map(_without_loops, stated)), list(map(_without_loops, derived)), publication.execubench)
-    found.add(given / "requests.parquet", wrong)
-    if not found.problems:
-        flagged = [row | {"flags": theirs["flags"]} for row, theirs in zip(derived, stated, strict=True)]
-        write_table(tables(job_id), "requests", flagged)
-        shutil.copyfile(given / "scores.parquet", tables(job_id) / "scores.parquet")
-
-
-def _is_same_table(stated_folder: Path, derived_folder: Path, name: str, version: str) -> bool:
-    stated, derived = (read_columns(each, name) for each in (stated_folder, derived_folder))
-    if name == "cells":  # A copy of the results' own, whatever version wrote that.
-        return bool(stated.equals(derived))
-    return stated.equals(derived) or not any(differences(stated.to_pylist(), derived.to_pylist(), version))
+    checker.compare(given / "requests.parquet", list(map(_without_loops, stated)), list(map(_without_loops, derived)))
+    for row, theirs in zip(derived, stated, strict=False):
+        row["flags"] = theirs.get("flags") or []
+    write_table(tables(job_id), "requests", derived)
+    shutil.copyfile(given / "scores.parquet", tables(job_id) / "scores.parquet")
 
 
 def _without_loops(request: TableRow) -> TableRow:

@@ -18,7 +18,7 @@ from pydantic_core import to_json
 from execubench import __version__
 from execubench.analysis.cells import CSV, PARQUET, write_csv, write_parquet
 from execubench.analysis.history import history_up_to, stored_summaries
-from execubench.analysis.pooling import as_stated_in, cell_parts_of
+from execubench.analysis.pooling import cell_parts_of
 from execubench.analysis.stages import analysis_sha256
 from execubench.common.files import MIB, write_text
 from execubench.common.hashing import sha256_file, sha256_files, sha256_json
@@ -109,7 +109,7 @@ def write_report(
     for source in summary.sources:
         raw = RawJob(store.raw(source.job_id))
         entry = entries[source.job_id]
-        cell_parts = as_stated_in(summary, cell_parts_of(entry, raw, tables(entry.job_id)))
+        cell_parts = list(cell_parts_of(entry, raw, tables(entry.job_id)))
         found = {} if raw.job.spec.audit else observed(cell_parts)
         sources.add(entry.job_id, found)
         hashes = {each.path: each.sha256 for each in read_record(raw.folder / MANIFEST, Manifest).files}

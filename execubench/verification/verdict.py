@@ -1,26 +1,73 @@
-"""What a verification found, and the checks that runs, comparisons and published folders share."""
+"""What a verification found, as values, and the first line and exit code that follow from them."""
 
-import json
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
-from datetime import datetime
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Literal
 
-from execubench import __version__
-from execubench.analysis.differences import differences, is_of_first_release, release_of
-from execubench.errors import ExecubenchError
-from execubench.report.results import pages_sha256
-from execubench.schemas.job import JobRecord
-from execubench.store.base import new_run_id
-from execubench.store.records import read_bytes
-from execubench.workloads.base import GRADING_VERSION
+from execubench.analysis.validate import require_none, same
+from execubench.errors import EvidenceError, UndecidedError
+
+Kind = Literal["value", "length", "absent", "extra"]
+Outcome = Literal["verified", "broken", "differs", "not_checked"]
+CONCLUSIONS: dict[Outcome, tuple[str, int]] = {
+    "verified": ("Verified {}.", 0),
+    "broken": ("{} is incomplete or was altered.", EvidenceError.exit_code),
+    "differs": ("{} names other rules than today's, and differs from what today's give.", UndecidedError.exit_code),
+    "not_checked": ("The figures of {} agree, but not all of it could be checked.", UndecidedError.exit_code),
+}
+
+
+@dataclass(frozen=True)
+class Difference:
+    file: str
+    field: str
+    kind: Kind
+    stated: Any = None
+    derived: Any = None
+
+    def __str__(self) -> str:
+        stated = "absent" if self.kind == "absent" else f"{self.stated!r:.80}"
+        derived = "absent" if self.kind == "extra" else f"{self.derived!r:.80}"
+        verb = "has the length" if self.kind == "length" else "is"
+        return f"{self.file}: {self.field or 'the table'} {verb} {stated}, but should be {derived}"
+
+
+def differences(file: Path, stated: Any, derived: Any, path: str = "") -> Iterator[Difference]:
+    """Yield each difference between two JSON values."""
+    if isinstance(stated, dict) and isinstance(derived, dict):
+        for key in stated | derived:
+            inner = f"{path}.{key}".lstrip(".")
+            if key in stated and key in derived:
+                yield from differences(file, stated[key], derived[key], inner)
+            else:
+                kind: Kind = "extra" if key in stated else "absent"
+                yield Difference(str(file), inner, kind, stated.get(key), derived.get(key))
+    elif isinstance(stated, list) and isinstance(derived, list):
+        if len(stated) != len(derived):
+            yield Difference(str(file), path, "length", len(stated), len(derived))
+            return
+        for index, (left, right) in enumerate(zip(stated, derived, strict=True)):
+            label = right.get("id", index) if isinstance(right, dict) else index
+            yield from differences(file, left, right, f"{path}[{label}]")
+    elif not same(stated, derived):
+        yield Difference(str(file), path, "value", stated, derived)
 
 
 @dataclass
 class Verification:
+    results: Path
+    remake: list[str] = field(default_factory=list)
+    """The command that makes them again, where that is not `report` of their folder."""
     problems: list[str] = field(default_factory=list)
+    """Broken evidence, and what differs in results that name today's rules."""
+    differences: list[Difference] = field(default_factory=list)
+    """In results that name other rules. A changed rule can't be told from an alteration."""
+    not_checked: dict[str, str] = field(default_factory=dict)
+    """By file, the reason."""
     derived: list[str] = field(default_factory=list)
     """What was computed again, and compared whole."""
     only_hashed: list[str] = field(default_factory=list)
@@ -31,40 +78,41 @@ class Verification:
     def add(self, file: Path, problems: Iterable[str]) -> None:
         self.problems += [f"{file}: {problem}" for problem in problems]
 
-    def compare(self, file: Path, derived: Any, version: str) -> None:
-        """Hold a JSON file against what it should be."""
-        self.add(file, differences(json.loads(read_bytes(file)), derived, version))
+    @property
+    def outcome(self) -> Outcome:
+        if self.problems:
+            return "broken"
+        if self.differences:
+            return "differs"
+        return "not_checked" if self.not_checked else "verified"
 
-    def check_version(self, file: Path, version: str, grading: int, jobs: Iterable[JobRecord]) -> None:
-        """Check the version that results name, since an older one is held to less."""
-        if release_of(version) > release_of(__version__):
-            raise ExecubenchError(f"execubench {version} made these results, and this is {__version__}. Upgrade.")
-        if newer := {job.execubench for job in jobs if release_of(job.execubench) > release_of(version)}:
-            self.add(file, [f"it names execubench {version}, but {max(newer)} measured some of its jobs"])
-        if not is_of_first_release(version) and grading != GRADING_VERSION:
-            self.add(file, [f"execubench {version} does not grade by the rules of version {grading}"])
+    def conclusion(self) -> tuple[str, int]:
+        """Return the first line and the exit code."""
+        line, exit_code = CONCLUSIONS[self.outcome]
+        return line.format(self.results.name), exit_code
 
-    def check_run_id(self, file: Path, run_id: str, created: datetime) -> None:
-        if run_id.partition("-")[0] != new_run_id(created).partition("-")[0]:
-            self.add(file, ["its run_id is not of the time at which it was created"])
+    def as_json(self) -> dict[str, Any]:
+        headline, exit_code = self.conclusion()
+        ending = {"verified": not exit_code, "outcome": self.outcome, "headline": headline, "exit_code": exit_code}
+        return asdict(self) | ending | {"results": str(self.results)}
 
-    def check_pages(
-        self, folder: Path, pages: Collection[str], drawn_by: str | None, draw: Callable[[Path], object]
-    ) -> None:
-        """Draw pages again, if this code drew them. ``pages`` are the files there, and ``draw`` takes a folder."""
-        if drawn_by != pages_sha256():
-            self.only_hashed.append(f"{_listed(pages)}: another version of execubench drew them")
-            return
-        with TemporaryDirectory(prefix="execubench-verify-") as name:
-            draw(Path(name))
-            drawn = {file.relative_to(name).as_posix(): file for file in Path(name).rglob("*") if file.is_file()}
-            for page in sorted({*pages, *drawn}):
-                if page not in pages or page not in drawn:
-                    self.add(folder / page, ["is missing" if page in drawn else "is no part of such results"])
-                elif read_bytes(folder / page) != drawn[page].read_bytes():
-                    self.add(folder / page, ["is not what the results give when it is drawn again"])
-        self.derived.append(_listed(pages))
+    def require_verified(self, if_broken: str) -> None:
+        """Raise the error that has the conclusion's exit code, unless that is 0. ``if_broken`` is the next step."""
+        headline, exit_code = self.conclusion()
+        if self.problems:
+            require_none([headline, *self.problems], if_broken)
+        if exit_code:
+            command = shlex.join(["execubench", *(self.remake or ["report", str(self.results)])])
+            advice = f"For new results by today's rules, run `{command}` on the store that they come from."
+            raise UndecidedError("\n".join([headline, *self._details(), advice]))
 
-
-def _listed(pages: Collection[str]) -> str:
-    return ", ".join(sorted({f"{page.partition('/')[0]}/" if "/" in page else page for page in pages}))
+    def _details(self) -> Iterator[str]:
+        # Older results lack the same few fields in every cell and row.
+        absent: dict[str, dict[str, None]] = defaultdict(dict)
+        for each in self.differences:
+            if each.kind == "absent":
+                absent[each.file][re.sub(r"\[[^]]*]", "", each.field).lstrip(".")] = None
+            else:
+                yield str(each)
+        yield from (f"{file}: lacks {', '.join(fields)}" for file, fields in absent.items())
+        yield from (f"{file}: was not checked, since {reason}" for file, reason in self.not_checked.items())

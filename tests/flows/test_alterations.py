@@ -13,18 +13,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from execubench.analysis import rebuild
+from execubench.analysis import stages
 from execubench.analysis.cells import write_csv, write_parquet
-from execubench.analysis.validate import source_problems
-from execubench.common.hashing import sha256_file
+from execubench.analysis.compare.rows import judged_again
+from execubench.analysis.validate import raw_problems
 from execubench.errors import ExecubenchError
 from execubench.publish.build import build_publication
-from execubench.publish.checking import publication_problems
+from execubench.publish.checking import verify_publication
+from execubench.report.compare import store_comparison
 from execubench.schemas.summary import Summary
-from execubench.store.opening import LocalStore
-from execubench.verification.results import results_problems, verify_results
-from tests.support import ROOT, SMALL, Cli, cell_of
-from tests.support.alterations import alterations, edited, reseal
+from execubench.store.raw import RawJob
+from execubench.verification.results import read_results, verify_results
+from tests.support import ROOT, cell_of
+from tests.support.alterations import alterations, edited, reseal, results_problems
+from tests.support.frozen import TENSOR_COMPARISON, unpacked
 
 OTHER_CODE = "f" * 64
 
@@ -35,8 +37,17 @@ def underivable(file):
     return {name for row in rows for name in re.findall("`(.+?)`", row)}
 
 
-def unnoticed(file, folder, problems_of):
-    """Alter each field in turn, and return those that pass and that the manual does not list."""
+def verified(folder):
+    return verify_publication(folder) if (folder / "publication.json").exists() else verify_results(folder)
+
+
+def unnoticed(file, folder):
+    """Alter each field in turn, and return those that pass and that the manual does not list.
+
+    A page that no longer fits does not count, since whoever alters a field can draw the pages again.
+    """
+    with edited(folder / "summary.json" if file.name == "grid.json" else file) as stated:
+        stated["pages_sha256"] = OTHER_CODE
     original = file.read_text()
     listed = underivable(file.name)
     passed = []
@@ -47,18 +58,17 @@ def unnoticed(file, folder, problems_of):
         if file.name != "publication.json":
             reseal(folder)
         try:
-            if not problems_of(folder):
+            if verified(folder).outcome not in ("broken", "differs"):
                 passed.append(f"{how} {name}")
         except ExecubenchError as error:
             assert "Upgrade" in str(error), name
     file.write_text(original)
     reseal(folder)
-    assert problems_of(folder) == []
+    assert verified(folder).outcome == "verified"
     return passed
 
 
 def as_if_other_code_drew_it(record):
-    """Pages are then only hashed, so they can't be what gives an alteration away."""
     with edited(record) as stated:
         stated["pages_sha256"] = OTHER_CODE
     reseal(record.parent)
@@ -68,17 +78,19 @@ def as_if_other_code_drew_it(record):
 def tables_made_once(monkeypatch, tmp_path):
     """No raw file changes in these tests, and reading them is most of the time of `verify`."""
 
-    def make_tables(store, job_id, tables, data_dir, thresholds):
-        if not (tmp_path / "tables" / job_id).exists():
-            rebuild.make_tables(store, job_id, (tmp_path / "tables").joinpath, data_dir, thresholds)
-        shutil.copytree(tmp_path / "tables" / job_id, tables(job_id))
+    def make_tables(raw, tables, data_dir):
+        if not (made := tmp_path / "tables" / raw.folder.name).exists():
+            stages.make_tables(raw, made, data_dir)
+        shutil.copytree(made, tables)
 
-    for module in ("verification.runs", "publish.checking"):
+    for module in ("verification.results", "publish.checking"):
         monkeypatch.setattr(f"execubench.{module}.make_tables", make_tables)
-    problems_of = cache(lambda root, source: source_problems(LocalStore(root), source))
-    monkeypatch.setattr(
-        "execubench.verification.runs.source_problems", lambda store, each: problems_of(store.root, each)
-    )
+    monkeypatch.setattr("execubench.verification.results.raw_problems", cache(raw_problems))
+
+
+@pytest.fixture
+def cli(plain_cli):
+    return plain_cli
 
 
 @pytest.fixture
@@ -92,36 +104,32 @@ def published(results, tmp_path):
     return tmp_path / "out"
 
 
-@pytest.fixture(scope="module")
-def _comparison(tmp_path_factory, prefect_api):
-    cli = Cli(tmp_path_factory.mktemp("comparison"), prefect_api.url)
-    arms = ("--a", "threads=1", "--b", "threads=2", "--model", SMALL)
-    cli("compare", "run", *arms, "--margin", "90%", "--looks", 4, code=None)
-    return cli.store
-
-
 @pytest.fixture
-def compared(_comparison, tmp_path):
-    (folder,) = shutil.copytree(_comparison, tmp_path / "compared").glob("results/*")
-    return folder
+def compared(tmp_path):
+    """Today's results of a recorded comparison, alone in a store."""
+    store = unpacked("store-0.2", tmp_path / "compared")
+    judged = judged_again(read_results(store.results(TENSOR_COMPARISON)), store, None)
+    for kind in ("results", "raw"):
+        shutil.rmtree(store.root / kind)
+    return store_comparison(judged, store)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("tables_made_once")
 @pytest.mark.parametrize("name", ["summary.json", "grid.json"])
 def test_every_field_of_a_run_is_derived_or_listed(results, name):
-    as_if_other_code_drew_it(results / "summary.json")
-    assert unnoticed(results / name, results, results_problems) == []
+    assert unnoticed(results / name, results) == []
 
 
+@pytest.mark.slow
 def test_every_field_of_a_comparison_is_derived_or_listed(compared):
-    as_if_other_code_drew_it(compared / "compare.json")
-    assert unnoticed(compared / "compare.json", compared, results_problems) == []
+    assert unnoticed(compared / "compare.json", compared) == []
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("tables_made_once")
 def test_every_field_of_a_published_folder_is_derived_or_listed(published):
-    as_if_other_code_drew_it(published / "publication.json")
-    assert unnoticed(published / "publication.json", published, publication_problems) == []
+    assert unnoticed(published / "publication.json", published) == []
 
 
 @pytest.mark.usefixtures("tables_made_once")
@@ -132,7 +140,7 @@ def test_a_published_table_can_lose_or_gain_no_column(published, name):
     for altered in (*dropped, table.append_column("added", pa.nulls(len(table)))):
         pq.write_table(altered, file)
         reseal(published)
-        assert publication_problems(published) == [f"{file}: does not follow from the raw files"]
+        assert verified(published).problems[0].startswith(f"{file}: ")
 
 
 @pytest.mark.usefixtures("tables_made_once")
@@ -175,24 +183,27 @@ def test_a_verdict_can_not_be_invented(compared, alter):
     assert "compare.json" in results_problems(compared)[0]
 
 
-def test_a_page_that_says_something_else_is_found(results, published, compared):
-    for folder, name in ((results, "report.html"), (published, "README.md"), (compared, "compare.md")):
-        text = (folder / name).read_text()
-        (folder / name).write_text(text.replace("80.0%", "99.0%") if "80.0%" in text else "B is faster.")
+def test_a_page_that_says_something_else_never_verifies(results, published, compared):
+    for page, record in (
+        (results / "report.html", "summary.json"),
+        (published / "README.md", "publication.json"),
+        (compared / "compare.md", "compare.json"),
+    ):
+        folder, text = page.parent, page.read_text()
+        page.write_text(text.replace("80.0%", "99.0%") if "80.0%" in text else "B is faster.")
         reseal(folder)
-        found = publication_problems(folder) if folder == published else results_problems(folder)
-        assert found == [f"{folder / name}: is not what the results give when it is drawn again"]
+        assert verified(folder).problems == [f"{page}: is not what the results give when it is drawn again"]
+        as_if_other_code_drew_it(folder / record)
+        assert (verified(folder).conclusion()[1], list(verified(folder).not_checked)) == (4, [str(page)])
 
 
-def test_pages_of_other_code_are_said_to_be_only_hashed(results):
-    assert any("report.html" in each for each in verify_results(results).derived)
+def test_pages_that_name_other_code_are_still_drawn_again(results):
     as_if_other_code_drew_it(results / "summary.json")
     found = verify_results(results)
-    assert not any("report.html" in each for each in found.derived)
-    assert any("report.html" in each for each in found.only_hashed)
+    assert (found.outcome, "report.html" in found.derived) == ("verified", True)
 
 
-@pytest.mark.parametrize("claim", [{"analysis_sha256": "0" * 64}, {"execubench": "0.1.0"}])
+@pytest.mark.parametrize("claim", [{"analysis_sha256": "0" * 64}, {"execubench": "0.1.0"}, {"execubench": "0.2.0"}])
 def test_naming_another_version_excuses_nothing(results, claim):
     with edited(results / "summary.json") as summary:
         summary.update(claim, pages_sha256=OTHER_CODE)
@@ -201,21 +212,24 @@ def test_naming_another_version_excuses_nothing(results, claim):
             for estimate in cell["metrics"].values():
                 del estimate["interval"]
     reseal(results)
-    assert results_problems(results)
+    assert verified(results).outcome in ("broken", "differs")
 
 
-def test_an_altered_table_does_not_reach_a_report(cli, finished):
+def test_an_altered_table_does_not_reach_a_report(cli, finished, monkeypatch):
     cli("report")
-    tables = cli.store / "tables" / finished["jobs"][1]["job_id"]
-    before = sha256_file(tables / "scores.parquet")
+    raw = RawJob(Path(finished["jobs"][1]["raw"]))
+    tables = cli.store / "tables" / raw.folder.name
     scores = pq.read_table(tables / "scores.parquet")
-    pq.write_table(
-        scores.set_column(scores.schema.get_field_index("hits"), "hits", scores["of"].cast(scores["hits"].type)),
-        tables / "scores.parquet",
-    )
-    stamp = (tables / "grade.stamp").read_text()
-    (tables / "grade.stamp").write_text(stamp.replace(before, sha256_file(tables / "scores.parquet")))
-    assert cell_of(cli.json("report"), "smoke")["metrics"]["accuracy"]["value"] == 0.8
+    all_right = scores.set_column(scores.schema.get_field_index("hits"), "hits", scores["of"])
+
+    def accuracy_when_stamped_by(cache):
+        monkeypatch.setenv("EXECUBENCH_CACHE", str(cache))
+        (tables / "grade.stamp").unlink()
+        assert stages.once("grade", raw, tables, lambda: pq.write_table(all_right, tables / "scores.parquet"))
+        return cell_of(cli.json("report"), "smoke")["metrics"]["accuracy"]["value"]
+
+    assert accuracy_when_stamped_by(cli.folder / "another machine") == 0.8
+    assert accuracy_when_stamped_by(cli.cache) == 1, "only the key sets that stamp apart from a real one"
 
 
 def test_latest_is_the_newest_run_by_its_own_record(cli, results):

@@ -8,9 +8,8 @@ import pytest
 
 from execubench.analysis.validate import raw_problems
 from execubench.store.raw import RawJob
-from execubench.verification.results import results_problems
 from tests.support import cell_of, summary_of
-from tests.support.alterations import reseal
+from tests.support.alterations import reseal, results_problems
 
 
 def test_verify_passes_after_a_store_is_moved_and_its_tables_deleted(plain_cli, finished):

@@ -11,8 +11,8 @@ from execubench.pipeline import steps
 from execubench.pipeline.benchmark import planned_run
 from execubench.pipeline.measuring import measure
 from execubench.schemas.plan import Plan
-from execubench.verification.results import results_problems
 from tests.support import SMALL, TINY
+from tests.support.alterations import results_problems
 from tests.support.scripted_farm import PLAN as PAID_PLAN
 from tests.support.scripted_farm import campaign_for, carry_out, fail, ledger_of
 

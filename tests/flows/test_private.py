@@ -14,9 +14,8 @@ import pytest
 from execubench.common import privacy
 from execubench.errors import EvidenceError, ExecubenchError
 from execubench.publish.build import build_publication
-from execubench.publish.checking import publication_problems
 from tests.support import ROOT, copy_of_tiny, skip, wait_for
-from tests.support.alterations import edited
+from tests.support.alterations import edited, publication_problems
 from tests.support.records import reported
 from tests.support.scripted_engine import planned, scripted_job
 

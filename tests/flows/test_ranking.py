@@ -13,9 +13,8 @@ from execubench.report.answer import answer_section
 from execubench.schemas.plan import PlanLimits
 from execubench.schemas.summary import Interval, Summary
 from execubench.store.records import read_record
-from execubench.verification.results import results_problems
 from tests.support import TINY, copy_of_tiny, summary_of
-from tests.support.alterations import edited, reseal
+from tests.support.alterations import edited, reseal, results_problems
 from tests.support.other_models import with_other_weights
 from tests.support.records import recorded_runs
 

@@ -4,6 +4,21 @@ import json
 from contextlib import contextmanager
 
 from execubench.common.hashing import sha256_file
+from execubench.publish.checking import verify_publication
+from execubench.verification.results import verify_results
+
+
+def results_problems(results):
+    return _all_of(verify_results(results))
+
+
+def publication_problems(folder):
+    return _all_of(verify_publication(folder))
+
+
+def _all_of(found):
+    """Return every reason for an exit code other than 0."""
+    return [*found.problems, *map(str, found.differences), *([] if found.problems else found.not_checked)]
 
 
 def reseal(folder):

@@ -15,8 +15,8 @@ from execubench.schemas.summary import Summary
 from execubench.store.opening import LocalStore
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
-from execubench.verification.results import results_problems
 from tests.support import Cli, running_prefect
+from tests.support.alterations import results_problems
 from tests.support.scripted_farm import scripted_farm, write_plan
 
 PLAN = {"devices": ["farm:pixel-10", "farm:s25-ultra"], "workloads": [{"name": "smoke", "rows": 4}]}

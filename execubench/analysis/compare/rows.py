@@ -85,26 +85,20 @@ def row_of(
     return with_gates(row, design.margin, design.stage_margins, margins)
 
 
+def row_again(stated: ComparisonResults, row: ComparisonRow, store: Store, data_dir: Path | None) -> ComparisonRow:
+    """Judge a row of stored results by today's rules. One with no evidence stays as it is."""
+    if not row.folder:
+        return row
+    return row_of(
+        store, row.folder, row.model, row.device, len(stated.models), stated.margins, data_dir, row.thresholds
+    )
+
+
 def judged_again(stated: ComparisonResults, store: Store, data_dir: Path | None) -> ComparisonResults:
     """Return new results of a stored sweep, by today's rules."""
-    rows = []
-    for row in stated.models:
-        if row.folder:
-            require_none(comparison_problems(store.folder(row.folder)), "Restore those files, or compare again.")
-            rows.append(
-                row_of(
-                    store,
-                    row.folder,
-                    row.model,
-                    row.device,
-                    len(stated.models),
-                    stated.margins,
-                    data_dir,
-                    row.thresholds,
-                )
-            )
-        else:
-            rows.append(row)
+    for folder in filter(None, (row.folder for row in stated.models)):
+        require_none(comparison_problems(store.folder(folder)), "Restore those files, or compare again.")
+    rows = [row_again(stated, row, store, data_dir) for row in stated.models]
     created = datetime.now(UTC)
     today = {"run_id": new_run_id(created), "created": created, "execubench": __version__, "grading": GRADING_VERSION}
     return stated.model_copy(update={**today, "models": rows})

@@ -26,7 +26,7 @@ from execubench.schemas.comparison import ArmSpec, ComparisonResults, Comparison
 from execubench.schemas.request import Exchange
 from execubench.store.base import new_job_id
 from execubench.store.raw import RawJob
-from execubench.verification.results import results_problems
+from tests.support.alterations import results_problems
 from tests.support.scripted_engine import NO_TOOLS, TINY, ScriptedEngine, planned, scripted_job
 
 FILES = ModelFiles("scripted", TINY / "tiny.pte", TINY / "tokenizer.json", NO_TOOLS)

@@ -15,7 +15,7 @@ from execubench.errors import EvidenceError, GateError
 from execubench.publish.build import build_publication
 from execubench.schemas.sample import SampleRecord
 from execubench.store.records import parse_record
-from execubench.verification.results import results_problems
+from tests.support.alterations import results_problems
 from tests.support.records import reported
 
 CLOCK = {"domain": "policy0", "current_khz": 5, "ceiling_khz": 6, "hardware_max_khz": 7}
