@@ -5,7 +5,6 @@ import json
 import pytest
 
 from execubench.analysis.rebuild import merged_grid, rebuild
-from execubench.flows.benchmark import benchmark
 from execubench.plans.sharing import AUDIT_ROWS
 from execubench.schemas.plan import Plan
 from execubench.store.raw import RawJob
@@ -20,6 +19,8 @@ SLOW, FAST, OTHER = "galaxy-a56", "pixel-10", "galaxy-s25-ultra"
 
 @pytest.fixture
 def run(farm, store, prefect_here, runners, monkeypatch):
+    from execubench.flows.benchmark import benchmark
+
     for name, value in farm.site.as_environment().items():
         monkeypatch.setenv(name, value)
 
