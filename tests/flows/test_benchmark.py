@@ -78,7 +78,7 @@ def test_a_second_run_is_cached_in_prefect_and_loads_nothing(cli, prefect_api):
     assert sorted((path, path.stat().st_mtime_ns) for path in cli.store.glob("raw/**/*")) == before
     runs = {run["name"].split()[0]: run["state_name"] for run in prefect_api.last_task_runs()}
     assert runs.pop("smoke") == "Cached"
-    assert {"inventory", "budget_gate", "seal", "parse", "validate", "grade", "summarise", "report"} <= runs.keys()
+    assert {"inventory", "seal", "parse", "validate", "grade", "summarise", "report"} <= runs.keys()
 
 
 @pytest.mark.integration
@@ -166,5 +166,5 @@ def test_a_private_server_stops_quietly_with_its_history_whole(tmp_path):
     ]
     with closing(sqlite3.connect(cli.cache / "prefect/prefect.db")) as database:
         assert database.execute("select state_type, count(*) from task_run group by 1").fetchall() == [
-            ("COMPLETED", 11)
+            ("COMPLETED", 10)
         ]

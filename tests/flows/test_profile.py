@@ -72,6 +72,7 @@ def dump(tmp_path_factory):
     return store.raw(cell.jobs[0]) / "profile.etdump"
 
 
+@pytest.mark.slow
 def test_the_events_are_those_that_executorchs_inspector_reads(dump, runtime):
     done = subprocess.run([runtime.python, "-c", INSPECTOR, dump], capture_output=True, check=True, timeout=300)
     expected = json.loads(done.stdout.splitlines()[-1])

@@ -76,6 +76,7 @@ def test_a_model_that_is_served_from_the_phone_passes_every_contract_check(phone
     assert phone.leftovers() == []
 
 
+@pytest.mark.slow
 def test_a_damaged_library_on_the_phone_is_replaced(phone, store):
     run(store, model=CONVOLUTION)
     (library,) = (phone.root / ON_PHONE).glob("programs/*/libexecutorch.so")
@@ -96,6 +97,7 @@ def test_a_phone_that_forbids_programs_is_told_why(lab, store):
         assert_refused(phone, store, "/data/local/tmp is mounted noexec")
 
 
+@pytest.mark.slow
 def test_a_phone_on_which_the_runner_can_not_work_is_told_why(phone, store, monkeypatch, tmp_path):
     phone.set("signal", "ILL")
     assert_refused(phone, store, "an instruction that this processor lacks (SIGILL)")
@@ -110,6 +112,7 @@ def test_a_phone_on_which_the_runner_can_not_work_is_told_why(phone, store, monk
     assert_refused(phone, store, "computes wrongly")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
@@ -213,6 +216,7 @@ def test_two_arms_take_turns_on_the_phone_and_their_disturbance_is_read(phone_cl
     assert phone.leftovers() == []
 
 
+@pytest.mark.slow
 def test_two_arm_cores_have_one_fingerprint_and_x86_has_another(phone, store):
     def fingerprint(**settings):
         return common_fingerprint([run(store, workloads=["fingerprint"], **settings)])

@@ -121,7 +121,8 @@ def test_it_executes_a_method_and_gives_the_same_outputs_as_the_default_engine(r
     assert raw.job.runtime.engine == name
     assert execution.executions == 3
     assert execution.outputs == other.raw_job(expected.jobs[0]).requests[-1].execution.outputs != []
-    assert cell.metrics["latency_ms"].value > 0
+    assert execution.total_ms > 0
+    assert cell.state == "measured"
 
 
 @pytest.mark.parametrize("name", takers_of("text"))

@@ -431,7 +431,7 @@ def test_an_oversized_request_ends_it_before_anything_is_allocated(form):
         assert "over 16 MiB" in stream.finish(60).stderr
 
 
-@pytest.mark.parametrize("version", ["1.5.1", "1.6.0"])
+@pytest.mark.parametrize("version", ["1.5.1", pytest.param("1.6.0", marks=pytest.mark.slow)])
 def test_arm_x86_and_the_python_worker_give_the_same_tokens_and_bytes(version, tmp_path):
     image = np.random.RandomState(0).standard_normal((1, 3, 16, 16)).astype(np.float32)
     found = []

@@ -161,7 +161,7 @@ def fat(to, *parts):
     return to
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_a_mach_o_files_uuid_and_signature_are_told_from_an_instruction(mach_o, tmp_path):
     base, changed, intel = (mach_o / name for name in ("base", "changed", "intel"))
     again = rebuilt(base, tmp_path / "again")

@@ -2,9 +2,9 @@
 
 import json
 import signal
+from importlib import import_module
 
 import httpx2
-import openai
 import psutil
 import pytest
 
@@ -23,7 +23,13 @@ PARROT = "Here: 🦜 é 日本"
 
 
 @pytest.fixture
-def client(served):
+def openai():
+    """Imported only for these tests, since it takes a second."""
+    return import_module("openai")
+
+
+@pytest.fixture
+def client(served, openai):
     with openai.OpenAI(base_url=f"{served.client.url}/v1", api_key=served.client.key, max_retries=0) as client:
         yield client
 
@@ -38,7 +44,7 @@ def chat(client, text, **options):
     return client.chat.completions.create(model="tiny", messages=[user(text)], **options)
 
 
-def test_host_serve_answers_the_official_client_and_passes_every_check(tmp_path):
+def test_host_serve_answers_the_official_client_and_passes_every_check(tmp_path, openai):
     cli = Cli(tmp_path)
     with cli.start("host", "serve", TINY, "--port", "0", "--threads", "1", "--json") as process:
         address = json.loads(process.stdout.readline())
@@ -85,7 +91,7 @@ def test_the_text_equals_text_llm_runners(served, runtime, tiny, tmp_path):
             assert ours.sampled_tokens == len(pieces)
 
 
-def test_a_prompt_of_many_chunks_can_fill_the_window_exactly(client, served):
+def test_a_prompt_of_many_chunks_can_fill_the_window_exactly(client, served, openai):
     assert served.client.status()["resident"][0]["prefill_chunk"] == 64
     full = client.completions.create(model="tiny", prompt=" a" * 2000, max_tokens=48, extra_body={"ignore_eos": True})
     assert full.usage.total_tokens == WINDOW

@@ -56,6 +56,7 @@ def as_the_deserializer_puts_it(path):
     }
 
 
+@pytest.mark.slow
 def assert_agrees_with_the_live_deserializer(files):
     command = [ensure_runtime().python, "-I", FIXTURES / "deserialize.py", *files]
     said = subprocess.run(command, check=True, capture_output=True, text=True, timeout=600).stdout.splitlines()
@@ -68,12 +69,12 @@ def test_agrees_with_the_deserializer_of_the_version_that_exported_it(path, said
     assert as_the_deserializer_puts_it(path) == said
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_agrees_with_the_live_deserializer():
     assert_agrees_with_the_live_deserializer([TINY, *CURRENT.glob("*.pt[ed]")])
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_agrees_with_the_live_deserializer_on_others_files(third_party_data):
     folder = third_party_data / "pte"
     assert_agrees_with_the_live_deserializer(sorted(folder.glob("*.pt[ed]")))

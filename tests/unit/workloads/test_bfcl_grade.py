@@ -38,6 +38,7 @@ def test_every_official_verdict_in_a_shuffled_order(third_party_data, kind):
     assert verdicts(lines) == [line["expected"] for line in lines]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "share"), [("single_turn", 0.99), ("multi_turn", 1)])
 def test_raw_text_alone_agrees(third_party_data, kind, share):
     lines = official(third_party_data, kind)
