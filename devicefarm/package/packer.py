@@ -31,7 +31,7 @@ from execubench.harness.job import LaunchSetup
 from execubench.hub.files import fetch, parse_hf_url
 from execubench.models.vocabularies import tokenizer_kind
 from execubench.schemas.job import ModelIdentity
-from execubench.workloads.bfcl.data import MULTI_TURN
+from execubench.workloads.bfcl.conversation import MULTI_TURN
 
 # AWS states no limit for a test package. That for an app is 4 GB.
 MAX_BYTES = 3500 * MIB

@@ -9,8 +9,8 @@ from execubench.common.hashing import sha256_json
 from execubench.schemas.request import Exchange
 from execubench.schemas.workload import Row
 from execubench.store.raw import OUTPUTS, RawJob
-from execubench.workloads.base import Conversation, Tally, Unscored, Verdict
 from execubench.workloads.registry import find_workload
+from execubench.workloads.verdicts import Conversation, Tally, Unscored, Verdict
 
 
 def grade_job(raw: RawJob, tables: Path, data_dir: Path | None = None) -> None:

@@ -9,8 +9,9 @@ from execubench.engines.client import ServerClient, ServerError, lacking_of_cont
 from execubench.errors import ExecubenchError
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Exchange
-from execubench.workloads.base import CallReader, Conversation, Tally
+from execubench.workloads.base import CallReader
 from execubench.workloads.contract import Contract, contract_spec
+from execubench.workloads.verdicts import Conversation, Tally
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,8 @@ from execubench.report.overview import cell_notes, further_scores, further_secti
 from execubench.schemas.sample import SENSORS
 from execubench.schemas.summary import Cell, MetricHistory, Summary
 from execubench.store.raw import REQUESTS, SAMPLES, SERVER_LOG, RawJob
-from execubench.workloads.base import Conversation, Explanation
 from execubench.workloads.registry import USER_FILE, find_workload
+from execubench.workloads.verdicts import Conversation, Explanation
 
 Json = dict[str, Any]
 Observed = dict[str, dict[str, list[Observation]]]

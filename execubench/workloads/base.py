@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Protocol
 
 from execubench.engines.base import Generate, Request, ServerEndpoint
 from execubench.errors import ExecubenchError, NotApplicableError, UnavailableError
@@ -15,10 +15,9 @@ from execubench.models.tensor_task import TensorTask
 from execubench.models.tokenizer import Tokenizer
 from execubench.pte.program import Program
 from execubench.schemas.plan import WorkloadEntry
-from execubench.schemas.request import Exchange, Message, Output, ToolCall
-from execubench.schemas.summary import Better
+from execubench.schemas.request import Exchange, Message, ToolCall
 from execubench.schemas.workload import Bucket, Modality, Row, WorkloadSpec
-from execubench.store.raw import read_output
+from execubench.workloads.verdicts import Conversation, Explanation, ScoreDefinition, Verdict
 
 GRADING_VERSION = 2
 """Results name the rules that graded them. Raise it with every change to what a reply scores."""
@@ -98,67 +97,6 @@ class Session(Protocol):
         """The protocol's. A tensor request has its own, since its engine may start a process for it."""
 
     def ask(self, ask: Request, read_calls: CallReader | None = None) -> Exchange: ...
-
-
-@dataclass(frozen=True)
-class Conversation:
-    row: Row
-    exchanges: Sequence[Exchange]
-    outputs_folder: Path | None = None
-
-    def output(self, index: int = 0, step: int = 0) -> tuple[Output, bytes] | None:
-        """Return a tensor that the request gave. None if it failed or was never reached, which makes it wrong."""
-        run = self.exchanges[step].execution if step < len(self.exchanges) else None
-        if run is None or self.outputs_folder is None:
-            return None
-        output = run.outputs[index]
-        return output, read_output(self.outputs_folder, output)
-
-    def reply(self, step: int = 0) -> str | None:
-        """Return a reply. None if that request failed or was never reached, which makes its answer wrong."""
-        answered = step < len(self.exchanges) and self.exchanges[step].status == "ok"
-        return self.exchanges[step].reply if answered else None
-
-
-@dataclass(frozen=True)
-class Tally:
-    """``hits`` out of ``of``. A cell's figure is the sum of the one over the sum of the other."""
-
-    hits: float
-    of: float = 1
-
-
-@dataclass(frozen=True)
-class Unscored:
-    """The row does not count towards this metric. If no row does, the metric is null with this reason."""
-
-    reason: str
-
-
-@dataclass(frozen=True)
-class Verdict:
-    scores: Mapping[str, Tally | Unscored]
-    """The first is the cell's headline."""
-    detail: str | None = None
-
-
-@dataclass(frozen=True)
-class Explanation:
-    """A row's verdict, for a reader."""
-
-    expected: Sequence[str] = ()
-    why: str | None = None
-    """Why it is wrong. It is shown only if it is."""
-
-
-@dataclass(frozen=True)
-class ScoreDefinition:
-    formula: str
-    better: Better = "higher"
-    unit: str = "share"
-    is_exponential: bool = False
-    """The figure is e to the power of the tallies' ratio."""
-    statistic: Literal["mean", "max"] = "mean"
 
 
 class OfflineGrader(Protocol):
@@ -272,10 +210,6 @@ class ChatWorkload(Workload):
 def require_at_most(count: int, limit: int, what: str) -> None:
     if count > limit:
         raise ExecubenchError(f"The plan asks for {count:,} {what}, and the most is {limit:,}. Ask for fewer.")
-
-
-def any_of(answers: Sequence[str]) -> str:
-    return " or ".join(f'"{answer}"' for answer in answers)
 
 
 def user(text: Any) -> Message:

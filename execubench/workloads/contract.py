@@ -12,19 +12,9 @@ from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Exchange
 from execubench.schemas.workload import Bucket, Row, WorkloadSpec
-from execubench.workloads.base import (
-    Conversation,
-    ScoreDefinition,
-    Session,
-    Subject,
-    Tally,
-    Unscored,
-    Verdict,
-    Workload,
-    hold_chat,
-    user,
-)
+from execubench.workloads.base import Session, Subject, Workload, hold_chat, user
 from execubench.workloads.selection import Selection, new_bucket, workload_spec
+from execubench.workloads.verdicts import Conversation, ScoreDefinition, Tally, Unscored, Verdict
 
 Exchanges = Sequence[Exchange]
 

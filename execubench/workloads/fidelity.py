@@ -21,18 +21,9 @@ from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.protocol import MEASUREMENT_VERSION
 from execubench.schemas.request import ScoredToken
 from execubench.schemas.workload import Bucket, DatasetIdentity, Ineligible, Row, WorkloadSpec
-from execubench.workloads.base import (
-    Conversation,
-    ScoreDefinition,
-    Session,
-    Subject,
-    Tally,
-    Unscored,
-    Verdict,
-    Workload,
-    user,
-)
+from execubench.workloads.base import Session, Subject, Workload, user
 from execubench.workloads.selection import first_rows, new_bucket
+from execubench.workloads.verdicts import Conversation, ScoreDefinition, Tally, Unscored, Verdict
 
 if TYPE_CHECKING:  # The harness imports this module, and a test host has no numpy.
     from numpy.random import RandomState

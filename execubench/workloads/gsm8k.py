@@ -9,11 +9,12 @@ from typing import Any
 from execubench.errors import ExecubenchError
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Row, WorkloadSpec
-from execubench.workloads.base import ChatWorkload, Conversation, Explanation, ScoreDefinition, Subject, Tally, Verdict
+from execubench.workloads.base import ChatWorkload, Subject
 from execubench.workloads.offline import known_row, response_of
 from execubench.workloads.replies import DECIMAL, answer_of, stated_number
 from execubench.workloads.selection import eligible, first_rows, new_bucket, workload_spec
 from execubench.workloads.sources import DatasetFile, find_source
+from execubench.workloads.verdicts import Conversation, Explanation, ScoreDefinition, Tally, Verdict
 
 MAX_TOKENS = 1024
 PROMPT = '{question}\n\nSolve this step by step. End with a line that holds "#### " and then only the final number.'

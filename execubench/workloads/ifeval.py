@@ -11,12 +11,12 @@ from execubench.environments import grader_process, graders_environment
 from execubench.errors import ExecubenchError, TransientError, UnavailableError
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Row, WorkloadSpec
-from execubench.workloads.base import ChatWorkload, Conversation, Explanation, ScoreDefinition, Subject, Tally, Verdict
+from execubench.workloads.base import ChatWorkload, Subject
 from execubench.workloads.offline import id_text, known_row, response_of
-from execubench.workloads.punkt import ensure_punkt
 from execubench.workloads.replies import answer_of
 from execubench.workloads.selection import eligible, first_rows, new_bucket, workload_spec
-from execubench.workloads.sources import DatasetFile, find_source
+from execubench.workloads.sources import DatasetFile, ensure_punkt, find_source
+from execubench.workloads.verdicts import Conversation, Explanation, ScoreDefinition, Tally, Verdict
 
 BUCKET = "all"
 MAX_TOKENS = 1280

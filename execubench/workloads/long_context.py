@@ -13,19 +13,10 @@ from random import Random
 from execubench.engines.base import Generate
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Row, WorkloadSpec
-from execubench.workloads.base import (
-    ChatWorkload,
-    Conversation,
-    Explanation,
-    ScoreDefinition,
-    Subject,
-    Tally,
-    Verdict,
-    require_at_most,
-    user,
-)
+from execubench.workloads.base import ChatWorkload, Subject, require_at_most, user
 from execubench.workloads.replies import answer_of
 from execubench.workloads.selection import Selection, new_bucket, not_applicable, workload_spec
+from execubench.workloads.verdicts import Conversation, Explanation, ScoreDefinition, Tally, Verdict
 
 PERCENTS = (25, 50, 90)
 MAX_TOKENS = {"needle": 128, "keys": 128, "aggregation": 50}

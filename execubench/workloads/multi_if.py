@@ -11,16 +11,7 @@ from execubench.errors import ExecubenchError, TransientError, UnavailableError
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Row, WorkloadSpec
 from execubench.workloads import ifeval
-from execubench.workloads.base import (
-    ChatWorkload,
-    Conversation,
-    Explanation,
-    ScoreDefinition,
-    Subject,
-    Tally,
-    Unscored,
-    Verdict,
-)
+from execubench.workloads.base import ChatWorkload, Subject
 from execubench.workloads.ifeval import (
     CORRECTED_FORMULA,
     FORMULAS,
@@ -39,6 +30,7 @@ from execubench.workloads.ifeval import (
 from execubench.workloads.offline import id_text, known_row, response_of
 from execubench.workloads.selection import eligible, first_rows, new_bucket, workload_spec
 from execubench.workloads.sources import DatasetFile, find_source
+from execubench.workloads.verdicts import Conversation, Explanation, ScoreDefinition, Tally, Unscored, Verdict
 
 BUCKET = "english"
 TURNS = (1, 2, 3)

@@ -14,10 +14,10 @@ from execubench.workloads.selection import new_bucket
 WORKLOADS = {
     "speed": "execubench.workloads.speed:Speed",
     "tensor": "execubench.workloads.tensor:Tensor",
-    "classify": "execubench.workloads.classify:Classify",
+    "classify": "execubench.workloads.tensor:Classify",
     "smoke": "execubench.workloads.smoke:Smoke",
     "fidelity": "execubench.workloads.fidelity:Fidelity",
-    "tensor-fidelity": "execubench.workloads.tensor_fidelity:TensorFidelity",
+    "tensor-fidelity": "execubench.workloads.tensor:TensorFidelity",
     "transcribe": "execubench.workloads.transcribe.workload:Transcribe",
     "long-context": "execubench.workloads.long_context:LongContext",
     "gsm8k": "execubench.workloads.gsm8k:Gsm8k",

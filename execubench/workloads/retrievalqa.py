@@ -14,25 +14,14 @@ from execubench.errors import ExecubenchError, NotApplicableError
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.request import ToolCall
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
-from execubench.workloads.base import (
-    Conversation,
-    Explanation,
-    ScoreDefinition,
-    Session,
-    Subject,
-    Tally,
-    Unscored,
-    Verdict,
-    Workload,
-    any_of,
-    user,
-)
+from execubench.workloads.base import Session, Subject, Workload, user
 from execubench.workloads.offline import known_row, response_of
 from execubench.workloads.replies import answer_of
 from execubench.workloads.selection import Selection, eligible, first_rows, new_bucket, not_applicable, workload_spec
 from execubench.workloads.sources import DatasetFile, find_source
 from execubench.workloads.tools.calls import Call, ParsedCalls
 from execubench.workloads.tools.functions import Function, Offer, ToolChat, choose_offer, misfit, read_calls, validity
+from execubench.workloads.verdicts import Conversation, Explanation, ScoreDefinition, Tally, Unscored, Verdict, any_of
 
 LABEL = "param_knowledge_answerable"
 BETWEEN_PASSAGES = "\n\n"

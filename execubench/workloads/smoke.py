@@ -8,18 +8,10 @@ from execubench.common.hashing import sha256_file
 from execubench.common.locations import packaged
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import DatasetIdentity, Row, WorkloadSpec
-from execubench.workloads.base import (
-    ChatWorkload,
-    Conversation,
-    Explanation,
-    ScoreDefinition,
-    Subject,
-    Tally,
-    Verdict,
-    any_of,
-)
+from execubench.workloads.base import ChatWorkload, Subject
 from execubench.workloads.replies import answer_of
 from execubench.workloads.selection import eligible, first_rows, new_bucket, workload_spec
+from execubench.workloads.verdicts import Conversation, Explanation, ScoreDefinition, Tally, Verdict, any_of
 
 MAX_TOKENS = 64
 

@@ -102,7 +102,7 @@ def test_bfcls_simulators_travel_with_a_job_that_needs_them(really, farm, store)
     call = {"operation": "simulate", "scenario": job.group.work.rows[0].data["scenario"], "call": "no_such()"}
     code = f"""import sys, os; sys.path.insert(0, "site")
 os.environ["EXECUBENCH_PACKAGED_GRADERS"] = "{folder}/graders"
-from execubench.workloads.bfcl.data import bfcl_process
+from execubench.workloads.bfcl.conversation import bfcl_process
 with bfcl_process() as simulators: print(simulators.call({call!r}, 60))"""
     said = subprocess.check_output(
         [find_python() or sys.executable, "-I", "-S", "-c", code], cwd=folder, text=True, timeout=120

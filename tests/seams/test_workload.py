@@ -13,9 +13,10 @@ from execubench.plans.assembly import PlanningSteps, assemble
 from execubench.plans.load import checked_plan
 from execubench.schemas.plan import Plan
 from execubench.schemas.workload import Row, WorkloadSpec
-from execubench.workloads.base import ScoreDefinition, Tally, Verdict, Workload
+from execubench.workloads.base import Workload
 from execubench.workloads.registry import WORKLOADS, find_workload
 from execubench.workloads.selection import new_bucket
+from execubench.workloads.verdicts import ScoreDefinition, Tally, Verdict
 from tests.stand_in.phone import APKS
 from tests.support import PROGRAMS, TINY, WHISPER, recordings
 

@@ -13,8 +13,9 @@ from execubench.models.tokenizer import Tokenizer
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.request import Exchange
 from execubench.schemas.workload import WorkloadSpec
-from execubench.workloads.base import Conversation, Subject, Tally
+from execubench.workloads.base import Subject
 from execubench.workloads.registry import checked_entry, find_workload
+from execubench.workloads.verdicts import Conversation, Tally
 from tests.support import ROOT
 
 TINY = ROOT / "tests/fixtures" / "tiny_llm"

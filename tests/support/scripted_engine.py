@@ -20,8 +20,9 @@ from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Exchange, ScoredToken
 from execubench.store.raw import RawJob
-from execubench.workloads.base import Conversation, Subject, Tally
+from execubench.workloads.base import Subject
 from execubench.workloads.registry import checked_entry, find_workload
+from execubench.workloads.verdicts import Conversation, Tally
 from tests.support import ROOT
 
 TINY = ROOT / "tests/fixtures" / "tiny_llm"

@@ -1,22 +1,82 @@
-"""A multi-turn conversation: the model calls, the simulators answer, until each turn is done."""
+"""BFCL's parts as rows, and a multi-turn conversation: the model calls and the simulators answer, turn by turn."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache
 from keyword import iskeyword
 from typing import Any, Literal
 
 from execubench.common.child import Channel
+from execubench.environments import grader_process
 from execubench.schemas.request import Exchange
-from execubench.schemas.workload import Row
+from execubench.schemas.workload import DatasetIdentity, Row
 from execubench.workloads.base import Session
-from execubench.workloads.bfcl.data import GRADER_TIMEOUT_S, bfcl_process
 from execubench.workloads.tools.calls import Call, ParsedCalls, recorded_calls
-from execubench.workloads.tools.functions import ToolChat, names_of, read_calls
+from execubench.workloads.tools.functions import Function, ToolChat, names_of, read_calls
+
+IRRELEVANCE = "irrelevance"
+MULTI_TURN = "multi_turn_base"
+PARTS = ("simple_python", "multiple", "parallel", "parallel_multiple", IRRELEVANCE, MULTI_TURN)
+# The grader limits processor time itself. This only ends the wait for one that is stuck.
+GRADER_TIMEOUT_S = 600
+JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array", "any": "string"}
 
 # BFCL's limit is 20, and it stops once a turn has passed that.
 MAX_CALLING_STEPS = 21
 MAX_RESULT_CHARACTERS = 20_000
 ERROR = "Error during execution: {reason}."
+
+
+@dataclass(frozen=True)
+class Category:
+    identity: DatasetIdentity
+    rows: list[Row]
+
+
+def bfcl_process() -> AbstractContextManager[Channel]:
+    return grader_process("execubench.isolated.graders.bfcl")
+
+
+@cache
+def load_part(part: str) -> Category:
+    with bfcl_process() as grader:
+        loaded = grader.call({"operation": "load", "part": part}, GRADER_TIMEOUT_S)
+    origin = f"the bfcl-eval {loaded['version']} wheel, BFCL_v4_{part}"
+    identity = DatasetIdentity(name=f"bfcl:{part}", sha256=loaded["sha256"], origin=origin, licence="Apache-2.0")
+    return Category(identity, [_row(part, record) for record in loaded["rows"]])
+
+
+def _row(part: str, record: Mapping[str, Any]) -> Row:
+    data = {
+        "part": part,
+        "turns": [message["content"] for (message,) in record["question"]],
+        # A multi-turn function also describes its response, which would nearly double the prompt.
+        "functions": [{key: each[key] for key in ("name", "description", "parameters")} for each in record["function"]],
+        "answers": record["ground_truth"],
+    }
+    if part == MULTI_TURN:
+        data["scenario"] = {key: record[key] for key in ("id", "initial_config", "involved_classes")}
+    return Row(id=record["id"], bucket=part, data=data)
+
+
+def offered_functions(row: Row) -> list[Function]:
+    """Return a row's functions as a model is offered them.
+
+    A row keeps BFCL's own type names for the checker. Models are trained on JSON Schema's.
+    """
+    return [{**function, "parameters": _json_schema(function["parameters"])} for function in row.data["functions"]]
+
+
+def _json_schema(schema: Mapping[str, Any]) -> dict[str, Any]:
+    converted = dict(schema)
+    if "type" in schema:
+        converted["type"] = JSON_TYPES.get(schema["type"], schema["type"])
+    if "properties" in schema:
+        converted["properties"] = {name: _json_schema(each) for name, each in schema["properties"].items()}
+    if "items" in schema:
+        converted["items"] = _json_schema(schema["items"])
+    return converted
 
 
 @dataclass(frozen=True)

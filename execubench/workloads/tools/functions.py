@@ -9,8 +9,9 @@ from execubench.engines.base import Generate
 from execubench.errors import NotApplicableError
 from execubench.models.chat_template import ChatTemplate, ChatTemplateError
 from execubench.schemas.request import Message
-from execubench.workloads.base import Tally, Unscored, user
+from execubench.workloads.base import user
 from execubench.workloads.tools.calls import Call, ParsedCalls, read_reply
+from execubench.workloads.verdicts import Tally, Unscored
 
 Function = Mapping[str, Any]
 """A ``name``, a ``description``, and ``parameters`` in JSON Schema."""

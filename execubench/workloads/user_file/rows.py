@@ -17,7 +17,15 @@ from typing import Any
 
 from execubench.common.files import MIB, read_user_text
 from execubench.errors import ExecubenchError
-from execubench.workloads.rowfiles import Numbered, RowTable, UnclearCell, csv_table, first_shifted_line, json_rows
+from execubench.workloads.rowfiles import (
+    Numbered,
+    RowTable,
+    UnclearCell,
+    csv_table,
+    first_shifted_line,
+    json_rows,
+    workbook_table,
+)
 
 log = logging.getLogger(__name__)
 
@@ -94,8 +102,6 @@ def _read_rows(path: Path) -> RowTable | Numbered:
     if suffix in OTHER_SPREADSHEETS:
         raise ExecubenchError(f"execubench does not read {suffix} files. Save it as .xlsx, CSV UTF-8 or JSON Lines.")
     if suffix in WORKBOOKS:
-        from execubench.workloads.user_file.workbook import workbook_table  # A test host lacks its library.
-
         return workbook_table(path, _is_header, WANTED)
     text = read_user_text(path, MAX_FILE_BYTES)
     if suffix in (".jsonl", ".ndjson", ".json") or text.lstrip().startswith("{"):

@@ -13,23 +13,12 @@ from execubench.errors import ExecubenchError
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.request import Message
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
-from execubench.workloads.base import (
-    Conversation,
-    Explanation,
-    ScoreDefinition,
-    Session,
-    Subject,
-    Tally,
-    Unscored,
-    Verdict,
-    Workload,
-    any_of,
-    user,
-)
+from execubench.workloads.base import Session, Subject, Workload, user
 from execubench.workloads.registry import USER_FILE, names_a_file
 from execubench.workloads.replies import WORD, answer_of, as_number, numbers_in, stated_number
 from execubench.workloads.selection import eligible, first_rows, new_bucket, workload_spec
 from execubench.workloads.user_file.rows import ends_in_a_zero, read_questions
+from execubench.workloads.verdicts import Conversation, Explanation, ScoreDefinition, Tally, Unscored, Verdict, any_of
 
 log = logging.getLogger(__name__)
 

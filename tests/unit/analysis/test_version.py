@@ -31,4 +31,4 @@ def test_a_new_pin_of_a_grader_makes_the_stages_run_again(graders_lock, store):
 
 
 def test_graders_in_sub_packages_are_in_the_hash():
-    assert any(file.match("workloads/bfcl/grading.py") for file in source_files(stages.ANALYSIS_SOURCES))
+    assert any(file.match("workloads/bfcl/workload.py") for file in source_files(stages.ANALYSIS_SOURCES))

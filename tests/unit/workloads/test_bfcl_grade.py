@@ -6,8 +6,8 @@ from random import Random
 import pytest
 
 from execubench.errors import ExecubenchError
-from execubench.workloads.bfcl.data import MULTI_TURN, load_part
-from execubench.workloads.bfcl.offline import dataset_stats, grade_replies
+from execubench.workloads.bfcl.conversation import MULTI_TURN, load_part
+from execubench.workloads.bfcl.workload import dataset_stats, grade_replies
 
 pytestmark = pytest.mark.integration
 

@@ -4,11 +4,11 @@ import pytest
 
 from execubench.schemas.workload import Row
 from execubench.workloads import ifeval
-from execubench.workloads.base import Conversation
-from execubench.workloads.bfcl.data import PARTS, load_part
+from execubench.workloads.bfcl.conversation import PARTS, load_part
 from execubench.workloads.ifeval import WORDING, in_words
 from execubench.workloads.registry import find_workload
 from execubench.workloads.sources import find_source
+from execubench.workloads.verdicts import Conversation
 
 
 def explained(workload, row, detail):

@@ -5,8 +5,8 @@ from statistics import fmean
 import pytest
 
 from execubench.errors import ExecubenchError
-from execubench.workloads.base import Unscored
 from execubench.workloads.multi_if import COLUMNS, MultiIf, grade_replies
+from execubench.workloads.verdicts import Unscored
 from tests.support.quality import converse, grade, plan, totals
 
 NO_COMMA = "punctuation:no_comma"

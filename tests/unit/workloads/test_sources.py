@@ -9,7 +9,7 @@ from huggingface_hub import constants
 
 from execubench.common.transfer import Pace
 from execubench.errors import ExecubenchError, TransientError, UnavailableError
-from execubench.workloads import punkt, sources
+from execubench.workloads import sources
 from execubench.workloads.sources import UNKNOWN_FILE, SourcePin, find_source
 from tests.support.quality import serving
 
@@ -134,25 +134,25 @@ def archive(monkeypatch):
     with zipfile.ZipFile(file, "w") as packed:
         for name, data in {**ENGLISH, "../german/abbrev_types.txt": b"usw"}.items():
             packed.writestr(f"punkt_tab/english/{name}", data)
-    pin = punkt.PunktPin(urls=[], sha256=sha256(file.getvalue()), files={k: sha256(v) for k, v in ENGLISH.items()})
-    monkeypatch.setattr(punkt, "punkt_pin", lambda: pin)
+    pin = sources.PunktPin(urls=[], sha256=sha256(file.getvalue()), files={k: sha256(v) for k, v in ENGLISH.items()})
+    monkeypatch.setattr(sources, "punkt_pin", lambda: pin)
     return file.getvalue()
 
 
 def files_in(root):
-    assert (root / punkt.ENGLISH).is_dir()
+    assert (root / sources.ENGLISH).is_dir()
     return {path.name: path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 
 def test_punkt_is_fetched_once_and_again_if_damaged(archive, monkeypatch):
     with serving(lambda path: (200, {}, archive if path == "/old" else b"a newer archive")) as (url, asked):
-        monkeypatch.delenv(punkt.MIRROR_VARIABLE)
-        punkt.punkt_pin().urls.extend([f"{url}/new", f"{url}/old"])
-        root = punkt.ensure_punkt(None)
-        assert files_in(punkt.ensure_punkt(None)) == ENGLISH
+        monkeypatch.delenv(sources.MIRROR_VARIABLE)
+        sources.punkt_pin().urls.extend([f"{url}/new", f"{url}/old"])
+        root = sources.ensure_punkt(None)
+        assert files_in(sources.ensure_punkt(None)) == ENGLISH
         assert asked == ["/new", "/old"]
-        (root / punkt.ENGLISH / "collocations.tab").write_text("damaged")
-        assert files_in(punkt.ensure_punkt(None)) == ENGLISH
+        (root / sources.ENGLISH / "collocations.tab").write_text("damaged")
+        assert files_in(sources.ensure_punkt(None)) == ENGLISH
         assert len(asked) == 4
 
 
@@ -169,25 +169,25 @@ def test_punkt_is_fetched_once_and_again_if_damaged(archive, monkeypatch):
 )
 def test_a_bad_download_of_punkt_leaves_nothing(archive, tmp_path, monkeypatch, answer, limits, kind, cause):
     for name, value in limits.items():
-        monkeypatch.setattr(punkt, name, value)
+        monkeypatch.setattr(sources, name, value)
     with serving(lambda _: answer) as (url, _), pytest.raises(kind, match=f"{cause}.*--data-dir"):
-        monkeypatch.setenv(punkt.MIRROR_VARIABLE, url)
-        punkt.ensure_punkt(None)
+        monkeypatch.setenv(sources.MIRROR_VARIABLE, url)
+        sources.ensure_punkt(None)
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
 
 
 def test_punkt_from_a_local_folder_is_kept_in_the_cache(archive, tmp_path):
     for name, data in ENGLISH.items():
-        local(tmp_path, data.replace(b"\n", b"\r\n"), f"{punkt.LOCAL_FOLDER}/{name}")
-    punkt.ensure_punkt(tmp_path)
-    assert files_in(punkt.ensure_punkt(None)) == ENGLISH
+        local(tmp_path, data.replace(b"\n", b"\r\n"), f"{sources.LOCAL_FOLDER}/{name}")
+    sources.ensure_punkt(tmp_path)
+    assert files_in(sources.ensure_punkt(None)) == ENGLISH
 
 
 def test_punkt_from_a_local_archive(archive, tmp_path):
-    assert files_in(punkt.ensure_punkt(local(tmp_path, archive, "punkt_tab.zip"))) == ENGLISH
+    assert files_in(sources.ensure_punkt(local(tmp_path, archive, "punkt_tab.zip"))) == ENGLISH
 
 
 def test_an_edited_punkt_file_is_refused(archive, tmp_path):
-    local(tmp_path, b"dr\nmr\nms", f"{punkt.LOCAL_FOLDER}/abbrev_types.txt")
+    local(tmp_path, b"dr\nmr\nms", f"{sources.LOCAL_FOLDER}/abbrev_types.txt")
     with pytest.raises(UnavailableError, match=r"abbrev_types\.txt is missing, or is not NLTK's pinned file"):
-        punkt.ensure_punkt(tmp_path)
+        sources.ensure_punkt(tmp_path)

@@ -8,12 +8,11 @@ from hypothesis import strategies as st
 
 from execubench.models.chat_template import read_chat_template
 from execubench.schemas.request import ToolCall
-from execubench.workloads.base import Tally, Unscored
 from execubench.workloads.bfcl.conversation import admitted
 from execubench.workloads.offline import grade_file
-from execubench.workloads.tools.calls import MAX_CALLS, Call, ParsedCalls, read_reply, recorded_calls
+from execubench.workloads.tools.calls import MAX_CALLS, MAX_CHARACTERS, Call, ParsedCalls, read_reply, recorded_calls
 from execubench.workloads.tools.functions import read_calls, validity
-from execubench.workloads.tools.literals import MAX_CHARACTERS
+from execubench.workloads.verdicts import Tally, Unscored
 
 
 def as_json(calls, key):

@@ -10,10 +10,9 @@ from scipy.signal import resample_poly
 from execubench.errors import ExecubenchError
 from execubench.schemas.request import Decoding, Exchange
 from execubench.schemas.workload import Row
-from execubench.workloads.base import Conversation, Tally
-from execubench.workloads.transcribe.clips import find_clips
 from execubench.workloads.transcribe.features import log_mel, read_samples
-from execubench.workloads.transcribe.workload import Transcribe
+from execubench.workloads.transcribe.workload import Transcribe, find_clips
+from execubench.workloads.verdicts import Conversation, Tally
 from tests.support import PROGRAMS, TINY, WHISPER, recordings
 from tests.support.local_runs import cells_of
 

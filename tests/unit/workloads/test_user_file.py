@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from execubench.errors import ExecubenchError
-from execubench.workloads.base import Unscored
 from execubench.workloads.offline import grade_file
 from execubench.workloads.user_file import rows as user_rows
 from execubench.workloads.user_file.rows import read_questions
 from execubench.workloads.user_file.workload import grade_reply
+from execubench.workloads.verdicts import Unscored
 from tests.support.quality import converse, grade, plan, totals
 
 CLEAN = 'prompt,answer\n"Say ""café"",\nonce",café\nA dozen hundreds less 2400?,-1200\n'
