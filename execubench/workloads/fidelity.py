@@ -23,6 +23,7 @@ from execubench.schemas.request import ScoredToken
 from execubench.schemas.workload import Bucket, DatasetIdentity, Ineligible, Row, WorkloadSpec
 from execubench.workloads.base import Session, Subject, Workload, user
 from execubench.workloads.selection import first_rows, new_bucket
+from execubench.workloads.speed import prose
 from execubench.workloads.verdicts import Conversation, ScoreDefinition, Tally, Unscored, Verdict
 
 if TYPE_CHECKING:  # The harness imports this module, and a test host has no numpy.
@@ -132,7 +133,8 @@ def _verdict(row: Row, scored: Sequence[ScoredToken]) -> Verdict:
     }
     parts: dict[str, list[float]] = {row.data["kind"]: estimates}
     for index, estimate in enumerate(estimates):
-        for part in ("decode" if index else "prefill", _range_of(len(row.data["prompt"]) + index)):
+        start = max(each for each in POSITION_RANGES if each <= len(row.data["prompt"]) + index)
+        for part in ("decode" if index else "prefill", f"from position {start}"):
             parts.setdefault(part, []).append(estimate)
     scores |= {f"kl_nats:{part}": _mean_kl(values) for part, values in parts.items()}
     quoted = " ".join(row.data["text"].split())[:QUOTED_CHARACTERS]
@@ -142,11 +144,6 @@ def _verdict(row: Row, scored: Sequence[ScoredToken]) -> Verdict:
 def _mean_kl(values: Sequence[float]) -> Tally:
     """Rounding can leave the sum for two equal models a little below zero."""
     return Tally(max(sum(values), 0), len(values))
-
-
-def _range_of(position: int) -> str:
-    start = max(each for each in POSITION_RANGES if each <= position)
-    return f"from position {start}"
 
 
 @dataclass(frozen=True)
@@ -164,7 +161,7 @@ def all_passages(tokenizer: Tokenizer, template: ChatTemplate | None) -> list[Na
 
 
 def _prose(tokenizer: Tokenizer) -> Iterator[NamedPassage]:
-    book = packaged("data", "workloads", "opticks.txt").read_text(encoding="utf-8")
+    book, _ = prose()
     for number, length in enumerate(PROSE_PROMPT_TOKENS):
         start = book.index(". ", number * PROSE_STRIDE_CHARACTERS) + 2
         end = length + PREDICTED_TOKENS

@@ -1,16 +1,15 @@
 """A hash of what a model computes on a device, bit for bit. Devices with equal hashes may share quality scores."""
 
 from collections.abc import Sequence
-from itertools import cycle, islice
 
-from execubench.common.hashing import sha256_json, sha256_text
-from execubench.common.locations import packaged
+from execubench.common.hashing import sha256_json
 from execubench.engines.base import Generate, Score
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.request import Exchange
-from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
+from execubench.schemas.workload import Bucket, Row, WorkloadSpec
 from execubench.workloads.base import Session, Subject, Workload
 from execubench.workloads.selection import new_bucket
+from execubench.workloads.speed import prose, prose_tokens
 
 NAME = "fingerprint"
 SHORT_TOKENS = 12
@@ -31,12 +30,9 @@ class Fingerprint(Workload):
     sizes = {"": (1, REQUESTS)}
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
-        text = packaged("data", "workloads", "opticks.txt").read_text(encoding="utf-8")
-        source = DatasetIdentity(
-            name="opticks", sha256=sha256_text(text), origin="Newton, Opticks", licence="public domain"
-        )
+        _, source = prose()
         length = min(LONG_TOKENS + STEPS, subject.window)
-        tokens = list(islice(cycle(subject.tokenizer.encode_raw(text)), length))
+        tokens = prose_tokens(length, subject.tokenizer)
         method = [SHORT_TOKENS, length, STEPS, TOP, PROMPT]
         bucket = new_bucket("all", REPLY_TOKENS, method, source, "fingerprint")
         # One row, so that it is never cut between two paid runs.

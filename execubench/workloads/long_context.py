@@ -7,6 +7,7 @@ import re
 from bisect import bisect, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from random import Random
 
@@ -71,14 +72,6 @@ def _hide(random: Random, size: int, distractors: bool) -> Haystack:
     return Haystack(f"Read this text.\n\n{' '.join(lines)}\n\nWhat is the access code for {key}?", [code])
 
 
-def one_needle(random: Random, size: int) -> Haystack:
-    return _hide(random, size, distractors=False)
-
-
-def several_keys(random: Random, size: int) -> Haystack:
-    return _hide(random, size, distractors=True)
-
-
 def aggregation(random: Random, size: int) -> Haystack:
     """Make a list of words to count.
 
@@ -106,8 +99,8 @@ def found(task: Haystack, answer: str) -> int:
 
 
 TASKS: dict[str, Callable[[Random, int], Haystack]] = {
-    "needle": one_needle,
-    "keys": several_keys,
+    "needle": partial(_hide, distractors=False),
+    "keys": partial(_hide, distractors=True),
     "aggregation": aggregation,
 }
 

@@ -12,21 +12,7 @@ from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Row, WorkloadSpec
 from execubench.workloads import ifeval
 from execubench.workloads.base import ChatWorkload, Subject
-from execubench.workloads.ifeval import (
-    CORRECTED_FORMULA,
-    FORMULAS,
-    MAX_TOKENS,
-    Attempt,
-    Followed,
-    check,
-    counts_a_non_letter,
-    in_words,
-    needs_long_reply,
-    read_instructions,
-    rehearse_grading,
-    require_distinct,
-    what_was_missed,
-)
+from execubench.workloads.ifeval import CORRECTED_FORMULA, FORMULAS, MAX_TOKENS, Attempt, Followed
 from execubench.workloads.offline import id_text, known_row, response_of
 from execubench.workloads.selection import eligible, first_rows, new_bucket, workload_spec
 from execubench.workloads.sources import DatasetFile, find_source
@@ -57,13 +43,13 @@ class MultiIf(ChatWorkload):
         bucket = new_bucket(BUCKET, entry.max_tokens or MAX_TOKENS, "as written, with own replies", source.identity)
         chosen = eligible(bucket, first_rows(read_rows(source), entry.rows, subject.seed), self.opening, subject)
         asked = ((row.id, turn["instructions"]) for row in chosen.rows for turn in row.data["turns"])
-        rehearse_grading(asked, subject.data_dir, multi_if=True)
+        ifeval.rehearse_grading(asked, subject.data_dir, multi_if=True)
         return workload_spec("multi-if", [chosen])
 
     def explain(self, conversation: Conversation, detail: str | None) -> Explanation:
         turns = [turn["instructions"] for turn in conversation.row.data["turns"]]
-        expected = [f"Turn {n}: {'; '.join(map(in_words, each))}" for n, each in enumerate(turns, 1)]
-        missed = map(what_was_missed, turns, (detail or "").split("; "))
+        expected = [f"Turn {n}: {'; '.join(map(ifeval.in_words, each))}" for n, each in enumerate(turns, 1)]
+        missed = map(ifeval.what_was_missed, turns, (detail or "").split("; "))
         return Explanation(expected, " ".join(f"Turn {n}: {why}" for n, why in enumerate(missed, 1) if why))
 
     def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
@@ -72,7 +58,7 @@ class MultiIf(ChatWorkload):
             for each in conversations
             for step, turn in enumerate(each.row.data["turns"])
         ]
-        checked = iter(check(attempts, data_dir, multi_if=True))
+        checked = iter(ifeval.check(attempts, data_dir, multi_if=True))
         rows = [[next(checked) for _ in each.row.data["turns"]] for each in conversations]
         sizes = {n: [len(turns[n - 1].ids) for turns in rows if len(turns) >= n] for n in TURNS}
         mean_sizes = {n: fmean(counts) for n, counts in sizes.items() if counts}
@@ -109,7 +95,7 @@ def read_rows(source: DatasetFile) -> list[Row]:
             rows.append(Row(id=record["key"], bucket=BUCKET, data={"turns": turns}, cluster=cluster))
     if not rows:
         raise ExecubenchError(f"{source.path} has no row whose language is English. Is it Multi-IF?")
-    require_distinct(rows, source.path)
+    ifeval.require_distinct(rows, source.path)
     return rows
 
 
@@ -123,14 +109,14 @@ def _read_turns(record: Mapping[str, str], where: str) -> list[dict[str, Any]]:
             kwargs = [json.loads(k) if isinstance(k, str) else k for k in kwargs]
         except (ValueError, TypeError, KeyError, RecursionError):
             raise ExecubenchError(f"{where}: turn {n} is not in Multi-IF's JSON form. Fetch the file again.") from None
-        turns.append({"prompt": prompt, "instructions": read_instructions(ids, kwargs, where)})
+        turns.append({"prompt": prompt, "instructions": ifeval.read_instructions(ids, kwargs, where)})
     return turns
 
 
 def grade_replies(lines: Sequence[Mapping[str, Any]], data_dir: Path | None) -> list[dict[str, Any]]:
     rows = {row.id: row for row in read_rows(find_source("multi-if", data_dir))}
     attempts = [_line_attempt(line, known_row(line, rows, "multi-if")) for line in lines]
-    return [followed.result() for followed in check(attempts, data_dir, multi_if=True)]
+    return [followed.result() for followed in ifeval.check(attempts, data_dir, multi_if=True)]
 
 
 def _line_attempt(line: Mapping[str, Any], row: Row) -> Attempt:
@@ -154,8 +140,8 @@ def dataset_stats(data_dir: Path | None) -> dict[str, Any]:
         ],
         "distinct_first_prompts": len(set(openings)),
         "rows_opening_with_an_ifeval_prompt": _count_ifeval_prompts(openings, data_dir),
-        "rows_needing_800_words": sum(map(needs_long_reply, asked.values())),
-        "keys_counting_a_non_letter": [key for key, each in asked.items() if counts_a_non_letter(each)],
+        "rows_needing_800_words": sum(map(ifeval.needs_long_reply, asked.values())),
+        "keys_counting_a_non_letter": [key for key, each in asked.items() if ifeval.counts_a_non_letter(each)],
     }
 
 

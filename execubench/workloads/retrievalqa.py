@@ -17,7 +17,7 @@ from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSp
 from execubench.workloads.base import Session, Subject, Workload, user
 from execubench.workloads.offline import known_row, response_of
 from execubench.workloads.replies import answer_of
-from execubench.workloads.selection import Selection, eligible, first_rows, new_bucket, not_applicable, workload_spec
+from execubench.workloads.selection import Selection, eligible, new_bucket, not_applicable, row_rank, workload_spec
 from execubench.workloads.sources import DatasetFile, find_source
 from execubench.workloads.tools.calls import Call, ParsedCalls
 from execubench.workloads.tools.functions import Function, Offer, ToolChat, choose_offer, misfit, read_calls, validity
@@ -94,7 +94,15 @@ def read_questions(source: DatasetFile) -> list[RetrievalQuestion]:
         seen[name] += 1
         if problem := _problem(name, record):
             raise ExecubenchError(f"{source.path}:{line}: {problem}. Is it RetrievalQA?")
-        questions.append(_question(name if seen[name] == 1 else f"{name}#{seen[name]}", record))
+        question = RetrievalQuestion(
+            id=name if seen[name] == 1 else f"{name}#{seen[name]}",
+            text=str(record["question"]),
+            answers=[str(answer) for answer in record["ground_truth"]],
+            passages=[text for text in map(_passage, record["context"]) if text],
+            answerable_unaided=None if record.get(LABEL) is None else bool(record[LABEL]),
+            source=str(record.get("data_source") or "unknown"),
+        )
+        questions.append(question)
     return questions
 
 
@@ -108,17 +116,6 @@ def _problem(name: str, record: Mapping[str, Any]) -> str | None:
     if not isinstance(passages, list) or not all(isinstance(each, str | dict) for each in passages):
         return "'context' must be a list of passages"
     return None if record.get(LABEL) in (None, 0, 1) else f"{LABEL!r} must be 0 or 1"
-
-
-def _question(name: str, record: Mapping[str, Any]) -> RetrievalQuestion:
-    return RetrievalQuestion(
-        id=name,
-        text=str(record["question"]),
-        answers=[str(answer) for answer in record["ground_truth"]],
-        passages=[text for text in map(_passage, record["context"]) if text],
-        answerable_unaided=None if record.get(LABEL) is None else bool(record[LABEL]),
-        source=str(record.get("data_source") or "unknown"),
-    )
 
 
 def _passage(passage: str | Mapping[str, Any]) -> str:
@@ -197,11 +194,6 @@ def hold_search(chat: ToolChat, passages: str, max_tokens: int, session: Session
         session.ask(chat.with_reply(first.reply).with_results(results).ask(max_tokens), _recorded_calls)
 
 
-def after_search(chat: ToolChat, question: str, passages: str, max_tokens: int) -> Generate:
-    """Return the second request as it will be, near enough to say whether the row fits the window."""
-    return chat.with_reply(USUAL_CALL.format(question=question)).with_results([("search", passages)]).ask(max_tokens)
-
-
 def _results(calls: Sequence[Call], passages: str) -> Iterator[tuple[str, str]]:
     searched = False
     for call in calls:
@@ -241,23 +233,18 @@ class RetrievalQa(Workload):
     nominal_tokens = (512, MAX_TOKENS)
 
     def nominal_generations(self, entry: WorkloadEntry) -> int:
-        part = entry.name.partition(":")[2]
-        modes = {CLOSED_BOOK, *(mode for mode in MODES if part in ("", mode))}
-        return sum(Workload.nominal_generations(self, entry.model_copy(update={"name": f":{mode}"})) for mode in modes)
+        by_mode = (entry.model_copy(update={"name": f":{mode}"}) for mode in _modes(entry))
+        return sum(map(super().nominal_generations, by_mode))
 
     def generations(self, row: Row) -> int:
         return 2 if row.data["mode"] == WITH_SEARCH else 1
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
-        """Choose the rows. Closed-book always runs: it is what the other modes are measured against."""
         subject.require_template()
         source = find_source("retrievalqa", subject.data_dir)
-        questions = {question.id: question for question in read_questions(source)}
-        chosen = first_rows((Row(id=name, bucket="all", data={}) for name in questions), entry.rows, subject.seed)
-        part = entry.name.partition(":")[2]
-        modes = [mode for mode in MODES if part in ("", mode) or mode == CLOSED_BOOK]
-        asked = [questions[row.id] for row in chosen]
-        return workload_spec("retrievalqa", [_select(mode, asked, source.identity, entry, subject) for mode in modes])
+        asked = sorted(read_questions(source), key=lambda each: row_rank(each.id, subject.seed))[: entry.rows]
+        selections = [_select(mode, asked, source.identity, entry, subject) for mode in _modes(entry)]
+        return workload_spec("retrievalqa", selections)
 
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
         if row.data["mode"] == WITH_SEARCH:
@@ -273,6 +260,11 @@ class RetrievalQa(Workload):
         """Grade all modes. The scores of context and search depend on the same row's closed-book result."""
         known = {each.row.id: _is_right(each) for each in conversations if each.row.data["mode"] == CLOSED_BOOK}
         return [_verdict(each, known.get(each.row.id)) for each in conversations]
+
+
+def _modes(entry: WorkloadEntry) -> list[str]:
+    """Closed-book always runs: it is what the other modes are measured against."""
+    return [mode for mode in MODES if entry.name.partition(":")[2] in ("", mode) or mode == CLOSED_BOOK]
 
 
 def _select(
@@ -319,10 +311,12 @@ def _chat(row: Row) -> ToolChat:
 def _longest_ask(row: Row, bucket: Bucket) -> Generate:
     """Return a row's longest request.
 
-    A row must fit the window after its search too, or the right decision would be punished.
+    A row must fit the window after its search too, or the right decision would be punished. The second request
+    is made with a usual call, which is near enough to tell.
     """
     if row.data["mode"] == WITH_SEARCH:
-        return after_search(_chat(row), row.data["question"], row.data["passages"], bucket.max_tokens)
+        searched = _chat(row).with_reply(USUAL_CALL.format(question=row.data["question"]))
+        return searched.with_results([("search", row.data["passages"])]).ask(bucket.max_tokens)
     return Generate([user(_prompt(row))], bucket.max_tokens)
 
 
@@ -393,15 +387,13 @@ def dataset_stats(data_dir: Path | None) -> dict[str, Any]:
     source = find_source("retrievalqa", data_dir)
     questions = read_questions(source)
     labels = Counter(question.answerable_unaided for question in questions)
+    budgets = {str(window): passage_budget(window) for window in (2048, 4096, FULL_WINDOW)}
+    surviving = {key: sum(each.is_answered_in(each.within(n)) for each in questions) for key, n in budgets.items()}
     return {
         **source.described(),
         "rows": len(questions),
         "sources": dict(sorted(Counter(question.source for question in questions).items())),
         "labels": {"answerable_unaided": labels[True], "needs_retrieval": labels[False], "missing": labels[None]},
         "answer_in_any_passage": sum(question.is_answered_in(question.passages) for question in questions),
-        "answer_within_budget": {str(size): _surviving(questions, size) for size in (2048, 4096, FULL_WINDOW)},
+        "answer_within_budget": surviving,
     }
-
-
-def _surviving(questions: Sequence[RetrievalQuestion], window: int) -> int:
-    return sum(question.is_answered_in(question.within(passage_budget(window))) for question in questions)

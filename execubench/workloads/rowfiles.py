@@ -14,9 +14,11 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from execubench.common.files import MIB
+from execubench.common.files import MIB, read_user_text
 from execubench.errors import ExecubenchError
 
+WORKBOOKS = (".xlsx", ".xlsm")
+OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers", ".parquet")
 DELIMITERS = ",;\t|"
 MAX_LINES_BEFORE_HEADER = 50
 MAX_HEADER_CHARS = 65536
@@ -25,6 +27,7 @@ QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 GROUP_OF_THREE = re.compile(r"[0-9]{3}(?![0-9])")
 NUMBER = re.compile(r"-?[0-9][0-9.]*")
 
+IsHeader = Callable[[Sequence[str]], bool]
 Numbered = list[tuple[int, dict[str, Any]]]
 
 MAX_UNPACKED_BYTES = 256 * MIB
@@ -61,6 +64,19 @@ class _JsonObject(dict[str, Any]):
 def field_name(written: str) -> str:
     """Normalise a column's name. `Ground Truth`, `ground-truth` and `groundTruth` are all `ground_truth`."""
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", written)).strip("_").casefold()
+
+
+def read_rows(path: Path, limit_bytes: int, is_header: IsHeader, wanted: str) -> RowTable | Numbered:
+    """Read a user's file of any of these kinds, with every number as the text that it is written as."""
+    suffix = path.suffix.lower()
+    if suffix in OTHER_SPREADSHEETS:
+        raise ExecubenchError(f"execubench does not read {suffix} files. Save it as .xlsx, CSV UTF-8 or JSON Lines.")
+    if suffix in WORKBOOKS:
+        return workbook_table(path, is_header, wanted)
+    text = read_user_text(path, limit_bytes)
+    if suffix in (".jsonl", ".ndjson", ".json") or text.lstrip().startswith("{"):
+        return json_rows(text, path, numbers_as_text=True)
+    return csv_table(text, path, is_header, wanted)
 
 
 def json_rows(text: str, path: Path, *, numbers_as_text: bool = False) -> Numbered:
@@ -114,7 +130,7 @@ def distinct_names(written: Sequence[str], where: str) -> list[str]:
     return names
 
 
-def csv_table(text: str, path: Path, is_header: Callable[[Sequence[str]], bool], wanted: str) -> RowTable:
+def csv_table(text: str, path: Path, is_header: IsHeader, wanted: str) -> RowTable:
     """Read the rows under the first line that ``is_header`` accepts, which also settles the delimiter.
 
     Whatever stands above it (a title, Excel's `sep=`) is passed over, as are empty rows and repeats of the header.
@@ -215,7 +231,7 @@ def _splits_a_number(
     return False
 
 
-def workbook_table(path: Path, is_header: Callable[[Sequence[str]], bool], wanted: str) -> RowTable:
+def workbook_table(path: Path, is_header: IsHeader, wanted: str) -> RowTable:
     """Read the one visible sheet that has a row that ``is_header`` accepts. A cell is the text that Excel shows."""
     from openpyxl import load_workbook  # A test host lacks it.
 
@@ -247,7 +263,7 @@ def _require_small(archive: zipfile.ZipFile, path: Path) -> None:
         raise ExecubenchError(f"{path} unpacks to over the limit of {MAX_UNPACKED_BYTES // MIB} MiB. Save it as CSV.")
 
 
-def _sheet_table(sheet: Any, path: Path, is_header: Callable[[Sequence[str]], bool]) -> RowTable | None:
+def _sheet_table(sheet: Any, path: Path, is_header: IsHeader) -> RowTable | None:
     rows = _sheet_rows(sheet)
     for number, cells in islice(rows, MAX_LINES_BEFORE_HEADER):
         if is_header([field_name(cell) for cell in cells]):

@@ -64,7 +64,7 @@ def eligible(
     )
 
 
-def workload_spec(name: str, selections: Sequence[Selection]) -> WorkloadSpec:
-    """Make the spec of a chat workload that runs bucket after bucket."""
+def workload_spec(name: str, selections: Sequence[Selection], *, chat: bool = True) -> WorkloadSpec:
+    """Make the spec of a workload that runs bucket after bucket."""
     rows = [row for selection in selections for row in selection.rows]
-    return WorkloadSpec(name=name, uses_chat_template=True, buckets=[each.bucket for each in selections], rows=rows)
+    return WorkloadSpec(name=name, uses_chat_template=chat, buckets=[each.bucket for each in selections], rows=rows)

@@ -1,5 +1,6 @@
 """Prefill and decode speed, on prompts of exact lengths cut from one pinned text."""
 
+from functools import cache
 from itertools import cycle, islice, product
 
 from execubench.common.hashing import sha256_text
@@ -29,16 +30,15 @@ class Speed(Workload):
     uses_chat_template = False
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
-        text = packaged("data", "workloads", "opticks.txt").read_text(encoding="utf-8")
         lengths = sorted(set(entry.prompt_tokens or PROMPT_TOKENS))
         steps = sorted(set(entry.steps or STEPS))
         shapes = [(length, count) for length in lengths for count in steps]
         if not any(_fits(shape, subject.window) for shape in shapes):
             shapes[:0] = [shape for shape in SMALL_SHAPES if _fits(shape, subject.window)][:1]
-        selections = [_select(text, shape, subject) for shape in shapes]
+        selections = [_select(shape, subject) for shape in shapes]
         rows = _alternate([row for selection in selections for row in selection.rows], entry.rows or REPETITIONS)
         if rows and (entry.profile or entry.profile_at):
-            tokens = _tokens_to_profile(text, entry.profile_at or rows[0].data["prompt_tokens"], subject)
+            tokens = _tokens_to_profile(entry.profile_at or rows[0].data["prompt_tokens"], subject)
             rows[0] = rows[0].model_copy(update={"data": rows[0].data | {"profile": tokens}})
         return WorkloadSpec(name="speed", uses_chat_template=False, buckets=[s.bucket for s in selections], rows=rows)
 
@@ -59,23 +59,32 @@ class Speed(Workload):
         session.ask(Generate(row.data["prompt"], bucket.max_tokens, ignore_eos=True))
 
 
-def _tokens_to_profile(text: str, position: int, subject: Subject) -> list[int]:
+def _tokens_to_profile(position: int, subject: Subject) -> list[int]:
     """Return a prompt that ends at the position, and the token that is decoded there."""
     if position >= subject.window:
         raise ExecubenchError(f"The window has {subject.window} tokens. Profile at a position below that.")
-    tokens = subject.tokenizer.encode_raw(text)
-    return list(islice(cycle(tokens), position + 1))
+    return prose_tokens(position + 1, subject.tokenizer)
+
+
+@cache
+def prose() -> tuple[str, DatasetIdentity]:
+    """Return the pinned text that prompts are cut from."""
+    text = packaged("data", "workloads", "opticks.txt").read_text(encoding="utf-8")
+    origin = "Newton, Opticks"
+    return text, DatasetIdentity(name="opticks", sha256=sha256_text(text), origin=origin, licence="public domain")
+
+
+def prose_tokens(count: int, tokenizer: Tokenizer) -> list[int]:
+    return list(islice(cycle(tokenizer.encode_raw(prose()[0])), count))
 
 
 def _fits(shape: tuple[int, int], window: int) -> bool:
     return sum(shape) + 1 <= window
 
 
-def _select(text: str, shape: tuple[int, int], subject: Subject) -> Selection:
+def _select(shape: tuple[int, int], subject: Subject) -> Selection:
     length, steps = shape
-    source = DatasetIdentity(
-        name="opticks", sha256=sha256_text(text), origin="Newton, Opticks", licence="public domain"
-    )
+    text, source = prose()
     prompt = cut_prompt(text, length, subject.tokenizer) if _fits(shape, subject.window) else None
     # The first token comes from prefill, so n steps take a cap of n + 1.
     bucket = new_bucket(f"p{length}-d{steps}", steps + 1, prompt, source, kind="speed")

@@ -15,7 +15,7 @@ from execubench.models.tensor_task import TensorTask
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
 from execubench.workloads.base import Session, Subject, Workload, require_at_most
-from execubench.workloads.selection import Selection, new_bucket, not_applicable, row_rank
+from execubench.workloads.selection import Selection, new_bucket, not_applicable, row_rank, workload_spec
 from execubench.workloads.sources import input_files
 from execubench.workloads.verdicts import Conversation, ScoreDefinition, Tally, Unscored, Verdict
 
@@ -75,7 +75,7 @@ class Tensor(_OnTensors):
             unprofiled = entry.model_copy(update={"profile": False})
             together = [task.method for task in tasks]
             selections += [_select(task.method + TOGETHER, task, unprofiled, together) for task in tasks]
-        return _spec([*selections, *refused])
+        return workload_spec("tensor", [*selections, *refused], chat=False)
 
     def split(self, work: WorkloadSpec) -> list[WorkloadSpec]:
         """Give each method a job, so that its memory is its own, and give one more to all of them together."""
@@ -84,7 +84,7 @@ class Tensor(_OnTensors):
             rows = [row for row in work.rows if row.bucket == bucket.name]
             job = TOGETHER if bucket.name.endswith(TOGETHER) else bucket.name
             jobs.setdefault(job, []).append(Selection(bucket, rows))
-        return list(map(_spec, jobs.values()))
+        return [workload_spec("tensor", each, chat=False) for each in jobs.values()]
 
 
 def _select(name: str, task: TensorTask, entry: WorkloadEntry, together: Sequence[str] = ()) -> Selection:
@@ -96,12 +96,6 @@ def _select(name: str, task: TensorTask, entry: WorkloadEntry, together: Sequenc
     bucket = new_bucket(name, 1, [executions, *together] if together else executions, dataset, kind="tensor")
     rows = [Row(id=str(number), bucket=name, data=data, cool_first=number > 0) for number in range(entry.rows or ROWS)]
     return Selection(bucket, rows)
-
-
-def _spec(selections: Sequence[Selection]) -> WorkloadSpec:
-    buckets = [each.bucket for each in selections]
-    rows = [row for each in selections for row in each.rows]
-    return WorkloadSpec(name="tensor", uses_chat_template=False, buckets=buckets, rows=rows)
 
 
 class Classify(_OnTensors):

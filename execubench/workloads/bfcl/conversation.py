@@ -1,6 +1,6 @@
 """BFCL's parts as rows, and a multi-turn conversation: the model calls and the simulators answer, turn by turn."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
@@ -132,21 +132,14 @@ def _simulate(call: Call, row: Row, simulators: Channel) -> Result:
 def recorded_turns(row: Row, exchanges: Sequence[Exchange]) -> list[list[Step]]:
     """Return the steps of each turn that was reached, read back from the request records."""
     turns: dict[Any, list[Step]] = {}
-    for exchange, outcomes in zip(exchanges, _outcomes(exchanges), strict=False):
+    # What came of a reply's calls is noted on the request that carries their results.
+    noted: list[Any] = [*(exchange.notes["outcomes"] for exchange in exchanges[1:]), []]
+    for exchange, outcomes in zip(exchanges, noted, strict=False):
         if exchange.status == "ok":
             stopped = frozenset(index for index, outcome in enumerate(outcomes) if outcome == "stopped")
             step = Step(read_calls(exchange.reply, row.data["functions"]), stopped)
             turns.setdefault(exchange.notes["turn"], []).append(step)
     return list(turns.values())
-
-
-def _outcomes(exchanges: Sequence[Exchange]) -> Iterator[Any]:
-    """Yield the outcomes of the calls.
-
-    What came of a reply's calls is noted on the request that carries their results.
-    """
-    yield from (exchange.notes["outcomes"] for exchange in exchanges[1:])
-    yield []
 
 
 def refusal(call: Call, offered: Collection[str]) -> str | None:

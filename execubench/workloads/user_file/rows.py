@@ -15,17 +15,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from execubench.common.files import MIB, read_user_text
+from execubench.common.files import MIB
 from execubench.errors import ExecubenchError
-from execubench.workloads.rowfiles import (
-    Numbered,
-    RowTable,
-    UnclearCell,
-    csv_table,
-    first_shifted_line,
-    json_rows,
-    workbook_table,
-)
+from execubench.workloads.rowfiles import RowTable, UnclearCell, first_shifted_line, read_rows
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +25,6 @@ MAX_FILE_BYTES = 32 * MIB
 MAX_ROWS = 100_000
 MAX_CATEGORIES = 50
 MAX_CATEGORY_CHARS = 60
-WORKBOOKS = (".xlsx", ".xlsm")
-OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers", ".parquet")
 LISTS = ("answers", "accepted_answers", "accept")
 # The first name of each wins where a file has several.
 ALIASES = {
@@ -80,7 +70,7 @@ class _Style:
 
 
 def read_questions(path: Path) -> list[Question]:
-    table = _read_rows(path)
+    table = read_rows(path, MAX_FILE_BYTES, _is_header, WANTED)
     numbered = table.rows if isinstance(table, RowTable) else table
     if not 0 < len(numbered) <= MAX_ROWS:
         raise ExecubenchError(f"{path} has {len(numbered):,} rows. It needs from 1 to {MAX_ROWS:,}, with {WANTED}.")
@@ -95,18 +85,6 @@ def read_questions(path: Path) -> list[Question]:
         except ValueError as error:
             raise ExecubenchError(f"{path}:{line}: {error}.") from None
     return _with_one_category_spelling(_with_one_spelling(list(questions.values()), path), path)
-
-
-def _read_rows(path: Path) -> RowTable | Numbered:
-    suffix = path.suffix.lower()
-    if suffix in OTHER_SPREADSHEETS:
-        raise ExecubenchError(f"execubench does not read {suffix} files. Save it as .xlsx, CSV UTF-8 or JSON Lines.")
-    if suffix in WORKBOOKS:
-        return workbook_table(path, _is_header, WANTED)
-    text = read_user_text(path, MAX_FILE_BYTES)
-    if suffix in (".jsonl", ".ndjson", ".json") or text.lstrip().startswith("{"):
-        return json_rows(text, path, numbers_as_text=True)
-    return csv_table(text, path, _is_header, WANTED)
 
 
 def _is_header(names: Sequence[str]) -> bool:
@@ -178,7 +156,12 @@ def _text(value: Any, role: str) -> str:
 def _answers(value: Any, column: str, style: _Style) -> list[str]:
     if not isinstance(value, list):
         text = _text(value, "answer")
-        value = split_answers(text, column in LISTS)
+        if column not in LISTS and ALTERNATIVES.fullmatch(text):
+            raise ValueError(
+                f"{text} may be one answer or several. Name the column 'answers' for several, and there write one as "
+                f"{json.dumps([text], ensure_ascii=False)}"
+            )
+        value = written_list(text) if column in LISTS else None
         if value is None:
             if style.is_table:
                 refuse_unclear_cell(text, style.may_have_decimal_commas)
@@ -209,18 +192,6 @@ def _with_one_category_spelling(questions: list[Question], path: Path) -> list[Q
         )
         named = [""] * len(questions)
     return [replace(each, category=name) for each, name in zip(questions, named, strict=True)]
-
-
-def split_answers(text: str, is_list: bool) -> list[Any] | None:
-    """Return the answers of a cell in a column of lists, if it is written as a list. None for other text."""
-    if is_list:
-        return written_list(text)
-    if ALTERNATIVES.fullmatch(text):
-        raise ValueError(
-            f"{text} may be one answer or several. Name the column 'answers' for several, and there write one as "
-            f"{json.dumps([text], ensure_ascii=False)}"
-        )
-    return None
 
 
 def refuse_unclear_cell(text: str, may_have_decimal_commas: bool) -> None:
