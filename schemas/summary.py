@@ -225,9 +225,6 @@ class Summary(Record):
     """Each quality cell as b, with that of its model's reference as a."""
     profiles: list[CellProfile] = Field(default_factory=list)
 
-    def thresholds_of(self, job_id: str) -> Thresholds | None:
-        return next((cell.thresholds for cell in self.cells if job_id in cell.jobs), None)
-
 
 Change = Literal["better", "worse", "within_noise", "noise_unknown", "same_jobs"]
 

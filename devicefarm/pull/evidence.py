@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from execubench.analysis.compare.evidence import comparison_problems
+from execubench.analysis.compare.rows import comparison_problems
 from execubench.analysis.validate import raw_problems
 from execubench.common.hashing import sha256_file
 from execubench.common.privacy import identifier_problems

@@ -1,1 +1,1 @@
-"""Pure functions from raw folders to numbers: parse, validate, grade, summarise, verify, trace."""
+"""Pure functions from raw folders to numbers: parse, validate, grade and summarise."""

@@ -1,14 +1,14 @@
-"""Which requests belong together."""
+"""Which requests belong together in a cell, and the values behind its metrics, each with its raw lines."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
-from execubench.analysis.grade import finished_rows
-from execubench.analysis.parsing.parse import judged_requests
-from execubench.analysis.parsing.readings import peak_footprint_sample, peak_sample
+from execubench.analysis.metrics import LLM_ONLY, PER_JOB, PER_REQUEST, TENSOR_ONLY
+from execubench.analysis.parse import MEMORY_COLUMNS, Peak, judged_requests, memory_peaks
 from execubench.analysis.tables import TableRow, read_columns
 from execubench.common.text import slug
 from execubench.schemas.base import digest
@@ -17,12 +17,19 @@ from execubench.schemas.job import JobRecord
 from execubench.schemas.protocol import Thresholds
 from execubench.schemas.summary import CellKey
 from execubench.schemas.workload import Bucket, WorkloadSpec
-from execubench.store.raw import RawJob
+from execubench.store.raw import JOB, REQUESTS, SAMPLES, RawJob
 
 # A campaign's tables would not all fit in memory as rows.
 JOBS_IN_MEMORY = 128
 
 ByBucket = dict[tuple[str, str], list[TableRow]]
+
+SAMPLE_LINES = ("first_sample_line", "last_sample_line")
+# For each peak: the metric of its growth, and the field of a job's `load` that it grew from.
+GROWTHS = {
+    "peak_rss_mib": ("model_memory_mib", "baseline_rss_kib"),
+    "peak_footprint_mib": ("model_footprint_mib", "baseline_footprint_kib"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,10 +63,8 @@ class CellPart:
     """Of the whole, if the job is a part."""
     finished: frozenset[str]
     tables: _Tables
-    peak_sample: TableRow | None
-    """The sample with the job's highest memory."""
-    footprint_sample: TableRow | None
-    """On a Mac, the one with its highest physical footprint."""
+    peaks: dict[str, Peak]
+    """The job's highest memory, by metric."""
 
     @property
     def requests(self) -> list[TableRow]:
@@ -94,18 +99,17 @@ def replicate_of(job: JobRecord) -> str:
 
 
 def cell_parts_of(entry: GridJob, raw: RawJob, tables: Path) -> Iterator[CellPart]:
-    samples = read_columns(tables, "samples", ["line", "rss_kib", "hwm_kib", "peak_footprint_kib"])
-    peaks = peak_sample(samples), peak_footprint_sample(samples)
+    peaks = memory_peaks(read_columns(tables, "samples", MEMORY_COLUMNS))
     job = without_rows(raw.job)
     rows = _Tables(tables, raw.folder, entry.thresholds or job.spec.protocol.thresholds)
-    finished = list(finished_rows(raw))
+    finished = raw.finished_rows
     part = raw.job.spec.part
     for workload in raw.job.spec.workloads:
         for bucket in workload.buckets:
             name = (workload.name, bucket.name)
             planned = part.rows.get(bucket.name, 0) if part else sum(row.bucket == bucket.name for row in workload.rows)
             done = frozenset(row.id for of, row in finished if (of, row.bucket) == name)
-            yield CellPart(_cell_key(raw.job, workload, bucket), entry, job, bucket, planned, done, rows, *peaks)
+            yield CellPart(_cell_key(raw.job, workload, bucket), entry, job, bucket, planned, done, rows, peaks)
 
 
 def without_rows(job: JobRecord) -> JobRecord:
@@ -153,3 +157,101 @@ def _cell_key(job: JobRecord, workload: WorkloadSpec, bucket: Bucket) -> CellKey
         runtime=job.runtime or job.spec.runtime,
         measurement_version=job.spec.measurement_version,
     )
+
+
+class Observation(NamedTuple):
+    job_id: str
+    file: str
+    lines: Sequence[int]
+    value: float
+    of: float = 1
+    row: str = ""
+    cluster: str = ""
+    flags: Sequence[str] = ()
+    detail: str | None = None
+
+
+@dataclass
+class Evidence:
+    observations: list[Observation] = field(default_factory=list)
+    why_none: str = "no request gave a value"
+
+
+def collect(cell_parts: Sequence[CellPart]) -> dict[str, Evidence]:
+    """Gather a cell's observations by metric, with the scores first."""
+    metrics: dict[str, Evidence] = defaultdict(Evidence)
+    for cell_part in cell_parts:
+        for name, found in _observe(cell_part):
+            evidence = metrics[name]
+            if isinstance(found, Observation):
+                evidence.observations.append(found)
+            elif found:
+                evidence.why_none = found
+    return dict(metrics)
+
+
+Finding = tuple[str, Observation | str | None]
+"""A metric's name with a value, or with the reason for having none."""
+
+
+def _observe(cell_part: CellPart) -> Iterator[Finding]:
+    yield from _scores(cell_part)
+    if cell_part.bucket.kind != "check":
+        yield from _requests(cell_part)
+        yield from _job(cell_part)
+    if cell_part.bucket.kind == "quality":
+        chosen = cell_part.rows_planned + len(cell_part.bucket.ineligible)
+        yield "eligible", Observation(cell_part.job.job_id, JOB, (), cell_part.rows_planned, chosen)
+
+
+def _scores(cell_part: CellPart) -> Iterator[Finding]:
+    flags_at = {request["line"]: request["flags"] for request in cell_part.requests}
+    for score in cell_part.scores:
+        if not score["of"]:
+            yield score["metric"], score["unscored"]
+            continue
+        flags = sorted({flag for line in score["lines"] for flag in flags_at[line]})
+        about = (score["row"], score["cluster"], flags, score["detail"])
+        yield (
+            score["metric"],
+            Observation(cell_part.job.job_id, REQUESTS, score["lines"], score["hits"], score["of"], *about),
+        )
+
+
+def _requests(cell_part: CellPart) -> Iterator[Finding]:
+    job_id = cell_part.job.job_id
+    requests = cell_part.requests
+    for name, metric in PER_REQUEST.items():
+        if name in (LLM_ONLY if cell_part.bucket.is_tensor else TENSOR_ONLY):
+            continue
+        yield name, cell_part.job.missing_sensors.get(metric.sensor or "")
+        file, first, last = (SAMPLES, *SAMPLE_LINES) if metric.from_samples else (REQUESTS, "line", "line")
+        for request in requests:
+            if not request["left_out"] and request[name] is not None:
+                lines = range(request[first], request[last] + 1)
+                yield name, Observation(job_id, file, lines, request[name], 1, request["row"], "", request["flags"])
+    for request in requests if cell_part.bucket.kind == "speed" else ():
+        reason = request["left_out"]
+        yield (
+            "kept",
+            Observation(job_id, REQUESTS, [request["line"]], float(not reason), row=request["row"], detail=reason),
+        )
+
+
+def _job(cell_part: CellPart) -> Iterator[Finding]:
+    job = cell_part.job
+    yield from ((name, job.missing_sensors.get(metric.sensor or "")) for name, metric in PER_JOB.items())
+    if job.load and job.load.load_ms is not None:
+        yield "load_ms", Observation(job.job_id, JOB, (), job.load.load_ms)
+    if (memory := job.spec.model.memory) and memory.peak_bytes:
+        yield "predicted_memory_mib", Observation(job.job_id, JOB, (), memory.peak_bytes / 2**20)
+    else:
+        yield "predicted_memory_mib", memory.reason if memory else "the job recorded no prediction"
+    for name, peak in cell_part.peaks.items():
+        yield name, Observation(job.job_id, SAMPLES, [peak.line], peak.mib)
+        growth, baseline = GROWTHS[name]
+        if peak.is_mark and (kib := getattr(job.load, baseline, None)):
+            yield (
+                growth,
+                Observation(job.job_id, SAMPLES, [peak.line], peak.mib - kib / 1024, detail=f"{baseline} {kib}"),
+            )

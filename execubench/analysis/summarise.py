@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from execubench import __version__
+from execubench.analysis.estimates import against_references, agreements, estimate_metric
 from execubench.analysis.metrics import definition
-from execubench.analysis.observations import collect
-from execubench.analysis.pooling import CellPart, cell_id, cell_parts_of, pool, rows_of
+from execubench.analysis.pooling import CellPart, cell_id, cell_parts_of, collect, pool, rows_of
+from execubench.analysis.precision import best_threads, looks_of
 from execubench.analysis.profiles import profiles_of
 from execubench.analysis.sharing import common_fingerprint, shared_cells
 from execubench.analysis.stages import analysis_sha256
-from execubench.analysis.statistics.agreement import against_references, agreements
-from execubench.analysis.statistics.estimates import estimate_metric
-from execubench.analysis.statistics.precision import best_threads, looks_of
 from execubench.common.hashing import sha256_json
 from execubench.common.privacy import without_local_names
 from execubench.common.text import slug

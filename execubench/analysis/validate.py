@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from execubench.analysis.grade import finished_rows
-from execubench.analysis.parsing.sample_table import sample_table
+from execubench.analysis.sample_table import sample_table
 from execubench.devices.android.readings import parse_readings
 from execubench.devices.base import device_id
 from execubench.engines.registry import ENGINES, find_engine
@@ -90,7 +89,7 @@ def _job_problems(raw: RawJob) -> Iterator[str]:
     if job.farm and job.farm.rehearsal and job.device and job.device.kind != "stand-in":
         yield "a rehearsal's device must be labelled as a stand-in"
     asked = {(request.workload, request.bucket, request.row) for request in raw.requests}
-    for workload, row in finished_rows(raw):
+    for workload, row in raw.finished_rows:
         if (workload, row.bucket, row.id) not in asked:
             yield f"row {row.id!r} of {workload} {row.bucket} counts as finished, but has no request"
 

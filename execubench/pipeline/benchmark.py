@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from execubench.analysis.precision import is_precise, is_timed
 from execubench.analysis.rebuild import rebuild
-from execubench.analysis.statistics.precision import is_precise, is_timed
 from execubench.errors import in_words
 from execubench.pipeline.outcome import Outcome
 from execubench.pipeline.steps import WITHOUT_PREFECT, campaign_for, step, with_paid_targets

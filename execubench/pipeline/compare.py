@@ -7,13 +7,10 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from execubench import __version__
-from execubench.analysis.compare.evidence import comparison_problems
-from execubench.analysis.compare.rows import row_of, sealed_labels
+from execubench.analysis.compare.rows import comparison_problems, made_now, row_of, sealed_labels
 from execubench.analysis.validate import require_none
 from execubench.common.privacy import without_local_names
 from execubench.errors import EvidenceError, in_words
@@ -26,8 +23,7 @@ from execubench.plans.units import UnitResult
 from execubench.report.compare import store_comparison
 from execubench.schemas.comparison import ComparePlan, ComparisonResults, ComparisonRow, Margins
 from execubench.schemas.plan import ModelEntry
-from execubench.store.base import Store, new_run_id
-from execubench.workloads.base import GRADING_VERSION
+from execubench.store.base import Store
 
 if TYPE_CHECKING:
     from execubench.devicefarm.runs.campaign import Campaign
@@ -86,18 +82,14 @@ class PlannedSweep:
         plan = self.plan
         rows = [self._row(item, done, judge) for item in self.items]
         a, b = sealed_labels(self.store, rows) or arm_labels(plan.a, plan.b)
-        created = datetime.now(UTC)
         return ComparisonResults(
-            run_id=new_run_id(created),
-            created=created,
-            execubench=__version__,
+            **made_now(),
             a=a,
             b=b,
             paired=True,
             margin=plan.margin,
             margins=plan.margins,
             require_identical=plan.require_identical,
-            grading=GRADING_VERSION,
             models=rows,
         )
 

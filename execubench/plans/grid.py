@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from execubench.analysis.statistics.precision import looks_up_to
+from execubench.analysis.precision import looks_up_to
 from execubench.common.privacy import without_local_names
 from execubench.devices.host import Host
 from execubench.engines.registry import NoEngineError

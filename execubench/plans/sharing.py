@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from execubench.analysis.grade import finished_rows
 from execubench.analysis.sharing import Member, audit_of, common_fingerprint, member_of
 from execubench.analysis.stages import run_stages
 from execubench.analysis.tables import TableRow, read_table
@@ -144,7 +143,7 @@ class QualitySharing:
         return [raw for raw in self._stored(group) if raw.job.spec.part or raw.job.state == "complete"]
 
     def _finished(self, group: JobGroup) -> set[RowName]:
-        return {(row.bucket, row.id) for raw in self._usable(group) for _, row in finished_rows(raw)}
+        return {(row.bucket, row.id) for raw in self._usable(group) for _, row in raw.finished_rows}
 
     def _scores(self, group: JobGroup) -> list[TableRow]:
         scores = []

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from execubench.analysis.parsing.parse import parse_job
+from execubench.analysis.parse import parse_job
 from execubench.analysis.stages import make_tables
 from execubench.analysis.tables import TableRow, read_table, write_table
 from execubench.analysis.validate import record_problems, require_none
@@ -22,10 +22,9 @@ from execubench.store.opening import LocalStore
 from execubench.store.raw import JOB, REQUESTS, RawJob
 from execubench.store.records import read_record
 from execubench.store.seal import LITTER, MANIFEST
-from execubench.verification.checker import Checker
+from execubench.verification.checker import Checker, Verification
 from execubench.verification.results import check_comparison, check_run_records, read_results
 from execubench.verification.trace import NEXT_STEP, find_cell
-from execubench.verification.verdict import Verification
 
 # What a job's records can't show once its rows and prompts are replaced by hashes.
 OF_WITHHELD_TEXT = (": cache_key is ", ": prompt_sha256 is ")

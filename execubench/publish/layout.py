@@ -8,8 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from execubench.analysis.cells import PARQUET
-from execubench.analysis.tables import SCHEMAS, read_columns
+from execubench.analysis.tables import PARQUET, SCHEMAS, read_columns
 from execubench.common.files import write_text
 from execubench.common.text import for_markdown
 from execubench.report.compare import MARKDOWN, write_comparison_pages

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from execubench.analysis.cells import run_columns
 from execubench.analysis.ranking import (
     FINISHED,
     MEMORY,
@@ -21,6 +20,7 @@ from execubench.analysis.ranking import (
     ranking_of,
     shape_of,
 )
+from execubench.analysis.tables import run_columns
 from execubench.common.files import write_text
 from execubench.common.text import for_csv
 from execubench.report.figures import cell_label, counted, figure, marked, metric_label, number

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from markdown_it import MarkdownIt
 
-from execubench.analysis.compare.evidence import pairs_in
+from execubench.analysis.compare.rows import pairs_in
 from execubench.common.files import write_text
 from execubench.common.text import for_markdown, printable
 from execubench.errors import ExecubenchError, GateError, UndecidedError, failure_of

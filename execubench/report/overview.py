@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import get_args
 
 from execubench.analysis.metrics import process_peak
+from execubench.analysis.precision import is_precise, is_timed, precision_of
 from execubench.analysis.ranking import ranking_of
-from execubench.analysis.statistics.precision import is_precise, is_timed, precision_of
 from execubench.common.text import for_markdown
 from execubench.report.answer import answer_section, some_of
 from execubench.report.figures import TERMS, cell_label, explain, figure, marked, metric_label, number

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from execubench.analysis.metrics import PER_REQUEST, definition
-from execubench.analysis.observations import Observation, collect
-from execubench.analysis.parsing.readings import Floats, fastest_domain, floats
-from execubench.analysis.pooling import CellPart, cell_id
+from execubench.analysis.parse import Floats, fastest_domain, floats
+from execubench.analysis.pooling import CellPart, Observation, cell_id, collect
 from execubench.analysis.ranking import peak_of, ranking_of
 from execubench.analysis.tables import TableRow, read_columns
 from execubench.report import answer
@@ -133,7 +132,7 @@ def _log_tail(raw: RawJob) -> str | None:
 
 def _cited_samples(raw: RawJob, cell_part: CellPart, found: Observed, samples: Any) -> dict[int, str]:
     """Return the samples that a highest value comes from. A job has too many to embed them all."""
-    lines = {cell_part.peak_sample["line"]} if cell_part.peak_sample else set()
+    lines = {peak.line} if (peak := cell_part.peaks.get("peak_rss_mib")) else set()
     for name, observations in (pair for metrics in found.values() for pair in metrics.items()):
         if (metric := PER_REQUEST.get(name)) and metric.sensor and metric.statistic == "max":
             span = max(observations, key=lambda each: each.value).lines

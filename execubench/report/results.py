@@ -16,10 +16,10 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from pydantic_core import to_json
 
 from execubench import __version__
-from execubench.analysis.cells import CSV, PARQUET, write_csv, write_parquet
 from execubench.analysis.history import history_up_to, stored_summaries
 from execubench.analysis.pooling import cell_parts_of
 from execubench.analysis.stages import analysis_sha256
+from execubench.analysis.tables import CSV, PARQUET, write_csv, write_parquet
 from execubench.common.files import MIB, write_text
 from execubench.common.hashing import sha256_file, sha256_files, sha256_json
 from execubench.common.locations import packaged, source_files

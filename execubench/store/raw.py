@@ -12,6 +12,7 @@ from execubench.schemas.job import JobRecord
 from execubench.schemas.protocol import Thresholds
 from execubench.schemas.request import Output, RequestRecord
 from execubench.schemas.sample import SampleRecord
+from execubench.schemas.workload import Row
 from execubench.store.records import read_bytes, read_lines, read_record, write_record
 from execubench.store.seal import MANIFEST, seal
 
@@ -50,6 +51,12 @@ class RawJob:
     @cached_property
     def samples(self) -> list[SampleRecord]:
         return read_lines(self.folder / SAMPLES, SampleRecord)
+
+    @property
+    def finished_rows(self) -> list[tuple[str, Row]]:
+        """With their workload's name. A row that the job never took to its end is not graded."""
+        planned = [(workload.name, row) for workload in self.job.spec.workloads for row in workload.rows]
+        return planned[: self.job.rows_finished]
 
     def sample_bytes(self) -> bytes:
         return read_bytes(self.folder / SAMPLES)

@@ -6,13 +6,12 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from execubench.analysis.cells import CSV, PARQUET, write_csv, write_parquet
-from execubench.analysis.compare.evidence import comparison_problems
-from execubench.analysis.compare.rows import row_again, sealed_labels
+from execubench.analysis.compare.rows import comparison_problems, row_again, sealed_labels
 from execubench.analysis.compare.unpaired import compare_results
 from execubench.analysis.history import history_up_to, sealed_summary
 from execubench.analysis.stages import make_tables
 from execubench.analysis.summarise import summarise
+from execubench.analysis.tables import CSV, PARQUET, write_csv, write_parquet
 from execubench.analysis.validate import raw_problems
 from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError
@@ -29,8 +28,7 @@ from execubench.store.opening import store_of
 from execubench.store.raw import RawJob
 from execubench.store.records import read_bytes, read_record
 from execubench.store.seal import MANIFEST, file_names_in, is_sealed, seal_problems
-from execubench.verification.checker import Checker
-from execubench.verification.verdict import Verification
+from execubench.verification.checker import Checker, Verification
 
 RECORDS = (GRID, SUMMARY, CSV, PARQUET)
 ASKED_OF_A_RUN = (

@@ -6,14 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from execubench.analysis.compare.evidence import comparison_problems, pairs_in
-from execubench.analysis.compare.rows import row_again
+from execubench.analysis.compare.rows import comparison_problems, pairs_in, row_again
+from execubench.analysis.estimates import estimate_metric
 from execubench.analysis.metrics import definition
-from execubench.analysis.observations import Observation, collect
-from execubench.analysis.pooling import CellPart, cell_parts_of
+from execubench.analysis.pooling import CellPart, Observation, cell_parts_of, collect
+from execubench.analysis.precision import looks_of
 from execubench.analysis.stages import make_tables
-from execubench.analysis.statistics.estimates import estimate_metric
-from execubench.analysis.statistics.precision import looks_of
 from execubench.analysis.validate import require_none, source_problems
 from execubench.common.hashing import sha256_file
 from execubench.common.text import slug
@@ -26,8 +24,7 @@ from execubench.store.base import COMPARISON, GRID, SUMMARY
 from execubench.store.opening import store_of
 from execubench.store.raw import REQUESTS, RawJob
 from execubench.store.records import read_record
-from execubench.verification.checker import Checker
-from execubench.verification.verdict import Verification
+from execubench.verification.checker import Checker, Verification
 
 NEXT_STEP = "Run `execubench verify` on these results."
 

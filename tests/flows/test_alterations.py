@@ -14,8 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from execubench.analysis import stages
-from execubench.analysis.cells import write_csv, write_parquet
 from execubench.analysis.compare.rows import judged_again
+from execubench.analysis.tables import write_csv, write_parquet
 from execubench.analysis.validate import raw_problems
 from execubench.errors import ExecubenchError
 from execubench.publish.build import build_publication

@@ -1,29 +1,38 @@
-"""From a comparison's folder to its row of the results."""
+"""A comparison's folder: whether it is whole and was run as its design says, and its row of the results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from statistics import median, stdev
 from typing import Any, Literal
 
-import pyarrow as pa
-
 from execubench import __version__
-from execubench.analysis.compare.evidence import comparison_problems
-from execubench.analysis.compare.gates import with_gates
-from execubench.analysis.compare.outputs import accuracy_changes, tensor_outputs, text_outputs
+from execubench.analysis.compare.gates import accuracy_changes, tensor_outputs, text_outputs, with_gates
+from execubench.analysis.intervals import in_sweep_of
 from execubench.analysis.metrics import process_peak
-from execubench.analysis.parsing.parse import request_rows
-from execubench.analysis.parsing.readings import HEAT_FLAGS, peak_footprint_sample, peak_sample, sampled_peak_mib
-from execubench.analysis.parsing.sample_table import sample_table
+from execubench.analysis.parse import HEAT_FLAGS, memory_peaks, request_rows
 from execubench.analysis.profiles import operator_changes, profiles_of
-from execubench.analysis.statistics.intervals import in_sweep_of
+from execubench.analysis.sample_table import sample_table
 from execubench.analysis.tables import TableRow
-from execubench.analysis.validate import require_none
+from execubench.analysis.validate import raw_problems, require_none
 from execubench.common.hashing import sha256_file
+from execubench.errors import EvidenceError
 from execubench.harness.measurement import was_contended
 from execubench.harness.pairs.comparison import RECORD
-from execubench.harness.pairs.launches import Launch, decide, launches_in, log_ratios, paired_times, profile_name
+from execubench.harness.pairs.launches import (
+    WHOLE,
+    Launch,
+    decide,
+    is_settled,
+    launch_name,
+    launches_in,
+    log_ratios,
+    paired_times,
+    profile_name,
+    quality_name,
+    side_at,
+)
 from execubench.models.files import is_name_of
 from execubench.schemas.comparison import (
     SIDES,
@@ -42,7 +51,7 @@ from execubench.schemas.protocol import Thresholds
 from execubench.store.base import Store, new_run_id
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
-from execubench.store.seal import MANIFEST
+from execubench.store.seal import MANIFEST, seal_problems
 from execubench.workloads.base import GRADING_VERSION
 
 Arms = tuple[Sequence[Launch], Sequence[Launch]]
@@ -50,6 +59,57 @@ Memory = Literal["model", "process", "footprint"]
 
 STAGES: tuple[Stage, ...] = ("prefill", "decode")
 WHERE = {"a": "A only", "b": "B only", "both": "both arms"}
+
+
+def comparison_problems(folder: Path) -> list[str]:
+    jobs = sorted(folder.glob("*/"))
+    if problems := seal_problems(folder) or [problem for job in jobs for problem in raw_problems(RawJob(job))]:
+        return problems
+    try:
+        record = read_record(folder / RECORD, ComparisonRecord)
+    except EvidenceError as error:
+        return [str(error)]
+    return [f"{folder / RECORD}: {problem}" for problem in _design_problems(record, folder, jobs)]
+
+
+def _design_problems(record: ComparisonRecord, folder: Path, jobs: list[Path]) -> Iterator[str]:
+    design = record.spec.design
+    arms = dict(zip(SIDES, record.spec.arms, strict=True))
+    sides = [side_at(number, record.first) for number in range(sum(job.name[0].isdecimal() for job in jobs))]
+    expected = {launch_name(number, side): arms[side].launch for number, side in enumerate(sides)}
+    expected |= {quality_name(n, side): spec for side in SIDES for n, spec in enumerate(arms[side].quality)}
+    expected |= {profile_name(side): arm.profile for side, arm in arms.items() if arm.profile}
+    if record.state == "running" or record.id != folder.name:
+        yield "it has not ended, or belongs in another folder"
+    if design != in_sweep_of(design.comparisons, design):
+        yield "its critical values do not follow from its looks"
+    yield from (
+        f"{job.name} is not the job that belongs there"
+        for job in jobs
+        if RawJob(job).job.spec != expected.get(job.name)
+    )
+    if len({(device.id, device.unit) for job in jobs if (device := RawJob(job).job.device)}) > 1:
+        yield "its launches are not all of one unit"
+    a, b = (launches_in(folder, side) for side in SIDES)
+    if record.state == "complete" and not (is_settled(a, b, design) or any(launch.error for launch in (*a, *b))):
+        yield "it counts as complete, but stopped before a verdict or its last look"
+
+
+@dataclass(frozen=True)
+class Pair:
+    a: Launch
+    b: Launch
+    a_ms: float
+    b_ms: float
+
+
+def pairs_in(folder: Path, stage: str = WHOLE) -> list[Pair]:
+    """Return the pairs of launches that have times, in order."""
+    a, b = (
+        [each for each in launches_in(folder, side) if not each.error and each.raw.job.state != "interrupted"]
+        for side in SIDES
+    )
+    return [Pair(x, y, *times) for x, y, times in zip(a, b, paired_times(a, b, stage), strict=False)]
 
 
 def row_of(
@@ -99,9 +159,13 @@ def judged_again(stated: ComparisonResults, store: Store, data_dir: Path | None)
     for folder in filter(None, (row.folder for row in stated.models)):
         require_none(comparison_problems(store.folder(folder)), "Restore those files, or compare again.")
     rows = [row_again(stated, row, store, data_dir) for row in stated.models]
+    return stated.model_copy(update={**made_now(), "models": rows})
+
+
+def made_now() -> dict[str, Any]:
+    """Return the fields that say when a sweep's results were made, and by which rules."""
     created = datetime.now(UTC)
-    today = {"run_id": new_run_id(created), "created": created, "execubench": __version__, "grading": GRADING_VERSION}
-    return stated.model_copy(update={**today, "models": rows})
+    return {"run_id": new_run_id(created), "created": created, "execubench": __version__, "grading": GRADING_VERSION}
 
 
 def sealed_labels(store: Store, rows: Sequence[ComparisonRow]) -> tuple[str, str] | None:
@@ -195,21 +259,18 @@ def _figures(launches: Sequence[Launch], spec: JobSpec, memory: Memory, by_mean:
 
 def _memory_measure(launches: Sequence[Launch]) -> Memory:
     """Choose the best measure of memory that every launch has. On a Mac, RSS misses Metal's memory."""
-    if launches and all(peak_footprint_sample(sample_table(each.raw)) for each in launches):
+    if launches and all("peak_footprint_mib" in memory_peaks(sample_table(each.raw)) for each in launches):
         return "footprint"
     has_baselines = all(each.raw.job.load and each.raw.job.load.baseline_rss_kib for each in launches)
     return "model" if has_baselines else "process"
 
 
 def _memory_mib(launch: Launch, memory: Memory) -> float | None:
-    samples = sample_table(launch.raw)
-    sample = peak_sample(samples)
-    reported = [request["launch_peak_mib"] for request in _requests(launch, samples)]
-    peaks = {"peak_rss_mib": sampled_peak_mib(sample) if sample else None}
-    peaks["launch_peak_mib"] = max(filter(None, reported), default=None)
-    if memory == "footprint" and (highest := peak_footprint_sample(samples)):
-        peaks["peak_footprint_mib"] = highest["peak_footprint_kib"] / 1024
-    peak_mib = peaks[process_peak(peaks)]
+    peaks = {name: each.mib for name, each in memory_peaks(sample_table(launch.raw)).items()}
+    peaks["launch_peak_mib"] = max((request["launch_peak_mib"] or 0 for request in _requests(launch)), default=0)
+    if memory != "footprint":
+        peaks.pop("peak_footprint_mib", None)
+    peak_mib = peaks.get(process_peak(peaks)) or None
     load = launch.raw.job.load
     if peak_mib and memory == "model" and load and load.baseline_rss_kib:
         return peak_mib - load.baseline_rss_kib / 1024
@@ -218,12 +279,11 @@ def _memory_mib(launch: Launch, memory: Memory) -> float | None:
 
 def _was_hot(launch: Launch) -> bool:
     """Say whether any request has a flag for heat. Such launches stay in: a build can cause its own heat."""
-    requests = _requests(launch, sample_table(launch.raw))
-    return any(HEAT_FLAGS.intersection(request["flags"]) for request in requests)
+    return any(HEAT_FLAGS.intersection(request["flags"]) for request in _requests(launch))
 
 
-def _requests(launch: Launch, samples: pa.Table) -> list[TableRow]:
-    return [row for row in request_rows(launch.raw, samples) if launch.bucket in (None, row["bucket"])]
+def _requests(launch: Launch) -> list[TableRow]:
+    return [row for row in request_rows(launch.raw) if launch.bucket in (None, row["bucket"])]
 
 
 def _median(values: Sequence[Any]) -> float | None:

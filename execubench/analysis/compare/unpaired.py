@@ -3,25 +3,21 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from pathlib import Path
 
-from execubench import __version__
-from execubench.analysis.compare.gates import with_gates
-from execubench.analysis.compare.outputs import accuracy_changes
-from execubench.analysis.compare.rows import STAGES, described, failure_of_arms
-from execubench.analysis.statistics.intervals import unpaired_ratio
+from execubench.analysis.compare.gates import accuracy_changes, with_gates
+from execubench.analysis.compare.rows import STAGES, described, failure_of_arms, made_now
+from execubench.analysis.intervals import unpaired_ratio
 from execubench.analysis.validate import require_none, source_problems
 from execubench.errors import ExecubenchError
 from execubench.harness.pairs.launches import Launch, medians, verdict_of
 from execubench.schemas.comparison import SIDES, ComparisonResults, ComparisonRow, Margins
 from execubench.schemas.summary import Cell, Summary
-from execubench.store.base import SUMMARY, new_run_id
+from execubench.store.base import SUMMARY
 from execubench.store.opening import store_of
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record
 from execubench.store.seal import seal_problems
-from execubench.workloads.base import GRADING_VERSION
 
 Position = tuple[str, str, str]
 """Model, device and bucket."""
@@ -45,22 +41,12 @@ def compare_results(a: Path, b: Path, margin: float, margins: Margins, data_dir:
     if not positions:
         raise ExecubenchError("Neither run has a speed, a latency or a score. Give two runs that measured something.")
     tests = sum(all(position in run.timed for run in runs) for position in positions)
-    created = datetime.now(UTC)
     rows = [
         with_gates(_row(position, runs, margin, tests, data_dir), margin, margins.of_stages(margin), margins)
         for position in positions
     ]
     return ComparisonResults(
-        run_id=new_run_id(created),
-        created=created,
-        execubench=__version__,
-        a=a.name,
-        b=b.name,
-        paired=False,
-        margin=margin,
-        margins=margins,
-        grading=GRADING_VERSION,
-        models=rows,
+        **made_now(), a=a.name, b=b.name, paired=False, margin=margin, margins=margins, models=rows
     )
 
 

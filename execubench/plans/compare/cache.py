@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from execubench.analysis.statistics.intervals import in_sweep_of
+from execubench.analysis.intervals import in_sweep_of
 from execubench.common.text import slug
 from execubench.errors import EvidenceError
 from execubench.harness.measurement import is_spoiled

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from execubench.analysis.statistics.intervals import design_for
+from execubench.analysis.intervals import design_for
 from execubench.common.text import slug
 from execubench.engines.registry import DEFAULTS, NoEngineError, named_engine
 from execubench.errors import ExecubenchError, NotApplicableError, in_words

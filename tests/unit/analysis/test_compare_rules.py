@@ -8,10 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from execubench.analysis.compare.evidence import comparison_problems
-from execubench.analysis.compare.rows import row_of
+from execubench.analysis.compare.rows import comparison_problems, row_of
+from execubench.analysis.intervals import design_for
 from execubench.analysis.rebuild import merged_grid, rebuild
-from execubench.analysis.statistics.intervals import design_for
 from execubench.devices.host import Host
 from execubench.errors import ExecubenchError
 from execubench.harness.job import run_job

@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from execubench.analysis import intervals as statistics
+from execubench.analysis.estimates import estimate_metric
 from execubench.analysis.metrics import definition
-from execubench.analysis.observations import Evidence, Observation
-from execubench.analysis.statistics import intervals as statistics
-from execubench.analysis.statistics.estimates import estimate_metric
-from execubench.analysis.statistics.precision import looks_of, looks_up_to
+from execubench.analysis.pooling import Evidence, Observation
+from execubench.analysis.precision import looks_of, looks_up_to
 from execubench.schemas.grid import Precision
 
 values = st.floats(0.1, 1e4)

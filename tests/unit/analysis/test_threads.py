@@ -1,6 +1,6 @@
 import pytest
 
-from execubench.analysis.statistics.precision import _candidates
+from execubench.analysis.precision import _candidates
 from execubench.schemas.summary import Interval, Metric
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from execubench.analysis.parsing.readings import is_degenerate
+from execubench.analysis.parse import is_degenerate
 from execubench.engines.timing import derive
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Exchange

@@ -13,9 +13,9 @@ from execubench.publish.build import build_publication
 from execubench.publish.checking import verify_publication
 from execubench.report.compare import store_comparison
 from execubench.store.seal import seal_problems
+from execubench.verification.checker import differences
 from execubench.verification.results import is_comparison, read_results, verify_results
 from execubench.verification.trace import trace, trace_comparison
-from execubench.verification.verdict import differences
 from tests.support import frozen
 from tests.support.alterations import edited, publication_problems, reseal
 from tests.support.frozen import ARCHIVES, LLM_COMPARISON, LLM_RUN, TENSOR_RUN, reported_by_0_2, unpacked

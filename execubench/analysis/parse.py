@@ -1,27 +1,113 @@
-"""What a job's records say about each of its requests. A flag says what was seen, not why."""
+"""A raw folder to tables of requests and samples. Speeds are computed afresh from the clock readings.
+
+A flag says what was seen, not why.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from execubench.schemas.job import Cooldown, JobRecord
+from execubench.analysis.sample_table import sample_table
+from execubench.analysis.tables import SCHEMAS, TableRow, read_columns, write_table
+from execubench.engines.timing import NS_PER_MS, token_times_ns
+from execubench.harness.measurement import ProcessorTimes, disturbances, measurements
+from execubench.schemas.job import JobRecord
 from execubench.schemas.protocol import Thresholds
 from execubench.schemas.request import Exchange
 from execubench.schemas.sample import SENSORS
+from execubench.store.raw import RawJob
+
+THRESHOLDS = b"thresholds"
+"""The key, in a table's metadata, of those that its requests were judged by."""
 
 Floats = NDArray[np.float64]
 HEAT_FLAGS = frozenset({"not_cooled", "thermal_event", "clock_drop", "clock_capped"})
+MEMORY_COLUMNS = ["hwm_kib", "rss_kib", "peak_footprint_kib"]
 LOOP_REPEATS = 3
 LOOP_MIN_CHARACTERS = 120
 LOOP_MAX_PERIOD = 1000
 LOOP_TAIL = LOOP_MIN_CHARACTERS // LOOP_REPEATS
+
+
+def parse_job(raw: RawJob, tables: Path) -> None:
+    samples = sample_table(raw)
+    numbered = samples.add_column(0, "line", pa.array(np.arange(1, samples.num_rows + 1)))
+    with ThreadPoolExecutor(1) as pool:  # pyarrow writes without the interpreter's lock.
+        written = pool.submit(write_table, tables, "samples", numbered)
+        write_table(tables, "requests", _request_table(raw))
+        written.result()
+
+
+def judged_requests(tables: Path, raw: RawJob) -> pa.Table:
+    """Return a job's table of requests. Runs share it, so another may have rewritten it by other thresholds."""
+    table = read_columns(tables, "requests")
+    made_by = (table.schema.metadata or {}).get(THRESHOLDS)
+    if made_by and made_by != raw.thresholds.model_dump_json().encode():
+        return _request_table(raw)
+    return table
+
+
+def _request_table(raw: RawJob) -> pa.Table:
+    schema = SCHEMAS["requests"].with_metadata({THRESHOLDS: raw.thresholds.model_dump_json()})
+    return pa.Table.from_pylist(list(request_rows(raw)), schema)
+
+
+def request_rows(raw: RawJob) -> Iterator[TableRow]:
+    """Yield each measured request with its readings and flags."""
+    samples = sample_table(raw)
+    readings = list(read_requests(samples, raw.requests, raw.job, raw.thresholds))
+    spans = [(request.started_ns, request.ended_ns) for request in raw.requests]
+    disturbed = disturbances(_processor_times(samples), spans, raw.job.spec, raw.thresholds)
+    first_clock_mhz: dict[tuple[str, str], float] = {}
+    for measured in measurements(raw):
+        request = measured.request
+        reading = readings[measured.line - 1]
+        disturbance = disturbed[measured.line - 1]
+        cell = (request.workload, request.bucket)
+        if clock_mhz := reading.values["clock_mhz"]:
+            first_clock_mhz.setdefault(cell, clock_mhz)
+        waits = [each for each in raw.job.cooldowns if each.started_ns <= request.started_ns]
+        seen = {
+            "clock_disagreement": measured.derived.clock_disagreement,
+            "not_cooled": waits and waits[-1].outcome == "timed_out",
+            "thermal_event": reading.heated,
+            "clock_drop": clock_mhz and clock_mhz < first_clock_mhz[cell] * (1 - raw.thresholds.clock_drop_share),
+            "clock_capped": reading.capped,
+            "degenerate": is_degenerate(request.reply),
+            "contended": disturbance and disturbance.is_contended,
+        }
+        gaps = [later - earlier for earlier, later in pairwise(token_times_ns(request))]
+        execution = request.execution
+        yield {
+            **vars(request),
+            **vars(measured.derived),
+            **reading.values,
+            "other_load_cores": disturbance and disturbance.other_load_cores,
+            "core_wait_share": disturbance and disturbance.core_wait_share,
+            "line": measured.line,
+            "first_sample_line": reading.lines.start + 1,
+            "last_sample_line": reading.lines.stop,
+            "longest_gap_ms": max(gaps) / NS_PER_MS if gaps else None,
+            "launch_peak_mib": execution.peak_kib / 1024 if execution and execution.peak_kib else None,
+            "outputs": [output.sha256 for output in execution.outputs] if execution else None,
+            "flags": [flag for flag, raised in seen.items() if raised],
+            "left_out": measured.left_out,
+        }
+
+
+def _processor_times(samples: pa.Table) -> list[ProcessorTimes]:
+    columns = samples.select(ProcessorTimes._fields).drop_null()
+    return list(map(ProcessorTimes, *(column.to_pylist() for column in columns.columns)))
 
 
 @dataclass(frozen=True)
@@ -140,35 +226,19 @@ def is_degenerate(text: str) -> bool:
     return False
 
 
-def not_cooled(cooldowns: Sequence[Cooldown], request: Exchange) -> bool:
-    """Say whether the last wait for cooling before the request ran out."""
-    before = [cooldown for cooldown in cooldowns if cooldown.started_ns <= request.started_ns]
-    return bool(before) and before[-1].outcome == "timed_out"
+class Peak(NamedTuple):
+    line: int
+    mib: float
+    is_mark: bool
+    """Whether the device keeps a high-water mark. Without one, it is the highest size that a sample saw."""
 
 
-def clock_dropped(clock_mhz: float | None, first_of_cell_mhz: float | None, thresholds: Thresholds) -> bool:
-    return bool(clock_mhz and first_of_cell_mhz and clock_mhz < first_of_cell_mhz * (1 - thresholds.clock_drop_share))
-
-
-def peak_sample(samples: pa.Table) -> dict[str, Any] | None:
-    """Return the sample with the highest memory, or None if no sample has any."""
-    known = samples.filter(pc.is_valid(samples["rss_kib"]))
-    if not known.num_rows:
-        return None
-    highest = pc.coalesce(known["hwm_kib"], known["rss_kib"])
-    position = pc.index(highest, pc.max(highest)).as_py()
-    return dict(known.slice(position, 1).to_pylist()[0])
-
-
-def peak_footprint_sample(samples: pa.Table) -> dict[str, Any] | None:
-    """Return the sample with the highest physical footprint. Only a Mac's samples have one."""
-    highest = pc.max(samples["peak_footprint_kib"])
-    if not highest.is_valid:
-        return None
-    position = pc.index(samples["peak_footprint_kib"], highest).as_py()
-    return dict(samples.slice(position, 1).to_pylist()[0])
-
-
-def sampled_peak_mib(sample: dict[str, Any]) -> float:
-    """Return a sample's high-water mark, or its resident size where the device keeps no mark."""
-    return float(sample["hwm_kib"] or sample["rss_kib"]) / 1024
+def memory_peaks(samples: pa.Table) -> dict[str, Peak]:
+    """Return the highest memory among the samples, by metric. Only a Mac's samples have a footprint."""
+    marks, sizes, footprints = (floats(samples[name]) for name in MEMORY_COLUMNS)
+    found = {}
+    for name, kib in (("peak_rss_mib", np.maximum(np.nan_to_num(marks), sizes)), ("peak_footprint_mib", footprints)):
+        if not np.isnan(kib).all():
+            at = int(np.nanargmax(kib))
+            found[name] = Peak(at + 1, float(kib[at]) / 1024, kib is footprints or bool(marks[at] > 0))
+    return found

@@ -1,1 +1,0 @@
-"""From a raw folder to tables of requests and samples."""
