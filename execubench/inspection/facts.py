@@ -30,9 +30,9 @@ from execubench.pte.memory import (
     predict_peak,
     why_more_than_the_cache_changes,
 )
-from execubench.pte.method import Method, Value
-from execubench.pte.program import Constant, Program, bundled_program, parse_program
-from execubench.pte.storage import PTD, PTE, DataFile, Extent, kind_of, parse_data_file, read_head
+from execubench.pte.method import Constant, Method, Value
+from execubench.pte.program import Program, parse_program
+from execubench.pte.storage import PTD, PTE, DataFile, Extent, bundled_program, kind_of, parse_data_file
 
 TOKENIZER = "tokenizer.json"
 
@@ -120,7 +120,7 @@ def inspect_file(
 ) -> Json:
     """Describe a .pte, .bpte or .ptd. ``with_tokenizer`` predicts for an engine that holds the tokenizer."""
     with open_address(address, store) as opened:
-        if kind_of(read_head(opened.source)) != PTD:
+        if kind_of(opened.source) != PTD:
             bundle = bundled_program(opened.source)
             program = parse_program(bundle or opened.source)
             data_files = list(map(_read_data, data))

@@ -14,7 +14,8 @@ from execubench.errors import ExecubenchError
 from execubench.models.chat_template import ChatTemplate
 from execubench.pte.flatbuffer import open_file
 from execubench.pte.llm import LlmMetadata, llm_metadata
-from execubench.pte.program import bundled_program, read_program
+from execubench.pte.program import read_program
+from execubench.pte.storage import bundled_program
 from execubench.schemas.job import ModelIdentity
 
 # In the order in which they are looked for.

@@ -1,6 +1,7 @@
 """One method of a program: the values that it takes, gives and holds, and its KV cache."""
 
 import math
+import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -62,6 +63,11 @@ DELEGATE_CALL = 2
 EXTERNAL = 1
 UNBOUNDED = 2
 OWN_NAMESPACES = ("aten", "dim_order_ops", "executorch_prim", "llama", "quantized_decomposed", "torchao")
+
+Constant = bool | int | float | str
+
+TENSOR_CODES = {"bool": "?", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}
+MAX_TENSOR_ELEMENTS = 1024
 
 
 @dataclass(frozen=True)
@@ -199,7 +205,13 @@ def read_method(plan: FlatTable, storage: Storage, window: int | None) -> Method
     values = list(plan.tables(2))
     tensors = [tensor for value in values if value.scalar(0, "B") == TENSOR and (tensor := value.table(1))]
     operators = [(operator.string(0), operator.string(1)) for operator in plan.tables(6)]
-    partitions = [_partition(delegate, storage) for delegate in plan.tables(7)]
+    partitions = []
+    for delegate in plan.tables(7):
+        specs = {spec.string(0): Extent(*spec.vector(1)) for spec in delegate.tables(2)}
+        partitions.append(Partition(delegate.string(0), storage.blob(delegate.table(1)), specs))
+    planned_buffers = list(plan.scalars(8, "q"))
+    if min(planned_buffers[1:], default=0) < 0:
+        raise MalformedError("a planned buffer has a negative size")
     instructions = list(instructions_of(plan))
     calls = [(pick(operators, call.scalar(0, "i"), "operator"), call) for call in _calls(instructions, KERNEL_CALL)]
     delegated = [pick(partitions, call.scalar(0, "i"), "delegate") for call in _calls(instructions, DELEGATE_CALL)]
@@ -208,7 +220,7 @@ def read_method(plan: FlatTable, storage: Storage, window: int | None) -> Method
         name=plan.string(0),
         inputs=_values_at(plan.scalars(3, "i"), values),
         outputs=_values_at(plan.scalars(4, "i"), values),
-        planned_buffers=_planned_buffers(plan),
+        planned_buffers=planned_buffers,
         kv_cache=_find_kv_cache(writes, values, window),
         instructions=len(instructions),
         kernel_calls=_by_full_name(Counter(operator for operator, _ in calls)),
@@ -228,11 +240,6 @@ def constant_of(tensor: FlatTable, storage: Storage) -> Extent | None:
     if not tensor.has(6) and (index := tensor.scalar(5, "I")) and not _external_key(tensor):
         return pick(storage.constants, index, "constant")
     return None
-
-
-def _partition(delegate: FlatTable, storage: Storage) -> Partition:
-    specs = {spec.string(0): Extent(*spec.vector(1)) for spec in delegate.tables(2)}
-    return Partition(delegate.string(0), storage.blob(delegate.table(1)), specs)
 
 
 def _external_key(tensor: FlatTable) -> str | None:
@@ -258,13 +265,6 @@ def _by_full_name(counts: Mapping[tuple[str, str], int]) -> dict[str, int]:
 
 def _values_at(indices: Sequence[int], values: Sequence[FlatTable]) -> list[Value]:
     return [read_value(pick(values, index, "value")) for index in indices]
-
-
-def _planned_buffers(plan: FlatTable) -> list[int]:
-    sizes = list(plan.scalars(8, "q"))
-    if min(sizes[1:], default=0) < 0:
-        raise MalformedError("a planned buffer has a negative size")
-    return sizes
 
 
 def _find_kv_cache(
@@ -324,3 +324,36 @@ def _token_axis_length(cache: Value, update: Value) -> int:
     if len(differing) > 1:
         return 0
     return differing[0] if differing else max(cache.shape)
+
+
+def read_constants(plan: FlatTable, storage: Storage) -> list[Constant]:
+    """Read the outputs of a constant method.
+
+    A small tensor gives its elements. Any other value that has no literal form gives its type in angle brackets.
+    """
+    values = list(plan.tables(2))
+    outputs = [pick(values, index, "value") for index in plan.scalars(4, "i")]
+    return [constant for value in outputs for constant in _constants(value, storage)]
+
+
+def _constants(value: FlatTable, storage: Storage) -> list[Constant]:
+    kind = value.scalar(0, "B")
+    body = value.table(1)
+    described = read_value(value)
+    if described.scalar is not None:
+        return [described.scalar]
+    if body and kind == STRING:
+        return [body.string(0)]
+    elements = _elements(body, storage) if body and kind == TENSOR else []
+    return elements or [f"<{described}>"]
+
+
+def _elements(table: FlatTable, storage: Storage) -> list[Constant]:
+    tensor = read_tensor(table)
+    extent = constant_of(table, storage)
+    code = TENSOR_CODES.get(tensor.dtype or "")
+    count = element_count(tensor.shape)
+    if not (code and extent and 0 < count <= MAX_TENSOR_ELEMENTS and tensor.bytes <= extent.size):
+        return []
+    table.buffer.spend(count // 16)
+    return list(struct.unpack(f"<{count}{code}", storage.source.read(extent.start, tensor.bytes)))

@@ -1,46 +1,16 @@
 """What a .pte file contains, read from its tables. The weights are never touched."""
 
-import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from execubench.pte.delegates import XNNPACK, QnnContext, XnnpackGraph, read_contexts, read_graphs
-from execubench.pte.flatbuffer import Buffer, ByteSource, FlatTable, MalformedError, open_file, pick
-from execubench.pte.method import (
-    STRING,
-    TENSOR,
-    Method,
-    constant_of,
-    element_count,
-    is_constant,
-    read_method,
-    read_tensor,
-    read_value,
-)
-from execubench.pte.storage import (
-    BUNDLE,
-    PTE,
-    ByteAccount,
-    Extent,
-    Storage,
-    invalid,
-    kind_of,
-    read_head,
-    require_bytes,
-    require_kind,
-)
+from execubench.pte.flatbuffer import Buffer, ByteSource, FlatTable, MalformedError, open_file
+from execubench.pte.method import Constant, Method, is_constant, read_constants, read_method
+from execubench.pte.storage import PTE, ByteAccount, Extent, Storage, invalid, read_header
 
-# The length of the header, the size of the tables, where the segments start and, in longer headers, their total size.
-HEADER = struct.Struct("<12xIQQQ")
-LONG_HEADER_BYTES = 32
 # In order of trust. Where a file has one of the others, the last is its prefill chunk.
 WINDOW_NAMES = ("get_max_context_len", "get_max_ctx_len", "get_max_seq_len")
-
-Constant = bool | int | float | str
-
-TENSOR_CODES = {"bool": "?", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}
-MAX_TENSOR_ELEMENTS = 1024
 
 
 @dataclass(frozen=True)
@@ -93,10 +63,8 @@ def read_program(path: Path) -> Program:
 
 
 def parse_program(source: ByteSource) -> Program:
-    head = read_head(source)
-    require_kind(source.name, head, PTE)
+    tables_end, segment_base = read_header(source)
     try:
-        tables_end, segment_base = _header(source, head)
         root = Buffer(source, 0, tables_end).root(0)
         return _program(root, Storage(source, root, segment_base), tables_end)
     except MalformedError as error:
@@ -105,19 +73,8 @@ def parse_program(source: ByteSource) -> Program:
 
 def root_table(source: ByteSource) -> FlatTable:
     """Return the root of a file that ``parse_program`` has taken."""
-    tables_end, _ = _header(source, read_head(source))
+    tables_end, _ = read_header(source)
     return Buffer(source, 0, tables_end).root(0)
-
-
-def _header(source: ByteSource, head: bytes) -> tuple[int, int]:
-    """Read the extended header. A file without segments has no header, and is all tables."""
-    if head[8:10] != b"eh":
-        return source.size, 0
-    require_bytes(source, HEADER.size, PTE)
-    length, tables_end, segment_base, segment_bytes = HEADER.unpack_from(head)
-    has_total = length >= LONG_HEADER_BYTES and segment_bytes
-    require_bytes(source, max(tables_end, segment_base + segment_bytes if has_total else 0), PTE)
-    return tables_end, segment_base
 
 
 def _program(root: FlatTable, storage: Storage, tables_end: int) -> Program:
@@ -146,66 +103,3 @@ def _program(root: FlatTable, storage: Storage, tables_end: int) -> Program:
 def _stated_window(metadata: Mapping[str, list[Constant]]) -> int | None:
     stated = next(filter(None, map(metadata.get, WINDOW_NAMES)), None)
     return stated[0] if stated and isinstance(stated[0], int) else None
-
-
-def read_constants(plan: FlatTable, storage: Storage) -> list[Constant]:
-    """Read the outputs of a constant method.
-
-    A small tensor gives its elements. Any other value that has no literal form gives its type in angle brackets.
-    """
-    values = list(plan.tables(2))
-    outputs = [pick(values, index, "value") for index in plan.scalars(4, "i")]
-    return [constant for value in outputs for constant in _constants(value, storage)]
-
-
-def _constants(value: FlatTable, storage: Storage) -> list[Constant]:
-    kind = value.scalar(0, "B")
-    body = value.table(1)
-    described = read_value(value)
-    if described.scalar is not None:
-        return [described.scalar]
-    if body and kind == STRING:
-        return [body.string(0)]
-    elements = _elements(body, storage) if body and kind == TENSOR else []
-    return elements or [f"<{described}>"]
-
-
-def _elements(table: FlatTable, storage: Storage) -> list[Constant]:
-    tensor = read_tensor(table)
-    extent = constant_of(table, storage)
-    code = TENSOR_CODES.get(tensor.dtype or "")
-    count = element_count(tensor.shape)
-    if not (code and extent and 0 < count <= MAX_TENSOR_ELEMENTS and tensor.bytes <= extent.size):
-        return []
-    table.buffer.spend(count // 16)
-    return list(struct.unpack(f"<{count}{code}", storage.source.read(extent.start, tensor.bytes)))
-
-
-@dataclass(frozen=True)
-class BundledProgram:
-    """The program inside a .bpte, which bundles it with test inputs and their expected outputs."""
-
-    bundle: ByteSource
-    start: int
-    size: int
-    test_cases: dict[str, int]
-    """By method."""
-
-    @property
-    def name(self) -> str:
-        return self.bundle.name
-
-    def read(self, offset: int, length: int) -> bytes:
-        return self.bundle.read(self.start + offset, length)
-
-
-def bundled_program(source: ByteSource) -> BundledProgram | None:
-    """Return the program inside a bundle. None if the file is no bundle."""
-    if kind_of(read_head(source)) != BUNDLE:
-        return None
-    try:
-        root = Buffer(source, 0, source.size).root(0)
-        test_cases = {suite.string(0): suite.length(1) for suite in root.tables(1)}
-        return BundledProgram(source, *root.vector(2), test_cases)
-    except MalformedError as error:
-        raise invalid(source.name, f"is a bundled program that is cut short or damaged: {error}", PTE) from None

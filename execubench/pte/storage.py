@@ -41,18 +41,25 @@ IN_SEGMENT = 1
 # The header's name, then the start and size of the tables, and of the segments.
 DATA_FILE_HEADER = struct.Struct("<8x4s4xQQQQ")
 
+# The length of the header, the size of the tables, where the segments start and, in longer headers, their total size.
+PROGRAM_HEADER = struct.Struct("<12xIQQQ")
+LONG_HEADER_BYTES = 32
+
 
 def read_head(source: ByteSource) -> bytes:
     return source.read(0, min(HEAD_BYTES, source.size))
 
 
-def kind_of(head: bytes) -> str | None:
-    return IDENTIFIERS.get(head[4:8])
+def kind_of(source: ByteSource) -> str | None:
+    return IDENTIFIERS.get(read_head(source)[4:8])
 
 
-def require_kind(name: str, head: bytes, wanted: str) -> None:
-    if (kind := kind_of(head)) == wanted:
-        return
+def read_head_of(source: ByteSource, wanted: str) -> bytes:
+    """Return a file's first bytes. A file of another kind than the wanted one is refused."""
+    name = source.name
+    head = read_head(source)
+    if (kind := IDENTIFIERS.get(head[4:8])) == wanted:
+        return head
     if kind:
         raise ExecubenchError(f"{name} is not a {wanted} file but a {kind}. A .pte is the program, a .ptd its weights.")
     if lookalike := _lookalike(head):
@@ -205,8 +212,7 @@ class DataFile:
 
 
 def parse_data_file(source: ByteSource) -> DataFile:
-    head = read_head(source)
-    require_kind(source.name, head, PTD)
+    head = read_head_of(source, PTD)
     require_bytes(source, DATA_FILE_HEADER.size, PTD)
     magic, tables_start, tables_bytes, segment_base, _ = DATA_FILE_HEADER.unpack_from(head)
     try:
@@ -221,3 +227,45 @@ def parse_data_file(source: ByteSource) -> DataFile:
     except MalformedError as error:
         raise invalid(source.name, f"is cut short or damaged: {error}", PTD) from None
     return DataFile(source.name, source.size, parts, {key: extent.size for key, extent in named.items()})
+
+
+def read_header(source: ByteSource) -> tuple[int, int]:
+    """Return where a .pte's tables end and its segments start. Without segments it has no header, only tables."""
+    head = read_head_of(source, PTE)
+    if head[8:10] != b"eh":
+        return source.size, 0
+    require_bytes(source, PROGRAM_HEADER.size, PTE)
+    length, tables_end, segment_base, segment_bytes = PROGRAM_HEADER.unpack_from(head)
+    has_total = length >= LONG_HEADER_BYTES and segment_bytes
+    require_bytes(source, max(tables_end, segment_base + segment_bytes if has_total else 0), PTE)
+    return tables_end, segment_base
+
+
+@dataclass(frozen=True)
+class BundledProgram:
+    """The program inside a .bpte, which bundles it with test inputs and their expected outputs."""
+
+    bundle: ByteSource
+    start: int
+    size: int
+    test_cases: dict[str, int]
+    """By method."""
+
+    @property
+    def name(self) -> str:
+        return self.bundle.name
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self.bundle.read(self.start + offset, length)
+
+
+def bundled_program(source: ByteSource) -> BundledProgram | None:
+    """Return the program inside a bundle. None if the file is no bundle."""
+    if kind_of(source) != BUNDLE:
+        return None
+    try:
+        root = Buffer(source, 0, source.size).root(0)
+        test_cases = {suite.string(0): suite.length(1) for suite in root.tables(1)}
+        return BundledProgram(source, *root.vector(2), test_cases)
+    except MalformedError as error:
+        raise invalid(source.name, f"is a bundled program that is cut short or damaged: {error}", PTE) from None
