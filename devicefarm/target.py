@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from execubench.devicefarm.aws.site import Site
-from execubench.devices.farm import FarmPhone, farm_phones
+from execubench.devices.phones import FarmPhone, farm_phones
 from execubench.engines.base import Platform
 from execubench.engines.registry import EngineChoice, choose_engines
 from execubench.environments import runtime_pins

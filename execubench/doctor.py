@@ -22,7 +22,7 @@ from execubench.engines.builtin.build import runner_folder, runner_pins
 from execubench.engines.execuserve.app import find_installed
 from execubench.environments import is_built, pinned_version
 from execubench.errors import ExecubenchError, in_words
-from execubench.harness.cooldown import heat_limits
+from execubench.harness.recorder import heat_limits
 from execubench.hub.client import require_hub
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.protocol import Protocol

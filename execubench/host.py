@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from execubench.common.text import shared_length
-from execubench.devices.lock import using
-from execubench.devices.registry import open_device
+from execubench.devices.registry import open_device, using
 from execubench.engines.base import Generate
 from execubench.engines.builtin.build import runner_pins
 from execubench.engines.client import ServerClient

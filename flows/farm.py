@@ -14,7 +14,7 @@ from execubench.devicefarm.runs.dispatch import CARRIER
 from execubench.devicefarm.runs.probe import Probed, require_ceiling_for_a_probe
 from execubench.devicefarm.runs.reconcile import give_up_runs
 from execubench.devicefarm.runs.steps import farm_session
-from execubench.devices.lock import between_measurements
+from execubench.devices.registry import between_measurements
 from execubench.errors import ExecubenchError
 from execubench.flows.paid import carry_out, collect_orphans, paid_result, reserved
 from execubench.plans.units import PlannedProbe

@@ -16,7 +16,7 @@ from execubench.common.text import for_markdown
 from execubench.devicefarm.budget.reservation import Reservation
 from execubench.devicefarm.runs.campaign import NO_CEILING, Campaign, ReservedRuns
 from execubench.devicefarm.runs.steps import LedgerSession
-from execubench.devices.farm import DOLLARS_PER_MINUTE, usual_spelling
+from execubench.devices.phones import DOLLARS_PER_MINUTE, usual_spelling
 from execubench.errors import GateError
 from execubench.tasks.prefect_api import if_reachable
 from execubench.tasks.stage import stage

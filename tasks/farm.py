@@ -15,7 +15,7 @@ from execubench.devicefarm.runs.farm_run import FarmRun
 from execubench.devicefarm.runs.probe import Pool, read_pool
 from execubench.devicefarm.runs.reconcile import Adopted, adopt_orphans
 from execubench.devicefarm.runs.steps import LedgerSession
-from execubench.devices.farm import usual_spelling
+from execubench.devices.phones import usual_spelling
 from execubench.report.tables import Table, markdown_table
 from execubench.schemas.farm import PaidRun
 from execubench.store.base import Store

@@ -6,7 +6,7 @@ from pathlib import Path
 from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
 
 from execubench.common.text import for_markdown
-from execubench.devices.farm import DOLLARS_PER_MINUTE
+from execubench.devices.phones import DOLLARS_PER_MINUTE
 from execubench.pipeline.outcome import Outcome, cost_lines, grid_table
 from execubench.report.compare import PLOT, comparison_markdown, store_comparison
 from execubench.report.overview import markdown, with_file_names

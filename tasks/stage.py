@@ -11,7 +11,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 from prefect.utilities.annotations import quote
 
-from execubench.devices.lock import between_measurements
+from execubench.devices.registry import between_measurements
 from execubench.errors import TransientError
 
 log = logging.getLogger(__name__)

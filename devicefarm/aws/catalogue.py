@@ -8,7 +8,7 @@ from pathlib import Path
 
 from execubench.common.files import write_text
 from execubench.devicefarm.aws.api import Farm, Json
-from execubench.devices.farm import FarmPhone
+from execubench.devices.phones import FarmPhone
 from execubench.errors import ExecubenchError, choices_hint
 
 AVAILABILITY = ("HIGHLY_AVAILABLE", "AVAILABLE", "BUSY")

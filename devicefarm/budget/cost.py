@@ -14,7 +14,7 @@ from statistics import fmean
 
 from execubench.common.files import MIB
 from execubench.common.text import slug
-from execubench.devices.farm import FarmPhone
+from execubench.devices.phones import FarmPhone
 from execubench.engines.registry import find_engine
 from execubench.errors import EvidenceError
 from execubench.schemas.job import JobRecord, JobSpec, ModelIdentity

@@ -10,7 +10,7 @@ from typing import Any
 
 from execubench.devicefarm.budget import cost
 from execubench.devicefarm.budget.cost import History
-from execubench.devices.farm import DOLLARS_PER_MINUTE, FarmPhone, farm_phones
+from execubench.devices.phones import DOLLARS_PER_MINUTE, FarmPhone, farm_phones
 from execubench.devices.registry import kind_of
 from execubench.models.inventory.pins import pin_named
 from execubench.plans.assembly import tracks_of

@@ -16,7 +16,7 @@ from execubench.devicefarm.budget.cost import (
     runs_needed,
     timeout_minutes,
 )
-from execubench.devices.farm import DOLLARS_PER_MINUTE, FarmPhone
+from execubench.devices.phones import DOLLARS_PER_MINUTE, FarmPhone
 from execubench.errors import ExecubenchError, GateError
 from execubench.plans.compare.planning import PlannedComparison
 from execubench.plans.jobs import PaidJob

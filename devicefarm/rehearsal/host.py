@@ -25,8 +25,7 @@ from execubench.devicefarm.package.libraries import PYTHON
 from execubench.devicefarm.rehearsal.validation import PHASES
 from execubench.devices.adb.link import choose, server_address
 from execubench.devices.base import unit_salt
-from execubench.devices.lock import using
-from execubench.devices.registry import open_device
+from execubench.devices.registry import open_device, using
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from execubench.devicefarm.aws.site import REGION, Site
 from execubench.devicefarm.package.libraries import PYTHON
 from execubench.devicefarm.rehearsal.host import LocalHost, find_python
 from execubench.devicefarm.rehearsal.service import FarmService, ServiceError
-from execubench.devices.farm import FarmPhone, farm_phones
+from execubench.devices.phones import FarmPhone, farm_phones
 from execubench.devices.registry import kind_of
 
 log = logging.getLogger(__name__)

@@ -21,7 +21,7 @@ from execubench.devicefarm.aws.uploads import APP, PACKAGE, SPEC, SUFFIXES
 from execubench.devicefarm.budget.cost import MAX_MINUTES, MIN_MINUTES
 from execubench.devicefarm.rehearsal.host import Executor, HostJob
 from execubench.devicefarm.rehearsal.validation import service_model, shape_problems, upload_problem
-from execubench.devices.farm import FarmPhone
+from execubench.devices.phones import FarmPhone
 from execubench.errors import in_words
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from execubench.devicefarm.budget.reservation import PricedUnit, positions
 from execubench.devicefarm.package.model_addresses import ModelAddresses
 from execubench.devicefarm.package.packer import Packer, spec_text
 from execubench.devices.base import unit_salt
-from execubench.devices.lock import between_measurements
+from execubench.devices.registry import between_measurements
 from execubench.errors import ExecubenchError, TransientError
 from execubench.harness.assignments import RunInstructions
 from execubench.schemas.farm import PaidRun

@@ -15,7 +15,7 @@ from execubench.devicefarm.aws.catalogue import (
 from execubench.devicefarm.aws.site import Site
 from execubench.devicefarm.budget.cost import MIN_MINUTES, OVERRUN_MINUTES
 from execubench.devicefarm.budget.reservation import checked_ceiling
-from execubench.devices.farm import FarmPhone
+from execubench.devices.phones import FarmPhone
 from execubench.errors import ExecubenchError, GateError
 from execubench.schemas.device import DeviceRecord
 from execubench.store.base import Store

@@ -23,9 +23,8 @@ phone_option = click.option("--device", default="adb", show_default=True, metava
 @debug_option
 def probe(device: str, out: Path | None, store: Path, as_json: bool) -> None:
     """Take a phone's dumps, print its record, and keep both. The dumps hold no serial, IMEI or MAC address."""
-    from execubench.devices.lock import using
     from execubench.devices.phones import keep_record, record_path
-    from execubench.devices.registry import open_device
+    from execubench.devices.registry import open_device, using
     from execubench.report.listings import facts_table
     from execubench.report.tables import print_table
 
@@ -49,8 +48,7 @@ def probe(device: str, out: Path | None, store: Path, as_json: bool) -> None:
 def clean(device: str) -> None:
     """Remove the models and programs that execubench has copied to a phone."""
     from execubench.devices.adb.device import AdbDevice
-    from execubench.devices.lock import using
-    from execubench.devices.registry import open_device
+    from execubench.devices.registry import open_device, using
     from execubench.engines.execuserve.app import clean_phone
     from execubench.errors import ExecubenchError
 

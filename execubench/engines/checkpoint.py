@@ -14,13 +14,12 @@ from execubench.common.child import Channel, describe_exit, open_channel
 from execubench.common.hashing import sha256_json
 from execubench.devices.base import Device, Watched
 from execubench.engines.base import Clock, Death, Engine, Generate, Platform, RunningEngine, failed, opening
-from execubench.engines.server.service import TextStream
 from execubench.engines.timing import MONOTONIC, NS_PER_MS
 from execubench.environments import HostRuntime
 from execubench.errors import ExecubenchError
 from execubench.models.chat_template import ChatTemplate, ChatTemplateError
 from execubench.models.files import ModelFiles
-from execubench.models.tokenizer import Tokenizer
+from execubench.models.tokenizer import TextStream, Tokenizer
 from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
 from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol

@@ -18,17 +18,22 @@ from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
 from execubench.models.tensor_task import Signature, TensorTask
 from execubench.models.tokenizer import Tokenizer
+from execubench.pte.etdump import describe_instructions
 from execubench.pte.llm import Convention
 from execubench.pte.method import WIDTHS
 from execubench.schemas.job import JobSpec
+from execubench.schemas.profile import ProfiledStage, ProfileRecord
 from execubench.schemas.request import Decoding, Exchange, Execution, Output
 from execubench.schemas.workload import Row
-from execubench.store.raw import OUTPUTS
+from execubench.store.raw import ETDUMP, OUTPUTS, PROFILE
+from execubench.store.records import write_record
 
 MAX_KEPT_BYTES = 16 * MIB
 
 WARMUP_TOKENS = 2
 BATCH_MS = 1000
+
+Dump = tuple[ProfiledStage, bytes]
 
 
 def stage_inputs(device: Device, files: ModelFiles, spec: JobSpec) -> dict[str, str]:
@@ -183,3 +188,16 @@ def input_field(signature: Signature, staged: Mapping[str, str]) -> str:
     if signature.sha256:
         return tensor_input(signature.shape, staged[signature.sha256])
     return f"{signature.dtype}:{signature.scalar}"
+
+
+def stage_of(request: Execute) -> ProfiledStage:
+    return ProfiledStage(name=request.method, file=ETDUMP, method=request.method, repetitions=request.executions)
+
+
+def keep_profile(dumps: Sequence[Dump], pte: Path, raw_folder: Path) -> None:
+    """Keep a job's ETDumps in its raw folder, with all that reading them needs."""
+    stages = [stage for stage, _ in dumps]
+    for stage, data in dumps:
+        (raw_folder / stage.file).write_bytes(data)
+    instructions = describe_instructions(pte, {stage.method for stage in stages})
+    write_record(raw_folder / PROFILE, ProfileRecord(stages=stages, instructions=instructions))

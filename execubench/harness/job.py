@@ -21,9 +21,8 @@ from execubench.devices.host import Host
 from execubench.engines.base import Engine, Generate, RunningEngine
 from execubench.engines.registry import find_engine
 from execubench.errors import ExecubenchError, in_words
-from execubench.harness.cooldown import CooldownGate
 from execubench.harness.measurement import is_mostly_contended
-from execubench.harness.recorder import RecordedSession, Recorder, Sampler
+from execubench.harness.recorder import CooldownGate, RecordedSession, Recorder, Sampler
 from execubench.models.files import ModelFiles
 from execubench.schemas.base import Model
 from execubench.schemas.device import DeviceRecord

@@ -4,8 +4,7 @@ import logging
 import time
 from contextlib import suppress
 
-from execubench.devices.lock import WAIT_S, using
-from execubench.devices.registry import open_device
+from execubench.devices.registry import WAIT_S, open_device, using
 from execubench.errors import ExecubenchError, TransientError
 from execubench.harness.assignments import run_assignment
 from execubench.plans.units import WorkUnit

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
-from execubench.devices.lock import between_measurements
-from execubench.devices.registry import kind_of
+from execubench.devices.registry import between_measurements, kind_of
 from execubench.errors import TransientError
 from execubench.plans.assembly import PlanningSteps, find_model
 from execubench.plans.rows import choose_rows

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from execubench.common.locations import packaged
-from execubench.devices.farm import farm_phones
+from execubench.devices.phones import farm_phones
 from execubench.devices.registry import checked_device, kind_of
 from execubench.engines.registry import named_engine
 from execubench.environments import pinned_version

@@ -13,9 +13,8 @@ from execubench.devices.android.probe import require_64_bit
 from execubench.devices.base import ANDROID_ONLY
 from execubench.devices.fit import fit
 from execubench.devices.host import default_threads
-from execubench.devices.lock import using
 from execubench.devices.phones import Phone, phone_of
-from execubench.devices.registry import open_device
+from execubench.devices.registry import open_device, using
 from execubench.engines.base import Engine, Platform
 from execubench.engines.registry import EngineChoice, choose_engines
 from execubench.errors import ExecubenchError

@@ -9,7 +9,7 @@ from typing import Self
 
 from execubench.common.hashing import sha256_json
 from execubench.common.text import slug
-from execubench.devices.farm import FarmPhone
+from execubench.devices.phones import FarmPhone
 from execubench.devices.registry import checked_device, kind_of
 from execubench.harness.assignments import DEVICE, Assignment
 from execubench.schemas.protocol import MEASUREMENT_VERSION

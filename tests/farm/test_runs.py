@@ -14,7 +14,7 @@ from execubench.devicefarm.aws.api import Farm, RefusedError, errors_in_words
 from execubench.devicefarm.aws.catalogue import device_arn
 from execubench.devicefarm.rehearsal.service import ACCOUNT, ServiceError
 from execubench.devicefarm.runs.reconcile import clean
-from execubench.devices.farm import farm_phones
+from execubench.devices.phones import farm_phones
 from execubench.errors import ExecubenchError, GateError, TransientError
 from execubench.store.opening import LocalStore
 from tests.support import cell_of, states, summary_of, wait_for

@@ -9,7 +9,7 @@ import pytest
 
 from execubench.analysis.rebuild import merged_grid
 from execubench.devicefarm.budget.cost import History
-from execubench.devices.farm import farm_phones
+from execubench.devices.phones import farm_phones
 from execubench.errors import ExecubenchError
 from execubench.store import s3
 from execubench.store.base import new_job_id

@@ -16,7 +16,7 @@ from execubench.devicefarm.rehearsal.server import FarmHandler, serving
 from execubench.devicefarm.rehearsal.service import FarmService
 from execubench.devicefarm.runs.campaign import Campaign
 from execubench.devicefarm.target import farm_targets
-from execubench.devices.farm import farm_phones
+from execubench.devices.phones import farm_phones
 from execubench.harness.assignments import RunInstructions
 from execubench.harness.job import OutOfTime
 from execubench.harness.remote import OURS, RemoteRun

@@ -20,9 +20,8 @@ from execubench.devices.base import (
     command,
 )
 from execubench.engines.base import PHONE_LOST, Clock, Execute, RunningEngine, failed, opening
-from execubench.engines.profiles import keep_profile, stage_of
 from execubench.engines.runners.binary import EXECUTOR_RUNNER, UNSUPPORTED, ForeignRunner, Launches, describe_crash
-from execubench.engines.tensors import keep_output, profiled_request, request_of, stage_inputs
+from execubench.engines.tensors import keep_output, keep_profile, profiled_request, request_of, stage_inputs, stage_of
 from execubench.engines.timing import Timing, runner_stages
 from execubench.engines.wire.runner import LOG_LINES, runtime_log
 from execubench.errors import ExecubenchError

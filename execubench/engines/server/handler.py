@@ -18,8 +18,15 @@ from typing import Any
 from urllib.parse import unquote
 
 from execubench.common.text import printable
-from execubench.engines.server.api import ApiError, ChatRequest, CompletionRequest, Options, parse_request
-from execubench.engines.server.service import Generation, Service
+from execubench.engines.server.service import (
+    ApiError,
+    ChatRequest,
+    CompletionRequest,
+    Generation,
+    Options,
+    Service,
+    parse_request,
+)
 from execubench.errors import ExecubenchError
 
 MAX_BODY_BYTES = 4 * 2**20

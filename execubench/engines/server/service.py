@@ -1,4 +1,4 @@
-"""The one model that a server holds: what it says about itself, and the way from a prompt to a reply.
+"""The one model that a server holds: the requests that it takes, its replies, and what it says about itself.
 
 Text becomes tokens here, the token loop runs in the runner, and its tokens become text here again.
 """
@@ -10,17 +10,38 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from execubench.devices.procfs import MEMORY_KEYS
 from execubench.engines.client import REQUIRED_FEATURES
-from execubench.engines.server.api import ApiError, ChatRequest, Options
 from execubench.engines.server.decoder import CHECK_TEXT, Decoder, Instant, Sampled, Sampling, check_calling
 from execubench.engines.wire.runner import Runner, RunnerError
 from execubench.models.chat_template import ChatTemplateError
 from execubench.models.files import ModelFiles
-from execubench.models.tokenizer import Tokenizer
+from execubench.models.tokenizer import TextStream, Tokenizer
 from execubench.schemas.job import Load, RuntimeIdentity
+
+ERROR_TYPES = {401: "authentication_error", 500: "server_error", 503: "server_error"}
+# Parameters that would change the reply, with the values that don't. Ignoring one silently would mislead.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "best_of": (1,),
+    "logprobs": (False,),
+    "echo": (False,),
+    "suffix": (),
+    "logit_bias": ({},),
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "response_format": ({"type": "text"},),
+    "tool_choice": ("auto", "none"),
+}
+
+ARGUMENTS = TypeAdapter(dict[str, Any])
+
+Stop = Annotated[str, Field(min_length=1, max_length=512)]
+Cap = Annotated[int, Field(gt=0)]
 
 QUEUE_TIMEOUT_S = 120
 FEATURES = [*REQUIRED_FEATURES, "effective_threads", "ignore_eos", "token_times"]
@@ -29,51 +50,110 @@ SEEDS = 2**63
 # The runner does not know text, so it goes on past a stop string until the server has seen that.
 MAX_BATCH_MS_WITH_STOPS = 50
 
-INCOMPLETE = "\ufffd"
-# Past this, the bytes are simply not UTF-8, and holding them longer would make each step slower than the last.
-MAX_HELD_TOKENS = 16
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, *, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = ERROR_TYPES.get(status, "invalid_request_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-class TextStream:
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = (), context: Sequence[int] = ()) -> None:
-        """``context`` is the end of a raw prompt: some decoders drop the space that starts a text."""
-        self._tokenizer = tokenizer
-        self._stops = stops
-        self._context = [] if INCOMPLETE in tokenizer.decode(context) else list(context)
-        self._pending: list[int] = []
-        self._unsent = ""
-        self.stopped = False
+class Extension(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
 
-    def add(self, token: int) -> str:
-        """Take a token, and return the text that is safe to send now."""
-        self._pending.append(token)
-        text = self._pending_text()
-        if text.endswith(INCOMPLETE) and len(self._pending) < MAX_HELD_TOKENS:
-            return ""
-        self._context = [] if text.endswith(INCOMPLETE) else self._pending
-        self._pending = []
-        return self._release(text)
+    cache: Literal["on", "off"] = "on"
+    ignore_eos: bool = False
 
-    def finish(self) -> str:
-        """Return whatever was held back. A character that the cap cut in two becomes U+FFFD."""
-        if self.stopped:
-            return ""
-        text = self._release(self._pending_text())
-        return text + self._unsent
 
-    def _pending_text(self) -> str:
-        before = self._tokenizer.decode(self._context)
-        return self._tokenizer.decode(self._context + self._pending)[len(before) :]
+class StreamOptions(BaseModel):
+    include_usage: bool = False
 
-    def _release(self, text: str) -> str:
-        text = self._unsent + text
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            self._unsent = ""
-            return text[: min(found)]
-        held = max((n for stop in self._stops for n in range(1, len(stop)) if text.endswith(stop[:n])), default=0)
-        self._unsent = text[len(text) - held :]
-        return text[: len(text) - held]
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
+
+    model: str | None = None
+    max_tokens: Cap | None = None
+    max_completion_tokens: Cap | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    seed: int | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=4)] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    ignore_eos: bool = False
+    x_execuserve: Extension = Extension()
+
+    @property
+    def cap(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+
+class CompletionRequest(Options):
+    prompt: str
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "ipython"]
+    content: str | list[TextPart] | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
+        extra = {key: value for key, value in (self.model_extra or {}).items() if value is not None}
+        if isinstance(extra.get("tool_calls"), list):
+            extra["tool_calls"] = list(map(_with_decoded_arguments, extra["tool_calls"]))
+        return {"role": "system" if self.role == "developer" else self.role, "content": text, **extra}
+
+
+def _with_decoded_arguments(call: Any) -> Any:
+    """OpenAI's API has a call's arguments as JSON text, and chat templates take an object."""
+    function = call.get("function") if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("arguments"), str)):
+        return call
+    try:
+        arguments = ARGUMENTS.validate_json(function["arguments"].strip() or "{}")
+    except ValidationError:
+        raise ApiError(400, "A tool call's `arguments` must be a JSON object, or its text.", param="messages") from None
+    return {**call, "function": {**function, "arguments": arguments}}
+
+
+class ChatRequest(Options):
+    messages: Annotated[list[Message], Field(min_length=1)]
+    tools: Annotated[list[dict[str, Any]], Field(max_length=128)] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    @property
+    def offered_tools(self) -> list[dict[str, Any]] | None:
+        return None if (self.model_extra or {}).get("tool_choice") == "none" else self.tools
+
+
+Request = TypeVar("Request", bound=Options)
+
+
+def parse_request(kind: type[Request], body: bytes) -> Request:
+    try:
+        request = kind.model_validate_json(body)
+    except ValidationError as error:
+        first = error.errors()[0]
+        param = ".".join(map(str, first["loc"])) or None
+        raise ApiError(400, f"{param or 'The body'}: {first['msg']}.", param=param) from None
+    for name, value in (request.model_extra or {}).items():
+        if name in UNSUPPORTED and value is not None and value not in UNSUPPORTED[name]:
+            message = f"This value of `{name}` is not supported. Leave it out."
+            raise ApiError(400, message, code="unsupported_parameter", param=name)
+    return request
 
 
 class Listener(Protocol):
@@ -200,7 +280,7 @@ class Service:
             temperature=options.temperature or 0,
             top_p=options.top_p or 1,
             seed=secrets.randbelow(SEEDS) if options.seed is None else options.seed % SEEDS,
-            end_tokens=() if options.ignores_eos else self.eos_ids,
+            end_tokens=() if options.ignore_eos or options.x_execuserve.ignore_eos else self.eos_ids,
             batch_ms=min(self.batch_ms, MAX_BATCH_MS_WITH_STOPS) if options.stops else self.batch_ms,
         )
 

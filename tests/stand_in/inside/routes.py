@@ -8,9 +8,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from execubench.devices.procfs import MEMORY_KEYS, parse_kib
-from execubench.engines.server.api import ApiError, ChatRequest, Extension
 from execubench.engines.server.handler import Handler, Server
-from execubench.engines.server.service import FEATURES, Service
+from execubench.engines.server.service import FEATURES, ApiError, ChatRequest, Extension, Service
 from execubench.errors import ExecubenchError
 from execubench.models.chat_template import read_chat_template
 from execubench.models.files import ModelFiles

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from execubench.harness.cooldown import CooldownGate
+from execubench.harness.recorder import CooldownGate
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.sample import SampleRecord
 

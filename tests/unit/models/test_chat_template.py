@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from execubench.engines.server.service import TextStream
 from execubench.errors import ExecubenchError
 from execubench.models import chat_template
 from execubench.models.chat_template import ChatTemplate, read_chat_template
 from execubench.models.resolve import resolve_model
+from execubench.models.tokenizer import TextStream
 from execubench.schemas.plan import ModelEntry
 from execubench.workloads.base import user
 from tests.support import TINY, copy_of_tiny

@@ -16,10 +16,9 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from tokenizers import Tokenizer as HuggingFaceTokenizer
 from tokenizers.models import WordLevel
 
-from execubench.engines.server.service import TextStream
 from execubench.errors import ExecubenchError
 from execubench.models.chat_template import ChatTemplate
-from execubench.models.tokenizer import Tokenizer
+from execubench.models.tokenizer import TextStream, Tokenizer
 from execubench.pte.llm import llm_metadata
 from execubench.pte.program import read_program
 from execubench.workloads.speed import cut_prompt
