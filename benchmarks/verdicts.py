@@ -12,8 +12,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from execubench.devices.host import Host
-from execubench.harness.pairs.comparison import run_comparison
-from execubench.harness.pairs.launches import decide, launches_in, log_ratios, paired_times
+from execubench.harness.pairs import decide, launches_in, log_ratios, paired_times, run_comparison
 from execubench.models.resolve import resolve_model
 from execubench.plans.compare.arms import arm_plan
 from execubench.plans.compare.planning import PlannedComparison, plan_sweep

@@ -15,6 +15,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -36,6 +37,7 @@ MACH_O_MAGICS = {
     bytes.fromhex(each) for each in ("cffaedfe", "cefaedfe", "feedfacf", "feedface", "cafebabe", "cafebabf")
 }
 ZERO_FILLED = (mach_o.S_ZEROFILL, mach_o.S_GB_ZEROFILL, 0x12)
+SEGMENT_COMMANDS = (mach_o.LC_SEGMENT, mach_o.LC_SEGMENT_64)
 LINK_EDIT = b"__LINKEDIT"
 
 Members = dict[str, Path]
@@ -51,6 +53,7 @@ MAX_TAR_NAMES_BYTES = 128 * MIB
 EXTENDED_HEADERS = (b"L", b"K", b"x", b"g", b"X")
 ZIPS = (".zip", ".aar", ".apk", ".aab", ".jar", ".whl")
 TARS = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".txz", ".tar.bz2")
+TAR_MARK = slice(257, 262)
 AR_MAGIC = b"!<arch>\n"
 AR_INDEXES = ("__.SYMDEF", "/SYM64")
 # zipfile raises a RuntimeError for encryption or an unknown compression.
@@ -178,7 +181,8 @@ def _mach_o(path: Path) -> Code | None:
         digest.update(hashlib.sha256(_without_identity(header, data)).digest())
         uuids += [bytes(body.uuid).hex() for command, body, _ in header.commands if command.cmd == mach_o.LC_UUID]
         architecture = mach_o.CPU_TYPE_NAMES.get(header.header.cputype, "unknown")
-        for section in _mach_o_sections(header):
+        segments = (listed for command, _, listed in header.commands if command.cmd in SEGMENT_COMMANDS)
+        for section in chain.from_iterable(segments):
             name = ",".join(each.rstrip(b"\0").decode(errors="replace") for each in (section.segname, section.sectname))
             found = _section(data, section.offset, section.size, (section.flags & 0xFF) in ZERO_FILLED)
             sections[f"{architecture}:{name}" if parsed.fat else name].append(found)
@@ -205,12 +209,6 @@ def _without_identity(header: Any, whole: bytes) -> bytes:
     for signature in signatures:
         del data[signature.dataoff : signature.dataoff + signature.datasize]
     return bytes(data)
-
-
-def _mach_o_sections(header: Any) -> Iterator[Any]:
-    for command, _, sections in header.commands:
-        if command.cmd in (mach_o.LC_SEGMENT, mach_o.LC_SEGMENT_64):
-            yield from sections
 
 
 def _section(data: bytes | bytearray, start: int, size: int, is_empty: bool) -> object:
@@ -252,10 +250,10 @@ class _Unpacker:
     def opened(self, name: str, file: Path, depth: int) -> Iterator[tuple[str, Path]]:
         """Yield the files in a file. Within, a zip or tar file is opened only if it is named like one."""
         with file.open("rb") as source:
-            start = source.read(len(AR_MAGIC))
+            start = source.read(TAR_MARK.stop)
         is_zip = start.startswith(b"PK") and (not name or name.lower().endswith(ZIPS))
-        is_ar = start == AR_MAGIC
-        is_tar = name.lower().endswith(TARS) if name else file.name.lower().endswith(TARS) or _has_tar_mark(file)
+        is_ar = start.startswith(AR_MAGIC)
+        is_tar = (name or file.name).lower().endswith(TARS) or (not name and start[TAR_MARK] == b"ustar")
         if not (is_zip or is_tar or is_ar):
             yield name, file
             return
@@ -347,8 +345,3 @@ def _require_short(size: int, limit: int) -> None:
 
 def _link(target: str) -> IO[bytes]:
     return io.BytesIO(b"a link to " + os.fsencode(target))
-
-
-def _has_tar_mark(file: Path) -> bool:
-    with file.open("rb") as source:
-        return source.read(262)[257:] == b"ustar"

@@ -12,7 +12,7 @@ from execubench.common.hashing import sha256_file
 from execubench.common.privacy import identifier_problems
 from execubench.errors import EvidenceError
 from execubench.harness.assignments import DEVICE
-from execubench.harness.pairs.comparison import RECORD
+from execubench.harness.pairs import RECORD
 from execubench.harness.remote import DELIVERY
 from execubench.schemas.comparison import ComparisonRecord
 from execubench.schemas.device import DeviceRecord

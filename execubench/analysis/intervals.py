@@ -9,7 +9,7 @@ from statistics import NormalDist, fmean, median, stdev, variance
 import numpy as np
 from numpy.typing import NDArray
 
-from execubench.harness.pairs.launches import ratio_around
+from execubench.harness.pairs import ratio_around
 from execubench.schemas.comparison import Design, Order, Ratio, Stage
 from execubench.schemas.summary import Interval
 

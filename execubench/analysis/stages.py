@@ -34,7 +34,7 @@ ANALYSIS_SOURCES = (
     "harness/measurement.py",
     "models/arrays.py",
     "pte/etdump.py",
-    "harness/pairs/*.py",
+    "harness/pairs.py",
 )
 
 

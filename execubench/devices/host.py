@@ -40,7 +40,7 @@ from execubench.devices.base import (
     unit_salt,
 )
 from execubench.devices.procfs import MEMORY_KEYS, PROCESSOR_FIELDS, parse_kib, parse_schedstats, parse_stat
-from execubench.devices.specs import CoreDesign, design_of
+from execubench.devices.specs import CoreDesign
 from execubench.errors import ExecubenchError
 from execubench.schemas.device import DeviceRecord, Fact
 from execubench.schemas.job import Conditions
@@ -52,6 +52,7 @@ CPUINFO_LINE = re.compile(r"^(model name|cpu family|model|flags|Features|CPU imp
 # Any other variable could change a runner's speed or memory, and is not in a job's key. A plan's `runner_env` is.
 PASSED_ON = ("PATH", "HOME", "TMPDIR")
 
+NOT_GIVEN = "the system did not give it; the engine may have ended"
 ZONE_TYPES = {
     "soc_c": re.compile(r"cpu|soc|pkg|core", re.IGNORECASE),
     "skin_c": re.compile(r"skin", re.IGNORECASE),
@@ -261,7 +262,12 @@ class HostSensors:
         }
 
     def memory_and_clocks(self) -> dict[str, Any]:
-        return self._memory(self._pid()) | self._footprint(self._pid()) | self._clocks()
+        pid = self._pid()
+        found = self._memory(pid)
+        if macos.is_here():
+            now, peak = (pid and macos.footprint_kib(pid)) or (None, None)
+            found |= self._present({"footprint_kib": now, "peak_footprint_kib": peak}, NOT_GIVEN)
+        return found | self._clocks()
 
     def _memory(self, pid: int | None) -> dict[str, Any]:
         if self._has_proc:
@@ -273,14 +279,7 @@ class HostSensors:
             rss = (pid and psutil.Process(pid).memory_info().rss // 1024) or None
         except psutil.Error:
             rss = None
-        return self._present({"rss_kib": rss}, "the system did not give it; the engine may have ended")
-
-    def _footprint(self, pid: int | None) -> dict[str, Any]:
-        if not macos.is_here():
-            return {}
-        now, peak = (pid and macos.footprint_kib(pid)) or (None, None)
-        readings = {"footprint_kib": now, "peak_footprint_kib": peak}
-        return self._present(readings, "the system did not give it; the engine may have ended")
+        return self._present({"rss_kib": rss}, NOT_GIVEN)
 
     def processor_times(self) -> dict[str, Any]:
         found = parse_stat(read_or_empty(self._proc / "stat"))
@@ -381,5 +380,5 @@ def _performance_cores() -> int | None:
 def _arm_designs() -> dict[int, CoreDesign]:
     """Return each core's design. Empty unless all are known."""
     cores = parse_cpuinfo(read_or_empty(CPUINFO)).cores
-    designs = {cpu: midr and design_of(midr.implementer, midr.part, midr.variant) for cpu, midr in cores.items()}
+    designs = {cpu: midr and midr.design for cpu, midr in cores.items()}
     return {cpu: design for cpu, design in designs.items() if design} if all(designs.values()) else {}

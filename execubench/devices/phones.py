@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 Tier = Literal["A", "A+", "B", "C"]
 
+RECORDS = "devices"
 MAX_NAME = 200
 
 # Mid-range phones are taken to need three times as long as those with a fast core.
@@ -100,10 +101,6 @@ def built_phones(store: Path) -> list[Phone]:
     return [phone_of(record) for record in _built_records(store)]
 
 
-def records_folder(store: Path) -> Path:
-    return store / "devices"
-
-
 def registry_problems() -> list[str]:
     """List where the shipped phones, specs and core designs contradict each other."""
     keys = {
@@ -157,7 +154,7 @@ def _built_names(store: Path) -> dict[str, list[Phone]]:
 
 def _built_records(store: Path) -> list[DeviceRecord]:
     try:
-        return [read_record(path, DeviceRecord) for path in sorted(records_folder(store).glob("[!.]*.json"))]
+        return [read_record(path, DeviceRecord) for path in sorted(store.glob(f"{RECORDS}/[!.]*.json"))]
     except EvidenceError as error:
         raise EvidenceError(f"{error}. Delete that file, or run `execubench devices build` again.") from None
 
@@ -213,8 +210,8 @@ def build_records(roots: Iterable[Path], store: Path) -> list[DeviceRecord]:
 
 
 def keep_record(record: DeviceRecord, store: Path) -> None:
-    records_folder(store).mkdir(parents=True, exist_ok=True)
     path = record_path(store, record)
+    path.parent.mkdir(parents=True, exist_ok=True)
     if changed := _changed_facts(path, record):
         log.warning("Replacing the record of %s, which differed in: %s", record.id, ", ".join(changed))
     write_record(path, record)
@@ -222,7 +219,7 @@ def keep_record(record: DeviceRecord, store: Path) -> None:
 
 
 def record_path(store: Path, record: DeviceRecord) -> Path:
-    return records_folder(store) / f"{record.id}.json"
+    return store / RECORDS / f"{record.id}.json"
 
 
 def _record_of(folder: Path) -> DeviceRecord:

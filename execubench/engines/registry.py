@@ -20,8 +20,8 @@ ENGINES = {
     "builtin": "execubench.engines.builtin.engine:Builtin",
     "python": "execubench.engines.python:PythonWorker",
     "execuserve": "execubench.engines.execuserve.engine:ExecuServe",
-    "llama_main": "execubench.engines.runners.llama_main:LlamaMain",
-    "executor_runner": "execubench.engines.runners.executor_runner:ExecutorRunner",
+    "llama_main": "execubench.engines.runners.programs:LlamaMain",
+    "executor_runner": "execubench.engines.runners.programs:ExecutorRunner",
 }
 # For a plan that names no engine, in order of preference.
 DEFAULTS = ("builtin", "python", "execuserve")

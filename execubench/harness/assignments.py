@@ -6,7 +6,7 @@ from pydantic import Field
 
 from execubench.devices.base import Device, as_rehearsal
 from execubench.harness.job import LaunchSetup, recording_the_end, run_job
-from execubench.harness.pairs.comparison import run_comparison
+from execubench.harness.pairs import run_comparison
 from execubench.schemas.base import Model, Positive, Sha256, Text
 from execubench.schemas.comparison import ComparisonSpec
 from execubench.schemas.farm import Folder

@@ -66,21 +66,14 @@ class RemoteRun:
 
     def deliver(self, why_not: str) -> None:
         with self._timed("sealing"):
-            done = [
-                assignment.folder
-                for assignment in self.instructions.assignments
-                if (self.records / assignment.folder).exists()
-            ]
+            folders = [assignment.folder for assignment in self.instructions.assignments]
+            done = [folder for folder in folders if (self.records / folder).exists()]
             for folder in done:
                 seal(self.records / folder)
         delivery = Delivery(
             run=self.instructions.origin.run,
             manifests={folder: sha256_file(self.records / folder / MANIFEST) for folder in done},
-            not_done={
-                assignment.folder: why_not
-                for assignment in self.instructions.assignments
-                if assignment.folder not in done
-            },
+            not_done={folder: why_not for folder in folders if folder not in done},
             own_seconds=self.own_seconds,
         )
         write_record(self.records / DELIVERY, delivery)

@@ -209,30 +209,24 @@ class RemoteFile:
             _translated_errors(self.file, f"so {self.file} can't be read"),
             get_session().stream("GET", self._url, headers=self._headers, timeout=METADATA_TIMEOUT_S) as response,
         ):
-            if not offset and (response.status_code == 416 or _is_empty(response)):
+            is_empty = response.status_code == 200 and response.headers.get("Content-Length") == "0"
+            if not offset and (response.status_code == 416 or is_empty):
                 return b"", 0
             response.raise_for_status()
             sent = CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
             if response.status_code != 206 or not sent or int(sent["first"]) != offset:
                 raise ExecubenchError(f"The server does not give {self.file} in parts. Download it, and inspect that.")
-            return self._body(response, length), int(sent["size"])
-
-    def _body(self, response: httpx2.Response, length: int) -> bytes:
-        data = bytearray()
-        for chunk in response.iter_raw():
-            self._check_deadline()
-            data += chunk
-            if len(data) > length:
-                break
-        return bytes(data)
+            data = bytearray()
+            for chunk in response.iter_raw():
+                self._check_deadline()
+                data += chunk
+                if len(data) > length:
+                    break
+            return bytes(data), int(sent["size"])
 
     def _check_deadline(self) -> None:
         if time.monotonic() > self._deadline:
             raise TransientError(f"Reading {self.file} took over {RANGES_DEADLINE_S} s. Try again, or download it.")
-
-
-def _is_empty(response: httpx2.Response) -> bool:
-    return response.status_code == 200 and response.headers.get("Content-Length") == "0"
 
 
 class RateLimitedError(UnavailableError):
@@ -269,12 +263,9 @@ class Snapshot:
     revision: str
     blobs: dict[str, Blob]
 
-    def file(self, path: str) -> HubFile:
-        return HubFile(self.repo, self.revision, path)
-
     def read(self, path: str, limit_bytes: int) -> bytes:
         blob = self.blobs[path]
-        file = self.file(path)
+        file = HubFile(self.repo, self.revision, path)
         if blob.size > limit_bytes:
             raise EvidenceError(f"{path} is over the limit of {limit_bytes / MIB:g} MiB")
         data = _ask("GET", hf_hub_url(self.repo, path, revision=self.revision), str(file)).content
@@ -289,7 +280,7 @@ class Snapshot:
 
     def require_access(self, path: str) -> None:
         """Raise unless a file may be fetched. A gated repository lists its files to people who may not fetch them."""
-        _ask("HEAD", hf_hub_url(self.repo, path, revision=self.revision), str(self.file(path)))
+        _ask("HEAD", hf_hub_url(self.repo, path, revision=self.revision), str(HubFile(self.repo, self.revision, path)))
 
 
 def list_repos(organisation: str) -> dict[str, str | None]:
@@ -337,7 +328,10 @@ def _ask(method: str, url: str, what: str) -> httpx2.Response:
     delays = iter(RETRY_DELAYS_S)
     while True:
         try:
-            return _ask_once(method, url)
+            response = get_session().request(
+                method, url, headers=build_hf_headers(), timeout=METADATA_TIMEOUT_S, follow_redirects=method == "GET"
+            )
+            return response.raise_for_status() if response.is_error else response
         except (httpx2.HTTPError, OfflineModeIsEnabled) as cause:
             error = translate(cause, what, f"to ask for {what}")
             asked = _asked_wait_s(cause)
@@ -347,13 +341,6 @@ def _ask(method: str, url: str, what: str) -> httpx2.Response:
             raise RateLimitedError(f"The Hub asks for a wait of {asked:.0f} s. Try again then, or run `hf auth login`.")
         log.info("No answer about %s yet; asking again in %.0f s", what, max(delay, asked))
         time.sleep(max(delay, asked))
-
-
-def _ask_once(method: str, url: str) -> httpx2.Response:
-    response = get_session().request(
-        method, url, headers=build_hf_headers(), timeout=METADATA_TIMEOUT_S, follow_redirects=method == "GET"
-    )
-    return response.raise_for_status() if response.is_error else response
 
 
 def _asked_wait_s(error: Exception) -> float:

@@ -29,11 +29,8 @@ def describe(found: Json) -> str:
 
 
 def _fit(device: Json) -> list[str]:
-    largest = (
-        f" Of the windows above, {device['largest_window']:,} is the largest that fits."
-        if device["largest_window"]
-        else ""
-    )
+    window = device["largest_window"]
+    largest = f" Of the windows above, {window:,} is the largest that fits." if window else ""
     return _paragraph(f"{device['name']}: {device['verdict']} (derived). {device['reason']}{largest}")
 
 

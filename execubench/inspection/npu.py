@@ -73,7 +73,8 @@ def memory_terms(program: Program, graphs: Sequence[Sequence[GraphSizes]] | None
     if graphs is None:
         held = sum(context.binary.size for context in contexts)
         spill_fill = shared_spill_fill
-        qnn_io = sum(_aligned(value.bytes) for each in methods for value in (*each.inputs, *each.outputs))
+        values = (value for each in methods for value in (*each.inputs, *each.outputs))
+        qnn_io = IO_ALIGNMENT * sum(math.ceil(value.bytes / IO_ALIGNMENT) for value in values)
     else:
         held = sum(map(_context_bytes, graphs))
         spill_fill = shared_spill_fill or sum(graph.spill_fill for context in graphs for graph in context)
@@ -90,10 +91,6 @@ def memory_terms(program: Program, graphs: Sequence[Sequence[GraphSizes]] | None
         "loading": max(context.binary.size for context in contexts),
         "overhead": round(OVERHEAD_SHARE * (held + spill_fill + qnn_io)),
     }
-
-
-def _aligned(size: int) -> int:
-    return math.ceil(size / IO_ALIGNMENT) * IO_ALIGNMENT
 
 
 def _context_bytes(graphs: Sequence[GraphSizes]) -> int:

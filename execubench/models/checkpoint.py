@@ -37,43 +37,20 @@ CONFIG_LIMIT_BYTES = 16 * MIB
 
 
 @dataclass(frozen=True)
-class LocalSource:
-    folder: Path
-    commit = None
-
-    @property
-    def id(self) -> str:
-        return self.folder.name
+class Source:
+    id: str
+    place: Path | HubFile
+    """A folder, or a repository at one commit."""
+    commit: str | None = None
 
     @cached_property
     def names(self) -> frozenset[str]:
-        return frozenset(path.name for path in self.folder.iterdir() if path.is_file())
+        if isinstance(self.place, Path):
+            return frozenset(path.name for path in self.place.iterdir() if path.is_file())
+        return frozenset(name for name in list_files(self.place) if "/" not in name)
 
     def get(self, name: str) -> Path:
-        return self.folder / name
-
-
-@dataclass(frozen=True)
-class HubSource:
-    repo: HubFile
-
-    @property
-    def id(self) -> str:
-        return self.repo.repo
-
-    @property
-    def commit(self) -> str:
-        return self.repo.revision
-
-    @cached_property
-    def names(self) -> frozenset[str]:
-        return frozenset(name for name in list_files(self.repo) if "/" not in name)
-
-    def get(self, name: str) -> Path:
-        return fetch(self.repo.sibling(name))
-
-
-Source = LocalSource | HubSource
+        return self.place / name if isinstance(self.place, Path) else fetch(self.place.sibling(name))
 
 
 def find_source(text: str) -> Source:
@@ -84,7 +61,7 @@ def find_source(text: str) -> Source:
     if not text.startswith("hf://"):
         path = Path(text).expanduser()
         if text and path.is_dir():
-            return LocalSource(path.resolve())
+            return Source(path.resolve().name, path.resolve())
         if path.is_file():
             raise ExecubenchError(f"{text} is a file. {SPELLINGS}")
         if not REPO.fullmatch(text):
@@ -92,7 +69,8 @@ def find_source(text: str) -> Source:
     repo = parse_hf_url(f"hf://{text.removeprefix('hf://').rstrip('/')}")
     if repo.path:
         raise ExecubenchError(f"{text} names something inside a repository. {SPELLINGS}")
-    return HubSource(resolve_revision(repo))
+    repo = resolve_revision(repo)
+    return Source(repo.repo, repo, repo.revision)
 
 
 class NotExportableError(ExecubenchError):

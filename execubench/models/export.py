@@ -21,6 +21,7 @@ from execubench.common.hashing import remembered_sha256, sha256_json
 from execubench.common.locations import cache_dir
 from execubench.environments import ensure_runtime, pinned_version
 from execubench.errors import ExecubenchError
+from execubench.models import export_job
 from execubench.models.checkpoint import (
     COMPANIONS,
     TEXT_LIMIT_BYTES,
@@ -30,15 +31,7 @@ from execubench.models.checkpoint import (
     find_source,
     read_checkpoint,
 )
-from execubench.models.export_job import (
-    JOB_FILE,
-    OUTCOME_FILE,
-    REFUSAL_FILE,
-    STAGES_FILE,
-    ExportJob,
-    ExportResult,
-    Figures,
-)
+from execubench.models.export_job import ExportJob, ExportResult, Figures
 from execubench.schemas.export_report import (
     ExportedFile,
     ExportMetadata,
@@ -176,20 +169,20 @@ def run_exporter(python: Path, job: ExportJob, folder: Path, log_file: Path) -> 
 
     ``folder`` is for the two processes' messages and the child's temporary files. The log stays after a failure.
     """
-    (folder / JOB_FILE).write_bytes(job.model_dump_json().encode())
-    (folder / STAGES_FILE).touch()
+    (folder / export_job.JOB_FILE).write_bytes(job.model_dump_json().encode())
+    (folder / export_job.STAGES_FILE).touch()
     env = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "OMP_NUM_THREADS": "1", "TMPDIR": str(folder)}
     with (
         log_file.open("wb") as output,
         child(python, "execubench.isolated.exporter", [folder], env=env, stdout=output) as process,
     ):
-        failure = _follow(process, folder / STAGES_FILE)
-    if (folder / REFUSAL_FILE).exists():
-        raise NotExportableError((folder / REFUSAL_FILE).read_bytes().decode())
+        failure = _follow(process, folder / export_job.STAGES_FILE)
+    if (folder / export_job.REFUSAL_FILE).exists():
+        raise NotExportableError((folder / export_job.REFUSAL_FILE).read_bytes().decode())
     if failure:
         raise ExecubenchError(f"The exporter {failure}. Its log is {log_file}, and ends:\n{log_tail(log_file)}")
     log_file.unlink()
-    return ExportResult.model_validate_json((folder / OUTCOME_FILE).read_bytes())
+    return ExportResult.model_validate_json((folder / export_job.OUTCOME_FILE).read_bytes())
 
 
 def _follow(process: subprocess.Popen[bytes], stages_file: Path) -> str | None:

@@ -77,16 +77,10 @@ class ModelNames:
 
     def of(self, model: ModelIdentity) -> str:
         """Return the first name that these files were seen under. Other files of that name get a hash added."""
-        hashes = model.hashes
-        if hashes not in self._by_hashes:
-            self._by_hashes[hashes] = self._unused_name(model)
-        return self._by_hashes[hashes]
-
-    def _unused_name(self, model: ModelIdentity) -> str:
-        if model.name not in self._by_hashes.values():
-            return model.name
-        name = f"{model.name}@{model.sha256[:8]}"
-        return f"{name}+{model.data_sha256[:8]}" if model.data_sha256 else name
+        if model.hashes not in self._by_hashes:
+            hashes = f"@{model.sha256[:8]}" + (f"+{model.data_sha256[:8]}" if model.data_sha256 else "")
+            self._by_hashes[model.hashes] = model.name + (hashes if model.name in self._by_hashes.values() else "")
+        return self._by_hashes[model.hashes]
 
 
 def is_name_of(label: str, model: ModelIdentity) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -166,12 +166,6 @@ def find_template(
         return template
     own = read_chat_template(beside(TEMPLATE), beside(CONFIG))
     return _source_template(source) if source and not own else own
-
-
-def with_special_tokens(template: ChatTemplate, tokens: Mapping[str, str | None]) -> ChatTemplate:
-    """Give a template those of the tokens that it uses and lacks. Else `bos_token` would render as nothing."""
-    used = {name: token for name, token in tokens.items() if token and name in template.source}
-    return ChatTemplate(template.source, used | dict(template.special_tokens))
 
 
 def _source_template(source: HubFile) -> ChatTemplate | None:

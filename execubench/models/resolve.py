@@ -4,10 +4,11 @@ A model for Device Farm can be planned from its pin. Then only its tokenizer and
 """
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path, PurePosixPath
+from typing import Self
 
 from pydantic import ValidationError
 
@@ -17,6 +18,7 @@ from execubench.common.hashing import remembered_sha256, sha256_text
 from execubench.common.locations import cache_dir
 from execubench.errors import ExecubenchError, NotApplicableError, TransientError, UnavailableError
 from execubench.hub.files import cached_copy
+from execubench.models.chat_template import ChatTemplate
 from execubench.models.export import read_report
 from execubench.models.files import TOKENIZERS, ModelFiles, unbundled
 from execubench.models.inventory.pins import DEFAULT, pin_named, pin_with_hash
@@ -30,7 +32,6 @@ from execubench.models.locate import (
     pinned_file,
     require_runnable,
     source_of,
-    with_special_tokens,
 )
 from execubench.models.tensor_task import TensorTask, chosen_methods, input_file
 from execubench.models.tokenizer import Tokenizer
@@ -51,19 +52,55 @@ NO_TABLES = "the file's tables could not be read from the Hub, so only its size 
 
 
 @dataclass(frozen=True)
-class ResolvedModel:
+class PlannedModel:
     identity: ModelIdentity
     files: ModelFiles
     entry: ModelEntry
+    _: KW_ONLY
+    tokenizer: Tokenizer | None = None
+    text_error: ExecubenchError | None = None
+    """Why it can't generate text, or its tokenizer can't be fetched. Tensor workloads still run."""
+    template_error: UnavailableError | None = None
+    """Why its source's chat template, if there is one, can't be fetched."""
+
+    def with_tokenizer_in(self, file: Path) -> Self:
+        tokenizer = Tokenizer(file)
+        identity = self.identity.model_copy(update={"tokenizer_sha256": tokenizer.sha256})
+        return replace(self, identity=identity, files=replace(self.files, tokenizer=file), tokenizer=tokenizer)
+
+    def with_template(self, template: ChatTemplate, special_tokens: Mapping[str, str | None]) -> Self:
+        """Add a template, with those of the tokens that it uses and lacks. Else `bos_token` would render as nothing."""
+        used = {name: token for name, token in special_tokens.items() if token and name in template.source}
+        template = ChatTemplate(template.source, used | template.special_tokens)
+        template.check_syntax()
+        identity = self.identity.model_copy(update={"chat_template_sha256": template.sha256})
+        return replace(self, identity=identity, files=replace(self.files, chat_template=template))
+
+
+@dataclass(frozen=True)
+class PinnedModel(PlannedModel):
+    kernels: Collection[str] = ()
+    """Empty, since only the file says which it needs."""
+
+    def identity_for(self, holds_tokenizer: bool, work: WorkloadSpec) -> ModelIdentity:
+        """Return the identity with the memory that is predicted on an engine."""
+        memory = self.identity.memory
+        if not (holds_tokenizer and memory and memory.peak_bytes and self.files.tokenizer):
+            return self.identity
+        size = TOKENIZER_FACTOR * self.files.tokenizer.stat().st_size
+        grown = {"peak_bytes": memory.peak_bytes + size, "terms": memory.terms | {"tokenizer": size}}
+        return self.identity.model_copy(update={"memory": memory.model_copy(update=grown)})
+
+    def files_for(self, work: WorkloadSpec) -> ModelFiles:
+        return self.files
+
+
+@dataclass(frozen=True)
+class ResolvedModel(PlannedModel):
     program: Program
     located: Located
     methods: Sequence[Method]
     """Those that it runs, for text or for the tensor workload."""
-    tokenizer: Tokenizer | None = None
-    text_error: ExecubenchError | None = None
-    """Why it can't generate text. Tensor workloads still run."""
-    template_error: UnavailableError | None = None
-    """Why its source's chat template, if there is one, can't be fetched."""
 
     @property
     def kernels(self) -> Collection[str]:
@@ -88,12 +125,9 @@ class ResolvedModel:
         if self.text_error:
             raise self.text_error
 
-    def with_tokenizer(self) -> "ResolvedModel":
+    def with_tokenizer(self) -> Self:
         """Return a model that is no LLM with its tokenizer, for work that turns tensors into text."""
-        file = _tokenizer_file(self.entry, self.located)
-        tokenizer = Tokenizer(file)
-        identity = self.identity.model_copy(update={"tokenizer_sha256": tokenizer.sha256})
-        return replace(self, identity=identity, files=replace(self.files, tokenizer=file), tokenizer=tokenizer)
+        return self.with_tokenizer_in(_tokenizer_file(self.entry, self.located))
 
     def identity_for(self, holds_tokenizer: bool, work: WorkloadSpec) -> ModelIdentity:
         """Return the identity with the memory that is predicted for this work on an engine."""
@@ -173,35 +207,24 @@ def _as_llm(model: ResolvedModel, store: Path | None) -> ResolvedModel:
     metadata = llm_metadata(program, pte.name)
     if warning := short_window_warning(program, metadata.convention):
         log.warning("%s: %s", pte.name, warning)
-    tokenizer_file = _tokenizer_file(model.entry, located)
-    tokenizer = Tokenizer(tokenizer_file)
+    model = model.with_tokenizer()
+    tokenizer = model.tokenizer
+    assert tokenizer
     pin = located.pin or pin_with_hash(model.identity.sha256, store)
     if not (pin and pin.tokenizer_sha256 == tokenizer.sha256):
         tokenizer.check_size(metadata, pte.name)
     tokenizer.check_end_tokens(metadata, pte.name)
-    _warn_if_not_its_own(tokenizer, tokenizer_file, model, pin.tokenizer_sha256 if pin else None)
-    if not located.source and pin:
-        located = replace(located, source=source_of(pin))
-    try:
-        template = find_template(model.entry.chat_template, located.beside, located.source)
-    except UnavailableError as error:
-        template = None
-        model = replace(model, template_error=error)
-    if template:
-        template = with_special_tokens(template, _special_tokens(program, metadata, tokenizer))
-        template.check_syntax()
-
+    _warn_if_not_its_own(tokenizer, model, pin.tokenizer_sha256 if pin else None)
     methods = [program.methods[name] for name in metadata.convention.methods]
-    facts = {
-        "tokenizer_sha256": tokenizer.sha256,
-        "chat_template_sha256": template.sha256 if template else None,
-        "window": metadata.window,
-        "kv_cache": metadata.convention.cache,
-        "memory": recorded(predict_peak(program, None, methods)),
-    }
-    files = replace(model.files, tokenizer=tokenizer_file, chat_template=template)
-    identity = model.identity.model_copy(update=facts)
-    return replace(model, identity=identity, files=files, methods=methods, tokenizer=tokenizer)
+    memory = recorded(predict_peak(program, None, methods))
+    facts = {"window": metadata.window, "kv_cache": metadata.convention.cache, "memory": memory}
+    model = replace(model, identity=model.identity.model_copy(update=facts), methods=methods)
+    source = located.source or (source_of(pin) if pin else None)
+    try:
+        template = find_template(model.entry.chat_template, located.beside, source)
+    except UnavailableError as error:
+        return replace(model, template_error=error)
+    return model.with_template(template, _special_tokens(program, metadata, tokenizer)) if template else model
 
 
 def _data_file(entry: ModelEntry, located: Located, program: Program) -> Path | None:
@@ -235,12 +258,13 @@ def _tokenizer_file(entry: ModelEntry, located: Located) -> Path:
     return found
 
 
-def _warn_if_not_its_own(tokenizer: Tokenizer, file: Path, model: ResolvedModel, expected: str | None) -> None:
+def _warn_if_not_its_own(tokenizer: Tokenizer, model: ResolvedModel, expected: str | None) -> None:
     """Warn if a tokenizer is not the model's own.
 
     A tokenizer of the right size can still be another model's. Only a pin or an export report can tell.
     """
     pte = model.files.pte
+    file = model.files.tokenizer_file
     with suppress(OSError, ValueError):
         exported = {each.path: each.sha256 for each in read_report(pte).files}
         expected = exported.get("tokenizer.json") if model.identity.sha256 in exported.values() else expected
@@ -258,31 +282,6 @@ def _special_tokens(program: Program, metadata: LlmMetadata, tokenizer: Tokenize
         "bos_token": tokenizer.start_token() if start is None else tokenizer.token(start),
         "eos_token": None if end is None else tokenizer.token(end),
     }
-
-
-@dataclass(frozen=True)
-class PinnedModel:
-    identity: ModelIdentity
-    files: ModelFiles
-    entry: ModelEntry
-    tokenizer: Tokenizer | None = None
-    text_error: UnavailableError | None = None
-    """Why its tokenizer can't be fetched."""
-    template_error: UnavailableError | None = None
-    kernels: Collection[str] = ()
-    """Empty, since only the file says which it needs."""
-
-    def identity_for(self, holds_tokenizer: bool, work: WorkloadSpec) -> ModelIdentity:
-        """Return the identity with the memory that is predicted on an engine."""
-        memory = self.identity.memory
-        if not (holds_tokenizer and memory and memory.peak_bytes and self.files.tokenizer):
-            return self.identity
-        size = TOKENIZER_FACTOR * self.files.tokenizer.stat().st_size
-        grown = {"peak_bytes": memory.peak_bytes + size, "terms": memory.terms | {"tokenizer": size}}
-        return self.identity.model_copy(update={"memory": memory.model_copy(update=grown)})
-
-    def files_for(self, work: WorkloadSpec) -> ModelFiles:
-        return self.files
 
 
 def plain_pin(entry: ModelEntry, store: Path | None) -> ModelPin | None:
@@ -312,28 +311,17 @@ def pinned_model(entry: ModelEntry, pin: ModelPin, backends: Collection[str] | N
         memory=_predicted_memory(pin),
     )
     model = PinnedModel(identity, ModelFiles(identity.name, Path(name), None, None, is_remote=True), entry)
-    return _with_template(_with_tokenizer(model, pin), pin)
-
-
-def _with_tokenizer(model: PinnedModel, pin: ModelPin) -> PinnedModel:
     try:
-        file = fetch_tokenizer(pin)
+        model = model.with_tokenizer_in(fetch_tokenizer(pin))
     except UnavailableError as error:
-        return replace(model, text_error=error)
-    return replace(model, files=replace(model.files, tokenizer=file), tokenizer=Tokenizer(file))
-
-
-def _with_template(model: PinnedModel, pin: ModelPin) -> PinnedModel:
+        model = replace(model, text_error=error)
     try:
-        template = find_template(model.entry.chat_template, lambda name: None, find_source(pin))
+        template = find_template(entry.chat_template, lambda name: None, find_source(pin))
     except UnavailableError as error:
         return replace(model, template_error=error)
     if template is None or model.tokenizer is None:
         return model
-    template = with_special_tokens(template, model.tokenizer.usual_special_tokens())
-    template.check_syntax()
-    identity = model.identity.model_copy(update={"chat_template_sha256": template.sha256})
-    return replace(model, identity=identity, files=replace(model.files, chat_template=template))
+    return model.with_template(template, model.tokenizer.usual_special_tokens())
 
 
 def _predicted_memory(pin: ModelPin) -> MemoryPrediction:

@@ -96,7 +96,7 @@ def _array_in(path: Path) -> Array:
 def _from_file(path: Path, value: Value, preprocess: Preprocess | None) -> Signature:
     if not path.is_file():
         raise ExecubenchError(f"{path} is not a file. Check the path of the input.")
-    if is_image(path):
+    if path.suffix.lower() in IMAGE_SUFFIXES:
         return kept_input(image_input(path, value, preprocess).tobytes(), value, value.shape)
     if path.suffix.lower() != ".npy":
         if (size := path.stat().st_size) != value.bytes:
@@ -128,10 +128,6 @@ def kept_input(data: bytes, value: Value, shape: tuple[int, ...]) -> Signature:
         with replacing(path) as draft:
             draft.write_bytes(data)
     return Signature(str(value.dtype), shape, sha256, bound=None if shape == value.shape else value.shape)
-
-
-def is_image(path: Path) -> bool:
-    return path.suffix.lower() in IMAGE_SUFFIXES
 
 
 def image_input(path: Path, value: Value, preprocess: Preprocess | None) -> Array:

@@ -32,10 +32,12 @@ class Tokenizer:
         self.name = path.name
         self.kind, self._vocabulary = read_vocabulary(path)
         self.sha256 = sha256_file(path)
-
-    def encode(self, text: str) -> list[int]:
-        """Encode text that a chat template has rendered, and that so has its special tokens already."""
-        return self._vocabulary.encode(text)
+        self.encode = self._vocabulary.encode
+        """For text that a chat template has rendered, and that so has its special tokens already."""
+        self.decode = self._vocabulary.decode
+        self.token = self._vocabulary.token
+        self.token_id = self._vocabulary.token_id
+        self.token_ends = self._vocabulary.token_ends
 
     def encode_raw(self, text: str) -> list[int]:
         """Encode a raw prompt. The family's start token is added if it is missing."""
@@ -48,15 +50,6 @@ class Tokenizer:
         tokens = self.encode_raw(text)
         return self.decode(tokens[: len(tokens) - len(self.encode(text))]) + text
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._vocabulary.decode(ids)
-
-    def token(self, token_id: int) -> str | None:
-        return self._vocabulary.token(token_id)
-
-    def token_id(self, token: str) -> int | None:
-        return self._vocabulary.token_id(token)
-
     def start_token(self) -> str | None:
         return next(map(self.token, self._vocabulary.start_ids), None)
 
@@ -64,10 +57,6 @@ class Tokenizer:
         """Return the start and end tokens by a template's names for them, as far as the tokenizer alone tells."""
         end = min(self._special_ids(USUAL_END_TOKENS), default=None)
         return {"bos_token": self.start_token(), "eos_token": None if end is None else self.token(end)}
-
-    def token_ends(self, text: str) -> list[int]:
-        """Return where in the text each of its tokens ends."""
-        return self._vocabulary.token_ends(text)
 
     def end_ids(self, model: LlmMetadata, template: ChatTemplate | None) -> frozenset[int]:
         """Return the tokens that end a reply: the model's, and its template's. If neither has one, the usual ones."""
@@ -102,8 +91,7 @@ class Tokenizer:
             )
 
     def _special_ids(self, tokens: Sequence[str]) -> set[int]:
-        found = map(self._vocabulary.token_id, tokens)
-        return {each for each in found if each is not None}
+        return {each for each in map(self.token_id, tokens) if each is not None}
 
     def _end_of_turn(self, template: ChatTemplate) -> set[int]:
         """Return the special token that a template puts after a reply. Gemma's is not its `eos_token`."""

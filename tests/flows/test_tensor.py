@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from execubench.engines.runners.executor_runner import read_times
+from execubench.engines.runners.programs import read_times
 from execubench.errors import ExecubenchError
 from execubench.models.resolve import resolve_model
 from execubench.pipeline.measuring import measure

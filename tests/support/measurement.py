@@ -18,13 +18,12 @@ from unittest.mock import patch
 from execubench.common.hashing import sha256_file, sha256_text
 from execubench.devices.host import Host
 from execubench.engines.runners.binary import Binary
-from execubench.engines.runners.executor_runner import ExecutorRunner
-from execubench.engines.runners.llama_main import LlamaMain
+from execubench.engines.runners.programs import ExecutorRunner, LlamaMain
 from execubench.engines.server.handler import Handler
 from execubench.engines.wire.engine import RunnerEngine
 from execubench.engines.wire.frames import ANNOUNCEMENT, REQUEST_HEADER, decode_request, encode_reply
 from execubench.harness.job import LaunchSetup, run_job
-from execubench.harness.pairs.comparison import run_comparison
+from execubench.harness.pairs import run_comparison
 from execubench.models.files import ModelFiles
 from execubench.models.tokenizer import Tokenizer
 from execubench.schemas.comparison import ArmSpec, ComparisonSpec, Design
@@ -355,7 +354,7 @@ def transcript(case, folder):
     files = ModelFiles("model", FIXTURES / case.pte, TOKENIZER, WITH_TOOLS, {INPUT["sha256"]: TOKENIZER})
     engine = engine_of(case, folder, events)
     # Whether this machine has a program that reports a launch's peak memory must not count.
-    no_reporters = patch("execubench.engines.runners.executor_runner.PEAK_REPORTERS", ())
+    no_reporters = patch("execubench.engines.runners.programs.PEAK_REPORTERS", ())
     no_chance = patch.multiple("secrets", choice=lambda sides: sides[0], randbelow=lambda limit: 0)
     with noting_http(events), no_reporters, no_chance:
         if case.order:

@@ -10,7 +10,7 @@ from execubench.analysis.compare.rows import STAGES, described, failure_of_arms,
 from execubench.analysis.intervals import unpaired_ratio
 from execubench.analysis.validate import require_none, source_problems
 from execubench.errors import ExecubenchError
-from execubench.harness.pairs.launches import Launch, medians, verdict_of
+from execubench.harness.pairs import Launch, medians, verdict_of
 from execubench.schemas.comparison import SIDES, ComparisonResults, ComparisonRow, Margins
 from execubench.schemas.summary import Cell, Summary
 from execubench.store.base import SUMMARY

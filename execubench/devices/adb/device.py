@@ -73,7 +73,7 @@ class AdbDevice(Device):
         phone = choose(name, self._salt)
         self.name = phone.name
         self._link = Link(phone.serial)
-        if "shell_v2" not in self._link.features():
+        if "shell_v2" not in self._link.ask_server("features", has_answer=True).split(","):
             raise DeviceError("The phone's adb is older than Android 7's, and gives no exit codes. Use a newer phone.")
         # The hardware's first: over Wi-Fi, adb knows a phone by an address that changes.
         own = self.run("getprop ro.serialno; getprop ro.boot.serialno").stdout.split()
@@ -108,12 +108,12 @@ class AdbDevice(Device):
     def forward(self, port: int) -> Iterator[int]:
         with socket.create_server(("127.0.0.1", 0)) as unused:
             local = unused.getsockname()[1]
-        self._link.tell_server(f"forward:norebind:tcp:{local};tcp:{port}")
+        self._link.ask_server(f"forward:norebind:tcp:{local};tcp:{port}")
         try:
             yield local
         finally:
             with suppress(DeviceError):  # The server drops the forwards of a phone that has gone.
-                self._link.tell_server(f"killforward:tcp:{local}")
+                self._link.ask_server(f"killforward:tcp:{local}")
 
     @contextmanager
     def scratch(self) -> Iterator[str]:

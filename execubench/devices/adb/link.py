@@ -141,16 +141,10 @@ class Link:
                 connection.check_okay()
             yield connection
 
-    def tell_server(self, request: str) -> None:
-        with self.translated_errors(), _client().device(self.serial).open_transport(request, SOCKET_TIMEOUT_S):
-            pass
-
-    def features(self) -> list[str]:
-        with (
-            self.translated_errors(),
-            _client().device(self.serial).open_transport("features", SOCKET_TIMEOUT_S) as said,
-        ):
-            return str(said.read_string_block()).split(",")
+    def ask_server(self, request: str, has_answer: bool = False) -> str:
+        """Send a request about this phone to the adb server itself."""
+        with self.translated_errors(), _client().device(self.serial).open_transport(request, SOCKET_TIMEOUT_S) as said:
+            return str(said.read_string_block()) if has_answer else ""
 
     @contextmanager
     def translated_errors(self) -> Iterator[None]:

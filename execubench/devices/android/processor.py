@@ -29,6 +29,10 @@ class Midr:
     part: str
     variant: int | None
 
+    @property
+    def design(self) -> CoreDesign | None:
+        return design_of(self.implementer, self.part, self.variant)
+
 
 @dataclass(frozen=True)
 class CpuInfo:
@@ -176,7 +180,8 @@ class Processor:
         clocked = self._all_listed and len(clocks) == len(self.cores)
         parted = sorted(cpu for domain in self.domains for cpu in domain.cpus) == [core.cpu for core in self.cores]
         topology = _sizes(domain.cpus for domain in self.domains) if clocked and parted else None
-        listed = "; only those online, as affected_cpus lists them" if self._online_only else ""
+        online_only = not self._cpus and not all(policy.related for policy in self._policies.values())
+        listed = "; only those online, as affected_cpus lists them" if online_only else ""
         return {
             "cores": derived(len(self.cores) if self._all_listed else None, f"the count of `cores`{listed}", UNLISTED),
             "cpu": derived(", ".join(map(_describe_tier, self.tiers)) or None, "the tiers in words", no_tiers),
@@ -205,16 +210,12 @@ class Processor:
         """/proc/cpuinfo can't vouch for that: it may leave out the cores that are offline."""
         return bool(self._cpus or self._policies) and self.cores[-1].cpu == len(self.cores) - 1
 
-    @property
-    def _online_only(self) -> bool:
-        return not self._cpus and not all(policy.related for policy in self._policies.values())
-
     def _core(self, number: int) -> Core:
         cpu = self._cpus.get(number)
         domain = next((domain for domain in self._domains if number in domain.cpus), None)
         own_midr, own_khz = (cpu.midr, cpu.policy.max_khz) if cpu else (None, None)
         midr = own_midr or self.cpuinfo.cores.get(number)
-        design = _design(midr)
+        design = midr and midr.design
         sources = {
             "cpus": cpu is not None,
             "cpuinfo": not own_midr and number in self.cpuinfo.cores,
@@ -237,7 +238,7 @@ class Processor:
 
     def _all_big_cores(self) -> Fact:
         classes = {core.core_class for core in self.cores}
-        if unplaced := _design(self.cpuinfo.unplaced):
+        if unplaced := self.cpuinfo.unplaced and self.cpuinfo.unplaced.design:
             classes.add(unplaced.core_class)
         all_big = True if classes == {"performance"} and self._all_listed else None
         return derived(
@@ -256,10 +257,6 @@ def _domain(number: int, cpus: tuple[int, ...], policy: Policy, fallback: Policy
         governor=policy.governor or fallback.governor,
         source=source,
     )
-
-
-def _design(midr: Midr | None) -> CoreDesign | None:
-    return design_of(midr.implementer, midr.part, midr.variant) if midr else None
 
 
 def _sizes(groups: Iterable[list[int] | list[Core]]) -> str | None:

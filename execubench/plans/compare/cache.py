@@ -7,8 +7,7 @@ from execubench.analysis.intervals import in_sweep_of
 from execubench.common.text import slug
 from execubench.errors import EvidenceError
 from execubench.harness.measurement import is_spoiled
-from execubench.harness.pairs.comparison import RECORD
-from execubench.harness.pairs.launches import is_settled, launches_in, transient_failure
+from execubench.harness.pairs import RECORD, is_settled, launches_in, transient_failure
 from execubench.plans.units import reuses_contended
 from execubench.schemas.comparison import SIDES, ComparisonRecord, ComparisonSpec
 from execubench.store.base import Store

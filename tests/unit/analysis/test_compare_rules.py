@@ -14,8 +14,7 @@ from execubench.analysis.rebuild import merged_grid, rebuild
 from execubench.devices.host import Host
 from execubench.errors import ExecubenchError
 from execubench.harness.job import run_job
-from execubench.harness.pairs.comparison import run_comparison
-from execubench.harness.pairs.launches import Launch
+from execubench.harness.pairs import Launch, run_comparison
 from execubench.models.files import ModelFiles
 from execubench.plans.compare.cache import stored
 from execubench.plans.compare.planning import PlannedComparison, in_turns

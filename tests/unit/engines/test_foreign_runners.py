@@ -4,7 +4,7 @@ import pytest
 
 from execubench.devices.base import Finished
 from execubench.engines.runners.binary import describe_crash
-from execubench.engines.runners.executor_runner import read_times
+from execubench.engines.runners.programs import read_times
 from execubench.errors import ExecubenchError
 from tests.support import TINY
 from tests.support.local_runs import cells_of

@@ -1,1 +1,0 @@
-"""A comparison's paired launches, and the rule that stops them."""
