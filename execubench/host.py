@@ -11,9 +11,9 @@ from typing import Any
 
 from execubench.common.text import shared_length
 from execubench.devices.registry import open_device, using
-from execubench.engines.base import Generate
 from execubench.engines.builtin.build import runner_pins
 from execubench.engines.client import ServerClient
+from execubench.engines.requests import Generate
 from execubench.engines.timing import derive
 from execubench.engines.wire.engine import RunnerEngine
 from execubench.engines.wire.runner import RunnerProcess

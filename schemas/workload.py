@@ -82,6 +82,11 @@ class WorkloadSpec(Model):
         return any(bucket.modality == "tensor_to_text" for bucket in self.buckets)
 
     @property
+    def is_check(self) -> bool:
+        """Whether it tests the engine itself, which must then get no help from the harness."""
+        return any(bucket.kind == "check" for bucket in self.buckets)
+
+    @property
     def is_in_turns(self) -> bool:
         """Whether another launch runs between its rows."""
         return any("turn" in row.data for row in self.rows)

@@ -3,115 +3,31 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
+from typing import Any, ClassVar, NamedTuple
 
 from execubench.devices.base import Device, Watched
+from execubench.engines.requests import (
+    Clock,
+    EncodeDecode,
+    EncoderDecoder,
+    Endpoint,
+    Generate,
+    Request,
+    Score,
+    Scorer,
+    TensorEndpoint,
+)
 from execubench.engines.timing import Timing
 from execubench.models.files import ModelFiles
-from execubench.models.tensor_task import Signature
 from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
 from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol as MeasurementProtocol
-from execubench.schemas.request import Exchange, Message, Status
+from execubench.schemas.request import Exchange
 from execubench.schemas.workload import WorkloadSpec
 
-Clock = Callable[[], int]
-
 LACKS_CONTRACT = "The plan checks the benchmark contract, which this engine lacks. Use a build that has it."
-
-
-@dataclass(frozen=True)
-class Generate:
-    """One greedy generation, with thinking off."""
-
-    prompt: str | Sequence[Message]
-    """Raw text to continue, or messages for the chat template."""
-    max_tokens: int
-    tools: Sequence[Mapping[str, Any]] | None = None
-    reuse_cache: bool = False
-    ignore_eos: bool = False
-    notes: Mapping[str, Any] = field(default_factory=dict)
-    """Kept in the request's record, for grading."""
-
-
-@dataclass(frozen=True)
-class Score:
-    """The log-probabilities of given tokens, from an empty cache."""
-
-    prompt: Sequence[int]
-    """It goes through prefill."""
-    tokens: Sequence[int]
-    """They follow the prompt. Each is scored, and then goes through a decode step."""
-    top: int = 0
-    """How many of the likeliest tokens to give in the place of each."""
-    notes: Mapping[str, Any] = field(default_factory=dict)
-    watched: Sequence[Sequence[int]] = ()
-    """For each of the tokens, others whose log-probabilities are wanted in its place. As many for each."""
-
-
-@dataclass(frozen=True)
-class Execute:
-    """One of the job's methods, run several times on the same inputs."""
-
-    method: str
-    inputs: Sequence[Signature]
-    outputs: Sequence[Signature | None]
-    """None for one that is no tensor."""
-    executions: int
-    warmups: int
-
-
-@dataclass(frozen=True)
-class EncodeDecode:
-    """An encoder run on tensors, and then greedy decoding that attends to its output, which stays on the device.
-
-    The decoder takes one token, that output and the token's position.
-    """
-
-    encoder: str
-    inputs: Sequence[Signature]
-    prompt: Sequence[int]
-    max_tokens: int
-    end_token: int
-    banned: Sequence[int] = ()
-    """Tokens that are never sampled."""
-    banned_first: Sequence[int] = ()
-    """Those that the text can't start with either."""
-
-
-Request = Generate | Score | Execute | EncodeDecode
-Scorer = Callable[[Score, float, Clock], Exchange]
-"""Takes a request, its timeout and the clock. A request that fails is an exchange too."""
-EncoderDecoder = Callable[[EncodeDecode, float, Clock], Exchange]
-
-
-@runtime_checkable
-class TensorEndpoint(Protocol):
-    """Something that runs a method on tensors."""
-
-    def execute(self, request: Execute, timeout_s: float, clock: Clock) -> Exchange:
-        """Run a method. A request that fails is an exchange too."""
-
-
-class Endpoint(Protocol):
-    """Something that generates text."""
-
-    def generate(self, ask: Generate, timeout_s: float, clock: Clock) -> Exchange:
-        """Generate text. A request that fails is an exchange too."""
-
-
-@runtime_checkable
-class ServerEndpoint(Endpoint, Protocol):
-    """What the contract's checks also ask of a server."""
-
-    def render(self, messages: Sequence[Message]) -> str:
-        """Return the prompt that these messages would become."""
-
-    def status(self) -> dict[str, Any]: ...
-
-    def window(self) -> int: ...
 
 
 class Death(NamedTuple):
@@ -261,24 +177,5 @@ class Engine(ABC):
         """Stage the model and load it. Leaving the block stops the engine."""
 
 
-def opening(ask: Request, started_ns: int) -> dict[str, Any]:
-    """Return the fields of an exchange that are known before it is answered."""
-    if not isinstance(ask, Generate):  # Records have the fields of a generation.
-        notes = ask.notes if isinstance(ask, Score) else {}
-        cap = ask.max_tokens if isinstance(ask, EncodeDecode) else 1
-        return {"max_tokens": cap, "reuse_cache": False, "prompt": "", "notes": notes, "started_ns": started_ns}
-    asked = {name: getattr(ask, name) for name in ("max_tokens", "reuse_cache", "ignore_eos", "notes")}
-    return {**asked, "prompt" if isinstance(ask.prompt, str) else "messages": ask.prompt, "started_ns": started_ns}
-
-
-def failed(ask: Request, started_ns: int, clock: Clock, status: Status, error: str) -> Exchange:
-    return Exchange(**opening(ask, started_ns), ended_ns=clock(), status=status, error=error)
-
-
 def stage_tokenizer(device: Device, files: ModelFiles, spec: JobSpec, to: str | None = None) -> str:
     return device.stage(files.tokenizer_file, spec.model.tokenizer_sha256 or "", to)
-
-
-def is_check(workload: WorkloadSpec) -> bool:
-    """Say whether a workload is a check. It tests the engine itself, which must then get no help from the harness."""
-    return any(bucket.kind == "check" for bucket in workload.buckets)

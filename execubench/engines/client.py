@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
-from execubench.engines.base import Clock, Generate, opening
+from execubench.engines.requests import Clock, Generate, opening
 from execubench.errors import ExecubenchError
 from execubench.schemas.request import Exchange, Message, Status
 

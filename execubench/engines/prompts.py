@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from execubench.engines.base import Generate
+from execubench.engines.requests import Generate
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
 from execubench.models.tokenizer import Tokenizer

@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from execubench.engines.base import Generate, Request
 from execubench.engines.client import ServerClient, ServerError, lacking_of_contract
+from execubench.engines.requests import Generate, Request
 from execubench.errors import ExecubenchError
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Exchange

@@ -16,8 +16,9 @@ from execubench.common.files import MIB, replacing
 from execubench.common.hashing import sha256_file, sha256_json
 from execubench.common.locations import cache_dir
 from execubench.devices.host import Host, default_threads
-from execubench.engines.base import Engine, Execute
+from execubench.engines.base import Engine
 from execubench.engines.checkpoint import CheckpointFiles, Transformers, loaded_checkpoint
+from execubench.engines.requests import Execute
 from execubench.engines.server.decoder import Decoder, check_calling
 from execubench.engines.tensors import MAX_KEPT_BYTES, run_request
 from execubench.engines.wire.engine import RunnerEngine

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
-from execubench.engines.base import Generate, Request, ServerEndpoint
+from execubench.engines.requests import Generate, Request, ServerEndpoint
 from execubench.errors import ExecubenchError, NotApplicableError, UnavailableError
 from execubench.models.chat_template import ChatTemplate
 from execubench.models.reference import Reference, TensorReference

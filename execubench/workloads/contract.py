@@ -6,7 +6,7 @@ They need nothing but the server: no tokenizer and no model file.
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from execubench.engines.base import Generate
+from execubench.engines.requests import Generate
 from execubench.engines.timing import clocks_disagree, monotonic_stages, runner_stages
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.protocol import Protocol

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from execubench.common.files import write_text
 from execubench.common.hashing import sha256_json
 from execubench.common.locations import cache_dir, packaged
-from execubench.engines.base import Score
+from execubench.engines.requests import Score
 from execubench.errors import ExecubenchError, NotApplicableError
 from execubench.models.chat_template import ChatTemplate
 from execubench.models.reference import Logits, Passage, Reference, require_same_vocabulary

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import accumulate
 from random import Random
 
-from execubench.engines.base import Generate
+from execubench.engines.requests import Generate
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Row, WorkloadSpec
 from execubench.workloads.base import ChatWorkload, Subject, require_at_most, user

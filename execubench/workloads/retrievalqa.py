@@ -9,7 +9,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from execubench.engines.base import Generate
+from execubench.engines.requests import Generate
 from execubench.errors import ExecubenchError, NotApplicableError
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.request import ToolCall

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from execubench.common.hashing import sha256_json, sha256_text
-from execubench.engines.base import Generate
+from execubench.engines.requests import Generate
 from execubench.schemas.workload import Bucket, BucketKind, DatasetIdentity, Ineligible, Row, WorkloadSpec
 from execubench.workloads.base import Subject
 

@@ -5,7 +5,7 @@ from itertools import cycle, islice, product
 
 from execubench.common.hashing import sha256_text
 from execubench.common.locations import packaged
-from execubench.engines.base import Generate
+from execubench.engines.requests import Generate
 from execubench.errors import ExecubenchError
 from execubench.models.tokenizer import Tokenizer
 from execubench.schemas.plan import WorkloadEntry

@@ -9,7 +9,7 @@ import pytest
 from execubench.common.hashing import sha256_file
 from execubench.devicefarm.pull import archive
 from execubench.devicefarm.rehearsal.service import INSIDE
-from execubench.engines.base import failed
+from execubench.engines.requests import failed
 from execubench.errors import ExecubenchError
 from execubench.store.opening import LocalStore
 from execubench.store.raw import RawJob

@@ -10,9 +10,9 @@ import pytest
 from execubench.devicefarm.target import FARM_PLATFORM
 from execubench.devices.adb.device import AdbDevice
 from execubench.devices.base import DeviceError
-from execubench.engines.base import Generate
 from execubench.engines.execuserve.app import App, read_apk
 from execubench.engines.registry import choose_engines
+from execubench.engines.requests import Generate
 from execubench.engines.timing import derive
 from execubench.errors import ExecubenchError
 from execubench.plans.rows import choose_rows

@@ -7,7 +7,7 @@ from execubench.analysis.rebuild import rebuild
 from execubench.analysis.validate import raw_problems
 from execubench.devicefarm.aws.site import Site
 from execubench.devicefarm.target import farm_targets
-from execubench.engines.base import Score
+from execubench.engines.requests import Score
 from execubench.pipeline.measuring import measure
 from execubench.plans.assembly import PlanningSteps, assemble
 from execubench.plans.load import checked_plan

@@ -10,7 +10,8 @@ from pathlib import Path
 from execubench.common.hashing import sha256_file
 from execubench.devices.base import Watched
 from execubench.devices.host import Host
-from execubench.engines.base import RunningEngine, opening
+from execubench.engines.base import RunningEngine
+from execubench.engines.requests import opening
 from execubench.harness.job import run_job
 from execubench.models.chat_template import ChatTemplate
 from execubench.models.files import ModelFiles

@@ -150,8 +150,14 @@ def run_self_test(device: Device, process: RunnerProcess, has_own_kernels: bool)
     A runner that ``has_own_kernels`` may have been built without those of the tiny LLM, and is then let through.
     """
     expected = json.loads(EXPECTED.read_text())
+    program = device.stage(MODEL, expected["sha256"])
+    metadata = llm_metadata(read_program(MODEL), MODEL.name)
+    decoder = Decoder(process.runner, replace(metadata, convention=replace(metadata.convention, chunk=CHUNK)))
     try:
-        found = _generate(process, device.stage(MODEL, expected["sha256"]), expected["prompt"], len(expected["reply"]))
+        process.runner.call("configure", threads=THREADS)
+        process.runner.call("load", LOAD_TIMEOUT_S, program=program, method="forward", profile=0)
+        batches = decoder.generate(expected["prompt"], len(expected["reply"]), Sampling())
+        found = [each.token for batch in batches for each in batch.sampled]
     except RunnerError as error:
         excused: Collection[int] = (NOT_FOUND, OPERATOR_MISSING) if has_own_kernels else ()
         if error.code not in excused:
@@ -163,12 +169,3 @@ def run_self_test(device: Device, process: RunnerProcess, has_own_kernels: bool)
             f"The runner computes wrongly: its self-test gave the tokens {found}, not {expected['reply']}."
         )
     process.write_log("The self-test gave the known tokens.\n")
-
-
-def _generate(process: RunnerProcess, program: str, prompt: list[int], count: int) -> list[int]:
-    process.runner.call("configure", threads=THREADS)
-    process.runner.call("load", LOAD_TIMEOUT_S, program=program, method="forward", profile=0)
-    metadata = llm_metadata(read_program(MODEL), MODEL.name)
-    convention = replace(metadata.convention, chunk=CHUNK)
-    decoder = Decoder(process.runner, replace(metadata, convention=convention))
-    return [each.token for batch in decoder.generate(prompt, count, Sampling()) for each in batch.sampled]

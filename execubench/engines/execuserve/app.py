@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
 from execubench.common.files import MIB
 from execubench.common.hashing import sha256_file, sha256_json
@@ -22,9 +23,11 @@ from execubench.engines.base import stage_tokenizer
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
 from execubench.schemas.base import Model, Positive, Text
-from execubench.schemas.job import JobSpec
+from execubench.schemas.job import JobSpec, ModelIdentity
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 PACKAGE = "org.experimentalmachines.execuserve"
 PACKAGES = (PACKAGE, f"{PACKAGE}.debug")
@@ -126,13 +129,12 @@ def models_folder(package: str) -> str:
     return f"/sdcard/Android/data/{package}/files/models"
 
 
-def wait_until(condition: Callable[[], object], timeout_s: float) -> bool:
+def wait_until(condition: Callable[[], T], timeout_s: float) -> T:
+    """Return the condition's first true value, or its last one."""
     deadline = time.monotonic() + timeout_s
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
+    while not (value := condition()) and time.monotonic() <= deadline:
         time.sleep(POLL_S)
-    return True
+    return value
 
 
 @dataclass(frozen=True)
@@ -183,6 +185,29 @@ class App:
         strings = ("--es", "model", NO_MODEL, "--es", "bind", "loopback", "--es", "key", key)
         self._send("START", *strings, "--ei", "port", PORT, "--ei", "threads", threads)
 
+    def stage_model(self, files: ModelFiles, spec: JobSpec) -> str:
+        """Put a model's files in the app's folder, and return their name, which is the model's id in the app.
+
+        An id that an earlier job left is used again.
+        """
+        folder = models_folder(self.build.package)
+        present = self.device.run(f"ls {folder}").stdout.split()
+        name, suffix = _id_parts(spec.model)
+        earlier = re.compile(rf"{re.escape(name)}(-try[0-9]+)?{re.escape(suffix)}(?=\.pte$)")
+        model_id = next((match[0] for match in map(earlier.match, present) if match), name + suffix)
+        stage_tokenizer(self.device, files, spec, f"{folder}/{model_id}.tokenizer.json")
+        self.device.stage(files.pte, spec.model.sha256, f"{folder}/{model_id}.pte")
+        return model_id
+
+    def rename_model(self, model: ModelIdentity, model_id: str, barred: Container[str]) -> None:
+        """Give a model's files an id that is not barred."""
+        name, suffix = _id_parts(model)
+        new_id = next(each for number in count(2) if (each := f"{name}-try{number}{suffix}") not in barred)
+        moves = [command("mv", f"{model_id}.{kind}", f"{new_id}.{kind}") for kind in KINDS]
+        moved = self.device.run(" && ".join([f"cd {models_folder(self.build.package)}", *moves]))
+        if moved.code:
+            raise DeviceError(f"The model's files could not be renamed: {moved.said}. Run `execubench devices clean`.")
+
     def kill(self) -> None:
         self.device.run(f"am force-stop {self.build.package}")
 
@@ -220,44 +245,10 @@ class App:
             )
 
 
-@dataclass(frozen=True)
-class StagedModel:
-    """A model's files in the app's folder. Their name is the model's id in the app."""
-
-    app: App
-    spec: JobSpec
-
-    def stage(self, files: ModelFiles) -> str:
-        """Put the files there, under the id that an earlier job left if there is one, and return the id."""
-        device = self.app.device
-        folder = models_folder(self.app.build.package)
-        present = device.run(f"ls {folder}").stdout.split()
-        earlier = re.compile(rf"{re.escape(self._name)}(-try[0-9]+)?{re.escape(self._suffix)}(?=\.pte$)")
-        model_id = next((match[0] for match in map(earlier.match, present) if match), self._name + self._suffix)
-        stage_tokenizer(device, files, self.spec, f"{folder}/{model_id}.tokenizer.json")
-        device.stage(files.pte, self.spec.model.sha256, f"{folder}/{model_id}.pte")
-        return model_id
-
-    def rename(self, model_id: str, barred: Container[str]) -> None:
-        """Give the files an id that is not barred."""
-        ids = (f"{self._name}-try{number}{self._suffix}" for number in count(2))
-        new_id = next(each for each in ids if each not in barred)
-        moves = [command("mv", f"{model_id}.{kind}", f"{new_id}.{kind}") for kind in KINDS]
-        moved = self.app.device.run(" && ".join([f"cd {models_folder(self.app.build.package)}", *moves]))
-        if moved.code:
-            raise DeviceError(f"The model's files could not be renamed: {moved.said}. Run `execubench devices clean`.")
-
-    @property
-    def _name(self) -> str:
-        """The app finds a model's family, and whether it is for Vulkan, in its name."""
-        name = re.sub("-?vulkan", "", slug(self.spec.model.name))
-        if "VulkanBackend" in self.spec.model.backends:
-            name += "-vulkan"
-        return name.strip("-.")
-
-    @property
-    def _suffix(self) -> str:
-        return f"-{STAGED}-{self.spec.model.sha256[:8]}"
+def _id_parts(model: ModelIdentity) -> tuple[str, str]:
+    """Return the start and the end of a model's id. The app finds its family, and whether it is for Vulkan, there."""
+    name = re.sub("-?vulkan", "", slug(model.name)) + ("-vulkan" if "VulkanBackend" in model.backends else "")
+    return name.strip("-."), f"-{STAGED}-{model.sha256[:8]}"
 
 
 def clean_phone(device: Device) -> int:

@@ -13,30 +13,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from execubench.devices.base import Device, DeviceError, DeviceLostError, Watched
-from execubench.engines.base import (
-    LACKS_CONTRACT,
-    PHONE_LOST,
-    Clock,
-    Death,
-    Engine,
-    Generate,
-    Platform,
-    RunningEngine,
-    failed,
-    is_check,
-)
+from execubench.engines.base import LACKS_CONTRACT, PHONE_LOST, Death, Engine, Platform, RunningEngine
 from execubench.engines.client import ServerClient, ServerError, lacking_of_contract
-from execubench.engines.execuserve.app import (
-    PORT,
-    App,
-    Build,
-    StagedModel,
-    find_installed,
-    read_apk,
-    releases,
-    wait_until,
-)
+from execubench.engines.execuserve.app import PORT, App, Build, find_installed, read_apk, releases, wait_until
 from execubench.engines.prompts import Prompts, before_end_mark, text_runner_refusal
+from execubench.engines.requests import Clock, Generate, failed
 from execubench.engines.timing import MONOTONIC, Stages, Timing
 from execubench.engines.wire.runner import runtime_log
 from execubench.errors import ExecubenchError
@@ -85,8 +66,10 @@ class AppEndpoint:
             return failed(ask, clock(), clock, "overflow", overflow)
         sent = ask if self._can_chat(ask, prompt) else replace(ask, prompt=prompt, tools=None)
         exchange = self.client.generate(sent, timeout_s, clock)
-        if exchange.status == "error" and self._pause_ended():
-            exchange = self.client.generate(sent, timeout_s, clock)
+        if exchange.status == "error" and (why := self.paused()):
+            log.warning("ExecuServe has paused because %s. Waiting up to %.0f s.", why, self.pause_limit_s)
+            if wait_until(lambda: not self.paused(), self.pause_limit_s):
+                exchange = self.client.generate(sent, timeout_s, clock)
         asked = {"prompt": exchange.prompt or prompt, "messages": None if isinstance(ask.prompt, str) else ask.prompt}
         exchange = exchange.model_copy(update=asked)
         if exchange.status == "ok" and not self.has_contract:
@@ -129,18 +112,13 @@ class AppEndpoint:
             return exchange
         return exchange.model_copy(update={"reply": reply, "finish_reason": "stop"})
 
-    def _pause_ended(self) -> bool:
-        if why := self.paused():
-            log.warning("ExecuServe has paused because %s. Waiting up to %.0f s.", why, self.pause_limit_s)
-            return wait_until(lambda: not self.paused(), self.pause_limit_s)
-        return False
-
     def _counted(self, exchange: Exchange, prompt_tokens: int) -> Exchange:
         """Complete an exchange from the app's history.
 
         A streamed completion has no timings, and only the app's history says which counts it estimated.
         """
-        run = self._run(str(exchange.engine_stats.get("id")).partition("-")[2])
+        run_id = str(exchange.engine_stats.get("id")).partition("-")[2]
+        run = wait_until(partial(self._listed_run, run_id), RUN_TIMEOUT_S)
         try:
             exact = not (run["estimated_prompt_tokens"] or run["cached_tokens"])
             # The cache's size inherits every earlier estimate.
@@ -166,19 +144,11 @@ class AppEndpoint:
         except (KeyError, TypeError, ValidationError):
             return _spoilt(exchange, "ExecuServe's history has no usable record of the request.")
 
-    def _run(self, run_id: str) -> dict[str, Any]:
-        found: list[dict[str, Any]] = []
-
-        def listed() -> bool:
-            with suppress(ServerError, AttributeError, TypeError):
-                found.extend(
-                    each
-                    for each in self.client.call("/v1/execuserve/runs?limit=8").get("data", [])
-                    if each.get("id") == run_id
-                )
-            return bool(found)
-
-        return found[0] if wait_until(listed, RUN_TIMEOUT_S) else {}
+    def _listed_run(self, run_id: str) -> dict[str, Any]:
+        with suppress(ServerError, AttributeError, TypeError):
+            runs = self.client.call("/v1/execuserve/runs?limit=8").get("data", [])
+            return next((each for each in runs if each.get("id") == run_id), {})
+        return {}
 
 
 def _vouched(exchange: Exchange) -> Exchange:
@@ -282,7 +252,7 @@ class ExecuServe(Engine):
     def refusal(self, workload: WorkloadSpec) -> str | None:
         if workload.is_tensor:
             return "ExecuServe runs only LLM workloads. Use the built-in engine, or executor_runner."
-        if is_check(workload) and (release := self.build.release) and not release.contract:
+        if workload.is_check and (release := self.build.release) and not release.contract:
             return f"ExecuServe {self.build.version} {NO_CONTRACT}, so there is nothing to check."
         return None
 
@@ -296,11 +266,10 @@ class ExecuServe(Engine):
     @contextmanager
     def start(self, device: Device, files: ModelFiles, spec: JobSpec, log: Path) -> Iterator[RunningEngine]:
         app = App(device, self.build)
-        model = StagedModel(app, spec)
         key = f"es-adb-{secrets.token_hex(20)}"
         app.install(self.reinstall)
         with app.awake(), device.forward(PORT) as port:
-            model_id = model.stage(files)
+            model_id = app.stage_model(files, spec)
             client = ServerClient(f"http://127.0.0.1:{port}", key, model_id)
             # Left to itself, the app takes one thread fewer than there are performance cores, and does not say so.
             threads = spec.runtime.threads or device.default_threads(
@@ -311,8 +280,8 @@ class ExecuServe(Engine):
             if model_id in barred:
                 # The app refuses a model for good once its process has died in a call of it.
                 app.kill()
-                model.rename(model_id, barred)
-                client = ServerClient(client.url, key, model.stage(files))
+                app.rename_model(spec.model, model_id, barred)
+                client = ServerClient(client.url, key, app.stage_model(files, spec))
                 _start_server(app, client, threads)
             pid = app.pid()
             try:
@@ -323,7 +292,7 @@ class ExecuServe(Engine):
 
     def _endpoint(self, client: ServerClient, files: ModelFiles, spec: JobSpec) -> AppEndpoint:
         lacking = lacking_of_contract(client)
-        unaided = any(map(is_check, spec.workloads))
+        unaided = any(each.is_check for each in spec.workloads)
         if lacking and (self.require_contract or unaided):
             raise ExecubenchError(f"ExecuServe {self.build.version} {NO_CONTRACT}, which the plan requires: {lacking}.")
         prompts = Prompts(files, spec.model.window)

@@ -20,19 +20,9 @@ from execubench.devices.base import (
     Finished,
     command,
 )
-from execubench.engines.base import (
-    PHONE_LOST,
-    Clock,
-    Engine,
-    Execute,
-    Generate,
-    RunningEngine,
-    failed,
-    is_check,
-    opening,
-    stage_tokenizer,
-)
+from execubench.engines.base import PHONE_LOST, Engine, RunningEngine, stage_tokenizer
 from execubench.engines.prompts import Prompts, before_end_mark, text_runner_refusal
+from execubench.engines.requests import Clock, Execute, Generate, failed, opening
 from execubench.engines.runners.binary import (
     EXECUTOR_RUNNER,
     LLAMA_MAIN,
@@ -97,7 +87,7 @@ class LlamaMain(ForeignRunner):
     def refusal(self, workload: WorkloadSpec) -> str | None:
         if workload.is_tensor:
             return "llama_main runs only LLM workloads. Put an executor_runner beside it."
-        return "llama_main is no server, so the server contract does not apply to it." if is_check(workload) else None
+        return "llama_main is no server, so the server contract does not apply to it." if workload.is_check else None
 
     def model_refusal(self, files: ModelFiles) -> str | None:
         return text_runner_refusal("llama_main", files)

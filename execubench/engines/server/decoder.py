@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from execubench.common.text import shared_length
-from execubench.engines.base import Score
+from execubench.engines.requests import Score
 from execubench.engines.wire.frames import Field, convention_fields, joined
 from execubench.engines.wire.runner import LOAD_TIMEOUT_S, Runner, RunnerError, RunnerLostError
 from execubench.errors import ExecubenchError
@@ -153,9 +153,14 @@ class Decoder:
         values: dict[str, Any] = {}
         try:
             while "finish" not in values:
-                yield from self._wait()
+                deadline = time.monotonic() + SILENCE_TIMEOUT_S
+                while not self._runner.has_reply(WAKE_S):
+                    if time.monotonic() > deadline:
+                        raise self._runner.give_up()
+                    yield Batch([], None)
                 values = self._receive(sequence, LOAD_TIMEOUT_S)
-                yield _batch(values)
+                sampled = map(Sampled, values["tokens"], map(Instant, values["monotonic_ns"], values["wall_ms"]))
+                yield Batch(list(sampled), Instant(values["start_ns"], values["start_wall_ms"]))
         except GeneratorExit:
             if "finish" not in values:
                 self._cancel(sequence)
@@ -167,13 +172,6 @@ class Decoder:
 
     def _call_fields(self, tokens: Sequence[int], position: int) -> dict[str, Field]:
         return {**convention_fields(self.metadata.convention), "position": position, "tokens": joined(tokens)}
-
-    def _wait(self) -> Generator[Batch, None, None]:
-        deadline = time.monotonic() + SILENCE_TIMEOUT_S
-        while not self._runner.has_reply(WAKE_S):
-            if time.monotonic() > deadline:
-                raise self._runner.give_up()
-            yield Batch([], None)
 
     def _receive(self, sequence: list[int], timeout_s: float) -> dict[str, Any]:
         """Read one reply, and add its tokens to the sequence. The last reply says how much of that the cache holds."""
@@ -199,11 +197,6 @@ def _are_equal(first: Sequence[float], second: Sequence[float]) -> bool:
     return first == second or all(
         abs(one - other) <= REPEAT_TOLERANCE for one, other in zip(first, second, strict=True)
     )
-
-
-def _batch(values: dict[str, Any]) -> Batch:
-    instants = map(Instant, values["monotonic_ns"], values["wall_ms"])
-    return Batch(list(map(Sampled, values["tokens"], instants)), Instant(values["start_ns"], values["start_wall_ms"]))
 
 
 def check_calling(decoder: Decoder, tokens: Sequence[int], name: str) -> float | None:

@@ -134,10 +134,6 @@ class ChatRequest(Options):
     tools: Annotated[list[dict[str, Any]], Field(max_length=128)] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    @property
-    def offered_tools(self) -> list[dict[str, Any]] | None:
-        return None if (self.model_extra or {}).get("tool_choice") == "none" else self.tools
-
 
 Request = TypeVar("Request", bound=Options)
 
@@ -226,8 +222,9 @@ class Service:
             message = "This model has no chat template. Use /v1/completions, or start with --chat-template."
             raise ApiError(400, message, code="no_chat_template")
         messages = [message.for_template() for message in request.messages]
+        tools = None if (request.model_extra or {}).get("tool_choice") == "none" else request.tools
         try:
-            return self.files.chat_template.render(messages, request.offered_tools, request.chat_template_kwargs)
+            return self.files.chat_template.render(messages, tools, request.chat_template_kwargs)
         except ChatTemplateError as error:
             raise ApiError(400, str(error), param="messages") from error
 

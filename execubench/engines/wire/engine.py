@@ -1,11 +1,7 @@
-"""What the engines that speak the runner protocol share: one launch for each job, with the server in front.
-
-A job's ETDumps come from a second launch.
-"""
+"""What the engines that speak the runner protocol share: one launch for each job, with the server in front."""
 
 import json
 import logging
-import math
 import secrets
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,36 +12,17 @@ from pathlib import Path
 from typing import Any, Self
 
 from execubench.devices.base import Device, Watched, command, require_unchanged
-from execubench.engines.base import (
-    Clock,
-    Endpoint,
-    Engine,
-    Platform,
-    RunningEngine,
-    Score,
-    Scorer,
-    TensorEndpoint,
-    failed,
-    opening,
-)
+from execubench.engines.base import Engine, Platform, RunningEngine
 from execubench.engines.client import ServerClient
+from execubench.engines.requests import Clock, Endpoint, Score, Scorer, TensorEndpoint, failed, opening
 from execubench.engines.server.decoder import Decoder
 from execubench.engines.server.handler import listening
 from execubench.engines.server.service import Service
-from execubench.engines.tensors import (
-    Dump,
-    RunnerExecutions,
-    keep_profile,
-    profiled_request,
-    run_request,
-    stage_inputs,
-    stage_of,
-)
+from execubench.engines.tensors import RunnerExecutions, keep_profile, profile_llm, profile_method, stage_inputs
 from execubench.engines.timing import MONOTONIC, NS_PER_MS
 from execubench.engines.wire.frames import Field
 from execubench.engines.wire.runner import (
     LOAD_TIMEOUT_S,
-    Runner,
     RunnerError,
     RunnerProcess,
     describe_failed_load,
@@ -54,24 +31,17 @@ from execubench.engines.wire.runner import (
 from execubench.models.files import ModelFiles
 from execubench.models.tokenizer import Tokenizer
 from execubench.pte.codes import require_backends
-from execubench.pte.llm import LlmMetadata
 from execubench.pte.program import read_program
 from execubench.schemas.job import BackendOption, JobSpec, Load, ModelIdentity, RuntimeIdentity
 from execubench.schemas.plan import Plan
-from execubench.schemas.profile import ProfiledStage
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Exchange
-from execubench.store.raw import DECODE_ETDUMP, ETDUMP
 
 log = logging.getLogger(__name__)
 
 # How long the runner holds sampled tokens back, once the first text is out. Nobody watches a job's reply arrive.
 JOB_BATCH_MS = 1000
 INTERACTIVE_BATCH_MS = 50
-PREFILL_REPETITIONS = 5
-DECODE_REPETITIONS = 10
-# A call adds hundreds of kilobytes to a dump. Of a prompt that takes more calls, only the end is kept.
-MAX_PREFILL_CALLS = 16
 
 
 @dataclass(frozen=True)
@@ -259,43 +229,3 @@ def score_on(decoder: Decoder, request: Score, timeout_s: float, clock: Clock) -
         return failed(request, started_ns, clock, error.status, str(error))
     known = opening(request, started_ns)
     return Exchange(**known, ended_ns=clock(), status="ok", prompt_tokens=len(request.prompt), scored=scored)
-
-
-def profile_method(runner: Runner, staged: Mapping[str, str], spec: JobSpec) -> list[Dump]:
-    request = profiled_request(spec)
-    assert request
-    run_request(runner, spec.workloads[0].methods, request, staged, spec.protocol.request_timeout_s)
-    return [(stage_of(request), _take_dump(runner))]
-
-
-def profile_llm(runner: Runner, metadata: LlmMetadata, spec: JobSpec) -> list[Dump]:
-    """Profile the prefill of the row's tokens but the last, and the decode step of that one."""
-    row = spec.workloads[0].profiled_row
-    assert row
-    tokens: Sequence[int] = row.data["profile"]
-    position = len(tokens) - 1
-    convention = metadata.convention
-    decoder = Decoder(runner, metadata)
-
-    calls = 1 if convention.cache == "none" else math.ceil(position / convention.chunk)
-    start = max(calls - MAX_PREFILL_CALLS, 0) * convention.chunk
-    decoder.logits_after(tokens[:position], 0)  # It warms up, and fills the cache.
-    _take_dump(runner)
-    repetitions = min(max(MAX_PREFILL_CALLS // calls, 1), PREFILL_REPETITIONS)
-    for _ in range(repetitions):
-        decoder.logits_after(tokens[start:position], start)
-    name = f"prefill of tokens {start} to {position}" if start else f"prefill of {position} tokens"
-    prefill = ProfiledStage(name=name, file=ETDUMP, method=convention.methods[-1], repetitions=repetitions)
-    prefill_dump = _take_dump(runner)
-
-    start = 0 if convention.cache == "none" else position
-    for _ in range(DECODE_REPETITIONS):
-        decoder.logits_after(tokens[start:], start)
-    name = f"decode step at position {position}"
-    decode = ProfiledStage(name=name, file=DECODE_ETDUMP, method=convention.methods[0], repetitions=DECODE_REPETITIONS)
-    return [(prefill, prefill_dump), (decode, _take_dump(runner))]
-
-
-def _take_dump(runner: Runner) -> bytes:
-    """Return the events since the last dump."""
-    return bytes(runner.call("etdump").payload)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-from execubench.engines.base import Generate
+from execubench.engines.requests import Generate
 from execubench.errors import NotApplicableError
 from execubench.models.chat_template import ChatTemplate, ChatTemplateError
 from execubench.schemas.request import Message

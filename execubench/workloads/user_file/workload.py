@@ -8,7 +8,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from execubench.common.hashing import sha256_json
-from execubench.engines.base import Generate
+from execubench.engines.requests import Generate
 from execubench.errors import ExecubenchError
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.request import Message

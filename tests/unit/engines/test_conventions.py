@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from execubench.engines.base import Generate
 from execubench.engines.prompts import text_runner_refusal
+from execubench.engines.requests import Generate
 from execubench.engines.server.decoder import QUANTIZED_LIMIT, Decoder, check_calling, relative_difference
 from execubench.errors import ExecubenchError
 from execubench.host import local_model

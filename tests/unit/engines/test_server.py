@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.baseline import text_llm_runner
 from execubench.common.hashing import sha256_file
-from execubench.engines.base import Generate
+from execubench.engines.requests import Generate
 from execubench.host import local_model
 from execubench.schemas.plan import ModelEntry
 from execubench.workloads.base import user
