@@ -15,8 +15,7 @@ from statistics import fmean, median, stdev
 from scipy.stats import t as student_t
 
 from execubench.devices.host import Host, HostSensors, default_threads
-from execubench.engines.base import RunningEngine
-from execubench.engines.requests import Generate
+from execubench.engines.requests import Generate, RunningEngine
 from execubench.environments import ensure_runtime
 from execubench.harness.recorder import Recorder, Sampler
 from execubench.models.tokenizer import Tokenizer

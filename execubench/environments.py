@@ -225,10 +225,14 @@ def ensure_runtime(version: str | None = None) -> HostRuntime:
     version = pinned_version(version)
     _require_a_wheel()
     torch = runtime_pins().versions[version].torch
-    environment = ensure_environment(
-        f"executorch-{version}", variant=torch, finish=partial(_finish, torch=torch), is_intact=_has_facts
-    )
-    return _runtime(environment)
+
+    def finish(environment: Environment) -> None:
+        install_torch(environment, torch)
+        _check(environment, "execubench.isolated.native", environment.folder / FACTS)
+        # This also compiles all that a job imports, so that the first job's memory and load time are like any other's.
+        _check(environment, "execubench.isolated.worker.session")
+
+    return _runtime(ensure_environment(f"executorch-{version}", variant=torch, finish=finish, is_intact=_has_facts))
 
 
 def _require_a_wheel() -> None:
@@ -249,13 +253,6 @@ def _has_facts(environment: Environment) -> bool:
         return bool(_runtime(environment))
     except (OSError, ValueError, TypeError):
         return False
-
-
-def _finish(environment: Environment, torch: str) -> None:
-    install_torch(environment, torch)
-    _check(environment, "execubench.isolated.native", environment.folder / FACTS)
-    # This also compiles all that a job imports, so that the first job's memory and load time are like any other's.
-    _check(environment, "execubench.isolated.worker.session")
 
 
 def _check(environment: Environment, module: str, *arguments: Path) -> None:

@@ -1,72 +1,23 @@
 """The engine seam."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-from execubench.devices.base import Device, Watched
-from execubench.engines.requests import (
-    Clock,
-    EncodeDecode,
-    EncoderDecoder,
-    Endpoint,
-    Generate,
-    Request,
-    Score,
-    Scorer,
-    TensorEndpoint,
-)
+from execubench.devices.base import Device
+from execubench.engines.requests import RunningEngine
 from execubench.engines.timing import Timing
 from execubench.models.files import ModelFiles
-from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
+from execubench.schemas.job import JobSpec, RuntimeIdentity
 from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol as MeasurementProtocol
 from execubench.schemas.request import Exchange
 from execubench.schemas.workload import WorkloadSpec
 
 LACKS_CONTRACT = "The plan checks the benchmark contract, which this engine lacks. Use a build that has it."
-
-
-class Death(NamedTuple):
-    what: str
-    """A sentence without its end, as in "The runner crashed"."""
-    advice: str = ""
-
-
-PHONE_LOST = Death("The phone was disconnected", "Check its cable, and run again.")
-
-
-@dataclass(frozen=True)
-class RunningEngine:
-    endpoint: Endpoint | TensorEndpoint
-    process: Watched
-    runtime: RuntimeIdentity
-    load: Load
-    death: Callable[[], Death | None]
-    """Asked after a failed request: how the engine ended, if it has."""
-    caveats: Sequence[str] = ()
-    """What it can't vouch for."""
-    scorer: Scorer | None = None
-    encoder_decoder: EncoderDecoder | None = None
-    rest: Callable[[], None] | None = None
-    """Returns once none of its threads runs any more."""
-    runner_sha256: str | None = None
-
-    def send(self, request: Request, timeout_s: float, clock: Clock) -> Exchange:
-        if isinstance(request, Generate):
-            assert not isinstance(self.endpoint, TensorEndpoint), "the engine was started for tensor work"
-            return self.endpoint.generate(request, timeout_s, clock)
-        if isinstance(request, Score):
-            assert self.scorer, "planning refuses an engine that scores no tokens"
-            return self.scorer(request, timeout_s, clock)
-        if isinstance(request, EncodeDecode):
-            assert self.encoder_decoder, "planning refuses an engine that chains no methods"
-            return self.encoder_decoder(request, timeout_s, clock)
-        assert isinstance(self.endpoint, TensorEndpoint), "the engine was started for text"
-        return self.endpoint.execute(request, timeout_s, clock)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from typing import NoReturn
 from execubench.common.child import Channel, describe_exit, open_channel
 from execubench.common.hashing import sha256_json
 from execubench.devices.base import Device, Watched
-from execubench.engines.base import Death, Engine, Platform, RunningEngine
-from execubench.engines.requests import Clock, Generate, failed, opening
+from execubench.engines.base import Engine, Platform
+from execubench.engines.requests import Clock, Death, Generate, RunningEngine, failed, opening
 from execubench.engines.timing import MONOTONIC, NS_PER_MS
 from execubench.environments import HostRuntime
 from execubench.errors import ExecubenchError

@@ -1,10 +1,12 @@
-"""What an engine can be asked, and the endpoints that answer."""
+"""A running engine: what it can be asked, and the endpoints that answer."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+from execubench.devices.base import Watched
 from execubench.models.tensor_task import Signature
+from execubench.schemas.job import Load, RuntimeIdentity
 from execubench.schemas.request import Exchange, Message, Status
 
 Clock = Callable[[], int]
@@ -114,3 +116,42 @@ def opening(ask: Request, started_ns: int) -> dict[str, Any]:
 
 def failed(ask: Request, started_ns: int, clock: Clock, status: Status, error: str) -> Exchange:
     return Exchange(**opening(ask, started_ns), ended_ns=clock(), status=status, error=error)
+
+
+class Death(NamedTuple):
+    what: str
+    """A sentence without its end, as in "The runner crashed"."""
+    advice: str = ""
+
+
+PHONE_LOST = Death("The phone was disconnected", "Check its cable, and run again.")
+
+
+@dataclass(frozen=True)
+class RunningEngine:
+    endpoint: Endpoint | TensorEndpoint
+    process: Watched
+    runtime: RuntimeIdentity
+    load: Load
+    death: Callable[[], Death | None]
+    """Asked after a failed request: how the engine ended, if it has."""
+    caveats: Sequence[str] = ()
+    """What it can't vouch for."""
+    scorer: Scorer | None = None
+    encoder_decoder: EncoderDecoder | None = None
+    rest: Callable[[], None] | None = None
+    """Returns once none of its threads runs any more."""
+    runner_sha256: str | None = None
+
+    def send(self, request: Request, timeout_s: float, clock: Clock) -> Exchange:
+        if isinstance(request, Generate):
+            assert not isinstance(self.endpoint, TensorEndpoint), "the engine was started for tensor work"
+            return self.endpoint.generate(request, timeout_s, clock)
+        if isinstance(request, Score):
+            assert self.scorer, "planning refuses an engine that scores no tokens"
+            return self.scorer(request, timeout_s, clock)
+        if isinstance(request, EncodeDecode):
+            assert self.encoder_decoder, "planning refuses an engine that chains no methods"
+            return self.encoder_decoder(request, timeout_s, clock)
+        assert isinstance(self.endpoint, TensorEndpoint), "the engine was started for text"
+        return self.endpoint.execute(request, timeout_s, clock)

@@ -42,7 +42,11 @@ def check_server(client: ServerClient) -> Iterator[CheckResult]:
     if not models:
         raise ExecubenchError("The server lists no model. Install one on it first.")
     client = replace(client, model=client.model or models[0].get("id"))
-    yield _capabilities(client)
+    try:
+        lacking = lacking_of_contract(client)
+    except ServerError as error:
+        lacking = str(error)
+    yield CheckResult("capabilities", "failed" if lacking else "passed", lacking)
     spec = contract_spec()
     for row, bucket in zip(spec.rows, spec.buckets, strict=True):
         session = _Session(client)
@@ -55,11 +59,3 @@ def check_server(client: ServerClient) -> Iterator[CheckResult]:
         score = verdict.scores["passed"]
         result = "undecided" if not isinstance(score, Tally) else "passed" if score.hits else "failed"
         yield CheckResult(bucket.name, result, verdict.detail)
-
-
-def _capabilities(client: ServerClient) -> CheckResult:
-    try:
-        lacking = lacking_of_contract(client)
-    except ServerError as error:
-        lacking = str(error)
-    return CheckResult("capabilities", "failed" if lacking else "passed", lacking)

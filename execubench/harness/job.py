@@ -18,9 +18,9 @@ from execubench.common.privacy import without_local_names
 from execubench.devices.android.probe import require_64_bit
 from execubench.devices.base import Device, DeviceError, Staged, as_rehearsal
 from execubench.devices.host import Host
-from execubench.engines.base import Engine, RunningEngine
+from execubench.engines.base import Engine
 from execubench.engines.registry import find_engine
-from execubench.engines.requests import Generate
+from execubench.engines.requests import Generate, RunningEngine
 from execubench.errors import ExecubenchError, in_words
 from execubench.harness.measurement import is_mostly_contended
 from execubench.harness.recorder import CooldownGate, RecordedSession, Recorder, Sampler

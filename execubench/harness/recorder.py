@@ -11,8 +11,7 @@ from typing import Any, Literal
 from execubench.common.privacy import without_local_names
 from execubench.devices.base import Sensors
 from execubench.devices.procfs import PROCESSOR_FIELDS
-from execubench.engines.base import RunningEngine
-from execubench.engines.requests import Clock, Generate, Request, ServerEndpoint
+from execubench.engines.requests import Clock, Generate, Request, RunningEngine, ServerEndpoint
 from execubench.engines.timing import derive
 from execubench.errors import ExecubenchError
 from execubench.harness.measurement import ProcessorTimes

@@ -11,7 +11,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from pathlib import Path
@@ -262,6 +262,7 @@ class Snapshot:
     repo: str
     revision: str
     blobs: dict[str, Blob]
+    _hashes: dict[str, str] = field(default_factory=dict)
 
     def read(self, path: str, limit_bytes: int) -> bytes:
         blob = self.blobs[path]
@@ -275,8 +276,10 @@ class Snapshot:
         return data
 
     def sha256(self, path: str, limit_bytes: int) -> str:
-        """Return a file's sha256. The Hub knows the sha256 of LFS files alone. Any other is downloaded."""
-        return lfs.sha256 if (lfs := self.blobs[path].lfs) else _sha256(self.read(path, limit_bytes))
+        """Return a file's sha256. The Hub knows the sha256 of LFS files alone. Any other is downloaded, once."""
+        if path not in self._hashes:
+            self._hashes[path] = lfs.sha256 if (lfs := self.blobs[path].lfs) else _sha256(self.read(path, limit_bytes))
+        return self._hashes[path]
 
     def require_access(self, path: str) -> None:
         """Raise unless a file may be fetched. A gated repository lists its files to people who may not fetch them."""

@@ -19,17 +19,10 @@ from execubench.hub.files import HubFile, parse_hf_url, resolve_revision
 from execubench.inspection.npu import estimate_facts, target_facts
 from execubench.inspection.traps import find_traps
 from execubench.models.files import TOKENIZERS, companion
+from execubench.pte import memory
 from execubench.pte.flatbuffer import ByteSource, open_file
 from execubench.pte.llm import UnknownConventionError, find_convention, is_llm
-from execubench.pte.memory import (
-    FORMULA,
-    Prediction,
-    cache_change_bytes,
-    caller_cache_bytes,
-    opaque_backends,
-    predict_peak,
-    why_more_than_the_cache_changes,
-)
+from execubench.pte.memory import Prediction, predict_peak
 from execubench.pte.method import Constant, Method, Value
 from execubench.pte.program import Program, parse_program
 from execubench.pte.storage import PTD, PTE, DataFile, Extent, bundled_program, kind_of, parse_data_file
@@ -64,18 +57,14 @@ def open_address(spelling: str, store: Path | None = None) -> Iterator[Opened]:
         yield _on_hub(f"hf://{spelling[5:]}")
     elif path.exists():
         with open_file(path) as source:
-            yield Opened(str(path), source, lambda: _local_tokenizer_bytes(path.absolute()), path)
+            tokenizers = filter(None, (companion(path.absolute(), name) for name in TOKENIZERS))
+            yield Opened(str(path), source, lambda: next((each.stat().st_size for each in tokenizers), None), path)
     elif "://" in spelling:
         raise ExecubenchError("Web addresses can't be inspected. Write it as hf://owner/repo@revision/file.pte.")
     elif path.suffix.lower() in (".pte", ".bpte", ".ptd") or "/" in spelling:
         raise ExecubenchError(f"{spelling} does not exist. Give the path of a file, or hf://owner/repo@revision/file.")
     else:
         yield _in_inventory(spelling, store)
-
-
-def _local_tokenizer_bytes(pte: Path) -> int | None:
-    found = next(filter(None, (companion(pte, name) for name in TOKENIZERS)), None)
-    return found.stat().st_size if found else None
 
 
 def _on_hub(url: str) -> Opened:
@@ -161,9 +150,9 @@ def _of_program(
             "terms": prediction.terms,
             "tokenizer_bytes": tokenizer_bytes,
             "lower_bound_bytes": prediction.lower_bound_bytes,
-            "caller_cache_bytes": caller_cache_bytes(methods),
+            "caller_cache_bytes": memory.caller_cache_bytes(methods),
             "reason": prediction.reason,
-            "how_to_measure": HOW_TO_MEASURE if opaque_backends(methods) else None,
+            "how_to_measure": HOW_TO_MEASURE if memory.opaque_backends(methods) else None,
             "other_windows": _other_windows(opened.source.name, program, prediction, window),
         },
         "warnings": [asdict(trap) for trap in find_traps(program, data_files)],
@@ -178,7 +167,7 @@ def _of_data_file(address: str, file: DataFile) -> Json:
         "predicted_peak_bytes": None,
         "prediction": {
             "provenance": "unknown",
-            "formula": FORMULA,
+            "formula": memory.FORMULA,
             "lower_bound_bytes": file.account.named_data,
             "reason": "A .ptd file holds only weights. Inspect its .pte, and pass this file with --data.",
         },
@@ -242,8 +231,8 @@ def _other_windows(name: str, program: Program, prediction: Prediction, window: 
     windows = [window] if window else [usual for usual in USUAL_WINDOWS if own and usual not in own]
     found = []
     for each in windows:
-        change = cache_change_bytes(methods, each)
-        reason = why_more_than_the_cache_changes(program) if change else None
+        change = memory.cache_change_bytes(methods, each)
+        reason = memory.why_more_than_the_cache_changes(program) if change else None
         peak = None if reason or prediction.peak_bytes is None else prediction.peak_bytes + change
         least = prediction.lower_bound_bytes + change
         if reason and change < 0:  # Of its planned memory, only the cache is sure to stay.
@@ -261,7 +250,9 @@ def _shared(program: Program) -> Json | None:
     """Return the bytes that several methods use, and the delegates and operators that all of them use."""
     if len(methods := list(program.methods.values())) < 2:
         return None
-    is_hidden = program.named_data and opaque_backends(methods)  # Only such a backend knows which named data it uses.
+    is_hidden = program.named_data and memory.opaque_backends(
+        methods
+    )  # Only such a backend knows which named data it uses.
     return {
         "constants_bytes": _shared_bytes(set(method.constants) for method in methods),
         "delegate_blobs_bytes": _shared_bytes({part.blob for part in method.partitions} for method in methods),

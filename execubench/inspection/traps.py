@@ -20,8 +20,11 @@ class Trap:
 
 
 def find_traps(program: Program, data_files: Sequence[DataFile]) -> list[Trap]:
-    in_file = [*_in_layout(program), *_in_data(program, data_files)]
-    return [*in_file, *_prefill_bound(program), *_short_window(program), *_undelegated(program)]
+    traps = [*_in_layout(program), *_in_data(program, data_files), *_prefill_bound(program)]
+    with suppress(UnknownConventionError):
+        if warning := short_window_warning(program, find_convention(program)):
+            traps.append(Trap("short_window", warning))
+    return [*traps, *_undelegated(program)]
 
 
 def _in_layout(program: Program) -> Iterator[Trap]:
@@ -75,12 +78,6 @@ def _prefill_bound(program: Program) -> Iterator[Trap]:
                     f"runner fails on prompts of {chunk} tokens or more. Export with get_max_seq_len one lower in the "
                     "metadata. execubench's own engines are not affected.",
                 )
-
-
-def _short_window(program: Program) -> Iterator[Trap]:
-    with suppress(UnknownConventionError):
-        if warning := short_window_warning(program, find_convention(program)):
-            yield Trap("short_window", warning)
 
 
 def _undelegated(program: Program) -> Iterator[Trap]:

@@ -25,7 +25,7 @@ def fetch(channel: str, file: str, sha256: str, folder: Path) -> None:
     extract(archive, folder)
 
 
-def main() -> None:
+if __name__ == "__main__":
     channel, file, sha256, folder = sys.argv[1:]
     try:
         fetch(channel, file, sha256, Path(folder))
@@ -33,7 +33,3 @@ def main() -> None:
         print(error, flush=True)
         os._exit(1)
     os._exit(0)  # rattler's threads can crash the interpreter's orderly shutdown.
-
-
-if __name__ == "__main__":
-    main()

@@ -5,6 +5,8 @@ Its small files tell whether the exporter can reproduce it, before any of its we
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -277,3 +279,12 @@ def _special_ids(statements: list[SpecialIds], vocab_size: int) -> tuple[int, li
     if (highest := max(bos_id, *eos_ids)) >= vocab_size:
         raise NotExportableError(f"Its BOS or EOS id {highest} is outside its vocabulary. Correct its configuration.")
     return bos_id, eos_ids
+
+
+@contextmanager
+def refusing(source: Source) -> Iterator[None]:
+    """Put the checkpoint's name before the reason for a refusal."""
+    try:
+        yield
+    except NotExportableError as error:
+        raise NotExportableError(f"Can't export {source.id}. {error}") from None

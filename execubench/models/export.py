@@ -8,8 +8,8 @@ import re
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -27,9 +27,9 @@ from execubench.models.checkpoint import (
     TEXT_LIMIT_BYTES,
     Checkpoint,
     NotExportableError,
-    Source,
     find_source,
     read_checkpoint,
+    refusing,
 )
 from execubench.models.export_job import ExportJob, ExportResult, Figures
 from execubench.schemas.export_report import (
@@ -101,15 +101,6 @@ def read_report(pte: Path) -> ExportReport:
 
 def describe_file(path: Path) -> ExportedFile:
     return ExportedFile(path=path.name, bytes=path.stat().st_size, sha256=remembered_sha256(path))
-
-
-@contextmanager
-def refusing(source: Source) -> Iterator[None]:
-    """Put the checkpoint's name before the reason for a refusal."""
-    try:
-        yield
-    except NotExportableError as error:
-        raise NotExportableError(f"Can't export {source.id}. {error}") from None
 
 
 def _cache_path(source: ExportSource, recipe: Recipe, version: str) -> Path:

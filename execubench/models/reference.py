@@ -25,31 +25,21 @@ class Passage:
 
 
 class Reference(Protocol):
-    @property
-    def name(self) -> str:
-        """Its name in records, which is never a path."""
-
-    @property
-    def identity(self) -> str:
-        """It changes whenever the logits could."""
-
-    @property
-    def vocabulary(self) -> int: ...
-
-    @property
-    def window(self) -> int | None: ...
-
-    @property
-    def tokenizer(self) -> Tokenizer | None: ...
+    name: str
+    """Its name in records, which is never a path."""
+    identity: str
+    """It changes whenever the logits could."""
+    vocabulary: int
+    window: int | None
+    tokenizer: Tokenizer | None
 
     def logits(self, passages: Sequence[Passage]) -> Iterator[Sequence[Logits]]:
         """Yield for each passage the logits before each of its tokens."""
 
 
 class TensorReference(Protocol):
-    @property
-    def name(self) -> str:
-        """Its name in records, which is never a path."""
+    name: str
+    """Its name in records, which is never a path."""
 
     def outputs(self, tasks: Mapping[str, TensorTask]) -> "list[list[Array]]":
         """Return the tensors that it gives for each task, from the first on. A task is known by its input's name."""

@@ -180,7 +180,7 @@ class ProgramReference(_Program):
         super().__init__(ModelEntry(model=spelling))
         self._metadata = llm_metadata(self.model.program, self.model.files.pte.name)
         self.vocabulary = self._metadata.vocabulary
-        self.window = self._metadata.window
+        self.window: int | None = self._metadata.window
         self.tokenizer = self.model.tokenizer
 
     def logits(self, passages: Sequence[Passage]) -> Iterator[Sequence[Logits]]:

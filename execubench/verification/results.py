@@ -15,7 +15,7 @@ from execubench.analysis.tables import CSV, PARQUET, write_csv, write_parquet
 from execubench.analysis.validate import raw_problems
 from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError
-from execubench.harness.pairs.comparison import RECORD
+from execubench.harness.pairs import RECORD
 from execubench.report.compare import MARKDOWN, PLOT, write_comparison_pages
 from execubench.report.results import FILE_NAMES, HISTORY, HTML, write_report
 from execubench.schemas.comparison import ComparisonRecord, ComparisonResults, ComparisonRow

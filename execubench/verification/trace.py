@@ -16,7 +16,7 @@ from execubench.analysis.validate import require_none, source_problems
 from execubench.common.hashing import sha256_file
 from execubench.common.text import slug
 from execubench.errors import ExecubenchError, choices_hint
-from execubench.harness.pairs.launches import WHOLE, Launch
+from execubench.harness.pairs import WHOLE, Launch
 from execubench.schemas.comparison import ComparisonResults, ComparisonRow
 from execubench.schemas.grid import Grid
 from execubench.schemas.summary import Cell, Summary

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from execubench.common.hashing import sha256_json
-from execubench.engines.base import Generate, Score
+from execubench.engines.requests import Generate, Score
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.request import Exchange
 from execubench.schemas.workload import Bucket, Row, WorkloadSpec

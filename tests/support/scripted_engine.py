@@ -10,8 +10,7 @@ from pathlib import Path
 from execubench.common.hashing import sha256_file
 from execubench.devices.base import Watched
 from execubench.devices.host import Host
-from execubench.engines.base import RunningEngine
-from execubench.engines.requests import opening
+from execubench.engines.requests import RunningEngine, opening
 from execubench.harness.job import run_job
 from execubench.models.chat_template import ChatTemplate
 from execubench.models.files import ModelFiles

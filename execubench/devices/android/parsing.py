@@ -47,11 +47,6 @@ OPENING = re.compile(r"\[([^\[\]]{1,200})\]: \[(.*)")
 PLAIN_VALUE = re.compile(r"([^\[\]]{0,300})\]")
 
 MEMINFO_LINE = re.compile(r"([\w()-]+):\s*([0-9]{1,12}) kB")
-# The table's last row starts with TOTAL too, but has no colon. Older summaries say `TOTAL:` for the PSS.
-PROCESS_TOTALS = {
-    "pss_kib": re.compile(r"^TOTAL(?: PSS)?:\s*([0-9]{1,12})\b"),
-    "rss_kib": re.compile(r"\bTOTAL RSS:\s*([0-9]{1,12})\b"),
-}
 RAM_SIZE = re.compile(r"([0-9]{1,15}) ?(?:[GM]i?B?)?", re.IGNORECASE)
 RAM_TYPE = re.compile(r"\bLPDDR[0-9][A-Z]?\b", re.IGNORECASE)
 
@@ -185,12 +180,6 @@ def _one_line_properties(text: str) -> Iterator[tuple[str, str]]:
 def parse_meminfo(text: str) -> dict[str, int]:
     """Read /proc/meminfo, in KiB."""
     return {match[1]: int(match[2]) for line in short_lines(text) if (match := MEMINFO_LINE.fullmatch(line))}
-
-
-def parse_process_meminfo(text: str) -> dict[str, int]:
-    """Read the totals of ``dumpsys meminfo PID``. Empty where it found no such process."""
-    summary = next((line for line in short_lines(text) if PROCESS_TOTALS["pss_kib"].search(line)), "")
-    return {name: int(match[1]) for name, pattern in PROCESS_TOTALS.items() if (match := pattern.search(summary))}
 
 
 def ram_sizes_gb(value: str) -> list[int]:

@@ -13,16 +13,14 @@ from functools import partial
 from itertools import dropwhile, takewhile
 from typing import Any
 
-from execubench.devices.android.parsing import (
-    PROCESS_TOTALS,
-    integer,
-    keep_lines,
-    pairs,
-    parse_process_meminfo,
-    positive,
-    short_lines,
-)
+from execubench.devices.android.parsing import integer, keep_lines, pairs, positive, short_lines
 from execubench.devices.procfs import CPU_LINE, MEMORY_KEYS, SCHEDSTAT_LINE, parse_kib, parse_schedstats, parse_stat
+
+# The table's last row starts with TOTAL too, but has no colon. Older summaries say `TOTAL:` for the PSS.
+PROCESS_TOTALS = {
+    "pss_kib": re.compile(r"^TOTAL(?: PSS)?:\s*([0-9]{1,12})\b"),
+    "rss_kib": re.compile(r"\bTOTAL RSS:\s*([0-9]{1,12})\b"),
+}
 
 CLOCK = re.compile(r"^(policy[0-9]+) (\S+) (\S+) (\S+)$")
 CLOCK_FIELDS = ("current_khz", "ceiling_khz", "hardware_max_khz")
@@ -54,6 +52,12 @@ FROZEN = "UPDATES STOPPED"
 BATTERY_LINE = re.compile(
     rf"^(?:\w+ powered|present|status|level|scale|voltage|temperature): [\w-]{{1,9}}$|^\W*{FROZEN}"
 )
+
+
+def parse_process_meminfo(text: str) -> dict[str, int]:
+    """Read the totals of ``dumpsys meminfo PID``. Empty where it found no such process."""
+    summary = next((line for line in short_lines(text) if PROCESS_TOTALS["pss_kib"].search(line)), "")
+    return {name: int(match[1]) for name, pattern in PROCESS_TOTALS.items() if (match := pattern.search(summary))}
 
 
 @dataclass(frozen=True)

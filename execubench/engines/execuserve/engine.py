@@ -13,11 +13,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from execubench.devices.base import Device, DeviceError, DeviceLostError, Watched
-from execubench.engines.base import LACKS_CONTRACT, PHONE_LOST, Death, Engine, Platform, RunningEngine
+from execubench.engines.base import LACKS_CONTRACT, Engine, Platform
 from execubench.engines.client import ServerClient, ServerError, lacking_of_contract
 from execubench.engines.execuserve.app import PORT, App, Build, find_installed, read_apk, releases, wait_until
 from execubench.engines.prompts import Prompts, before_end_mark, text_runner_refusal
-from execubench.engines.requests import Clock, Generate, failed
+from execubench.engines.requests import PHONE_LOST, Clock, Death, Generate, RunningEngine, failed
 from execubench.engines.timing import MONOTONIC, Stages, Timing
 from execubench.engines.wire.runner import runtime_log
 from execubench.errors import ExecubenchError

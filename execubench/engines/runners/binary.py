@@ -10,8 +10,8 @@ from typing import Self
 from execubench.common.child import describe_exit
 from execubench.common.hashing import sha256_file, sha256_json
 from execubench.devices.base import SIGNALLED, Device, Finished, Watched, command
-from execubench.engines.base import LACKS_CONTRACT, Death, Engine, Platform, RunningEngine
-from execubench.engines.requests import Endpoint, TensorEndpoint
+from execubench.engines.base import LACKS_CONTRACT, Engine, Platform
+from execubench.engines.requests import Death, Endpoint, RunningEngine, TensorEndpoint
 from execubench.engines.wire.runner import error_lines
 from execubench.errors import ExecubenchError
 from execubench.pte.codes import describe_failure

@@ -20,9 +20,9 @@ from execubench.devices.base import (
     Finished,
     command,
 )
-from execubench.engines.base import PHONE_LOST, Engine, RunningEngine, stage_tokenizer
+from execubench.engines.base import Engine, stage_tokenizer
 from execubench.engines.prompts import Prompts, before_end_mark, text_runner_refusal
-from execubench.engines.requests import Clock, Execute, Generate, failed, opening
+from execubench.engines.requests import PHONE_LOST, Clock, Execute, Generate, RunningEngine, failed, opening
 from execubench.engines.runners.binary import (
     EXECUTOR_RUNNER,
     LLAMA_MAIN,

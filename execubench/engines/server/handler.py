@@ -14,26 +14,55 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
+from pydantic import ValidationError
+
 from execubench.common.text import printable
-from execubench.engines.server.service import (
-    ApiError,
-    ChatRequest,
-    CompletionRequest,
-    Generation,
-    Options,
-    Service,
-    parse_request,
-)
+from execubench.engines.server.service import ApiError, ChatRequest, Generation, Options, Service
 from execubench.errors import ExecubenchError
+
+# Parameters that would change the reply, with the values that don't. Ignoring one silently would mislead.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "best_of": (1,),
+    "logprobs": (False,),
+    "echo": (False,),
+    "suffix": (),
+    "logit_bias": ({},),
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "response_format": ({"type": "text"},),
+    "tool_choice": ("auto", "none"),
+}
 
 MAX_BODY_BYTES = 4 * 2**20
 # A web page can make a browser call loopback under a name of its own; such names are refused.
 LOOPBACK_HOST = re.compile(r"(([\w-]+\.)*localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 STOP_TIMEOUT_S = 10
 Json = dict[str, Any]
+
+
+class CompletionRequest(Options):
+    prompt: str
+
+
+Request = TypeVar("Request", bound=Options)
+
+
+def parse_request(kind: type[Request], body: bytes) -> Request:
+    try:
+        request = kind.model_validate_json(body)
+    except ValidationError as error:
+        first = error.errors()[0]
+        param = ".".join(map(str, first["loc"])) or None
+        raise ApiError(400, f"{param or 'The body'}: {first['msg']}.", param=param) from None
+    for name, value in (request.model_extra or {}).items():
+        if name in UNSUPPORTED and value is not None and value not in UNSUPPORTED[name]:
+            message = f"This value of `{name}` is not supported. Leave it out."
+            raise ApiError(400, message, code="unsupported_parameter", param=name)
+    return request
 
 
 class Response:

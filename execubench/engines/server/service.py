@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Protocol, TypeVar
+from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
@@ -24,19 +24,6 @@ from execubench.models.tokenizer import TextStream, Tokenizer
 from execubench.schemas.job import Load, RuntimeIdentity
 
 ERROR_TYPES = {401: "authentication_error", 500: "server_error", 503: "server_error"}
-# Parameters that would change the reply, with the values that don't. Ignoring one silently would mislead.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "logprobs": (False,),
-    "echo": (False,),
-    "suffix": (),
-    "logit_bias": ({},),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "response_format": ({"type": "text"},),
-    "tool_choice": ("auto", "none"),
-}
 
 ARGUMENTS = TypeAdapter(dict[str, Any])
 
@@ -94,10 +81,6 @@ class Options(BaseModel):
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
 
-class CompletionRequest(Options):
-    prompt: str
-
-
 class TextPart(BaseModel):
     type: Literal["text"]
     text: str
@@ -133,23 +116,6 @@ class ChatRequest(Options):
     messages: Annotated[list[Message], Field(min_length=1)]
     tools: Annotated[list[dict[str, Any]], Field(max_length=128)] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-
-
-Request = TypeVar("Request", bound=Options)
-
-
-def parse_request(kind: type[Request], body: bytes) -> Request:
-    try:
-        request = kind.model_validate_json(body)
-    except ValidationError as error:
-        first = error.errors()[0]
-        param = ".".join(map(str, first["loc"])) or None
-        raise ApiError(400, f"{param or 'The body'}: {first['msg']}.", param=param) from None
-    for name, value in (request.model_extra or {}).items():
-        if name in UNSUPPORTED and value is not None and value not in UNSUPPORTED[name]:
-            message = f"This value of `{name}` is not supported. Leave it out."
-            raise ApiError(400, message, code="unsupported_parameter", param=name)
-    return request
 
 
 class Listener(Protocol):

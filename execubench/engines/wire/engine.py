@@ -4,7 +4,7 @@ import json
 import logging
 import secrets
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,26 +12,22 @@ from pathlib import Path
 from typing import Any, Self
 
 from execubench.devices.base import Device, Watched, command, require_unchanged
-from execubench.engines.base import Engine, Platform, RunningEngine
+from execubench.engines.base import Engine, Platform
 from execubench.engines.client import ServerClient
-from execubench.engines.requests import Clock, Endpoint, Score, Scorer, TensorEndpoint, failed, opening
+from execubench.engines.requests import Clock, Endpoint, RunningEngine, Score, Scorer, TensorEndpoint, failed, opening
 from execubench.engines.server.decoder import Decoder
 from execubench.engines.server.handler import listening
 from execubench.engines.server.service import Service
 from execubench.engines.tensors import RunnerExecutions, keep_profile, profile_llm, profile_method, stage_inputs
 from execubench.engines.timing import MONOTONIC, NS_PER_MS
 from execubench.engines.wire.frames import Field
-from execubench.engines.wire.runner import (
-    LOAD_TIMEOUT_S,
-    RunnerError,
-    RunnerProcess,
-    describe_failed_load,
-    launch_runner,
-)
+from execubench.engines.wire.runner import LOAD_TIMEOUT_S, RunnerError, RunnerProcess, launch_runner
 from execubench.models.files import ModelFiles
 from execubench.models.tokenizer import Tokenizer
-from execubench.pte.codes import require_backends
-from execubench.pte.program import read_program
+from execubench.pte.codes import INTERNAL, INVALID_PROGRAM, NOT_FOUND, OLD_LAYOUT, require_backends
+from execubench.pte.delegates import XNNPACK
+from execubench.pte.memory import BACKEND_NAMES
+from execubench.pte.program import Program, read_program
 from execubench.schemas.job import BackendOption, JobSpec, Load, ModelIdentity, RuntimeIdentity
 from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol
@@ -229,3 +225,16 @@ def score_on(decoder: Decoder, request: Score, timeout_s: float, clock: Clock) -
         return failed(request, started_ns, clock, error.status, str(error))
     known = opening(request, started_ns)
     return Exchange(**known, ended_ns=clock(), status="ok", prompt_tokens=len(request.prompt), scored=scored)
+
+
+def describe_failed_load(program: Program, backends: Collection[str], code: int) -> str | None:
+    """Say why a method with these backends did not load, where the file shows more than ExecuTorch's code."""
+    if code == INVALID_PROGRAM and program.has_old_layout:
+        return OLD_LAYOUT
+    vendors = " and ".join(BACKEND_NAMES.get(each, each) for each in sorted(backends) if each != XNNPACK)
+    if vendors and code in (INTERNAL, NOT_FOUND):
+        return (
+            f"Its backend, {vendors}, did not start (0x{code:02x}). It needs its maker's libraries, and the hardware "
+            "that it was exported for. Use a build that has them (--runner), or an XNNPACK export."
+        )
+    return None

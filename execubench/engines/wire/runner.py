@@ -7,7 +7,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,13 +15,10 @@ from typing import Any, NamedTuple
 from execubench.common.files import MIB
 from execubench.common.privacy import without_local_names
 from execubench.devices.base import SIGNALLED, Device, DeviceError, DeviceLostError, Stream
-from execubench.engines.base import PHONE_LOST, Death
+from execubench.engines.requests import PHONE_LOST, Death
 from execubench.engines.wire.frames import ADDRESS, REPLY_HEADER, Field, encode_request
 from execubench.errors import ExecubenchError
-from execubench.pte.codes import INTERNAL, INVALID_PROGRAM, NOT_FOUND, OLD_LAYOUT, describe_code
-from execubench.pte.delegates import XNNPACK
-from execubench.pte.memory import BACKEND_NAMES
-from execubench.pte.program import Program
+from execubench.pte.codes import describe_code
 from execubench.schemas.request import Status
 
 CONTROL_TIMEOUT_S = 60
@@ -292,19 +289,6 @@ def describe_death(code: int, log: str) -> Death:
         return Death(f"The runner crashed ({CRASHES[number]})", f"Try the ExecuTorch that exported the model. {logged}")
     how = f"was ended by signal {number}" if number > 0 else f"exited with code {code}"
     return Death(f"The runner {how}", logged)
-
-
-def describe_failed_load(program: Program, backends: Collection[str], code: int) -> str | None:
-    """Say why a method with these backends did not load, where the file shows more than ExecuTorch's code."""
-    if code == INVALID_PROGRAM and program.has_old_layout:
-        return OLD_LAYOUT
-    vendors = " and ".join(BACKEND_NAMES.get(each, each) for each in sorted(backends) if each != XNNPACK)
-    if vendors and code in (INTERNAL, NOT_FOUND):
-        return (
-            f"Its backend, {vendors}, did not start (0x{code:02x}). It needs its maker's libraries, and the hardware "
-            "that it was exported for. Use a build that has them (--runner), or an XNNPACK export."
-        )
-    return None
 
 
 def describe_failed_start(device: Device, code: int, said: str) -> StartError:

@@ -42,9 +42,10 @@ def export(job: ExportJob, stage: Callable[[str], None]) -> ExportResult:
     stage("Checking the file against the source model")
     module = source.load_file(job.pte)
     found = source.file_logits(module, probe)
+    constants = {name: module.run_method(name, []) for name in metadata}
     return ExportResult(
         versions={name: version(name) for name in ("executorch", "torch", "torchao", "transformers")},
-        metadata={name: _read_constant(module, name) for name in metadata},
+        metadata={name: values if name == "get_eos_ids" else values[0] for name, values in constants.items()},
         positions=len(probe.calls),
         tokens=probe.tokens.shape[1],
         source=source.compare(found, expected),
@@ -64,11 +65,6 @@ def _metadata(job: ExportJob, config: Any) -> dict[str, object]:
         "use_sdpa_with_kv_cache": True,
         "enable_dynamic_shape": True,
     }
-
-
-def _read_constant(module: Any, name: str) -> Any:
-    values = module.run_method(name, [])
-    return values if name == "get_eos_ids" else values[0]
 
 
 def main(folder: Path) -> None:

@@ -47,8 +47,8 @@ class Request:
     def real(self, name: str, least: float, most: float) -> float:
         return parse_number(float, name, self.text(name), least, most)
 
-    def integers(self, name: str, least: int, most: int) -> list[int]:
-        return parse_integers(name, self.text(name), least, most)
+    def integers(self, name: str, least: int, most: int, optional: bool = False) -> list[int]:
+        return [] if optional and not self.values(name) else parse_integers(name, self.text(name), least, most)
 
 
 def parse_integers(name: str, text: str, least: int, most: int) -> list[int]:

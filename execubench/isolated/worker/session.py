@@ -126,8 +126,8 @@ def generate(model: LoadedModel, request: Request, connection: Connection) -> No
     batch_ns = request.integer("batch_ms", 0, MAX_BATCH_MS) * NS_PER_MS
     temperature = request.real("temperature", 0, MAX_TEMPERATURE)
     sampler = TokenSampler(temperature, request.real("top_p", 0, 1), request.integer("seed", 0, MAX_INTEGER))
-    banned = _optional_tokens(request, "banned", caller.vocabulary)
-    banned_now = banned + _optional_tokens(request, "banned_first", caller.vocabulary)
+    banned = request.integers("banned", 0, caller.vocabulary - 1, optional=True)
+    banned_now = banned + request.integers("banned_first", 0, caller.vocabulary - 1, optional=True)
 
     finish = "length"
     sent_ns = 0
@@ -152,10 +152,6 @@ def generate(model: LoadedModel, request: Request, connection: Connection) -> No
             sent_ns = now_ns
         unseen = [token]
     connection.send({**batch.take(), "finish": finish, "held": caller.position})
-
-
-def _optional_tokens(request: Request, name: str, vocabulary: int) -> list[int]:
-    return request.integers(name, 0, vocabulary - 1) if request.values(name) else []
 
 
 def score(model: LoadedModel, request: Request, connection: Connection) -> None:

@@ -7,9 +7,8 @@ file is checked against the Hub's hashes. Keys that aren't needed are ignored, a
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache, partial
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -150,13 +149,15 @@ class _Reader:
     problems: list[str] = field(default_factory=list)
     stated: dict[str, tuple[StatedFile, int]] = field(default_factory=dict)
     """What the reports say of each file, and their window."""
-    tokenizers: dict[str, str] = field(default_factory=dict)
 
     def read_report(self, path: str) -> None:
         try:
             report = parse_document(PublishedReport, self.files.read(path, DOCUMENT_LIMIT), path)
             self.stated |= {file.path: (file, report.window.context) for file in report.files}
-            problems = [f"{path}: {problem}" for problem in self._report_problems(report)]
+            has_tokenizer = report.tokenizer in self.files.blobs
+            found = [None if has_tokenizer else f"its tokenizer {report.tokenizer} is not in the repository"]
+            found += [*(self._file_problem(file, report) for file in report.files), *_self_contradictions(report)]
+            problems = [f"{path}: {problem}" for problem in found if problem]
             self.problems += problems
             self.pins += [] if problems else [self._pin(report, export) for export in _exports(report)]
         except EvidenceError as error:
@@ -170,12 +171,6 @@ class _Reader:
             return
         self.problems += [f"{path}: {each}" for variant in index.variants for each in self._differences(variant, path)]
 
-    def _report_problems(self, report: PublishedReport) -> Iterator[str]:
-        if report.tokenizer not in self.files.blobs:
-            yield f"its tokenizer {report.tokenizer} is not in the repository"
-        yield from filter(None, (self._file_problem(file, report) for file in report.files))
-        yield from _self_contradictions(report)
-
     def _file_problem(self, file: StatedFile, report: PublishedReport) -> str | None:
         if (blob := self.files.blobs.get(file.path)) is None:
             return f"{file.path} is not in the repository"
@@ -183,7 +178,8 @@ class _Reader:
             return f"{file.path} has {blob.size} bytes on the Hub, not the reported {file.bytes}"
         if _is_weights(file.path) and not (blob.lfs and blob.size):
             return f"{file.path} is empty or not in LFS, so the Hub has no sha256 to check it against"
-        found = self._tokenizer_hash(file.path) if file.path == report.tokenizer else blob.lfs and blob.lfs.sha256
+        is_hashed = blob.lfs or file.path == report.tokenizer
+        found = self.files.sha256(file.path, TOKENIZER_LIMIT) if is_hashed else None
         if found not in (None, file.sha256):
             return f"{file.path} has sha256 {found} on the Hub, not the reported {file.sha256}"
         return None
@@ -202,11 +198,6 @@ class _Reader:
             if _is_pte(name) and variant.context not in (None, window):
                 yield f"it gives {name} a window of {variant.context}, and the export report {window}"
 
-    def _tokenizer_hash(self, path: str) -> str:
-        if path not in self.tokenizers:
-            self.tokenizers[path] = self.files.sha256(path, TOKENIZER_LIMIT)
-        return self.tokenizers[path]
-
     def _pin(self, report: PublishedReport, export: list[StatedFile]) -> ModelPin:
         first, *others = (PinnedPart(file=file.path, bytes=file.bytes, sha256=file.sha256) for file in export)
         return ModelPin(
@@ -215,7 +206,7 @@ class _Reader:
             **first.model_dump(),
             parts=others,
             tokenizer=report.tokenizer,
-            tokenizer_sha256=self._tokenizer_hash(report.tokenizer),
+            tokenizer_sha256=self.files.sha256(report.tokenizer, TOKENIZER_LIMIT),
             window=report.window.context,
             backend=report.backend,
             target=report.target,
@@ -289,7 +280,10 @@ def check_pins(entries: Iterable[Entry]) -> list[PinCheck]:
             checks += [PinCheck(entry, "unknown", "Not asked, since the Hub is busy.") for entry in group]
             continue
         try:
-            checks += _check_commit(snapshot(repo, revision), group)
+            files = snapshot(repo, revision)
+            if present := next((entry.pin.file for entry in group if entry.pin.file in files.blobs), None):
+                files.require_access(present)
+            checks += [PinCheck(entry, *next(_faults(entry.pin, files), ("ok", None))) for entry in group]
         except ExecubenchError as error:
             busy = isinstance(error, TransientError | RateLimitedError)
             state: State = "missing" if isinstance(error, NotInRepoError) else "unknown"
@@ -306,14 +300,7 @@ def require_resolving(checks: list[PinCheck]) -> None:
         )
 
 
-def _check_commit(files: Snapshot, entries: list[Entry]) -> list[PinCheck]:
-    if present := next((entry.pin.file for entry in entries if entry.pin.file in files.blobs), None):
-        files.require_access(present)
-    tokenizer_hash = cache(partial(files.sha256, limit_bytes=TOKENIZER_LIMIT))
-    return [PinCheck(entry, *next(_faults(entry.pin, files, tokenizer_hash), ("ok", None))) for entry in entries]
-
-
-def _faults(pin: ModelPin, files: Snapshot, tokenizer_hash: Callable[[str], str]) -> Iterator[tuple[State, str]]:
+def _faults(pin: ModelPin, files: Snapshot) -> Iterator[tuple[State, str]]:
     if absent := [path for path in (*(part.file for part in pin.all_parts), pin.tokenizer) if path not in files.blobs]:
         yield "missing", f"The revision has no {', '.join(absent)}."
         return
@@ -325,5 +312,5 @@ def _faults(pin: ModelPin, files: Snapshot, tokenizer_hash: Callable[[str], str]
             yield "unknown", f"{part.file} is not in LFS, so the Hub has no sha256 of it."
         elif blob.lfs.sha256 != part.sha256:
             yield "mismatch", f"{part.file} has sha256 {blob.lfs.sha256}, not the pinned {part.sha256}."
-    if (found := tokenizer_hash(pin.tokenizer)) != pin.tokenizer_sha256:
+    if (found := files.sha256(pin.tokenizer, TOKENIZER_LIMIT)) != pin.tokenizer_sha256:
         yield "mismatch", f"{pin.tokenizer} has sha256 {found}, not the pinned {pin.tokenizer_sha256}."

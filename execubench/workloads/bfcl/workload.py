@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from execubench.common.child import Channel
-from execubench.engines.base import Generate
+from execubench.engines.requests import Generate
 from execubench.errors import ExecubenchError
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, Row, WorkloadSpec

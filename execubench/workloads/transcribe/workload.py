@@ -13,7 +13,7 @@ from typing import Any
 
 from execubench.common.files import MIB, read_user_text
 from execubench.common.hashing import sha256_json
-from execubench.engines.base import EncodeDecode
+from execubench.engines.requests import EncodeDecode
 from execubench.errors import ExecubenchError, NotApplicableError, UnavailableError
 from execubench.models.tensor_task import Signature
 from execubench.models.tokenizer import Tokenizer

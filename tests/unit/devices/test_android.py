@@ -4,16 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from execubench.devices.android.parsing import (
-    filter_getprop,
-    gles_renderer,
-    parse_getprop,
-    parse_npu_libraries,
-    parse_process_meminfo,
-)
+from execubench.devices.android.parsing import filter_getprop, gles_renderer, parse_getprop, parse_npu_libraries
 from execubench.devices.android.probe import device_record
 from execubench.devices.android.readings import (
     battery_celsius,
+    parse_process_meminfo,
     parse_readings,
     parse_thermal_zones,
     parse_thermalservice,

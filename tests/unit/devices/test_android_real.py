@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from execubench.devices.android.parsing import parse_gles, parse_process_meminfo
+from execubench.devices.android.parsing import parse_gles
 from execubench.devices.android.probe import device_record, dump_folders, read_dumps
 from execubench.devices.android.processor import Processor, parse_cpuinfo
-from execubench.devices.android.readings import SKIN, hottest, parse_thermalservice
+from execubench.devices.android.readings import SKIN, hottest, parse_process_meminfo, parse_thermalservice
 from execubench.devices.phones import find_phones
 
 # The marketed GB, the chip and the memory type.

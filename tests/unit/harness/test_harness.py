@@ -10,7 +10,7 @@ import pytest
 from execubench.analysis.rebuild import merged_grid, rebuild, rejection
 from execubench.devices.base import Watched
 from execubench.devices.host import Host, HostSensors
-from execubench.engines.base import RunningEngine
+from execubench.engines.requests import RunningEngine
 from execubench.harness.job import run_job
 from execubench.plans.rows import choose_rows
 from execubench.report.overview import sections
