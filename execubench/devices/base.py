@@ -55,6 +55,11 @@ class Finished:
         return " ".join(f"{self.stdout} {self.stderr}".split())[-400:] or f"nothing (exit code {self.code})"
 
 
+def signal_of(code: int) -> int | None:
+    """Return the signal that a shell's exit code stands for. A higher code, such as 255, is the program's own."""
+    return code - SIGNALLED if SIGNALLED < code < SIGNALLED + 32 else None
+
+
 def command(*words: object) -> str:
     """Quote words into a shell command. Each word reaches the program as it is, whatever it holds."""
     return shlex.join(map(str, words))

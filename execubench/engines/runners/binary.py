@@ -9,7 +9,7 @@ from typing import Self
 
 from execubench.common.child import describe_exit
 from execubench.common.hashing import sha256_file, sha256_json
-from execubench.devices.base import SIGNALLED, Device, Finished, Watched, command
+from execubench.devices.base import Device, Finished, Watched, command, signal_of
 from execubench.engines.base import LACKS_CONTRACT, Engine, Platform
 from execubench.engines.requests import Death, Endpoint, RunningEngine, TensorEndpoint
 from execubench.engines.wire.runner import error_lines
@@ -193,8 +193,9 @@ def describe_crash(name: str, ended: Finished, log: str) -> str:
         )
     if flag := UNKNOWN_FLAG.search(log):
         return f"{name} does not know --{flag[1]}. {TOO_OLD if name == LLAMA_MAIN else ''}{UNSUPPORTED}"
-    how = describe_exit(SIGNALLED - ended.code if SIGNALLED < ended.code < SIGNALLED + 32 else ended.code)
-    if ended.code == SIGNALLED + SIGKILL:
+    number = signal_of(ended.code)
+    how = describe_exit(-number if number else ended.code)
+    if number == SIGKILL:
         return f"{name} {how}."
     last_words = error_lines(log) or " ".join(log.strip().splitlines()[-3:])[-600:]
     return f"{name} {how}. {describe_failure(last_words)}".strip()

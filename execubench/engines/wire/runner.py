@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from execubench.common.files import MIB
 from execubench.common.privacy import without_local_names
-from execubench.devices.base import SIGNALLED, Device, DeviceError, DeviceLostError, Stream
+from execubench.devices.base import Device, DeviceError, DeviceLostError, Stream, signal_of
 from execubench.engines.requests import PHONE_LOST, Death
 from execubench.engines.wire.frames import ADDRESS, REPLY_HEADER, Field, encode_request
 from execubench.errors import ExecubenchError
@@ -269,7 +269,7 @@ def error_lines(log: str) -> str:
 
 def describe_death(code: int, log: str) -> Death:
     """Say how a runner ended. ``code`` is the runner's exit code as a shell gives it."""
-    number = code - SIGNALLED
+    number = signal_of(code)
     last_words = error_lines(log) or " ".join(log.split())[-MAX_LOG_CHARACTERS:]
     logged = f"Its log says: {last_words}" if last_words else "It logged nothing."
     if number == signal.SIGKILL:
@@ -287,7 +287,7 @@ def describe_death(code: int, log: str) -> Death:
         return Death("The runner made a system call that seccomp forbids (SIGSYS)", "It must run from `adb shell`.")
     if number in CRASHES:
         return Death(f"The runner crashed ({CRASHES[number]})", f"Try the ExecuTorch that exported the model. {logged}")
-    how = f"was ended by signal {number}" if number > 0 else f"exited with code {code}"
+    how = f"was ended by signal {number}" if number else f"exited with code {code}"
     return Death(f"The runner {how}", logged)
 
 

@@ -5,6 +5,7 @@ import pytest
 from execubench.devices.base import Finished
 from execubench.engines.runners.binary import describe_crash
 from execubench.engines.runners.programs import read_times
+from execubench.engines.wire.runner import describe_death
 from execubench.errors import ExecubenchError
 from tests.support import TINY
 from tests.support.local_runs import cells_of
@@ -38,3 +39,9 @@ def test_the_logs_of_such_runners(cases):
     assert "needs ExecuTorch 1.2 or later" in crashes["llama-main-before-1.2"]
     with pytest.raises(ExecubenchError, match="This runner is not supported"):
         read_times(logs["qnn-executor-runner"], 0, 10)
+
+
+@pytest.mark.parametrize(("code", "said"), [(255, "exited with code 255"), (143, "was ended by signal 15")])
+def test_an_exit_code_over_128_is_a_signal_only_if_there_is_such_a_signal(code, said):
+    assert said in describe_death(code, "").what
+    assert said in describe_crash("llama_main", Finished(code, "", ""), "")
