@@ -26,9 +26,6 @@ ENGINES = {
 # For a plan that names no engine, in order of preference.
 DEFAULTS = ("builtin", "python", "execuserve")
 
-# Released plans may set these for an engine that has no use for them.
-IGNORED_IF_UNUSED = frozenset({"runner_env", "reinstall"})
-
 
 def find_engine(name: str) -> type[Engine]:
     if name not in ENGINES:
@@ -114,7 +111,7 @@ def named_engine(plan: Plan) -> type[Engine] | None:
 def _unused_keys(plan: Plan, engine: type[Engine]) -> list[str]:
     """Return the keys of other engines that the plan sets."""
     given = {key for each in all_engines() for key in each.plan_keys if getattr(plan, key)}
-    return sorted(given - engine.plan_keys - IGNORED_IF_UNUSED)
+    return sorted(given - engine.plan_keys)
 
 
 def _first_that_opens(

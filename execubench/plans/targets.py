@@ -138,5 +138,6 @@ def host_engines(plan: Plan) -> list[EngineChoice]:
     if plan.protocol.fixed_performance:
         raise ExecubenchError(ANDROID_ONLY)
     if plan.devices != ["host"] and (plan.apk or plan.apk_sha256 or plan.runner):
-        plan = plan.model_copy(update=dict.fromkeys(("engine", "apk", "apk_sha256", "runner")) | {"runner_env": {}})
+        unset = dict.fromkeys(("engine", "apk", "apk_sha256", "runner"))
+        plan = plan.model_copy(update={**unset, "runner_env": {}, "reinstall": False})
     return choose_engines(plan, Platform(sys.platform, platform.machine(), default_threads=default_threads()))

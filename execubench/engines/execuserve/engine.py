@@ -185,12 +185,14 @@ class ExecuServe(Engine):
 
     @classmethod
     def is_named_by(cls, plan: Plan) -> bool:
-        return bool(plan.apk or plan.apk_sha256)
+        return bool(plan.apk or plan.apk_sha256 or plan.reinstall)
 
     @classmethod
     def obstacle(cls, plan: Plan, platform: Platform, version: str | None) -> str | None:
         if not platform.is_phone:
             return "it runs only on a phone"
+        if plan.reinstall and not plan.apk:
+            return "--reinstall needs the APK to install, which --apk names"
         return None if plan.apk or platform.device else "a phone in Device Farm needs its APK, which --apk names"
 
     @classmethod

@@ -73,10 +73,11 @@ def arm_plan(plan: ComparePlan, arm: Arm) -> Plan:
         "runner_env": arm.env,
         "backend_options": arm.options,
         "apk": arm.apk,
+        "reinstall": plan.reinstall and bool(arm.apk),
         "threads": arm.threads or plan.threads,
     }
     settings["engine"] = arm.engine or (None if arm.runner or arm.apk else plan.engine)
-    shared = {name: getattr(plan, name) for name in ("models", "devices", "protocol", "reinstall")}
+    shared = {name: getattr(plan, name) for name in ("models", "devices", "protocol")}
     workloads = [WorkloadEntry(name="speed"), *plan.quality]
     runtimes = [arm.runtime] if arm.runtime else []
     return checked_plan(Plan.model_validate({**shared, **settings, "workloads": workloads, "runtimes": runtimes}))
