@@ -11,9 +11,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from execubench.devices import registry
-from execubench.devices.fit import fit
-from execubench.devices.phones import Phone, find_phones, phone_of
 from execubench.errors import ExecubenchError, UnavailableError, choices_hint
 from execubench.hub.files import HubFile, parse_hf_url, resolve_revision
 from execubench.inspection.npu import estimate_facts, target_facts
@@ -33,6 +30,7 @@ Json = dict[str, Any]
 
 FORMAT_VERSION = 1
 USUAL_WINDOWS = (2048, 4096, 8192, 16384, 32768)
+PHONES_ONLY = "--device judges phones. For this machine, compare the predicted peak with its memory."
 HOW_TO_MEASURE = (
     "To measure the rest, read the process's PSS on the device (`adb shell dumpsys meminfo PID`, or Instruments on "
     "Apple's systems) before loading and while running. GPU and NPU buffers may lie outside PSS, so also note how far "
@@ -273,33 +271,27 @@ def _shared_bytes(uses: Iterable[set[Extent]]) -> int:
 
 
 def fits(found: Json, names: Sequence[str], store: Path) -> list[Json]:
+    """Judge an inspected file on each of the named phones."""
+    # These load pydantic, which reading a file does not need.
+    from execubench.devices import registry
+    from execubench.devices.fit import fit
+    from execubench.devices.phones import find_phones, phone_of
+
     if found["kind"] != "pte":
         raise ExecubenchError("A .ptd file does not run by itself. Inspect its .pte, and pass it with --data.")
-    phones = {phone.id: phone for name in names for phone in _phones(name, store)}
-    return [_on(phone, found) for phone in phones.values()]
-
-
-def _phones(name: str, store: Path) -> Iterator[Phone]:
-    if registry.kind_of(name) == "host":
-        raise ExecubenchError("--device judges phones. For this machine, compare the predicted peak with its memory.")
-    if registry.kind_of(name) == "adb":
-        yield phone_of(registry.open_device(name).probe())
-    else:
-        yield from find_phones(name, store)
-
-
-def _on(phone: Phone, found: Json) -> Json:
-    prediction = found["prediction"]
-    fitting = [
-        other["window"]
-        for other in prediction["other_windows"]
-        if fit(other["predicted_peak_bytes"], other["lower_bound_bytes"], phone).verdict == "fits"
-    ]
-    own = fit(found["predicted_peak_bytes"], prediction["lower_bound_bytes"], phone)
-    return {
-        "id": phone.id,
-        "name": phone.name,
-        "provenance": "derived",
-        **asdict(own),
-        "largest_window": max(fitting, default=None) if own.verdict != "fits" else None,
-    }
+    named = []
+    for name in names:
+        if (kind := registry.kind_of(name)) == "host":
+            raise ExecubenchError(PHONES_ONLY)
+        named += [phone_of(registry.open_device(name).probe())] if kind == "adb" else find_phones(name, store)
+    judged = []
+    for phone in {phone.id: phone for phone in named}.values():
+        own = fit(found["predicted_peak_bytes"], found["prediction"]["lower_bound_bytes"], phone)
+        fitting = [
+            other["window"]
+            for other in found["prediction"]["other_windows"]
+            if fit(other["predicted_peak_bytes"], other["lower_bound_bytes"], phone).verdict == "fits"
+        ]
+        about = {"id": phone.id, "name": phone.name, "provenance": "derived", **asdict(own)}
+        judged.append(about | {"largest_window": max(fitting, default=None) if own.verdict != "fits" else None})
+    return judged

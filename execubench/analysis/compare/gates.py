@@ -11,7 +11,7 @@ from execubench.analysis.estimates import count_differing, headline_scores, pair
 from execubench.analysis.pooling import replicate_of
 from execubench.analysis.stages import score_rows
 from execubench.analysis.tables import TableRow
-from execubench.harness.pairs.launches import Launch, partings, replies_of, verdict_of
+from execubench.harness.pairs import Launch, partings, replies_of, verdict_of
 from execubench.models.arrays import REAL_TYPES, as_array, differ_where_not_finite
 from execubench.schemas.comparison import (
     AccuracyChange,

@@ -19,8 +19,8 @@ from execubench.analysis.validate import raw_problems, require_none
 from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError
 from execubench.harness.measurement import was_contended
-from execubench.harness.pairs.comparison import RECORD
-from execubench.harness.pairs.launches import (
+from execubench.harness.pairs import (
+    RECORD,
     WHOLE,
     Launch,
     decide,

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from execubench.analysis.intervals import design_for, unpaired_ratio
-from execubench.harness.pairs.launches import decide, paired_ratio, side_at
+from execubench.harness.pairs import decide, paired_ratio, side_at
 
 LOOKS = [4, 8, 12, 24]
 TRIALS = 1500
