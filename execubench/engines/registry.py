@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, cast
 
 from execubench.errors import ExecubenchError, TransientError, choices_hint
 from execubench.pte.method import vendor_kernels
-from execubench.schemas.plan import Plan
 
-if TYPE_CHECKING:  # The seam imports this module, to find an engine's clocks.
+if TYPE_CHECKING:  # The seam imports this module, and so does `inspect`, which loads no pydantic.
     from execubench.engines.base import Engine, Platform
+    from execubench.schemas.plan import Plan
 
 # Imported when used, so that a job loads only the engine that it runs.
 ENGINES = {
