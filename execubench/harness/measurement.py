@@ -44,7 +44,9 @@ def measurements(raw: RawJob) -> list[Measurement]:
         return []
     spec = raw.job.spec
     timing_source = (raw.job.runtime or spec.runtime).timing_source
-    speed_rows = _speed_rows(spec)
+    speed = {(work.name, bucket.name) for work in spec.workloads for bucket in work.buckets if bucket.kind == "speed"}
+    rows = {(work.name, row.bucket, row.id): row for work in spec.workloads for row in work.rows}
+    speed_rows = {place: row for place, row in rows.items() if place[:2] in speed}
     found = []
     for line, request in enumerate(raw.requests, 1):
         if request.phase == "warmup":
@@ -53,15 +55,6 @@ def measurements(raw: RawJob) -> list[Measurement]:
         speed_row = speed_rows.get((request.workload, request.bucket, request.row))
         found.append(Measurement(line, request, derived, _left_out(request, derived, speed_row)))
     return found
-
-
-def _speed_rows(spec: JobSpec) -> dict[tuple[str, str, str], Row]:
-    """Return the rows of the speed buckets, by workload, bucket and id."""
-    rows: dict[tuple[str, str, str], Row] = {}
-    for workload in spec.workloads:
-        buckets = {bucket.name for bucket in workload.buckets if bucket.kind == "speed"}
-        rows |= {(workload.name, row.bucket, row.id): row for row in workload.rows if row.bucket in buckets}
-    return rows
 
 
 def _left_out(request: RequestRecord, derived: Derived, speed_row: Row | None) -> str | None:

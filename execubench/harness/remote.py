@@ -22,7 +22,7 @@ from execubench.devices.base import Device
 from execubench.devices.registry import open_device
 from execubench.engines.execuserve.app import clean_phone
 from execubench.errors import ExecubenchError, in_words
-from execubench.harness.assignments import Assignment, Download, RunInstructions, run_assignment
+from execubench.harness.assignments import Download, RunInstructions, run_assignment
 from execubench.harness.job import OutOfTime
 from execubench.schemas.farm import Delivery
 from execubench.store.records import write_record
@@ -62,7 +62,11 @@ class RemoteRun:
             download_model(file)
         for assignment in self.instructions.assignments:
             log.info("%s", assignment.folder)
-            self._run(assignment, self.device)
+            folder = self.records / assignment.folder
+            if failure := run_assignment(assignment, folder, self.device, self.instructions.origin):
+                self.failures.append(failure)
+            with self._timed("sealing"):
+                seal(folder)
 
     def deliver(self, why_not: str) -> None:
         with self._timed("sealing"):
@@ -77,13 +81,6 @@ class RemoteRun:
             own_seconds=self.own_seconds,
         )
         write_record(self.records / DELIVERY, delivery)
-
-    def _run(self, assignment: Assignment, device: Device) -> None:
-        folder = self.records / assignment.folder
-        if failure := run_assignment(assignment, folder, device, self.instructions.origin):
-            self.failures.append(failure)
-        with self._timed("sealing"):
-            seal(folder)
 
     @contextmanager
     def _timed(self, name: str) -> Iterator[None]:

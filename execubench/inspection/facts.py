@@ -274,8 +274,7 @@ def fits(found: Json, names: Sequence[str], store: Path) -> list[Json]:
     """Judge an inspected file on each of the named phones."""
     # These load pydantic, which reading a file does not need.
     from execubench.devices import registry
-    from execubench.devices.fit import fit
-    from execubench.devices.phones import find_phones, phone_of
+    from execubench.devices.phones import find_phones, fit, phone_of
 
     if found["kind"] != "pte":
         raise ExecubenchError("A .ptd file does not run by itself. Inspect its .pte, and pass it with --data.")

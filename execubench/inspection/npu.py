@@ -76,7 +76,8 @@ def memory_terms(program: Program, graphs: Sequence[Sequence[GraphSizes]] | None
         values = (value for each in methods for value in (*each.inputs, *each.outputs))
         qnn_io = IO_ALIGNMENT * sum(math.ceil(value.bytes / IO_ALIGNMENT) for value in values)
     else:
-        held = sum(map(_context_bytes, graphs))
+        held = sum(graph.constants + graph.op_data + graph.ddr_tensors for context in graphs for graph in context)
+        held += sum(max(graph.shared_weights for graph in context) for context in graphs)
         spill_fill = shared_spill_fill or sum(graph.spill_fill for context in graphs for graph in context)
         qnn_io = sum(graph.io_tensors for context in graphs for graph in context)
     account = program.account
@@ -91,11 +92,6 @@ def memory_terms(program: Program, graphs: Sequence[Sequence[GraphSizes]] | None
         "loading": max(context.binary.size for context in contexts),
         "overhead": round(OVERHEAD_SHARE * (held + spill_fill + qnn_io)),
     }
-
-
-def _context_bytes(graphs: Sequence[GraphSizes]) -> int:
-    own = sum(graph.constants + graph.op_data + graph.ddr_tensors for graph in graphs)
-    return own + max(graph.shared_weights for graph in graphs)
 
 
 def _runner_cache_bytes(methods: Sequence[Method]) -> int:

@@ -7,7 +7,8 @@ import base64
 import re
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Literal
@@ -38,6 +39,7 @@ LLAMA_3_SPECIAL_TOKENS = (
     *(f"reserved_special_token_{number}" for number in range(3, 248)),
 )
 
+Encoder = Callable[[str], list[int]]
 Kind = Literal["tokenizer.json", "SentencePiece", "tiktoken", "Tekken"]
 
 MAX_TOKENIZER_BYTES = 128 * MIB
@@ -81,7 +83,9 @@ class Vocabulary(ABC):
 class SplittingVocabulary(Vocabulary):
     """For a library that encodes only ordinary text, and so is given the text between the special tokens."""
 
-    def __init__(self, special_tokens: Mapping[str, int]) -> None:
+    def __init__(self, special_tokens: Mapping[str, int], encode: Encoder, decode: Callable[[list[int]], str]) -> None:
+        self._encode_ordinary = encode
+        self._decode_ordinary = decode
         self._ids = special_tokens
         self._names = {token_id: name for name, token_id in special_tokens.items()}
         self.special_ids = self._names.keys()
@@ -89,13 +93,7 @@ class SplittingVocabulary(Vocabulary):
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
     @abstractmethod
-    def _encode_ordinary(self, text: str) -> list[int]: ...
-
-    @abstractmethod
     def _ordinary_ends(self, text: str) -> list[int]: ...
-
-    @abstractmethod
-    def _decode_ordinary(self, ids: list[int]) -> str: ...
 
     def encode(self, text: str) -> list[int]:
         ids = []
@@ -183,16 +181,10 @@ class SentencePieceVocabulary(SplittingVocabulary):
         self.start_ids = [inner.bos_id()] if inner.bos_id() >= 0 else []
         special = [each for each in range(self.size) if inner.is_control(each) or inner.is_unknown(each)]
         special += map(inner.piece_to_id, TURN_MARKS)
-        super().__init__({inner.id_to_piece(each): each for each in special})
-
-    def _encode_ordinary(self, text: str) -> list[int]:
-        return list(self._inner.encode(text))
+        super().__init__({inner.id_to_piece(each): each for each in special}, inner.encode, inner.decode)
 
     def _ordinary_ends(self, text: str) -> list[int]:
         return [end for _, end in self._inner.encode(text, return_type="offset_mapping")["offsets"]]
-
-    def _decode_ordinary(self, ids: list[int]) -> str:
-        return str(self._inner.decode(ids))
 
 
 class TekkenVocabulary(SplittingVocabulary):
@@ -208,16 +200,11 @@ class TekkenVocabulary(SplittingVocabulary):
             self._inner = inner = Tekkenizer.from_file(file)
         self.size = self.ordinary_size = inner.n_words
         self.start_ids = [inner.bos_id]
-        super().__init__({inner.id_to_piece(each): each for each in range(inner.num_special_tokens)})
-
-    def _encode_ordinary(self, text: str) -> list[int]:
-        return list(self._inner.encode(text, bos=False, eos=False))
+        special = {inner.id_to_piece(each): each for each in range(inner.num_special_tokens)}
+        super().__init__(special, partial(inner.encode, bos=False, eos=False), inner.decode)
 
     def _ordinary_ends(self, text: str) -> list[int]:
         return character_ends([self._inner.id_to_byte_piece(each) for each in self._encode_ordinary(text)])
-
-    def _decode_ordinary(self, ids: list[int]) -> str:
-        return str(self._inner.decode(ids))
 
 
 class TiktokenVocabulary(SplittingVocabulary):
@@ -240,16 +227,11 @@ class TiktokenVocabulary(SplittingVocabulary):
         self.ordinary_size = len(ranks)
         self.size = len(ranks) + len(LLAMA_3_SPECIAL_TOKENS)
         self.start_ids = [len(ranks)]
-        super().__init__({f"<|{name}|>": number for number, name in enumerate(LLAMA_3_SPECIAL_TOKENS, len(ranks))})
-
-    def _encode_ordinary(self, text: str) -> list[int]:
-        return self._inner.encode_ordinary(text)
+        special = {f"<|{name}|>": number for number, name in enumerate(LLAMA_3_SPECIAL_TOKENS, len(ranks))}
+        super().__init__(special, self._inner.encode_ordinary, self._inner.decode)
 
     def _ordinary_ends(self, text: str) -> list[int]:
         return character_ends(self._inner.decode_tokens_bytes(self._encode_ordinary(text)))
-
-    def _decode_ordinary(self, ids: list[int]) -> str:
-        return self._inner.decode(ids)
 
 
 def tokenizer_text(path: Path) -> str:

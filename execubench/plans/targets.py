@@ -11,9 +11,8 @@ from typing import Self
 from execubench.common.files import MIB
 from execubench.devices.android.probe import require_64_bit
 from execubench.devices.base import ANDROID_ONLY
-from execubench.devices.fit import fit
 from execubench.devices.host import default_threads
-from execubench.devices.phones import Phone, phone_of
+from execubench.devices.phones import Phone, fit, phone_of
 from execubench.devices.registry import open_device, using
 from execubench.engines.base import Engine, Platform
 from execubench.engines.registry import EngineChoice, choose_engines

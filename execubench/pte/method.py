@@ -216,6 +216,7 @@ def read_method(plan: FlatTable, storage: Storage, window: int | None) -> Method
     calls = [(pick(operators, call.scalar(0, "i"), "operator"), call) for call in _calls(instructions, KERNEL_CALL)]
     delegated = [pick(partitions, call.scalar(0, "i"), "delegate") for call in _calls(instructions, DELEGATE_CALL)]
     writes = [(name, call.scalars(1, "i")) for (name, _), call in calls if name in WRITERS]
+    ranked = sorted(Counter(operator for operator, _ in calls).items(), key=lambda item: (-item[1], item[0]))
     return Method(
         name=plan.string(0),
         inputs=_values_at(plan.scalars(3, "i"), values),
@@ -223,7 +224,7 @@ def read_method(plan: FlatTable, storage: Storage, window: int | None) -> Method
         planned_buffers=planned_buffers,
         kv_cache=_find_kv_cache(writes, values, window),
         instructions=len(instructions),
-        kernel_calls=_by_full_name(Counter(operator for operator, _ in calls)),
+        kernel_calls={".".join(filter(None, operator)): count for operator, count in ranked},
         operators=sorted({name for name, _ in operators}),
         partitions=partitions,
         delegate_calls=len(delegated),
@@ -256,11 +257,6 @@ def instructions_of(plan: FlatTable) -> Iterator[tuple[int, FlatTable | None]]:
 
 def _calls(instructions: Sequence[tuple[int, FlatTable | None]], wanted: int) -> list[FlatTable]:
     return [call for kind, call in instructions if kind == wanted and call]
-
-
-def _by_full_name(counts: Mapping[tuple[str, str], int]) -> dict[str, int]:
-    ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
-    return {".".join(filter(None, operator)): count for operator, count in ranked}
 
 
 def _values_at(indices: Sequence[int], values: Sequence[FlatTable]) -> list[Value]:

@@ -112,12 +112,10 @@ class ByteAccount:
     """After the last segment."""
 
 
-def _read_segments(tables: Iterable[FlatTable], base: int) -> list[Extent]:
-    return [Extent(base + table.scalar(0, "Q"), table.scalar(1, "Q")) for table in tables]
-
-
-def _last_byte(segments: Iterable[Extent]) -> int:
-    return max((segment.end for segment in segments if segment.size), default=0)
+def _read_segments(source: ByteSource, tables: Iterable[FlatTable], base: int, kind: str) -> list[Extent]:
+    segments = [Extent(base + table.scalar(0, "Q"), table.scalar(1, "Q")) for table in tables]
+    require_bytes(source, max((segment.end for segment in segments if segment.size), default=0), kind)
+    return segments
 
 
 def account(size: int, tables_end: int, parts: Mapping[str, Iterable[Extent]]) -> ByteAccount:
@@ -148,8 +146,7 @@ class Storage:
 
     def __init__(self, source: ByteSource, root: FlatTable, segment_base: int) -> None:
         self.source = source
-        self._segments = _read_segments(root.tables(4), segment_base)
-        require_bytes(source, _last_byte(self._segments), PTE)
+        self._segments = _read_segments(source, root.tables(4), segment_base, PTE)
         self.inline_constants = [Extent(*buffer.vector(0)) for buffer in root.tables(2)]
         self._inline_blobs = [Extent(*blob.vector(0)) for blob in root.tables(3)]
         self._mutable = [self._segment(table.scalar(0, "I")) for table in root.tables(6) if table.length(1)]
@@ -220,8 +217,7 @@ def parse_data_file(source: ByteSource) -> DataFile:
             raise MalformedError("its header is unknown")
         require_bytes(source, tables_end := tables_start + tables_bytes, PTD)
         root = Buffer(source, 0, tables_end).root(0)
-        segments = _read_segments(root.tables(1), segment_base)
-        require_bytes(source, _last_byte(segments), PTD)
+        segments = _read_segments(source, root.tables(1), segment_base, PTD)
         named = {entry.string(0): pick(segments, entry.scalar(1, "I"), "segment") for entry in root.tables(2)}
         parts = account(source.size, tables_end, {"named_data": named.values(), "unreferenced": segments})
     except MalformedError as error:

@@ -79,29 +79,26 @@ def server_is_running() -> bool:
 def attached(salt: str) -> list[Attached]:
     """List the phones. A wireless serial can hold spaces, so it is taken from the listing that has tabs."""
     try:
-        states = [line.split("\t", 1) for line in _listing("host:devices") if "\t" in line]
+        states = [line.split("\t", 1) for line in _listing("host:devices").splitlines() if "\t" in line]
         details = _listing("host:devices-l")
     except (AdbError, OSError, ValueError, subprocess.SubprocessError) as error:
         raise DeviceError(
             f"The adb server does not answer and could not be started ({type(error).__name__}). "
             "Install Android's platform tools, and check that `adb devices` works."
         ) from None
-    return [
-        Attached(serial, f"adb:{UNIT_PREFIX}{unit_hash(salt, serial)}", _model(serial, details), state.split()[0])
-        for serial, state in states
-    ]
+    phones = []
+    for serial, state in states:
+        model = re.search(rf"^{re.escape(serial)} .* model:(\S+)", details, re.MULTILINE)
+        name = f"adb:{UNIT_PREFIX}{unit_hash(salt, serial)}"
+        phones.append(Attached(serial, name, model[1] if model else None, state.split()[0]))
+    return phones
 
 
-def _listing(request: str) -> list[str]:
+def _listing(request: str) -> str:
     with _client().make_connection() as connection:
         connection.send_command(request)
         connection.check_okay()
-        return str(connection.read_string_block()).splitlines()
-
-
-def _model(serial: str, details: list[str]) -> str | None:
-    found = (re.match(rf"{re.escape(serial)} .* model:(\S+)", line) for line in details)
-    return next((match[1] for match in found if match), None)
+        return str(connection.read_string_block())
 
 
 def choose(name: str, salt: str) -> Attached:

@@ -111,11 +111,6 @@ def _pair_up(functions: list[Any], answers: list[Any], calls: list[Any]) -> bool
     return all(place(answer, set()) for answer in range(len(answers)))
 
 
-def limit_memory() -> None:
-    with suppress(ValueError, OSError):  # macOS has no such limit, and a lower one may be set already.
-        resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, resource.getrlimit(resource.RLIMIT_AS)[1]))
-
-
 def simulate(scenario: dict[str, Any], call: str) -> str | None:
     """Return the call's result, or None if it passes the time limit; the state is then as it was."""
     setting = {key: scenario[key] for key in ("initial_config", "involved_classes")}
@@ -173,16 +168,8 @@ def _in_fork(work: Callable[[], list[Any]], limit_s: float) -> list[Any] | None:
     return list(json.loads(answer)) if answer else None
 
 
-def handle(request: dict[str, Any]) -> Any:
-    operations: dict[str, Any] = {
-        "load": load,
-        "check_calls": check_calls,
-        "simulate": simulate,
-        "check_conversation": check_conversation,
-    }
-    return operations[request.pop("operation")](**request)
-
-
 if __name__ == "__main__":
-    limit_memory()
-    serve(handle)
+    with suppress(ValueError, OSError):  # macOS has no such limit, and a lower one may be set already.
+        resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, resource.getrlimit(resource.RLIMIT_AS)[1]))
+    operations: dict[str, Any] = {each.__name__: each for each in (load, check_calls, simulate, check_conversation)}
+    serve(lambda request: operations[request.pop("operation")](**request))

@@ -10,8 +10,7 @@ import pytest
 from execubench.common.files import MIB
 from execubench.devices import phones
 from execubench.devices.android.probe import MAX_BYTES
-from execubench.devices.fit import fit
-from execubench.devices.phones import build_records, find_phones, registry_problems, shipped_phones
+from execubench.devices.phones import build_records, find_phones, fit, registry_problems, shipped_phones
 from execubench.errors import ExecubenchError
 from execubench.report.listings import phones_markdown, write_table
 from tests.support import ROOT
