@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from execubench.common.files import MIB, replacing
 from execubench.common.hashing import remembered_sha256
@@ -16,7 +17,9 @@ from execubench.pte.flatbuffer import open_file
 from execubench.pte.llm import LlmMetadata, llm_metadata
 from execubench.pte.program import read_program
 from execubench.pte.storage import bundled_program
-from execubench.schemas.job import ModelIdentity
+
+if TYPE_CHECKING:  # `inspect` imports this module, and loads no pydantic.
+    from execubench.schemas.job import ModelIdentity
 
 # In the order in which they are looked for.
 TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tekken.json", "tiktoken.model")
@@ -75,7 +78,7 @@ class ModelNames:
     def __init__(self) -> None:
         self._by_hashes: dict[tuple[str, str | None], str] = {}
 
-    def of(self, model: ModelIdentity) -> str:
+    def of(self, model: "ModelIdentity") -> str:
         """Return the first name that these files were seen under. Other files of that name get a hash added."""
         if model.hashes not in self._by_hashes:
             hashes = f"@{model.sha256[:8]}" + (f"+{model.data_sha256[:8]}" if model.data_sha256 else "")
@@ -83,12 +86,12 @@ class ModelNames:
         return self._by_hashes[model.hashes]
 
 
-def is_name_of(label: str, model: ModelIdentity) -> bool:
+def is_name_of(label: str, model: "ModelIdentity") -> bool:
     """Say whether a name in results is a model's own, with or without the hash that tells it from another's."""
     return _without_hash(label, model) == _without_hash(model.name, model)
 
 
-def _without_hash(name: str, model: ModelIdentity) -> str:
+def _without_hash(name: str, model: "ModelIdentity") -> str:
     return name.removesuffix(f"+{(model.data_sha256 or '')[:8]}").removesuffix(f"@{model.sha256[:8]}")
 
 

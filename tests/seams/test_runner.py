@@ -17,7 +17,7 @@ from execubench.engines.server.decoder import Decoder, Sampling
 from execubench.engines.tensors import execute, tensor_input
 from execubench.engines.wire.frames import ADDRESS, MAX_REQUEST_BYTES, REQUEST_HEADER, convention_fields, joined
 from execubench.engines.wire.runner import Runner, RunnerError, RunnerLostError, launch_runner
-from execubench.isolated.worker.session import TokenSampler
+from execubench.isolated.worker.sampler import TokenSampler
 from execubench.pte.codes import NOT_FOUND, OPERATOR_MISSING
 from execubench.pte.llm import Convention, llm_metadata
 from execubench.pte.program import read_program

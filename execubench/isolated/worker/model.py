@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from execubench.isolated.native import bindings
 from execubench.isolated.worker.connection import Connection, Request, RequestError
+from execubench.isolated.worker.sampler import Logits
 from execubench.pte.method import Method, Value
 from execubench.pte.program import read_program
 
@@ -20,8 +20,6 @@ FIRST_CACHE_INPUT = 3
 # A mask's values for a place that a token sees, and for one that it does not.
 MASK_VALUES = {"uint8": (255, 0), "uint16": (65535, 0)}
 FLOAT_MASK_VALUES = (0, -65504)
-
-Logits = NDArray[np.float32]
 
 MAX_WINDOW = 2**31 - 1
 DECODE_METHOD = 0
