@@ -1,4 +1,7 @@
-"""The chain of tasks of all paid work: gate and reserve, then upload, schedule, wait and pull each run."""
+"""The chains of tasks of paid work: gate and reserve, then upload, schedule, wait and pull each run.
+
+Probing a pool, pulling by hand and reconciling are made of the same, for the deployments and the command line.
+"""
 
 import logging
 import queue
@@ -8,21 +11,41 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from functools import partial
-from typing import TypeVar
+from pathlib import Path
+from typing import TypeVar, cast
 
 from prefect.client.orchestration import get_client
 from prefect.context import FlowRunContext
 from prefect.runtime import flow_run
 
+from execubench.devicefarm.aws.site import Site, checked_arn
+from execubench.devicefarm.budget.cost import History
+from execubench.devicefarm.budget.ledger import release_unwatched
+from execubench.devicefarm.budget.reservation import priced
+from execubench.devicefarm.pull import RunByArn
 from execubench.devicefarm.runs.campaign import Campaign, ReservedRuns
+from execubench.devicefarm.runs.dispatch import CARRIER
 from execubench.devicefarm.runs.farm_run import FarmRun, PulledRuns
+from execubench.devicefarm.runs.probe import Probed, require_ceiling_for_a_probe
+from execubench.devicefarm.runs.reconcile import give_up_runs
 from execubench.devicefarm.runs.steps import LedgerSession, farm_session
-from execubench.errors import EvidenceError, in_words
-from execubench.plans.units import UnitResult, WorkUnit
-from execubench.schemas.farm import PaidRun
+from execubench.devices.registry import between_measurements
+from execubench.errors import EvidenceError, ExecubenchError, in_words
+from execubench.plans.units import PlannedProbe, UnitResult, WorkUnit
+from execubench.schemas.farm import PaidRun, PullReport
+from execubench.schemas.plan import FarmSettings
 from execubench.store.base import Store
 from execubench.tasks.budget import budget_gate, reserve_minutes
-from execubench.tasks.farm import PaidRunsTable, adopt_runs, pull_artifacts, schedule_run, upload_package, wait_for_run
+from execubench.tasks.farm import (
+    PaidRunsTable,
+    adopt_runs,
+    list_pool,
+    pull_artifacts,
+    schedule_run,
+    upload_package,
+    wait_for_run,
+)
+from execubench.tasks.inventory import record_device
 from execubench.tasks.prefect_api import if_reachable
 from execubench.tasks.run import show_as_cached
 from execubench.tasks.stage import retried_after
@@ -170,3 +193,44 @@ def _is_cancelled() -> bool:
     with get_client(sync_client=True) as client:
         state = client.read_flow_run(context.flow_run.id).state
     return state is not None and (state.is_cancelling() or state.is_cancelled())
+
+
+def probe_pool(site: Site, pool_arn: str, store: Store, ceiling: float | None, carrier: Path | None = None) -> Probed:
+    """Probe every phone of a pool. Each gets a run of its own, so a pool that grows can't pass the ceiling."""
+    pool_arn = checked_arn(pool_arn, "devicepool")
+    site.require_project()
+    require_ceiling_for_a_probe(ceiling)
+    pool = list_pool(site, pool_arn, store)
+    probes = {phone: PlannedProbe.of_farm_phone(phone, site.rehearsal) for phone in pool.arns}
+    works = [priced(probe, phone, History(store)) for phone, probe in probes.items()]
+    device_arns = {phone.spelling: arn for phone, arn in pool.arns.items()}
+    campaign = Campaign(site, store, works, FarmSettings(), ceiling, carrier or CARRIER, device_arns)
+    with reserved(campaign) as reservation:
+        pulled = carry_out(reservation.runs, store)
+    records = []
+    missing = {}
+    for phone, probe in probes.items():
+        try:
+            records.append(record_device(paid_result(probe, pulled).require_folder(), store))
+        except ExecubenchError as error:
+            missing[phone.name] = str(error)
+    return Probed(pool.catalogue, records, missing, pulled.used_minutes)
+
+
+def pull_by_hand(site: Site, run_arn: str, store: Store) -> PullReport:
+    """Pull any finished run, whether the store's ledger knows it or not."""
+    run = RunByArn(site, checked_arn(run_arn, "run"), store)
+    with between_measurements():
+        return cast(PullReport, retried_after(pull_artifacts, site.patience.retry_delays)(run))
+
+
+def reconcile_ledger(
+    site: Site, store: Store, leave_running: bool = False, give_up: Sequence[str] = ()
+) -> list[PaidRun]:
+    """Stop, settle and pull every run that no live process looks after. Return the runs that it touched."""
+    with farm_session(site, store) as session:
+        ledger_file = session.steps.ledger_file
+        give_up_runs(session.steps, give_up)
+        ledger_file.update(release_unwatched)
+        collected = collect_orphans(session, list(ledger_file.read().runs), stop=not leave_running)
+        return collected + [ledger_file.read().runs[name] for name in give_up]

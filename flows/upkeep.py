@@ -39,7 +39,7 @@ def probe(
     missing: dict[str, str] = {}
     if pool_arn:
         from execubench.devicefarm.aws.site import Site
-        from execubench.flows.farm import probe_pool
+        from execubench.flows.paid import probe_pool
 
         probed = probe_pool(Site.from_environment(), pool_arn, open_store(store), max_device_minutes)
         records = probed.records
@@ -60,7 +60,7 @@ def pull(store: StoreAddress, run_arn: str) -> None:
         run_arn: The run, as the artifact `paid-runs` of its flow run shows it.
     """
     from execubench.devicefarm.aws.site import Site
-    from execubench.flows.farm import pull_by_hand
+    from execubench.flows.paid import pull_by_hand
 
     found = pull_by_hand(Site.from_environment(), run_arn, open_store(store))
     outcomes = dict.fromkeys(found.kept, "kept") | found.missing
@@ -100,7 +100,7 @@ def reconcile(store: StoreAddress, leave_running: bool = False) -> None:
     """
     from execubench.devicefarm.aws.site import Site
     from execubench.devicefarm.runs.reconcile import statement
-    from execubench.flows.farm import reconcile_ledger
+    from execubench.flows.paid import reconcile_ledger
 
     site = Site.from_environment()
     opened = open_store(store)

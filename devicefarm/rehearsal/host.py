@@ -22,7 +22,6 @@ from uv import find_uv_bin
 from execubench.common.child import child, log_tail
 from execubench.common.locations import cache_dir, packaged
 from execubench.devicefarm.package.libraries import PYTHON
-from execubench.devicefarm.rehearsal.validation import PHASES
 from execubench.devices.adb.link import choose, server_address
 from execubench.devices.base import unit_salt
 from execubench.devices.registry import open_device, using
@@ -31,6 +30,7 @@ log = logging.getLogger(__name__)
 
 # The way to the internet. Nothing else of this environment is passed on.
 PASSED_ON = "REQUESTS_CA_BUNDLE SSL_CERT_FILE http_proxy https_proxy no_proxy HTTP_PROXY HTTPS_PROXY NO_PROXY"
+PHASES = ("install", "pre_test", "test", "post_test")
 PRELUDE = f"""trap 'exit 130' INT TERM
 devicefarm-cli() {{ [ "$*" = "use python {PYTHON}" ] && export PATH="$HOME/python:$PATH" || echo "No such version"; }}
 """

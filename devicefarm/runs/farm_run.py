@@ -15,7 +15,7 @@ from pathlib import Path
 from execubench.devicefarm.aws.api import Json
 from execubench.devicefarm.aws.site import Site
 from execubench.devicefarm.budget.ledger import live_workers
-from execubench.devicefarm.pull.evidence import NO_NOTE
+from execubench.devicefarm.pull import NO_NOTE
 from execubench.devicefarm.runs.dispatch import Dispatcher
 from execubench.devicefarm.runs.steps import RunSteps, age_s, stop_runs
 from execubench.errors import EvidenceError, ExecubenchError, TransientError, in_words

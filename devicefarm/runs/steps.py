@@ -23,7 +23,7 @@ from execubench.devicefarm.budget.ledger import (
     move,
     release_unwatched,
 )
-from execubench.devicefarm.pull.fetch import pull_run
+from execubench.devicefarm.pull import pull_run
 from execubench.errors import ExecubenchError, TransientError
 from execubench.schemas.farm import Ledger, PaidRun, Worker
 from execubench.store.base import Store

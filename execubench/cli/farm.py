@@ -74,7 +74,7 @@ def probe(
 
     site = Site.from_environment(project_arn)
     with _as_flow("probe") as run_flow:
-        from execubench.flows.farm import probe_pool
+        from execubench.flows.paid import probe_pool
 
         probed = run_flow(lambda: probe_pool(site, pool_arn, open_store(store), max_device_minutes, carrier_apk))
     if as_json:
@@ -93,12 +93,12 @@ def probe(
 def pull(run_arn: str, folder: str, as_json: bool) -> None:
     """Bring a run's evidence into the store DIR. Exits 2, with a report in DIR/pulls, if anything is missing."""
     from execubench.devicefarm.aws.site import Site
-    from execubench.devicefarm.pull.fetch import report_path
+    from execubench.devicefarm.pull import report_path
     from execubench.store.opening import open_store
 
     store = open_store(folder)
     with _as_flow("pull") as run_flow:
-        from execubench.flows.farm import pull_by_hand
+        from execubench.flows.paid import pull_by_hand
 
         report = run_flow(lambda: pull_by_hand(Site.from_environment(), run_arn, store))
     if as_json:
@@ -126,7 +126,7 @@ def reconcile(leave_running: bool, give_up: tuple[str, ...], store: Path, as_jso
     site = Site.from_environment()
     opened = open_store(store)
     with _as_flow("reconcile") as run_flow:
-        from execubench.flows.farm import reconcile_ledger
+        from execubench.flows.paid import reconcile_ledger
 
         touched = run_flow(lambda: reconcile_ledger(site, opened, leave_running, give_up))
     found = statement(touched, site, opened)
@@ -170,7 +170,7 @@ def _as_flow(name: str) -> Iterator[Callable[[Callable[[], Any]], Any]]:
     from execubench.flows.resilient import run_as_flow
     from execubench.flows.serving.server import prefect_server
 
-    with prefect_server(preload="execubench.flows.farm"):
+    with prefect_server(preload="execubench.flows.paid"):
         yield partial(run_as_flow, name)
 
 

@@ -26,7 +26,7 @@ SPEED = {"name": "speed", "prompt_tokens": [32], "steps": [4], "rows": 1}
 
 @pytest.fixture
 def hub(tmp_path, store, monkeypatch, tiny):
-    for module in ("hub.files", "models.pinned"):
+    for module in ("hub.files", "models.resolve"):
         monkeypatch.setattr(f"execubench.{module}.cache_dir", lambda *parts: tmp_path)
     tokenizer = TINY.with_name("tokenizer.json").read_bytes()
     with LoopbackHub() as hub:

@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from execubench.common.hashing import sha256_file
-from execubench.devicefarm.pull import archive
+from execubench.devicefarm import pull
 from execubench.devicefarm.rehearsal.service import INSIDE
 from execubench.engines.requests import failed
 from execubench.errors import ExecubenchError
@@ -97,7 +97,7 @@ def add_member(name, mode=0o100644, size=1):
     ],
 )
 def test_an_odd_archive_gives_nothing(farm, store, tmp_path, monkeypatch, change, why):
-    monkeypatch.setattr(archive, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(pull, "MAX_BYTES", 2**20)
     carry_out(campaign_for(farm.site, store))
     change(farm.runs[0].archive)
     report = pull_by_hand(farm.site, farm.runs[0].arn, other := LocalStore(tmp_path / "other"))

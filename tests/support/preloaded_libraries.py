@@ -10,7 +10,7 @@ from execubench.engines.registry import all_engines
 from execubench.flows.serving.settings import configure_prefect
 
 MODULES = """
-    execubench.cli execubench.flows.benchmark execubench.flows.compare execubench.flows.upkeep execubench.flows.farm
+    execubench.cli execubench.flows.benchmark execubench.flows.compare execubench.flows.upkeep execubench.flows.paid
     execubench.publish.build execubench.report.tables prefect.flow_engine prefect.task_engine prefect.main
     execubench.flows.serving.server fastapi execubench.report.plots scipy.stats
     execubench.flows.short_forms

@@ -201,21 +201,21 @@ def carry_out(campaign):
 
 
 def reconcile(site, store, **options):
-    from execubench.flows.farm import reconcile_ledger
+    from execubench.flows.paid import reconcile_ledger
 
     return in_flow(lambda: reconcile_ledger(site, store, **options))
 
 
 def pull_by_hand(site, arn, store):
-    from execubench.flows import farm
+    from execubench.flows import paid
 
-    return in_flow(lambda: farm.pull_by_hand(site, arn, store))
+    return in_flow(lambda: paid.pull_by_hand(site, arn, store))
 
 
 def probe_pool(service, store, ceiling):
-    from execubench.flows import farm
+    from execubench.flows import paid
 
-    return in_flow(lambda: farm.probe_pool(service.site, service.pool_arn, store, ceiling))
+    return in_flow(lambda: paid.probe_pool(service.site, service.pool_arn, store, ceiling))
 
 
 def ledger_of(store):

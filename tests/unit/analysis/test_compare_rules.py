@@ -16,8 +16,7 @@ from execubench.errors import ExecubenchError
 from execubench.harness.job import run_job
 from execubench.harness.pairs import Launch, run_comparison
 from execubench.models.files import ModelFiles
-from execubench.plans.compare.cache import stored
-from execubench.plans.compare.planning import PlannedComparison, in_turns
+from execubench.plans.compare.planning import PlannedComparison, in_turns, stored
 from execubench.report.compare import comparison_markdown, gate
 from execubench.report.results import write_grid, write_results
 from execubench.schemas.comparison import ArmSpec, ComparisonResults, ComparisonSpec, Margins

@@ -1,1 +1,0 @@
-"""Brings a run's evidence into a store."""
