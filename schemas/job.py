@@ -15,9 +15,14 @@ BackendOption = bool | int | str
 # What a spec says about its work. Of a model only the bytes count.
 NOT_IN_KEY: dict[str, Any] = {
     "model": {"name", "origin", "memory", "data_bytes"},
-    "workloads": {"__all__": {"buckets": {"__all__": {"not_applicable"}}}},
+    "workloads": {"__all__": {"buckets": {"__all__": {"not_applicable", "shape"}}}},
     "protocol": True,
     "replicate": True,
+}
+# Fields that the specs of release 0.1 and 0.2 get when they are read.
+ADDED_SINCE: dict[str, Any] = {
+    "measurement_version": True,
+    "workloads": {"__all__": {"buckets": {"__all__": {"shape"}}}},
 }
 
 
@@ -133,7 +138,7 @@ class JobSpec(Model):
         else:  # As such a job's stored key was made, which `validate` checks it against.
             model = self.model.model_copy(update={"name": "-", "origin": "-", "memory": None, "data_bytes": 0})
             first = self.model_copy(update={"model": model, "replicate": 1})
-            values = first.model_dump(mode="json", exclude={"measurement_version"}, exclude_defaults=True)
+            values = first.model_dump(mode="json", exclude=ADDED_SINCE, exclude_defaults=True)
         return digest(values | {"protocol": self._protocol_values()})
 
     def whole_rows(self, count: int) -> int:

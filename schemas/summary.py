@@ -23,7 +23,7 @@ from execubench.schemas.job import JobId, ModelIdentity, RuntimeIdentity
 from execubench.schemas.plan import Label, PlanLimits
 from execubench.schemas.profile import CellProfile
 from execubench.schemas.protocol import Thresholds
-from execubench.schemas.workload import BucketKind, DatasetIdentity, Ineligible
+from execubench.schemas.workload import BucketKind, DatasetIdentity, Ineligible, Shape, with_stored_shape
 
 Better = Literal["higher", "lower", "neither"]
 CellState = Literal["planned", "measured", "derived", "partial", "failed", "not_applicable", "not_run"]
@@ -156,6 +156,9 @@ class Cell(GridPosition):
     fingerprint: Sha256 | None = None
     """For the fingerprint workload. Null if the device did not compute the same each time."""
     shared_from: SharedFrom | None = None
+    shape: Shape | None = None
+
+    _read_older = model_validator(mode="before")(with_stored_shape)
 
     @model_validator(mode="after")
     def _state_is_explained(self) -> Self:
@@ -259,7 +262,10 @@ class Series(Model):
     engine: Text
     metric: Text
     unit: Text
+    shape: Shape | None = None
     points: list[Point]
+
+    _read_older = model_validator(mode="before")(with_stored_shape)
 
 
 class MetricHistory(Record):

@@ -1,5 +1,6 @@
 """The work of a job, written out in full: a job needs no dataset, and grading needs only the raw folder."""
 
+import re
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -37,6 +38,27 @@ class Ineligible(Model):
     prompt_tokens: Count
 
 
+class Shape(Model):
+    """The size of a speed request."""
+
+    prompt_tokens: Positive
+    steps: Positive
+
+    @property
+    def bucket_name(self) -> str:
+        return f"p{self.prompt_tokens}-d{self.steps}"
+
+
+def with_stored_shape(data: Any) -> Any:
+    """Give a record of release 0.1 or 0.2 its shape, which those kept only in the name of its bucket."""
+    if isinstance(data, dict) and "shape" not in data and data.get("workload", data.get("kind")) == "speed":
+        found = re.fullmatch(
+            r"p(?P<prompt_tokens>[0-9]+)-d(?P<steps>[0-9]+)", str(data.get("bucket", data.get("name")))
+        )
+        return data | {"shape": found and found.groupdict()}
+    return data
+
+
 class Bucket(Model):
     """The part of a workload whose requests pool into one cell."""
 
@@ -53,6 +75,9 @@ class Bucket(Model):
     modality: Modality = "text"
     """What its requests send: text to go on from, tokens to score, tensors, or tensors to turn into text.
     `kind` is what they are for."""
+    shape: Shape | None = None
+
+    _read_older = model_validator(mode="before")(with_stored_shape)
 
     @property
     def is_tensor(self) -> bool:
@@ -121,6 +146,7 @@ class WorkloadSpec(Model):
     def _rows_fit_their_buckets(self) -> Self:
         runnable = {bucket.name for bucket in self.buckets if not bucket.not_applicable}
         require(len({bucket.name for bucket in self.buckets}) == len(self.buckets), "bucket names repeat")
+        require(all(each.name == each.shape.bucket_name for each in self.buckets if each.shape), "a shape is misnamed")
         require({row.bucket for row in self.rows} == runnable, "exactly the applicable buckets must have rows")
         require(len({(row.bucket, row.id) for row in self.rows}) == len(self.rows), "row ids repeat within a bucket")
         return self

@@ -93,6 +93,7 @@ def _series(cell: Cell, key: CellKey, name: str, figure: Figure) -> Series:
         engine=", ".join([key.runtime.engine, *key.runtime.settings]),
         metric=name,
         unit=figure.metric.unit,
+        shape=cell.shape,
         points=[],
     )
 

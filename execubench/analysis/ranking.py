@@ -1,6 +1,5 @@
 """Ranks a summary's models against each other and a plan's limits: a row for each model, device and runtime."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,6 @@ from execubench.schemas.plan import PlanLimits
 from execubench.schemas.summary import Cell, Metric, Summary
 
 MEMORY = "peak_memory_mib"
-SHAPE = re.compile(r"p([0-9]+)-d([0-9]+)")
 # Two peaks differ if they are further apart than both of these.
 MEMORY_NOISE_MIB = 2
 MEMORY_NOISE_SHARE = 0.02
@@ -67,12 +65,6 @@ def peak_of(cells: Iterable[Cell]) -> Figure | None:
     """Return the highest peak of these cells' processes."""
     peaks = (figure_of(cell, process_peak({name: each.value for name, each in cell.metrics.items()})) for cell in cells)
     return max(filter(None, peaks), key=lambda each: each.value, default=None)
-
-
-def shape_of(cell: Cell) -> tuple[int, int] | None:
-    """Return a speed cell's prompt tokens and decode steps."""
-    found = SHAPE.fullmatch(cell.bucket or "") if cell.workload == "speed" else None
-    return (int(found[1]), int(found[2])) if found else None
 
 
 def threads_of(cell: Cell) -> int | None:
@@ -197,23 +189,23 @@ def _position(cell: Cell) -> tuple[str, str, str]:
     return cell.model, cell.device, cell.executorch
 
 
-Shape = tuple[tuple[int, int], str]
+TimedAs = tuple[tuple[int, int], str]
 """Prompt tokens and steps, and the protocol."""
 
 
-def _shapes(entry: RankedEntry) -> Iterator[tuple[Shape, Figure]]:
+def _shapes(entry: RankedEntry) -> Iterator[tuple[TimedAs, Figure]]:
     for cell in entry.cells:
-        if cell.key and (shape := shape_of(cell)) and (decode := figure_of(cell, "decode_tps")):
-            yield (shape, cell.key.protocol_sha256), decode
+        if cell.key and cell.shape and (decode := figure_of(cell, "decode_tps")):
+            yield ((cell.shape.prompt_tokens, cell.shape.steps), cell.key.protocol_sha256), decode
 
 
-def _common_shape(entries: Sequence[RankedEntry]) -> Shape | None:
+def _common_shape(entries: Sequence[RankedEntry]) -> TimedAs | None:
     """Choose the one shape whose speeds are shown: the one that most entries have, and then the most usual."""
     counts = Counter(shape for entry in entries for shape in dict(_shapes(entry)))
     return min(counts, key=lambda each: (-counts[each], abs(each[0][0] - USUAL_PROMPT_TOKENS), each[0]), default=None)
 
 
-def _add_times(entry: RankedEntry, shape: Shape | None) -> None:
+def _add_times(entry: RankedEntry, shape: TimedAs | None) -> None:
     timed = [decode for own, decode in _shapes(entry) if own == shape]
     if not timed:
         latencies = list(filter(None, (figure_of(cell, "latency_ms") for cell in entry.cells if cell.kind == "tensor")))

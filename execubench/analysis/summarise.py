@@ -116,6 +116,7 @@ def summarise_cell(cell_parts: Sequence[CellPart], looks: int = 1) -> Cell:
         reason=reason,
         kind=first.bucket.kind,
         max_tokens=first.bucket.max_tokens,
+        shape=first.bucket.shape,
         key=first.key,
         dataset=first.bucket.dataset,
         rows_planned=planned,

@@ -9,23 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from execubench.analysis.ranking import (
-    FINISHED,
-    MEMORY,
-    TIMES,
-    Figure,
-    LimitCheck,
-    RankedEntry,
-    Ranking,
-    ranking_of,
-    shape_of,
-)
+from execubench.analysis.ranking import FINISHED, MEMORY, TIMES, Figure, LimitCheck, RankedEntry, Ranking, ranking_of
 from execubench.analysis.tables import run_columns
 from execubench.common.files import write_text
 from execubench.common.text import for_csv
 from execubench.report.figures import cell_label, counted, figure, marked, metric_label, number
 from execubench.report.tables import Section, Table
 from execubench.schemas.summary import Cell, Summary
+from execubench.schemas.workload import Shape
 
 MARKS: dict[str, str] = {"best": "★", "close": "≈"}
 LOG_TIME = re.compile(r"[0-9]{2}:[0-9]{2}:[0-9]{2}\.[0-9]+")
@@ -214,10 +205,10 @@ def wide_rows(summary: Summary) -> list[dict[str, Any]]:
     rows = []
     for entry, setting in zip(ranking.entries, entry_settings(ranking), strict=True):
         decode = entry.figures.get("decode_tps")
-        prompt_tokens, steps = (decode and shape_of(decode.cell)) or (None, None)
+        shape = dict(decode.cell.shape) if decode and decode.cell.shape else dict.fromkeys(Shape.model_fields)
         row: dict[str, Any] = run_columns(summary) | entry.first.model_dump(include={"model", "device", "executorch"})
         row |= {"setting": setting or None, "state": entry.state}
-        row |= {"threads": entry.threads, "prompt_tokens": prompt_tokens, "steps": steps}
+        row |= {"threads": entry.threads, **shape}
         for name in ranking.columns:
             row |= _columns(name, entry.figures.get(name))
         rows.append(row | {"meets_limits": entry.meets_limits, "limits": limits_text(entry) if entry.checks else None})

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from execubench.analysis.ranking import MEMORY, PLAIN_BUCKETS, SHAPE
+from execubench.analysis.ranking import MEMORY, PLAIN_BUCKETS
 from execubench.schemas.summary import Cell, Estimate, Metric
+from execubench.schemas.workload import Shape
 
 # Each form of figure is known by its last character.
 LEGEND = {
@@ -105,16 +106,16 @@ def metric_label(name: str) -> str:
     return METRICS.get(name, name)
 
 
-def work_label(workload: str, bucket: str | None) -> str:
+def work_label(workload: str, bucket: str | None, shape: Shape | None) -> str:
     """Name a workload's bucket, as in "128-token prompt, 64 new tokens" or "bfcl multiple"."""
-    if workload == "speed" and (shape := SHAPE.fullmatch(bucket or "")):
-        return f"{int(shape[1]):,}-token prompt, {int(shape[2]):,} new tokens"
+    if shape:
+        return f"{shape.prompt_tokens:,}-token prompt, {shape.steps:,} new tokens"
     return workload if bucket in (None, *PLAIN_BUCKETS) else f"{workload} {bucket}"
 
 
 def cell_label(cell: Cell) -> str:
     is_named_file = cell.key is not None and cell.key.workload != cell.workload
-    return cell.workload if is_named_file else work_label(cell.workload, cell.bucket)
+    return cell.workload if is_named_file else work_label(cell.workload, cell.bucket, cell.shape)
 
 
 def cap_label(cell: Cell) -> str | None:

@@ -17,9 +17,8 @@ CHANGES = {
 
 def series_subject(series: Series, file_names: Mapping[str, str]) -> str:
     """Say what a series follows, as in "smoke: right answers"."""
-    return (
-        f"{file_names.get(series.bucket) or work_label(series.workload, series.bucket)}: {metric_label(series.metric)}"
-    )
+    work = file_names.get(series.bucket) or work_label(series.workload, series.bucket, series.shape)
+    return f"{work}: {metric_label(series.metric)}"
 
 
 def series_section(series: Series, file_names: Mapping[str, str]) -> Section:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import get_args
 
 from execubench.analysis.metrics import process_peak
@@ -14,7 +15,6 @@ from execubench.report.figures import TERMS, cell_label, explain, figure, marked
 from execubench.report.profiles import profile_section
 from execubench.report.tables import Section, Table, console, markdown_table, print_section
 from execubench.schemas.grid import Precision
-from execubench.schemas.job import RuntimeIdentity
 from execubench.schemas.summary import Cell, CellKey, Flag, Summary
 from execubench.workloads.registry import USER_FILE, find_workload
 from execubench.workloads.tensor import TOGETHER
@@ -24,6 +24,20 @@ MEMORY = {metric_label(name): name for name in ("peak_rss_mib", "model_memory_mi
 MAC_MEMORY = {metric_label(name): name for name in ("peak_footprint_mib", "model_footprint_mib")}
 MAX_NOTES = 20
 MAX_CELLS_IN_DETAIL = 200
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A cell's runtime, and what else sets it apart from the cells of its model and device."""
+
+    place: str
+    full: str
+    short: str
+    """Without the engine's build and its clock, which a cell's dialog gives."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.place}, {self.full}"
 
 
 def with_file_names(summary: Summary, names: Mapping[str, str]) -> Summary:
@@ -40,11 +54,11 @@ def with_file_names(summary: Summary, names: Mapping[str, str]) -> Summary:
 def sections(summary: Summary, details: bool = False) -> list[Section]:
     """Return the ranking, and then all else. Of several models, each one's own tables are among the ``details``."""
     ranking = ranking_of(summary)
-    titles = _titles(summary)
+    settings = settings_of(summary)
     groups = defaultdict(list)
     for cell in summary.cells:
         if cell.kind != "fingerprint":  # Those have a section of their own.
-            groups[titles[cell.id]].append(cell)
+            groups[settings[cell.id].title].append(cell)
     own = [_section(title, cells) for title, cells in groups.items()]
     has_checks = any(cell.kind == "check" for cell in summary.cells)
     if not (details or has_checks or len(ranking.entries) == 1):
@@ -66,8 +80,10 @@ def _only_notes(own: Sequence[Section], cells: Sequence[Cell]) -> Section:
 
 def further_sections(summary: Summary) -> list[Section]:
     """Return the profiles, and the sections that set cells against each other."""
-    titles = _titles(summary)
-    found = [profile_section(f"Profile of {each.stage}: {titles[each.cell]}", each) for each in summary.profiles]
+    settings = settings_of(summary)
+    found = [
+        profile_section(f"Profile of {each.stage}: {settings[each.cell].title}", each) for each in summary.profiles
+    ]
     if summary.precision:
         found.append(Section("Precision", [_precision_table(summary, summary.precision)], []))
     if summary.best_threads:
@@ -79,11 +95,6 @@ def further_sections(summary: Summary) -> list[Section]:
     if summary.agreements:
         found.append(Section("Agreement on the same rows", [_agreement_table(summary)], []))
     return found
-
-
-def settings_of(summary: Summary) -> dict[str, str]:
-    """Describe each cell, by id: its runtime, and what else sets it apart from those of its model and device."""
-    return {name: title[title.rindex(", ExecuTorch ") + 2 :] for name, title in _titles(summary).items()}
 
 
 def cell_notes(cell: Cell) -> list[str]:
@@ -98,7 +109,7 @@ def legend(found: list[Section]) -> str:
     return " ".join(filter(None, [figures, *flags]))
 
 
-def _setting(key: CellKey) -> dict[str, str]:
+def _distinctions(key: CellKey) -> dict[str, str]:
     """Return what can set apart two cells of one model's name, device name and ExecuTorch version."""
     runtime = key.runtime
     hashes = {
@@ -113,38 +124,36 @@ def _setting(key: CellKey) -> dict[str, str]:
 
 
 def _differing(keys: Sequence[CellKey], key: CellKey) -> list[str]:
-    return [f"{name} {value}" for name, value in _setting(key).items() if any(_setting(k)[name] != value for k in keys)]
+    return [
+        f"{name} {value}"
+        for name, value in _distinctions(key).items()
+        if any(_distinctions(k)[name] != value for k in keys)
+    ]
 
 
-def _engine(runtime: RuntimeIdentity) -> Iterator[str]:
-    if runtime.executorch_declared:
-        yield "by the plan's word"
-    if not runtime.engine.startswith("host-"):
-        yield " ".join(filter(None, [runtime.engine, runtime.engine_version]))
-        yield f"timed by {runtime.timing_source}"
-    yield from runtime.settings
-
-
-def _titles(summary: Summary) -> dict[str, str]:
-    """Return each cell's title, by id. A cell that no job ran stands with the first that one did."""
-    keys_at: dict[tuple[str, str, str], list[CellKey]] = defaultdict(list)
-    device_models = {each.id: each.model for each in summary.devices}
-    titles = {}
+def settings_of(summary: Summary) -> dict[str, Setting]:
+    """Return each cell's setting, by id. A cell that no job ran takes that of the first that one did."""
+    device_models = {each.id: f" ({each.model})" for each in summary.devices}
+    keys_at = defaultdict(list)
     for cell in summary.cells:
-        keys_at[cell.model, cell.device, cell.executorch] += (
-            [cell.key] if cell.key and cell.kind != "fingerprint" else []
-        )
+        if cell.key and cell.kind != "fingerprint":
+            keys_at[cell.model, cell.device, cell.executorch].append(cell.key)
+    settings = {}
     for cell in summary.cells:
         keys = keys_at[cell.model, cell.device, cell.executorch]
-        parts = [f"ExecuTorch {cell.executorch}"]
-        where = f"{cell.model} on {cell.device}"
+        place = f"{cell.model} on {cell.device}"
+        full = short = [f"ExecuTorch {cell.executorch}"]
         if key := cell.key or next(iter(keys), None):
-            where += f" ({device_models[key.device_id]})" if key.device_id in device_models else ""
-            parts += dict.fromkeys(
-                [*_engine(key.runtime), f"threads {_setting(key)['threads']}", *_differing(keys, key)]
-            )
-        titles[cell.id] = ", ".join([where, *parts])
-    return titles
+            runtime = key.runtime
+            place += device_models.get(key.device_id, "")
+            version = [*full, "by the plan's word"] if runtime.executorch_declared else full
+            engine = " ".join(filter(None, [runtime.engine, runtime.engine_version]))
+            rest = [*runtime.settings, f"threads {_distinctions(key)['threads']}", *_differing(keys, key)]
+            full = [*version, engine, f"timed by {runtime.timing_source}", *rest]
+            # The built-in engine has no version but its program's hash.
+            short = [*version, runtime.engine if runtime.engine == "builtin" else engine, *rest]
+        settings[cell.id] = Setting(place, ", ".join(dict.fromkeys(full)), ", ".join(dict.fromkeys(short)))
+    return settings
 
 
 def _section(title: str, cells: list[Cell]) -> Section:

@@ -1,6 +1,5 @@
 """The data for the scripts in `page/`: a run's overview, and each job's timeline, conversations and raw lines."""
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -156,7 +155,9 @@ def conversations(raw: RawJob, cell_part: CellPart) -> list[dict[str, Any]]:
         found.append(
             {
                 "cell": cell_id(key),
-                "work": "" if key.workload == USER_FILE else work_label(key.workload, key.bucket),
+                "work": ""
+                if key.workload == USER_FILE
+                else work_label(key.workload, key.bucket, cell_part.bucket.shape),
                 "row": row,
                 "lines": first["lines"],
                 "has_text": cell_part.bucket.modality in ("text", "tensor_to_text"),
@@ -249,9 +250,9 @@ def overview_data(summary: Summary, jobs: dict[str, Json], sources: Sources) -> 
 
     cells: list[Json] = [
         cell.model_dump(mode="json", exclude={"metrics", "key", "ineligible", "outputs"})
-        | {"setting": settings[cell.id], "notes": cell_notes(cell), "metrics": metrics(cell)}
+        | {"setting": settings[cell.id].full, "notes": cell_notes(cell), "metrics": metrics(cell)}
         | {"label": cell_label(cell), "cap": cap_label(cell), "peak": (peak := peak_of([cell])) and peak.name}
-        | {"short_setting": _short_setting(settings[cell.id]), "further": further_scores(cell)}
+        | {"short_setting": settings[cell.id].short, "further": further_scores(cell)}
         | {"recorded_workload": cell.key.workload if cell.key else cell.workload}
         | {"device_id": cell.key and cell.key.device_id, "protocol": cell.key and cell.key.protocol_sha256}
         for cell in summary.cells
@@ -274,11 +275,6 @@ def overview_data(summary: Summary, jobs: dict[str, Json], sources: Sources) -> 
         "sections": list(map(asdict, further_sections(summary))),
         "legend": explain(each["text"] for cell in cells for each in cell["metrics"].values()),
     }
-
-
-def _short_setting(setting: str) -> str:
-    """Leave out the engine's build and its clock, which a cell's dialog gives."""
-    return re.sub(r" runner [0-9a-f]{12}|, timed by \w+", "", setting)
 
 
 def _answer(summary: Summary) -> Json:

@@ -9,7 +9,7 @@ from execubench.engines.requests import Generate
 from execubench.errors import ExecubenchError
 from execubench.models.tokenizer import Tokenizer
 from execubench.schemas.plan import WorkloadEntry
-from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
+from execubench.schemas.workload import Bucket, DatasetIdentity, Row, Shape, WorkloadSpec
 from execubench.workloads.base import Session, Subject, Workload, require_at_most
 from execubench.workloads.selection import Selection, new_bucket, not_applicable
 
@@ -86,8 +86,9 @@ def _select(shape: tuple[int, int], subject: Subject) -> Selection:
     length, steps = shape
     text, source = prose()
     prompt = cut_prompt(text, length, subject.tokenizer) if _fits(shape, subject.window) else None
+    size = Shape(prompt_tokens=length, steps=steps)
     # The first token comes from prefill, so n steps take a cap of n + 1.
-    bucket = new_bucket(f"p{length}-d{steps}", steps + 1, prompt, source, kind="speed")
+    bucket = new_bucket(size.bucket_name, steps + 1, prompt, source, kind="speed").model_copy(update={"shape": size})
     if not _fits(shape, subject.window):
         return not_applicable(bucket, f"It does not fit the window of {subject.window} tokens.")
     if prompt is None:

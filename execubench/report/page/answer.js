@@ -66,12 +66,11 @@ function tradeOffs(rows) {
 }
 
 function speedCharts(rows) {
-  const shapeOf = (cell) => cell.bucket.match(/^p(\d+)-d(\d+)$/).slice(1).map(Number);
   // Of each prompt length, the cell with the fewest steps, at the row's thread count.
   const speeds = (row) => {
     const shown = row.figures.decode_tps && cellAt(row.figures.decode_tps.cell);
-    const own = row.cells.map(cellAt).filter((cell) => cell.kind === "speed" && cell.setting === (shown ?? cell).setting);
-    const byLength = grouped(own.sort((a, b) => shapeOf(a)[1] - shapeOf(b)[1]), (cell) => shapeOf(cell)[0]);
+    const own = row.cells.map(cellAt).filter((cell) => cell.shape && cell.setting === (shown ?? cell).setting);
+    const byLength = grouped(own.sort((a, b) => a.shape.steps - b.shape.steps), (cell) => cell.shape.prompt_tokens);
     return [...byLength].sort(([a], [b]) => a - b);
   };
   const byLength = (name) => chart(labelOf(name), "prompt tokens",
