@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Sequence
 from copy import copy
 from typing import Any, ParamSpec, TypeVar
-from uuid import UUID
 
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
@@ -13,16 +12,12 @@ from prefect.utilities.annotations import quote
 
 from execubench.devices.registry import between_measurements
 from execubench.errors import TransientError
+from execubench.pipeline.steps import RETRY_DELAYS_S
 
 log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-RETRY_DELAYS_S = [2.0, 10.0]
-
-# Task runs reach the server later, as events. A private server is stopped only once it has all of these.
-ended_task_runs: set[UUID] = set()
 
 
 class _Stage(Task[P, R]):
@@ -49,10 +44,6 @@ def _is_transient(_task: Task[..., Any], _run: TaskRun, state: State[Any]) -> bo
     return transient
 
 
-def _note_end(_task: Task[..., Any], run: TaskRun, _state: State[Any]) -> None:
-    ended_task_runs.add(run.id)
-
-
 def stage(
     name: str, run_name: str | None = None, measures: bool = False, remote: bool = False, **options: Any
 ) -> Callable[[Callable[P, R]], Task[P, R]]:
@@ -67,8 +58,6 @@ def stage(
         "retries": 0 if measures else len(RETRY_DELAYS_S),
         "retry_delay_seconds": RETRY_DELAYS_S,
         "retry_condition_fn": _is_transient,
-        "on_completion": [_note_end],
-        "on_failure": [_note_end],
         "cache_policy": NO_CACHE,
         "persist_result": False,
     }

@@ -1,66 +1,148 @@
 """A Prefect server for one command: the configured one or `execubench ui`'s if it answers, else a private one.
 
 Prefect's own temporary server is not used. It gives up on a slow first start, loses the last task runs, and prints
-tracebacks as it stops.
+tracebacks as it stops. Prefect is imported only once a private server is on its way, since both take seconds.
 """
 
 import logging
+import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 
-from prefect.client.orchestration import get_client
-from prefect.client.schemas.filters import TaskRunFilter, TaskRunFilterId
-from prefect.events.worker import EventsWorker
-from prefect.logging.handlers import APILogWorker
-from prefect.settings import (
-    PREFECT_API_AUTH_STRING,
-    PREFECT_API_URL,
-    get_current_settings,
-    temporary_settings,
-)
-
-from execubench.common.child import child, describe_exit, log_tail
-from execubench.common.files import exclusive
+from execubench.common.child import child, describe_exit, log_tail, signal_group
 from execubench.common.locations import cache_dir
 from execubench.common.startup import skip_exit_handlers
 from execubench.errors import ExecubenchError
-from execubench.flows.serving.settings import NO_ANALYTICS, NO_IDLE_SERVICES
-from execubench.tasks.prefect_api import server_answers
-from execubench.tasks.stage import ended_task_runs
+from execubench.flows.serving import settings
 
 log = logging.getLogger(__name__)
 
 START_TIMEOUT_S = 180
-HISTORY_TIMEOUT_S = 30
-PAGE = 200
+# A server writes the last of its history as it stops.
+STOP_GRACE_S = 30
 PREFECT = "execubench.flows.serving.prefect_main"
 # While `execubench ui` runs, this file in Prefect's home holds its address.
 UI_ADDRESS = "ui-address"
+IMPORTED_BY_A_FLOW = ("prefect.flow_engine", "prefect.task_engine", "fastapi.encoders")
+
+
+class Server(ExitStack):
+    """A server on loopback, over the cache's database. It starts when it is first needed, and ends with the block."""
+
+    def __init__(self, port: int, log_name: str, variables: dict[str, str], *flags: str) -> None:
+        super().__init__()
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}/api"
+        self._log_name = log_name
+        self._variables = variables
+        self._flags = flags
+
+    @cached_property
+    def process(self) -> subprocess.Popen[bytes]:
+        return self._start()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        home = cache_dir("prefect")
+        env = {
+            **settings.NO_ANALYTICS,
+            **self._variables,
+            "PREFECT_API_URL": self.url,
+            "PREFECT_HOME": str(home),
+            "PREFECT_PROFILES_PATH": str(home / "profiles.toml"),
+            "PREFECT_PROFILE": "ephemeral",
+            "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{home / 'prefect.db'}",
+            "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",  # `prefect_main` has seen to that.
+            "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",
+        }
+        arguments = ["server", "start", "--host", "127.0.0.1", "--port", str(self.port), *self._flags]
+        output = self.enter_context((home / self._log_name).open("wb"))
+        process = self.enter_context(
+            child(Path(sys.executable), PREFECT, arguments, env=env, stdout=output, grace_s=STOP_GRACE_S)
+        )
+        self.callback(signal_group, process, signal.SIGCONT)  # A stopped process can't heed SIGTERM.
+        return process
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while (code := self.process.poll()) is None and time.monotonic() < deadline:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
+                    return
+            time.sleep(0.02)
+        home = cache_dir("prefect")
+        ended = f"did not start in {START_TIMEOUT_S} s" if code is None else describe_exit(code)
+        raise ExecubenchError(
+            f"The Prefect server {ended}. Deleting {home} resets it and loses no results. "
+            f"Its log ends:\n{log_tail(home / self._log_name)}"
+        )
+
+
+class PrivateServer(Server):
+    """One command's server, behind a password."""
+
+    def __init__(self) -> None:
+        self.password = f"execubench:{secrets.token_hex(16)}"
+        variables = settings.PRIVATE_SERVER | {"PREFECT_SERVER_API_AUTH_STRING": self.password}
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            super().__init__(probe.getsockname()[1], "server.log", variables, "--no-ui")
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        log.info("Starting a private Prefect server")
+        return super()._start()
+
+    def start_unless_another_is_named(self) -> None:
+        """Start, without waiting. Only Prefect knows its settings for sure, so in doubt this starts nothing."""
+        files = (settings.profiles_file(), Path("prefect.toml"), Path(".env"), Path("pyproject.toml"))
+        texts = (file.read_bytes().lower() for file in files if file.is_file() and os.access(file, os.R_OK))
+        is_named = any(word in text for text in texts for word in (b"prefect_api_url", b"[api]", b"[tool.prefect"))
+        if not (is_named or os.environ.get("PREFECT_API_URL") or (cache_dir("prefect") / UI_ADDRESS).exists()):
+            _ = self.process
 
 
 @contextmanager
-def prefect_server(preload: str | None = None) -> Iterator[None]:
+def prefect_server(preload: str | None = None, private: PrivateServer | None = None) -> Iterator[None]:
     """See that a Prefect server answers for the block.
 
-    The module ``preload`` is imported while a private server starts, since both take seconds.
+    The module ``preload`` is imported while a private server starts. ``private`` is one that may have begun to.
     """
-    with ExitStack() as stack:
-        if not _use_running_server(stack):
-            stack.enter_context(_private_server(preload))
-            stack.callback(_await_history)
-        stack.callback(_note_if_lost)
-        yield
+    with private or PrivateServer() as private, ExitStack() as stack:
+        private.start_unless_another_is_named()
+        settings.configure_prefect(verbose=log.isEnabledFor(logging.DEBUG))
+        from execubench.tasks.prefect_api import history_was_sent, using_server
+
+        if _use_running_server(stack):
+            private.close()
+            process = None
+        else:
+            process = private.process
+            stack.enter_context(using_server(private.url, private.password))
+            for module in filter(None, (preload, *IMPORTED_BY_A_FLOW)):
+                import_module(module)
+            private.wait_until_ready()
+        try:
+            yield
+        finally:
+            if not history_was_sent():
+                skip_exit_handlers.set()  # Prefect's would try for minutes to deliver its events and logs.
+                if process:
+                    signal_group(process, signal.SIGKILL)
 
 
 def _use_running_server(stack: ExitStack) -> bool:
     """Say whether a server is there already. If it is that of `execubench ui`, point the settings at it."""
+    from prefect.settings import get_current_settings
+
+    from execubench.tasks.prefect_api import server_answers, using_server
+
     if get_current_settings().api.url:
         if server_answers():
             return True
@@ -69,100 +151,5 @@ def _use_running_server(stack: ExitStack) -> bool:
     note = cache_dir("prefect") / UI_ADDRESS
     if not note.exists():
         return False
-    stack.enter_context(temporary_settings({PREFECT_API_URL: note.read_text()}))
+    stack.enter_context(using_server(note.read_text()))
     return server_answers()
-
-
-def _note_if_lost() -> None:
-    if not server_answers():
-        skip_exit_handlers.set()  # Prefect's would try for minutes to deliver its events and logs.
-
-
-@contextmanager
-def _private_server(preload: str | None) -> Iterator[None]:
-    port = _free_port()
-    password = f"execubench:{secrets.token_hex(16)}"
-    variables = NO_IDLE_SERVICES | {"PREFECT_SERVER_API_AUTH_STRING": password}
-    log.info("Starting a private Prefect server")
-    with (
-        temporary_settings({PREFECT_API_URL: f"http://127.0.0.1:{port}/api", PREFECT_API_AUTH_STRING: password}),
-        started_server(port, cache_dir("prefect") / "server.log", variables, ["--no-ui"], preload),
-    ):
-        yield
-
-
-@contextmanager
-def started_server(
-    port: int, log_file: Path, variables: dict[str, str], flags: list[str], preload: str | None = None
-) -> Iterator[subprocess.Popen[bytes]]:
-    """Start a server on loopback, over the cache's database. The client's settings must already point at it."""
-    home = cache_dir("prefect")
-    env = _server_variables(home) | variables | {"PREFECT_API_URL": f"http://127.0.0.1:{port}/api"}
-    arguments = ["server", "start", "--host", "127.0.0.1", "--port", str(port), *flags]
-    with ExitStack() as stack:
-        # Two servers that migrate one new database at once corrupt it.
-        with exclusive(home / "start.lock", "starting its Prefect server", 2 * START_TIMEOUT_S):
-            output = stack.enter_context(log_file.open("wb"))
-            process = stack.enter_context(child(Path(sys.executable), PREFECT, arguments, env=env, stdout=output))
-            if preload:
-                import_module(preload)
-            _await_start(process, port, log_file)
-        yield process
-
-
-def _server_variables(home: Path) -> dict[str, str]:
-    return {
-        **NO_ANALYTICS,
-        "PREFECT_HOME": str(home),
-        "PREFECT_PROFILES_PATH": str(home / "profiles.toml"),
-        "PREFECT_PROFILE": "ephemeral",
-        "PREFECT_SERVER_DATABASE_CONNECTION_URL": f"sqlite+aiosqlite:///{home / 'prefect.db'}",
-        "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "WARNING",
-    }
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
-
-
-def _await_start(process: subprocess.Popen[bytes], port: int, log_file: Path) -> None:
-    def listening() -> bool:
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    if (
-        not _until(lambda: process.poll() is not None or (listening() and server_answers()), START_TIMEOUT_S)
-        or process.poll() is not None
-    ):
-        ended = f"did not start in {START_TIMEOUT_S} s" if process.poll() is None else describe_exit(process.returncode)
-        raise ExecubenchError(
-            f"The Prefect server {ended}. Deleting {log_file.parent} resets it and loses no results. "
-            f"Its log ends:\n{log_tail(log_file)}"
-        )
-
-
-def _await_history() -> None:
-    if skip_exit_handlers.is_set():
-        return
-    APILogWorker.drain_all(timeout=HISTORY_TIMEOUT_S, at_exit=False)
-    EventsWorker.drain_all(timeout=HISTORY_TIMEOUT_S, at_exit=False)
-    with get_client(sync_client=True) as client:
-
-        def recorded() -> bool:
-            awaited = TaskRunFilter(id=TaskRunFilterId(any_=list(ended_task_runs)[:PAGE]))
-            runs = client.read_task_runs(task_run_filter=awaited, limit=PAGE)
-            ended_task_runs.difference_update(run.id for run in runs if run.state and run.state.is_final())
-            return not ended_task_runs
-
-        if ended_task_runs and not _until(recorded, HISTORY_TIMEOUT_S):
-            log.warning("Prefect's history lacks %d task runs. The results don't depend on it.", len(ended_task_runs))
-
-
-def _until(condition: Callable[[], bool], timeout_s: float) -> bool:
-    deadline = time.monotonic() + timeout_s
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.1)
-    return True

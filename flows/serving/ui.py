@@ -16,7 +16,6 @@ from prefect.client.schemas.objects import StateType
 from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectAlreadyExists
 from prefect.schedules import Cron
-from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.states import Crashed
 from prefect.types.entrypoint import EntrypointType
 from prefect.workers.process import ProcessWorker
@@ -27,7 +26,8 @@ from execubench.common.locations import cache_dir
 from execubench.errors import ExecubenchError
 from execubench.flows.serving.deployments import NIGHTLY, POOL
 from execubench.flows.serving.reports import serving_reports
-from execubench.flows.serving.server import PREFECT, UI_ADDRESS, started_server
+from execubench.flows.serving.server import PREFECT, UI_ADDRESS, Server
+from execubench.tasks.prefect_api import using_server
 
 # Prefect gives a flow that is being stopped 30 s, in which it stops its paid runs.
 WORKER_GRACE_S = 45
@@ -42,16 +42,18 @@ def serve_ui(port: int, deployments: Sequence[Mapping[str, Any]], ready: Callabl
     with ExitStack() as stack:
         # Prefect would copy its UI into its own package, which may be read-only.
         variables = {"PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"), "PREFECT_UI_API_URL": "/api"}
-        stack.enter_context(temporary_settings({PREFECT_API_URL: f"{url}/api"}))
-        server = stack.enter_context(started_server(port, home / "ui.log", variables, []))
+        started = stack.enter_context(Server(port, "ui.log", variables))
+        started.wait_until_ready()
+        server = started.process
+        stack.enter_context(using_server(started.url))
         stack.enter_context(serving_reports(port + 1))
         _register(deployments)
         _end_unanswered_runs()
-        write_text(home / UI_ADDRESS, f"{url}/api")
+        write_text(home / UI_ADDRESS, started.url)
         stack.callback((home / UI_ADDRESS).unlink, missing_ok=True)
         output = stack.enter_context((home / "worker.log").open("wb"))
         arguments = ["worker", "start", "--pool", POOL, "--type", "process", "--name", POOL]
-        env = WORKER | {"PREFECT_API_URL": f"{url}/api"}
+        env = WORKER | {"PREFECT_API_URL": started.url}
         worker = stack.enter_context(
             child(Path(sys.executable), PREFECT, arguments, env=env, stdout=output, grace_s=WORKER_GRACE_S)
         )
