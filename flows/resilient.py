@@ -1,20 +1,19 @@
-"""Flows whose outcome reaches their caller even if Prefect's server dies while they run."""
+"""Flows whose outcome reaches their caller even if Prefect's server dies or stops while they run."""
 
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar, cast
 
 from prefect import Flow
-from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+from prefect.context import SyncClientContext
 from prefect.states import Failed
 
 from execubench.errors import ExecubenchError
-from execubench.flows.run_log import set_up_run_log
-from execubench.tasks.forms import in_the_forms_words, is_from_a_form
+from execubench.tasks.forms import in_the_forms_words, is_from_a_form, set_up_run_log
 from execubench.tasks.prefect_api import server_answers
 
 log = logging.getLogger(__name__)
@@ -27,13 +26,16 @@ R = TypeVar("R")
 class _Call:
     """How a flow's function ended, for the caller on the other side of Prefect's engine."""
 
-    settings: ExitStack = field(default_factory=ExitStack)
-    server_lost: bool = False
+    has_begun: bool = False
     result: Any = None
     error: BaseException | None = None
 
 
 _current_call: ContextVar[_Call] = ContextVar("current_call")
+
+
+class _ServerLostError(ExecubenchError):
+    """Ends a request to Prefect's server, and is no error that Prefect retries."""
 
 
 class _ResilientFlow(Flow[P, R]):
@@ -42,16 +44,35 @@ class _ResilientFlow(Flow[P, R]):
         call = _Call()
         token = _current_call.set(call)
         try:
-            with call.settings:
+            with _failing_fast():
                 return run_in_engine(*arguments, **keywords)
-        except Exception:
-            if not call.server_lost:
+        except _ServerLostError:
+            if not call.has_begun:
                 raise
         finally:
             _current_call.reset(token)
+        log.warning("Prefect's server does not answer, so its history lacks this run. No result depends on it.")
         if call.error:
             raise call.error
         return call.result
+
+
+@contextmanager
+def _failing_fast() -> Iterator[None]:
+    """Give the engine a client that asks whether the server is there before each attempt at a request.
+
+    Without a server, the engine would try for minutes to record the flow's final state.
+    """
+    is_outermost = SyncClientContext.get() is None
+    with SyncClientContext.get_or_create() as context:
+        if is_outermost and (http := getattr(context.client, "_client", None)):
+            http.event_hooks["request"].append(_require_server)
+        yield
+
+
+def _require_server(_request: object) -> None:
+    if not server_answers():
+        raise _ServerLostError("Prefect's server has stopped answering. Run again.")
 
 
 def resilient_flow(**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
@@ -69,13 +90,12 @@ def resilient_flow(**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
                     return function(*arguments, **keywords)
                 except ExecubenchError as error:  # Its words say all, so the log gets no traceback.
                     return cast(R, Failed(message=in_the_forms_words(str(error))))
+            call.has_begun = True
             try:
                 call.result = function(*arguments, **keywords)
             except BaseException as error:
                 call.error = error
                 raise
-            finally:
-                _note_a_lost_server(call)
             return cast(R, call.result)
 
         return _ResilientFlow(remembered, persist_result=False, **options)
@@ -91,17 +111,6 @@ def run_as_flow(name: str, chain: Callable[[], R]) -> R:
         return chain()
 
     return without_parameters()
-
-
-def _note_a_lost_server(call: _Call) -> None:
-    """Switch Prefect's retries off if its server has gone.
-
-    Without a server, the engine would try for minutes to record the flow's final state.
-    """
-    if not server_answers():
-        log.warning("Prefect's server does not answer, so its history lacks this run. No result depends on it.")
-        call.server_lost = True
-        call.settings.enter_context(temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}))
 
 
 class IncompleteRunError(ExecubenchError):

@@ -1,7 +1,9 @@
 """What differs for a run that a worker started from a deployment's form."""
 
+import logging
 import os
 import re
+import sys
 
 from pydantic import BaseModel
 
@@ -13,7 +15,7 @@ RENAMED = {"device": "devices", "workload": "workloads", "input": "inputs", "enf
 # A form spells a plan's keys as titles, and a flow's own parameters as they are.
 FIELDS = {name: name.replace("_", " ").title() for form in FORMS for name in form.model_fields}
 FIELDS |= {name: name for name in ("data_dir", "fresh", "rehearse_on", "store")}
-FLAG = re.compile(r"(?<![\w`-])--([a-z]+(?:-[a-z]+)*)(?: [A-Z]{2,}\b)?")
+FLAG = re.compile(r"(?<![\w`-])--([a-z]+(?:-[a-z]+)*)")
 # A form has no field for these.
 VARIABLES = {"project_arn": "the worker's EXECUBENCH_PROJECT_ARN"}
 
@@ -23,12 +25,24 @@ def is_from_a_form() -> bool:
 
 
 def in_the_forms_words(text: str) -> str:
-    """Name the form's fields where a message names the command line's flags."""
-    return FLAG.sub(_field, text) if is_from_a_form() else text
+    """Add the form's field for each flag that a message names. The message stays whole, with any flag's value."""
+    if not is_from_a_form():
+        return text
+    named = [f"--{flag} is {field}" for flag in dict.fromkeys(FLAG.findall(text)) if (field := _field(flag))]
+    return f"{text}\n\nFrom a form, {', and '.join(named)}." if named else text
 
 
-def _field(flag: re.Match[str]) -> str:
-    name = flag[1].replace("-", "_")
-    if title := FIELDS.get(RENAMED.get(name, name)):
-        return f'the field "{title}"'
-    return VARIABLES.get(name, flag[0])
+def _field(flag: str) -> str | None:
+    name = flag.replace("-", "_")
+    title = FIELDS.get(RENAMED.get(name, name))
+    return f'the field "{title}"' if title else VARIABLES.get(name)
+
+
+def set_up_run_log() -> None:
+    """Make the run's log say what execubench does, and little else."""
+    logging.getLogger("execubench").setLevel(logging.INFO)
+    for name in ("prefect.task_runs", "prefect.flow_runs"):
+        # Prefect would add lines about states and hooks, which the run's page shows anyway.
+        logging.getLogger(name).setLevel(logging.WARNING)
+        # It would also call a requested stop a crash. A stop, unlike a failure, is no `Exception`.
+        logging.getLogger(name).addFilter(lambda _record: isinstance(sys.exception(), Exception | None))
