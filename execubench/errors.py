@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 class ExecubenchError(Exception):
@@ -38,6 +39,16 @@ class UndecidedError(ExecubenchError):
     """The evidence allows no verdict."""
 
     exit_code = 4
+
+
+class IncompleteRunError(ExecubenchError):
+    """Ends a flow or a call, with the exit code of its cause. Its results are written all the same."""
+
+    def __init__(self, outcome: Any, cause: ExecubenchError) -> None:
+        super().__init__(str(cause))
+        self.outcome = outcome
+        """What it would have returned."""
+        self.exit_code = cause.exit_code
 
 
 def failure_of(reasons: Iterable[str], evidence_lost: bool) -> ExecubenchError:

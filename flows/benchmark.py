@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from pathlib import Path
 
+from execubench.errors import IncompleteRunError
 from execubench.flows.parameters import StoreAddress, data_folder, plan_run_name, setting
-from execubench.flows.resilient import IncompleteRunError, resilient_flow
+from execubench.flows.resilient import resilient_flow
 from execubench.flows.units import HOOKS, analyse, measure_all
 from execubench.pipeline.benchmark import PlannedRun, Round, Run, planned_run
 from execubench.pipeline.outcome import Outcome

@@ -3,8 +3,9 @@
 from contextvars import ContextVar
 from pathlib import Path
 
+from execubench.errors import IncompleteRunError
 from execubench.flows.parameters import StoreAddress, data_folder, plan_run_name, setting
-from execubench.flows.resilient import IncompleteRunError, resilient_flow
+from execubench.flows.resilient import resilient_flow
 from execubench.flows.units import HOOKS, measure_all
 from execubench.pipeline.compare import Compared, PlannedSweep, planned_sweep
 from execubench.plans.units import UnitResult

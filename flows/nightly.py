@@ -6,9 +6,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from execubench.devices.registry import kind_of
+from execubench.errors import IncompleteRunError
 from execubench.flows.benchmark import benchmark
 from execubench.flows.parameters import StoreAddress
-from execubench.flows.resilient import IncompleteRunError, resilient_flow
+from execubench.flows.resilient import resilient_flow
 from execubench.flows.scan import scan
 from execubench.flows.units import HOOKS
 from execubench.models.inventory.pins import DEFAULT_ORGANISATION, inventory_path

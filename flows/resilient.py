@@ -111,13 +111,3 @@ def run_as_flow(name: str, chain: Callable[[], R]) -> R:
         return chain()
 
     return without_parameters()
-
-
-class IncompleteRunError(ExecubenchError):
-    """Marks a flow run as failed, with the exit code of its cause. Its results are written all the same."""
-
-    def __init__(self, outcome: Any, cause: ExecubenchError) -> None:
-        super().__init__(str(cause))
-        self.outcome = outcome
-        """What the flow would have returned."""
-        self.exit_code = cause.exit_code

@@ -94,9 +94,13 @@ def write_csv(path: Path, summary: Summary) -> None:
     write_text(path, text.getvalue())
 
 
+def cells_table(summary: Summary | None) -> pa.Table:
+    return pa.Table.from_pylist(list(_cell_rows(summary)) if summary else [], pa.schema(CELL_COLUMNS))
+
+
 def write_parquet(path: Path, summary: Summary) -> None:
     with replacing(path) as draft:
-        pq.write_table(pa.Table.from_pylist(list(_cell_rows(summary)), pa.schema(CELL_COLUMNS)), draft)
+        pq.write_table(cells_table(summary), draft)
 
 
 def run_columns(summary: Summary) -> dict[str, str | None]:

@@ -25,15 +25,14 @@ COLUMNS = {
 @store_option
 @json_option
 @debug_option
-def budget(plan_name: str, devices: tuple[str, ...], store: Path, as_json: bool) -> None:
+def budget(plan_name: str, device: tuple[str, ...], store: Path, as_json: bool) -> None:
     """Estimate a plan's minutes, jobs and cost in Device Farm. PLAN is v1 unless you name one."""
     from execubench.devicefarm.budget.estimate import estimate
-    from execubench.plans.load import checked_plan, load_plan, with_flags
+    from execubench.plans.load import plan_from_flags
     from execubench.report.tables import Table, print_table
     from execubench.store.opening import open_store
 
-    plan = with_flags(load_plan(plan_name), every_model={}, every_workload={}, settings={"devices": devices})
-    found = estimate(checked_plan(plan), open_store(store))
+    found = estimate(plan_from_flags(plan_name, devices=device), open_store(store))
     if as_json:
         print_json(found)
         return
@@ -71,10 +70,10 @@ def check(
     from execubench.devicefarm.aws.site import Site
     from execubench.devicefarm.budget.estimate import estimate
     from execubench.pipeline.pilot import blockers
-    from execubench.plans.load import checked_plan, load_plan, with_flags
+    from execubench.plans.load import plan_from_flags
     from execubench.store.opening import open_store
 
-    plan = checked_plan(with_flags(load_plan(plan_name), every_model={}, every_workload={}, settings=flags))
+    plan = plan_from_flags(plan_name, runtimes=flags.pop("runtime"), **flags)
     found = blockers(plan, Site.from_environment(project_arn), opened := open_store(store), data_dir)
     expected = estimate(plan, opened)
     if as_json:

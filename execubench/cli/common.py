@@ -4,9 +4,11 @@ import json
 import logging
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
+from execubench.api import DEFAULT_STORE
 from execubench.common.text import printable
 
 log = logging.getLogger("execubench")
@@ -42,6 +44,11 @@ def debugging() -> bool:
     return log.level == logging.DEBUG
 
 
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the repeatable flags that were not given. To `execubench.api` an empty list is a mistake."""
+    return {name: value for name, value in flags.items() if value != ()}
+
+
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2, allow_nan=False))
 
@@ -65,7 +72,7 @@ store_option = click.option(
     callback=_store_folder,
     metavar="DIR",
     envvar="EXECUBENCH_STORE",
-    default="execubench-store",
+    default=DEFAULT_STORE,
     show_default=True,
     show_envvar=True,
     help="Folder or s3:// address for raw files and results.",

@@ -9,12 +9,11 @@ from typing import Any
 
 import click
 
-from execubench.cli.common import FILE, debug_option, debugging, json_option, print_json, say, store_option
-from execubench.cli.run import run, run_plan
+from execubench.cli.common import FILE, debug_option, json_option, print_json, say, store_option
+from execubench.cli.run import run
 from execubench.errors import EvidenceError, ExecubenchError
 
 ON_HELP = "The device that plays every phone: host, adb or adb:SERIAL. [default: host]"
-ANY_PHONE = "farm:pixel-10"
 
 
 @click.group()
@@ -24,18 +23,20 @@ def devicefarm() -> None:
 
 @devicefarm.command(params=[each for each in run.params if each.name != "project_arn"])
 @click.option("--on", metavar="DEVICE", help=ON_HELP)
-def rehearse(on: str | None, devices: tuple[str, ...], **flags: Any) -> None:
+def rehearse(on: str | None, device: tuple[str, ...], **flags: Any) -> None:
     """Run a plan against a Device Farm on loopback, which really executes its package. It costs nothing.
 
     It takes the flags of `run`. A plan that names no phone in Device Farm is given one.
     """
     from execubench.devices.registry import kind_of
 
-    players = [*filter(None, [on]), *(name for name in devices if kind_of(name) != "farm")]
+    players = [*filter(None, [on]), *(name for name in device if kind_of(name) != "farm")]
     if len(players) > 1 or (on and kind_of(on) == "farm"):
         raise ExecubenchError("A rehearsal has one local device. Name it with --on host or --on adb.")
-    paid = tuple(name for name in devices if kind_of(name) == "farm")
-    run_plan(devices=paid, rehearse_on=next(iter(players), "host"), fallback_device=ANY_PHONE, **flags)
+    paid = tuple(name for name in device if kind_of(name) == "farm")
+    click.get_current_context().invoke(
+        run, device=paid, rehearse_on=next(iter(players), "host"), project_arn=None, **flags
+    )
 
 
 @devicefarm.command()
@@ -164,13 +165,11 @@ def clean(dry_run: bool, store: Path, as_json: bool) -> None:
 @contextmanager
 def _as_flow(name: str) -> Iterator[Callable[[Callable[[], Any]], Any]]:
     """Start Prefect, and yield a function that runs a chain of tasks as a flow of this name."""
-    from execubench.flows.serving.settings import configure_prefect
-
-    configure_prefect(verbose=debugging())
-    from execubench.flows.resilient import run_as_flow
     from execubench.flows.serving.server import prefect_server
 
     with prefect_server(preload="execubench.flows.paid"):
+        from execubench.flows.resilient import run_as_flow
+
         yield partial(run_as_flow, name)
 
 

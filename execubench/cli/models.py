@@ -8,7 +8,6 @@ import click
 from execubench.cli.common import (
     FILE,
     debug_option,
-    debugging,
     json_option,
     print_json,
     runtime_option,
@@ -109,16 +108,14 @@ def scan(
 
     Writes nothing and exits 2 if the scan is empty, partial or contradicts itself, or 3 if it would remove a pin.
     """
-    from execubench.flows.serving.settings import configure_prefect
+    from execubench.flows.serving.server import prefect_server
     from execubench.models.inventory.pins import DEFAULT_ORGANISATION, checked_organisation
     from execubench.models.inventory.scan import ScanRefusedError
 
     name = checked_organisation(DEFAULT_ORGANISATION if organisation is None else organisation)
-    configure_prefect(verbose=debugging())
-    from execubench.flows.scan import scan as scan_flow
-    from execubench.flows.serving.server import prefect_server
+    with prefect_server(preload="execubench.flows.scan"):
+        from execubench.flows.scan import scan as scan_flow
 
-    with prefect_server():
         try:
             outcome = scan_flow(str(store.absolute()), name, out and out.absolute(), allow_removed, list(skip), fresh)
         except ScanRefusedError as error:

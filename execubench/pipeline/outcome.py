@@ -8,6 +8,8 @@ from typing import Any
 from execubench.analysis.ranking import ranking_of
 from execubench.analysis.rebuild import rejection
 from execubench.errors import EvidenceError, ExecubenchError, GateError, failure_of
+from execubench.report.answer import wide_rows
+from execubench.report.overview import with_file_names
 from execubench.report.tables import Table
 from execubench.schemas.grid import Grid, GridJob, GridPosition, Limit
 from execubench.schemas.summary import Cell, Summary
@@ -19,11 +21,11 @@ from execubench.store.raw import RawJob
 class Outcome:
     grid: Grid
     store: Store
-    device_minutes: float
-    """Paid minutes, at worst."""
+    device_minutes: float | None
+    """Paid minutes, at worst. Stored results know neither these nor the used ones."""
     summary: Summary | None = None
     """None after a dry run."""
-    used_minutes: float = 0
+    used_minutes: float | None = 0
     shortfall: bool = False
     """Some paid run gave less than was ordered."""
     blockers: Sequence[str] = ()
@@ -81,7 +83,11 @@ class Outcome:
             "used_device_minutes": self.used_minutes,
             "device_minutes_if_no_class_holds": self.unshared_minutes,
             "blockers": list(self.blockers),
+            "ranking": self.ranking(),
         }
+
+    def ranking(self) -> list[dict[str, Any]]:
+        return wide_rows(with_file_names(self.summary, self.store.file_names())) if self.summary else []
 
     def _file_names(self) -> dict[str, str]:
         buckets = {cell.bucket for cell in self.summary.cells} if self.summary else set()

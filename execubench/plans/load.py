@@ -33,6 +33,8 @@ from execubench.workloads.registry import checked_entry, find_workload
 
 MAX_JOBS = 100_000
 DEFAULT_PLAN = "quick"
+PROFILED_SHAPE = {"prompt_tokens": 128, "steps": 64}
+ANY_PHONE = "farm:pixel-10"
 # Flags that go only to the workloads that take them, each with a workload that does.
 OPTIONAL_SETTINGS = {"max_kl": "fidelity", "profile": "speed", "profile_at": "speed", "language": "transcribe"}
 SECTIONS: dict[str | int, type[BaseModel]] = {
@@ -112,6 +114,39 @@ def _spelled(section: Section) -> Section:
 def _devices(name: str) -> list[str]:
     """Return the devices that a name stands for. A tier stands for several."""
     return [phone.spelling for phone in farm_phones(name)] if kind_of(name) == "farm" else [checked_device(name)]
+
+
+def plan_from_flags(
+    plan: Plan | str | None, *, is_rehearsal: bool = False, workloads: Sequence[str] = (), **flags: Any
+) -> Plan:
+    """Return the checked plan of `run`. A rehearsal of a plan that names no phone in Device Farm is given one."""
+
+    def take(*names: str) -> dict[str, Any]:
+        return {name: flags.pop(name, None) for name in names}
+
+    every_workload = take("rows", "replicates", *OPTIONAL_SETTINGS)
+    every_workload["profile"] = every_workload["profile"] or (True if every_workload["profile_at"] else None)
+    if not workloads and every_workload["profile"]:
+        workloads = ["speed"]  # For a model that is no LLM, that becomes `tensor`.
+        every_workload |= {} if plan else PROFILED_SHAPE
+    elif not workloads and flags.get("reference") and not plan:
+        workloads = ["fidelity"]
+    limits = take("max_memory_mib", "max_first_token_ms", "min_decode_tps", "min_score")
+    flagged = with_flags(
+        plan if isinstance(plan, Plan) else load_plan(plan or DEFAULT_PLAN),
+        models=flags.pop("models", ()),
+        workloads=workloads,
+        tracks=flags.pop("tracks", ()),
+        keep_settings=plan is not None,
+        every_model=take("tokenizer", "chat_template", "method", "inputs", "reference"),
+        every_workload=every_workload,
+        protocol=take("fixed_performance"),
+        limits=limits | {"enforce": flags.pop("enforce_limits", None)},
+        settings=flags,
+    )
+    if is_rehearsal and "farm" not in map(kind_of, all_devices(flagged)):
+        flagged = with_flags(flagged, every_model={}, every_workload={}, settings={"devices": [ANY_PHONE]})
+    return checked_plan(flagged)
 
 
 def with_flags(

@@ -11,9 +11,10 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -21,12 +22,15 @@ from pathlib import Path
 from execubench.common.child import child, describe_exit, log_tail, signal_group
 from execubench.common.locations import cache_dir
 from execubench.common.startup import skip_exit_handlers
+from execubench.devices.registry import between_measurements
 from execubench.errors import ExecubenchError
 from execubench.flows.serving import settings
 
 log = logging.getLogger(__name__)
 
 START_TIMEOUT_S = 180
+# A refusal and a cached run of a small model are planned sooner, so they start no server.
+SLOW_PLANNING_S = 1
 # A server writes the last of its history as it stops.
 STOP_GRACE_S = 30
 PREFECT = "execubench.flows.serving.prefect_main"
@@ -96,8 +100,30 @@ class PrivateServer(Server):
             super().__init__(probe.getsockname()[1], "server.log", variables, "--no-ui")
 
     def _start(self) -> subprocess.Popen[bytes]:
-        log.info("Starting a private Prefect server")
+        # A start takes both cores of a small machine, so it waits for any other command's measurement.
+        self._starting = self.enter_context(ExitStack())
+        self._starting.enter_context(between_measurements())
         return super()._start()
+
+    def wait_until_ready(self) -> None:
+        super().wait_until_ready()
+        self._starting.close()
+
+    @contextmanager
+    def started_if_slow(self) -> Iterator[None]:
+        """Start in the background if the block is slow, as it is where large files are fetched or hashed."""
+
+        def start() -> None:
+            with suppress(OSError, ExecubenchError):  # It is tried again, and said, if the server is needed.
+                self.start_unless_another_is_named()
+
+        timer = threading.Timer(SLOW_PLANNING_S, start)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
 
     def start_unless_another_is_named(self) -> None:
         """Start, without waiting. Only Prefect knows its settings for sure, so in doubt this starts nothing."""
@@ -116,6 +142,7 @@ def prefect_server(preload: str | None = None, private: PrivateServer | None = N
     """
     with private or PrivateServer() as private, ExitStack() as stack:
         private.start_unless_another_is_named()
+        stack.enter_context(_sparing_the_caller())
         settings.configure_prefect(verbose=log.isEnabledFor(logging.DEBUG))
         from execubench.tasks.prefect_api import history_was_sent, using_server
 
@@ -123,6 +150,7 @@ def prefect_server(preload: str | None = None, private: PrivateServer | None = N
             private.close()
             process = None
         else:
+            log.info("Starting a private Prefect server")
             process = private.process
             stack.enter_context(using_server(private.url, private.password))
             for module in filter(None, (preload, *IMPORTED_BY_A_FLOW)):
@@ -135,6 +163,26 @@ def prefect_server(preload: str | None = None, private: PrivateServer | None = N
                 skip_exit_handlers.set()  # Prefect's would try for minutes to deliver its events and logs.
                 if process:
                     signal_group(process, signal.SIGKILL)
+
+
+@contextmanager
+def _sparing_the_caller() -> Iterator[None]:
+    """Keep Prefect and the calling program, such as a notebook, out of each other's way.
+
+    Prefect replaces the root logger's handlers as it is imported. Where an event loop runs, many of its functions
+    return coroutines. That loop is blocked by this call anyway, and with it hidden Ctrl-C still reaches the flow.
+    """
+    import asyncio
+
+    root = logging.getLogger()
+    handlers, level, loop = root.handlers[:], root.level, asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(loop)
+        root.handlers = handlers
+        root.setLevel(level)
 
 
 def _use_running_server(stack: ExitStack) -> bool:

@@ -3,6 +3,7 @@
 An arm is spelled `1.5.1`, `app.apk`, `build/llama_main`, `other.pte`, or `runner=build,env.NAME=1`.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,11 +16,14 @@ from execubench.errors import ExecubenchError, choices_hint
 from execubench.models.files import file_label
 from execubench.models.inventory.pins import DEFAULT, first_problem
 from execubench.plans.load import checked_plan
-from execubench.schemas.comparison import Arm, ComparePlan
+from execubench.schemas.comparison import Arm, ComparePlan, Margins
 from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
 
 VERSION = re.compile(r"v?([0-9]+\.[0-9]+\.[0-9]+\S*)")
 KEYS = ("runtime", "engine", "runner", "apk", "threads", "model")
+MARGIN_FLAGS = {"time": "margin", "outputs": "tolerance"} | {
+    name: f"{name}_margin" for name in ("prefill", "decode", "memory", "accuracy", "size")
+}
 
 
 def parse_arm(text: str) -> Arm:
@@ -114,23 +118,22 @@ def plan_from_flags(
     *,
     a: str,
     b: str,
-    models: Sequence[str],
-    quality: Sequence[str] = (),
+    models: Sequence[str] = (),
+    workloads: Sequence[str] = (),
     rows: int | None = None,
-    looks: str | None = None,
+    looks: str | int | Sequence[int] | None = None,
     fixed_performance: bool = False,
     **flags: Any,
 ) -> ComparePlan:
     arms = {"a": parse_arm(a), "b": parse_arm(b)}
-    every_model = {name: (path := flags.pop(name, None)) and str(path) for name in ("tokenizer", "chat_template")}
-    every_model |= {name: flags.pop(name, None) or None for name in ("method", "inputs")}
+    every_model = {name: flags.pop(name, None) for name in ("tokenizer", "chat_template", "method", "inputs")}
     named = [each for name in models or [arms["a"].model or DEFAULT] for each in _models(name)]
     values = {
         **arms,
         **{name: value for name, value in flags.items() if value not in (None, ())},
-        **({"looks": re.split(r"[,\s]+", looks.strip())} if looks else {}),
+        **({"looks": re.split(r"[,\s]+", looks.strip()) if isinstance(looks, str) else looks} if looks else {}),
         "models": [{"model": name, **every_model} for name in dict.fromkeys(named)],
-        "quality": [{"name": name, "rows": rows} for name in quality or ["smoke"]],
+        "quality": [{"name": name, "rows": rows} for name in workloads or ["smoke"]],
         "protocol": {"fixed_performance": fixed_performance},
     }
     try:
@@ -139,6 +142,29 @@ def plan_from_flags(
         raise ExecubenchError(f"{first_problem(error)}.") from None
     checked = [arm_plan(plan, arm) for arm in arms.values()]
     return plan.model_copy(update={"devices": checked[0].devices})  # With no serial number in it.
+
+
+def take_margins(flags: dict[str, Any]) -> dict[str, Any]:
+    """Take the margins out of the flags, and return them as a plan's `margin` and `margins`."""
+    given = {name: (flag, value) for name, flag in MARGIN_FLAGS.items() if (value := flags.pop(flag, None)) is not None}
+    margins = {name: _margin(name, flag, str(value)) for name, (flag, value) in given.items()}
+    return {"margin": margins.pop("time", 0.05), "margins": Margins(**margins)}
+
+
+def _margin(name: str, flag: str, text: str) -> float:
+    """Read `5%` or `0.05`. A margin of time lies between 0 and 1; the others may be 0, or above 100%."""
+    is_percent = text.endswith("%") and name != "outputs"
+    try:
+        share = float(text.removesuffix("%")) / 100 if is_percent else float(text)
+    except ValueError:
+        share = math.nan
+    is_of_time = name in ("time", "prefill", "decode")
+    most = math.inf if name == "outputs" or (is_percent and not is_of_time) else 1
+    if 0 <= share < most and (share or not is_of_time):
+        return share
+    advice = "write it as 0.001 or 1e-3" if name == "outputs" else "write it as 5% or 0.05"
+    advice = "a margin of time must be under 100%" if is_percent and is_of_time and share >= 1 else advice
+    raise ExecubenchError(f"--{flag.replace('_', '-')}: {advice}.")
 
 
 def _models(name: str) -> list[str]:
