@@ -159,9 +159,9 @@ def test_a_private_server_stops_quietly_with_its_history_whole(tmp_path):
     cli.env |= {"HTTP_PROXY": "http://127.0.0.1:9", "NO_PROXY": "", "no_proxy": ""}
     done = cli("run", "--model", TINY, *SMOKE, forked=False)
     assert done.stderr.splitlines() == [
+        "Engine on host: builtin, ExecuTorch 1.5.1 (the default)",
         "Warning: The configured Prefect server does not answer, so a private one is used",
         "Starting a private Prefect server",
-        "Engine on host: builtin, ExecuTorch 1.5.1 (the default)",
         "[1/1] smoke of tiny on host, replicate 1: measuring 2 rows",
     ]
     with closing(sqlite3.connect(cli.cache / "prefect/prefect.db")) as database:
