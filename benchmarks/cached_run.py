@@ -1,4 +1,4 @@
-"""What a user waits for besides the model, as ratios to `report latest`, which only reads a run and draws its report."""
+"""What a user waits for besides the model, as ratios to `report latest`, which only reads a run and draws a page."""
 
 import json
 import os

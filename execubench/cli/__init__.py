@@ -1,34 +1,19 @@
 """The command line. A command imports what it needs when it runs, so that ``--help`` answers at once."""
 
+import io
 import os
 import signal
 import sys
+from collections import Counter
 from collections.abc import Sequence
-from typing import NoReturn
+from contextlib import suppress
+from typing import Any, NoReturn, TextIO
 
 import click
 
 from execubench import __version__
-from execubench.cli import (
-    budget,
-    compare,
-    datasets,
-    devices,
-    doctor,
-    evidence,
-    farm,
-    grade,
-    history,
-    host,
-    inspect,
-    models,
-    operate,
-    run,
-    task,
-)
+from execubench.cli import compare, datasets, devices, evidence, farm, host, models, run, task
 from execubench.cli.common import debug_option, debugging
-from execubench.cli.repeats import warn_of_repeats
-from execubench.cli.streams import tolerate_closed_pipes
 from execubench.common.startup import collect_garbage_less_often, skip_exit_handlers
 from execubench.common.text import printable
 from execubench.errors import ExecubenchError, in_words
@@ -38,7 +23,6 @@ INTERRUPTED = 130
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(__version__, prog_name="execubench")
-@debug_option
 def execubench() -> None:
     """Benchmark compiled ExecuTorch models: will it fit, how fast is it, and is it still right?
 
@@ -46,25 +30,21 @@ def execubench() -> None:
     """
 
 
-EVIDENCE = (evidence.report, evidence.verify, evidence.trace, evidence.validate, history.history)
-COMMANDS = (run.run, inspect.inspect, grade.grade, doctor.doctor, operate.ui, operate.publish, budget.budget, *EVIDENCE)
-GROUPS = (
-    task.task,
-    compare.compare,
-    datasets.datasets,
-    devices.devices,
-    farm.devicefarm,
-    budget.pilot,
-    host.host,
-    models.models,
-)
-for command in (*COMMANDS, *GROUPS):
-    execubench.add_command(command)
+def _add_debug_option(command: click.Command) -> None:
+    debug_option(command)
+    for each in command.commands.values() if isinstance(command, click.Group) else ():
+        _add_debug_option(each)
+
+
+for module in (run, compare, evidence, models, datasets, devices, farm, host, task):
+    for command in module.COMMANDS:
+        execubench.add_command(command)
+_add_debug_option(execubench)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     collect_garbage_less_often()
-    tolerate_closed_pipes()
+    _tolerate_closed_pipes()
     for request_to_stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(request_to_stop) != signal.SIG_IGN:  # As under nohup.
             signal.signal(request_to_stop, signal.default_int_handler)
@@ -78,7 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 def _exit_code(arguments: Sequence[str] | None) -> int:
     try:
-        warn_of_repeats(execubench, sys.argv[1:] if arguments is None else arguments)
+        _warn_of_repeats(execubench, sys.argv[1:] if arguments is None else arguments)
         return int(execubench.main(arguments, prog_name="execubench", standalone_mode=False) or 0)
     except click.ClickException as error:
         # click's own code for bad usage is 2, which here means altered evidence.
@@ -92,3 +72,35 @@ def _exit_code(arguments: Sequence[str] | None) -> int:
             raise
         click.echo(f"Error: {printable(in_words(error))}", err=True)
         return error.exit_code if isinstance(error, ExecubenchError) else 1
+
+
+def _warn_of_repeats(command: click.Command, arguments: Sequence[str]) -> None:
+    """Name each option that takes one value and was given several. click keeps the last, and says nothing."""
+    context = click.Context(command, resilient_parsing=True)
+    _, rest, given = command.make_parser(context).parse_args(list(arguments))
+    for option, count in Counter(given).items():
+        if count > 1 and isinstance(option, click.Option) and not (option.multiple or option.is_flag):
+            click.echo(f"Warning: {option.opts[0]} takes one value here, so only the last is used.", err=True)
+    if isinstance(command, click.Group) and rest and rest[0] in command.commands:
+        _warn_of_repeats(command.commands[rest[0]], rest[1:])
+
+
+class _Tolerant(io.FileIO):
+    """A standard stream whose reader may leave, as `head` does. The exit code must not depend on that."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return memoryview(data).nbytes
+
+
+def _tolerate_closed_pipes() -> None:
+    with suppress(io.UnsupportedOperation):  # A caller's stream in memory has no reader that could leave.
+        sys.stdout = _reopened(sys.stdout)
+        sys.stderr = _reopened(sys.stderr)
+
+
+def _reopened(stream: TextIO) -> TextIO:
+    raw = _Tolerant(stream.fileno(), "w", closefd=False)
+    return io.TextIOWrapper(io.BufferedWriter(raw), stream.encoding, stream.errors, line_buffering=True)

@@ -7,16 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from execubench import api
-from execubench.cli.common import (
-    FILE,
-    data_dir_option,
-    debug_option,
-    given,
-    json_option,
-    print_json,
-    say,
-    store_option,
-)
+from execubench.cli.common import FILE, data_dir_option, given, json_option, print_json, say, store_option
 from execubench.cli.run import ENGINE_FILE, device_option, engine_option, project_option
 from execubench.errors import ExecubenchError, GateError
 
@@ -85,7 +76,6 @@ def compare() -> None:
 @store_option
 @data_dir_option
 @json_option
-@debug_option
 def run(as_json: bool, **flags: Any) -> None:
     """Measure both arms side by side on one device, until each model has a verdict.
 
@@ -109,7 +99,6 @@ def run(as_json: bool, **flags: Any) -> None:
 @store_option
 @data_dir_option
 @json_option
-@debug_option
 def results(a: str, b: str, out: Path | None, store: Path, data_dir: Path | None, as_json: bool, **flags: Any) -> None:
     """Compare two finished runs, which are unpaired. The exit codes are those of `compare run`."""
     from execubench.analysis.compare.unpaired import compare_results
@@ -133,7 +122,6 @@ def results(a: str, b: str, out: Path | None, store: Path, data_dir: Path | None
 @click.argument("a", type=ANY_PATH)
 @click.argument("b", type=ANY_PATH)
 @json_option
-@debug_option
 def binaries(a: Path, b: Path, as_json: bool) -> None:
     """Compare two files, folders or archives (zip, AAR, APK, tar, .a). Exits 3 if more than build ids differ."""
     from execubench.binaries import compare_binaries
@@ -171,3 +159,6 @@ def _show(found: "ComparisonResults", folder: Path | None, as_json: bool) -> Non
         print_json(written.as_json(found, folder))
     else:
         say(comparison_markdown(found) + (f"\nReport: {folder / 'report.html'}" if folder else ""))
+
+
+COMMANDS = (compare,)

@@ -1,10 +1,10 @@
-"""``execubench devices``"""
+"""``execubench devices`` and ``doctor``"""
 
 from pathlib import Path
 
 import click
 
-from execubench.cli.common import FOLDER, debug_option, json_option, print_json, say, store_option
+from execubench.cli.common import FOLDER, json_option, print_json, say, store_option
 
 
 @click.group()
@@ -20,7 +20,6 @@ phone_option = click.option("--device", default="adb", show_default=True, metava
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="[default: STORE/devices/ID]")
 @store_option
 @json_option
-@debug_option
 def probe(device: str, out: Path | None, store: Path, as_json: bool) -> None:
     """Take a phone's dumps, print its record, and keep both. The dumps hold no serial, IMEI or MAC address."""
     from execubench.devices.phones import keep_record, record_path
@@ -44,7 +43,6 @@ def probe(device: str, out: Path | None, store: Path, as_json: bool) -> None:
 
 @devices.command()
 @phone_option
-@debug_option
 def clean(device: str) -> None:
     """Remove the models and programs that execubench has copied to a phone."""
     from execubench.devices.adb.device import AdbDevice
@@ -62,7 +60,6 @@ def clean(device: str) -> None:
 @click.argument("folders", metavar="DIR...", nargs=-1, required=True, type=FOLDER)
 @store_option
 @json_option
-@debug_option
 def build(folders: tuple[Path, ...], store: Path, as_json: bool) -> None:
     """Make a device record from each phone's dumps, print it, and keep it in the store.
 
@@ -85,7 +82,6 @@ def build(folders: tuple[Path, ...], store: Path, as_json: bool) -> None:
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Write the table to this file.")
 @store_option
 @json_option
-@debug_option
 def table(out: Path | None, store: Path, as_json: bool) -> None:
     """Show the phones of the tiers, and those built into the store, as a Markdown table.
 
@@ -103,3 +99,27 @@ def table(out: Path | None, store: Path, as_json: bool) -> None:
         print_json({"phones": [asdict(phone) for phone in phones]})
     else:
         say(str(out) if out else phones_markdown(phones).rstrip("\n"))
+
+
+@click.command()
+@click.option("--device", metavar="NAME", help="Require this device to be ready: host, adb or adb:SERIAL.")
+@store_option
+@json_option
+def doctor(device: str | None, store: Path, as_json: bool) -> None:
+    """Check this machine and the attached phones. Exits 1 if something would stop a run."""
+    from dataclasses import asdict
+
+    from execubench.doctor import examine
+    from execubench.errors import ExecubenchError
+    from execubench.report.tables import Table, print_table
+
+    findings = examine(store, device)
+    if as_json:
+        print_json({"checks": [asdict(each) | {"check": each.check.strip()} for each in findings]})
+    else:
+        print_table(Table("Checks", ["check", "state", "detail"], [[f.check, f.state, f.detail] for f in findings]))
+    if problems := [each.detail for each in findings if each.state == "problem"]:
+        raise ExecubenchError("\n".join(problems))
+
+
+COMMANDS = (devices, doctor)

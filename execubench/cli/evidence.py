@@ -1,4 +1,4 @@
-"""``execubench report``, ``verify``, ``trace`` and ``validate``: all that follows from raw folders."""
+"""``execubench report``, ``verify``, ``trace``, ``validate``, ``history`` and ``publish``: what raw folders give."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,14 +9,13 @@ from execubench.cli.common import (
     FILE,
     FOLDER,
     data_dir_option,
-    debug_option,
     details_option,
     json_option,
     print_json,
     say,
     store_option,
 )
-from execubench.errors import ExecubenchError
+from execubench.errors import ExecubenchError, choices_hint
 
 if TYPE_CHECKING:
     from execubench.schemas.comparison import ComparisonResults
@@ -29,7 +28,6 @@ if TYPE_CHECKING:
 @data_dir_option
 @details_option
 @json_option
-@debug_option
 def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, details: bool, as_json: bool) -> None:
     """Grade and summarise stored runs again, or judge a comparison again, with no model loaded.
 
@@ -82,7 +80,6 @@ def _report_comparison(stated: "ComparisonResults", store: "Store", data_dir: Pa
 @store_option
 @data_dir_option
 @json_option
-@debug_option
 def verify(results: str, signers: Path | None, store: Path, data_dir: Path | None, as_json: bool) -> None:
     """Derive all that results state again from their raw bytes, and say what could only be hashed.
 
@@ -117,7 +114,6 @@ def verify(results: str, signers: Path | None, store: Path, data_dir: Path | Non
 @store_option
 @data_dir_option
 @json_option
-@debug_option
 def trace(results: str, cell: str, metric: str, store: Path, data_dir: Path | None, as_json: bool) -> None:
     """Show the files, lines and formula behind one number.
 
@@ -151,7 +147,6 @@ def trace(results: str, cell: str, metric: str, store: Path, data_dir: Path | No
 @click.command()
 @click.option("--runs", type=FOLDER, help="A store, its raw/ folder, or one job's folder.")
 @json_option
-@debug_option
 def validate(runs: Path | None, as_json: bool) -> None:
     """Check the shipped data, or raw folders, against the schemas and each other."""
     from execubench.analysis.validate import raw_problems, require_none
@@ -165,3 +160,87 @@ def validate(runs: Path | None, as_json: bool) -> None:
     require_none(problems, "Restore those files, or measure again." if runs else "Install execubench again.")
     if not as_json:
         say(f"Valid: {len(checked)} {'raw folders' if runs else 'shipped items'}.")
+
+
+@click.command()
+@click.argument("metric", required=False)
+@click.option("--model", default="", help="Only models with this in their name.")
+@click.option("--device", default="", help="Only devices with this in their name.")
+@click.option("--workload", default="", help="Only this work, as in smoke or speed:p128-d64.")
+@store_option
+@json_option
+def history(metric: str | None, model: str, device: str, workload: str, store: Path, as_json: bool) -> None:
+    """Show metrics across the store's runs, runtimes and labels, with the points where they changed.
+
+    METRIC is a name such as decode_tps, ttft_ms, peak_memory_mib or accuracy. Without one, the main ones are shown.
+    """
+    from execubench.analysis.history import history_of, stored_summaries
+    from execubench.analysis.metrics import PER_REQUEST
+    from execubench.analysis.ranking import MEMORY
+    from execubench.report.history import series_section
+    from execubench.report.tables import print_section
+    from execubench.store.opening import open_store
+
+    opened = open_store(store)
+    summaries = stored_summaries(opened)
+    if not summaries:
+        raise ExecubenchError(f"There is no finished run in {opened.root}. Start with `execubench run`.")
+    known = {name.casefold(): name for each in summaries for cell in each.cells for name in (*cell.metrics, MEMORY)}
+    if metric and metric.casefold() not in known:
+        raise ExecubenchError(f"No run has a metric {metric!r}. {choices_hint(metric, known.values())}")
+    found = history_of(summaries, known[metric.casefold()] if metric else None)
+    names = opened.file_names()
+    series = [
+        each
+        for each in found.series
+        if model.removesuffix(".pte").casefold() in each.model.casefold()
+        and device.casefold() in each.device.casefold()
+        and workload.casefold() in f"{each.workload}:{each.bucket} {names.get(each.bucket, '')}".casefold()
+        # The lengths of a scored workload's replies vary, so its times are no measure of speed.
+        and (workload or each.workload in ("speed", "tensor") or each.metric not in PER_REQUEST)
+    ]
+    if not series:
+        raise ExecubenchError("No run has that metric for such a model, device and workload. Leave out a filter.")
+    if as_json:
+        print_json(found.model_copy(update={"series": series}).model_dump(mode="json"))
+        return
+    longer = [each for each in series if len(each.points) > 1]
+    for each in longer or series:
+        print_section(series_section(each, names))
+    if 0 < len(longer) < len(series):
+        say(f"\n{len(series) - len(longer)} more series have only one point. A filter, or --json, shows them.")
+
+
+@click.command()
+@click.argument("results")
+@click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="A new folder.")
+@click.option("--upload", metavar="OWNER/NAME", help="Also upload it to this dataset. A new one is made private.")
+@click.option("--sign", "key", type=FILE, metavar="KEY", help="Sign the folder with this SSH key.")
+@store_option
+@data_dir_option
+@json_option
+def publish(
+    results: str, out: Path, upload: str | None, key: Path | None, store: Path, data_dir: Path | None, as_json: bool
+) -> None:
+    """Make a run or a comparison into a folder fit to be a Hugging Face dataset. Nothing is uploaded unless you ask."""
+    from execubench.publish.build import build_publication
+    from execubench.publish.upload import upload_dataset
+    from execubench.store.opening import open_store
+
+    publication = build_publication(open_store(store).find_results(results), out, data_dir, key)
+    address = upload_dataset(out, upload) if upload else None
+    if as_json:
+        print_json(
+            {"folder": str(out), "files": len(publication.files), "withheld": publication.withheld, "uploaded": address}
+        )
+        return
+    say(f"Wrote {len(publication.files)} files to {out}. `execubench verify {out}` checks them.")
+    if publication.withheld:
+        say(f"The prompts of {len(publication.withheld)} jobs are withheld, for their licence.")
+    if publication.scrubbed:
+        say(f"Local paths or names were replaced in {len(publication.scrubbed)} logs.")
+    if address:
+        say(f"Uploaded to {address}")
+
+
+COMMANDS = (report, verify, trace, validate, history, publish)

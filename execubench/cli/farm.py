@@ -1,4 +1,4 @@
-"""``execubench devicefarm``"""
+"""``execubench devicefarm``, ``budget`` and ``pilot check``"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -9,11 +9,20 @@ from typing import Any
 
 import click
 
-from execubench.cli.common import FILE, debug_option, json_option, print_json, say, store_option
-from execubench.cli.run import run
-from execubench.errors import EvidenceError, ExecubenchError
+from execubench.cli.common import FILE, data_dir_option, json_option, print_json, say, store_option
+from execubench.cli.run import device_option, engine_options, project_option, run
+from execubench.errors import EvidenceError, ExecubenchError, GateError
 
 ON_HELP = "The device that plays every phone: host, adb or adb:SERIAL. [default: host]"
+
+COLUMNS = {
+    "work minutes": "{work_minutes:,.0f}",
+    "jobs": "{jobs:,}",
+    "device minutes": "{device_minutes:,}",
+    "metered": "${metered_usd:,.0f}",
+    "unmetered": "${unmetered_usd:,}",
+    "rates": "{rates}",
+}
 
 
 @click.group()
@@ -41,7 +50,6 @@ def rehearse(on: str | None, device: tuple[str, ...], **flags: Any) -> None:
 
 @devicefarm.command()
 @click.option("--on", metavar="DEVICE", default="host", help=ON_HELP)
-@debug_option
 def serve(on: str) -> None:
     """Keep a rehearsal going, and print the variables that point other commands and workers at it."""
     from execubench.devicefarm.rehearsal.server import rehearsal
@@ -60,7 +68,6 @@ def serve(on: str) -> None:
 @click.option("--max-device-minutes", type=float, help="The ceiling. Each phone can use 6.")
 @store_option
 @json_option
-@debug_option
 def probe(
     project_arn: str,
     pool_arn: str,
@@ -90,7 +97,6 @@ def probe(
 @click.argument("run_arn")
 @click.argument("folder", metavar="DIR")
 @json_option
-@debug_option
 def pull(run_arn: str, folder: str, as_json: bool) -> None:
     """Bring a run's evidence into the store DIR. Exits 2, with a report in DIR/pulls, if anything is missing."""
     from execubench.devicefarm.aws.site import Site
@@ -117,7 +123,6 @@ def pull(run_arn: str, folder: str, as_json: bool) -> None:
 @click.option("--give-up", multiple=True, metavar="RUN", help="Close a run that can't be pulled, freeing its work.")
 @store_option
 @json_option
-@debug_option
 def reconcile(leave_running: bool, give_up: tuple[str, ...], store: Path, as_json: bool) -> None:
     """Stop, settle and pull the runs that a killed process has left."""
     from execubench.devicefarm.aws.site import Site
@@ -144,7 +149,6 @@ def reconcile(leave_running: bool, give_up: tuple[str, ...], store: Path, as_jso
 @click.option("--dry-run", is_flag=True, help="Only say what would be deleted.")
 @store_option
 @json_option
-@debug_option
 def clean(dry_run: bool, store: Path, as_json: bool) -> None:
     """Delete from AWS the runs whose evidence verifies in the store, and the uploads that no open run needs."""
     from dataclasses import asdict
@@ -176,3 +180,70 @@ def _as_flow(name: str) -> Iterator[Callable[[Callable[[], Any]], Any]]:
 def _require_nothing(missing: dict[str, str]) -> None:
     if missing:
         raise EvidenceError("\n".join(f"{what}: {why}" for what, why in missing.items()))
+
+
+@click.command()
+@click.argument("plan_name", metavar="[PLAN]", default="v1")
+@device_option
+@store_option
+@json_option
+def budget(plan_name: str, device: tuple[str, ...], store: Path, as_json: bool) -> None:
+    """Estimate a plan's minutes, jobs and cost in Device Farm. PLAN is v1 unless you name one."""
+    from execubench.devicefarm.budget.estimate import estimate
+    from execubench.plans.load import plan_from_flags
+    from execubench.report.tables import Table, print_table
+    from execubench.store.opening import open_store
+
+    found = estimate(plan_from_flags(plan_name, devices=device), open_store(store))
+    if as_json:
+        print_json(found)
+        return
+    totals = [found | {"name": "total"}]
+    if unshared := found.get("if_no_class_holds"):
+        totals = [found | {"name": "total, with shared scores"}, unshared | {"name": "total, with none shared"}]
+    listed = [*found["tracks"], *totals]
+    rows = [[each["name"], *(form.format_map(each) for form in COLUMNS.values())] for each in listed]
+    print_table(Table("Budget", ["track", *COLUMNS], rows))
+    say(
+        f"\n{found['assumptions']}"
+        if found["jobs"]
+        else "\nThe plan names no phone in Device Farm, so it costs nothing."
+    )
+
+
+@click.group()
+def pilot() -> None:
+    """Prepare a paid run."""
+
+
+@pilot.command()
+@click.argument("plan_name", metavar="[PLAN]", default="p1")
+@engine_options
+@project_option
+@click.option("--max-device-minutes", type=float, help="The ceiling, in place of the plan's.")
+@store_option
+@data_dir_option
+@json_option
+def check(
+    plan_name: str, project_arn: str | None, store: Path, data_dir: Path | None, as_json: bool, **flags: Any
+) -> None:
+    """List everything that blocks a paid run of PLAN, p1 unless you name one. Exits 3 if anything does."""
+    from execubench.devicefarm.aws.site import Site
+    from execubench.devicefarm.budget.estimate import estimate
+    from execubench.pipeline.pilot import blockers
+    from execubench.plans.load import plan_from_flags
+    from execubench.store.opening import open_store
+
+    plan = plan_from_flags(plan_name, runtimes=flags.pop("runtime"), **flags)
+    found = blockers(plan, Site.from_environment(project_arn), opened := open_store(store), data_dir)
+    expected = estimate(plan, opened)
+    if as_json:
+        print_json({"blockers": found, **{key: expected[key] for key in ("device_minutes", "jobs", "ceiling")}})
+    else:
+        say("\n".join(f"- {each}" for each in found) or "Nothing blocks it. `execubench devicefarm rehearse` is next.")
+        say(f"Estimate: {expected['device_minutes']:,} device minutes in {expected['jobs']:,} jobs")
+    if found:
+        raise GateError(f"{len(found)} {'things block' if len(found) > 1 else 'thing blocks'} a paid run.")
+
+
+COMMANDS = (devicefarm, budget, pilot)

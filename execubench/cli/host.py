@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from execubench.cli.common import FILE, debug_option, json_option, print_json, runtime_option, say, store_option
+from execubench.cli.common import FILE, json_option, print_json, runtime_option, say, store_option
 from execubench.errors import ExecubenchError, GateError, UndecidedError
 
 if TYPE_CHECKING:
@@ -28,7 +28,6 @@ def host() -> None:
 
 def model_arguments(command: Callable[..., None]) -> Callable[..., None]:
     for decorate in (
-        debug_option,
         json_option,
         store_option,
         click.option("--threads", type=click.IntRange(1, 1024), help="[default: one for each physical core]"),
@@ -115,7 +114,6 @@ def serve(port: int, key: str | None, **given: Any) -> None:
 @click.option("--key", envvar=KEY_VARIABLE, show_envvar=True, required=True, help="The server's API key.")
 @click.option("--model", help="The model's id on that server. [default: its first]")
 @json_option
-@debug_option
 def check(url: str, key: str, model: str | None, as_json: bool) -> None:
     """Run the contract's acceptance checks against any server.
 
@@ -165,7 +163,6 @@ def compare(a: str, b: str, prompts: tuple[str, ...], max_tokens: int, out: Path
 @click.argument("path", metavar="RAW_FOLDER", type=click.Path(exists=True, path_type=Path))
 @click.option("--runtime", hidden=True, expose_value=False)  # Scripts may pass it. One reader takes every version.
 @json_option
-@debug_option
 def profile(path: Path, as_json: bool) -> None:
     """Show the whole profile of a job that ran with --profile, or the events of any ETDump file."""
     from execubench.analysis.profiles import profiles_of
@@ -183,3 +180,6 @@ def profile(path: Path, as_json: bool) -> None:
         rows = [[each["name"], str(each["calls"]), f"{each['ms']:.3f}"] for each in events]
         print_table(Table("Profile", ["event", "calls", "ms an execution"], rows))
         say("Events nest: Method::execute holds the rest, and a delegate's call holds its operators.")
+
+
+COMMANDS = (host,)

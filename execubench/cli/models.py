@@ -1,19 +1,12 @@
-"""``execubench models``"""
+"""``execubench models`` and ``inspect``"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from execubench.cli.common import (
-    FILE,
-    debug_option,
-    json_option,
-    print_json,
-    runtime_option,
-    say,
-    store_option,
-)
+from execubench import api
+from execubench.cli.common import FILE, given, json_option, print_json, runtime_option, say, store_option
 from execubench.errors import ExecubenchError
 
 if TYPE_CHECKING:
@@ -36,7 +29,6 @@ inventory_option = click.option("--inventory", type=FILE, help="Read this file a
 @inventory_option
 @store_option
 @json_option
-@debug_option
 def list_models(
     words: tuple[str, ...], backend: str | None, inventory: Path | None, store: Path, as_json: bool
 ) -> None:
@@ -59,7 +51,6 @@ def list_models(
 @inventory_option
 @store_option
 @json_option
-@debug_option
 def pins(words: tuple[str, ...], inventory: Path | None, store: Path, as_json: bool) -> None:
     """Check that pins still resolve on the Hub: all, or those whose names hold all WORDS.
 
@@ -94,7 +85,6 @@ def _entries(words: tuple[str, ...], inventory: Path | None, store: Path) -> lis
 @click.option("--fresh", is_flag=True, help="Also read the repositories that have not changed.")
 @store_option
 @json_option
-@debug_option
 def scan(
     organisation: str | None,
     out: Path | None,
@@ -146,7 +136,6 @@ def _show_scan(outcome: "ScanOutcome", as_json: bool) -> None:
 )
 @runtime_option
 @json_option
-@debug_option
 def export(
     source: str,
     out: Path | None,
@@ -184,3 +173,34 @@ def _recipe(window: int | None, prefill_chunk: int | None, quantization: str | N
         first = error.errors()[0]
         flag = str(first["loc"][0]).replace("_", "-") if first["loc"] else "prefill-chunk"
         raise ExecubenchError(f"Change --{flag}: {first['msg'].removeprefix('Value error, ')}.") from None
+
+
+@click.command()
+@click.argument("file")
+@click.option("--data", multiple=True, metavar="PTD", help="A .ptd file with the model's weights. May be repeated.")
+@click.option("--window", type=click.IntRange(1, api.MAX_WINDOW), metavar="N", help="Also predict for this window.")
+@click.option("--device", multiple=True, metavar="NAME", help="Say whether it fits a phone, a tier, `all` or `adb`.")
+@click.option("--engine", metavar="NAME", help="Predict for this engine. [default: builtin]")
+@click.option(
+    "--qnn-library",
+    type=FILE,
+    envvar="EXECUBENCH_QNN_LIBRARY",
+    show_envvar=True,
+    help="Qualcomm's libQnnSystem.so, for the exact terms of a QNN file's estimate.",
+)
+@store_option
+@json_option
+def inspect(as_json: bool, **flags: Any) -> None:
+    """Show what a .pte holds, and how much memory it will need.
+
+    FILE is a .pte, .bpte or .ptd: a path, hf://owner/repo@revision/file or an inventory name. No weights are
+    downloaded.
+    """
+    found = api.inspect(**given(flags))
+    if as_json:
+        print_json(found)
+    else:
+        say(str(found))
+
+
+COMMANDS = (models, inspect)

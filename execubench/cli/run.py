@@ -1,7 +1,9 @@
-"""``execubench run``"""
+"""``execubench run`` and ``ui``"""
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -10,7 +12,7 @@ from execubench import api
 from execubench.cli.common import (
     FILE,
     data_dir_option,
-    debug_option,
+    debugging,
     details_option,
     given,
     json_option,
@@ -101,7 +103,6 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
 @store_option
 @data_dir_option
 @json_option
-@debug_option
 def run(as_json: bool, details: bool, **flags: Any) -> None:
     """Benchmark models, and write a report.
 
@@ -139,3 +140,31 @@ def _show(outcome: "Outcome", details: bool) -> None:
         say(f"Device minutes used{' in rehearsal, unpaid' * outcome.is_rehearsal}: {outcome.used_minutes:,.2f}")
     if outcome.results:
         say(f"Report: {outcome.results / 'report.html'}")
+
+
+@click.command()
+@click.option("--port", type=click.IntRange(1, 65535), default=4200, show_default=True)
+@click.option("--scan-cron", metavar="CRON", help="When to scan the Hub, in UTC, or `off`. [default: 17 3 * * *]")
+@click.option("--org", "organisation", metavar="NAME", help="The organisation to scan. [default: experimentalmachines]")
+@click.option("--benchmark-new", is_flag=True, help="After each scan, benchmark new files on this machine.")
+@store_option
+def ui(port: int, scan_cron: str | None, organisation: str | None, benchmark_new: bool, store: Path) -> None:
+    """Start Prefect's UI with a worker and every deployment, until Ctrl-C. `run` then reports to it."""
+    from execubench.flows.serving.deployments import NIGHTLY, deployments
+    from execubench.flows.serving.settings import configure_prefect
+    from execubench.models.inventory.pins import DEFAULT_ORGANISATION, checked_organisation
+    from execubench.store.opening import open_store
+
+    configure_prefect(verbose=debugging())
+    from execubench.flows.serving.ui import checked_cron, serve_ui
+
+    cron = None if (scan_cron or "").lower() == "off" else checked_cron(scan_cron or NIGHTLY)
+    nightly = {
+        "organisation": checked_organisation(organisation or DEFAULT_ORGANISATION),
+        "benchmark_new": benchmark_new,
+    }
+    with suppress(KeyboardInterrupt):
+        serve_ui(port, deployments(open_store(store).address, cron, **nightly), lambda url: say(f"Prefect's UI: {url}"))
+
+
+COMMANDS = (run, ui)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from execubench.cli.common import FOLDER, data_dir_option, debug_option, log, print_json, say, store_option
+from execubench.cli.common import FOLDER, data_dir_option, log, print_json, say, store_option
 from execubench.errors import ExecubenchError
 
 if TYPE_CHECKING:
@@ -28,7 +28,6 @@ def task() -> None:
 @task.command()
 @click.argument("model")
 @store_option
-@debug_option
 def inventory(model: str, store: Path) -> None:
     """Find, hash and check a model, and print its identity."""
     from execubench.models.resolve import resolve_model
@@ -41,7 +40,6 @@ def inventory(model: str, store: Path) -> None:
 @click.argument("plan_name", metavar="PLAN")
 @store_option
 @data_dir_option
-@debug_option
 def budget_gate(plan_name: str, store: Path, data_dir: Path | None) -> None:
     """Print a plan's worst case, over all its rounds. Exits 3 if its ceiling does not cover that."""
     from execubench.pipeline.benchmark import planned_run
@@ -73,7 +71,6 @@ def budget_gate(plan_name: str, store: Path, data_dir: Path | None) -> None:
 @click.argument("plan_name", metavar="PLAN")
 @store_option
 @data_dir_option
-@debug_option
 def run_harness(plan_name: str, store: Path, data_dir: Path | None) -> None:
     """Measure a plan's jobs on local devices, and print their raw folders."""
     from execubench.pipeline.benchmark import planned_run
@@ -94,7 +91,6 @@ def run_harness(plan_name: str, store: Path, data_dir: Path | None) -> None:
 
 @task.command()
 @raw_argument
-@debug_option
 def seal(folder: Path) -> None:
     """Seal a raw folder. That of a killed job is closed first, as partial: don't use it on one that runs."""
     from execubench.store import seal as seals
@@ -108,7 +104,6 @@ def seal(folder: Path) -> None:
 @task.command()
 @raw_argument
 @out_option
-@debug_option
 def parse(folder: Path, out: Path | None) -> None:
     """Write requests.parquet and samples.parquet."""
     from execubench.analysis.stages import parse_stage
@@ -120,7 +115,6 @@ def parse(folder: Path, out: Path | None) -> None:
 
 @task.command()
 @raw_argument
-@debug_option
 def validate(folder: Path) -> None:
     """Check a raw folder's hashes and records. Exits 2 if any is wrong."""
     from execubench.analysis.validate import raw_problems, require_none
@@ -133,7 +127,6 @@ def validate(folder: Path) -> None:
 @raw_argument
 @out_option
 @data_dir_option
-@debug_option
 def grade(folder: Path, out: Path | None, data_dir: Path | None) -> None:
     """Write scores.parquet."""
     from execubench.analysis.stages import grade_stage
@@ -146,7 +139,6 @@ def grade(folder: Path, out: Path | None, data_dir: Path | None) -> None:
 @task.command()
 @store_option
 @data_dir_option
-@debug_option
 def summarise(store: Path, data_dir: Path | None) -> None:
     """Write summary.json for the store's sealed jobs into a new results folder. Tables that are missing are made."""
     from execubench.analysis.rebuild import merged_grid, rebuild
@@ -165,7 +157,6 @@ def summarise(store: Path, data_dir: Path | None) -> None:
 @task.command()
 @click.argument("results")
 @store_option
-@debug_option
 def report(results: str, store: Path) -> None:
     """Write the tables and the report beside a summary, and seal its folder."""
     from execubench.report.results import HTML, write_results
@@ -190,3 +181,6 @@ def _job(folder: Path, out: Path | None) -> tuple["RawJob", Path]:
     if not (folder / JOB).exists():
         raise ExecubenchError(f"{folder} has no {JOB}. Give one job's folder, from a store's raw/.")
     return RawJob(folder), out or LocalStore(folder.parents[1]).tables(folder.name)
+
+
+COMMANDS = (task,)
