@@ -38,7 +38,7 @@ def main() -> bool:
         def check(name: str, seconds: Callable[[], float], target: float, runs: int = RUNS) -> bool:
             pairs = [(seconds(), _seconds("report latest", reported)) for _ in range(runs)]
             ours, report = map(median, zip(*pairs, strict=True))
-            is_met = ours <= target * report
+            is_met = bool(ours <= target * report)
             figures = f"{ours:.2f} s, {ours / report:.1f} times the report's {report:.2f} s"
             print(f"  {name}: {figures}; target {target}: {'met' if is_met else 'MISSED'}", flush=True)
             return is_met

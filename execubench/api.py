@@ -6,6 +6,7 @@ Each function imports what it needs when it is called, so that no refusal waits 
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -268,7 +269,7 @@ def inspect(
         found = inspect_file(flags["file"], flags.get("data", ()), window, root, with_tokenizer, library)
         if device:
             found["devices"] = fits(found, flags["devices"], root)
-    return Inspection(found)
+    return Inspection(json.loads(json.dumps(found)))  # With lists for tuples, as the command prints it.
 
 
 def load(results: Name = "latest", *, store: Name | None = None) -> RunResult | ComparisonResult:

@@ -48,7 +48,9 @@ def show_results(store: Store, run_id: str, key: str, text: str, plot: str) -> N
 
 def show_dry_run(outcome: Outcome) -> Outcome:
     grid = grid_table(outcome)
-    dollars = f"That is ${outcome.device_minutes * DOLLARS_PER_MINUTE:,.2f} at most. Nothing was measured or booked."
+    dollars = (
+        f"That is ${(outcome.device_minutes or 0) * DOLLARS_PER_MINUTE:,.2f} at most. Nothing was measured or booked."
+    )
     blocks = [
         *(f"{line}." for line in cost_lines(outcome)),
         dollars,

@@ -74,15 +74,15 @@ def _exit_code(arguments: Sequence[str] | None) -> int:
         return error.exit_code if isinstance(error, ExecubenchError) else 1
 
 
-def _warn_of_repeats(command: click.Command, arguments: Sequence[str]) -> None:
+def _warn_of_repeats(command: click.Command, arguments: Sequence[str], parent: click.Context | None = None) -> None:
     """Name each option that takes one value and was given several. click keeps the last, and says nothing."""
-    context = click.Context(command, resilient_parsing=True)
+    context = click.Context(command, parent, resilient_parsing=True, **command.context_settings)
     _, rest, given = command.make_parser(context).parse_args(list(arguments))
     for option, count in Counter(given).items():
         if count > 1 and isinstance(option, click.Option) and not (option.multiple or option.is_flag):
             click.echo(f"Warning: {option.opts[0]} takes one value here, so only the last is used.", err=True)
     if isinstance(command, click.Group) and rest and rest[0] in command.commands:
-        _warn_of_repeats(command.commands[rest[0]], rest[1:])
+        _warn_of_repeats(command.commands[rest[0]], rest[1:], context)
 
 
 class _Tolerant(io.FileIO):

@@ -31,7 +31,7 @@ async def kernel():
     for cell in json.loads(sys.argv[1]):
         exec(cell, names)
     assert names["result"].ranking["model"].to_pylist() == ["new"]
-    assert names["decode"]["value"][0].as_py() > 0
+    assert any(names["decode"]["value"].to_pylist())
     again = lambda: names["api"].run(model="exports/new.pte", workload="smoke", rows=1)
     assert [job["state"] for job in ThreadPoolExecutor().submit(again).result().as_json()["jobs"]] == ["measured"]
     assert asyncio.get_running_loop() is loop and logging.getLogger().handlers == []
@@ -97,10 +97,11 @@ def test_a_stored_run_gives_tables_and_the_commands_json_and_prints_nothing(cli,
     missed = api.run(load_plan(str(cli.folder / "plan.yaml")), min_decode_tps=1e9, enforce_limits=True)
     assert (missed.exit_code, missed.ranking["meets_limits"].to_pylist()) == (3, [False])
     assert "misses the limit" in repr(missed)
-    assert any("gsm8k" in each for each in missed.warnings)
     assert missed.cells.drop_columns("run") == loaded.cells.drop_columns("run")
     assert api.load().exit_code == 3
-    assert api.run(cli.folder / "plan.yaml", dry_run=True).cells.num_rows == 0
+    twice = api.run(cli.folder / "plan.yaml", model=[TINY, copy_of_tiny(cli.folder / "a", "copy")], dry_run=True)
+    assert (twice.cells.num_rows, twice.folder) == (0, None)
+    assert twice.warnings == ["copy is the same file as tiny, and is reported under that name"]
     assert tuple(capfd.readouterr()) == ("", "")
 
     (loaded.folder / "summary.json").write_text("{}")

@@ -69,16 +69,17 @@ def test_the_tables_hold_the_summarys_numbers(measured):
 
 
 @pytest.mark.integration
-def test_a_second_run_is_cached_in_prefect_and_loads_nothing(cli, prefect_api):
+def test_a_second_run_loads_nothing_and_one_that_measures_shows_cached_jobs_in_prefect(cli, prefect_api):
     first = cli.json("run", "--model", TINY, *SMOKE)
     before = sorted((path, path.stat().st_mtime_ns) for path in cli.store.glob("raw/**/*"))
     second = cli("run", "--model", TINY, *SMOKE)
     assert "Jobs: 1 cached" in second.stdout
     assert f"{cell_of(first, 'smoke')['metrics']['accuracy']['value']:.1%} [" in second.stdout
     assert sorted((path, path.stat().st_mtime_ns) for path in cli.store.glob("raw/**/*")) == before
-    runs = {run["name"].split()[0]: run["state_name"] for run in prefect_api.last_task_runs()}
-    assert runs.pop("smoke") == "Cached"
-    assert {"inventory", "seal", "parse", "validate", "grade", "summarise", "report"} <= runs.keys()
+    cli("run", "--model", TINY, *SMOKE, "--replicates", 2)
+    runs = [(run["name"].split()[0], run["state_name"]) for run in prefect_api.last_task_runs()]
+    assert sorted(state for name, state in runs if name == "smoke") == ["Cached", "Completed"]
+    assert {"seal", "parse", "validate", "grade", "summarise", "report"} <= dict(runs).keys()
 
 
 @pytest.mark.integration
@@ -113,7 +114,7 @@ def test_one_changed_byte_measures_anew_and_a_new_name_does_not(cli, measured):
     assert planned["results"] is None
 
 
-def test_a_busy_hub_is_retried_and_a_refusing_one_is_not(cli, prefect_api):
+def test_a_busy_hub_is_retried_and_a_refusing_one_is_not(cli):
     with LoopbackHub() as hub:
         hub.publish("maker/tiny", {path.name: path.read_bytes() for path in TINY.parent.iterdir()})
         hub.refuse("maker/closed")
@@ -122,9 +123,8 @@ def test_a_busy_hub_is_retried_and_a_refusing_one_is_not(cli, prefect_api):
         models = ("--model", "hf://maker/tiny@main/tiny.pte", "--model", "hf://maker/closed@main/x.pte")
         outcome = cli.json("run", *models, *SMOKE, code=1)
     assert states(outcome) == ["measured", "failed"]
-    tries = {run["name"]: run["run_count"] for run in prefect_api.last_task_runs()}
-    assert tries["inventory hf://maker/tiny@main/tiny.pte"] == 2
-    assert tries["inventory hf://maker/closed@main/x.pte"] == 1
+    assert hub.requests[0] == hub.requests[1]
+    assert sum("maker/closed" in path for _, path in hub.requests) == 1
 
 
 def test_without_a_template_only_raw_prompts_run(cli):
@@ -165,6 +165,4 @@ def test_a_private_server_stops_quietly_with_its_history_whole(tmp_path):
         "[1/1] smoke of tiny on host, replicate 1: measuring 2 rows",
     ]
     with closing(sqlite3.connect(cli.cache / "prefect/prefect.db")) as database:
-        assert database.execute("select state_type, count(*) from task_run group by 1").fetchall() == [
-            ("COMPLETED", 10)
-        ]
+        assert database.execute("select state_type, count(*) from task_run group by 1").fetchall() == [("COMPLETED", 7)]

@@ -1,13 +1,15 @@
 """How execubench starts Prefect's server."""
 
+import fcntl
 import subprocess
 import sys
 
 import pytest
 
-from execubench.flows.serving.server import PREFECT
+from execubench.flows.serving import server
+from execubench.flows.serving.server import PREFECT, PrivateServer
 from execubench.flows.serving.settings import NO_ANALYTICS
-from tests.support import ROOT, Cli
+from tests.support import ROOT, Cli, wait_for
 
 PATCHING = f"""
 from prefect.server.api import server
@@ -31,3 +33,20 @@ def test_every_patch_applies_to_the_pinned_prefect_and_none_to_one_that_has_move
 @pytest.mark.parametrize("part", ["server", "worker"])
 def test_the_service_starts_prefect_as_the_commands_do(part):
     assert f"python -m {PREFECT} {part} start" in (ROOT / f"deployments/execubench-{part}.service").read_text()
+
+
+def test_a_server_starts_beside_slow_planning_alone_and_holds_off_measurements_meanwhile(tmp_path, monkeypatch):
+    monkeypatch.setenv("EXECUBENCH_CACHE", str(tmp_path))
+    monkeypatch.setenv("EXECUBENCH_LOCK_DIR", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    with PrivateServer() as private:
+        monkeypatch.setattr(server, "SLOW_PLANNING_S", 60)
+        with private.started_if_slow():
+            pass
+        assert not (tmp_path / "prefect/server.log").exists()
+        monkeypatch.setattr(server, "SLOW_PLANNING_S", 0)
+        with private.started_if_slow():
+            wait_for((tmp_path / "prefect/server.log").exists)
+        with (tmp_path / "host.lock").open() as lock, pytest.raises(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    assert private.process.poll() is not None
