@@ -87,12 +87,13 @@ def test_inspect_gives_what_the_command_prints(plain_cli):
     assert f"{found}\n" == plain_cli(*flags).stdout
 
 
-def test_a_stored_run_gives_tables_and_the_commands_json_and_prints_nothing(cli, finished, capfd, monkeypatch):
+@pytest.mark.integration
+def test_a_stored_run_gives_tables_and_the_commands_json_and_prints_nothing(cli, measured, capfd, monkeypatch):
     monkeypatch.setenv("EXECUBENCH_STORE", str(cli.store))
     monkeypatch.setattr(logging.getLogger("execubench"), "handlers", [])
     loaded = api.load()
-    assert loaded.as_json() == finished | {"device_minutes": None, "used_device_minutes": None}
-    assert loaded.ranking.to_pylist() == finished["ranking"] != []
+    assert loaded.as_json() == measured | {"device_minutes": None, "used_device_minutes": None}
+    assert loaded.ranking.to_pylist() == measured["ranking"] != []
 
     missed = api.run(load_plan(str(cli.folder / "plan.yaml")), min_decode_tps=1e9, enforce_limits=True)
     assert (missed.exit_code, missed.ranking["meets_limits"].to_pylist()) == (3, [False])
@@ -109,7 +110,8 @@ def test_a_stored_run_gives_tables_and_the_commands_json_and_prints_nothing(cli,
         api.load(loaded.folder)
 
 
-def test_a_cached_run_and_a_refusal_load_no_prefect_and_leave_no_variable(cli, finished):
+@pytest.mark.integration
+def test_a_cached_run_and_a_refusal_load_no_prefect_and_leave_no_variable(cli, measured):
     script = """if True:
         import contextlib, os, sys
         from execubench import api
