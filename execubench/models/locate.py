@@ -2,13 +2,13 @@
 
 import json
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from execubench.errors import ExecubenchError, UnavailableError, choices_hint
+from execubench.errors import ExecubenchError, UnavailableError, choices_hint, failure_of
 from execubench.hub.files import HubFile, NotInRepoError, fetch, parse_hf_url, resolve_revision
 from execubench.models.chat_template import ChatTemplate, read_chat_template
 from execubench.models.export import ensure_export
@@ -43,22 +43,41 @@ def locate(spelling: str, store: Path | None = None, backends: Collection[str] |
 
     Names are looked up in ``store`` first. A pinned export for none of ``backends`` is refused unfetched.
     """
+    require_any_model([spelling], store)
     if spelling.startswith("hf://"):
         return _on_hub(spelling)
     path = Path(spelling).expanduser()
     if path.is_file():
         return _on_disk(path.absolute(), "local file")
-    if spelling.casefold() == DEFAULT:
-        return _default_model()
-    if pin := pin_named(spelling, store):
+    if spelling.casefold() != DEFAULT and (pin := pin_named(spelling, store)):
         require_runnable(pin, backends)
         return _pinned(pin)
+    return _default_model()
+
+
+def require_any_model(spellings: Iterable[str], store: Path | None) -> None:
+    """Refuse if none of these is a file, an address or a name. It fetches and builds nothing."""
+    problems = []
+    for spelling in spellings:
+        path = Path(spelling).expanduser()
+        if spelling.startswith("hf://") or path.is_file() or spelling.casefold() == DEFAULT:
+            return
+        try:
+            if pin_named(spelling, store):
+                return
+            problems.append(_why_unknown(spelling, path, store))
+        except ExecubenchError as error:
+            problems.append(str(error))
+    raise failure_of(problems, evidence_lost=False)
+
+
+def _why_unknown(spelling: str, path: Path, store: Path | None) -> str:
     if path.is_dir() or path.suffix.lower() == ".pte" or "/" in spelling:
         problem = "is a folder" if path.is_dir() else "does not exist"
-        raise ExecubenchError(f"{spelling} {problem}. Give the path of a .pte file, or hf://owner/repo@revision/file.")
+        return f"{spelling} {problem}. Give the path of a .pte file, or hf://owner/repo@revision/file."
     hint = choices_hint(spelling, {DEFAULT, *(entry.name for entry in known_entries(store))})
     hint = hint if len(hint) < 200 else "`execubench models list` shows the names."
-    raise ExecubenchError(f"{spelling!r} is neither a file nor a name in the inventory. {hint}")
+    return f"{spelling!r} is neither a file nor a name in the inventory. {hint}"
 
 
 def source_of(pin: ModelPin) -> HubFile | None:

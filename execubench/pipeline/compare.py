@@ -14,6 +14,7 @@ from execubench.analysis.compare.rows import comparison_problems, made_now, row_
 from execubench.analysis.validate import require_none
 from execubench.common.privacy import without_local_names
 from execubench.errors import EvidenceError, in_words
+from execubench.models.locate import require_any_model
 from execubench.models.resolve import ResolvedModel
 from execubench.pipeline.steps import WITHOUT_PREFECT, campaign_for, step, with_paid_targets
 from execubench.plans.assembly import PlanningSteps
@@ -122,6 +123,9 @@ def planned_sweep(
     def resolve(entry: ModelEntry) -> ResolvedModel:
         return cast(ResolvedModel, steps.model(entry, None, store.root, True))
 
+    for arm in (plan.a, plan.b):
+        if not (arm.model and Path(arm.model).is_dir()):
+            require_any_model([arm.model] if arm.model else [entry.model for entry in plan.models], store.root)
     a, b = (arm_plan(plan, arm) for arm in (plan.a, plan.b))
     with campaign_for(plan, a.devices, store, rehearse_on) as campaign:
         find = with_paid_targets(steps, campaign).targets

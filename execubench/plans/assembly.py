@@ -6,6 +6,7 @@ from pathlib import Path
 
 from execubench.errors import ExecubenchError, UnavailableError, in_words
 from execubench.models.files import names_with_folders
+from execubench.models.locate import require_any_model
 from execubench.models.resolve import PinnedModel, ResolvedModel, pinned_model, plain_pin, resolve_model
 from execubench.plans.grid import GridBuilder
 from execubench.plans.rows import AnyModel, choose_rows, needs_the_model_file
@@ -58,6 +59,7 @@ def assemble(
 
     In a dry run, paid work whose files can't be had is outlined instead, and the cause is a blocker.
     """
+    require_any_model((entry.model for _, track in tracks_of(plan) for entry in track.models), store.root)
     builder = GridBuilder(plan, store, fresh, [])
     models = dict[tuple[str, bool], AnyModel]()
     names = names_with_folders(entry.model for _, track in tracks_of(plan) for entry in track.models)

@@ -63,6 +63,7 @@ def test_the_keywords_are_the_commands_flags(function):
 def test_bad_input_raises(keywords, said, tmp_path):
     with pytest.raises(ExecubenchError, match=said):
         api.run(**{"model": TINY, "store": tmp_path} | keywords)
+    assert list(tmp_path.iterdir()) == [], "a refusal must not become the store's `latest`"
 
 
 @pytest.mark.parametrize(
@@ -72,12 +73,13 @@ def test_bad_input_raises(keywords, said, tmp_path):
         ({"decode_margin": "400%"}, "--decode-margin: a margin of time must be under 100%"),
         ({"memory_margin": "nan"}, "--memory-margin: write it as 5%"),
         ({"tolerance": -1}, "--tolerance: write it as 0.001"),
+        ({"b": "mistyped.pte"}, "mistyped.pte does not exist"),
         ({"looks": [4, 7]}, "looks must be rising even numbers"),
     ],
 )
 def test_a_bad_comparison_raises(keywords, said, tmp_path):
     with pytest.raises(ExecubenchError, match=said):
-        api.compare(SMALL, SMALL, store=tmp_path, **keywords)
+        api.compare(**{"a": SMALL, "b": SMALL, "store": tmp_path} | keywords)
 
 
 def test_inspect_gives_what_the_command_prints(plain_cli):
@@ -103,6 +105,8 @@ def test_a_stored_run_gives_tables_and_the_commands_json_and_prints_nothing(cli,
     twice = api.run(cli.folder / "plan.yaml", model=[TINY, copy_of_tiny(cli.folder / "a", "copy")], dry_run=True)
     assert (twice.cells.num_rows, twice.folder) == (0, None)
     assert twice.warnings == ["copy is the same file as tiny, and is reported under that name"]
+    with pytest.raises(ExecubenchError, match=r"plan\.yaml"):
+        api.run(model=cli.folder / "plan.yaml")
     assert tuple(capfd.readouterr()) == ("", "")
 
     (loaded.folder / "summary.json").write_text("{}")

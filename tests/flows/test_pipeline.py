@@ -51,7 +51,7 @@ def test_stored_jobs_that_are_not_yet_precise_enough_are_no_answer(store, runner
 
 
 def test_a_plan_of_which_nothing_can_be_measured_ends_with_its_reason(store, runners):
-    outcome = stored_outcome(store, PLAN | {"models": ["mistyped.pte"]})
+    outcome = stored_outcome(store, PLAN | {"models": ["mistyped.pte", __file__]})
     assert "mistyped.pte" in str(outcome.error())
 
 
