@@ -5,19 +5,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AwareDatetime, Field, WithJsonSchema, model_validator
 
-from execubench.schemas.base import (
-    FIRST_VERSION,
-    Count,
-    Model,
-    Positive,
-    Record,
-    Sha256,
-    Text,
-    Version,
-    digest,
-    require,
-)
+from execubench.schemas.base import Count, Model, Positive, Record, Sha256, Text, digest, require
 from execubench.schemas.job import FarmOrigin, JobId, JobSpec, StoredSpec
+from execubench.schemas.manifest import Results
 from execubench.schemas.plan import (
     Amount,
     BackendOptions,
@@ -271,15 +261,9 @@ class ComparisonRow(Model):
     manifest_sha256: Sha256 | None = None
 
 
-class ComparisonResults(Record):
+class ComparisonResults(Results):
     """``compare.json``"""
 
-    run_id: JobId
-    created: AwareDatetime
-    execubench: Version = FIRST_VERSION
-    """The version that made it."""
-    pages_sha256: Sha256 | None = None
-    """Of the code that drew its pages."""
     a: Text
     b: Text
     paired: bool

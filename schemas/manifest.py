@@ -1,9 +1,9 @@
-"""The seal of a folder, and of a published one."""
+"""The seal of a folder and of a published one, and what results say of their origin."""
 
 from pathlib import PurePosixPath
 from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import AwareDatetime, Field, model_validator
 
 from execubench.schemas.base import FIRST_VERSION, Count, Model, Record, Sha256, Text, Version, require
 from execubench.schemas.job import JobId
@@ -32,6 +32,17 @@ class Manifest(Record):
     def _paths_are_distinct(self) -> Self:
         require(len({entry.path for entry in self.files}) == len(self.files), "a path is listed twice")
         return self
+
+
+class Results(Record):
+    """What the results of a run and of a comparison share."""
+
+    run_id: JobId
+    created: AwareDatetime
+    execubench: Version = FIRST_VERSION
+    """The version that made it."""
+    pages_sha256: Sha256 | None = None
+    """Of the code that drew its pages."""
 
 
 class PublishedFile(ManifestEntry):

@@ -5,21 +5,11 @@ from typing import Literal, Self
 
 from pydantic import AwareDatetime, Field, model_validator
 
-from execubench.schemas.base import (
-    FIRST_VERSION,
-    Count,
-    Model,
-    Positive,
-    Provenance,
-    Record,
-    Sha256,
-    Text,
-    Version,
-    require,
-)
+from execubench.schemas.base import Count, Model, Positive, Provenance, Record, Sha256, Text, require
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.grid import GridPosition, Precision
 from execubench.schemas.job import JobId, ModelIdentity, RuntimeIdentity
+from execubench.schemas.manifest import Results
 from execubench.schemas.plan import Label, PlanLimits
 from execubench.schemas.profile import CellProfile
 from execubench.schemas.protocol import Thresholds
@@ -198,15 +188,9 @@ class Source(Model):
     manifest_sha256: Sha256
 
 
-class Summary(Record):
+class Summary(Results):
     """``summary.json``"""
 
-    run_id: JobId
-    created: AwareDatetime
-    execubench: Version = FIRST_VERSION
-    """The version that made it."""
-    pages_sha256: Sha256 | None = None
-    """Of the code that drew its pages."""
     analysis_sha256: Sha256
     """Of the code that graded and summarised."""
     grading: Positive = 1
