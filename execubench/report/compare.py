@@ -110,11 +110,12 @@ def regressions(results: ComparisonResults) -> list[str]:
     """List all in which B is worse than A, each with its figures."""
     found = []
     for row in results.models:
-        causes = [f"{gate.name} ({gate.finding})" for gate in row.gates if gate.verdict == "worse"]
+        worse = [gate for gate in row.gates if gate.verdict == "worse"]
+        causes = [f"{gate.name} ({gate.finding})" for gate in worse]
         if row.fails_in == "b":
             causes.insert(0, f"it does not load or run ({row.reason})")
         has_other_outputs = row.outputs and row.outputs.state != "identical"
-        if results.require_identical and has_other_outputs and not any("outputs (" in each for each in causes):
+        if results.require_identical and has_other_outputs and all(gate.name != "outputs" for gate in worse):
             causes.append("outputs (they are not identical)")
         if causes:
             found.append(f"{row.model} on {row.device}: {', '.join(causes)}")
