@@ -10,8 +10,7 @@ from execubench.errors import ExecubenchError, TransientError, UnavailableError,
 from execubench.workloads.base import OfflineGrader
 from execubench.workloads.registry import WORKLOADS, find_workload, names_a_file
 from execubench.workloads.rowfiles import json_rows
-from execubench.workloads.user_file.rows import read_questions
-from execubench.workloads.user_file.workload import grade_reply
+from execubench.workloads.user_file import grade_reply, read_questions
 from execubench.workloads.verdicts import Tally
 
 MAX_REPLIES_BYTES = 256 * MIB

@@ -46,7 +46,7 @@ def recorded_name(name: str) -> str:
 def find_workload(name: str) -> Workload:
     """Find a workload by ``name`` or ``name:part``, or by the path of a user's file, which need not exist."""
     if recorded_name(name) == USER_FILE:
-        return cast(Workload, resolve_name("execubench.workloads.user_file.workload:UserFile")())
+        return cast(Workload, resolve_name("execubench.workloads.user_file:UserFile")())
     base, colon, part = name.partition(":")
     if base not in WORKLOADS:
         raise ExecubenchError(f"There is no workload {base!r}. {choices_hint(base, WORKLOADS)}")

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from execubench.common.files import MIB, encoding_of, read_user_text
 from execubench.errors import ExecubenchError
-from execubench.workloads.user_file.rows import read_questions
+from execubench.workloads.user_file import read_questions
 
 WESTERN = "question;answer\n¿Cuánto cuesta el café, señor?;5 €\n"
 POLISH = "prompt,answer\r\nWhat is 2 + 2?,4\r\nWhich city?,Łódź\r\n"

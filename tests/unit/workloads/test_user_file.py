@@ -10,10 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from execubench.errors import ExecubenchError
+from execubench.workloads import user_file
 from execubench.workloads.offline import grade_file
-from execubench.workloads.user_file import rows as user_rows
-from execubench.workloads.user_file.rows import read_questions
-from execubench.workloads.user_file.workload import grade_reply
+from execubench.workloads.user_file import grade_reply, read_questions
 from execubench.workloads.verdicts import Unscored
 from tests.support.quality import converse, grade, plan, totals
 
@@ -134,7 +133,7 @@ def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, name, content, mes
 
 @pytest.mark.parametrize(("limit", "message"), [("MAX_FILE_BYTES", "over the limit"), ("MAX_ROWS", "from 1 to 1,")])
 def test_size_limits(tmp_path, monkeypatch, limit, message):
-    monkeypatch.setattr(user_rows, limit, 1)
+    monkeypatch.setattr(user_file, limit, 1)
     with pytest.raises(ExecubenchError, match=message):
         read_questions(save(tmp_path, "a.csv", CLEAN))
 
