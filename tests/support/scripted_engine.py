@@ -1,6 +1,6 @@
 """An engine that says what a script tells it to, for driving workloads through the real harness."""
 
-import os
+import subprocess
 import tempfile
 from collections import defaultdict
 from contextlib import contextmanager
@@ -54,7 +54,9 @@ class ScriptedEngine:
     @contextmanager
     def start(self, device, files, spec, log):
         load = Load(load_ms=0, baseline_rss_kib=None)
-        yield RunningEngine(self, Watched(os.getpid), spec.runtime, load, lambda: None, scorer=self.score)
+        # The sampler needs a process to watch. Reading the memory of this large one would take 10 ms a request.
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as small:
+            yield RunningEngine(self, Watched(lambda: small.pid), spec.runtime, load, lambda: None, scorer=self.score)
 
     def score(self, ask, timeout_s, clock):
         scored = [ScoredToken(token=token, log_probability=self.log_probability) for token in ask.tokens]

@@ -40,6 +40,7 @@ def reference_replies(row):
         yield "Done."
 
 
+@pytest.mark.slow
 def test_the_reference_calls_score_200_of_200(multi_turn, tmp_path):
     script = in_order(*(reply for row in multi_turn.rows for reply in reference_replies(row)))
     conversations = run_scripted(multi_turn, script, tmp_path)

@@ -70,7 +70,7 @@ def test_quantization_shows_with_its_interval_and_its_worst_passages(store):
     assert len(cell.worst_rows) == 3
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_an_fp32_export_agrees_with_transformers_and_the_slightest_fault_shows(store, cases, tmp_path):
     pte = cases / "exports/optimum_qwen3_custom/model.pte"
     source = shutil.copytree(cases / "exports/source_qwen3", tmp_path / "source")
@@ -96,7 +96,7 @@ def test_a_reference_with_another_vocabulary_and_none_at_all_are_refused(store, 
     assert "can't be the reference. It has no config.json" in fidelity(store, TINY, tmp_path / "other").reason
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_the_source_answers_the_same_rows_and_an_fp32_export_answers_alike(store, cases):
     companions = {"tokenizer": "tokenizer.json", "chat_template": "chat_template.jinja"}
     entry = {key: str(TINY.with_name(name)) for key, name in companions.items()}
