@@ -12,9 +12,8 @@ from contextlib import contextmanager
 from multiprocessing import get_context
 from pathlib import Path
 
-from execubench.analysis.rebuild import merged_grid, rebuild
 from execubench.analysis.stages import grade_stage, parse_stage, validate_stage
-from execubench.analysis.summarise import summarise
+from execubench.analysis.summarise import merged_grid, rebuild, summarise
 from execubench.common.startup import collect_garbage_less_often
 from execubench.report.results import HTML, write_grid, write_results
 from execubench.store.base import Store

@@ -13,7 +13,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from execubench.analysis.compare.rows import comparison_problems
-from execubench.analysis.validate import raw_problems
+from execubench.analysis.stages import raw_problems
 from execubench.common.files import MIB
 from execubench.common.hashing import sha256_file
 from execubench.common.privacy import identifier_problems
@@ -32,8 +32,7 @@ from execubench.schemas.device import DeviceRecord
 from execubench.schemas.farm import Delivery, PullReport, Shard
 from execubench.store.base import Store
 from execubench.store.raw import RawJob, salvage
-from execubench.store.records import read_record, write_record
-from execubench.store.seal import MANIFEST, is_sealed, seal_problems
+from execubench.store.records import MANIFEST, is_sealed, read_record, seal_problems, write_record
 
 SHORT_MINUTES = 2
 NEVER_RAN = {

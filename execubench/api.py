@@ -274,15 +274,14 @@ def inspect(
 
 def load(results: Name = "latest", *, store: Name | None = None) -> RunResult | ComparisonResult:
     """Open a finished run or comparison: its folder, its id, or `latest`. Files that break its seal are refused."""
-    from execubench.analysis.validate import require_none
+    from execubench.analysis.stages import require_none
     from execubench.pipeline.outcome import Outcome
     from execubench.schemas.comparison import ComparisonResults
     from execubench.schemas.grid import Grid
     from execubench.schemas.summary import Summary
     from execubench.store.base import COMPARISON, GRID, PUBLICATION, SUMMARY
     from execubench.store.opening import store_of
-    from execubench.store.records import read_record
-    from execubench.store.seal import seal_problems
+    from execubench.store.records import read_record, seal_problems
 
     with _calling() as warnings:
         folder = _store(store).find_results(str(Path(results).expanduser()))

@@ -5,7 +5,7 @@ from pathlib import Path
 from prefect.artifacts import create_table_artifact
 
 from execubench.analysis.compare.rows import judged_again
-from execubench.analysis.rebuild import comparison_among, merged_grid, rejection
+from execubench.analysis.summarise import comparison_among, merged_grid, rejection
 from execubench.common.text import for_markdown
 from execubench.errors import EvidenceError
 from execubench.flows.parameters import StoreAddress, data_folder, run_name

@@ -22,7 +22,7 @@ from execubench.schemas.request import RequestRecord
 from execubench.schemas.workload import Row, WorkloadSpec
 from execubench.store.base import Store
 from execubench.store.raw import RawJob
-from execubench.store.seal import is_sealed
+from execubench.store.records import is_sealed
 from execubench.workloads.registry import find_workload
 
 GB = 10**9

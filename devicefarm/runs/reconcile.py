@@ -12,7 +12,7 @@ from execubench.devicefarm.runs.steps import LedgerSession, RunSteps, age_s, sto
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.schemas.farm import Ledger, PaidRun
 from execubench.store.base import Store
-from execubench.store.seal import seal_problems
+from execubench.store.records import seal_problems
 
 # A run can queue for a day, so one that was taken not to exist is looked for that long.
 DOUBT_S = 26 * 3600

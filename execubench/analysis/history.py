@@ -13,8 +13,7 @@ from execubench.errors import EvidenceError
 from execubench.schemas.manifest import Manifest
 from execubench.schemas.summary import Cell, CellKey, Change, MetricHistory, Point, Series, Summary
 from execubench.store.base import SUMMARY, Store
-from execubench.store.records import read_record
-from execubench.store.seal import MANIFEST, is_sealed
+from execubench.store.records import MANIFEST, is_sealed, read_record
 
 log = logging.getLogger(__name__)
 

@@ -33,7 +33,7 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, details: b
 
     A RUN is a results folder, a run id or `latest`. Without any, every sealed job of the store is taken.
     """
-    from execubench.analysis.rebuild import comparison_among, merged_grid, rebuild, rejection
+    from execubench.analysis.summarise import comparison_among, merged_grid, rebuild, rejection
     from execubench.report.overview import print_summary, with_file_names
     from execubench.report.results import HTML, write_grid, write_results
     from execubench.store.base import PUBLICATION
@@ -149,7 +149,7 @@ def trace(results: str, cell: str, metric: str, store: Path, data_dir: Path | No
 @json_option
 def validate(runs: Path | None, as_json: bool) -> None:
     """Check the shipped data, or raw folders, against the schemas and each other."""
-    from execubench.analysis.validate import raw_problems, require_none
+    from execubench.analysis.stages import raw_problems, require_none
     from execubench.plans.shipped import shipped_problems
     from execubench.store.raw import raw_jobs_under
 

@@ -93,12 +93,12 @@ def run_harness(plan_name: str, store: Path, data_dir: Path | None) -> None:
 @raw_argument
 def seal(folder: Path) -> None:
     """Seal a raw folder. That of a killed job is closed first, as partial: don't use it on one that runs."""
-    from execubench.store import seal as seals
+    from execubench.store import records
     from execubench.store.raw import salvage
 
     raw, _ = _job(folder, None)
-    (salvage if raw.job.state == "running" and not seals.is_sealed(raw.folder) else seals.seal)(raw.folder)
-    say(str(raw.folder / seals.MANIFEST))
+    (salvage if raw.job.state == "running" and not records.is_sealed(raw.folder) else records.seal)(raw.folder)
+    say(str(raw.folder / records.MANIFEST))
 
 
 @task.command()
@@ -117,7 +117,7 @@ def parse(folder: Path, out: Path | None) -> None:
 @raw_argument
 def validate(folder: Path) -> None:
     """Check a raw folder's hashes and records. Exits 2 if any is wrong."""
-    from execubench.analysis.validate import raw_problems, require_none
+    from execubench.analysis.stages import raw_problems, require_none
 
     require_none(raw_problems(_job(folder, None)[0]), "Restore those files, or measure again.")
     say("Valid.")
@@ -141,7 +141,7 @@ def grade(folder: Path, out: Path | None, data_dir: Path | None) -> None:
 @data_dir_option
 def summarise(store: Path, data_dir: Path | None) -> None:
     """Write summary.json for the store's sealed jobs into a new results folder. Tables that are missing are made."""
-    from execubench.analysis.rebuild import merged_grid, rebuild
+    from execubench.analysis.summarise import merged_grid, rebuild
     from execubench.report.results import write_grid
     from execubench.store.base import SUMMARY
     from execubench.store.opening import open_store
@@ -163,8 +163,7 @@ def report(results: str, store: Path) -> None:
     from execubench.schemas.summary import Summary
     from execubench.store.base import SUMMARY
     from execubench.store.opening import open_store, store_of
-    from execubench.store.records import read_record
-    from execubench.store.seal import is_sealed
+    from execubench.store.records import is_sealed, read_record
 
     if is_sealed(folder := open_store(store).find_results(results)):
         raise ExecubenchError(

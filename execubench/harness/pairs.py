@@ -38,8 +38,7 @@ from execubench.schemas.job import FarmOrigin, JobSpec
 from execubench.schemas.protocol import Thresholds
 from execubench.schemas.request import RequestRecord
 from execubench.store.raw import OUTPUTS, RawJob
-from execubench.store.records import write_record
-from execubench.store.seal import seal
+from execubench.store.records import seal, write_record
 
 WHOLE = "whole"
 NO_SPEED = "No request gave a speed: each ended early, or was too short for the engine's clock."

@@ -25,8 +25,7 @@ from execubench.errors import ExecubenchError, in_words
 from execubench.harness.assignments import Download, RunInstructions, run_assignment
 from execubench.harness.job import OutOfTime
 from execubench.schemas.farm import Delivery
-from execubench.store.records import write_record
-from execubench.store.seal import MANIFEST, seal
+from execubench.store.records import MANIFEST, seal, write_record
 
 log = logging.getLogger(__name__)
 

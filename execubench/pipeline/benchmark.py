@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from execubench.analysis.precision import is_precise, is_timed
-from execubench.analysis.rebuild import rebuild
+from execubench.analysis.summarise import rebuild
 from execubench.errors import in_words
 from execubench.pipeline.outcome import Outcome
 from execubench.pipeline.steps import WITHOUT_PREFECT, campaign_for, step, with_paid_targets

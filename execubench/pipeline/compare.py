@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from execubench.analysis.compare.rows import comparison_problems, made_now, row_of, sealed_labels
-from execubench.analysis.validate import require_none
+from execubench.analysis.stages import require_none
 from execubench.common.privacy import without_local_names
 from execubench.errors import EvidenceError, in_words
 from execubench.models.locate import require_any_model

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from execubench.analysis.ranking import ranking_of
-from execubench.analysis.rebuild import rejection
+from execubench.analysis.summarise import rejection
 from execubench.errors import EvidenceError, ExecubenchError, GateError, failure_of
 from execubench.report.answer import wide_rows
 from execubench.report.overview import with_file_names

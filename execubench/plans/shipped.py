@@ -7,7 +7,7 @@ from functools import partial
 
 from pydantic import ValidationError
 
-from execubench.analysis.validate import derived_problems
+from execubench.analysis.stages import derived_problems
 from execubench.common.locations import packaged
 from execubench.devices.phones import registry_problems
 from execubench.engines.execuserve.app import releases

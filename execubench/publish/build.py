@@ -12,8 +12,8 @@ from pathlib import Path
 import pyarrow as pa
 
 from execubench import __version__
+from execubench.analysis.stages import require_none
 from execubench.analysis.tables import read_columns, write_table
-from execubench.analysis.validate import require_none
 from execubench.common.files import write_text
 from execubench.common.hashing import sha256_file
 from execubench.common.privacy import without_local_names
@@ -31,8 +31,7 @@ from execubench.schemas.summary import Summary
 from execubench.store.base import GRID, PUBLICATION, Store
 from execubench.store.opening import LocalStore, store_of
 from execubench.store.raw import RawJob
-from execubench.store.records import read_record, write_record
-from execubench.store.seal import is_sealed
+from execubench.store.records import is_sealed, read_record, write_record
 from execubench.verification.results import is_comparison, read_results, verify_results
 from execubench.workloads.registry import USER_FILE
 

@@ -7,9 +7,8 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from execubench.analysis.parse import parse_job
-from execubench.analysis.stages import make_tables
+from execubench.analysis.stages import make_tables, record_problems, require_none
 from execubench.analysis.tables import TableRow, read_table, write_table
-from execubench.analysis.validate import record_problems, require_none
 from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError, ExecubenchError
 from execubench.publish.layout import DATA, FLAT_TABLES, JOB_TABLES, sealed_files, write_flat_tables, write_pages
@@ -20,8 +19,7 @@ from execubench.schemas.summary import Summary
 from execubench.store.base import PUBLICATION, SUMMARY
 from execubench.store.opening import LocalStore
 from execubench.store.raw import JOB, REQUESTS, RawJob
-from execubench.store.records import read_record
-from execubench.store.seal import LITTER, MANIFEST
+from execubench.store.records import LITTER, MANIFEST, read_record
 from execubench.verification.checker import Checker, Verification
 from execubench.verification.results import check_comparison, check_run_records, read_results
 from execubench.verification.trace import NEXT_STEP, find_cell

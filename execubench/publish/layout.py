@@ -20,8 +20,7 @@ from execubench.schemas.manifest import Manifest
 from execubench.schemas.summary import Summary
 from execubench.store.base import GRID, Store
 from execubench.store.raw import RawJob
-from execubench.store.records import read_record
-from execubench.store.seal import MANIFEST
+from execubench.store.records import MANIFEST, read_record
 from execubench.verification.results import RECORDS
 
 CARD = "README.md"

@@ -33,8 +33,7 @@ from execubench.schemas.manifest import Manifest
 from execubench.schemas.summary import MetricHistory, Summary
 from execubench.store.base import GRID, SUMMARY, Store
 from execubench.store.raw import JOB, REQUESTS, SAMPLES, SERVER_LOG, RawJob
-from execubench.store.records import read_record, write_record
-from execubench.store.seal import MANIFEST
+from execubench.store.records import MANIFEST, read_record, write_record
 
 # What the report calls the user's own files of questions. It is never published.
 FILE_NAMES = "file-names.json"

@@ -17,7 +17,7 @@ from execubench.errors import EvidenceError, ExecubenchError
 from execubench.schemas.job import JobSpec
 from execubench.schemas.protocol import Thresholds
 from execubench.store.raw import RawJob
-from execubench.store.seal import LITTER, MANIFEST, is_copy, is_sealed, seal_problems
+from execubench.store.records import LITTER, MANIFEST, is_copy, is_sealed, seal_problems
 
 log = logging.getLogger(__name__)
 

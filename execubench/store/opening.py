@@ -11,7 +11,7 @@ from filelock import FileLock
 from execubench.common.files import write_text
 from execubench.errors import ExecubenchError
 from execubench.store.base import DOCUMENT_TIMEOUT_S, Store
-from execubench.store.seal import seal
+from execubench.store.records import seal
 
 # In the local copy of a store in S3: its address.
 REMOTE = ".remote"

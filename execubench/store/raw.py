@@ -13,8 +13,7 @@ from execubench.schemas.protocol import Thresholds
 from execubench.schemas.request import Output, RequestRecord
 from execubench.schemas.sample import SampleRecord
 from execubench.schemas.workload import Row
-from execubench.store.records import read_bytes, read_lines, read_record, write_record
-from execubench.store.seal import MANIFEST, seal
+from execubench.store.records import MANIFEST, read_bytes, read_lines, read_record, seal, write_record
 
 JOB = "job.json"
 REQUESTS = "requests.jsonl"

@@ -28,8 +28,7 @@ from execubench.errors import ExecubenchError, TransientError
 from execubench.schemas.manifest import Manifest
 from execubench.store.base import DOCUMENT_TIMEOUT_S, Store
 from execubench.store.opening import LocalStore
-from execubench.store.records import parse_record
-from execubench.store.seal import MANIFEST, is_sealed, seal, seal_problems
+from execubench.store.records import MANIFEST, is_sealed, parse_record, seal, seal_problems
 
 SHARED_FILES = ("inventory", "devices")
 LOST_THE_RACE = ("PreconditionFailed", "ConditionalRequestConflict")

@@ -20,9 +20,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from execubench import __version__
-from execubench.analysis.stages import analysis_sha256
+from execubench.analysis.stages import analysis_sha256, require_none, same
 from execubench.analysis.tables import CELL_COLUMNS, FLOAT
-from execubench.analysis.validate import require_none, same
 from execubench.common.hashing import sha256_json
 from execubench.common.locations import packaged_yaml
 from execubench.errors import EvidenceError, ExecubenchError, UndecidedError
@@ -31,8 +30,7 @@ from execubench.schemas.base import Model
 from execubench.schemas.comparison import ComparisonResults
 from execubench.schemas.manifest import Publication
 from execubench.schemas.summary import Summary
-from execubench.store.records import read_bytes
-from execubench.store.seal import file_names_in
+from execubench.store.records import file_names_in, read_bytes
 from execubench.workloads.base import GRADING_VERSION
 
 # Each pair of marks encloses a part of a run's page that depends on the results. The last is its data.

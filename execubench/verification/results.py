@@ -9,10 +9,9 @@ from tempfile import TemporaryDirectory
 from execubench.analysis.compare.rows import comparison_problems, row_again, sealed_labels
 from execubench.analysis.compare.unpaired import compare_results
 from execubench.analysis.history import history_up_to, sealed_summary
-from execubench.analysis.stages import make_tables
+from execubench.analysis.stages import make_tables, raw_problems
 from execubench.analysis.summarise import summarise
 from execubench.analysis.tables import CSV, PARQUET, write_csv, write_parquet
-from execubench.analysis.validate import raw_problems
 from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError
 from execubench.harness.pairs import RECORD
@@ -26,8 +25,7 @@ from execubench.schemas.summary import MetricHistory, Summary
 from execubench.store.base import COMPARISON, GRID, SUMMARY, Store, new_run_id, run_id_of
 from execubench.store.opening import store_of
 from execubench.store.raw import RawJob
-from execubench.store.records import read_bytes, read_record
-from execubench.store.seal import MANIFEST, file_names_in, is_sealed, seal_problems
+from execubench.store.records import MANIFEST, file_names_in, is_sealed, read_bytes, read_record, seal_problems
 from execubench.verification.checker import Checker, Verification
 
 RECORDS = (GRID, SUMMARY, CSV, PARQUET)

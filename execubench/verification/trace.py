@@ -11,8 +11,7 @@ from execubench.analysis.estimates import estimate_metric
 from execubench.analysis.metrics import definition
 from execubench.analysis.pooling import CellPart, Observation, cell_parts_of, collect
 from execubench.analysis.precision import looks_of
-from execubench.analysis.stages import make_tables
-from execubench.analysis.validate import require_none, source_problems
+from execubench.analysis.stages import make_tables, require_none, source_problems
 from execubench.common.hashing import sha256_file
 from execubench.common.text import slug
 from execubench.errors import ExecubenchError, choices_hint

@@ -13,7 +13,7 @@ from execubench.engines.requests import failed
 from execubench.errors import ExecubenchError
 from execubench.store.opening import LocalStore
 from execubench.store.raw import RawJob
-from execubench.store.seal import seal
+from execubench.store.records import seal
 from tests.stand_in.phone import APKS
 from tests.support import TINY, cell_of, states
 from tests.support.scripted_engine import ScriptedEngine

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from execubench.analysis.rebuild import merged_grid, rebuild
+from execubench.analysis.summarise import merged_grid, rebuild
 from execubench.plans.sharing import AUDIT_ROWS
 from execubench.schemas.plan import Plan
 from execubench.store.raw import RawJob
-from execubench.store.seal import MANIFEST, seal
+from execubench.store.records import MANIFEST, seal
 from execubench.verification.trace import trace
 from tests.support.alterations import results_problems
 from tests.support.scripted_farm import PLAN, ledger_of, write_plan

@@ -15,8 +15,8 @@ import pytest
 
 from execubench.analysis import stages
 from execubench.analysis.compare.rows import judged_again
+from execubench.analysis.stages import raw_problems
 from execubench.analysis.tables import write_csv, write_parquet
-from execubench.analysis.validate import raw_problems
 from execubench.errors import ExecubenchError
 from execubench.publish.build import build_publication
 from execubench.publish.checking import verify_publication

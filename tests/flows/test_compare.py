@@ -15,7 +15,7 @@ from execubench.errors import ExecubenchError
 from execubench.models.tokenizer import Tokenizer
 from execubench.plans.compare.arms import parse_arm
 from execubench.store.raw import RawJob
-from execubench.store.seal import seal
+from execubench.store.records import seal
 from tests.stand_in.phone import APKS, RUNNERS, attached_phone
 from tests.support import EXTERNAL, SMALL, TINY, VULKAN, copy_of_tiny
 from tests.support.phone_plans import assert_nothing_names_the_phone

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from execubench.analysis.validate import raw_problems
+from execubench.analysis.stages import raw_problems
 from execubench.store.raw import RawJob
 from tests.support import cell_of, summary_of
 from tests.support.alterations import reseal, results_problems

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from execubench.analysis.metrics import definition
-from execubench.analysis.validate import raw_problems
+from execubench.analysis.stages import raw_problems
 from execubench.engines.base import Platform
 from execubench.engines.registry import ENGINES, find_engine, named_engine
 from execubench.engines.timing import find_timing

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from execubench.analysis.rebuild import merged_grid
+from execubench.analysis.summarise import merged_grid
 from execubench.devicefarm.budget.cost import History
 from execubench.devices.phones import farm_phones
 from execubench.errors import ExecubenchError
@@ -15,7 +15,7 @@ from execubench.store import s3
 from execubench.store.base import new_job_id
 from execubench.store.opening import open_store
 from execubench.store.raw import RawJob
-from execubench.store.seal import is_sealed, seal, seal_problems
+from execubench.store.records import is_sealed, seal, seal_problems
 from tests.support.scripted_engine import planned, scripted_job
 
 pytestmark = pytest.mark.integration

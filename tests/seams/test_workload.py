@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from execubench.analysis.rebuild import rebuild
-from execubench.analysis.validate import raw_problems
+from execubench.analysis.stages import raw_problems
+from execubench.analysis.summarise import rebuild
 from execubench.devicefarm.aws.site import Site
 from execubench.devicefarm.target import farm_targets
 from execubench.engines.requests import Score

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from execubench.analysis.validate import raw_problems
+from execubench.analysis.stages import raw_problems
 from execubench.common.hashing import sha256_file
 from execubench.devicefarm.budget.ledger import LedgerFile
 from execubench.schemas.summary import Summary

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from execubench.analysis.rebuild import rebuild
+from execubench.analysis.summarise import rebuild
 from execubench.errors import ExecubenchError
 from execubench.pipeline.measuring import measure
 from execubench.plans.assembly import PlanningSteps, assemble

@@ -5,7 +5,7 @@ import tarfile
 from datetime import UTC, datetime
 from functools import cache
 
-from execubench.analysis.rebuild import merged_grid, rebuild
+from execubench.analysis.summarise import merged_grid, rebuild
 from execubench.report.results import write_grid, write_results
 from execubench.schemas.grid import Grid
 from execubench.store.base import GRID, new_run_id

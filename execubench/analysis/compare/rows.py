@@ -11,11 +11,10 @@ from execubench import __version__
 from execubench.analysis.compare.gates import accuracy_changes, tensor_outputs, text_outputs, with_gates
 from execubench.analysis.intervals import in_sweep_of
 from execubench.analysis.metrics import process_peak
-from execubench.analysis.parse import HEAT_FLAGS, memory_peaks, request_rows
+from execubench.analysis.parse import HEAT_FLAGS, memory_peaks, request_rows, sample_table
 from execubench.analysis.profiles import operator_changes, profiles_of
-from execubench.analysis.sample_table import sample_table
+from execubench.analysis.stages import raw_problems, require_none
 from execubench.analysis.tables import TableRow
-from execubench.analysis.validate import raw_problems, require_none
 from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError
 from execubench.harness.measurement import was_contended
@@ -50,8 +49,7 @@ from execubench.schemas.job import JobSpec
 from execubench.schemas.protocol import Thresholds
 from execubench.store.base import Store, new_run_id
 from execubench.store.raw import RawJob
-from execubench.store.records import read_record
-from execubench.store.seal import MANIFEST, seal_problems
+from execubench.store.records import MANIFEST, read_record, seal_problems
 from execubench.workloads.base import GRADING_VERSION
 
 Arms = tuple[Sequence[Launch], Sequence[Launch]]

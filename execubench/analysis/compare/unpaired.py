@@ -8,7 +8,7 @@ from pathlib import Path
 from execubench.analysis.compare.gates import accuracy_changes, with_gates
 from execubench.analysis.compare.rows import STAGES, described, failure_of_arms, made_now
 from execubench.analysis.intervals import unpaired_ratio
-from execubench.analysis.validate import require_none, source_problems
+from execubench.analysis.stages import require_none, source_problems
 from execubench.errors import ExecubenchError
 from execubench.harness.pairs import Launch, medians, verdict_of
 from execubench.schemas.comparison import SIDES, ComparisonResults, ComparisonRow, Margins
@@ -16,8 +16,7 @@ from execubench.schemas.summary import Cell, Summary
 from execubench.store.base import SUMMARY
 from execubench.store.opening import store_of
 from execubench.store.raw import RawJob
-from execubench.store.records import read_record
-from execubench.store.seal import seal_problems
+from execubench.store.records import read_record, seal_problems
 
 Position = tuple[str, str, str]
 """Model, device and bucket."""

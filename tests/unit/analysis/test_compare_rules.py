@@ -10,7 +10,7 @@ import pytest
 
 from execubench.analysis.compare.rows import comparison_problems, row_of
 from execubench.analysis.intervals import design_for
-from execubench.analysis.rebuild import merged_grid, rebuild
+from execubench.analysis.summarise import merged_grid, rebuild
 from execubench.devices.host import Host
 from execubench.errors import ExecubenchError
 from execubench.harness.job import run_job

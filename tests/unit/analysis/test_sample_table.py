@@ -8,9 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.synthetic import Campaign
-from execubench.analysis.parse import is_degenerate
-from execubench.analysis.rebuild import merged_grid, rebuild
-from execubench.analysis.sample_table import COLUMNS, quick_table
+from execubench.analysis.parse import COLUMNS, is_degenerate, quick_table
+from execubench.analysis.summarise import merged_grid, rebuild
 from execubench.errors import EvidenceError, GateError
 from execubench.publish.build import build_publication
 from execubench.schemas.sample import SampleRecord
@@ -51,7 +50,7 @@ def test_a_null_is_seen_wherever_a_block_ends(monkeypatch):
     unsound = line_of(SAMPLE) + line_of(SAMPLE | {"raw": {"status": None}})
     assert by_pydantic(unsound) is None
     for size in range(1, 12):
-        monkeypatch.setattr("execubench.analysis.sample_table.BLOCK_BYTES", size)
+        monkeypatch.setattr("execubench.analysis.parse.BLOCK_BYTES", size)
         assert quick_table(sound).num_rows == 2
         assert quick_table(unsound) is None
         assert quick_table(b"{}\n") is None

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from execubench.analysis.rebuild import merged_grid, rebuild, rejection
+from execubench.analysis.summarise import merged_grid, rebuild, rejection
 from execubench.devices.base import Watched
 from execubench.devices.host import Host, HostSensors
 from execubench.engines.requests import RunningEngine
@@ -20,7 +20,7 @@ from execubench.schemas.protocol import Protocol
 from execubench.schemas.sample import SampleRecord
 from execubench.store.base import new_job_id
 from execubench.store.opening import LocalStore
-from execubench.store.seal import seal
+from execubench.store.records import seal
 from execubench.workloads.base import user
 from execubench.workloads.smoke import Smoke
 from tests.support.mac import pretend_to_be_a_mac

@@ -8,10 +8,9 @@ from pydantic import create_model
 
 from execubench.analysis.compare.rows import row_of
 from execubench.analysis.pooling import cell_parts_of
-from execubench.analysis.rebuild import merged_grid, rebuild
-from execubench.analysis.stages import parse_stage
+from execubench.analysis.stages import parse_stage, raw_problems, record_problems
+from execubench.analysis.summarise import merged_grid, rebuild
 from execubench.analysis.tables import read_table
-from execubench.analysis.validate import raw_problems, record_problems
 from execubench.devices.android.readings import parse_readings
 from execubench.engines.builtin.build import TORCH_STUBS
 from execubench.engines.builtin.engine import Builtin
@@ -27,8 +26,7 @@ from execubench.schemas.sample import SampleRecord
 from execubench.store.base import GRID, new_job_id
 from execubench.store.opening import LocalStore
 from execubench.store.raw import RawJob
-from execubench.store.records import write_record
-from execubench.store.seal import seal
+from execubench.store.records import seal, write_record
 from tests.support.frozen import ARCHIVES, LLM_COMPARISON, unpacked
 from tests.support.measurement import CASES, FIXTURES, TOKENIZER, Events, Phone, engine_of, spec_of
 

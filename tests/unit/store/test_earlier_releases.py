@@ -6,13 +6,13 @@ import shutil
 import pytest
 
 from execubench.analysis.compare.rows import judged_again
-from execubench.analysis.rebuild import merged_grid, rebuild
+from execubench.analysis.summarise import merged_grid, rebuild
 from execubench.devicefarm.budget.ledger import LedgerFile
 from execubench.errors import UndecidedError
 from execubench.publish.build import build_publication
 from execubench.publish.checking import verify_publication
 from execubench.report.compare import store_comparison
-from execubench.store.seal import seal_problems
+from execubench.store.records import seal_problems
 from execubench.verification.checker import differences
 from execubench.verification.results import is_comparison, read_results, verify_results
 from execubench.verification.trace import trace, trace_comparison
