@@ -24,7 +24,7 @@ from execubench.common.child import signal_group, signalled_if_orphaned
 from execubench.common.files import MIB, replacing, write_text
 from execubench.common.hashing import file_stamp, sha256_file, sha256_json
 from execubench.common.locations import cache_dir, machine_name
-from execubench.common.privacy import without_local_names
+from execubench.common.text import without_local_names
 from execubench.devices.android.processor import parse_cpuinfo
 from execubench.devices.base import (
     SIGNALLED,
@@ -83,7 +83,8 @@ class Host(Device):
         return platform.machine()
 
     def _probe(self, dumps: Path | None) -> DeviceRecord:
-        cpuinfo = _cpuinfo()
+        lines = CPUINFO_LINE.findall(read_or_empty(CPUINFO))
+        cpuinfo = {key: ", ".join(sorted({value for other, value in lines if other == key})) for key, _ in lines}
         facts = {
             "cpu": cpuinfo.get("model name") or describe_arm_cores(),
             "architecture": platform.machine(),
@@ -202,11 +203,6 @@ def _fact(value: object) -> Fact:
     if isinstance(value, int | str):
         return Fact(value=value, provenance="reported", source=f"probe/{DUMP}")
     return Fact(value=None, provenance="unknown", source="the system does not report it")
-
-
-def _cpuinfo() -> dict[str, str]:
-    lines = CPUINFO_LINE.findall(read_or_empty(CPUINFO))
-    return {key: ", ".join(sorted({value for other, value in lines if other == key})) for key, _ in lines}
 
 
 def _operating_system() -> tuple[str, str]:

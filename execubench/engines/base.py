@@ -47,6 +47,8 @@ class Engine(ABC):
     """Its clocks, each with its formulas."""
     plan_keys: ClassVar[frozenset[str]] = frozenset()
     """The keys of a plan that are its settings."""
+    known_backends: ClassVar[Collection[str] | None] = None
+    """Those that it has on every platform, where that is known before it is opened."""
     holds_tokenizer: ClassVar[bool] = True
     """Whether the tokenizer is in the process whose memory is measured."""
     scores_tokens: ClassVar[bool] = False
@@ -70,7 +72,7 @@ class Engine(ABC):
     @classmethod
     def possible_backends(cls, platform: Platform) -> Collection[str] | None:
         """Return the backends that it may turn out to have once it is opened. None if any."""
-        return None
+        return cls.known_backends
 
     @classmethod
     @abstractmethod
@@ -90,7 +92,7 @@ class Engine(ABC):
     @property
     def backends(self) -> Collection[str] | None:
         """Those that it can run. None if only a run can tell."""
-        return None
+        return self.known_backends
 
     def missing_backends(self, backends: Collection[str]) -> list[str]:
         return [] if self.backends is None else sorted(set(backends) - set(self.backends))

@@ -14,7 +14,7 @@ from pydantic import PlainSerializer, PlainValidator, SerializationInfo, TypeAda
 from execubench import __version__
 from execubench.common.hashing import sha256_files
 from execubench.common.locations import source_files
-from execubench.common.privacy import without_local_names
+from execubench.common.text import without_local_names
 from execubench.devices.android.probe import require_64_bit
 from execubench.devices.base import Device, DeviceError, Staged, as_rehearsal
 from execubench.devices.host import Host

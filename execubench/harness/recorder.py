@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from execubench.common.privacy import without_local_names
+from execubench.common.text import without_local_names
 from execubench.devices.base import Sensors
 from execubench.devices.procfs import PROCESSOR_FIELDS
 from execubench.engines.requests import Clock, Generate, Request, RunningEngine, ServerEndpoint

@@ -110,7 +110,10 @@ def inspect_file(
         if kind_of(opened.source) != PTD:
             bundle = bundled_program(opened.source)
             program = parse_program(bundle or opened.source)
-            data_files = list(map(_read_data, data))
+            data_files = []
+            for name in data:
+                with open_address(name) as file:
+                    data_files.append(parse_data_file(file.source))
             found = _of_program(opened, program, data_files, window, with_tokenizer)
             found["prediction"] |= estimate_facts(program, None if bundle else opened.path, qnn_library)
             found["bundle"] = bundle and {"file_bytes": opened.source.size, "test_cases": bundle.test_cases}
@@ -118,11 +121,6 @@ def inspect_file(
         if data or window:
             raise ExecubenchError(f"{opened.source.name} is a .ptd file. Inspect its .pte, and pass it with --data.")
         return _of_data_file(opened.address, parse_data_file(opened.source))
-
-
-def _read_data(address: str) -> DataFile:
-    with open_address(address) as opened:
-        return parse_data_file(opened.source)
 
 
 def _of_program(

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 from execubench.common.files import MIB, replacing
 from execubench.common.hashing import remembered_sha256
 from execubench.common.locations import cache_dir
-from execubench.common.privacy import without_local_names
-from execubench.common.text import shared_length
+from execubench.common.text import shared_length, without_local_names
 from execubench.errors import ExecubenchError
 from execubench.models.chat_template import ChatTemplate
 from execubench.pte.flatbuffer import open_file

@@ -29,26 +29,19 @@ def answer(request: dict[str, Any]) -> dict[str, str]:
     """Return the `text` of a template, or why it is `invalid` or `refuses`. With no context, it is only compiled."""
     signal.alarm(ALARM_S)
     try:
-        return _outcome(request["source"], request["context"])
+        try:
+            template = _compiled(request["source"])
+        except TemplateSyntaxError as error:
+            return {"invalid": f"line {error.lineno}: {error.message}"}
+        except (RecursionError, SyntaxError):  # Python's, on the code that Jinja writes.
+            return {"invalid": "it is nested too deeply"}
+        return {"text": "" if request["context"] is None else _bounded_text(template.generate(request["context"]))}
     except MemoryError:
         return {"refuses": f"it takes over {MAX_MEMORY_MIB} MiB"}
-    finally:
-        signal.alarm(0)
-
-
-def _outcome(source: str, context: dict[str, Any] | None) -> dict[str, str]:
-    try:
-        template = _compiled(source)
-    except TemplateSyntaxError as error:
-        return {"invalid": f"line {error.lineno}: {error.message}"}
-    except (RecursionError, SyntaxError):  # Python's, on the code that Jinja writes.
-        return {"invalid": "it is nested too deeply"}
-    try:
-        return {"text": "" if context is None else _bounded_text(template.generate(context))}
-    except MemoryError:
-        raise
     except Exception as error:  # noqa: BLE001
         return {"refuses": str(error)[:1000]}
+    finally:
+        signal.alarm(0)
 
 
 @lru_cache(maxsize=8)

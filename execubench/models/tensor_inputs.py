@@ -41,7 +41,8 @@ def tensor_task(method: Method, files: Sequence[Path], seed: int, preprocess: Pr
     inputs = []
     for value in method.inputs:
         if value.kind != "tensor":
-            inputs.append(_scalar(value))
+            number = int(value.scalar) if isinstance(value.scalar, bool) else value.scalar
+            inputs.append(Signature(value.kind, (), scalar="" if number is None else repr(number)))
         elif files:
             inputs.append(_from_file(next(unused), value, preprocess))
         else:
@@ -56,11 +57,6 @@ def _require_possible(method: Method, index: int, value: Value) -> None:
         raise NotApplicableError(
             f"Input {index} of {method.name} is {value}. Only scalars, and bounded tensors up to 1 GiB, can be given."
         )
-
-
-def _scalar(value: Value) -> Signature:
-    number = int(value.scalar) if isinstance(value.scalar, bool) else value.scalar
-    return Signature(value.kind, (), scalar="" if number is None else repr(number))
 
 
 def _seeded(value: Value, random: np.random.RandomState) -> bytes:

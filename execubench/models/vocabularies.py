@@ -245,7 +245,11 @@ def tokenizer_kind(path: Path) -> Kind:
 def read_vocabulary(path: Path) -> tuple[Kind, Vocabulary]:
     kind, content = _read(path)
     try:
-        return kind, _open(kind, content)
+        if isinstance(content, bytes):
+            return kind, SentencePieceVocabulary(content)
+        if kind == "tiktoken":
+            return kind, TiktokenVocabulary(content)
+        return kind, TekkenVocabulary(content) if kind == "Tekken" else HuggingFaceVocabulary(content)
     except ImportError:
         raise
     except Exception as error:  # The libraries raise nothing narrower.
@@ -273,11 +277,3 @@ def _read(path: Path) -> tuple[Kind, bytes | str]:
     if TIKTOKEN_START.match(text):
         return "tiktoken", text
     return "Tekken" if TEKKEN_KEYS.match(text) else "tokenizer.json", text
-
-
-def _open(kind: Kind, content: bytes | str) -> Vocabulary:
-    if isinstance(content, bytes):
-        return SentencePieceVocabulary(content)
-    if kind == "tiktoken":
-        return TiktokenVocabulary(content)
-    return TekkenVocabulary(content) if kind == "Tekken" else HuggingFaceVocabulary(content)

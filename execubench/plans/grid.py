@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from execubench.analysis.precision import looks_up_to
-from execubench.common.privacy import without_local_names
+from execubench.common.text import without_local_names
 from execubench.devices.host import Host
 from execubench.engines.registry import NoEngineError
 from execubench.errors import ExecubenchError, NotApplicableError, TransientError, UnavailableError, in_words

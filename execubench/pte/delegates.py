@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from execubench.pte.flatbuffer import Buffer, ByteSource, FlatTable, MalformedError
-from execubench.pte.method import Method, Partition, element_count
+from execubench.pte.method import Method, element_count
 from execubench.pte.storage import Extent
 
 XNNPACK = "XnnpackBackend"
@@ -165,15 +165,12 @@ def read_contexts(source: ByteSource, methods: Iterable[Method]) -> dict[Extent,
             continue
         magic, signature, size = WRAPPER.unpack(source.read(blob.start, WRAPPER.size))
         if magic == MAGIC and 0 < size <= blob.size - WRAPPER_BYTES:
-            contexts[blob] = QnnContext(signature, Extent(blob.start + WRAPPER_BYTES, size), _target(source, partition))
+            target = None
+            if spec := partition.compile_specs.get(COMPILE_SPEC):
+                with suppress(MalformedError):
+                    target = _read_spec(Buffer(source, spec.start, spec.end).root(spec.start))
+            contexts[blob] = QnnContext(signature, Extent(blob.start + WRAPPER_BYTES, size), target)
     return contexts
-
-
-def _target(source: ByteSource, partition: Partition) -> QnnTarget | None:
-    if spec := partition.compile_specs.get(COMPILE_SPEC):
-        with suppress(MalformedError):
-            return _read_spec(Buffer(source, spec.start, spec.end).root(spec.start))
-    return None
 
 
 def _read_spec(root: FlatTable) -> QnnTarget:

@@ -16,7 +16,7 @@ from execubench.analysis.stages import require_none
 from execubench.analysis.tables import read_columns, write_table
 from execubench.common.files import write_text
 from execubench.common.hashing import sha256_file
-from execubench.common.privacy import without_local_names
+from execubench.common.text import without_local_names
 from execubench.errors import ExecubenchError, GateError
 from execubench.publish.checking import file_problems, verify_publication
 from execubench.publish.layout import DATA, JOB_TABLES, sealed_files, write_flat_tables, write_pages

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from execubench.common.locations import cache_dir
-from execubench.common.privacy import COMMON_NAMES, SECRETS, identifier_problems, without_local_names
+from execubench.common.text import COMMON_NAMES, SECRETS, identifier_problems, without_local_names
 
 # In these fields of a record, this machine speaks. Prompts and replies may hold any path or name.
 MESSAGES = ("failure", "error", "reason", "rejected", "origin", "environment", "caveats", "not_applicable")

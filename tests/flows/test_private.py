@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from execubench.common import privacy
+from execubench.common.text import _names, without_local_names
 from execubench.errors import EvidenceError, ExecubenchError
 from execubench.publish.build import build_publication
 from tests.support import ROOT, copy_of_tiny, skip, wait_for
@@ -118,8 +118,8 @@ def test_a_path_in_an_old_record_is_refused_with_its_file_and_line(store, tmp_pa
 def test_local_names_are_replaced_and_nothing_else(text, kept, monkeypatch):
     monkeypatch.setattr(getpass, "getuser", lambda: USER)
     monkeypatch.setattr(platform, "node", lambda: "build-07")
-    monkeypatch.setattr(privacy, "_names", privacy._names.__wrapped__)
-    assert privacy.without_local_names(text) == (kept or text)
+    monkeypatch.setattr("execubench.common.text._names", _names.__wrapped__)
+    assert without_local_names(text) == (kept or text)
 
 
 def test_a_full_disk_is_said_in_a_line_and_leaves_nothing(finished, tmp_path, monkeypatch):

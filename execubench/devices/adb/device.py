@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from execubench.common.files import MIB
 from execubench.devices.adb.link import UNIT_PREFIX, Link, adb_stream, choose, receive_file, send_file
-from execubench.devices.adb.sensors import adb_sensors, passes_input
+from execubench.devices.adb.sensors import adb_sensors
 from execubench.devices.android.parsing import pairs, short_lines
 from execubench.devices.android.probe import device_record, take_dumps, write_dumps
 from execubench.devices.android.processor import cpu_list
@@ -20,6 +20,7 @@ from execubench.devices.base import (
     COMMAND_TIMEOUT_S,
     Device,
     DeviceError,
+    DeviceTimeoutError,
     Sensors,
     Staged,
     Stream,
@@ -61,6 +62,7 @@ READ_CLOCK_LIMITS = (
 )
 # The power service applies a mode after the command has returned.
 SETTLE_S = 0.5
+INPUT_TIMEOUT_S = 2
 
 
 class AdbDevice(Device):
@@ -189,10 +191,16 @@ class AdbDevice(Device):
 
     @cached_property
     def _passes_input(self) -> bool:
-        passes = passes_input(self)
-        if not passes:
-            log.info("This adb does not pass input to a shell, so each reading of the sensors is a command.")
-        return passes
+        """Whether lines that are written to a shell arrive there unchanged."""
+        with self.stream('while IFS= read -r line; do print -r -- "$line"; done') as stream:
+            for line in ("quick 1234567890", "processor 1"):
+                stream.write(f"{line}\n".encode())
+                with suppress(DeviceTimeoutError):
+                    if stream.read_until(b"\n", INPUT_TIMEOUT_S) == line:
+                        continue
+                log.info("This adb does not pass input to a shell, so each reading of the sensors is a command.")
+                return False
+        return True
 
     @contextmanager
     def fixed_performance(self, report: Callable[[PerformanceMode], None]) -> Iterator[None]:

@@ -14,14 +14,13 @@ from typing import Any
 
 from execubench.devices.android.parsing import sections
 from execubench.devices.android.readings import KEEP, parse_readings
-from execubench.devices.base import Device, DeviceError, DeviceTimeoutError, Stream, Watched
+from execubench.devices.base import Device, DeviceError, Stream, Watched
 from execubench.devices.procfs import MEMORY_KEYS, PROCESSOR_FIELDS
 from execubench.errors import ExecubenchError
 
 END = "== end of the reading"
 ANSWER_TIMEOUT_S = 20
 REOPEN_AFTER_S = 5
-INPUT_TIMEOUT_S = 2
 # Written for mksh, whose arithmetic has 32 bits: it only copies text.
 FUNCTIONS = f"""exec 2>/dev/null
 show() {{ v=; IFS= read -rN-1 v <$2; print -r -- "== $1
@@ -151,19 +150,6 @@ class AdbSensors:
         for name in set(expected) - found.keys():
             self.missing.setdefault(name, shell.failure or WHY_MISSING[name])
         return found | {"raw": raw}
-
-
-def passes_input(device: Device) -> bool:
-    """Say whether lines that are written to a shell arrive there unchanged."""
-    with device.stream('while IFS= read -r line; do print -r -- "$line"; done') as stream:
-        for line in ("quick 1234567890", "processor 1"):
-            stream.write(f"{line}\n".encode())
-            try:
-                if stream.read_until(b"\n", INPUT_TIMEOUT_S) != line:
-                    return False
-            except DeviceTimeoutError:
-                return False
-    return True
 
 
 @contextmanager

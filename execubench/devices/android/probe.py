@@ -6,6 +6,7 @@ A dump is one command's output. Of those that can hold an identifier, only what 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
@@ -91,7 +92,10 @@ FILE_NAME = re.compile(rf"({'|'.join(DUMPS)})(\.excerpt)?(?:\.txt|\.log|\.json){
 
 def take_dumps(device: Device) -> dict[str, str]:
     """Return the dumps that gave something. The probe only reads: it changes nothing on the phone."""
-    dumps = {name: _take(device, dump) for name, dump in DUMPS.items()}
+    dumps = {}
+    for name, dump in DUMPS.items():
+        with suppress(DeviceTimeoutError):
+            dumps[name] = device.scrubbed(dump.keep(device.run(dump.command, DUMP_TIMEOUT_S).stdout))
     return {name: text for name, text in dumps.items() if text.strip()}
 
 
@@ -103,13 +107,6 @@ def write_dumps(folder: Path, dumps: Mapping[str, str]) -> None:
             write_text(folder / f"{name}.txt", dumps[name])
         else:
             (folder / f"{name}.txt").unlink(missing_ok=True)
-
-
-def _take(device: Device, dump: Dump) -> str:
-    try:
-        return device.scrubbed(dump.keep(device.run(dump.command, DUMP_TIMEOUT_S).stdout))
-    except DeviceTimeoutError:
-        return ""
 
 
 def dump_folders(root: Path) -> list[Path]:

@@ -42,6 +42,7 @@ CHUNK = 32
 @dataclass(frozen=True, kw_only=True)
 class Builtin(RunnerEngine):
     name = "builtin"
+    known_backends = (XNNPACK,)
     plan_keys = frozenset({"runner", "runner_env", "backend_options"})
 
     binary: Binary
@@ -65,10 +66,6 @@ class Builtin(RunnerEngine):
         if (version or runtime_pins().default) not in pins.wheels:
             return f"it has ExecuTorch {' and '.join(pins.wheels)}, and not {version}"
         return None
-
-    @classmethod
-    def possible_backends(cls, platform: Platform) -> Collection[str] | None:
-        return [XNNPACK]
 
     @classmethod
     def open(cls, plan: Plan, platform: Platform, version: str | None) -> Self:

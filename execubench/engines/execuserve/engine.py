@@ -3,7 +3,7 @@
 import logging
 import secrets
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -39,8 +39,6 @@ EVIDENCE = ("prompt", "finish_reason", "prompt_tokens", "cached_tokens", "sample
 START_TIMEOUT_S = 60
 LOAD_TIMEOUT_S = 300
 DEATH_TIMEOUT_S = 2
-# NPU exports can't be pushed: the app has to download those itself.
-BACKENDS = ("XnnpackBackend", "VulkanBackend")
 NO_CONTRACT = "does not speak the benchmark contract"
 # The app feeds a longer prompt in pieces, and so one that has as many characters as the prefill chunk has tokens.
 WHOLE_PROMPT_CHARACTERS = 1600
@@ -175,7 +173,8 @@ APP_CLOCK = Timing("execuserve_wall_clock", app_stages, {"prefill": "run.prefill
 class ExecuServe(Engine):
     name = "execuserve"
     timings = (MONOTONIC, APP_CLOCK)
-    backends = BACKENDS
+    # NPU exports can't be pushed: the app has to download those itself.
+    known_backends = ("XnnpackBackend", "VulkanBackend")
     plan_keys = frozenset({"apk", "apk_sha256", "reinstall"})
 
     build: Build
@@ -194,10 +193,6 @@ class ExecuServe(Engine):
         if plan.reinstall and not plan.apk:
             return "--reinstall needs the APK to install, which --apk names"
         return None if plan.apk or platform.device else "a phone in Device Farm needs its APK, which --apk names"
-
-    @classmethod
-    def possible_backends(cls, platform: Platform) -> Collection[str]:
-        return BACKENDS
 
     @classmethod
     def open(cls, plan: Plan, platform: Platform, version: str | None) -> "ExecuServe":

@@ -160,7 +160,9 @@ def find_programs(plan: Plan) -> dict[str, Binary]:
     found = {name: Binary.read(folder / name, plan.runner_env) for name in names}
     if not given.is_dir():
         binary = Binary.read(given, plan.runner_env)
-        found[_kind_of(binary, plan.engine)] = binary
+        by_name = next((name for name in (EXECUTOR_RUNNER, LLAMA_MAIN) if name in given.name), None)
+        by_flags = EXECUTOR_RUNNER if binary.has_flag("num_executions") else LLAMA_MAIN
+        found[by_name or plan.engine or by_flags] = binary
     if not found:
         raise ExecubenchError(
             f"{folder} holds neither {LLAMA_MAIN} nor {EXECUTOR_RUNNER}. Give the program's own path."
@@ -177,12 +179,6 @@ def _require_supported(kind: str, binary: Binary) -> None:
     # A script may only pass its arguments on, so a program must show another of llama_main's flags.
     if kind == LLAMA_MAIN and binary.has_flag("tokenizer_path") and not binary.has_flag("prompt_file"):
         raise ExecubenchError(f"{name} has no --prompt_file. {TOO_OLD}{UNSUPPORTED}")
-
-
-def _kind_of(binary: Binary, engine: str | None) -> str:
-    by_name = [name for name in (EXECUTOR_RUNNER, LLAMA_MAIN) if name in binary.program.name]
-    by_flags = EXECUTOR_RUNNER if binary.has_flag("num_executions") else LLAMA_MAIN
-    return by_name[0] if by_name else engine or by_flags
 
 
 def describe_crash(name: str, ended: Finished, log: str) -> str:

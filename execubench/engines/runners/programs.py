@@ -63,7 +63,6 @@ PEAK_REPORTERS = ("toybox time -v", "/usr/bin/time -v")
 PEAK = re.compile(r"(?:Max RSS \(KiB\)|Maximum resident set size \(kbytes\)):\s*([1-9][0-9]*)")
 QUALCOMM_TIMES = re.compile(r"[0-9]+ inferences? took ")
 LOGGED_TIMES = Timing("runner_log", runner_stages, {})
-LLM_REFUSAL = "executor_runner runs only tensor workloads. Put a llama_main beside it."
 NO_TIMES = "executor_runner logged no times. Build it with EXECUTORCH_ENABLE_LOGGING=ON and a log level of Info."
 ONLY_TOTAL = "This executor_runner logs only its total time, so its latency is a mean that takes in the warm-ups."
 ALWAYS_TRACES = (
@@ -208,7 +207,7 @@ class ExecutorRunner(ForeignRunner):
 
     def refusal(self, workload: WorkloadSpec) -> str | None:
         if not workload.is_tensor:
-            return LLM_REFUSAL
+            return "executor_runner runs only tensor workloads. Put a llama_main beside it."
         if len(workload.methods) > 1:
             return "executor_runner loads one method at a time. Use the built-in engine to load several together."
         inputs = [each for row in workload.rows for each in row.data["inputs"]]

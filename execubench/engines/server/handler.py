@@ -219,14 +219,12 @@ class Handler(BaseHTTPRequestHandler):
             raise ApiError(411, "Send the body with a Content-Length.")
         if int(length) > MAX_BODY_BYTES:
             self.close_connection = True
-            self._discard(min(int(length), 16 * MAX_BODY_BYTES))
+            # It is read and dropped. A client that is still sending would see a reset in place of the answer.
+            unread = min(int(length), 16 * MAX_BODY_BYTES)
+            while unread > 0 and (block := self.rfile.read(min(unread, 2**16))):
+                unread -= len(block)
             raise ApiError(413, f"The body is over {MAX_BODY_BYTES:,} bytes.", code="request_too_large")
         return self.rfile.read(int(length))
-
-    def _discard(self, length: int) -> None:
-        """Read and drop a body. A client that is still sending would see a reset in place of the answer."""
-        while length > 0 and (block := self.rfile.read(min(length, 2**16))):
-            length -= len(block)
 
     def _check_access(self, needs_key: bool) -> None:
         if not LOOPBACK_HOST.fullmatch(self.headers.get("Host", "")):

@@ -186,7 +186,11 @@ class RunnerEngine(Engine):
         """Set the threads and the backend options, and return the runner's status."""
         if threads is None:
             threads = device.default_threads(process.runner.call("status").values["allowed_cpus"])
-        options = [_option_field(name, value) for name, value in self.backend_options.items()]
+        options = []
+        for name, value in self.backend_options.items():
+            backend, _, option = name.partition(".")
+            text = int(value) if isinstance(value, bool) else value
+            options.append(f"{backend}:{option}:{type(value).__name__}:{text}")
         status = process.runner.call("configure", threads=threads, option=options).values
         process.write_log(f"The runner's status: {json.dumps(status)}\n")
         return status
@@ -205,12 +209,6 @@ class RunnerEngine(Engine):
             keep_profile(dumps, files.pte, log_file.parent)
         except RunnerError as error:
             log.warning("The job has no profile. %s", error)
-
-
-def _option_field(name: str, value: BackendOption) -> str:
-    backend, _, option = name.partition(".")
-    text = str(int(value)) if isinstance(value, bool) else str(value)
-    return f"{backend}:{option}:{type(value).__name__}:{text}"
 
 
 def score_on(decoder: Decoder, request: Score, timeout_s: float, clock: Clock) -> Exchange:

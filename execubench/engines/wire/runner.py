@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from execubench.common.files import MIB
-from execubench.common.privacy import without_local_names
+from execubench.common.text import without_local_names
 from execubench.devices.base import Device, DeviceError, DeviceLostError, Stream, signal_of
 from execubench.engines.requests import PHONE_LOST, Death
 from execubench.engines.wire.frames import ADDRESS, REPLY_HEADER, Field, encode_request

@@ -40,7 +40,7 @@ def export(job: ExportJob, stage: Callable[[str], None]) -> ExportResult:
     gc.collect()
 
     stage("Checking the file against the source model")
-    module = source.load_file(job.pte)
+    module = bindings()._load_for_executorch(str(job.pte))
     found = source.file_logits(module, probe)
     constants = {name: module.run_method(name, []) for name in metadata}
     return ExportResult(

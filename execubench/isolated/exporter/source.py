@@ -14,7 +14,6 @@ from torchao.quantization.quantize_.workflows import IntxChooseQParamsAlgorithm
 from transformers import LlamaForCausalLM
 
 from execubench.errors import ExecubenchError
-from execubench.isolated.native import bindings
 from execubench.models.export_job import ExportJob, Figures
 
 # Rows are rounded in blocks that stay in the processor's cache through HQQ's twenty passes.
@@ -163,10 +162,6 @@ def reference_logits(model: Any, probe: Probe) -> Tensor:
     """Return the logits of one pass over the whole text, with no cache."""
     positions = torch.tensor([end - 1 for _, end in probe.calls])
     return _finite(model(probe.tokens, use_cache=False, logits_to_keep=positions).logits[0], "source model")
-
-
-def load_file(pte: Path) -> Any:
-    return bindings()._load_for_executorch(str(pte))
 
 
 def file_logits(module: Any, probe: Probe) -> Tensor:

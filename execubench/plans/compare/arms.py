@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from execubench.common.privacy import without_local_names
+from execubench.common.text import without_local_names
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.models.files import file_label
 from execubench.models.inventory.pins import DEFAULT, first_problem

@@ -69,12 +69,13 @@ import sys, torch
 from pathlib import Path
 from execubench.models import export_job as job
 from execubench.isolated.exporter import source
+from execubench.isolated.native import bindings
 torch.set_grad_enabled(False)
 pte, *folders = map(Path, sys.argv[1:])
 for folder in folders:
     probe = source.plan_probe(job.ExportJob(
         checkpoint=folder, pte=pte, window=96, prefill_chunk=16, quantization="8da4w", bos_id=1, eos_ids=[2]))
-    found, model = source.file_logits(source.load_file(pte), probe), source.load_source(folder)
+    found, model = source.file_logits(bindings()._load_for_executorch(str(pte)), probe), source.load_source(folder)
     plain = source.compare(found, source.reference_logits(model, probe))
     source.round_weights(model, "8da4w")
     rounded = source.compare(found, source.reference_logits(model, probe))
