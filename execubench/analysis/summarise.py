@@ -17,8 +17,7 @@ from execubench.analysis.profiles import profiles_of
 from execubench.analysis.sharing import common_fingerprint, shared_cells
 from execubench.analysis.stages import analysis_sha256, raw_problems, require_none, run_stages
 from execubench.common.hashing import sha256_json
-from execubench.common.privacy import without_local_names
-from execubench.common.text import slug
+from execubench.common.text import slug, without_local_names
 from execubench.errors import EvidenceError, ExecubenchError, in_words
 from execubench.models.files import ModelNames, is_name_of
 from execubench.schemas.comparison import ComparisonResults

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, cast
 
 from execubench.analysis.compare.rows import comparison_problems, made_now, row_of, sealed_labels
 from execubench.analysis.stages import require_none
-from execubench.common.privacy import without_local_names
+from execubench.common.text import without_local_names
 from execubench.errors import EvidenceError, in_words
 from execubench.models.locate import require_any_model
 from execubench.models.resolve import ResolvedModel

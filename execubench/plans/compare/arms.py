@@ -70,6 +70,8 @@ def _keyed(part: str) -> tuple[str, str]:
 
 def arm_plan(plan: ComparePlan, arm: Arm) -> Plan:
     """Return an arm's plan. An arm is a plain plan, and is checked as one."""
+    if plan.reinstall and not (plan.a.apk or plan.b.apk):
+        raise ExecubenchError("--reinstall is for an arm that is an APK, and neither is one. Leave it out.")
     if arm.env and arm.apk:
         raise ExecubenchError("An app takes no environment variables. Leave them out of that arm.")
     settings: dict[str, Any] = {

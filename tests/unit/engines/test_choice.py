@@ -194,3 +194,11 @@ def test_both_arms_of_a_comparison_leave_builtin_if_one_must(runtime, monkeypatc
     assert engines("threads=1", "threads=2") == ["builtin", "builtin"]
     assert engines("1.5.1", "1.6.0") == ["python", "python"]
     assert engines("engine=builtin", "engine=python") == ["builtin", "python"]
+
+
+def test_reinstall_is_for_the_arm_with_an_apk_and_is_refused_without_one():
+    plan = ComparePlan(a=parse_arm("default"), b=parse_arm("default"), models=[str(CONVOLUTION)], reinstall=True)
+    with pytest.raises(ExecubenchError, match="neither is one"):
+        arm_plan(plan, plan.a)
+    plan = plan.model_copy(update={"b": parse_arm(str(APKS / "released.apk")), "devices": ["adb"]})
+    assert [arm_plan(plan, arm).reinstall for arm in (plan.a, plan.b)] == [False, True]
