@@ -69,7 +69,8 @@ def _outside_requests() -> float:
 
 
 def _timed(command: str, store: Path, codes: tuple[int, ...] = (0,)) -> tuple[float, str]:
-    env = os.environ | {"EXECUBENCH_STORE": str(store)}
+    # A job that other processes disturbed would otherwise be measured again, and not be cached.
+    env = os.environ | {"EXECUBENCH_STORE": str(store), "EXECUBENCH_REUSE_CONTENDED": "1"}
     started = time.perf_counter()
     words = [sys.executable, "-m", "execubench", *command.split()]
     done = subprocess.run(words, env=env, capture_output=True, text=True, timeout=3600, check=False)

@@ -8,7 +8,7 @@ import re
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import groupby
 from pathlib import Path
 from typing import Literal
@@ -245,11 +245,7 @@ def tokenizer_kind(path: Path) -> Kind:
 def read_vocabulary(path: Path) -> tuple[Kind, Vocabulary]:
     kind, content = _read(path)
     try:
-        if isinstance(content, bytes):
-            return kind, SentencePieceVocabulary(content)
-        if kind == "tiktoken":
-            return kind, TiktokenVocabulary(content)
-        return kind, TekkenVocabulary(content) if kind == "Tekken" else HuggingFaceVocabulary(content)
+        return kind, _open(kind, content)
     except ImportError:
         raise
     except Exception as error:  # The libraries raise nothing narrower.
@@ -277,3 +273,12 @@ def _read(path: Path) -> tuple[Kind, bytes | str]:
     if TIKTOKEN_START.match(text):
         return "tiktoken", text
     return "Tekken" if TEKKEN_KEYS.match(text) else "tokenizer.json", text
+
+
+@lru_cache(maxsize=2)  # Each of a run's jobs would take as long to build it again as to load a small model.
+def _open(kind: Kind, content: bytes | str) -> Vocabulary:
+    if isinstance(content, bytes):
+        return SentencePieceVocabulary(content)
+    if kind == "tiktoken":
+        return TiktokenVocabulary(content)
+    return TekkenVocabulary(content) if kind == "Tekken" else HuggingFaceVocabulary(content)
