@@ -263,7 +263,8 @@ def inspect(
     if window is not None and not (type(window) is int and 1 <= window <= MAX_WINDOW):
         raise ExecubenchError(f"--window: give a whole number from 1 to {MAX_WINDOW}, not {window!r}.")
     with _calling():
-        root = _store(store).root
+        address = _store_address(store)
+        root = _store(address).root if "://" in address else Path(address).expanduser()  # A store would load pydantic.
         with_tokenizer = bool(engine and find_engine(engine).holds_tokenizer)
         library = Path(flags["qnn_library"]) if qnn_library else None
         found = inspect_file(flags["file"], flags.get("data", ()), window, root, with_tokenizer, library)
@@ -355,10 +356,14 @@ def _value(name: str, given: Any) -> Any:
     return str(file if name in ("tokenizer", "chat_template") else file.resolve())
 
 
+def _store_address(given: Name | None) -> str:
+    return os.fspath(given or os.environ.get("EXECUBENCH_STORE") or DEFAULT_STORE)
+
+
 def _store(address: Name | None) -> Store:
     from execubench.store.opening import open_store
 
-    store = open_store(os.fspath(address or os.environ.get("EXECUBENCH_STORE") or DEFAULT_STORE))
+    store = open_store(_store_address(address))
     if store.root.is_file():
         raise ExecubenchError(f"--store: {store.root} is a file. Name a folder.")
     return store
