@@ -5,6 +5,9 @@ from pathlib import Path
 
 from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
 
+from execubench.common.files import write_text
+from execubench.common.hashing import sha256_text
+from execubench.common.locations import cache_dir
 from execubench.common.text import for_markdown
 from execubench.devices.phones import DOLLARS_PER_MINUTE
 from execubench.pipeline.outcome import Outcome, cost_lines, grid_table
@@ -16,13 +19,18 @@ from execubench.schemas.comparison import ComparisonResults
 from execubench.schemas.summary import Summary
 from execubench.store.base import Store
 from execubench.tasks.forms import in_the_forms_words, is_from_a_form
-from execubench.tasks.links import RANKING_PLOT, results_address
 from execubench.tasks.prefect_api import if_reachable
 from execubench.tasks.stage import stage
 
 log = logging.getLogger(__name__)
 
 MAX_JOBS_SHOWN = 300
+
+# In Prefect's home: the address at which reports were last served, and a file for each store that has some.
+ADDRESS = "reports-address"
+STORES = "stores"
+DEFAULT_ADDRESS = "http://127.0.0.1:4201"
+RANKING_PLOT = "ranking.svg"
 
 
 @stage("report")
@@ -69,3 +77,17 @@ def report_comparison(results: ComparisonResults, store: Store) -> Path:
     folder = store_comparison(results, store)
     if_reachable(show_results, store, results.run_id, "comparison", comparison_markdown(results), PLOT)
     return folder
+
+
+def results_address(store: Store, run_id: str) -> str:
+    """Return the address of a results folder, and let the server know its store."""
+    name = sha256_text(str(store.root))[:16]
+    if root_of(name) is None:
+        write_text(cache_dir("prefect", STORES) / name, str(store.root))
+    note = cache_dir("prefect") / ADDRESS
+    return f"{note.read_text() if note.exists() else DEFAULT_ADDRESS}/{name}/results/{run_id}"
+
+
+def root_of(name: str) -> Path | None:
+    file = cache_dir("prefect", STORES) / name
+    return Path(file.read_text(encoding="utf-8")) if file.is_file() else None

@@ -19,7 +19,7 @@ from execubench.report.plots import ranking_svg
 from execubench.schemas.summary import Summary
 from execubench.store.base import SUMMARY
 from execubench.store.records import read_record
-from execubench.tasks.links import ADDRESS, RANKING_PLOT, root_of
+from execubench.tasks.report import ADDRESS, RANKING_PLOT, root_of
 
 # Never the ledger, and no name that starts with a dot.
 SERVED = re.compile(r"/([0-9a-f]{16})/((?:results|raw|comparisons)(?:/[^./\0][^/\0]*)+)")
