@@ -44,9 +44,10 @@ from tests.support.scripted_farm import scripted_farm  # noqa: E402
 pytest_plugins = ["tests.support.tiers", "tests.support.isolation"]
 
 
-def pytest_xdist_auto_num_workers():
-    """One more than the cores, since many tests wait for a server or a timeout."""
-    return len(psutil.Process().cpu_affinity()) + 1 if psutil.LINUX else None
+def pytest_xdist_auto_num_workers(config):
+    """One more than the cores, since many tests wait for a server or a timeout. Quick ones do not."""
+    spare = config.getoption("tier") != ["quick"]
+    return len(psutil.Process().cpu_affinity()) + spare if psutil.LINUX else None
 
 
 def pytest_collection_modifyitems(items):

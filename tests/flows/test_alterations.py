@@ -28,6 +28,8 @@ from tests.support import ROOT, cell_of
 from tests.support.alterations import alterations, edited, reseal, results_problems
 from tests.support.frozen import TENSOR_COMPARISON, unpacked
 
+pytestmark = pytest.mark.integration
+
 OTHER_CODE = "f" * 64
 
 

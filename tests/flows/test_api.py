@@ -82,6 +82,7 @@ def test_a_bad_comparison_raises(keywords, said, tmp_path):
         api.compare(**{"a": SMALL, "b": SMALL, "store": tmp_path} | keywords)
 
 
+@pytest.mark.integration
 def test_inspect_gives_what_the_command_prints(plain_cli):
     found = api.inspect(TINY, window=512, device="pixel-10", store=plain_cli.store)
     flags = ("inspect", TINY, "--window", 512, "--device", "pixel-10")

@@ -32,8 +32,9 @@ def disk(cli):
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as holder:
         if not holder.stdout.readline():
             skip("mounting a small disk needs root")
-        cli.prefix = ["nsenter", f"--mount=/proc/{holder.pid}/ns/mnt", f"--wdns={cli.folder}"]
-        yield lambda script: subprocess.run([*cli.prefix, "sh", "-ec", script, cli.store], check=True, timeout=60)
+        cli.mounts = Path(f"/proc/{holder.pid}/ns/mnt")
+        shell = ["nsenter", f"--mount={cli.mounts}", "sh", "-ec"]
+        yield lambda script: subprocess.run([*shell, script, cli.store], check=True, timeout=60)
 
 
 def test_a_full_disk_is_said_and_loses_nothing_sealed(cli, disk):

@@ -103,6 +103,8 @@ class Cli:
         self.store = folder / "execubench-store"
         self.cache = folder / "cache"
         self.prefix = []
+        self.mounts = None
+        """The mount namespace that a forked command enters."""
         self.cache.mkdir(exist_ok=True)
         for slow in KEPT_IN_CACHE:
             if not (self.cache / slow).exists():
@@ -117,7 +119,7 @@ class Cli:
     def start(self, *arguments, forked=True):
         words = list(map(str, arguments))
         if forked and not self.prefix:
-            process = ForkedCommand(words, self.folder, self.env)
+            process = ForkedCommand(words, self.folder, self.env, self.mounts)
         else:
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
             command = [*self.prefix, sys.executable, "-m", "execubench", *words]

@@ -16,7 +16,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-CLONE_NEWNET = 0x40000000
 PRELOADED = "tests.support.preloaded_libraries"
 
 forks = multiprocessing.get_context("forkserver")
@@ -26,10 +25,11 @@ forks.set_forkserver_preload([PRELOADED])
 class ForkedCommand:
     """What the tests use of `subprocess.Popen`, with text pipes for stdout and stderr."""
 
-    def __init__(self, arguments, folder, variables):
-        namespace = Path(f"/proc/{os.getpid()}/task/{threading.get_native_id()}/ns/net")
+    def __init__(self, arguments, folder, variables, mounts=None):
+        network = Path(f"/proc/{os.getpid()}/task/{threading.get_native_id()}/ns/net")
+        namespaces = [network, mounts] if mounts else [network]
         readers, writers = zip(forks.Pipe(duplex=False), forks.Pipe(duplex=False), strict=True)
-        self._process = forks.Process(target=_run, args=(arguments, folder, variables, namespace, writers))
+        self._process = forks.Process(target=_run, args=(arguments, folder, variables, namespaces, writers))
         self._process.start()
         self.pid = self._process.pid
         self.stdout, self.stderr = (os.fdopen(os.dup(each.fileno())) for each in readers)
@@ -72,12 +72,13 @@ class ForkedCommand:
         self._process.kill()
 
 
-def _run(arguments, folder, variables, namespace, writers):
+def _run(arguments, folder, variables, namespaces, writers):
     for descriptor, pipe in enumerate(writers, 1):
         os.dup2(pipe.fileno(), descriptor)
         pipe.close()
-    if namespace.exists() and not namespace.samefile("/proc/self/ns/net"):
-        assert ctypes.CDLL(None).setns(os.open(namespace, os.O_RDONLY), CLONE_NEWNET) == 0
+    for namespace in namespaces:
+        if namespace.exists() and not namespace.samefile(f"/proc/self/ns/{namespace.name}"):
+            assert ctypes.CDLL(None).setns(os.open(namespace, os.O_RDONLY), 0) == 0
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(variables)
