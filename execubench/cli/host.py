@@ -14,7 +14,6 @@ from execubench.errors import ExecubenchError, GateError, UndecidedError
 
 if TYPE_CHECKING:
     from execubench.host import LocalModel
-    from execubench.schemas.plan import ModelEntry
 
 log = logging.getLogger(__name__)
 
@@ -46,20 +45,24 @@ def model_arguments(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def _entry(given: dict[str, Any]) -> "ModelEntry":
-    from execubench.schemas.plan import ModelEntry
-
-    tokenizer = given["tokenizer"] or given["tokenizer_flag"]
-    template = given["chat_template"]
-    model = given["pte"] or given["model"] or "default"
-    return ModelEntry(model=model, tokenizer=tokenizer and str(tokenizer), chat_template=template and str(template))
+def _either(argument: str | Path | None, flag: str | Path | None, name: str) -> str | None:
+    """Return what was given as an argument or as its flag."""
+    if argument and flag and argument != flag:
+        raise ExecubenchError(f"Both {argument} and --{name} {flag} were given. Keep one.")
+    return str(argument or flag or "") or None
 
 
 def _loaded(given: dict[str, Any], **serving: Any) -> "AbstractContextManager[LocalModel]":
     from execubench.host import local_model
+    from execubench.schemas.plan import ModelEntry
 
+    entry = ModelEntry(
+        model=_either(given["pte"], given["model"], "model") or "default",
+        tokenizer=_either(given["tokenizer"], given["tokenizer_flag"], "tokenizer"),
+        chat_template=given["chat_template"] and str(given["chat_template"]),
+    )
     where = {"device_name": given["device"], "engine": given["engine"], "store": given["store"]}
-    return local_model(_entry(given), given["runtime"], given["threads"], **where, **serving)
+    return local_model(entry, given["runtime"], given["threads"], **where, **serving)
 
 
 @host.command()
@@ -96,15 +99,11 @@ def serve(port: int, key: str | None, **given: Any) -> None:
     if key is not None and not (key.isascii() and key.isprintable() and key == key.strip() and key):
         raise ExecubenchError("The key must be printable ASCII with no space at its ends. Choose another.")
     with _loaded(given, port=port, key=key) as model:
-        # A key that the user chose is not repeated.
-        address = {"url": f"{model.client.url}/v1", "model": model.client.model} | (
-            {} if key else {"key": model.client.key}
-        )
-        say(
-            json.dumps(address)
-            if given["as_json"]
-            else "\n".join(f"{name}: {value}" for name, value in address.items())
-        )
+        address = {"url": f"{model.client.url}/v1", "model": model.client.model}
+        if not key:  # A key that the user chose is not repeated.
+            address["key"] = model.client.key
+        lines = (f"{name}: {value}" for name, value in address.items())
+        say(json.dumps(address) if given["as_json"] else "\n".join(lines))
         with suppress(KeyboardInterrupt):
             model.serve_until_stopped()
 
