@@ -1,5 +1,6 @@
 """Prefill and decode speed, on prompts of exact lengths cut from one pinned text."""
 
+import math
 from functools import cache
 from itertools import cycle, islice, product
 
@@ -30,9 +31,7 @@ class Speed(Workload):
     uses_chat_template = False
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
-        lengths = sorted(set(entry.prompt_tokens or PROMPT_TOKENS))
-        steps = sorted(set(entry.steps or STEPS))
-        shapes = [(length, count) for length in lengths for count in steps]
+        shapes = list(product(*_axes(entry)))
         if not any(_fits(shape, subject.window) for shape in shapes):
             shapes[:0] = [shape for shape in SMALL_SHAPES if _fits(shape, subject.window)][:1]
         selections = [_select(shape, subject) for shape in shapes]
@@ -43,20 +42,24 @@ class Speed(Workload):
         return WorkloadSpec(name="speed", uses_chat_template=False, buckets=[s.bucket for s in selections], rows=rows)
 
     def check_size(self, entry: WorkloadEntry) -> None:
-        shapes = len(set(entry.prompt_tokens or PROMPT_TOKENS)) * len(set(entry.steps or STEPS))
+        shapes = math.prod(map(len, _axes(entry)))
         require_at_most(shapes, MAX_SHAPES, "shapes of speed (prompt_tokens times steps)")
-        require_at_most(shapes * (entry.rows or REPETITIONS), MAX_REQUESTS, "requests of speed (shapes times rows)")
+        require_at_most(self.nominal_generations(entry), MAX_REQUESTS, "requests of speed (shapes times rows)")
 
     def nominal_generations(self, entry: WorkloadEntry) -> int:
-        return len(entry.prompt_tokens or PROMPT_TOKENS) * len(entry.steps or STEPS) * (entry.rows or REPETITIONS)
+        return math.prod(map(len, _axes(entry))) * (entry.rows or REPETITIONS)
 
     def outline(self, entry: WorkloadEntry, window: int) -> list[tuple[int, int]]:
-        shapes = product(entry.prompt_tokens or PROMPT_TOKENS, entry.steps or STEPS)
-        one_round = [(length, steps + 1) for length, steps in shapes if _fits((length, steps), window)]
+        one_round = [(length, steps + 1) for length, steps in product(*_axes(entry)) if _fits((length, steps), window)]
         return one_round * (entry.rows or REPETITIONS)
 
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
         session.ask(Generate(row.data["prompt"], bucket.max_tokens, ignore_eos=True))
+
+
+def _axes(entry: WorkloadEntry) -> tuple[list[int], list[int]]:
+    """Return the prompt lengths and the numbers of steps, each once."""
+    return sorted(set(entry.prompt_tokens or PROMPT_TOKENS)), sorted(set(entry.steps or STEPS))
 
 
 def _tokens_to_profile(position: int, subject: Subject) -> list[int]:
