@@ -8,6 +8,7 @@ import hashlib
 import io
 import lzma
 import os
+import shutil
 import tarfile
 import tempfile
 import zipfile
@@ -306,8 +307,7 @@ class _Unpacker:
     def _kept(self, source: IO[bytes], size: int, files: int = 1) -> Path:
         self._count(size, files)
         with tempfile.NamedTemporaryFile(dir=self.scratch, delete=False) as kept:
-            while block := source.read(MIB):
-                kept.write(block)
+            shutil.copyfileobj(source, kept, MIB)
         return Path(kept.name)
 
     def _count(self, size: int, files: int = 1, others: int = 0) -> None:

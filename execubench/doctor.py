@@ -18,6 +18,7 @@ from execubench.devices.android.probe import MOMENTARY, require_64_bit
 from execubench.devices.base import unit_salt
 from execubench.devices.host import Host, default_threads
 from execubench.devices.registry import checked_device, kind_of
+from execubench.devices.specs import GIB
 from execubench.engines.builtin.build import runner_folder, runner_pins
 from execubench.engines.execuserve.app import find_installed
 from execubench.environments import is_built, pinned_version
@@ -27,7 +28,6 @@ from execubench.hub.client import require_hub
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.protocol import Protocol
 
-GIB = 2**30
 # The runtime's environment, the default model and its export.
 CACHE_NEEDS_GIB = 4
 

@@ -230,12 +230,12 @@ def _mean_rss(times: NDArray[np.int64], rss: Floats) -> float | None:
 
 def is_degenerate(text: str) -> bool:
     """Say whether the text ends in a passage that it has said three times in a row, over 120 characters or more."""
+    if len(text) < LOOP_MIN_CHARACTERS:
+        return False
     # Whatever the period, the text's last characters stand again one period earlier.
     tail = text[-LOOP_TAIL:]
     end = len(text) - 1
-    while (at := text.rfind(tail, max(len(text) - LOOP_TAIL - LOOP_MAX_PERIOD, 0), end)) >= 0 and len(
-        text
-    ) >= LOOP_MIN_CHARACTERS:
+    while (at := text.rfind(tail, max(len(text) - LOOP_TAIL - LOOP_MAX_PERIOD, 0), end)) >= 0:
         period = len(text) - LOOP_TAIL - at
         end = at + LOOP_TAIL - 1
         length = max(LOOP_REPEATS * period, LOOP_MIN_CHARACTERS)

@@ -136,22 +136,14 @@ def _show_scan(outcome: "ScanOutcome", as_json: bool) -> None:
 )
 @runtime_option
 @json_option
-def export(
-    source: str,
-    out: Path | None,
-    window: int | None,
-    prefill_chunk: int | None,
-    quantization: str | None,
-    runtime: str | None,
-    as_json: bool,
-) -> None:
+def export(source: str, out: Path | None, runtime: str | None, as_json: bool, **settings: Any) -> None:
     """Export a Llama-architecture checkpoint, and check the file against the source model's logits.
 
     SOURCE is a folder, owner/repo or hf://owner/repo@revision. Prints the path of the .pte.
     """
     from execubench.models.export import ensure_export, export_to, read_report, report_path
 
-    recipe = _recipe(window, prefill_chunk, quantization)
+    recipe = _recipe(**settings)
     pte = export_to(out, source, recipe, runtime) if out else ensure_export(source, recipe, runtime)
     if as_json:
         print_json({"pte": str(pte), "report": str(report_path(pte)), **read_report(pte).model_dump(mode="json")})

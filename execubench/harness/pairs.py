@@ -12,7 +12,6 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
-from itertools import cycle
 from pathlib import Path
 from statistics import fmean, median, stdev
 from typing import Any, NamedTuple
@@ -370,9 +369,8 @@ def take_turns(first: Steps, second: Steps, steps: int) -> None:
     If one fails, the other goes on alone. The first ends last, since it keeps the device's settings for both.
     """
     with closing(first), closing(second):
-        orders = cycle([(first, second), (second, first)])
-        for _ in range(steps):
-            for job in next(orders):
+        for step in range(steps):
+            for job in (second, first) if step % 2 else (first, second):
                 next(job, None)
         for job in (second, first):
             next(job, None)

@@ -31,7 +31,7 @@ class HubFile:
         return f"hf://{kind}{self.repo}@{self.revision}/{self.path}".rstrip("/")
 
     def sibling(self, path: str, sha256: str | None = None) -> "HubFile":
-        return HubFile(self.repo, self.revision, path, sha256, self.repo_type)
+        return replace(self, path=path, sha256=sha256)
 
 
 class NotInRepoError(UnavailableError):

@@ -76,9 +76,5 @@ def _plan_problems(path: str) -> list[str]:
 def _schema_problems(name: str) -> list[str]:
     read_record(packaged("schemas", "examples", f"{name}.json"), RECORDS[name])
     path = packaged("schemas", "json", f"{name}.schema.json")
-    fields = set(RECORDS[name].model_fields)
-    return (
-        []
-        if fields == json.loads(path.read_bytes())["properties"].keys()
-        else [f"{path}: is out of date; run `make schemas`"]
-    )
+    is_current = RECORDS[name].model_fields.keys() == json.loads(path.read_bytes())["properties"].keys()
+    return [] if is_current else [f"{path}: is out of date; run `make schemas`"]

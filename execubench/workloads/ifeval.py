@@ -136,7 +136,12 @@ def check(attempts: Sequence[Attempt], data_dir: Path | None, *, multi_if: bool 
         return []
     needs_punkt = any(uses(attempt.instructions, NEED_PUNKT) for attempt in attempts)
     env = {"NLTK_DATA": str(ensure_punkt(data_dir)) if needs_punkt else ""}
-    _require_environment()
+    try:
+        graders_environment()
+    except TransientError:
+        raise
+    except ExecubenchError as error:
+        raise UnavailableError(f"Grading needs the official checkers, which are installed once. {error}") from error
     with grader_process("execubench.isolated.graders.ifeval_checks", env) as grader:
         return [_check_one(grader, attempt, multi_if) for attempt in attempts]
 
@@ -146,15 +151,6 @@ def rehearse_grading(
 ) -> None:
     """Grade a made-up reply to each row, so that whatever would stop the grading stops the run before it starts."""
     check([Attempt(row, instructions, "Ready. Go.") for row, instructions in rows], data_dir, multi_if=multi_if)
-
-
-def _require_environment() -> None:
-    try:
-        graders_environment()
-    except TransientError:
-        raise
-    except ExecubenchError as error:
-        raise UnavailableError(f"Grading needs the official checkers, which are installed once. {error}") from error
 
 
 def _check_one(grader: Channel, attempt: Attempt, multi_if: bool) -> Followed:

@@ -9,7 +9,7 @@ import json
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 from execubench.devices.android.parsing import sections
@@ -154,10 +154,9 @@ class AdbSensors:
 
 @contextmanager
 def adb_sensors(device: Device, watched: Watched, shells_stay_open: bool) -> Iterator[AdbSensors]:
-    with ExitStack() as stack:
-        quick = SensorShell(device, shells_stay_open)
-        slow = SensorShell(device, shells_stay_open)
+    quick = SensorShell(device, shells_stay_open)
+    slow = SensorShell(device, shells_stay_open)
+    with closing(quick), closing(slow):
         for shell in (quick, slow):
-            stack.callback(shell.close)
             shell.ask("nothing")  # Opens it, so that the first sample is not late.
         yield AdbSensors(device, watched, quick, slow)

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePosixPath
 
 from execubench.devices.android.parsing import derived, pairs, positive, reported, sections, short_lines
 from execubench.devices.specs import CoreDesign, design_of
@@ -119,12 +120,8 @@ def parse_policies(text: str) -> dict[int, Policy]:
 
 def _folders(text: str, kind: str) -> Iterator[tuple[int, dict[str, str]]]:
     for heading, found in sections(text).items():
-        if name := re.fullmatch(rf"{kind}([0-9]{{1,2}})", _base_name(heading)):
-            yield int(name[1]), {_base_name(path): value for path, value in pairs(found, "=").items()}
-
-
-def _base_name(path: str) -> str:
-    return path.rstrip("/").rpartition("/")[2]
+        if name := re.fullmatch(rf"{kind}([0-9]{{1,2}})", PurePosixPath(heading).name):
+            yield int(name[1]), {PurePosixPath(path).name: value for path, value in pairs(found, "=").items()}
 
 
 def _policy(files: dict[str, str]) -> Policy:

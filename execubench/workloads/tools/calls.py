@@ -91,9 +91,11 @@ def read_reply(reply: str, offered: Collection[str] = ()) -> ParsedCalls:
     """
     answer = answer_of(reply)
     if tag := next((tag for tag in CLOSING_TAGS if tag in answer), None):
-        reading = _read_tagged(answer, tag, CLOSING_TAGS[tag])
+        reading = _read_tagged(answer, tag)
     elif FUNCTION_TAG in answer:
-        reading = _read_functions(answer)
+        # Llama's `<function=NAME>{...}</function>`, with or without prose around it.
+        framed = answer.replace(FUNCTION_TAG, QWEN_TAG + FUNCTION_TAG).replace("</function>", "</function></tool_call>")
+        reading = _read_tagged(framed, QWEN_TAG)
     else:
         reading = _read_bare(answer, offered)
     return reading if len(reading.calls) <= MAX_CALLS else ParsedCalls(broken=True)
@@ -103,7 +105,7 @@ def recorded_calls(reply: str) -> list[ToolCall]:
     return [call.record() for call in read_reply(reply).calls]
 
 
-def _read_tagged(answer: str, tag: str, closing_tag: str) -> ParsedCalls:
+def _read_tagged(answer: str, tag: str) -> ParsedCalls:
     """Read calls between tags. Each block stands alone: a broken one does not spoil the others."""
     blocks = answer.split(tag, MAX_CALLS + 1)[1:]
     if len(blocks) > MAX_CALLS:
@@ -111,7 +113,7 @@ def _read_tagged(answer: str, tag: str, closing_tag: str) -> ParsedCalls:
     calls: list[Call] = []
     broken = False
     for block in blocks:
-        body, closed, _ = block.partition(closing_tag)
+        body, closed, _ = block.partition(CLOSING_TAGS[tag])
         on_own_line = body.startswith("\n") and body.endswith("\n")
         well_framed = closed and (tag != QWEN_TAG or on_own_line or body.lstrip().startswith(("[", FUNCTION_TAG)))
         try:
@@ -119,12 +121,6 @@ def _read_tagged(answer: str, tag: str, closing_tag: str) -> ParsedCalls:
         except UnreadableError:
             broken = True
     return ParsedCalls(tuple(calls), broken)
-
-
-def _read_functions(answer: str) -> ParsedCalls:
-    """Read Llama's `<function=NAME>{...}</function>`, with or without prose around it."""
-    framed = answer.replace(FUNCTION_TAG, QWEN_TAG + FUNCTION_TAG).replace("</function>", "</function></tool_call>")
-    return _read_tagged(framed, QWEN_TAG, CLOSING_TAGS[QWEN_TAG])
 
 
 def _read_bare(answer: str, offered: Collection[str]) -> ParsedCalls:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from execubench.engines.requests import Generate
@@ -127,7 +127,7 @@ class ToolChat:
 
     offer: Offer
     functions: Sequence[Function]
-    history: Sequence[Message] = field(default=())
+    history: Sequence[Message] = ()
 
     def with_question(self, text: str) -> "ToolChat":
         return self._with(user(text))
