@@ -12,20 +12,12 @@ from botocore.config import Config
 from execubench.common.locations import is_loopback
 from execubench.devicefarm.aws.site import ENDPOINT, REGION, Site, masked
 from execubench.errors import ExecubenchError, TransientError
+from execubench.store.s3 import NO_CREDENTIALS
 
 Json = dict[str, Any]
 
 ATTEMPTS = 6
 BUSY = ("ThrottlingException", "Throttling", "LimitExceededException", "SlowDown")
-NO_CREDENTIALS = (
-    exceptions.NoCredentialsError,
-    exceptions.PartialCredentialsError,
-    exceptions.CredentialRetrievalError,
-    exceptions.TokenRetrievalError,
-    exceptions.SSOError,
-    exceptions.LoginError,
-    exceptions.ProfileNotFound,
-)
 
 
 class RefusedError(ExecubenchError):
@@ -115,7 +107,7 @@ def _answered(name: str, response: Json) -> ExecubenchError:
         return BusyError(said)
     if code in ("NotFoundException", "404", "NoSuchKey"):
         return NotFoundError(said)
-    return RefusedError(f"{said} Check the credentials, and the IAM policy in docs/devicefarm.md.")
+    return RefusedError(f"{said} Check the credentials, and the IAM policy in docs/tasks/campaign.md.")
 
 
 def has_credentials() -> bool:

@@ -26,7 +26,7 @@ from execubench.schemas.job import JobSpec, ModelIdentity
 from execubench.schemas.plan import Plan, WorkloadEntry
 from execubench.schemas.protocol import Protocol, Thresholds
 from execubench.schemas.workload import WorkloadSpec
-from execubench.store.base import Store, new_job_id, new_run_id
+from execubench.store.base import Store, new_job_id, new_run_id, one_listing
 from execubench.workloads.registry import names_a_file, recorded_name
 
 log = logging.getLogger(__name__)
@@ -144,6 +144,7 @@ class GridBuilder:
             self._references.append(link)
 
     @cached_property
+    @one_listing()
     def paid_jobs(self) -> list[PaidJob]:
         """Each paid replicate, once all work is added. Tracks that ask for the same work share it."""
         groups = dict[str, JobGroup]()
@@ -157,11 +158,12 @@ class GridBuilder:
         """List the shards that the store has of the paid jobs, and those that the reserved runs will add."""
         groups = {job.key: job.group for job in self.paid_jobs}
         asked = {(job.key, job.replicate) for job in self.paid_jobs}
-        entries = {
-            job_id: group.entry(job_id, replicate, "cached" if (key, replicate) in asked else "earlier")
-            for key, group in groups.items()
-            for job_id, (replicate, _) in group.shards(self.store).items()
-        }
+        with one_listing():
+            entries = {
+                job_id: group.entry(job_id, replicate, "cached" if (key, replicate) in asked else "earlier")
+                for key, group in groups.items()
+                for job_id, (replicate, _) in group.shards(self.store).items()
+            }
         for shard in (shard for run in reserved for shard in run.claims if shard.work in groups):
             job_id = shard.folder.removeprefix("raw/")
             entries[job_id] = groups[shard.work].entry(job_id, shard.replicate, "new")

@@ -15,7 +15,7 @@ from execubench.analysis.tables import TableRow, read_table
 from execubench.plans.jobs import JobGroup
 from execubench.schemas.grid import Gap
 from execubench.schemas.job import AuditOf
-from execubench.store.base import Store
+from execubench.store.base import Store, one_listing
 from execubench.store.raw import RawJob
 from execubench.workloads.selection import row_rank
 
@@ -67,6 +67,7 @@ class QualitySharing:
         """Return the keys of the work that earlier runs of the plan may have paid for in later rounds."""
         return frozenset(group.key for group in (*self.groups, *self.decide().groups))
 
+    @one_listing()
     def decide(self, assume_agreement: bool = False) -> NextRound:
         """Say what can run now, or with ``assume_agreement``, what would if devices not known to differ were alike."""
         decision = NextRound()

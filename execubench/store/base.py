@@ -5,7 +5,8 @@ import logging
 import re
 import secrets
 from collections.abc import Callable, Container, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from datetime import datetime
 from functools import lru_cache
 from pathlib import Path
@@ -28,6 +29,29 @@ PUBLICATION = "publication.json"
 FILE_NAMES = "file-names"
 KEY_LENGTH = 12
 DOCUMENT_TIMEOUT_S = 600
+
+
+_listings = ContextVar[dict[str, list[str]] | None]("listings", default=None)
+
+
+@contextmanager
+def one_listing() -> Iterator[None]:
+    """List each kind of folder once for the block, however many look-ups it makes. It sees no folder made since."""
+    token = _listings.set({})
+    try:
+        yield
+    finally:
+        _listings.reset(token)
+
+
+def listed_names(place: str, containing: str, list_all: Callable[[], list[str]]) -> list[str]:
+    """Return the names in a folder, or under a prefix of S3, that contain some text."""
+    listings = _listings.get()
+    if listings is None:
+        listings = {}
+    if place not in listings:
+        listings[place] = sorted(list_all())
+    return [name for name in listings[place] if containing in name]
 
 
 class Store(Protocol):

@@ -3,14 +3,13 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from glob import escape
 from pathlib import Path
 
 from filelock import FileLock
 
 from execubench.common.files import write_text
 from execubench.errors import ExecubenchError
-from execubench.store.base import DOCUMENT_TIMEOUT_S, Store
+from execubench.store.base import DOCUMENT_TIMEOUT_S, Store, listed_names
 from execubench.store.records import seal
 
 # In the local copy of a store in S3: its address.
@@ -29,7 +28,9 @@ class LocalStore(Store):
         return self.root / name
 
     def folders(self, kind: str, containing: str = "") -> list[Path]:
-        return sorted(self.root.glob(f"{kind}/*{escape(containing)}*/" if containing else f"{kind}/*/"))
+        place = self.root / kind
+        names = listed_names(str(place), containing, lambda: [each.name for each in place.glob("*/")])
+        return [place / name for name in names]
 
     def seal(self, folder: Path) -> None:
         seal(folder)
