@@ -5,6 +5,7 @@ import logging
 from datetime import UTC, datetime
 from pathlib import Path
 
+from execubench.common.hashing import sha256_json
 from execubench.devices.registry import kind_of
 from execubench.errors import IncompleteRunError
 from execubench.flows.benchmark import benchmark
@@ -14,8 +15,8 @@ from execubench.flows.scan import scan
 from execubench.flows.units import HOOKS
 from execubench.models.inventory.pins import DEFAULT_ORGANISATION, inventory_path
 from execubench.models.inventory.scan import previous_inventory
-from execubench.schemas.inventory import Inventory
-from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
+from execubench.schemas.inventory import Inventory, ModelPin
+from execubench.schemas.plan import FarmSettings, ModelEntry, Plan, WorkloadEntry
 from execubench.store.base import Store
 from execubench.store.opening import open_store
 
@@ -35,6 +36,7 @@ def nightly_scan(
     max_device_minutes: float | None = None,
     allow_removed: bool = False,
     data_dir: Path | None = None,
+    skip: list[str] | None = None,
 ) -> list[str]:
     """Pin every export of a Hub organisation, show what changed, and benchmark the files whose sha256 is new.
 
@@ -48,16 +50,18 @@ def nightly_scan(
         max_device_minutes: The ceiling for one night.
         allow_removed: Drop the pins of exports that are no longer published.
         data_dir: A folder with local dataset files.
+        skip: Repositories that are not read, and whose pins stay as they are.
     """
     opened = open_store(store)
     path = inventory_path(opened.root, organisation)
     note = f"nightly/{path.name}"
     if (before := previous_inventory(path)).files and opened.read_document(note) is None:
         _mark_seen(opened, note, before)
-    scan(opened.address, organisation, allow_removed=allow_removed)
+    for line in scan(opened.address, organisation, allow_removed=allow_removed, skip=skip, keep_going=True).kept:
+        log.warning("Left as it was: %s", line)
     after = previous_inventory(path)
     seen = json.loads(opened.read_document(note) or "null")
-    new = [pin.name for pin in after.files if seen is not None and pin.sha256 not in seen and pin.backend == "xnnpack"]
+    new = [pin for pin in after.files if seen is not None and pin.sha256 not in seen and pin.backend == "xnnpack"]
     if not (new and benchmark_new):
         _mark_seen(opened, note, after)
         return []
@@ -68,11 +72,11 @@ def nightly_scan(
         _mark_seen(opened, note, Inventory(files=[pin for pin in after.files if pin.name not in unread]))
         raise
     _mark_seen(opened, note, after)
-    return new
+    return [pin.name for pin in new]
 
 
 def _plan(
-    names: list[str],
+    pins: list[ModelPin],
     workloads: list[WorkloadEntry] | None,
     devices: list[str] | None,
     ceiling: float | None,
@@ -83,11 +87,13 @@ def _plan(
         log.warning("There is no ceiling, so Device Farm is left out")
     on_phones = any(kind_of(each) != "host" for each in allowed)
     return Plan(
-        models=[ModelEntry(model=name) for name in names],
+        models=[ModelEntry(model=pin.name) for pin in pins],
         workloads=workloads or list(WORKLOADS),
         devices=allowed or ["host"],
         apk=apk if on_phones else None,
         max_device_minutes=ceiling,
+        # A campaign keeps its models, so other files need another campaign.
+        farm=FarmSettings(campaign=f"nightly {sha256_json([pin.content for pin in pins])[:12]}"),
         label=f"nightly {datetime.now(UTC):%Y-%m-%d}",
     )
 

@@ -18,6 +18,7 @@ def scan(
     allow_removed: bool = False,
     skip: list[str] | None = None,
     fresh: bool = False,
+    keep_going: bool = False,
 ) -> ScanOutcome:
     """Pin every export of a Hub organisation, and show what changed.
 
@@ -28,6 +29,7 @@ def scan(
         allow_removed: Drop the pins of exports that are no longer published.
         skip: Repositories that are not read, and whose pins stay as they are.
         fresh: Also read the repositories that have not changed.
+        keep_going: Leave a broken repository, or an export that is gone, as it is pinned, and write the rest.
     """
     organisation = checked_organisation(organisation)
     opened = open_store(store)
@@ -35,7 +37,7 @@ def scan(
     survey = survey_organisation(
         organisation, previous_inventory(path), skip or (), fresh, lister=list_repositories, scanner=scan_repository
     )
-    outcome = save_inventory(survey, path, allow_removed)
+    outcome = save_inventory(survey, path, allow_removed, keep_going)
     if outcome.written:
         opened.share(path)
     show_difference(outcome)

@@ -61,6 +61,15 @@ class ModelPin(Model):
         return f"{stem}-{self.target.lower()}" if self.target else stem
 
     @property
+    def address(self) -> str:
+        return f"hf://{self.repo}@{self.revision}/{self.file}"
+
+    @property
+    def role(self) -> tuple[str, str, str | None, int]:
+        """Equal for an export and the one that replaces it, whatever their files are called."""
+        return self.repo.casefold(), self.backend, self.target, self.window
+
+    @property
     def all_parts(self) -> list[PinnedPart]:
         return [PinnedPart(file=self.file, bytes=self.bytes, sha256=self.sha256), *self.parts]
 

@@ -22,8 +22,8 @@ def scan_repository(repo: str, revision: str | None) -> RepoScan:
 
 
 @stage("save_inventory")
-def save_inventory(survey: Survey, path: Path, allow_removed: bool) -> ScanOutcome:
-    return save_survey(survey, path, allow_removed)
+def save_inventory(survey: Survey, path: Path, allow_removed: bool, keep_going: bool) -> ScanOutcome:
+    return save_survey(survey, path, allow_removed, keep_going)
 
 
 @stage("show_difference")

@@ -16,6 +16,7 @@ def changes_table(outcome: ScanOutcome) -> Table:
 
 def closing_lines(outcome: ScanOutcome) -> list[str]:
     lines = [f"Not pinned, since no export report describes it: {file}" for file in outcome.unreported]
+    lines += [f"Left as it was: {line}" for line in outcome.kept]
     if not outcome.problems:
         lines.append(f"Exports: {', '.join(f'{len(outcome.of(kind))} {kind}' for kind in KINDS)}")
     return [*lines, f"Inventory: {outcome.path}" + ("" if outcome.written else " (not written)")]
@@ -40,6 +41,7 @@ def _detail(change: Change) -> str:
 
 def _facts(pin: ModelPin) -> dict[str, str]:
     return {
+        "name": pin.name,
         "sha256": "+".join(part.sha256[:SHORT] for part in pin.all_parts),
         "tokenizer": pin.tokenizer_sha256[:SHORT],
         "executorch": pin.executorch or "unknown",

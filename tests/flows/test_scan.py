@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 
 from execubench.errors import EvidenceError, ExecubenchError, UnavailableError
 from execubench.hub import client as hub_client
-from execubench.models.inventory.pins import read_inventory
+from execubench.models.inventory.pins import inventory_path, pin_named, read_inventory
 from execubench.models.inventory.repository import FolderIndex, PublishedReport, parse_document
 from execubench.models.inventory.scan import ScanRefusedError, previous_inventory, save_survey, survey_organisation
 from execubench.report.scan import scan_markdown
+from execubench.schemas.inventory import Inventory
 from tests.support.loopback_hub import SOURCE_COMMIT, LoopbackHub, export_files
 
 REPO = "lab/Tiny"
@@ -364,3 +365,48 @@ def test_any_value_in_a_document_is_read_or_refused_in_words(document, data, val
         assert isinstance(parse_document(kind, edited(name, lambda it: it.update({key: value}))[name], name), kind)
     except EvidenceError as error:
         assert str(error).startswith(f"{name}: {key}")
+
+
+def test_an_export_under_a_new_name_replaces_the_one_of_its_window(hub, scan):
+    hub.publish(REPO, export_files(windows=(2048, 4096)))
+    scan()
+    hub.publish(REPO, export_files("Tiny-gptq", windows=(2048, 4096, 8192)))
+    outcome = scan()
+    assert outcome.written
+    assert [(each.before.name, each.pin.name) for each in outcome.of("replaced")] == [
+        ("Tiny-8da4w-2k", "Tiny-gptq-8da4w-2k"),
+        ("Tiny-8da4w-4k", "Tiny-gptq-8da4w-4k"),
+    ]
+    assert ([each.pin.window for each in outcome.of("added")], outcome.of("removed")) == ([8192], [])
+
+
+def test_a_scanned_repository_hides_all_its_shipped_pins(hub, scan, tmp_path):
+    shipped = pin_named("Qwen2.5-1.5B-Instruct@8k")
+    hub.publish(shipped.repo, export_files("Qwen2.5-1.5B-Instruct-gptq", windows=(8192,)))
+    organisation = shipped.repo.partition("/")[0]
+    save_survey(survey_organisation(organisation, Inventory(files=[])), inventory_path(tmp_path, organisation))
+    assert pin_named("Qwen2.5-1.5B-Instruct@8k", tmp_path).name == "Qwen2.5-1.5B-Instruct-gptq-8da4w-8k"
+    assert pin_named("Qwen3-0.6B@8k", tmp_path) == pin_named("Qwen3-0.6B@8k")
+
+
+@pytest.mark.parametrize("fault", ["gated", "contradicts itself", "export is gone"])
+def test_one_repository_does_not_stop_the_nightly_scan(hub, store, prefect_here, monkeypatch, caplog, fault):
+    from execubench.flows import nightly
+
+    measured = []
+    monkeypatch.setattr(nightly, "benchmark", lambda plan, *_: measured.extend(each.model for each in plan.models))
+    hub.publish(REPO, export_files(windows=(2048, 4096)))
+    hub.publish("lab/Zed", export_files("Zed"))
+    nightly.nightly_scan(store.address, "lab", benchmark_new=True)
+
+    changed = export_files(windows=(2048,) if fault == "export is gone" else (2048, 4096))
+    hub.publish(REPO, changed | ({PTE: b"other bytes"} if fault == "contradicts itself" else {}))
+    hub.refuse(REPO, 403 if fault == "gated" else None)
+    hub.publish("lab/Zed", export_files("Zed", versions={2048: "1.6.0"}))
+    assert nightly.nightly_scan(store.address, "lab", benchmark_new=True) == measured == ["Zed-8da4w-2k"]
+    assert "Left as it was" in caplog.text
+    assert pin_named("Tiny-8da4w-4k", store.root)
+
+    caplog.clear()
+    assert nightly.nightly_scan(store.address, "lab", benchmark_new=True, skip=["Tiny"]) == []
+    assert "Left as it was" not in caplog.text

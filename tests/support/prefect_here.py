@@ -18,6 +18,7 @@ def prefect_here(prefect_api, tmp_path_factory):
     os.environ.setdefault("PREFECT_HOME", str(home))
     os.environ.setdefault("PREFECT_PROFILES_PATH", str(home / "profiles.toml"))
     configure_prefect()
+    import prefect.main  # noqa: F401  It replaces the root logger's handlers, which must not happen within a test.
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
     from prefect.settings import PREFECT_API_SSL_CERT_FILE, PREFECT_API_URL, temporary_settings

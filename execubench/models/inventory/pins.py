@@ -68,13 +68,15 @@ def entries_in(path: Path) -> list[Entry]:
 def known_entries(store: Path | None = None) -> list[Entry]:
     """List the models that have names.
 
-    A scanned pin hides the shipped one of its name. The shipped default model then stays, as ``default``.
+    A scanned pin hides the shipped ones of its name and of its repository. The shipped default model then stays, as
+    ``default``.
     """
     paths = sorted(store.expanduser().glob("inventory/[!.]*.json")) if store else []
     entries = [entry for path in paths for entry in entries_in(path)]
     scanned = {entry.name.casefold() for entry in entries}
+    repos = {entry.pin.repo.casefold() for entry in entries}
     for pin in shipped_inventory().files:
-        if pin.name.casefold() not in scanned:
+        if pin.name.casefold() not in scanned and pin.repo.casefold() not in repos:
             entries.append(Entry(pin.name, pin, SHIPPED))
         elif pin.name == DEFAULT_MODEL:
             entries.append(Entry(DEFAULT, pin, SHIPPED))
@@ -89,7 +91,7 @@ def pin_named(name: str, store: Path | None = None) -> ModelPin | None:
     pins = [entry.pin for entry in entries if entry.name.casefold() == name.strip().casefold()]
     pins = pins or _by_window(name, [entry.pin for entry in entries if entry.name != DEFAULT])
     if len({pin.content for pin in pins}) > 1:
-        addresses = ", ".join(f"hf://{pin.repo}@{pin.revision}/{pin.file}" for pin in pins)
+        addresses = ", ".join(pin.address for pin in pins)
         raise ExecubenchError(f"{name} is the name of different files. Give one of their addresses: {addresses}")
     return next(iter(pins), None)
 
@@ -105,6 +107,14 @@ def _by_window(name: str, pins: list[ModelPin]) -> list[ModelPin]:
     own = [pin for pin in pins if pin.backend == "xnnpack" and pin.repo.casefold().endswith(f"/{model}-executorch")]
     largest = max((pin.window for pin in own), default=0)
     return [pin for pin in own if window == f"{pin.window / 1024:g}k" or (window, pin.window) == ("largest", largest)]
+
+
+def newer_export(pin: ModelPin, store: Path) -> ModelPin | None:
+    """Return the export that has taken a pin's place, if one has."""
+    alike = [entry.pin for entry in known_entries(store) if entry.pin.role == pin.role and entry.name != DEFAULT]
+    if any(each.content == pin.content for each in alike):
+        return None
+    return min(alike, key=lambda each: each.name != pin.name, default=None)
 
 
 def pin_with_hash(sha256: str, store: Path | None = None) -> ModelPin | None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal, get_args
@@ -32,11 +32,13 @@ class Survey:
     repos: dict[str, ScannedRepo] = field(default_factory=dict)
     pins: list[ModelPin] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    """Those of the scan as a whole."""
+    broken: dict[str, list[str]] = field(default_factory=dict)
+    """The problems of single repositories. Their earlier pins stand in for them."""
 
-    def add(self, repo: str, scan: RepoScan) -> None:
-        self.repos[repo] = scan.repo
-        self.pins += scan.pins
-        self.problems += [f"{repo}: {problem}" for problem in dict.fromkeys(scan.problems)]
+    def keep(self, repo: str, previous: Inventory) -> None:
+        self.pins += [pin for pin in previous.files if pin.repo == repo]
+        self.repos |= {repo: previous.repos[repo]} if repo in previous.repos else {}
 
     def inventory(self) -> Inventory:
         pins = sorted(self.pins, key=lambda pin: (pin.repo, pin.backend, pin.target or "", pin.window, pin.file))
@@ -74,19 +76,25 @@ def survey_organisation(
     for position, repo in enumerate(repos := sorted({*listing, *skipped}), 1):
         known = previous.repos.get(repo)
         if repo in skipped or (known and known.revision == listing[repo] and not fresh):
-            survey.pins += [pin for pin in previous.files if pin.repo == repo]
-            survey.repos |= {repo: known} if known else {}
+            survey.keep(repo, previous)
             continue
         log.info("[%d/%d] Reading %s", position, len(repos), repo)
         try:
-            survey.add(repo, scanner(repo, listing[repo]))
+            scan = scanner(repo, listing[repo])
         except (TransientError, RateLimitedError) as error:
             # The Hub is still busy after every retry, so no further repository is asked for.
             survey.problems.append(f"{repo}: {error} The scan stopped at repository {position} of {len(repos)}.")
             break
-        except (UnavailableError, EvidenceError) as error:
-            survey.problems.append(f"{repo}: {error}")
-    if not survey.pins and not survey.problems:
+        except ExecubenchError as error:
+            survey.broken[repo] = [str(error)]
+        else:
+            survey.broken |= {repo: list(dict.fromkeys(scan.problems))} if scan.problems else {}
+        if repo in survey.broken:
+            survey.keep(repo, previous)
+        else:
+            survey.repos[repo] = scan.repo
+            survey.pins += scan.pins
+    if not survey.pins and not survey.problems and not survey.broken:
         survey.problems.append(f"{organisation} has no export with an export report (repositories: {len(listing)}).")
     return survey
 
@@ -129,6 +137,8 @@ class ScanOutcome:
     """Empty if there are problems: half a scan would show the rest as removed."""
     unreported: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    kept: list[str] = field(default_factory=list)
+    """What a scan that kept going left as it was, and why."""
 
     def of(self, kind: Kind) -> list[Change]:
         return [change for change in self.changes if change.kind == kind]
@@ -142,6 +152,7 @@ class ScanOutcome:
             "unchanged": len(self.of("unchanged")),
             "unreported": self.unreported,
             "problems": self.problems,
+            "kept": self.kept,
         }
 
 
@@ -168,29 +179,48 @@ def previous_inventory(path: Path) -> Inventory:
     return read_inventory(path) if path.exists() and path.stat().st_size else Inventory(files=[])
 
 
-def save_survey(survey: Survey, path: Path, allow_removed: bool = False) -> ScanOutcome:
+def save_survey(survey: Survey, path: Path, allow_removed: bool = False, keep_going: bool = False) -> ScanOutcome:
+    """Write the inventory, unless the scan has problems or would remove a pin.
+
+    With ``keep_going``, a broken repository and an export that is gone keep their pins, and the rest is written.
+    """
     unreported = [f"{repo}/{file}" for repo, scanned in survey.repos.items() for file in scanned.unreported]
-    if survey.problems:
-        return ScanOutcome(survey.organisation, path, False, [], unreported, survey.problems)
-    inventory = survey.inventory()
+    broken = [f"{repo}: {problem}" for repo, problems in survey.broken.items() for problem in problems]
+    if survey.problems or (broken and not (keep_going and survey.pins)):
+        return ScanOutcome(survey.organisation, path, False, [], unreported, [*broken, *survey.problems])
     target = path.resolve()
     with exclusive(cache_dir("locks") / f"{sha256_text(str(target))}.lock", f"writing {path}", LOCK_TIMEOUT_S):
-        changes = compare(previous_inventory(target), inventory)
-        if allowed := allow_removed or all(change.kind != "removed" for change in changes):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            write_record(target, inventory)
-    return ScanOutcome(survey.organisation, path, allowed, changes, unreported)
+        previous = previous_inventory(target)
+        changes = compare(previous, survey.inventory())
+        gone = [] if allow_removed else [change.pin for change in changes if change.kind == "removed"]
+        if gone and not keep_going:
+            return ScanOutcome(survey.organisation, path, False, changes, unreported)
+        # Their repositories are read again next time, so that a scan with --allow-removed sees them go.
+        repos = {repo: each for repo, each in survey.repos.items() if all(pin.repo != repo for pin in gone)}
+        inventory = replace(survey, repos=repos, pins=survey.pins + gone).inventory()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        write_record(target, inventory)
+    kept = broken + [f"{pin.name} is no longer published. `models scan --allow-removed` drops it." for pin in gone]
+    return ScanOutcome(survey.organisation, path, True, compare(previous, inventory), unreported, kept=kept)
 
 
 def compare(old: Inventory, new: Inventory) -> list[Change]:
-    left = {(pin.repo, pin.file): pin for pin in old.files}
-    changes = [_change(left.pop((pin.repo, pin.file), None), pin) for pin in new.files]
-    return changes + [Change("removed", pin) for pin in left.values()]
+    """Pair pins by their path. A new path that takes the role of one that is gone has replaced it."""
+    paths = {(pin.repo, pin.file) for pin in new.files}
+    by_path = {(pin.repo, pin.file): pin for pin in old.files}
+    gone = [pin for path, pin in by_path.items() if path not in paths]
+    changes = []
+    for pin in new.files:
+        before = by_path.get((pin.repo, pin.file))
+        if before is None and (before := next((each for each in gone if each.role == pin.role), None)):
+            gone.remove(before)
+        changes.append(_change(before, pin))
+    return changes + [Change("removed", pin) for pin in gone]
 
 
 def _change(before: ModelPin | None, pin: ModelPin) -> Change:
     if before is None:
         return Change("added", pin)
-    if before.content != pin.content:
+    if (before.content, before.file) != (pin.content, pin.file):
         return Change("replaced", pin, before)
     return Change("unchanged" if before == pin else "repinned", pin, before)
