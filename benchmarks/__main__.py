@@ -16,6 +16,7 @@ USUAL = (
     "limits",
     "sampler",
     "paid_seconds",
+    "s3_campaign",
 )
 # Each takes a long time.
 ON_REQUEST = ("memory_prediction", "farm_faults", "sharing", "verdicts", "llm_verdicts", "sweep", "scale")

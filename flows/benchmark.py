@@ -53,8 +53,9 @@ def benchmark(
     else:
         plan = load_plan(plan) if isinstance(plan, str) else plan
         given = (open_store(store), data_folder(data_dir), fresh, dry_run, rehearse_on)
+        is_metered = plan.farm.billing == "metered"
         with planned_run(plan, *given, PLANNING_TASKS) as planned:
-            outcome = show_dry_run(planned.preview()) if dry_run else _measure(planned)
+            outcome = show_dry_run(planned.preview(), is_metered) if dry_run else _measure(planned)
     if error := outcome.error():
         raise IncompleteRunError(outcome, error)
     return outcome

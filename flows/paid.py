@@ -111,8 +111,8 @@ def _run_tasks(run: FarmRun, table: PaidRunsTable) -> Exception | None:
     fault = None
     try:
         if run.needs_sending():
-            request = retried_after(upload_package, delays_s)(run)
-            schedule_run(run, request)
+            dispatch = retried_after(upload_package, delays_s)(run)
+            schedule_run(run, dispatch)
         table.show()
         wait_for_run(run)
         retried_after(pull_artifacts, delays_s)(run)

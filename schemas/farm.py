@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AwareDatetime, Field
 
 from execubench.schemas.base import Count, Duration, Model, Positive, Record, Sha256, Text
+from execubench.schemas.inventory import ModelPin
 from execubench.schemas.job import JobId
 
 Folder = Annotated[str, Field(pattern=r"^(raw|comparisons|probes)/[A-Za-z0-9][A-Za-z0-9._-]{0,199}$")]
@@ -38,6 +39,10 @@ class PaidRun(Model):
     used_minutes: Duration | None = None
     owner: Text | None = None
     sent: AwareDatetime | None = None
+    start_by: AwareDatetime | None = None
+    """When the address of its model expires. If it has no phone by then, it is stopped."""
+    started: AwareDatetime | None = None
+    """When it was first seen to have its phone."""
     arn: Text | None = None
     uploads: list[Text] = Field(default_factory=list)
     stopped_because: Text | None = None
@@ -73,11 +78,22 @@ class Worker(Model):
     runs: list[JobId] = Field(default_factory=list)
 
 
+class BookedModel(Model):
+    """What a model's name meant when a campaign first reserved runs of it."""
+
+    origin: Text
+    """Its address on the Hub, at a commit."""
+    pin: ModelPin | None = None
+    """If the name was the inventory's."""
+
+
 class Ledger(Record):
     """``ledger/devicefarm.json``. It holds ARNs, and so the account's number: don't publish it."""
 
     runs: dict[JobId, PaidRun] = Field(default_factory=dict)
     workers: dict[Text, Worker] = Field(default_factory=dict)
+    models: dict[Text, dict[Text, BookedModel]] = Field(default_factory=dict)
+    """By campaign, and by a plan's spelling."""
 
 
 class Delivery(Record):

@@ -16,7 +16,7 @@ from execubench.common.text import for_markdown
 from execubench.devicefarm.budget.reservation import Reservation
 from execubench.devicefarm.runs.campaign import NO_CEILING, Campaign, ReservedRuns
 from execubench.devicefarm.runs.steps import LedgerSession
-from execubench.devices.phones import DOLLARS_PER_MINUTE, usual_spelling
+from execubench.devices.phones import price, usual_spelling
 from execubench.errors import GateError
 from execubench.tasks.prefect_api import if_reachable
 from execubench.tasks.stage import stage
@@ -45,7 +45,7 @@ def reserve_minutes(campaign: Campaign, session: LedgerSession) -> ReservedRuns:
     if not _was_started_by_a_person_in_the_ui():  # At a terminal or on a schedule, the ceiling is the approval.
         return campaign.reserve(session, approved_minutes=math.inf)
     if reservation.unsent_minutes:
-        _ask_approval(_cost(reservation.unsent_minutes, campaign.site.rehearsal))
+        _ask_approval(_cost(reservation.unsent_minutes, campaign))
     return campaign.reserve(session, approved_minutes=reservation.unsent_minutes)
 
 
@@ -77,13 +77,13 @@ def _was_started_by_a_person_in_the_ui() -> bool:
     return root.deployment_id is not None and (retried or not root.auto_scheduled)
 
 
-def _cost(minutes: float, rehearsal: bool) -> str:
-    cost = f"At worst this uses **{minutes:,g} device minutes, ${minutes * DOLLARS_PER_MINUTE:,.2f}**."
-    return f"{cost} It is a rehearsal, so nothing is paid." if rehearsal else cost
+def _cost(minutes: float, campaign: Campaign) -> str:
+    cost = f"At worst this uses **{minutes:,g} device minutes, {price(minutes, campaign.is_metered)}**."
+    return f"{cost} It is a rehearsal, so nothing is paid." if campaign.site.rehearsal else cost
 
 
 def _show(reservation: Reservation, campaign: Campaign) -> None:
-    cost = _cost(reservation.unsent_minutes, campaign.site.rehearsal)
+    cost = _cost(reservation.unsent_minutes, campaign)
     ceiling = "no ceiling" if campaign.ceiling in (None, NO_CEILING) else f"a ceiling of {campaign.ceiling:,g} minutes"
     lines = [
         f"{cost} {reservation.committed_minutes:,.1f} minutes were used or booked before. There is {ceiling}.",

@@ -9,8 +9,8 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import ArtifactUpdate
 from prefect.context import TaskRunContext
 
-from execubench.devicefarm.aws.api import Json
 from execubench.devicefarm.aws.site import Site
+from execubench.devicefarm.runs.dispatch import Dispatch
 from execubench.devicefarm.runs.farm_run import FarmRun
 from execubench.devicefarm.runs.probe import Pool, read_pool
 from execubench.devicefarm.runs.reconcile import Adopted, adopt_orphans
@@ -34,14 +34,14 @@ class Pullable(Protocol):
 
 
 @stage("upload_package", "upload {run.label}", remote=True)
-def upload_package(run: FarmRun) -> Json:
+def upload_package(run: FarmRun) -> Dispatch:
     return run.upload()
 
 
 @stage("schedule_run", "schedule {run.label}", remote=True, retries=0)
-def schedule_run(run: FarmRun, request: Json) -> None:
+def schedule_run(run: FarmRun, dispatch: Dispatch) -> None:
     """Schedule the run. It has no retries: ScheduleRun has no client token, so a second try could be paid for too."""
-    run.schedule(request)
+    run.schedule(dispatch)
 
 
 @stage("wait_for_run", "wait for {run.label}", remote=True, retries=0)

@@ -9,7 +9,7 @@ from execubench.common.files import write_text
 from execubench.common.hashing import sha256_text
 from execubench.common.locations import cache_dir
 from execubench.common.text import for_markdown
-from execubench.devices.phones import DOLLARS_PER_MINUTE
+from execubench.devices.phones import price
 from execubench.pipeline.outcome import Outcome, cost_lines, grid_table
 from execubench.report.compare import PLOT, comparison_markdown, store_comparison
 from execubench.report.overview import markdown, with_file_names
@@ -54,14 +54,12 @@ def show_results(store: Store, run_id: str, key: str, text: str, plot: str) -> N
         log.info("Report: %s", link)
 
 
-def show_dry_run(outcome: Outcome) -> Outcome:
+def show_dry_run(outcome: Outcome, is_metered: bool) -> Outcome:
     grid = grid_table(outcome)
-    dollars = (
-        f"That is ${(outcome.device_minutes or 0) * DOLLARS_PER_MINUTE:,.2f} at most. Nothing was measured or booked."
-    )
+    cost = price(outcome.device_minutes or 0, is_metered)
     blocks = [
         *(f"{line}." for line in cost_lines(outcome)),
-        dollars,
+        f"That is {cost}{' at most' * is_metered}. Nothing was measured or booked.",
         *(f"- Blocker: {for_markdown(each)}" for each in outcome.blockers),
         markdown_table(Table(grid.title, grid.columns, grid.rows[:MAX_JOBS_SHOWN])),
     ]

@@ -61,12 +61,15 @@ def _names(device: Json) -> set[str]:
     return {name.strip().casefold() for name in (device.get("name", ""), model_id, *re.split("[{},/]", model_id))}
 
 
-def check_account(farm: Farm, billing: str, timeouts: Iterable[int]) -> None:
+def check_account(farm: Farm, billing: str, timeouts: Iterable[int]) -> int | None:
+    """Refuse work that the account can't run. For unmetered work, return its slots: further runs would only queue."""
     account = farm.call("get_account_settings")["accountSettings"]
-    if billing == "unmetered" and not account.get("unmeteredDevices", {}).get("ANDROID"):
+    slots = int(account.get("unmeteredDevices", {}).get("ANDROID", 0)) if billing == "unmetered" else None
+    if slots == 0:
         raise ExecubenchError("The account has no Android slots, so every unmetered run would be skipped. Use metered.")
     if (longest := max(timeouts)) > (allowed := account.get("maxJobTimeoutMinutes") or longest):
         raise ExecubenchError(f"A job needs {longest} minutes, and the account allows {allowed}. Ask AWS for 150.")
+    return slots
 
 
 def keep_snapshot(catalogue: Sequence[Json], store: Path, rehearsal: bool) -> Path:

@@ -38,6 +38,13 @@ def ensure_upload(farm: Farm, file: Path, kind: str) -> str:
     return _upload(farm, file, kind, name)
 
 
+def is_still_usable(farm: Farm, arn: str) -> bool:
+    """Say whether an upload will still be there when a run that is sent now gets its phone."""
+    with suppress(NotFoundError):
+        return _is_valid(farm.call("get_upload", arn=arn)["upload"])
+    return False
+
+
 def _is_valid(upload: Json) -> bool:
     created = upload.get("created")
     return upload.get("status") == "SUCCEEDED" and created is not None and datetime.now(UTC) - created < MAX_AGE

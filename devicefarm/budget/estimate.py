@@ -17,16 +17,16 @@ from execubench.plans.assembly import tracks_of
 from execubench.plans.sharing import AUDIT_ROWS
 from execubench.schemas.plan import Plan, WorkloadEntry
 from execubench.schemas.protocol import Procedure
-from execubench.store.base import Store
+from execubench.store.base import Store, one_listing
 from execubench.workloads import fingerprint
 from execubench.workloads.registry import find_workload, recorded_name
 
 ASSUMPTIONS = (
     f"A generation takes {cost.GENERATION_S} s, or three times that on a mid-range phone, unless the store has "
     f"measured it. A job has {cost.USABLE_S / 60:g} usable minutes and {cost.RUN_OVERHEAD_MINUTES} of overhead; "
-    f"{cost.RETRY_SHARE:.0%} is added for retries. Metered: ${DOLLARS_PER_MINUTE} a minute. "
-    f"Unmetered: ${cost.SLOT_DOLLARS} for a slot's month, kept busy."
+    f"{cost.RETRY_SHARE:.0%} is added for retries. Unmetered: ${cost.SLOT_DOLLARS} for a slot's month, kept busy."
 )
+METERED = f" Metered: ${DOLLARS_PER_MINUTE} a minute."
 SHARING_ASSUMPTIONS = (
     "The total assumes that all phones have one fingerprint for each model, which no real phone has shown yet: "
     "`execubench run p1 --track fingerprints` tests that. The quickest phone then runs the quality rows, and each "
@@ -62,12 +62,14 @@ class _Work:
 
 def estimate(plan: Plan, store: Store) -> dict[str, Any]:
     names = [track.name for track, _ in tracks_of(plan)]
-    works = list(_works(plan, store))
-    about: dict[str, Any] = {"ceiling": plan.max_device_minutes, "assumptions": ASSUMPTIONS}
+    with one_listing():
+        works = list(_works(plan, store))
+    assumptions = ASSUMPTIONS + (METERED if plan.farm.billing == "metered" else "")
+    about: dict[str, Any] = {"ceiling": plan.max_device_minutes, "assumptions": assumptions}
     if plan.share_quality:
         works += _fingerprints(works, track=len(names))
         names.append(FINGERPRINTS)
-        about |= {"assumptions": f"{ASSUMPTIONS} {SHARING_ASSUMPTIONS}", "if_no_class_holds": _figures(works)}
+        about |= {"assumptions": f"{assumptions} {SHARING_ASSUMPTIONS}", "if_no_class_holds": _figures(works)}
         works = list(_shared(works))
     tracks = [
         {"name": name, **_figures([each for each in works if each.track == track])} for track, name in enumerate(names)
@@ -164,12 +166,13 @@ def _figures(works: Sequence[_Work]) -> dict[str, Any]:
         runs += cost.runs_needed(seconds) if group[0].needs_a_run else 0
     minutes = cost.likely_minutes(work_s / 60, runs)
     measured = sum(by_cell.values())
+    is_metered = all(work.plan.farm.billing == "metered" for work in works)
     rates = "measured" if measured == len(by_cell) else f"{measured} of {len(by_cell)} measured"
     return {
         "work_minutes": round(work_s / 60, 1),
         "jobs": runs,
         "device_minutes": minutes,
-        "metered_usd": round(minutes * DOLLARS_PER_MINUTE, 2),
+        "metered_usd": round(minutes * DOLLARS_PER_MINUTE, 2) if is_metered else None,
         "unmetered_usd": cost.SLOT_DOLLARS * math.ceil(minutes / cost.SLOT_MINUTES),
         "rates": rates if measured else "assumed",
     }

@@ -2,15 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeVar
+
+from pydantic import AwareDatetime, TypeAdapter, ValidationError
 
 from execubench.errors import EvidenceError
 from execubench.schemas.farm import LEDGER, REHEARSAL_LEDGER, Ledger, PaidRun, RunState
 from execubench.store.base import Store
 from execubench.store.records import parse_record
-from execubench.store.workers import is_alive
+from execubench.store.workers import SILENT_FOR, is_alive, this_machine
 
 T = TypeVar("T")
+
+HEARTBEATS = TypeAdapter(dict[str, AwareDatetime])
 
 Event = Literal["send", "withdraw", "throttle", "void", "confirm", "settle", "lose", "pull", "give_up"]
 
@@ -81,14 +87,50 @@ class LedgerFile:
     def amend(self, name: str, /, **fields: Any) -> PaidRun:
         return self.update(lambda ledger: amend(ledger, name, **fields))
 
+    def beat(self, worker: str) -> None:
+        """Tell other machines that a worker is alive.
+
+        This has a file of its own, since a write to the ledger would make any slow change of that start again.
+        """
+
+        def change(text: str | None) -> str:
+            now = datetime.now(UTC)
+            recent = {name: seen for name, seen in _heartbeats(text).items() if now - seen < SILENT_FOR}
+            return HEARTBEATS.dump_json(recent | {worker: now}).decode()
+
+        self.store.update_document(self._heartbeats_name, change)
+
+    @property
+    def _heartbeats_name(self) -> str:
+        return self.name.replace(".json", "-heartbeats.json")
+
     def _parsed(self, text: str | None) -> Ledger:
-        try:
-            return Ledger() if text is None else parse_record(Ledger, text, self.name)
-        except EvidenceError as error:
-            raise EvidenceError(
-                f"{error}. Nothing is scheduled without the store's ledger: restore it, and look for runs that are "
-                "still going in the AWS console."
-            ) from None
+        """Return a ledger that the caller may alter, with the last heartbeat of each worker on another machine."""
+        ledger = _parse(text, self.name)
+        workers = dict(ledger.workers)
+        if any(worker.machine != this_machine() for worker in workers.values()):
+            for name, seen in _heartbeats(self.store.read_document(self._heartbeats_name)).items():
+                if name in workers and seen > workers[name].seen:
+                    workers[name] = workers[name].model_copy(update={"seen": seen})
+        return ledger.model_copy(update={"runs": dict(ledger.runs), "workers": workers, "models": dict(ledger.models)})
+
+
+@lru_cache(maxsize=1)  # Most polls find it unchanged.
+def _parse(text: str | None, name: str) -> Ledger:
+    try:
+        return Ledger() if text is None else parse_record(Ledger, text, name)
+    except EvidenceError as error:
+        raise EvidenceError(
+            f"{error}. Nothing is scheduled without the store's ledger: restore it, and look for runs that are "
+            "still going in the AWS console."
+        ) from None
+
+
+def _heartbeats(text: str | None) -> dict[str, datetime]:
+    try:
+        return HEARTBEATS.validate_json(text or "{}")
+    except ValidationError:  # The next beats write it anew.
+        return {}
 
 
 def move(ledger: Ledger, name: str, event: Event, /, **fields: Any) -> bool:

@@ -16,7 +16,7 @@ from execubench.devicefarm.budget.cost import (
     runs_needed,
     timeout_minutes,
 )
-from execubench.devices.phones import DOLLARS_PER_MINUTE, FarmPhone
+from execubench.devices.phones import FarmPhone, price
 from execubench.errors import ExecubenchError, GateError
 from execubench.plans.compare.planning import PlannedComparison
 from execubench.plans.jobs import PaidJob
@@ -85,6 +85,7 @@ class Reservation:
     """Open runs that already hold some of the work."""
     committed_minutes: float
     """Used or reserved by earlier attempts at this work, and by the rest of its campaign."""
+    is_metered: bool
 
     @property
     def runs(self) -> list[PaidRun]:
@@ -116,9 +117,9 @@ def require_within(reservation: Reservation, ceiling: float | None) -> None:
         else ""
     )
     limit = "No ceiling is set" if ceiling is None else f"The ceiling is {ceiling:,g}"
-    dollars = reservation.new_minutes * DOLLARS_PER_MINUTE
+    cost = price(reservation.new_minutes, reservation.is_metered)
     raise GateError(
-        f"This can use {reservation.new_minutes:,g} paid device minutes (${dollars:,.2f})"
+        f"This can use {reservation.new_minutes:,g} paid device minutes ({cost})"
         f"{earlier}. {limit}. Allow it with --max-device-minutes {math.ceil(total)}, or make the plan smaller."
     )
 

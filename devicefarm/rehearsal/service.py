@@ -34,6 +34,7 @@ T = TypeVar("T")
 
 # Small, so that paging is always rehearsed.
 PAGE = 5
+UPLOADS_KEPT_S = 30 * 24 * 3600
 ACCOUNT = "0" * 12
 
 INSIDE = "Host_Machine_Files/$DEVICEFARM_LOG_DIR"
@@ -178,6 +179,9 @@ class FarmService:
             raise ServiceError("UnknownOperationException", f"The rehearsal has no {operation}.")
         if problems := list(shape_problems(request, service_model().operation_model(operation).input_shape, operation)):
             raise ServiceError("ValidationException", "; ".join(problems))
+        for arn, upload in list(self.uploads.items()):
+            if time.time() - upload["created"] > UPLOADS_KEPT_S:
+                self.uploads.pop(arn, None)
         return dict(getattr(self, xform_name(operation))(request))
 
     def uploaded(self, file: Path) -> None:

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -19,23 +19,25 @@ from execubench.devicefarm.budget.reservation import (
     priced,
     require_within,
 )
+from execubench.devicefarm.runs.campaign_models import CampaignModels
 from execubench.devicefarm.runs.dispatch import CARRIER, Dispatcher
 from execubench.devicefarm.runs.farm_run import Breaker, FarmRun
 from execubench.devicefarm.runs.reconcile import is_in_doubt
 from execubench.devicefarm.runs.steps import LedgerSession
 from execubench.devicefarm.target import FarmTarget, farm_targets
+from execubench.devices.phones import farm_phones
 from execubench.errors import GateError
 from execubench.plans.compare.planning import PlannedComparison
 from execubench.plans.jobs import PaidJob
 from execubench.schemas.farm import Ledger, PaidRun
 from execubench.schemas.plan import FarmSettings, Plan
-from execubench.store.base import Store
+from execubench.store.base import Store, one_listing
+from execubench.workloads.registry import recorded_name
 
 log = logging.getLogger(__name__)
 
-# A rehearsal costs nothing, so it needs no ceiling. Its runs queue for its one device.
+# A rehearsal costs nothing, so it needs no ceiling.
 NO_CEILING = 1e12
-LONGEST_QUEUE = 1440
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Campaign:
     """For phones that need not be looked up in the catalogue."""
     related: frozenset[str] = frozenset()
     """The keys of the plan's work in other rounds. What that has used counts towards the ceiling."""
+    models: CampaignModels | None = None
 
     @property
     def ledger_file(self) -> LedgerFile:
@@ -65,6 +68,10 @@ class Campaign:
     def keys(self) -> set[str]:
         return {work.unit.key for work in self.works}
 
+    @property
+    def is_metered(self) -> bool:
+        return self.settings.billing == "metered"
+
     def targets(self, name: str, plan: Plan) -> list[FarmTarget]:
         return farm_targets(name, plan, self.site)
 
@@ -72,9 +79,10 @@ class Campaign:
         """Return the campaign with another round's work. All rounds share the ceiling."""
         history = History(self.store)
         works = []
-        for unit in units:
-            assert isinstance(unit.target, FarmTarget)
-            works.append(priced(unit, unit.target.phone, history))
+        with one_listing():
+            for unit in units:
+                assert isinstance(unit.target, FarmTarget)
+                works.append(priced(unit, unit.target.phone, history))
         return replace(self, works=works, related=self.related | self.keys | related)
 
     def preview(self) -> Reservation:
@@ -86,7 +94,8 @@ class Campaign:
         every = [each.preview() for each in rounds]
         attached = {run.name: run for each in every for run in each.attached}
         committed = max((each.committed_minutes for each in every), default=0)
-        return Reservation([run for each in every for run in each.new], [*attached.values()], committed)
+        new = [run for each in every for run in each.new]
+        return Reservation(new, [*attached.values()], committed, self.is_metered)
 
     def gate(self) -> Reservation:
         """Refuse work that is over its ceiling, or has no project, before any AWS call."""
@@ -127,6 +136,8 @@ class Campaign:
             require_within(reservation, self.ceiling)
             if reservation.unsent_minutes > approved_minutes:
                 raise GateError("The worst case has grown since it was approved. Run again.")
+            if self.models:
+                self.models.record(ledger)
             ledger.runs.update({run.name: run for run in reservation.new})
             session.watch(ledger, (run.name for run in reservation.runs))
             return reservation
@@ -141,7 +152,7 @@ class Campaign:
         )
         dispatcher.check()
         breaker = Breaker()
-        runs = [FarmRun(run.name, steps, dispatcher, self.settings, breaker) for run in reservation.runs]
+        runs = [FarmRun(run.name, steps, dispatcher, dispatcher.settings, breaker) for run in reservation.runs]
         return ReservedRuns(reservation, runs)
 
     def _needed(self, ledger: Ledger) -> Reservation:
@@ -157,29 +168,41 @@ class Campaign:
         for shard in (shard for run in attached for shard in run.claims):
             claimed[shard.work, shard.replicate] |= positions(shard)
         missing = {}
-        for work in self.works:
-            taken = claimed[work.unit.key, work.unit.replicate] | work.unit.finished_rows(self.store)
-            missing[work] = {at for piece in work.pieces for at in piece} - taken
+        with one_listing():
+            for work in self.works:
+                taken = claimed[work.unit.key, work.unit.replicate] | work.unit.finished_rows(self.store)
+                missing[work] = {at for piece in work.pieces for at in piece} - taken
         name = self.settings.campaign
         counted = {run.name: run for run in _holding(ledger, self.keys | self.related)}
         counted |= {run.name: run for run in ledger.runs.values() if name and run.campaign == name}
         new = new_runs(missing, self.site.project_arn or "-", name)
-        return Reservation(new, attached, sum(run.minutes for run in counted.values()))
+        return Reservation(new, attached, sum(run.minutes for run in counted.values()), self.is_metered)
 
 
 @contextmanager
 def open_campaign(
-    devices: Sequence[str], settings: FarmSettings, ceiling: float | None, store: Store, rehearse_on: str | None
+    work: Sequence[tuple[str, str]],
+    settings: FarmSettings,
+    ceiling: float | None,
+    store: Store,
+    rehearse_on: str | None,
 ) -> Iterator[Campaign]:
-    """Yield a campaign that has no work yet. With ``rehearse_on``, that device plays its phones for the block."""
-    if not rehearse_on:
-        yield Campaign(Site.from_environment(), store, [], settings, ceiling)
-        return
-    from execubench.devicefarm.rehearsal.server import rehearsal
+    """Yield a campaign that has no work yet. With ``rehearse_on``, that device plays its phones for the block.
 
-    settings = settings.model_copy(update={"max_queue_minutes": LONGEST_QUEUE})
-    with rehearsal(rehearse_on, devices, store.root) as (site, _):
-        yield Campaign(site, store, [], settings, NO_CEILING if ceiling is None else ceiling)
+    ``work`` has each paid device with the name of each workload there. Plans with no campaign name keep the models
+    of those that ran the same workload on the same phone, since only they can hold the same work.
+    """
+    unnamed = {f"{recorded_name(name)} on {phone.spelling}" for device, name in work for phone in farm_phones(device)}
+    names = [settings.campaign] if settings.campaign else sorted(unnamed)
+    with ExitStack() as stack:
+        site = Site.from_environment()
+        if rehearse_on:
+            from execubench.devicefarm.rehearsal.server import rehearsal
+
+            site, _ = stack.enter_context(rehearsal(rehearse_on, [device for device, _ in work], store.root))
+            ceiling = NO_CEILING if ceiling is None else ceiling
+        models = CampaignModels(LedgerFile(store, site.rehearsal), names)
+        yield Campaign(site, store, [], settings, ceiling, models=models)
 
 
 def _holding(ledger: Ledger, keys: Set[str]) -> list[PaidRun]:

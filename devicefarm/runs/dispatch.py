@@ -2,18 +2,20 @@
 
 import tempfile
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 
 from execubench.common.hashing import sha256_text
 from execubench.common.locations import cache_dir, packaged
 from execubench.devicefarm.aws.api import Farm, Json
 from execubench.devicefarm.aws.catalogue import android_devices, check_account, device_arn
-from execubench.devicefarm.aws.uploads import APP, PACKAGE, SPEC, ensure_upload
+from execubench.devicefarm.aws.uploads import APP, PACKAGE, SPEC, ensure_upload, is_still_usable
 from execubench.devicefarm.budget.cost import CLOSING_S
 from execubench.devicefarm.budget.reservation import PricedUnit, positions
-from execubench.devicefarm.package.model_addresses import ModelAddresses
+from execubench.devicefarm.package.model_addresses import Address, ModelAddresses, NotServedError, needed_until
 from execubench.devicefarm.package.packer import Packer, spec_text
 from execubench.devices.base import unit_salt
 from execubench.devices.registry import between_measurements
@@ -24,12 +26,32 @@ from execubench.schemas.job import FarmOrigin
 from execubench.schemas.plan import FarmSettings
 
 CARRIER = packaged("devicefarm", "carrier", "carrier.apk")
+FRESH_S = 300
 
 
 @dataclass(frozen=True)
 class _Package:
     arn: str
     checksums_sha256: str
+    addresses: Sequence[Address]
+    """Those of its models that the test host downloads."""
+
+    @property
+    def expires(self) -> datetime | None:
+        return min((each.expires for each in self.addresses if each.expires), default=None)
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """A ScheduleRun request whose uploads and addresses have been checked."""
+
+    request: Json
+    start_by: datetime | None
+    checked_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_stale(self) -> bool:
+        return time.monotonic() - self.checked_at > FRESH_S
 
 
 @dataclass
@@ -50,23 +72,26 @@ class Dispatcher:
         return all((shard.work, shard.replicate) in self.works for shard in run.claims)
 
     def check(self) -> None:
-        """Check all that can be known before the first minute is paid."""
+        """Check all that can be known before the first minute is paid, and keep unmetered runs to their slots."""
         if unsent := self._unsent():
-            check_account(self.farm, self.settings.billing, (run.timeout_minutes for run in unsent))
+            slots = check_account(self.farm, self.settings.billing, (run.timeout_minutes for run in unsent))
+            if slots and slots < self.settings.concurrency:
+                self.settings = self.settings.model_copy(update={"concurrency": slots})
             phones = {run.device: self._works(run)[0].phone for run in unsent if run.device not in self.devices}
             catalogue = android_devices(self.farm) if phones else []
             self.devices |= {name: device_arn(phone, catalogue) for name, phone in phones.items()}
 
-    def request(self, run: PaidRun) -> Json:
-        """Upload what a run needs, and return its ScheduleRun request."""
+    def request(self, run: PaidRun) -> Dispatch:
+        """Upload what a run needs, again if it would expire, and prove its models' addresses."""
         with self._sharing:  # Runs share the app and their model's package, which only the first of them uploads.
-            self._app = self._app or ensure_upload(self.farm, self.carrier, APP)
+            if not (self._app and is_still_usable(self.farm, self._app)):
+                self._app = ensure_upload(self.farm, self.carrier, APP)
             package = self._package(self._models(run))
         with tempfile.TemporaryDirectory() as folder:
             spec = Path(folder, "spec")
             spec.write_text(spec_text(run.name, package.checksums_sha256, self.farm.site.native))
             spec_arn = ensure_upload(self.farm, spec, SPEC)
-        return self._request(run, package.arn, spec_arn)
+        return Dispatch(self._request(run, package.arn, spec_arn), package.expires)
 
     def _request(self, run: PaidRun, package_arn: str, spec_arn: str) -> Json:
         device = {"attribute": "ARN", "operator": "IN", "values": [self.devices[run.device]]}
@@ -82,7 +107,8 @@ class Dispatcher:
 
     def _package(self, models: object) -> _Package:
         """Return the package that all the runs of a model share. One that was rejected is not sent again."""
-        if models not in self._packages:
+        known = self._packages.get(models)
+        if known is None or (isinstance(known, _Package) and not self._is_usable(known)):
             try:
                 self._packages[models] = self._upload([run for run in self._unsent() if self._models(run) == models])
             except TransientError:
@@ -93,15 +119,26 @@ class Dispatcher:
             raise found
         return found
 
+    def _is_usable(self, package: _Package) -> bool:
+        if package.expires and package.expires < needed_until(self.settings):
+            return False
+        try:
+            for address in package.addresses:
+                address.prove()
+        except NotServedError:  # A repository may have been closed since, or a key withdrawn.
+            return False
+        return is_still_usable(self.farm, package.arn)
+
     def _upload(self, runs: Sequence[PaidRun]) -> _Package:
         site = self.farm.site
         models = {model.sha256: model for model in self._works(runs[0])[0].models}
-        packer = Packer(ModelAddresses(models, self.settings.model_bucket, site.rehearsal))
+        packer = Packer(ModelAddresses(models, self.settings, site.rehearsal))
         instructions_by_run = {run.name: self._instructions(run, packer) for run in runs}
         with tempfile.TemporaryDirectory(dir=cache_dir("test-host")) as folder:
             with between_measurements():
                 checksums_sha256 = packer.write(path := Path(folder, "package.zip"), instructions_by_run, site.native)
-            return _Package(ensure_upload(self.farm, path, PACKAGE), checksums_sha256)
+            addresses = [*filter(None, packer.addresses.given.values())]
+            return _Package(ensure_upload(self.farm, path, PACKAGE), checksums_sha256, addresses)
 
     def _instructions(self, run: PaidRun, packer: Packer) -> RunInstructions:
         works = self._works(run)

@@ -10,14 +10,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from execubench.devicefarm.aws.api import Json
 from execubench.devicefarm.aws.site import Site
 from execubench.devicefarm.budget.ledger import live_workers
 from execubench.devicefarm.pull import NO_NOTE
-from execubench.devicefarm.runs.dispatch import Dispatcher
-from execubench.devicefarm.runs.steps import RunSteps, age_s, stop_runs
+from execubench.devicefarm.runs.dispatch import Dispatch, Dispatcher
+from execubench.devicefarm.runs.steps import RunSteps, age_s, going, stop_runs
 from execubench.errors import EvidenceError, ExecubenchError, TransientError, in_words
 from execubench.plans.jobs import has_an_answer
 from execubench.plans.units import UnitResult, WorkUnit
@@ -31,11 +31,11 @@ log = logging.getLogger(__name__)
 STARTED = ("PREPARING", "RUNNING", "STOPPING")
 UNSENT = ("reserved", "sending")
 # How long set-up and teardown may take, beyond a run's timeout.
-LATE_S = 15 * 60
+LATE = timedelta(minutes=15)
+DOWNLOAD_STARTS_WITHIN = timedelta(minutes=10)
 # How long a stop may take to have an effect.
 STOP_S = 30 * 60
 TOO_LONG = "That has gone on for too long. Run again later."
-
 
 # Runs in a row: of one model on one phone, and of any.
 MAX_EMPTY_ALIKE = 3
@@ -76,7 +76,8 @@ class FarmRun:
     settings: FarmSettings = field(default_factory=FarmSettings)
     breaker: Breaker = field(default_factory=Breaker)
     _ours: bool = False
-    _started_at: float | None = None
+    _excused_s: float = 0
+    """Its age when it last waited behind a run of ours."""
     _stopped_at: float | None = None
     _failing_since: float | None = None
 
@@ -106,20 +107,22 @@ class FarmRun:
         run = self.read()
         return run.state in UNSENT and self.dispatcher is not None and self.dispatcher.can_send(run)
 
-    def upload(self) -> Json:
+    def upload(self) -> Dispatch:
         """Upload the app, the test package and the spec, and return the request that schedules them."""
         assert self.dispatcher
         run = self.read()
         self.breaker.require_worth_sending(run)
         return self.dispatcher.request(run)
 
-    def schedule(self, request: Json) -> None:
+    def schedule(self, dispatch: Dispatch) -> None:
         """Wait for a free place, and send the request. After an unclear answer, look for the run by its name."""
         while (run := self.read()).state in UNSENT:
             with self._riding_out_outages():
                 if run.state == "reserved":
                     self.breaker.require_worth_sending(run)
-                    self.steps.send(run, request, self.settings.concurrency)
+                    if going(self.steps.ledger_file.read()) < self.settings.concurrency:
+                        dispatch = self.upload() if dispatch.is_stale else dispatch
+                        self.steps.send(run, dispatch.request, self.settings.concurrency, dispatch.start_by)
                 elif self._take_over(run):
                     self.steps.look_up(run)
             if self.read().state in UNSENT:
@@ -191,20 +194,30 @@ class FarmRun:
         return run
 
     def _enforce_deadlines(self, run: PaidRun, status: str) -> None:
-        now = time.monotonic()
-        if status in STARTED and self._started_at is None:
-            self._started_at = now
-        running_s = 0 if self._started_at is None else now - self._started_at
-        limit_s = 60 * run.timeout_minutes + LATE_S
-        queue_s = 60 * self.settings.max_queue_minutes
+        now = datetime.now(UTC)
+        if status in STARTED and run.started is None:
+            run = self.steps.ledger_file.amend(run.name, started=now)
         if run.stopped_because:
-            self._stopped_at = self._stopped_at or now
-            if now - self._stopped_at > STOP_S:
+            self._stopped_at = self._stopped_at or time.monotonic()
+            if time.monotonic() - self._stopped_at > STOP_S:
                 raise ExecubenchError("It was stopped, and has not ended. Run `execubench devicefarm reconcile` later.")
-        elif running_s > limit_s or age_s(run) > queue_s + limit_s:
-            self.steps.stop(run, "it ran far past its timeout")
-        elif self._started_at is None and age_s(run) > queue_s:
+        elif run.started:
+            if _is_overdue(run):
+                self.steps.stop(run, "it ran far past its timeout")
+        elif run.start_by and now > run.start_by - DOWNLOAD_STARTS_WITHIN:
+            self.steps.stop(run, "its model's address expired before it got a device")
+        elif self._waits_behind_ours(run, status):
+            self._excused_s = age_s(run)
+        elif age_s(run) - self._excused_s > 60 * self.settings.max_queue_minutes:
             self.steps.stop(run, f"it got no device in {self.settings.max_queue_minutes} minutes")
+
+    def _waits_behind_ours(self, run: PaidRun, status: str) -> bool:
+        """Say whether a run of this ledger holds the place or the phone that this one waits for."""
+        return any(
+            other.may_be_running and other.started and not _is_overdue(other)
+            for other in self.steps.ledger_file.read().runs.values()
+            if status == "PENDING_CONCURRENCY" or other.device == run.device
+        )
 
     @contextmanager
     def _riding_out_outages(self) -> Iterator[None]:
@@ -218,6 +231,10 @@ class FarmRun:
             log.warning("%s", error)
         else:
             self._failing_since = None
+
+
+def _is_overdue(run: PaidRun) -> bool:
+    return bool(run.started and datetime.now(UTC) > run.started + timedelta(minutes=run.timeout_minutes) + LATE)
 
 
 def why_incomplete(run: PaidRun) -> str:

@@ -32,8 +32,7 @@ from execubench.store.workers import beating, this_worker
 log = logging.getLogger(__name__)
 
 NOT_CREATED = "Device Farm gave no clear answer to ScheduleRun, and lists no such run. Run again to schedule it anew."
-
-
+MAY_BE_RUNNING = "%s may still be running. %s Run `execubench devicefarm reconcile`."
 # Prefect kills a cancelled flow after 30 s.
 LOOK_FOR_S = 15
 
@@ -58,6 +57,8 @@ class RunSteps:
     worker: str
     abandoned: set[str] = field(default_factory=set)
     """Runs that this process has given up on. It tries once more to stop them as it ends."""
+    unstopped: dict[str, PaidRun] = field(default_factory=dict)
+    """Its runs that may be going. They are known here too, so that they can be stopped without the ledger."""
     _halted: threading.Event = field(default_factory=threading.Event)
     _sending: threading.Lock = field(default_factory=threading.Lock)
 
@@ -74,28 +75,33 @@ class RunSteps:
         """Wait until the next poll, or until the process halts."""
         self._halted.wait(self.farm.site.patience.poll)
 
-    def send(self, run: PaidRun, request: Json, concurrency: int) -> None:
+    def send(self, run: PaidRun, request: Json, concurrency: int, start_by: datetime | None) -> None:
         """Schedule a run. Only the process that moves a run from `reserved` to `sending` sends it."""
         uploads = [request["appArn"], request["test"]["testPackageArn"], request["test"]["testSpecArn"]]
 
         def begin(ledger: Ledger) -> bool:
             about = {"uploads": uploads, "project_arn": request["projectArn"], "sent": datetime.now(UTC)}
-            return going(ledger) < concurrency and move(ledger, run.name, "send", owner=self.worker, **about)
+            about |= {"owner": self.worker, "start_by": start_by}
+            return going(ledger) < concurrency and move(ledger, run.name, "send", **about)
 
         with self._sending:
             self.require_not_halted()
             if not self.ledger_file.update(begin):
                 return
+            self.unstopped[run.name] = run.model_copy(update={"project_arn": request["projectArn"]})
         try:
             arn = self.farm.schedule(request)["arn"]
         except BusyError:
+            del self.unstopped[run.name]
             self.ledger_file.move(run.name, "throttle", owner=None, sent=None)
             raise
         except RefusedError as error:
+            del self.unstopped[run.name]
             self.ledger_file.move(run.name, "void", sent=None, problems=[str(error)])
         except TransientError as error:
             log.warning("%s Looking for %s by its name.", error, run.name)
         else:
+            self.unstopped[run.name] = run.model_copy(update={"arn": arn})
             self.ledger_file.move(run.name, "confirm", arn=arn)
             log.info("Scheduled %s, with a limit of %d minutes", run.name, run.timeout_minutes)
 
@@ -107,7 +113,10 @@ class RunSteps:
                 amend(ledger, run.name, owner=self.worker)
             return ledger.runs[run.name]
 
-        return self.ledger_file.update(change)
+        run = self.ledger_file.update(change)
+        if run.owner == self.worker and run.may_be_running:
+            self.unstopped[run.name] = run
+        return run
 
     def abandon(self, run: PaidRun) -> None:
         """Give up a run that is still open, so that it holds no place."""
@@ -134,6 +143,7 @@ class RunSteps:
             gone = ["Device Farm no longer has this run. Its worst case stays counted."]
             return self.ledger_file.move(run.name, "lose", problems=gone), "COMPLETED"
         if found.get("status") == "COMPLETED":
+            self.unstopped.pop(run.name, None)
             run = self.ledger_file.move(
                 run.name, "settle", result=found.get("result"), used_minutes=_used_minutes(found)
             )
@@ -146,6 +156,7 @@ class RunSteps:
             if (polled := self.poll(run))[1] not in ("COMPLETED", "STOPPING"):
                 raise
             return polled[0]
+        self.unstopped.pop(run.name, None)
         log.warning("Stopped %s: %s", run.name, because)
         return self.ledger_file.amend(run.name, stopped_because=because)
 
@@ -197,10 +208,16 @@ class LedgerSession:
     worker: Worker
 
     def watch(self, ledger: Ledger, names: Iterable[str] = ()) -> None:
-        """Note in the ledger that this process is alive, and waits for these runs too. Call it within an update."""
+        """Note in the ledger that this process is there, and waits for these runs too. Call it within an update."""
         earlier = ledger.workers.get(self.steps.worker, self.worker).runs
         runs = list(dict.fromkeys([*earlier, *names]))
         ledger.workers[self.steps.worker] = self.worker.model_copy(update={"seen": datetime.now(UTC), "runs": runs})
+
+    def beat(self) -> None:
+        ledger_file = self.steps.ledger_file
+        ledger_file.beat(self.steps.worker)
+        if self.steps.worker not in ledger_file.read().workers:  # It was silent for so long that it was taken for dead.
+            ledger_file.update(self.watch)
 
     def let_go(self) -> None:
         """Disown every open run, so that whatever ends this process next does not stop one that was meant to go on."""
@@ -210,6 +227,7 @@ class LedgerSession:
                 if run.owner == self.steps.worker and run.is_open:
                     amend(ledger, run.name, owner=None)
 
+        self.steps.unstopped.clear()
         self.steps.ledger_file.update(disown)
 
 
@@ -229,16 +247,31 @@ def farm_session(site: Site, store: Store, flow_run: str | None = None) -> Itera
 
     steps.ledger_file.update(sign_in)
     try:
-        with beating(lambda: steps.ledger_file.update(session.watch)):
+        with beating(session.beat):
             yield session
     finally:
         with _undisturbed():
             steps.halt()
-            runs = steps.ledger_file.read().runs.values()
-            ours = [run for run in runs if run.owner == steps.worker]
-            ours += [run for run in runs if run.owner is None and run.name in steps.abandoned]
-            stop_runs(steps, ours, "execubench was cancelled or failed")
-            steps.ledger_file.update(sign_out)
+            try:
+                runs = steps.ledger_file.read().runs.values()
+                ours = [run for run in runs if run.owner == steps.worker]
+                ours += [run for run in runs if run.owner is None and run.name in steps.abandoned]
+                stop_runs(steps, ours, "execubench was cancelled or failed")
+                steps.ledger_file.update(sign_out)
+            except BaseException:
+                _stop_without_the_ledger(steps)
+                raise
+
+
+def _stop_without_the_ledger(steps: RunSteps) -> None:
+    """Stop the runs that this process remembers. The ledger learns of it at the next `reconcile` or run."""
+    for run in list(steps.unstopped.values()):
+        try:
+            if arn := run.arn or (steps.farm.run_named(run.project_arn, run.name) or {}).get("arn"):
+                steps.farm.call("stop_run", arn=arn)
+                log.warning("Stopped %s: the ledger is out of reach", run.name)
+        except ExecubenchError as error:
+            log.warning(MAY_BE_RUNNING, run.name, error)
 
 
 def stop_runs(steps: RunSteps, runs: Iterable[PaidRun], because: str) -> None:
@@ -253,7 +286,7 @@ def stop_runs(steps: RunSteps, runs: Iterable[PaidRun], because: str) -> None:
             if run.state == "scheduled" and not run.stopped_because:
                 steps.stop(run, because)
         except (ExecubenchError, OSError) as error:
-            log.warning("%s may still be running. %s Run `execubench devicefarm reconcile`.", run.name, error)
+            log.warning(MAY_BE_RUNNING, run.name, error)
 
 
 @contextmanager

@@ -202,8 +202,9 @@ def budget(plan_name: str, device: tuple[str, ...], store: Path, as_json: bool) 
     if unshared := found.get("if_no_class_holds"):
         totals = [found | {"name": "total, with shared scores"}, unshared | {"name": "total, with none shared"}]
     listed = [*found["tracks"], *totals]
-    rows = [[each["name"], *(form.format_map(each) for form in COLUMNS.values())] for each in listed]
-    print_table(Table("Budget", ["track", *COLUMNS], rows))
+    columns = {name: form for name, form in COLUMNS.items() if name != "metered" or found["metered_usd"] is not None}
+    rows = [[each["name"], *(form.format_map(each) for form in columns.values())] for each in listed]
+    print_table(Table("Budget", ["track", *columns], rows))
     say(
         f"\n{found['assumptions']}"
         if found["jobs"]

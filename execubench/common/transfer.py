@@ -5,8 +5,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import requests
 
@@ -63,6 +64,18 @@ def download(url: str, to: BinaryIO, limit_bytes: int, pace: Pace) -> None:
             if to.tell() > limit_bytes:
                 raise TooLargeError(limit_bytes)
             pace.require(started, to.tell())
+
+
+def served_bytes(url: str, timeout_s: float) -> int:
+    """Fetch the first byte that an address holds, with no credentials of this machine, and return its whole size."""
+    anonymous: dict[str, Any] = {"headers": {"Range": "bytes=0-0"}, "auth": lambda request: request}  # No .netrc
+    with _session(url) as session, session.get(url, stream=True, timeout=timeout_s, **anonymous) as answer:
+        if answer.status_code != HTTPStatus.PARTIAL_CONTENT:
+            _require_success(answer.status_code)
+        if not next(answer.iter_content(1), None):
+            raise TransferError("the answer is empty", transient=True)
+        size = answer.headers.get("Content-Range", answer.headers.get("Content-Length", "")).rpartition("/")[2]
+    return int(size) if size.isdecimal() else 0
 
 
 def upload(file: Path, url: str, pace: Pace) -> None:

@@ -365,3 +365,7 @@ def _judge(needed: int, budget: int, tight_above: int, peak_known: bool) -> tupl
 
 def _mib(size: int) -> str:
     return f"{size / MIB:,.0f} MiB"
+
+
+def price(minutes: float, is_metered: bool) -> str:
+    return f"${minutes * DOLLARS_PER_MINUTE:,.2f}" if is_metered else "unmetered, on the account's slots"

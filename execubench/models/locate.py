@@ -38,18 +38,22 @@ class Located:
     pin: ModelPin | None = None
 
 
-def locate(spelling: str, store: Path | None = None, backends: Collection[str] | None = None) -> Located:
+def locate(
+    spelling: str, store: Path | None = None, backends: Collection[str] | None = None, pin: ModelPin | None = None
+) -> Located:
     """Find a model's files.
 
-    Names are looked up in ``store`` first. A pinned export for none of ``backends`` is refused unfetched.
+    A name means ``pin``, or else is looked up in ``store`` first. A pinned export for none of ``backends`` is refused
+    unfetched.
     """
-    require_any_model([spelling], store)
+    if pin is None:
+        require_any_model([spelling], store)
     if spelling.startswith("hf://"):
         return _on_hub(spelling)
     path = Path(spelling).expanduser()
     if path.is_file():
         return _on_disk(path.absolute(), "local file")
-    if spelling.casefold() != DEFAULT and (pin := pin_named(spelling, store)):
+    if pin or (spelling.casefold() != DEFAULT and (pin := pin_named(spelling, store))):
         require_runnable(pin, backends)
         return _pinned(pin)
     return _default_model()
@@ -189,8 +193,7 @@ def find_template(
 
 def _source_template(source: HubFile) -> ChatTemplate | None:
     try:
-        config = fetch_if_there(source.sibling(CONFIG))
-        return read_chat_template(None, config) or read_chat_template(fetch_if_there(source.sibling(TEMPLATE)), config)
+        return read_chat_template(fetch_if_there(source.sibling(TEMPLATE)), fetch_if_there(source.sibling(CONFIG)))
     except UnavailableError as error:
         raise UnavailableError(
             f"The chat template of {source.repo} can't be had. {error} If it is gated, accept its terms and run "

@@ -152,12 +152,14 @@ class ResolvedModel(PlannedModel):
         return replace(self.files, inputs=inputs, tokenizer=tokenizer, chat_template=None)
 
 
-def resolve_model(entry: ModelEntry, backends: Collection[str] | None, store: Path | None = None) -> ResolvedModel:
+def resolve_model(
+    entry: ModelEntry, backends: Collection[str] | None, store: Path | None = None, pin: ModelPin | None = None
+) -> ResolvedModel:
     """Find, hash and check a model.
 
     A model that needs other than ``backends`` is refused, where that can be told before it is downloaded.
     """
-    located = locate(entry.model, store, backends)
+    located = locate(entry.model, store, backends, pin)
     name = located.pte.name
     located = replace(located, pte=unbundled(located.pte))
     program = read_program(located.pte)
@@ -284,14 +286,14 @@ def _special_tokens(program: Program, metadata: LlmMetadata, tokenizer: Tokenize
     }
 
 
-def plain_pin(entry: ModelEntry, store: Path | None) -> ModelPin | None:
-    """Return the pin that an entry names, unless it asks for more than a pin can tell."""
+def plain_pin(entry: ModelEntry, store: Path | None, pin: ModelPin | None = None) -> ModelPin | None:
+    """Return ``pin`` or else the one that an entry names, unless it asks for more than a pin can tell."""
     spelling = entry.model
     if entry.model_dump(exclude={"model", "chat_template"}, exclude_none=True) or spelling.casefold() == DEFAULT:
         return None
     if "/" in spelling or Path(spelling).is_file():
         return None
-    pin = pin_named(spelling, store)
+    pin = pin or pin_named(spelling, store)
     return pin if pin and pin.backend in DELEGATES else None
 
 

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING
 from execubench.analysis.precision import is_precise, is_timed
 from execubench.analysis.summarise import rebuild
 from execubench.errors import in_words
+from execubench.models.locate import require_any_model
 from execubench.pipeline.outcome import Outcome
-from execubench.pipeline.steps import WITHOUT_PREFECT, campaign_for, step, with_paid_targets
-from execubench.plans.assembly import PlanningSteps, all_devices, assemble
+from execubench.pipeline.steps import WITHOUT_PREFECT, campaign_for, in_campaign, step
+from execubench.plans.assembly import PlanningSteps, assemble, tracks_of
 from execubench.plans.grid import GridBuilder
 from execubench.plans.jobs import JobGroup, PlannedJob
 from execubench.plans.load import checked_plan
@@ -135,8 +136,11 @@ def planned_run(
 ) -> Iterator[PlannedRun]:
     """Find a plan's devices, models and rows, and look its jobs up in the store. A rehearsal lasts for the block."""
     plan = checked_plan(plan)
-    with campaign_for(plan, all_devices(plan), store, rehearse_on) as campaign:
-        first = assemble(plan, store, fresh, data_dir, with_paid_targets(steps, campaign), dry_run)
+    work = [(device, each.name) for _, track in tracks_of(plan) for device in track.devices for each in track.workloads]
+    with campaign_for(plan, work, store, rehearse_on) as campaign:
+        if not campaign:  # A campaign may know a name that the inventory has lost.
+            require_any_model((entry.model for _, track in tracks_of(plan) for entry in track.models), store.root)
+        first = assemble(plan, store, fresh, data_dir, in_campaign(steps, campaign), dry_run)
         sharing = QualitySharing(first.shareable, first.fingerprints, store, data_dir)
         campaign = campaign and campaign.of(first.paid_jobs, related=sharing.keys())
         yield PlannedRun(plan, store, data_dir, fresh, dry_run, rehearse_on, first, sharing, campaign)

@@ -16,7 +16,7 @@ from execubench.common.text import without_local_names
 from execubench.errors import EvidenceError, in_words
 from execubench.models.locate import require_any_model
 from execubench.models.resolve import ResolvedModel
-from execubench.pipeline.steps import WITHOUT_PREFECT, campaign_for, step, with_paid_targets
+from execubench.pipeline.steps import WITHOUT_PREFECT, campaign_for, in_campaign, step
 from execubench.plans.assembly import PlanningSteps
 from execubench.plans.compare.arms import arm_labels, arm_plan
 from execubench.plans.compare.planning import PlannedComparison, Skipped, plan_sweep
@@ -121,14 +121,15 @@ def planned_sweep(
     """Find a sweep's devices and models, and look its comparisons up in the store. A rehearsal lasts for the block."""
 
     def resolve(entry: ModelEntry) -> ResolvedModel:
-        return cast(ResolvedModel, steps.model(entry, None, store.root, True))
+        return cast(ResolvedModel, steps.model(entry, None, store.root, True, None))
 
-    for arm in (plan.a, plan.b):
-        if not (arm.model and Path(arm.model).is_dir()):
-            require_any_model([arm.model] if arm.model else [entry.model for entry in plan.models], store.root)
     a, b = (arm_plan(plan, arm) for arm in (plan.a, plan.b))
-    with campaign_for(plan, a.devices, store, rehearse_on) as campaign:
-        find = with_paid_targets(steps, campaign).targets
+    with campaign_for(plan, [(device, "compare") for device in a.devices], store, rehearse_on) as campaign:
+        for arm in () if campaign else (plan.a, plan.b):  # A campaign may know a name that the inventory has lost.
+            if not (arm.model and Path(arm.model).is_dir()):
+                require_any_model([arm.model] if arm.model else [entry.model for entry in plan.models], store.root)
+        steps = in_campaign(steps, campaign)
+        find = steps.targets
         targets = [pair for name in a.devices for pair in zip(find(name, a), find(name, b), strict=True)]
         items = [
             each.numbered(store, fresh) if isinstance(each, PlannedComparison) else each

@@ -5,15 +5,16 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from execubench.devices.registry import between_measurements, kind_of
 from execubench.errors import TransientError
 from execubench.plans.assembly import PlanningSteps, find_model
-from execubench.plans.rows import choose_rows
+from execubench.plans.rows import AnyModel, choose_rows
 from execubench.plans.targets import Destination, find_targets
 from execubench.schemas.comparison import ComparePlan
-from execubench.schemas.plan import Plan
+from execubench.schemas.plan import ModelEntry, Plan
 from execubench.store.base import Store
 
 if TYPE_CHECKING:
@@ -48,13 +49,16 @@ WITHOUT_PREFECT = PlanningSteps(step(find_targets), step(find_model), step(choos
 
 @contextmanager
 def campaign_for(
-    plan: Plan | ComparePlan, devices: Sequence[str], store: Store, rehearse_on: str | None
+    plan: Plan | ComparePlan, work: Sequence[tuple[str, str]], store: Store, rehearse_on: str | None
 ) -> Iterator["Campaign | None"]:
-    """Yield a campaign that has no work yet, or None if no device is paid for. Only then is `devicefarm` imported."""
-    if "farm" in map(kind_of, devices):
+    """Yield a campaign that has no work yet, or None if no device is paid for. Only a campaign imports `devicefarm`.
+
+    ``work`` has each of the plan's devices with the name of each workload there.
+    """
+    if paid := [(device, workload) for device, workload in work if kind_of(device) == "farm"]:
         from execubench.devicefarm.runs.campaign import open_campaign
 
-        with open_campaign(devices, plan.farm, plan.max_device_minutes, store, rehearse_on) as campaign:
+        with open_campaign(paid, plan.farm, plan.max_device_minutes, store, rehearse_on) as campaign:
             yield campaign
     else:
         if rehearse_on:
@@ -62,8 +66,16 @@ def campaign_for(
         yield None
 
 
-def with_paid_targets(steps: PlanningSteps, campaign: "Campaign | None") -> PlanningSteps:
-    def targets(name: str, plan: Plan) -> Sequence[Destination]:
-        return step(campaign.targets)(name, plan) if campaign and kind_of(name) == "farm" else steps.targets(name, plan)
+def in_campaign(steps: PlanningSteps, campaign: "Campaign | None") -> PlanningSteps:
+    """Return steps that also find Device Farm's phones, and take each model's name as the campaign first did."""
+    if campaign is None:
+        return steps
 
-    return replace(steps, targets=targets)
+    def targets(name: str, plan: Plan) -> Sequence[Destination]:
+        return step(campaign.targets)(name, plan) if kind_of(name) == "farm" else steps.targets(name, plan)
+
+    def model(entry: ModelEntry, backends: set[str] | None, store: Path, needs_file: bool, _: object) -> AnyModel:
+        assert campaign.models
+        return campaign.models.find(steps.model, entry, backends, store, needs_file)
+
+    return replace(steps, targets=targets, model=model)

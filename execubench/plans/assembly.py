@@ -6,17 +6,19 @@ from pathlib import Path
 
 from execubench.errors import ExecubenchError, UnavailableError, in_words
 from execubench.models.files import names_with_folders
-from execubench.models.locate import require_any_model
 from execubench.models.resolve import PinnedModel, ResolvedModel, pinned_model, plain_pin, resolve_model
 from execubench.plans.grid import GridBuilder
 from execubench.plans.rows import AnyModel, choose_rows, needs_the_model_file
 from execubench.plans.sharing import first_round
 from execubench.plans.targets import Destination, Target, find_targets
+from execubench.schemas.inventory import ModelPin
 from execubench.schemas.plan import ModelEntry, Plan, Track, WorkloadEntry
 from execubench.schemas.workload import WorkloadSpec
-from execubench.store.base import Store
+from execubench.store.base import Store, one_listing
 from execubench.workloads import fingerprint
 from execubench.workloads.registry import find_workload, outline_of
+
+FindModel = Callable[[ModelEntry, set[str] | None, Path, bool, ModelPin | None], AnyModel]
 
 WHOLE = Track(name="all")
 
@@ -39,19 +41,25 @@ def _plan_of(track: Track, plan: Plan, threads: int | None) -> Plan:
     return plan.model_copy(update={**own, "protocol": protocol, "threads": threads, "tracks": []})
 
 
-def find_model(entry: ModelEntry, backends: set[str] | None, store: Path | None, needs_file: bool) -> AnyModel:
-    """Find a model. Unless its file is needed on this machine, one that has a pin is not downloaded."""
-    pin = None if needs_file else plain_pin(entry, store)
-    return pinned_model(entry, pin, backends) if pin else resolve_model(entry, backends, store)
+def find_model(
+    entry: ModelEntry, backends: set[str] | None, store: Path | None, needs_file: bool, booked: ModelPin | None = None
+) -> AnyModel:
+    """Find a model. Unless its file is needed on this machine, one that has a pin is not downloaded.
+
+    ``booked`` is what its name means in a campaign, whatever the inventory says.
+    """
+    pin = None if needs_file else plain_pin(entry, store, booked)
+    return pinned_model(entry, pin, backends) if pin else resolve_model(entry, backends, store, booked)
 
 
 @dataclass(frozen=True)
 class PlanningSteps:
     targets: Callable[[str, Plan], Sequence[Destination]] = find_targets
-    model: Callable[[ModelEntry, set[str] | None, Path, bool], AnyModel] = find_model
+    model: FindModel = find_model
     rows: Callable[[WorkloadEntry, AnyModel, int, Path | None], WorkloadSpec] = choose_rows
 
 
+@one_listing()
 def assemble(
     plan: Plan, store: Store, fresh: bool, data_dir: Path | None, steps: PlanningSteps, dry_run: bool = False
 ) -> GridBuilder:
@@ -59,7 +67,6 @@ def assemble(
 
     In a dry run, paid work whose files can't be had is outlined instead, and the cause is a blocker.
     """
-    require_any_model((entry.model for _, track in tracks_of(plan) for entry in track.models), store.root)
     builder = GridBuilder(plan, store, fresh, [])
     models = dict[tuple[str, bool], AnyModel]()
     names = names_with_folders(entry.model for _, track in tracks_of(plan) for entry in track.models)
@@ -72,7 +79,7 @@ def assemble(
         for entry in track.models:
             try:
                 if (key := (entry.model_dump_json(), needs_file)) not in models:
-                    model = steps.model(entry, builder.backends, store.root, needs_file)
+                    model = steps.model(entry, builder.backends, store.root, needs_file, None)
                     models[key] = builder.named(model, names.get(entry.model))
             except Exception as error:  # noqa: BLE001
                 for workload in track.workloads:

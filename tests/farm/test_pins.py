@@ -60,10 +60,8 @@ def test_a_pin_gives_the_jobs_that_the_file_gives(hub, store, tmp_path):
     assert [each.spec for each in from_pin] == [each.spec for each in from_file]
 
 
-def test_booking_needs_no_hub_once_the_tokenizer_is_here(hub, store, farm, prefect_here, tmp_path, monkeypatch):
+def test_a_pinned_model_is_booked_by_its_address(hub, store, farm, prefect_here, tmp_path, monkeypatch):
     plan = plan_of(hub, "smoke")
-    assembled(plan, store)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.chdir(tmp_path.parent)
     monkeypatch.setattr("execubench.harness.remote.download_model", lambda file: None)
     jobs = assembled(plan, store, farm.site).paid_jobs
@@ -74,6 +72,15 @@ def test_booking_needs_no_hub_once_the_tokenizer_is_here(hub, store, farm, prefe
     assert download.url.startswith(f"{hub.url}/lab/Tiny/resolve/")
     assert download.path == order.assignments[0].setups[0].files.pte
     assert list(tmp_path.rglob("*.pte")) == []
+
+
+def test_a_model_that_is_not_here_is_not_booked_with_no_hub(hub, store, farm, prefect_here, monkeypatch):
+    plan = plan_of(hub, "smoke")
+    assembled(plan, store)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    jobs = assembled(plan, store, farm.site).paid_jobs
+    assert len(carry_out(Campaign(farm.site, store, [], plan.farm, 100).of(jobs))) == 1
+    assert farm.runs == []
 
 
 def test_a_gated_template_is_a_blocker_and_changes_no_key_of_speed(hub, store):

@@ -88,6 +88,12 @@ def test_a_template_in_the_sources_tokenizer_config_is_found(hub, resolve):
     assert resolve(NAME).files.chat_template.source == "own"
 
 
+def test_a_sources_jinja_file_comes_before_its_tokenizer_config(hub, resolve):
+    config = json.dumps({"chat_template": "older"}).encode()
+    hub.publish("maker/Tiny", {"tokenizer_config.json": config, "chat_template.jinja": b"newer"}, SOURCE_COMMIT)
+    assert resolve(NAME).files.chat_template.source == "newer"
+
+
 def test_a_pin_without_a_source_finds_it_in_the_folders_index(resolve, store):
     repin(store, source_model=None, source_revision=None)
     assert resolve(NAME).files.chat_template.source == TEMPLATE
