@@ -19,7 +19,7 @@ USUAL = (
     "s3_campaign",
 )
 # Each takes a long time.
-ON_REQUEST = ("memory_prediction", "farm_faults", "sharing", "verdicts", "llm_verdicts", "sweep", "scale")
+ON_REQUEST = ("memory_prediction", "farm_faults", "sharing", "verdicts", "llm_verdicts", "sweep", "scale", "publishing")
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from execubench.devices.base import Watched
 from execubench.harness.recorder import Sampler
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.sample import SampleRecord
-from execubench.store.records import journal, read_lines
+from execubench.store.records import each_line, journal
 
 from .stand_in import with_stand_in
 
@@ -41,7 +41,7 @@ def _measure() -> bool:
                 time.sleep(SECONDS)
         costs = {"memory and clocks": _shell_seconds(sensors.quick), "heat": _shell_seconds(sensors.slow)}
         costs["adbd"] = _adbd_seconds(device) - before
-        taken = [sample for sample in read_lines(path, SampleRecord) if sample.rss_kib and sample.clocks]
+        taken = [sample for sample in each_line(path, SampleRecord) if sample.rss_kib and sample.clocks]
     errors = [abs((b.t_ns - a.t_ns) / 1e6 - period_ms) for a, b in pairwise(taken)]
     share = sum(error <= TOLERANCE_MS for error in errors) / max(len(errors), SECONDS * 1000 // period_ms - 1)
     print(f"  {len(taken)} samples; error of the period: median {median(errors):.1f} ms, worst {max(errors):.1f} ms")

@@ -59,7 +59,7 @@ class Campaign:
         device = _phone(place // MODELS % PHONES)
         work = self._speed(rng) if is_speed else self._sums(rng, place // (MODELS * PHONES))
         spec = JobSpec(
-            model=_model(place % MODELS),
+            model=model_identity(place % MODELS),
             device_id=device.id,
             runtime=RUNTIME,
             protocol=Protocol(),
@@ -72,14 +72,14 @@ class Campaign:
         folder.mkdir(parents=True)
         job = JobRecord.model_validate({**about, **ran, **times, "rows_finished": len(work.rows), "spec": spec})
         write_record(folder / JOB, job)
-        _write_lines(folder / REQUESTS, self._requests(job, rng))
+        write_lines(folder / REQUESTS, self._requests(job, rng))
         os.link(self._sample_files[number % self.sample_files], folder / SAMPLES)
         self.store.seal(folder)
         return folder.name
 
     def _speed(self, rng: random.Random) -> WorkloadSpec:
         buckets = [new_bucket(f"p{length}-d{steps}", steps + 1, None, kind="speed") for length, steps in SHAPES]
-        data = [{"prompt": _text(rng, length), "prompt_tokens": length} for length, _ in SHAPES]
+        data = [{"prompt": some_text(rng, length), "prompt_tokens": length} for length, _ in SHAPES]
         places = (divmod(index, len(SHAPES)) for index in range(self.generations))
         rows = [Row(id=str(turn), bucket=buckets[at].name, data=data[at]) for turn, at in places]
         return WorkloadSpec(name="speed", uses_chat_template=False, buckets=buckets, rows=rows)
@@ -87,7 +87,7 @@ class Campaign:
     def _sums(self, rng: random.Random, edition: int) -> WorkloadSpec:
         name = f"synthetic-{edition}"
         dataset = DatasetIdentity(name=name, sha256=sha256_text(name), origin="generated", licence="public domain")
-        data = ({"question": _text(rng, 60), "answer": str(index % 2)} for index in range(self.generations))
+        data = ({"question": some_text(rng, 60), "answer": str(index % 2)} for index in range(self.generations))
         rows = [Row(id=str(index), bucket=name, data=each) for index, each in enumerate(data)]
         buckets = [new_bucket(name, 512, None, dataset)]
         return WorkloadSpec(name="gsm8k", uses_chat_template=True, buckets=buckets, rows=rows)
@@ -110,7 +110,7 @@ class Campaign:
         (folder := self.store.root / "synthetic").mkdir(parents=True, exist_ok=True)
         files = [folder / f"{number}.jsonl" for number in range(self.sample_files)]
         for file in (each for each in files if not each.exists()):
-            _write_lines(file, self._samples(random.Random(f"{self.seed} {file.name}")))
+            write_lines(file, self._samples(random.Random(f"{self.seed} {file.name}")))
         return files
 
     def _samples(self, rng: random.Random) -> Iterator[SampleRecord]:
@@ -159,7 +159,7 @@ def _exchange(row: Row, bucket: Bucket, started_ns: int, lasts_ns: int, rng: ran
         first_text_ns=first_ns,
         ended_ns=started_ns + lasts_ns,
         prompt=prompt,
-        reply=f"{_text(rng, tokens)}\n#### {rng.randrange(2)}",
+        reply=f"{some_text(rng, tokens)}\n#### {rng.randrange(2)}",
         finish_reason="length" if is_speed else "stop",
         prompt_tokens=row.data.get("prompt_tokens", 90),
         cached_tokens=0,
@@ -168,7 +168,7 @@ def _exchange(row: Row, bucket: Bucket, started_ns: int, lasts_ns: int, rng: ran
     )
 
 
-def _model(number: int) -> ModelIdentity:
+def model_identity(number: int) -> ModelIdentity:
     name = f"synthetic-model-{number}"
     hashes = dict.fromkeys(["sha256", "tokenizer_sha256", "chat_template_sha256"], sha256_text(name))
     return ModelIdentity.model_validate(
@@ -183,10 +183,10 @@ def _phone(number: int) -> DeviceRecord:
     return DeviceRecord.model_validate({**named, "kind": "stand-in", "os": "none", "os_version": "0", "facts": {}})
 
 
-def _text(rng: random.Random, words: int) -> str:
+def some_text(rng: random.Random, words: int) -> str:
     return " ".join(rng.choices(WORDS.split(), k=words))
 
 
-def _write_lines(path: Path, records: Iterator[Record]) -> None:
+def write_lines(path: Path, records: Iterator[Record]) -> None:
     with path.open("w", encoding="utf-8") as file:
         file.writelines(record.model_dump_json(exclude_none=True) + "\n" for record in records)

@@ -74,7 +74,7 @@ class RuntimeIdentity(Model):
     """The engine's clock, such as `native_monotonic`."""
     cache_mode: Literal["conversation", "off"]
     environment: dict[str, str] | None = None
-    """The variables that the plan gave the built-in runner or the Python worker."""
+    """The variables that the plan gave the runner or the Python worker."""
     backend_options: dict[str, BackendOption] | None = None
 
     @property

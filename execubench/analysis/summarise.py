@@ -157,7 +157,7 @@ def _worst_rows(ran: Sequence[CellPart], metrics: Mapping[str, Metric]) -> list[
         return []
     scores = {score["row"]: score for each in ran for score in each.scores if score["metric"] == name and score["of"]}
     ranked = sorted(scores.values(), key=lambda score: (-score["hits"] / score["of"], score["row"]))
-    return [f"{score['row']}, {score['detail']}" for score in ranked[:WORST_ROWS] if score["hits"]]
+    return [", ".join(filter(None, [score["row"], score["detail"]])) for score in ranked[:WORST_ROWS] if score["hits"]]
 
 
 def _state(cell_parts: Sequence[CellPart]) -> tuple[CellState, str | None]:

@@ -215,32 +215,51 @@ def history(metric: str | None, model: str, device: str, workload: str, store: P
 @click.argument("results")
 @click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="A new folder.")
 @click.option("--upload", metavar="OWNER/NAME", help="Also upload it to this dataset. A new one is made private.")
+@click.option("--keep-ids", is_flag=True, help="Pass on your row ids, and the names of your inputs' files and folders.")
+@click.option("--keep-variable", multiple=True, metavar="NAME", help="Pass on the value of this variable. Repeatable.")
 @click.option("--sign", "key", type=FILE, metavar="KEY", help="Sign the folder with this SSH key.")
 @store_option
 @data_dir_option
 @json_option
 def publish(
-    results: str, out: Path, upload: str | None, key: Path | None, store: Path, data_dir: Path | None, as_json: bool
+    results: str,
+    out: Path,
+    upload: str | None,
+    keep_ids: bool,
+    keep_variable: tuple[str, ...],
+    key: Path | None,
+    store: Path,
+    data_dir: Path | None,
+    as_json: bool,
 ) -> None:
     """Make a run or a comparison into a folder fit to be a Hugging Face dataset. Nothing is uploaded unless you ask."""
     from execubench.publish.build import build_publication
     from execubench.publish.upload import upload_dataset
     from execubench.store.opening import open_store
 
-    publication = build_publication(open_store(store).find_results(results), out, data_dir, key)
-    address = upload_dataset(out, upload) if upload else None
+    built = build_publication(open_store(store).find_results(results), out, data_dir, key, keep_ids, keep_variable)
+    publication = built.publication
+    if not as_json:
+        say(f"Took {publication.run_id}, made on {built.record.created:%Y-%m-%d at %H:%M} UTC.")
+        say("\n- ".join(["It passes on:", *built.passed_on]))
+        if built.replaced:
+            say("\n- ".join(["It replaces:", *built.replaced]))
+        if built.originals:
+            say(f"{built.originals} leads back to the originals. Keep it private.")
+        if publication.scrubbed:
+            say(f"Local paths or names were replaced in {len(publication.scrubbed)} logs.")
+        say(f"Wrote {len(publication.files)} files to {out}. `execubench verify {out}` checks them.")
+    sent = upload_dataset(out, upload) if upload else None
     if as_json:
-        print_json(
-            {"folder": str(out), "files": len(publication.files), "withheld": publication.withheld, "uploaded": address}
+        folder = {"run_id": publication.run_id, "folder": str(out), "files": len(publication.files)}
+        contents = {"passed_on": built.passed_on, "replaced": built.replaced, "withheld": publication.withheld}
+        dataset = {"uploaded": sent and sent.address, "public": sent and sent.is_public}
+        print_json({**folder, **contents, "originals": built.originals and str(built.originals), **dataset})
+    elif sent:
+        deleted = f" It took the place of an earlier one, of which {sent.deleted} files were deleted." * bool(
+            sent.deleted
         )
-        return
-    say(f"Wrote {len(publication.files)} files to {out}. `execubench verify {out}` checks them.")
-    if publication.withheld:
-        say(f"The prompts of {len(publication.withheld)} jobs are withheld, for their licence.")
-    if publication.scrubbed:
-        say(f"Local paths or names were replaced in {len(publication.scrubbed)} logs.")
-    if address:
-        say(f"Uploaded to {address}")
+        say(f"Uploaded to {sent.address}, which is {'public' if sent.is_public else 'private'}.{deleted}")
 
 
 COMMANDS = (report, verify, trace, validate, history, publish)

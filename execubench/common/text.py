@@ -45,18 +45,18 @@ OVERLAP_BYTES = 256
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, for a terminal."""
+    """Spell out control characters, for a terminal, or a file that may be printed on one."""
     return CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def for_csv(text: str) -> str:
     """Escape text for a spreadsheet, which would run text that starts like a formula."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    return printable(f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text)
 
 
 def for_markdown(text: str) -> str:
     """Escape text for one line or table cell of Markdown."""
-    return MARKDOWN.sub(r"\\\g<0>", " ".join(text.split()))
+    return MARKDOWN.sub(r"\\\g<0>", printable(" ".join(text.split())))
 
 
 def slug(text: str) -> str:

@@ -59,7 +59,7 @@ def repo_info(file: HubFile, unreachable: str | None = None) -> tuple[str, list[
 
 def download(file: HubFile, cache: Path, again: bool) -> Path:
     """Download a file into the cache. With ``again``, a copy that is there is replaced."""
-    with _translated_errors(file), _translated_xet_errors(file):
+    with _translated_errors(file), translated_xet_errors(str(file)):
         _require_a_connection(file)
         path = hf_hub_download(
             file.repo,
@@ -115,8 +115,8 @@ def _translated_errors(file: HubFile, unreachable: str | None = None) -> Iterato
 
 
 @contextmanager
-def _translated_xet_errors(file: HubFile) -> Iterator[None]:
-    """Turn the errors of hf_xet, which downloads most large files, into ours. They are untyped, and quote URLs."""
+def translated_xet_errors(what: str) -> Iterator[None]:
+    """Turn the errors of hf_xet, which moves most large files, into ours. They are untyped, and quote URLs."""
     try:
         yield
     except (RuntimeError, ConnectionError) as error:
@@ -124,10 +124,10 @@ def _translated_xet_errors(file: HubFile) -> Iterator[None]:
             raise
         status = XET_STATUS.search(str(error))
         if status and not is_transient(int(status[1])):
-            raise UnavailableError(f"The Hub's storage refuses {file} (HTTP {status[1]}).") from None
+            raise UnavailableError(f"The Hub's storage refuses {what} (HTTP {status[1]}).") from None
         if "No space left" in str(error):
-            raise ExecubenchError(f"The disk is too full for {file}. Free some space in {cache_dir()}.") from None
-        raise TransientError(f"The transfer of {file} from the Hub's storage broke. Try again.") from None
+            raise ExecubenchError(f"The disk is too full for {what}. Free some space in {cache_dir()}.") from None
+        raise TransientError(f"The transfer of {what} broke at the Hub's storage. Try again.") from None
 
 
 def translate(error: BaseException, what: str, unreachable: str) -> ExecubenchError:

@@ -4,25 +4,29 @@ All of it is put together and checked in a private temporary folder, in which th
 Only then is anything written where the user asked.
 """
 
+import csv
+import io
+import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-
-import pyarrow as pa
 
 from execubench import __version__
 from execubench.analysis.stages import require_none
-from execubench.analysis.tables import read_columns, write_table
 from execubench.common.files import write_text
 from execubench.common.hashing import sha256_file
-from execubench.common.text import without_local_names
-from execubench.errors import ExecubenchError, GateError
+from execubench.common.locations import cache_dir
+from execubench.common.text import for_csv
+from execubench.errors import ExecubenchError, GateError, choices_hint
 from execubench.publish.checking import file_problems, verify_publication
-from execubench.publish.layout import DATA, JOB_TABLES, sealed_files, write_flat_tables, write_pages
+from execubench.publish.copying import Copier
+from execubench.publish.layout import DATA, write_flat_tables, write_pages
 from execubench.publish.private import private_problems
 from execubench.publish.signature import sign
-from execubench.publish.withholding import is_restricted, quotes_of, withheld_files
+from execubench.publish.withholding import Withholder, is_restricted
 from execubench.report.results import pages_sha256
 from execubench.schemas.comparison import ComparisonResults
 from execubench.schemas.grid import Grid
@@ -31,16 +35,34 @@ from execubench.schemas.summary import Summary
 from execubench.store.base import GRID, PUBLICATION, Store
 from execubench.store.opening import LocalStore, store_of
 from execubench.store.raw import RawJob
-from execubench.store.records import is_sealed, read_record, write_record
+from execubench.store.records import MANIFEST, is_sealed, read_record, write_record
 from execubench.verification.results import is_comparison, read_results, verify_results
-from execubench.workloads.registry import USER_FILE
+from execubench.workloads.transcribe.workload import NAME as TRANSCRIBE
 
 NEXT_STEP = "Nothing was published."
 IF_PRIVATE = f"{NEXT_STEP} Run the plan again without that work, or with it put right, and publish that."
 DRAFT = ".publishing-"
+ORIGINALS = "published"
 
 
-def build_publication(results: Path, out: Path, data_dir: Path | None, key: Path | None = None) -> Publication:
+@dataclass(frozen=True)
+class Published:
+    publication: Publication
+    record: Summary | ComparisonResults
+    passed_on: list[str]
+    replaced: list[str]
+    originals: Path | None
+    """The private table that leads from what stands in the folder back to what it replaced."""
+
+
+def build_publication(
+    results: Path,
+    out: Path,
+    data_dir: Path | None,
+    key: Path | None = None,
+    keep_ids: bool = False,
+    keep_variables: Collection[str] = (),
+) -> Published:
     """Build a published folder, signed if there is a ``key``. It gets its publication.json once it is whole."""
     if is_comparison(results) and not is_sealed(results):
         raise ExecubenchError("These results only set two runs side by side. Publish those.")
@@ -50,50 +72,98 @@ def build_publication(results: Path, out: Path, data_dir: Path | None, key: Path
     record = read_results(results)
     _require_publishable(record, store)
     with tempfile.TemporaryDirectory(prefix="execubench-publish-") as scratch:
-        public = LocalStore(Path(scratch, "public"))
-        found = verify_results(results, data_dir, tables=Path(scratch))
-        if isinstance(record, Summary):  # Its own pages and history are not passed on.
-            found.not_checked.clear()
-        found.require_verified(NEXT_STEP)
-        publication = _assemble(record, results, public, Path(scratch).joinpath)
+        public = LocalStore(Path(scratch))
+        withholder = Withholder(keep_ids, keep_variables)
+        # The tables can quote private answers, so they go as soon as they can.
+        with tempfile.TemporaryDirectory(prefix="execubench-tables-") as tables:
+            found = verify_results(results, data_dir, tables=Path(tables))
+            if isinstance(record, Summary):  # Its own pages and history are not passed on.
+                found.not_checked.clear()
+            found.require_verified(NEXT_STEP)
+            copier = Copier(store, public, withholder, Path(tables).joinpath, data_dir)
+            publication = _assemble(record, results, copier)
+        for name in sorted(set(keep_variables) - withholder.variables.keys()):
+            hint = choices_hint(name, withholder.variables) if withholder.variables else "Leave out --keep-variable."
+            raise ExecubenchError(f"These results have no variable {name!r}. {hint}")
         write_record(public.root / PUBLICATION, publication)
         require_none(private_problems(public.root, store.root), IF_PRIVATE)
         verify_publication(public.root, data_dir).require_verified(NEXT_STEP)
         if key:
             sign(public.root / PUBLICATION, key)
+        name = f"{record.run_id}-{sha256_file(public.root / PUBLICATION)[:12]}.csv"
+        originals = _write_originals(withholder, store, name) if withholder.replaced else None
         _copy_out(public.root, out, publication)
-    return publication
+    return Published(publication, record, list(_passed_on(record, copier)), list(_replaced(copier)), originals)
 
 
-def _assemble(
-    record: Summary | ComparisonResults, results: Path, public: Store, tables: Callable[[str], Path]
-) -> Publication:
-    store = store_of(results)
-    withheld = []
+def _assemble(record: Summary | ComparisonResults, results: Path, copier: Copier) -> Publication:
+    public = copier.public
+    folder = public.results(record.run_id)
     if isinstance(record, Summary):
-        for source in record.sources:
-            raw = RawJob(store.raw(source.job_id))
-            public.raw(source.job_id).mkdir(parents=True)
-            if is_restricted(raw.job):
-                withheld.append(source.job_id)
-                _withhold(raw, public, tables)
-            _scrub_logs(raw, public.raw(source.job_id))
-        write_flat_tables(public.root / DATA, read_record(results / GRID, Grid), results, tables)
-    sources = dict(sealed_files(record, results, store))
-    for path, file in sources.items():
-        if not (link := public.root / path).exists():
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(file.absolute())
-    write_pages(public.root, public, record, withheld, tables)
-    files = _files(public.root, sources)
+        record = copier.copy_run(results, record)
+        write_flat_tables(public.root / DATA, read_record(folder / GRID, Grid), folder, copier.tables)
+    else:
+        record = copier.copy_comparison(results, record)
+    is_rewritten = folder / MANIFEST not in copier.sources
+    write_pages(public.root, public, record, copier.withheld, is_rewritten, copier.tables)
+    files = []
+    for file in sorted(each for each in public.root.rglob("*") if each.is_file()):
+        path = file.relative_to(public.root).as_posix()
+        source = {"source": path, "source_sha256": sha256_file(copier.sources[file])} if file in copier.sources else {}
+        files.append(PublishedFile(path=path, bytes=file.stat().st_size, sha256=sha256_file(file), **source))
     return Publication(
         run_id=record.run_id,
         execubench=__version__,
         pages_sha256=pages_sha256(),
-        withheld=withheld,
-        scrubbed=[each.path for each in files if each.path.endswith(".log") and each.sha256 != each.source_sha256],
+        withheld=copier.withheld,
+        scrubbed=[each.path for each in files if each.source_sha256 not in (None, each.sha256)],
         files=files,
     )
+
+
+def _passed_on(record: Summary | ComparisonResults, copier: Copier) -> Iterator[str]:
+    models = [each.model for each in (record.cells if isinstance(record, Summary) else record.models)]
+    yield f"The names and hashes of the models: {', '.join(dict.fromkeys(models))}"
+    yield "Every figure, and each device's model, system and sensor readings"
+    if isinstance(record, ComparisonResults):
+        yield "The arms' names"
+    elif record.label:
+        yield f"The label: {record.label}"
+    for name, privacy in copier.workloads.items():
+        if privacy.has_tensors:
+            what = "the hashes of the inputs, any class numbers, and the output tensors"
+        elif not privacy.prompts:
+            what = "the prompts, the answers and the replies"
+        elif name == TRANSCRIBE:
+            what = "the scores, and the length and the count of words of each recording"
+        else:
+            what = "the scores, any categories, and the replies that quote no prompt"
+        yield f"Of {name}: {what}" + (", with your ids" if privacy.rows and copier.withholder.keep_ids else "")
+    for name in copier.withholder.variables:
+        yield f"The name{' and value' if name in copier.withholder.keep_variables else ''} of the variable {name}"
+
+
+def _replaced(copier: Copier) -> Iterator[str]:
+    kinds = Counter(kind for kind, _ in copier.withholder.replaced)
+    if withheld := [name for name, privacy in copier.workloads.items() if privacy.prompts]:
+        yield f"The prompts and answers of {', '.join(withheld)}"
+    if kinds["row"]:
+        yield f"Row ids and names of inputs: {kinds['row']:,}"
+    yield from (f"The {kind}" for kind in kinds if kind.startswith("value of "))
+    if kinds["message"]:
+        yield f"Error messages: {kinds['message']:,}"
+
+
+def _write_originals(withholder: Withholder, store: Store, name: str) -> Path:
+    """Write what was replaced into the store, or if that is read-only, into the cache folder."""
+    text = io.StringIO()
+    rows = ((kind, public, for_csv(original)) for (kind, public), original in withholder.replaced.items())
+    csv.writer(text, lineterminator="\n").writerows([("kind", "published", "original"), *rows])
+    file = store.root / ORIGINALS / name if os.access(store.root, os.W_OK) else cache_dir(ORIGINALS) / name
+    file.parent.mkdir(exist_ok=True)
+    write_text(file, text.getvalue())
+    store.share(file)
+    return file
 
 
 def _require_publishable(record: Summary | ComparisonResults, store: Store) -> None:
@@ -101,9 +171,9 @@ def _require_publishable(record: Summary | ComparisonResults, store: Store) -> N
         if any(row.stand_in for row in record.models):
             raise GateError("These results are from a stand-in or a rehearsal, and can't be published as a device's.")
         launches = (each for row in record.models if row.folder for each in store.folder(row.folder).glob("*/"))
-        for job in filter(is_restricted, (RawJob(each).job for each in launches)):
+        for spec in filter(is_restricted, (RawJob(each).job.spec for each in launches)):
             raise ExecubenchError(
-                f"The prompts of {job.spec.workloads[0].name} may not be passed on, and a comparison is published "
+                f"The prompts of {spec.workloads[0].name} may not be passed on, and a comparison is published "
                 "whole. Compare again with another --workload."
             )
         return
@@ -116,45 +186,6 @@ def _require_publishable(record: Summary | ComparisonResults, store: Store) -> N
         )
     if not record.sources:
         raise ExecubenchError("These results hold no job, so there is nothing to publish.")
-    for cell in record.cells:
-        if cell.key is None and (cell.workload, cell.state) == (USER_FILE, "failed"):
-            raise ExecubenchError(
-                f"The reason why {cell.workload} of {cell.model} did not run quotes a file of yours. Run the plan "
-                "without it, which measures nothing again, and publish that."
-            )
-
-
-def _withhold(raw: RawJob, public: Store, tables: Callable[[str], Path]) -> None:
-    """Write a job's records without its prompts. It can't be graded without them, so its tables go with it."""
-    job_id = raw.job.job_id
-    for name, text in withheld_files(raw).items():
-        write_text(public.raw(job_id) / name, text)
-    scores = read_columns(tables(job_id), "scores")
-    # A verdict's detail can quote the expected answer.
-    blank = pa.nulls(scores.num_rows, pa.string())
-    write_table(tables(job_id), "scores", scores.set_column(scores.schema.get_field_index("detail"), "detail", blank))
-    for name in JOB_TABLES:
-        write_table(public.tables(job_id), name, read_columns(tables(job_id), name))
-
-
-def _scrub_logs(raw: RawJob, folder: Path) -> None:
-    """Write those of a job's logs that hold a local name or a withheld prompt, without it."""
-    quotes = quotes_of(raw.job) if is_restricted(raw.job) else None
-    for log in raw.folder.glob("*.log"):
-        text = log.read_text(encoding="utf-8", errors="replace")
-        lines = map(without_local_names, text.split("\n"))
-        scrubbed = "\n".join(map(quotes.kept, lines) if quotes else lines)
-        if scrubbed != text:
-            write_text(folder / log.name, scrubbed)
-
-
-def _files(folder: Path, sources: dict[str, Path]) -> list[PublishedFile]:
-    found = []
-    for file in sorted(each for each in folder.rglob("*") if each.is_file()):
-        path = file.relative_to(folder).as_posix()
-        source = {"source": path, "source_sha256": sha256_file(sources[path])} if path in sources else {}
-        found.append(PublishedFile(path=path, bytes=file.stat().st_size, sha256=sha256_file(file), **source))
-    return found
 
 
 def _copy_out(checked: Path, out: Path, publication: Publication) -> None:

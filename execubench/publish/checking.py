@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from execubench.analysis.parse import parse_job
 from execubench.analysis.stages import make_tables, record_problems, require_none
@@ -24,7 +24,7 @@ from execubench.verification.checker import Checker, Verification
 from execubench.verification.results import check_comparison, check_run_records, read_results
 from execubench.verification.trace import NEXT_STEP, find_cell
 
-# What a job's records can't show once its rows and prompts are replaced by hashes.
+# Release 0.2 replaced a job's rows and prompts under its old seal, so its records can't show these.
 OF_WITHHELD_TEXT = (": cache_key is ", ": prompt_sha256 is ")
 
 
@@ -52,11 +52,20 @@ def require_traceable(results: Path, cell_name: str) -> None:
         raise ExecubenchError("This work's prompts are withheld, so it can't be traced. `verify` checks what it can.")
 
 
+def is_checked(path: Path) -> bool:
+    """Say whether a file counts as part of a published folder. git and the Hub add some that start with a dot."""
+    return not path.parts[0].startswith(".") and path.name not in LITTER
+
+
+def unlisted_files(folder: Path) -> tuple[Path, Path]:
+    """Return the two files that a folder's list leaves out: itself, and its signature."""
+    return folder / PUBLICATION, signature_file(folder / PUBLICATION)
+
+
 def file_problems(folder: Path, publication: Publication) -> Iterator[str]:
-    """Check a published folder's files against its list. git and the Hub's client add some that start with a dot."""
-    paths = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file() and file.name not in LITTER)
-    present = {path.as_posix() for path in paths if not path.parts[0].startswith(".")}
-    present -= {PUBLICATION, signature_file(Path(PUBLICATION)).name}
+    """Check a published folder's files against its list."""
+    paths = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
+    present = {path.as_posix() for path in filter(is_checked, paths)} - {each.name for each in unlisted_files(folder)}
     yield from (f"{folder / path}: was added" for path in sorted(present - {each.path for each in publication.files}))
     for each in publication.files:
         file = folder / each.path
@@ -88,7 +97,7 @@ def _derive(
     record = read_results(results)
     checker = Checker(publication, found)
     checker.check_newest(folder / PUBLICATION, [record.execubench])
-    copied = dict(sealed_files(record, results, public))
+    copied = set(sealed_files(record, public))
     is_run = isinstance(record, Summary)
     made = {f"{DATA}/{name}.parquet" for name in FLAT_TABLES if is_run}
     made |= {f"tables/{job_id}/{name}.parquet" for job_id in publication.withheld for name in JOB_TABLES}
@@ -96,15 +105,26 @@ def _derive(
     found.problems += [f"{folder / path}: is missing" for path in sorted({*copied, *made} - listed.keys())]
     if found.problems:
         return
-    unsealed = {"source": None, "source_sha256": None}
+    manifests = {path: read_record(folder / path, Manifest) for path in copied if _is_seal(path)}
+    sealed = {
+        f"{path.removesuffix(MANIFEST)}{each.path}": each.sha256
+        for path, seal in manifests.items()
+        for each in seal.files
+    }
+    found.problems += [
+        f"{folder / path}: is of another folder" for path, seal in manifests.items() if seal.id != path.split("/")[1]
+    ]
     files = [
-        _as_sealed(folder, each, publication) if path in copied else each.model_copy(update=unsealed)
+        _as_sealed(folder, each, sealed, listed, publication) if path in copied else _made(each)
         for path, each in listed.items()
     ]
-    scrubbed = [each.path for each in files if each.path.endswith(".log") and each.source_sha256 != each.sha256]
+    scrubbed = [
+        each.path for each in files if each.path.endswith(".log") and each.source_sha256 not in (None, each.sha256)
+    ]
+    is_rewritten = any(listed[path].source is None for path in manifests)
     withheld = []
     if isinstance(record, Summary):
-        withheld = [each.job_id for each in record.sources if is_restricted(RawJob(public.raw(each.job_id)).job)]
+        withheld = [each.job_id for each in record.sources if is_restricted(RawJob(public.raw(each.job_id)).job.spec)]
         check_job = partial(_check_job, withheld=withheld, tables=tables, data_dir=data_dir, checker=checker)
         grid = check_run_records(results, record, check_job, tables, Checker(record, found))
         if found.problems:
@@ -119,24 +139,38 @@ def _derive(
     checker.compare_record(folder / PUBLICATION, publication.model_copy(update=derived))
     found.derived.append(PUBLICATION)
     pages = listed.keys() - {*copied, *made}
-    checker.check_pages(folder, pages, lambda drawn: write_pages(drawn, public, record, withheld, tables))
+    checker.check_pages(folder, pages, lambda drawn: write_pages(drawn, public, record, withheld, is_rewritten, tables))
     if withheld:
-        found.only_hashed.append(f"the scores of {len(withheld)} jobs with withheld prompts, which are not as sealed")
+        found.only_hashed.append(f"the scores of {len(withheld)} jobs with withheld prompts")
+    if is_rewritten:
+        found.only_hashed.append("records that were sealed anew without what is private, and name no sealed source")
     if scrubbed:
         found.only_hashed.append(f"{len(scrubbed)} logs in which local names were replaced")
 
 
-def _as_sealed(folder: Path, file: PublishedFile, publication: Publication) -> PublishedFile:
-    """Return the entry of a copied file as it must be, by its folder's manifest."""
-    kind, owner, *inside = PurePosixPath(file.path).parts
-    name = "/".join(inside)
-    manifest = read_record(folder / kind / owner / MANIFEST, Manifest)
-    sealed = {entry.path: entry.sha256 for entry in manifest.files}
-    source_sha256 = file.sha256 if name == MANIFEST else sealed.get(name)
+def _is_seal(path: str) -> bool:
+    return path.split("/")[2:] == [MANIFEST]
+
+
+def _made(file: PublishedFile) -> PublishedFile:
+    return file.model_copy(update={"source": None, "source_sha256": None})
+
+
+def _as_sealed(
+    folder: Path,
+    file: PublishedFile,
+    sealed: dict[str, str],
+    listed: dict[str, PublishedFile],
+    publication: Publication,
+) -> PublishedFile:
+    """Return the entry of a file of a sealed folder as it must be. ``sealed`` has the manifests' hashes, by path."""
+    kind, owner, name = file.path.split("/", 2)
+    sha256 = file.sha256 if _is_seal(file.path) else sealed.get(file.path)
+    has_source = listed[f"{kind}/{owner}/{MANIFEST}"].source is not None
     may_differ = (owner in publication.withheld and name in (JOB, REQUESTS)) or file.path in publication.scrubbed
-    if manifest.id != owner or (source_sha256 != file.sha256 and not may_differ):
+    if sha256 != file.sha256 and not (has_source and may_differ):
         raise EvidenceError(f"{folder / file.path}: is not the file that was sealed")
-    return file.model_copy(update={"source": file.path, "source_sha256": source_sha256})
+    return file.model_copy(update={"source": file.path, "source_sha256": sha256}) if has_source else _made(file)
 
 
 def _check_job(

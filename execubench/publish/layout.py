@@ -43,6 +43,10 @@ WITHHELD = (
     "In {count} jobs the licence does not allow passing the prompts on. Each row there has its id and a hash in their "
     "place, and so has a reply that quotes one. Their scores are given as graded, and can't be computed again."
 )
+REWRITTEN = (
+    "The publisher's row ids, inputs' names and variables' values may be replaced here, and so may a message that "
+    "could quote them. The records that held any were sealed anew, without their logs."
+)
 OF_A_COMPARISON = """## Files
 
 `report.html` has the plot and each launch. `comparisons/` has the raw records, and `publication.json` each
@@ -50,20 +54,16 @@ file's sha256. `execubench verify FOLDER` checks every hash, and derives the ver
 """
 
 
-def sealed_files(record: Summary | ComparisonResults, results: Path, store: Store) -> Iterator[tuple[str, Path]]:
-    """Yield each sealed file that a published folder has a copy of, with its path there.
-
-    A run's pages are drawn again, and a comparison goes whole. ``results`` may be a copy, under another name.
-    """
+def sealed_files(record: Summary | ComparisonResults, public: Store) -> Iterator[str]:
+    """Yield the path of each file that a published folder has under a seal. A run's own pages are not among them."""
     if isinstance(record, Summary):
-        yield from ((f"results/{record.run_id}/{name}", results / name) for name in (*RECORDS, MANIFEST))
-        folders = {f"raw/{source.job_id}": store.raw(source.job_id) for source in record.sources}
+        yield from (f"results/{record.run_id}/{name}" for name in (*RECORDS, MANIFEST))
+        folders = [f"raw/{source.job_id}" for source in record.sources]
     else:
-        folders = {row.folder: store.folder(row.folder) for row in record.models if row.folder}
-        folders[f"results/{record.run_id}"] = results
-    for path, folder in folders.items():
-        names = [entry.path for entry in read_record(folder / MANIFEST, Manifest).files]
-        yield from ((f"{path}/{name}", folder / name) for name in (MANIFEST, *names))
+        folders = [f"results/{record.run_id}", *(row.folder for row in record.models if row.folder)]
+    for folder in folders:
+        names = [entry.path for entry in read_record(public.folder(folder) / MANIFEST, Manifest).files]
+        yield from (f"{folder}/{name}" for name in (MANIFEST, *names))
 
 
 def write_flat_tables(folder: Path, grid: Grid, results: Path, tables: Callable[[str], Path]) -> None:
@@ -84,6 +84,7 @@ def write_pages(
     public: Store,
     record: Summary | ComparisonResults,
     withheld: Sequence[str],
+    is_rewritten: bool,
     tables: Callable[[str], Path],
 ) -> None:
     """Write the report and the dataset's card, from the published records alone."""
@@ -100,6 +101,8 @@ def write_pages(
         front |= {"pretty_name": f"execubench comparison {record.run_id}", "tags": ["executorch"]}
         text = f"{(folder / MARKDOWN).read_text(encoding='utf-8')}\n{OF_A_COMPARISON}"
         (folder / MARKDOWN).unlink()
+    if is_rewritten:
+        text += f"\n{REWRITTEN}\n"
     write_text(folder / CARD, f"---\n{yaml.safe_dump(front, sort_keys=False)}---\n\n{text}")
 
 

@@ -50,7 +50,7 @@ def write_comparison(results: ComparisonResults, folder: Path, store: Store | No
 def store_comparison(results: ComparisonResults, store: Store) -> Path:
     folder = store.results(results.run_id)
     write_comparison(results, folder, store)
-    store.seal(folder)
+    store.seal_results(folder)
     return folder
 
 

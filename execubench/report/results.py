@@ -23,6 +23,7 @@ from execubench.analysis.tables import CSV, PARQUET, write_csv, write_parquet
 from execubench.common.files import MIB, write_text
 from execubench.common.hashing import sha256_file, sha256_files, sha256_json
 from execubench.common.locations import packaged, source_files
+from execubench.common.text import CONTROL, printable
 from execubench.report.answer import WIDE_TABLE, write_wide_table
 from execubench.report.figures import METRICS, TERMS
 from execubench.report.overview import sections, with_file_names
@@ -75,7 +76,7 @@ def write_results(summary: Summary, store: Store) -> Path:
         write_record(folder / HISTORY, history)
     write_report(folder, summary, read_record(folder / GRID, Grid), store, store.tables, names, history)
     write_record(folder / SUMMARY, summary.model_copy(update={"pages_sha256": pages_sha256()}))
-    store.seal(folder)
+    store.seal_results(folder)
     return folder
 
 
@@ -139,6 +140,7 @@ def _page(title: str, data: Json, plain: Sequence[Section] = ()) -> str:
     script, digest = _script()
     # Nothing in the data can then end its element, or open a comment.
     payload = to_json(data | {"labels": METRICS, "terms": TERMS}).decode().replace("<", "\\u003c")
+    payload = CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", payload)
     return render("page.html.jinja", title=title, data=payload, script=script, digest=digest, sections=plain)
 
 
@@ -150,4 +152,4 @@ def _script() -> tuple[str, str]:
 
 
 def render(template: str, **values: Any) -> str:
-    return TEMPLATES.get_template(template).render(values)
+    return printable(TEMPLATES.get_template(template).render(values))

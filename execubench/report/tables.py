@@ -30,7 +30,7 @@ class Section:
 
 def markdown_table(table: Table) -> str:
     def line(cells: Sequence[str]) -> str:
-        return "| " + " | ".join(for_markdown(printable(cell)) for cell in cells) + " |"
+        return "| " + " | ".join(for_markdown(cell) for cell in cells) + " |"
 
     return "\n".join([line(table.columns), "|---" * len(table.columns) + "|", *map(line, table.rows)])
 

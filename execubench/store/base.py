@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from pathlib import Path
 from typing import Protocol
@@ -18,7 +18,7 @@ from execubench.errors import EvidenceError, ExecubenchError
 from execubench.schemas.job import JobSpec
 from execubench.schemas.protocol import Thresholds
 from execubench.store.raw import RawJob
-from execubench.store.records import LITTER, MANIFEST, is_copy, is_sealed, seal_problems
+from execubench.store.records import MANIFEST, is_copy, is_sealed, seal_problems
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,8 @@ PUBLICATION = "publication.json"
 FILE_NAMES = "file-names"
 KEY_LENGTH = 12
 DOCUMENT_TIMEOUT_S = 600
+# Between the machines that share a store.
+CLOCK_TOLERANCE = timedelta(minutes=5)
 
 
 _listings = ContextVar[dict[str, list[str]] | None]("listings", default=None)
@@ -99,6 +101,14 @@ class Store(Protocol):
     def results(self, run_id: str) -> Path:
         return self.folder(f"results/{run_id}")
 
+    def seal_results(self, folder: Path) -> None:
+        """Seal a run's or a comparison's results. If that fails, as on a full disk, they count as never finished."""
+        try:
+            self.seal(folder)
+        finally:
+            for name in () if is_sealed(folder) else (SUMMARY, COMPARISON):
+                (folder / name).unlink(missing_ok=True)
+
     def keep_file_name(self, bucket: str, name: str) -> None:
         """Note the name of a user's file of questions. No record holds it, so that it is never published."""
         (self.root / FILE_NAMES).mkdir(parents=True, exist_ok=True)
@@ -146,15 +156,22 @@ class Store(Protocol):
 
 
 def newest_results(folders: list[Path]) -> list[Path]:
-    """Return the newest finished run's folder, if there is one. Of copies, the one under the run's own id counts."""
-    by_run = sorted((run_id, run_id == folder.name, folder) for folder in folders if (run_id := run_id_of(folder)))
-    for run_id, _, folder in reversed(by_run):
-        if {file.name for file in folder.iterdir()} - LITTER <= {GRID}:
-            log.warning("Passing over the newer run %s, which is still going or was stopped", run_id)
-        elif (folder / SUMMARY).exists() or (folder / COMPARISON).exists():
+    """Return the newest finished run's folder, if there is one. Of copies, the one under the run's own id counts.
+
+    A run that a wrong clock has dated in the future comes after all others.
+    """
+    now = new_run_id(datetime.now(UTC) + CLOCK_TOLERANCE)
+    runs = [
+        (run_id <= now, run_id, run_id == folder.name, folder) for folder in folders if (run_id := run_id_of(folder))
+    ]
+    if ahead := [run_id for is_past, run_id, _, _ in runs if not is_past]:
+        log.warning("`latest` prefers any other run to %s, which is dated in the future. Check the clock", max(ahead))
+    for _, run_id, _, folder in sorted(runs, reverse=True):
+        if (folder / SUMMARY).exists() or (folder / COMPARISON).exists():
             return [folder]
-        else:
+        if is_sealed(folder):
             raise EvidenceError(f"{folder} is the newest run, and has lost its results. Restore it, or name another.")
+        log.warning("Passing over the newer run %s, which is still going or was stopped", run_id)
     return []
 
 

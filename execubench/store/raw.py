@@ -13,7 +13,7 @@ from execubench.schemas.protocol import Thresholds
 from execubench.schemas.request import Output, RequestRecord
 from execubench.schemas.sample import SampleRecord
 from execubench.schemas.workload import Row
-from execubench.store.records import MANIFEST, read_bytes, read_lines, read_record, seal, write_record
+from execubench.store.records import MANIFEST, each_line, read_bytes, read_record, seal, write_record
 
 JOB = "job.json"
 REQUESTS = "requests.jsonl"
@@ -45,11 +45,11 @@ class RawJob:
 
     @cached_property
     def requests(self) -> list[RequestRecord]:
-        return read_lines(self.folder / REQUESTS, RequestRecord)
+        return list(each_line(self.folder / REQUESTS, RequestRecord))
 
     @cached_property
     def samples(self) -> list[SampleRecord]:
-        return read_lines(self.folder / SAMPLES, SampleRecord)
+        return list(each_line(self.folder / SAMPLES, SampleRecord))
 
     @property
     def finished_rows(self) -> list[tuple[str, Row]]:

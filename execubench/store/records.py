@@ -33,11 +33,10 @@ def read_record(path: Path, kind: type[R]) -> R:
     return parse_record(kind, read_bytes(path), str(path))
 
 
-def read_lines(path: Path, kind: type[R]) -> list[R]:
-    """Read a file of JSON lines. The record at index i stands on line i + 1."""
-    return [
-        parse_record(kind, line, f"{path}:{number}") for number, line in enumerate(read_bytes(path).splitlines(), 1)
-    ]
+def each_line(path: Path, kind: type[R]) -> Iterator[R]:
+    """Read a file of JSON lines, one record at a time."""
+    for number, line in enumerate(read_bytes(path).splitlines(), 1):
+        yield parse_record(kind, line, f"{path}:{number}")
 
 
 def read_bytes(path: Path) -> bytes:

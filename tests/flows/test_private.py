@@ -8,14 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pyarrow.parquet as pq
 import pytest
 
 from execubench.common.text import _names, without_local_names
 from execubench.errors import EvidenceError, ExecubenchError
 from execubench.publish.build import build_publication
 from tests.support import ROOT, copy_of_tiny, skip, wait_for
-from tests.support.alterations import edited, publication_problems
+from tests.support.alterations import edited, found_in, publication_problems
 from tests.support.records import reported
 from tests.support.scripted_engine import planned, scripted_job
 
@@ -33,17 +32,6 @@ def copy_and_die(source, target):
 shutil.copyfile = copy_and_die
 build_publication(Path(sys.argv[1]), Path(sys.argv[2]), None)
 """
-
-
-def found_in(folder, *texts):
-    """Search every byte, and Parquet files unpacked too."""
-    files = [file for file in folder.rglob("*") if file.is_file() and not file.is_symlink()]
-    assert files
-    held = {file: file.read_bytes() for file in files}
-    held |= {
-        file: held[file] + str(pq.read_table(file).to_pylist()).encode() for file in files if file.suffix == ".parquet"
-    }
-    return [(file.name, text) for file, data in held.items() for text in map(str, texts) if text.encode() in data]
 
 
 def test_a_run_with_a_job_that_lost_its_model_is_published_without_a_path_or_a_name(cli):
@@ -89,7 +77,9 @@ def test_a_path_in_an_old_log_is_replaced_and_that_is_recorded(store, tmp_path):
     raw = scripted_job(planned("smoke", rows=1), lambda ask: "Paris", store.raw("a"))
     (raw.folder / "server.log").write_text(f'  File "/home/{USER}/.venv/lib/socketserver.py", line 8\n')
     store.seal(raw.folder)
-    assert build_publication(reported(store).parent, tmp_path / "out", None).scrubbed == ["raw/a/server.log"]
+    assert build_publication(reported(store).parent, tmp_path / "out", None).publication.scrubbed == [
+        "raw/a/server.log"
+    ]
     assert (tmp_path / "out/raw/a/server.log").read_text() == '  File ".../socketserver.py", line 8\n'
     assert publication_problems(tmp_path / "out") == []
 

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -11,8 +12,8 @@ from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError, GateError
 from execubench.publish.build import build_publication
 from execubench.store.opening import LocalStore
-from tests.support import TINY, cell_of
-from tests.support.alterations import publication_problems, reseal
+from tests.support import SMALL, TINY, cell_of
+from tests.support.alterations import found_in, publication_problems, reseal
 from tests.support.records import reported
 from tests.support.scripted_engine import planned, scripted_job
 from tests.support.scripted_farm import campaign_for, carry_out
@@ -36,7 +37,7 @@ def test_a_published_multi_if_run_verifies_and_holds_none_of_its_prompts(cli, th
     (cli.folder / "plan.yaml").write_text(json.dumps(plan))
     outcome = cli.json("run", "plan.yaml", "--threads", "1", *data)
     published = cli.json("publish", "latest", "--out", "out", *data)
-    assert published["withheld"] == [outcome["jobs"][0]["job_id"]]
+    assert [job_id.split("-")[1:3] for job_id in published["withheld"]] == [["multi", "if"]]
     assert published["uploaded"] is None
 
     requests = map(json.loads, Path(outcome["jobs"][0]["raw"], "requests.jsonl").read_text().splitlines())
@@ -128,13 +129,7 @@ def test_a_quotation_is_found_in_a_script_without_spaces(store, tmp_path):
     store.seal(scripted_job(planned(str(tmp_path / "own.csv")), lambda ask: prompt[2:20], store.raw("a")).folder)
     build_publication(reported(store).parent, tmp_path / "out", None)
     assert prompt[4:12] not in everything_in(tmp_path / "out")
-    assert sha256_file(tmp_path / "out/raw/a/requests.jsonl") in (tmp_path / "out/report.html").read_text()
-
-
-def test_a_reason_that_names_a_local_file_stops_it(cli, finished):
-    (cli.folder / "client.csv").write_text("prompt,answer\nHow much?,(1.234)\n")
-    cli("run", "plan.yaml", "--workload", "smoke", "--workload", cli.folder / "client.csv", code=1)
-    assert "quotes a file of yours" in cli("publish", "latest", "--out", "out", code=1).stderr
+    assert sha256_file(next(tmp_path.glob("out/raw/*/requests.jsonl"))) in (tmp_path / "out/report.html").read_text()
 
 
 def test_a_users_file_goes_by_its_name_here_and_by_its_hash_in_public(cli):
@@ -153,3 +148,23 @@ def test_a_users_file_goes_by_its_name_here_and_by_its_hash_in_public(cli):
     assert not [
         file for file in (cli.folder / "public").rglob("*.*") if file.is_file() and b"secret quiz" in file.read_bytes()
     ]
+
+
+def test_a_comparison_is_published_without_the_values_of_its_variables(cli):
+    arms = ("--a", "threads=1", "--b", "threads=1,env.LICENCE_KEY=hunter2-PRIVATE")
+    cli("compare", "run", *arms, "--model", SMALL, "--margin", "90%", "--looks", 4, code=None)
+    (stored,) = cli.store.glob("comparisons/*")
+    published = cli.json("publish", "latest", "--out", "out")
+    assert found_in(cli.store, "hunter2")
+    assert (
+        found_in(cli.folder / "out", "hunter2", stored.name.split("-")[-3], sha256_file(stored / "manifest.json")) == []
+    )
+    assert "hunter2-PRIVATE" in Path(published["originals"]).read_text()
+    ours, theirs = (
+        json.loads(next(each.glob("results/*/compare.json")).read_text()) for each in (cli.store, cli.folder / "out")
+    )
+    assert re.fullmatch("LICENCE_KEY=withheld-[0-9a-f]{12}, 1 thread", theirs["b"])
+    assert theirs["models"][0]["gates"] == ours["models"][0]["gates"]
+    shutil.rmtree(cli.store)
+    cli("verify", "out")
+    cli("trace", "out", theirs["models"][0]["model"], "time")

@@ -1,7 +1,9 @@
-"""Changes to results that are sealed again, as someone who wants them to verify would."""
+"""Changes to results that are sealed again, as someone who wants them to verify would, and searches of them."""
 
 import json
 from contextlib import contextmanager
+
+import pyarrow.parquet as pq
 
 from execubench.common.hashing import sha256_file
 from execubench.publish.checking import verify_publication
@@ -100,3 +102,14 @@ def _add(holder, key):
         value["added"] = next(iter(value.values()), 1)
     elif key == next(iter(holder)):
         holder["added"] = 1
+
+
+def found_in(folder, *texts):
+    """Search every byte, and Parquet files unpacked too."""
+    files = [file for file in folder.rglob("*") if file.is_file() and not file.is_symlink()]
+    assert files
+    held = {file: file.read_bytes() for file in files}
+    held |= {
+        file: held[file] + str(pq.read_table(file).to_pylist()).encode() for file in files if file.suffix == ".parquet"
+    }
+    return [(file.name, text) for file, data in held.items() for text in map(str, texts) if text.encode() in data]

@@ -1,5 +1,6 @@
-"""A stand-in for the Hugging Face Hub on loopback, which the real client can list, inspect and download from."""
+"""A stand-in for the Hugging Face Hub on loopback, which the real client can read from and write to."""
 
+import base64
 import hashlib
 import json
 import os
@@ -7,6 +8,7 @@ import re
 import threading
 from collections import deque
 from contextlib import ExitStack, suppress
+from fnmatch import fnmatch
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 from urllib.parse import parse_qs, unquote, urlencode, urlsplit
@@ -16,6 +18,7 @@ from huggingface_hub import constants
 COMMIT = re.compile(r"[0-9a-f]{40}")
 INFO = re.compile(r"/api/(?P<kind>model|dataset)s/(?P<repo>[^/]+/[^/]+)(/revision/(?P<revision>[^/]+))?")
 RESOLVE = re.compile(r"/((?P<kind>dataset)s/)?(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<path>.+)")
+WRITE = re.compile(r"/api/datasets/([^/]+/[^/]+)/(preupload|commit)/main")
 RANGE = re.compile(r"bytes=(\d*)-(\d*)")
 SOURCE_COMMIT = "5" * 40
 
@@ -31,6 +34,8 @@ class LoopbackHub:
         lfs_hashes: By path, a sha256 to state in place of the true one.
         before_request: Called with the method and path before each answer.
         xet_status: If set, LFS files are announced as Xet's, and its storage answers with this status.
+        write_token_status: If set, the request for a token to write to Xet's storage is answered with it.
+        private: The repositories that are private.
     """
 
     def __init__(self):
@@ -41,6 +46,8 @@ class LoopbackHub:
         self.lfs_hashes = {}
         self.before_request = lambda method, path: None
         self.xet_status = None
+        self.write_token_status = None
+        self.private = set()
         self._repos = {}
         self._refused = {}
         self._failures = deque()
@@ -92,7 +99,9 @@ class LoopbackHub:
         if self._failures:
             return self._failures.popleft()
         query = parse_qs(url.query)
-        if url.path == "/xet/token":
+        if "/xet-write-token/" in url.path and self.write_token_status:
+            return _error(self.write_token_status, "")
+        if url.path == "/xet/token" or "/xet-write-token/" in url.path:
             access = {"X-Xet-Cas-Url": f"{self.url}/xet/SIGNED", "X-Xet-Access-Token": "dummy"}
             expiry = 2**32
             body = {"casUrl": access["X-Xet-Cas-Url"], "accessToken": "dummy", "exp": expiry}
@@ -113,6 +122,59 @@ class LoopbackHub:
             return self._info(match["repo"], *found, "blobs" in query)
         return self._file(unquote(match["path"]), *found, headers.get("Range"))
 
+    def files(self, repo, repo_type="dataset"):
+        return dict(self._repos[repo_type, repo]["main"][1])
+
+    def answer_post(self, path, sent):
+        """Take a dataset's upload. Xet's storage only fails here, so a test that is to succeed has no LFS suffix."""
+        self.requests.append(("POST", path))
+        self.before_request("POST", path)
+        if path.startswith("/xet/"):
+            return self.xet_status, {}, b""
+        if path == "/api/validate-yaml":
+            return _json({"errors": [], "warnings": []}, {})
+        if path == "/api/repos/create":
+            asked = json.loads(sent)
+            repo = f"{asked['organization']}/{asked['name']}"
+            _, headers, body = _json({"url": f"{self.url}/datasets/{repo}"}, {})
+            if ("dataset", repo) in self._repos:  # What it is asked of its visibility then changes nothing.
+                return 409, headers, body
+            self.publish(repo, {".gitattributes": b"*.parquet filter=lfs"}, repo_type="dataset")
+            self.private |= {repo} if asked.get("visibility") == "private" else set()
+            return 200, headers, body
+        repo, action = WRITE.fullmatch(path).groups()
+        if status := self._refused.get(repo):
+            return _error(status, "")
+        return (self._preupload if action == "preupload" else self._commit)(repo, sent)
+
+    def _preupload(self, repo, sent):
+        files = self.files(repo)
+        ignored = files.get(".gitignore", b"").decode().split()
+        answers = [
+            {
+                "path": path,
+                "uploadMode": "lfs" if path.endswith(self.lfs_suffixes) else "regular",
+                "shouldIgnore": any(fnmatch(path, pattern) for pattern in ignored),
+                "oid": _blob_id(files[path]) if path in files else None,
+            }
+            for path in (each["path"] for each in json.loads(sent)["files"])
+        ]
+        return _json({"files": answers}, {})
+
+    def _commit(self, repo, sent):
+        header, *operations = map(json.loads, sent.splitlines())
+        head = self._repos["dataset", repo]["main"][0]
+        if header["value"].get("parentCommit", head) != head:
+            return _error(412, "")
+        files = self.files(repo)
+        for each in operations:
+            if each["key"] == "file":
+                files[each["value"]["path"]] = base64.b64decode(each["value"]["content"])
+            elif each["key"] != "deletedFile" or files.pop(each["value"]["path"], None) is None:
+                return _error(404, "EntryNotFound")
+        commit = self.publish(repo, files, repo_type="dataset")
+        return _json({"commitOid": commit, "commitUrl": f"{self.url}/datasets/{repo}/commit/{commit}"}, {})
+
     def _listing(self, query):
         owner = query.get("author", [""])[0].lower()
         start = int(query.get("cursor", [0])[0])
@@ -130,7 +192,7 @@ class LoopbackHub:
         siblings = [
             {"rfilename": path} | (self._blob(path, data) if with_blobs else {}) for path, data in files.items()
         ]
-        return _json({"id": repo, "sha": commit, "siblings": siblings}, {})
+        return _json({"id": repo, "sha": commit, "private": repo in self.private, "siblings": siblings}, {})
 
     def _blob(self, path, data):
         blob = {"size": len(data), "blobId": _blob_id(data)}
@@ -161,13 +223,19 @@ class LoopbackHub:
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        status, headers, body = self.server.hub.answer(self.command, self.path, self.headers)
+        self._send(*self.server.hub.answer(self.command, self.path, self.headers))
+
+    def do_POST(self):
+        sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self._send(*self.server.hub.answer_post(unquote(urlsplit(self.path).path), sent))
+
+    def _send(self, status, headers, body):
         with suppress(ConnectionError):
             self.send_response(status)
             for name, value in ({"Content-Length": len(body)} | headers).items():
                 self.send_header(name, str(value))
             self.end_headers()
-            if self.command == "GET":
+            if self.command != "HEAD":
                 self.wfile.write(body)
 
     def do_HEAD(self):

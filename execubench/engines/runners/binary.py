@@ -108,6 +108,7 @@ class ForeignRunner(Engine):
             threads=threads,
             timing_source=self.timings[0].source,
             cache_mode="off",
+            environment=dict(self.binary.environment) or None,
         )
 
 
