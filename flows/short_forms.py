@@ -15,8 +15,9 @@ from execubench.flows.compare import compare
 from execubench.flows.parameters import StoreAddress, run_name, subject
 from execubench.flows.resilient import resilient_flow
 from execubench.flows.units import HOOKS
-from execubench.models.inventory.pins import DEFAULT, first_problem
+from execubench.models.inventory.pins import DEFAULT
 from execubench.plans.compare.arms import plan_from_flags
+from execubench.schemas.base import first_problem
 from execubench.schemas.plan import Plan
 
 Work = Literal["speed and smoke", "speed", "smoke", "gsm8k", "ifeval", "bfcl", "long-context"]

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
 FORMAT_VERSION = 1
 FIRST_VERSION = "0.1.0"
@@ -21,6 +23,8 @@ Celsius = Annotated[float, Field(ge=-40, le=150)]
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Version = Annotated[str, Field(pattern=r"^[0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4}\S{0,40}$")]
 Provenance = Literal["measured", "reported", "published", "derived", "unknown"]
+# How pydantic names a member of a union, or a dictionary's key, in an error's location.
+UNION_MEMBER = re.compile(r"(constrained-)?(bool|int|float|str)|[a-z-]*\[.*]")
 
 
 class Model(BaseModel):
@@ -56,3 +60,22 @@ def require(condition: object, problem: str) -> None:
 def digest(values: dict[str, Any]) -> str:
     """Return the sha256 of a model's values, as JSON has them."""
     return hashlib.sha256(json.dumps(values, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def first_error(error: ValidationError) -> ErrorDetails:
+    """Return the error to name, at the keys and indexes that the user wrote."""
+    # A misspelt key also leaves the right one missing, and the misspelling is the one to name.
+    errors = sorted(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+    if errors[0]["type"] == "extra_forbidden":
+        return errors[0]
+    for each in errors:
+        each["loc"] = tuple(part for part in each["loc"] if not UNION_MEMBER.fullmatch(str(part)))
+    # Each member of a union has its say. The one that got furthest is the one that was meant.
+    field = errors[0]["loc"]
+    alike = (each for each in errors if each["loc"][: len(field)] == field)
+    return min(alike, key=lambda each: each["type"].endswith("_type"))
+
+
+def first_problem(error: ValidationError) -> str:
+    first = first_error(error)
+    return ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")]))

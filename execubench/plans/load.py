@@ -17,6 +17,7 @@ from execubench.environments import pinned_version
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.plans.assembly import all_devices, tracks_of
 from execubench.plans.located_yaml import Document, Location, read_yaml
+from execubench.schemas.base import first_error
 from execubench.schemas.plan import (
     Assumption,
     FarmSettings,
@@ -194,10 +195,8 @@ def with_flags(
     try:
         return _require_flags_apply(Plan.model_validate(values), every_workload)
     except ValidationError as error:
-        first = error.errors()[0]
-        flag = next(
-            part for part in reversed(first["loc"]) if isinstance(part, str) and part.isidentifier() and part != "int"
-        )
+        first = first_error(error)
+        flag = next(part for part in reversed(first["loc"]) if isinstance(part, str) and part.isidentifier())
         flag = "enforce_limits" if flag == "limits" else flag
         raise ExecubenchError(f"--{flag.replace('_', '-')}: {_problem(first)}") from None
 
@@ -236,8 +235,7 @@ def _validated(document: Document) -> Plan:
     try:
         return Plan.model_validate(data)
     except ValidationError as error:
-        # A misspelt key also leaves the right one missing, and the misspelling is the one to name.
-        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        first = first_error(error)
         raise document.error(first["loc"], _problem(first)) from None
 
 

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from execubench.common.files import MIB, read_user_text
 from execubench.common.locations import packaged
 from execubench.errors import ExecubenchError
+from execubench.schemas.base import first_problem
 from execubench.schemas.inventory import Inventory, ModelPin
 
 DEFAULT = "default"
@@ -49,11 +50,6 @@ def read_inventory(path: Path) -> Inventory:
             f"{path} is not an inventory ({first_problem(error)}). "
             "Fix it, or move it away and run `execubench models scan`."
         ) from None
-
-
-def first_problem(error: ValidationError) -> str:
-    first = error.errors()[0]
-    return ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")]))
 
 
 @cache

@@ -18,8 +18,8 @@ from execubench.common.files import MIB
 from execubench.errors import EvidenceError, ExecubenchError, TransientError, UndecidedError
 from execubench.hub.client import RateLimitedError, Snapshot, snapshot
 from execubench.hub.files import NotInRepoError
-from execubench.models.inventory.pins import Entry, first_problem
-from execubench.schemas.base import AnyCase, Count, Positive, Sha256, Text
+from execubench.models.inventory.pins import Entry
+from execubench.schemas.base import AnyCase, Count, Positive, Sha256, Text, first_problem
 from execubench.schemas.inventory import CHUNK, Commit, ModelPin, PinnedPart, PinnedRecipe, ScannedRepo
 
 D = TypeVar("D", bound=BaseModel)

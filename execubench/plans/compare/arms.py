@@ -14,8 +14,9 @@ from pydantic import ValidationError
 from execubench.common.text import without_local_names
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.models.files import file_label
-from execubench.models.inventory.pins import DEFAULT, first_problem
+from execubench.models.inventory.pins import DEFAULT
 from execubench.plans.load import checked_plan
+from execubench.schemas.base import first_problem
 from execubench.schemas.comparison import Arm, ComparePlan, Margins
 from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
 
