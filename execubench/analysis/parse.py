@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import reduce
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -24,7 +24,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import json as pa_json
 
-from execubench.analysis.tables import CLOCK, FLOAT, INT, SCHEMAS, TEXT, TableRow, read_columns, write_table
+from execubench.analysis.tables import CLOCK, FLOAT, INT, SCHEMAS, TEXT, TableRow, read_columns, table_of, write_table
 from execubench.devices.android.readings import KEEP
 from execubench.engines.timing import NS_PER_MS, token_times_ns
 from execubench.harness.measurement import ProcessorTimes, disturbances, measurements
@@ -77,7 +77,7 @@ def judged_requests(tables: Path, raw: RawJob) -> pa.Table:
 
 def _request_table(raw: RawJob) -> pa.Table:
     schema = SCHEMAS["requests"].with_metadata({THRESHOLDS: raw.thresholds.model_dump_json()})
-    return pa.Table.from_pylist(list(request_rows(raw)), schema)
+    return table_of(request_rows(raw), schema)
 
 
 def request_rows(raw: RawJob) -> Iterator[TableRow]:
@@ -264,15 +264,12 @@ def memory_peaks(samples: pa.Table) -> dict[str, Peak]:
 
 def sample_table(raw: RawJob) -> pa.Table:
     """Return a job's samples as a table. Raise ``EvidenceError`` as ``raw.samples`` does."""
-    return _of(raw, id(raw))
-
-
-@lru_cache(maxsize=1)  # Parsing and validating one job share its table.
-def _of(raw: RawJob, _identity: int) -> pa.Table:
-    table = quick_table(raw.sample_bytes())
-    if table is None:
-        return pa.Table.from_pylist([sample.model_dump(exclude={"raw"}) for sample in raw.samples], COLUMNS)
-    return table
+    if "sample_table" not in raw.derived:  # Parsing and validating one job share it.
+        table = quick_table(raw.sample_bytes())
+        if table is None:
+            table = pa.Table.from_pylist([sample.model_dump(exclude={"raw"}) for sample in raw.samples], COLUMNS)
+        raw.derived["sample_table"] = table
+    return raw.derived["sample_table"]
 
 
 def quick_table(data: bytes) -> pa.Table | None:

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from execubench.analysis.metrics import LLM_ONLY, PER_JOB, PER_REQUEST, TENSOR_ONLY
 from execubench.analysis.parse import MEMORY_COLUMNS, Peak, judged_requests, memory_peaks
-from execubench.analysis.tables import TableRow, read_columns
+from execubench.analysis.tables import BATCH_ROWS, TableRow, read_columns
 from execubench.common.text import slug
 from execubench.schemas.base import digest
 from execubench.schemas.grid import GridJob
@@ -41,13 +41,27 @@ class _Tables:
     thresholds: Thresholds
 
 
-@lru_cache(maxsize=2 * JOBS_IN_MEMORY)
+_in_memory = WeakKeyDictionary[_Tables, dict[str, ByBucket]]()
+
+
 def _by_bucket(tables: _Tables, name: str) -> ByBucket:
+    """Return a table's rows. They are kept until their cell parts go, or enough other jobs have been read."""
+    read = _in_memory[tables] = _in_memory.pop(tables, {})
+    if len(_in_memory) > JOBS_IN_MEMORY:
+        del _in_memory[next(iter(_in_memory))]
+    if name not in read:
+        read[name] = _read_by_bucket(tables, name)
+    return read[name]
+
+
+def _read_by_bucket(tables: _Tables, name: str) -> ByBucket:
     grouped = defaultdict(list)
     raw = RawJob(tables.raw_folder, tables.thresholds)
     table = judged_requests(tables.folder, raw) if name == "requests" else read_columns(tables.folder, name)
-    for row in table.to_pylist():
-        grouped[row["workload"], row["bucket"]].append(row)
+    texts = dict[str, str]()  # Most texts stand in many rows.
+    for row in (row for batch in table.to_batches(BATCH_ROWS) for row in batch.to_pylist()):
+        shared = {key: texts.setdefault(each, each) if isinstance(each, str) else each for key, each in row.items()}
+        grouped[row["workload"], row["bucket"]].append(shared)
     return grouped
 
 

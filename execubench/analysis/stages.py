@@ -34,7 +34,7 @@ from execubench.schemas.sample import SampleRecord
 from execubench.schemas.summary import Source
 from execubench.store.base import Store
 from execubench.store.raw import JOB, OUTPUTS, REQUESTS, SAMPLES, RawJob
-from execubench.store.records import MANIFEST, seal_problems
+from execubench.store.records import MANIFEST, each_line, seal_problems
 from execubench.workloads.registry import find_workload
 from execubench.workloads.verdicts import Conversation, Tally, Unscored, Verdict
 
@@ -66,7 +66,7 @@ def validate_stage(raw: RawJob, tables: Path) -> None:
 
 
 def grade_stage(raw: RawJob, tables: Path, data_dir: Path | None) -> None:
-    once("grade", raw, tables, lambda: write_table(tables, "scores", list(score_rows(raw, data_dir))))
+    once("grade", raw, tables, lambda: write_table(tables, "scores", score_rows(raw, data_dir)))
 
 
 def make_tables(raw: RawJob, tables: Path, data_dir: Path | None) -> None:
@@ -287,7 +287,7 @@ def _engine_problems(request: RequestRecord, job: JobRecord) -> Iterator[str]:
 def _sample_problems(raw: RawJob, reread_sensors: bool) -> Iterator[tuple[int, str]]:
     for index in np.flatnonzero(np.diff(sample_table(raw)["t_ns"].to_numpy()) < 0).tolist():
         yield index + 2, "its time lies before that of the sample above it"
-    for line, sample in enumerate(raw.samples if reread_sensors else (), 1):
+    for line, sample in enumerate(each_line(raw.folder / SAMPLES, SampleRecord) if reread_sensors else (), 1):
         if sample.raw is not None:
             values = parse_readings(sample.raw)
             if not raw.job.spec.measurement_version and raw.job.sensor_rules != 2:

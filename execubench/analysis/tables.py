@@ -2,7 +2,8 @@
 
 import csv
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -61,13 +62,22 @@ SCHEMAS = {
     ),
 }
 
+BATCH_ROWS = 2000
+
 TableRow = dict[str, Any]
 
 
-def write_table(folder: Path, name: str, rows: Sequence[Mapping[str, Any]] | pa.Table) -> None:
+def table_of(rows: Iterable[Mapping[str, Any]], schema: pa.Schema) -> pa.Table:
+    """Make a table a batch at a time, since rows take ten times its memory."""
+    each = iter(rows)
+    batches = iter(lambda: list(islice(each, BATCH_ROWS)), [])
+    return pa.Table.from_batches((pa.RecordBatch.from_pylist(batch, schema) for batch in batches), schema)
+
+
+def write_table(folder: Path, name: str, rows: Iterable[Mapping[str, Any]] | pa.Table) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / f"{name}.parquet") as draft:
-        table = rows if isinstance(rows, pa.Table) else pa.Table.from_pylist(rows, SCHEMAS[name])
+        table = rows if isinstance(rows, pa.Table) else table_of(rows, SCHEMAS[name])
         # Only text repeats enough to pay for a dictionary.
         pq.write_table(table, draft, use_dictionary=["trigger", "clocks.list.element.domain"], write_statistics=False)
 

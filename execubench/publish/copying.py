@@ -14,7 +14,7 @@ from execubench.analysis.compare.rows import row_again
 from execubench.analysis.parse import parse_job
 from execubench.analysis.stages import make_tables, same
 from execubench.analysis.summarise import summarise
-from execubench.analysis.tables import CSV, PARQUET, read_columns, read_table, write_csv, write_parquet, write_table
+from execubench.analysis.tables import BATCH_ROWS, CSV, PARQUET, read_columns, write_csv, write_parquet, write_table
 from execubench.common.files import write_text
 from execubench.common.hashing import sha256_text
 from execubench.common.text import without_local_names
@@ -116,10 +116,12 @@ class Copier:
             return job.job_id
         job_id = self._new_name(job.job_id, job.spec.replicate, job.whole_key)
         public = RawJob(self.public.raw(job_id), raw.judged_by)
-        privacy = self._write_job(raw, job, public.folder)
+        privacy = replace(self._write_job(raw, job, public.folder), quotes=None)
+        private_id = job.job_id
+        del raw, job  # With those of the copy, a large job's rows would be in memory three times.
         if privacy.prompts:
             self.withheld.append(job_id)
-            self._write_given_tables(self.tables(job.job_id), public, privacy)
+            self._write_given_tables(self.tables(private_id), public, privacy)
         else:
             make_tables(public, self.tables(job_id), self.data_dir)
         return job_id
@@ -172,8 +174,8 @@ class Copier:
         # Whether a reply loops is known only from its text.
         flags = read_columns(private, "requests", ["flags"])["flags"]
         write_table(tables, "requests", requests.set_column(requests.schema.get_field_index("flags"), "flags", flags))
-        scores = [self.withholder.public_fields("scores", row, privacy) for row in read_table(private, "scores")]
-        write_table(tables, "scores", scores)
+        scores = (row for batch in read_columns(private, "scores").to_batches(BATCH_ROWS) for row in batch.to_pylist())
+        write_table(tables, "scores", (self.withholder.public_fields("scores", row, privacy) for row in scores))
         for name in JOB_TABLES:
             write_table(self.public.tables(public.folder.name), name, read_columns(tables, name))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
+from execubench.analysis.tables import BATCH_ROWS
 from execubench.common.locations import cache_dir
 from execubench.common.text import COMMON_NAMES, SECRETS, identifier_problems, without_local_names
 
@@ -57,7 +58,7 @@ def _lines(file: Path) -> Iterator[bytes]:
             yield from source
         return
     with pq.ParquetFile(file) as table:
-        for batch in table.iter_batches():
+        for batch in table.iter_batches(BATCH_ROWS):
             yield from (json.dumps(row, ensure_ascii=False).encode() for row in batch.to_pylist())
 
 

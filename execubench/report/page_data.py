@@ -18,9 +18,11 @@ from execubench.report import answer
 from execubench.report.figures import cap_label, cell_label, explain, figure, marked, metric_label, number, work_label
 from execubench.report.history import change_text, series_subject
 from execubench.report.overview import cell_notes, further_scores, further_sections, settings_of
+from execubench.schemas.request import RequestRecord
 from execubench.schemas.sample import SENSORS
 from execubench.schemas.summary import Cell, MetricHistory, Summary
 from execubench.store.raw import REQUESTS, SAMPLES, SERVER_LOG, RawJob
+from execubench.store.records import parse_record, read_lines
 from execubench.workloads.registry import USER_FILE, find_workload
 from execubench.workloads.verdicts import Conversation, Explanation
 
@@ -70,6 +72,7 @@ def job_view(raw: RawJob, cell_parts: Sequence[CellPart], found: Observed, table
     curves = {name: floats(samples[name]) / scale for name, scale in CURVES.items()}
     current, ceiling, _ = fastest_domain(samples, job)
     curves |= {"clock_mhz": current / 1000, "ceiling_mhz": ceiling / 1000}
+    lines = [line.decode() for line in read_lines(raw.folder / REQUESTS)]
     return {
         "facts": job.model_dump(
             mode="json", include={"state", "failure", "started", "load", "runtime", "conditions", "missing_sensors"}
@@ -89,20 +92,20 @@ def job_view(raw: RawJob, cell_parts: Sequence[CellPart], found: Observed, table
         "observations": {
             cell: {name: list(map(_compact, each)) for name, each in metrics.items()} for cell, metrics in found.items()
         },
-        "conversations": [each for cell_part in cell_parts for each in conversations(raw, cell_part)],
+        "conversations": [each for cell_part in cell_parts for each in conversations(raw, cell_part, lines)],
         "formulas": {
             name: definition(each.key.workload, name, each.key.runtime.timing_source).formula
             for each in cell_parts
             for name in found.get(cell_id(each.key), ())
         },
         "log": _log_tail(raw),
-        REQUESTS: (raw.folder / REQUESTS).read_text(encoding="utf-8").split("\n")[:-1],
+        REQUESTS: lines,
         SAMPLES: _cited_samples(raw, cell_parts[0], found, samples),
     }
 
 
-def _compact(each: Observation) -> list[Any]:
-    return [_short(each.value), each.of, each.row, *each.lines[:1], *each.lines[-1:]]
+def _compact(each: Observation) -> tuple[Any, ...]:
+    return _short(each.value), each.of, each.row, *each.lines[:1], *each.lines[-1:]
 
 
 def _short(value: float) -> float:
@@ -141,20 +144,22 @@ def _cited_samples(raw: RawJob, cell_part: CellPart, found: Observed, samples: A
     return {line: data[ends[line - 1] + 1 : ends[line]].decode() for line in sorted(lines) if line < len(ends)}
 
 
-def conversations(raw: RawJob, cell_part: CellPart) -> list[dict[str, Any]]:
+def conversations(raw: RawJob, cell_part: CellPart, lines: Sequence[str]) -> list[dict[str, Any]]:
     key = cell_part.key
+    cell = cell_id(key)
     rows = {row.id: row for work in raw.job.spec.workloads for row in work.rows if row.bucket == key.bucket}
     flags = {each["line"]: each["flags"] for each in cell_part.requests}
     found = []
     for row, group in groupby(cell_part.scores, lambda each: each["row"]):
         first, *others = group
-        talk = Conversation(rows[row], [raw.requests[line - 1] for line in first["lines"]])
+        asked = [parse_record(RequestRecord, lines[line - 1], f"{REQUESTS}:{line}") for line in first["lines"]]
+        talk = Conversation(rows[row], asked)
         is_withheld = "withheld_sha256" in talk.row.data
         explained = WITHHELD if is_withheld else find_workload(key.workload).explain(talk, first["detail"])
         verdict = _verdict(first, cell_part)
         found.append(
             {
-                "cell": cell_id(key),
+                "cell": cell,
                 "work": ""
                 if key.workload == USER_FILE
                 else work_label(key.workload, key.bucket, cell_part.bucket.shape),

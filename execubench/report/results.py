@@ -5,6 +5,7 @@ The report's script only ever sets text.
 
 import base64
 import hashlib
+import io
 import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -20,7 +21,7 @@ from execubench.analysis.history import history_up_to, stored_summaries
 from execubench.analysis.pooling import cell_parts_of
 from execubench.analysis.stages import analysis_sha256
 from execubench.analysis.tables import CSV, PARQUET, write_csv, write_parquet
-from execubench.common.files import MIB, write_text
+from execubench.common.files import MIB, replacing, write_text
 from execubench.common.hashing import sha256_file, sha256_files, sha256_json
 from execubench.common.locations import packaged, source_files
 from execubench.common.text import CONTROL, printable
@@ -119,6 +120,7 @@ def write_report(
             "sha256": {name: hashes.get(name) for name in (JOB, REQUESTS, SAMPLES, SERVER_LOG)}
         }
         viewed = jobs[entry.job_id] | {"view": job_view(raw, cell_parts, found, tables(entry.job_id))}
+        del raw, cell_parts, found  # A large job's rows and its page would not fit in memory together.
         if campaign:
             (folder / JOB_PAGES).mkdir(exist_ok=True)
             data = {
@@ -127,21 +129,28 @@ def write_report(
                 "home": f"../{HTML}",
                 "jobs": {entry.job_id: viewed},
             }
-            (folder / JOB_PAGES / f"{entry.job_id}.html").write_text(_page(entry.job_id, data), encoding="utf-8")
+            _write_page(folder / JOB_PAGES / f"{entry.job_id}.html", entry.job_id, data)
         else:
             jobs[entry.job_id] = viewed
     summary = with_file_names(summary, names)
     overview = overview_data(summary, jobs, sources) | {"raw": raw_path, "history": history_data(history, names)}
-    write_text(folder / HTML, _page(summary.run_id, overview, sections(summary, details=not campaign)))
+    _write_page(folder / HTML, summary.run_id, overview, sections(summary, details=not campaign))
     write_wide_table(folder / WIDE_TABLE, summary)
 
 
-def _page(title: str, data: Json, plain: Sequence[Section] = ()) -> str:
+def _write_page(file: Path, title: str, data: Json, plain: Sequence[Section] = ()) -> None:
+    """Write a page. Its data can be hundreds of megabytes, so they are escaped a block at a time."""
     script, digest = _script()
-    # Nothing in the data can then end its element, or open a comment.
-    payload = to_json(data | {"labels": METRICS, "terms": TERMS}).decode().replace("<", "\\u003c")
-    payload = CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", payload)
-    return render("page.html.jinja", title=title, data=payload, script=script, digest=digest, sections=plain)
+    mark = "<data>"  # Users' text is escaped, so it can't hold this.
+    around = render("page.html.jinja", title=title, data=mark, script=script, digest=digest, sections=plain)
+    before, _, after = around.partition(mark)
+    payload = io.TextIOWrapper(io.BytesIO(to_json(data | {"labels": METRICS, "terms": TERMS})), encoding="utf-8")
+    with replacing(file) as draft, draft.open("w", encoding="utf-8") as page:
+        page.write(before)
+        while block := payload.read(MIB):
+            # Nothing in the data can then end its element, or open a comment.
+            page.write(CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", block.replace("<", "\\u003c")))
+        page.write(after)
 
 
 @cache

@@ -1,10 +1,11 @@
 """A job's raw folder."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError, ExecubenchError
@@ -34,6 +35,8 @@ class RawJob:
     folder: Path
     judged_by: Thresholds | None = None
     """The thresholds that a run asked for."""
+    derived: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """What the analysis makes of it, for as long as this object lasts."""
 
     @cached_property
     def thresholds(self) -> Thresholds:

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from execubench.common.files import write_text
 from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError
-from execubench.schemas.base import Record
+from execubench.schemas.base import Record, first_problem
 from execubench.schemas.manifest import Manifest, ManifestEntry
 
 R = TypeVar("R", bound=Record)
@@ -35,13 +35,24 @@ def read_record(path: Path, kind: type[R]) -> R:
 
 def each_line(path: Path, kind: type[R]) -> Iterator[R]:
     """Read a file of JSON lines, one record at a time."""
-    for number, line in enumerate(read_bytes(path).splitlines(), 1):
+    for number, line in enumerate(read_lines(path), 1):
         yield parse_record(kind, line, f"{path}:{number}")
 
 
+def read_lines(path: Path) -> Iterator[bytes]:
+    with _as_evidence(path), path.open("rb") as file:
+        yield from (line.rstrip(b"\r\n") for line in file)
+
+
 def read_bytes(path: Path) -> bytes:
-    try:
+    with _as_evidence(path):
         return path.read_bytes()
+
+
+@contextmanager
+def _as_evidence(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise EvidenceError(f"{path}: can't be read ({error.strerror})") from error
 
@@ -50,10 +61,7 @@ def parse_record(kind: type[R], data: bytes | str, where: str) -> R:
     try:
         return kind.model_validate_json(data)
     except ValidationError as error:
-        first = error.errors()[0]
-        field = ".".join(map(str, first["loc"]))
-        problem = first["msg"].removeprefix("Value error, ")
-        raise EvidenceError(": ".join(filter(None, [where, field, problem]))) from None
+        raise EvidenceError(": ".join(filter(None, [where, first_problem(error)]))) from None
 
 
 class Journal:

@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 from execubench import __version__
 from execubench.analysis.stages import analysis_sha256, require_none, same
 from execubench.analysis.tables import CELL_COLUMNS, FLOAT
-from execubench.common.hashing import sha256_json
+from execubench.common.hashing import sha256_file, sha256_json
 from execubench.common.locations import packaged_yaml
 from execubench.errors import EvidenceError, ExecubenchError, UndecidedError
 from execubench.report.results import pages_sha256
@@ -279,7 +279,7 @@ def releases() -> dict[str, Release]:
 
 def is_same_page(stated: Path, drawn: Path, release: Release | None) -> bool:
     """Say whether a page is the one drawn today, or shows the same between a release's fixed parts, known by hash."""
-    if read_bytes(stated) == read_bytes(drawn):
+    if sha256_file(stated) == sha256_file(drawn):
         return True
     try:
         fixed_sha256, shown = page_parts(stated)

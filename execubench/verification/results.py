@@ -109,14 +109,17 @@ def check_run_records(
     if sorted([*manifests, *summary.rejected]) != sorted(job.job_id for job in grid.jobs):
         raise EvidenceError(f"{results / SUMMARY}: its jobs are not those of {GRID}")
     used = [job for job in grid.jobs if job.job_id in manifests]
-    for job in used:
+
+    def check(job: GridJob) -> None:
         raw = RawJob(store.raw(job.job_id), job.thresholds)
         check_job(raw)
-        if found.problems:
-            continue
-        _require_source(raw.folder, manifests[job.job_id])
-        found.add(results / GRID, _wrong_labels(job, raw.job))
-        checker.check_newest(results / SUMMARY, [raw.job.execubench])
+        if not found.problems:
+            _require_source(raw.folder, manifests[job.job_id])
+            found.add(results / GRID, _wrong_labels(job, raw.job))
+            checker.check_newest(results / SUMMARY, [raw.job.execubench])
+
+    for job in used:
+        check(job)
     for job_id, why in summary.rejected.items():
         found.add(store.raw(job_id), [f"is left out of the results. {why}"])
     if found.problems:
