@@ -6,7 +6,6 @@ import signal
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, NoReturn, TextIO
 
 import click
@@ -44,13 +43,16 @@ _add_debug_option(execubench)
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     collect_garbage_less_often()
-    _tolerate_closed_pipes()
+    stdout = _tolerate_bad_streams()
     for request_to_stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(request_to_stop) != signal.SIG_IGN:  # As under nohup.
             signal.signal(request_to_stop, signal.default_int_handler)
     code = _exit_code(arguments)
+    sys.stdout.flush()
+    if stdout and stdout.failure:
+        click.echo(f"Error: Can't write the output: {stdout.failure.strerror}. Send it elsewhere.", err=True)
+        code = code or 1
     if skip_exit_handlers.is_set():
-        sys.stdout.flush()
         sys.stderr.flush()
         os._exit(code)
     sys.exit(code)
@@ -86,21 +88,37 @@ def _warn_of_repeats(command: click.Command, arguments: Sequence[str], parent: c
 
 
 class _Tolerant(io.FileIO):
-    """A standard stream whose reader may leave, as `head` does. The exit code must not depend on that."""
+    """A standard stream that can't end a run.
+
+    Its reader may leave, as `head` does, and the exit code must not depend on that. Any other failure is kept.
+    """
+
+    failure: OSError | None = None
 
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
         except BrokenPipeError:
-            return memoryview(data).nbytes
+            pass
+        except OSError as error:
+            self.failure = error
+        return memoryview(data).nbytes
 
 
-def _tolerate_closed_pipes() -> None:
-    with suppress(io.UnsupportedOperation):  # A caller's stream in memory has no reader that could leave.
-        sys.stdout = _reopened(sys.stdout)
-        sys.stderr = _reopened(sys.stderr)
+def _tolerate_bad_streams() -> _Tolerant | None:
+    """Replace the standard streams, and return the file behind stdout."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # It was closed, so the next file to be opened would get its number.
+            descriptor = os.open(os.devnull, os.O_RDWR)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, "r" if name == "stdin" else "w", encoding="utf-8", closefd=False))
+    try:
+        out, err = (_Tolerant(stream.fileno(), "w", closefd=False) for stream in (sys.stdout, sys.stderr))
+    except io.UnsupportedOperation:  # A caller's stream in memory can't fail.
+        return None
+    sys.stdout, sys.stderr = _as_text(out, sys.stdout), _as_text(err, sys.stderr)
+    return out
 
 
-def _reopened(stream: TextIO) -> TextIO:
-    raw = _Tolerant(stream.fileno(), "w", closefd=False)
-    return io.TextIOWrapper(io.BufferedWriter(raw), stream.encoding, stream.errors, line_buffering=True)
+def _as_text(raw: _Tolerant, like: TextIO) -> TextIO:
+    return io.TextIOWrapper(io.BufferedWriter(raw), like.encoding, like.errors, line_buffering=True)
