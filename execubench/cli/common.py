@@ -31,7 +31,7 @@ def _set_up_logging(_context: click.Context, _parameter: click.Parameter, debug:
 
 def _store_folder(_context: click.Context, _parameter: click.Parameter, address: str) -> Path:
     """Return a store's folder. For a store in S3 that is its copy here, which knows its address."""
-    if "://" in address:
+    if "://" in address or not address.strip():
         from execubench.store.opening import open_store
 
         return open_store(address).root

@@ -1,5 +1,6 @@
 """A store by its address, and the store in a folder of this machine."""
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from execubench.store.records import seal
 
 # In the local copy of a store in S3: its address.
 REMOTE = ".remote"
+# `execubench ui` sets this to the folder in which its worker runs flows.
+LASTING_FOLDER = "EXECUBENCH_UI_FOLDER"
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,12 @@ class LocalStore(Store):
 
 
 def open_store(address: str | Path) -> Store:
+    is_url = re.match(r"\w+:/", str(address))
+    if not is_url:
+        _require_lasting(str(address))
     root = Path(address).expanduser().absolute()
-    is_copy = not re.match(r"\w+:/", str(address)) and (root / REMOTE).is_file()
-    if not (is_copy or re.match(r"\w+:/", str(address))):
+    is_copy = not is_url and (root / REMOTE).is_file()
+    if not (is_copy or is_url):
         return LocalStore(root)
     remote = (root / REMOTE).read_text() if is_copy else str(address)
     if not (found := re.fullmatch(r"(?i:s3)://([a-z0-9.-]{3,63})/*(.*?)/*", remote)):
@@ -65,6 +71,21 @@ def open_store(address: str | Path) -> Store:
     from execubench.store.s3 import S3Store  # boto3 is slow to import.
 
     return S3Store(root, found[1], found[2]) if is_copy else S3Store.opened(found[1], found[2], REMOTE)
+
+
+def _require_lasting(address: str) -> None:
+    """A Prefect worker runs a flow in a temporary folder, and deletes that afterwards."""
+    if not address.strip():
+        raise ExecubenchError(
+            "The store is empty. Name a folder or an s3:// address. For `prefect deploy`, set EXECUBENCH_STORE first."
+        )
+    is_under_a_worker = "PREFECT__FLOW_RUN_ID" in os.environ
+    is_relative = not Path(address).expanduser().is_absolute()
+    if is_under_a_worker and is_relative and os.environ.get(LASTING_FOLDER) != str(Path.cwd()):
+        raise ExecubenchError(
+            f"The store {address!r} is relative, so the worker could delete it with its results and its ledger. "
+            "Give a whole path, or an s3:// address."
+        )
 
 
 def store_of(results: Path) -> Store:
