@@ -1,6 +1,6 @@
 """Prefect's own command line, for every server and worker of execubench: a command's, `ui`'s and the service's.
 
-Each patch applies only if Prefect still has what it replaces. A test holds that the pinned range does.
+Each of `PATCHES` applies only if Prefect still has what it replaces. A test holds that the pinned range does.
 """
 
 import asyncio
@@ -10,12 +10,13 @@ import sqlite3
 import sys
 import zlib
 from contextlib import closing
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
 from execubench.common.files import exclusive
 from execubench.common.startup import collect_garbage_less_often
-from execubench.flows.serving.settings import NO_ANALYTICS, set_defaults
+from execubench.flows.serving.settings import LOOPBACK_ONLY, NO_ANALYTICS, set_defaults
 
 MIGRATION_TIMEOUT_S = 360
 # The routes that a flow run calls.
@@ -65,6 +66,17 @@ def match_used_routes_first() -> bool:
 PATCHES = (take_the_write_lock_first, skip_hashing_settings, match_used_routes_first)
 
 
+def refuse_other_origins() -> None:
+    """Prefect lets any web page call its API. Without this patch, no server starts."""
+    from prefect.server.api import server
+
+    from execubench.flows.serving.same_origin import SameOrigin
+
+    create_app: Any = server.create_app
+    guarded: Any = wraps(create_app)(lambda *arguments, **keywords: SameOrigin(create_app(*arguments, **keywords)))
+    server.create_app = guarded
+
+
 def migrate_a_copy() -> None:
     """Bring a SQLite database up to this Prefect's version, wholly or not at all, however this process ends."""
     import prefect
@@ -108,6 +120,9 @@ def main() -> None:
         migrate_a_copy()
         for patch in PATCHES:
             patch()
+        # The service has a password instead, so that a proxy can stand before it.
+        if os.environ.get(LOOPBACK_ONLY) or not os.environ.get("PREFECT_SERVER_API_AUTH_STRING"):
+            refuse_other_origins()
     runpy.run_module("prefect", run_name="__main__", alter_sys=True)
 
 

@@ -18,6 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from execubench.common.child import child, describe_exit, log_tail, signal_group
 from execubench.common.locations import cache_dir
@@ -59,6 +60,7 @@ class Server(ExitStack):
         env = {
             **settings.NO_ANALYTICS,
             **self._variables,
+            settings.LOOPBACK_ONLY: "1",
             "PREFECT_API_URL": self.url,
             "PREFECT_HOME": str(home),
             "PREFECT_PROFILES_PATH": str(home / "profiles.toml"),
@@ -191,13 +193,21 @@ def _use_running_server(stack: ExitStack) -> bool:
 
     from execubench.tasks.prefect_api import server_answers, using_server
 
-    if get_current_settings().api.url:
+    if url := get_current_settings().api.url:
         if server_answers():
+            log.info("Reporting to the Prefect server at %s, which gets the plan, paths and results", _host(url))
             return True
         log.warning("The configured Prefect server does not answer, so a private one is used")
         return False
     note = cache_dir("prefect") / UI_ADDRESS
     if not note.exists():
         return False
-    stack.enter_context(using_server(note.read_text()))
-    return server_answers()
+    stack.enter_context(using_server(url := note.read_text()))
+    if answers := server_answers():
+        log.info("Reporting to `execubench ui` at %s", _host(url))
+    return answers
+
+
+def _host(url: str) -> str:
+    """Leave out any password, and the path, which names an account in Prefect Cloud."""
+    return urlsplit(url).netloc.rpartition("@")[2]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from execubench.common.locations import cache_dir
 
+LOOPBACK_ONLY = "EXECUBENCH_LOOPBACK_ONLY"
 NO_ANALYTICS = {
     "DO_NOT_TRACK": "1",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
