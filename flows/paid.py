@@ -20,14 +20,14 @@ from prefect.runtime import flow_run
 
 from execubench.devicefarm.aws.site import Site, checked_arn
 from execubench.devicefarm.budget.cost import History
-from execubench.devicefarm.budget.ledger import release_unwatched
+from execubench.devicefarm.budget.ledger import LedgerFile, release_unwatched
 from execubench.devicefarm.budget.reservation import priced
 from execubench.devicefarm.pull import RunByArn
 from execubench.devicefarm.runs.campaign import Campaign, ReservedRuns
 from execubench.devicefarm.runs.dispatch import CARRIER
 from execubench.devicefarm.runs.farm_run import FarmRun, PulledRuns
 from execubench.devicefarm.runs.probe import Probed, require_ceiling_for_a_probe
-from execubench.devicefarm.runs.reconcile import give_up_runs
+from execubench.devicefarm.runs.reconcile import give_up_runs, stop_runs_of
 from execubench.devicefarm.runs.steps import LedgerSession, farm_session
 from execubench.devices.registry import between_measurements
 from execubench.errors import EvidenceError, ExecubenchError, in_words
@@ -89,7 +89,9 @@ def carry_out(runs: Sequence[FarmRun], store: Store, on_jobs_ended: Callable[[in
     if not runs:
         return PulledRuns(store)
     faults = {}
-    table = PaidRunsTable(runs)
+    steps = runs[0].steps
+    table = PaidRunsTable([run.name for run in runs], steps.ledger_file)
+    steps.afterwards.append(table.show)
 
     def on_run_ended(run: FarmRun, fault: Exception | None) -> None:
         if fault:
@@ -99,7 +101,6 @@ def carry_out(runs: Sequence[FarmRun], store: Store, on_jobs_ended: Callable[[in
         if on_jobs_ended:
             on_jobs_ended(len(run.read().claims))
 
-    steps = runs[0].steps
     in_parallel(partial(_run_tasks, table=table), runs, runs[0].settings.concurrency, on_run_ended, halt=steps.halt)
     ledger = steps.ledger_file.read()
     return PulledRuns(store, [ledger.runs[run.name] for run in runs], faults)
@@ -234,3 +235,12 @@ def reconcile_ledger(
         ledger_file.update(release_unwatched)
         collected = collect_orphans(session, list(ledger_file.read().runs), stop=not leave_running)
         return collected + [ledger_file.read().runs[name] for name in give_up]
+
+
+def reconcile_flow_run(site: Site, store: Store, flow_run_id: str) -> list[PaidRun]:
+    """Stop, settle and pull what one flow run has left, and bring its table of paid runs up to date."""
+    names = stop_runs_of(flow_run_id, store, only_dead=True)
+    runs = reconcile_ledger(site, store, leave_running=True)
+    if names:
+        PaidRunsTable.of_flow_run(flow_run_id, names, LedgerFile(store, site.rehearsal)).show()
+    return runs

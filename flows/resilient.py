@@ -1,6 +1,7 @@
 """Flows whose outcome reaches their caller even if Prefect's server dies or stops while they run."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,8 +11,10 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from prefect import Flow
 from prefect.context import SyncClientContext
+from prefect.runtime import flow_run
 from prefect.states import Failed
 
+from execubench.common.locks import in_use
 from execubench.errors import ExecubenchError
 from execubench.tasks.forms import in_the_forms_words, is_from_a_form, set_up_run_log
 from execubench.tasks.prefect_api import server_answers
@@ -75,11 +78,19 @@ def _require_server(_request: object) -> None:
         raise _ServerLostError("Prefect's server has stopped answering. Run again.")
 
 
+@contextmanager
+def _shown_as_alive() -> Iterator[None]:
+    """Keep a start of `execubench ui` from taking the flow run for stranded."""
+    with in_use(f"flow-run-{flow_run.get_id() or os.getpid()}"):
+        yield
+
+
 def resilient_flow(**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
     """Make a flow as ``prefect.flow`` does, with no persisted result."""
 
     def decorate(function: Callable[P, R]) -> Flow[P, R]:
         @wraps(function)
+        @_shown_as_alive()
         def remembered(*arguments: P.args, **keywords: P.kwargs) -> R:
             call = _current_call.get(None)
             if call is None and not is_from_a_form():

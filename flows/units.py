@@ -88,10 +88,17 @@ def _analyse(job: GridJob, store: Store, data_dir: Path | None) -> str | None:
     return None
 
 
+def store_of_run(flow_run: FlowRun) -> Store:
+    return open_store(flow_run.parameters.get("store", "execubench-store"))
+
+
+def has_a_ledger(store: Store) -> bool:
+    return bool(store.read_document(LEDGER) or store.read_document(REHEARSAL_LEDGER))
+
+
 def stop_paid_runs(flow: Any, flow_run: FlowRun, state: Any) -> None:
     """Stop a flow run's paid runs. A worker calls this after it has killed the flow, so it reads the ledger."""
-    store = open_store(flow_run.parameters.get("store") or Path("execubench-store"))
-    if store.read_document(LEDGER) or store.read_document(REHEARSAL_LEDGER):
+    if has_a_ledger(store := store_of_run(flow_run)):
         from execubench.devicefarm.runs.reconcile import stop_runs_of
 
         stop_runs_of(str(flow_run.id), store)

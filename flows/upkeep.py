@@ -7,7 +7,7 @@ from prefect.artifacts import create_table_artifact
 from execubench.analysis.compare.rows import judged_again
 from execubench.analysis.summarise import comparison_among, merged_grid, rejection
 from execubench.common.text import for_markdown
-from execubench.errors import EvidenceError
+from execubench.errors import EvidenceError, ExecubenchError
 from execubench.flows.parameters import StoreAddress, data_folder, run_name
 from execubench.flows.resilient import resilient_flow
 from execubench.flows.units import HOOKS, analyse, measure_all
@@ -91,20 +91,24 @@ def report(store: StoreAddress, runs: list[str] | None = None, data_dir: Path | 
 
 
 @resilient_flow(name="reconcile", flow_run_name=lambda: run_name("reconcile"))
-def reconcile(store: StoreAddress, leave_running: bool = False) -> None:
+def reconcile(store: StoreAddress, leave_running: bool = False, left_by: str = "") -> None:
     """Stop, settle and pull the Device Farm runs that a killed process has left.
 
     Args:
         store: The folder or s3:// address with the ledger.
         leave_running: Stop nothing, so that running the plan again can attach.
+        left_by: A flow run's id. Only the runs that it left are stopped.
     """
     from execubench.devicefarm.aws.site import Site
     from execubench.devicefarm.runs.reconcile import statement
-    from execubench.flows.paid import reconcile_ledger
+    from execubench.flows.paid import reconcile_flow_run, reconcile_ledger
 
     site = Site.from_environment()
     opened = open_store(store)
-    found = statement(reconcile_ledger(site, opened, leave_running), site, opened)
+    if left_by and leave_running:
+        raise ExecubenchError("left_by stops runs, and leave_running stops none. Keep one.")
+    runs = reconcile_flow_run(site, opened, left_by) if left_by else reconcile_ledger(site, opened, leave_running)
+    found = statement(runs, site, opened)
     totals = f"{found['used_minutes']:,.2f} minutes used, {found['reserved_minutes']:,g} reserved"
     _show([{key: str(value) for key, value in run.items()} for run in found["runs"]], "ledger", totals)
     _require_nothing({run["name"]: " ".join(run["problems"]) for run in found["runs"] if run["state"] == "settled"})

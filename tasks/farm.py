@@ -2,14 +2,17 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from prefect.artifacts import create_markdown_artifact
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import ArtifactUpdate
+from prefect.client.schemas.filters import ArtifactFilter, FlowRunFilter
+from prefect.client.schemas.sorting import ArtifactSort
 from prefect.context import TaskRunContext
 
 from execubench.devicefarm.aws.site import Site
+from execubench.devicefarm.budget.ledger import LedgerFile
 from execubench.devicefarm.runs.dispatch import Dispatch
 from execubench.devicefarm.runs.farm_run import FarmRun
 from execubench.devicefarm.runs.probe import Pool, read_pool
@@ -67,12 +70,13 @@ def list_pool(site: Site, pool_arn: str, store: Store) -> Pool:
     return read_pool(site, pool_arn, store)
 
 
+KEY = "paid-runs"
 MAX_RUNS_SHOWN = 200
 STATES = {
     "reserved": "waits for its turn",
     "sending": "is being scheduled",
     "scheduled": "is in Device Farm",
-    "settled": "has ended, and is not pulled",
+    "settled": "is not pulled yet",
     "pulled": "was pulled",
     "void": "was never scheduled",
 }
@@ -81,10 +85,22 @@ STATES = {
 class PaidRunsTable:
     """Only a run from a form gets one: an ARN holds the account's number, which a terminal's run keeps from Prefect."""
 
-    def __init__(self, runs: Sequence[FarmRun]) -> None:
-        self._runs = runs
+    def __init__(self, names: Sequence[str], ledger_file: LedgerFile, artifact: Any = None) -> None:
+        self._names = names
+        self._ledger_file = ledger_file
         self._lock = threading.Lock()
-        self._artifact: Any = None
+        self._artifact = artifact
+
+    @classmethod
+    def of_flow_run(cls, flow_run_id: str, names: Sequence[str], ledger_file: LedgerFile) -> Self:
+        """Take over the newest table of another flow run."""
+        with get_client(sync_client=True) as client:
+            found = client.read_artifacts(
+                artifact_filter=ArtifactFilter.model_validate({"key": {"any_": [KEY]}}),
+                flow_run_filter=FlowRunFilter.model_validate({"id": {"any_": [flow_run_id]}}),
+                sort=ArtifactSort.CREATED_DESC,
+            )
+        return cls(names, ledger_file, found[0].id if found else None)
 
     def show(self) -> None:
         if is_from_a_form():
@@ -92,26 +108,35 @@ class PaidRunsTable:
                 if_reachable(self._send)
 
     def _send(self) -> None:
-        ledger_file = self._runs[0].steps.ledger_file
-        ledger = ledger_file.read()
-        text = _markdown([ledger.runs[run.name] for run in self._runs], ledger_file.store, self._runs[0].site.rehearsal)
+        runs = self._ledger_file.read().runs
+        # The ledger forgets a run that was never sent.
+        text = _markdown([runs[name] for name in self._names if name in runs], self._ledger_file)
+        if unsent := sum(name not in runs for name in self._names):
+            text += f"\n\n{unsent:,} more were never scheduled."
         if self._artifact is None:
-            self._artifact = create_markdown_artifact(text, key="paid-runs", description="The runs in Device Farm")
+            self._artifact = create_markdown_artifact(text, key=KEY, description="The runs in Device Farm")
             return
         with get_client(sync_client=True) as client:
             client.update_artifact(self._artifact, ArtifactUpdate(data=text))
 
 
-def _markdown(runs: Sequence[PaidRun], store: Store, is_rehearsal: bool) -> str:
+def _markdown(runs: Sequence[PaidRun], ledger_file: LedgerFile) -> str:
+    store, is_rehearsal = ledger_file.store, ledger_file.rehearsal
     used = sum(run.used_minutes or 0 for run in runs)
     total = f"**{used:,.2f} device minutes used**" + (", in a rehearsal, so nothing is paid." if is_rehearsal else ".")
     rows = [
-        [run.name, usual_spelling(run.device), STATES[run.state], _minutes(run), _pull(run, store), run.arn or "-"]
+        [run.name, usual_spelling(run.device), _state(run), _minutes(run), _pull(run, store), run.arn or "-"]
         for run in runs[:MAX_RUNS_SHOWN]
     ]
     table = markdown_table(Table("Paid runs", ["Run", "Phone", "State", "Minutes", "Pull", "ARN"], rows))
     more = f"\n\nThe ledger has {len(runs) - MAX_RUNS_SHOWN:,} more." if len(runs) > MAX_RUNS_SHOWN else ""
     return f"{total}\n\n{table}{more}"
+
+
+def _state(run: PaidRun) -> str:
+    if not run.stopped_because:
+        return STATES[run.state]
+    return "was stopped" if run.state == "scheduled" else f"was stopped, and {STATES[run.state]}"
 
 
 def _minutes(run: PaidRun) -> str:

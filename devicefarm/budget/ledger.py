@@ -158,8 +158,12 @@ def watched_runs(ledger: Ledger) -> set[str]:
 
 
 def release_unwatched(ledger: Ledger) -> None:
-    """Forget dead workers, and the runs that were never sent and that nobody waits for."""
-    for name in ledger.workers.keys() - live_workers(ledger):
+    """Forget dead workers, and the runs that were never sent and that nobody waits for.
+
+    A worker is kept while a run of its may be going, since it says which flow run left that.
+    """
+    owners = {run.owner for run in ledger.runs.values() if run.may_be_running}
+    for name in ledger.workers.keys() - live_workers(ledger) - owners:
         del ledger.workers[name]
     watched = watched_runs(ledger)
     for run in list(ledger.runs.values()):

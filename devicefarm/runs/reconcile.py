@@ -49,13 +49,25 @@ def adopt_orphans(session: LedgerSession, names: Collection[str], stop: bool) ->
     return Adopted(list(ours), [name for name in ours if _is_ending(steps, name, stop)])
 
 
-def stop_runs_of(flow_run: str, store: Store) -> None:
-    """Stop a flow run's paid runs. Prefect's hooks call this, perhaps in another process than the flow's."""
+def has_open_runs(store: Store) -> bool:
+    return any(run.is_open for run in LedgerFile(store, Site.from_environment().rehearsal).read().runs.values())
+
+
+def stop_runs_of(flow_run: str, store: Store, only_dead: bool = False) -> list[str]:
+    """Stop a flow run's paid runs, perhaps from another process. Return the names of all that it waited for.
+
+    With ``only_dead``, those of a retry that is going are spared.
+    """
     site = Site.from_environment()
     steps = RunSteps(Farm(site), LedgerFile(store, site.rehearsal), "-")
     ledger = steps.ledger_file.read()
     owners = {name for name, worker in ledger.workers.items() if worker.flow_run == flow_run}
+    owners -= live_workers(ledger) if only_dead else set()
     stop_runs(steps, (run for run in ledger.runs.values() if run.owner in owners), "its flow run has ended")
+    runs = steps.ledger_file.read().runs.values()
+    if going := [run.name for run in runs if run.owner in owners and run.may_be_running and not run.stopped_because]:
+        raise ExecubenchError(f"{', '.join(going)} could not be stopped. Try again, or use the AWS console.")
+    return [name for owner in sorted(owners) for name in ledger.workers[owner].runs]
 
 
 def is_in_doubt(run: PaidRun) -> bool:

@@ -8,7 +8,7 @@ import secrets
 import signal
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -59,6 +59,8 @@ class RunSteps:
     """Runs that this process has given up on. It tries once more to stop them as it ends."""
     unstopped: dict[str, PaidRun] = field(default_factory=dict)
     """Its runs that may be going. They are known here too, so that they can be stopped without the ledger."""
+    afterwards: list[Callable[[], None]] = field(default_factory=list)
+    """Called once the session has stopped its runs."""
     _halted: threading.Event = field(default_factory=threading.Event)
     _sending: threading.Lock = field(default_factory=threading.Lock)
 
@@ -261,6 +263,8 @@ def farm_session(site: Site, store: Store, flow_run: str | None = None) -> Itera
             except BaseException:
                 _stop_without_the_ledger(steps)
                 raise
+            for call in steps.afterwards:
+                call()
 
 
 def _stop_without_the_ledger(steps: RunSteps) -> None:

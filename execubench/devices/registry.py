@@ -2,14 +2,13 @@
 
 import fcntl
 import logging
-import os
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, contextmanager
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, cast
 
+from execubench.common.locks import lock_file, try_lock
 from execubench.errors import ExecubenchError, choices_hint
 
 if TYPE_CHECKING:
@@ -25,8 +24,6 @@ FORMS = {
 
 WAIT_S = 6 * 3600
 POLL_S = 0.2
-# Not the temporary folder of the user's variables, which differs between users and services.
-FOLDER = "/tmp/execubench-locks"
 
 
 def kind_of(name: str) -> str:
@@ -70,26 +67,17 @@ def between_measurements() -> Iterator[None]:
 
 @contextmanager
 def _locked(name: str, mode: int) -> Iterator[None]:
-    folder = Path(os.environ.get("EXECUBENCH_LOCK_DIR") or FOLDER)
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder / f"{name}.lock", os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o444)
-    try:
-        with suppress(PermissionError):  # Other users take turns too.
-            os.fchmod(descriptor, 0o444)
-            if not folder.is_symlink() and str(folder) == FOLDER:
-                folder.chmod(0o777)
+    with lock_file(name) as descriptor:
         _acquire(descriptor, mode)
         yield
-    finally:
-        os.close(descriptor)
 
 
 def _acquire(descriptor: int, mode: int) -> None:
     started = time.monotonic()
     said = False
     while (waited_s := time.monotonic() - started) < WAIT_S:
-        with suppress(BlockingIOError):
-            return fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        if try_lock(descriptor, mode):
+            return
         if waited_s > 2 and not said:
             log.info("Waiting for another execubench process that is using this device")
             said = True

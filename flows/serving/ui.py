@@ -11,12 +11,9 @@ from typing import Any
 
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
-from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterState, FlowRunFilterStateType
-from prefect.client.schemas.objects import StateType
 from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectAlreadyExists
 from prefect.schedules import Cron
-from prefect.states import Crashed
 from prefect.types.entrypoint import EntrypointType
 from prefect.workers.process import ProcessWorker
 
@@ -24,9 +21,12 @@ from execubench.common.child import child, describe_exit, log_tail
 from execubench.common.files import write_text
 from execubench.common.locations import cache_dir
 from execubench.errors import ExecubenchError
+from execubench.flows.scan import scan
 from execubench.flows.serving.deployments import NIGHTLY, POOL
 from execubench.flows.serving.reports import serving_reports
 from execubench.flows.serving.server import PREFECT, UI_ADDRESS, Server
+from execubench.flows.serving.stranded import end_stranded_runs
+from execubench.store.opening import LASTING_FOLDER
 from execubench.tasks.prefect_api import using_server
 
 # Prefect gives a flow that is being stopped 30 s, in which it stops its paid runs.
@@ -48,12 +48,12 @@ def serve_ui(port: int, deployments: Sequence[Mapping[str, Any]], ready: Callabl
         stack.enter_context(using_server(started.url))
         stack.enter_context(serving_reports(port + 1))
         _register(deployments)
-        _end_unanswered_runs()
+        end_stranded_runs([*(each["name"] for each in deployments), scan.name])
         write_text(home / UI_ADDRESS, started.url)
         stack.callback((home / UI_ADDRESS).unlink, missing_ok=True)
         output = stack.enter_context((home / "worker.log").open("wb"))
         arguments = ["worker", "start", "--pool", POOL, "--type", "process", "--name", POOL]
-        env = WORKER | {"PREFECT_API_URL": started.url}
+        env = WORKER | {"PREFECT_API_URL": started.url, LASTING_FOLDER: str(Path.cwd())}
         worker = stack.enter_context(
             child(Path(sys.executable), PREFECT, arguments, env=env, stdout=output, grace_s=WORKER_GRACE_S)
         )
@@ -78,15 +78,6 @@ def _require_free(port: int) -> None:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError as error:
         raise ExecubenchError(f"Can't listen on port {port}: {error.strerror}. Pass another --port.") from None
-
-
-def _end_unanswered_runs() -> None:
-    """End the runs that awaited approval when the last worker stopped. No process is left to read their answer."""
-    paused = FlowRunFilter(state=FlowRunFilterState(type=FlowRunFilterStateType(any_=[StateType.PAUSED])))
-    why = "`execubench ui` stopped while this run awaited approval. Nothing was scheduled. Retry asks again."
-    with get_client(sync_client=True) as client:
-        for run in client.read_flow_runs(flow_run_filter=paused):
-            client.set_flow_run_state(run.id, Crashed(message=why), force=True)
 
 
 def _register(deployments: Sequence[Mapping[str, Any]]) -> None:

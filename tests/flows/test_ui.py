@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,6 +18,7 @@ import pytest
 import yaml
 from playwright.sync_api import expect
 
+from execubench.common.locks import in_use
 from execubench.flows.serving.deployments import deployments
 from execubench.flows.serving.settings import NO_ANALYTICS
 from execubench.models.inventory.pins import inventory_path
@@ -92,6 +94,11 @@ class Ui:
         self.reached(run_id, "PAUSED")
         assert "ScheduleRun" not in self.farm.calls
         return run_id
+
+    def retry(self, run_id):
+        state = {"type": "SCHEDULED", "name": "AwaitingRetry"}
+        self.api.post(f"/flow_runs/{run_id}/set_state", state=state, force=True)
+        self.reached(run_id, "PAUSED")
 
     def answer(self, run_id, approve):
         self.api.post(f"/flow_runs/{run_id}/resume", run_input={"approve": approve})
@@ -236,10 +243,6 @@ def test_a_dry_run_shows_its_grid_an_error_names_the_field_and_submitting_never_
 
 
 def test_cancelling_stops_the_paid_run_and_each_retry_asks_again(ui):
-    def retry():
-        ui.api.post(f"/flow_runs/{run_id}/set_state", state={"type": "SCHEDULED", "name": "AwaitingRetry"}, force=True)
-        ui.reached(run_id, "PAUSED")
-
     ui.farm.hold()
     ui.answer(run_id := ui.start_paid(rows=4), approve=True)
     wait_for(lambda: ui.farm.holding)
@@ -249,8 +252,9 @@ def test_cancelling_stops_the_paid_run_and_each_retry_asks_again(ui):
     ui.farm.release()
     assert [line for line in ui.log(run_id, until="Stopped after 0 of 1 jobs") if "Crash" in line] == []
     assert "choose Retry" in ui.artifacts(run_id)["stopped"]
+    wait_for(lambda: "was stopped" in ui.artifacts(run_id)["paid-runs"], 30, every_s=0.5)
 
-    retry()
+    ui.retry(run_id)
     budgets = ui.api.post("/artifacts/filter", flow_runs={"id": {"any_": [run_id]}}, sort="CREATED_DESC")
     assert "6 device minutes" in next(each["data"] for each in budgets if each["key"] == "budget")
     ui.answer(run_id, approve=False)
@@ -258,7 +262,7 @@ def test_cancelling_stops_the_paid_run_and_each_retry_asks_again(ui):
     assert ui.farm.calls.count("ScheduleRun") == 1
     assert {run.state for run in ledger_of(LocalStore(ui.cli.store))} == {"pulled"}
 
-    retry()
+    ui.retry(run_id)
     ui.answer(run_id, approve=True)
     ui.reached(run_id, "COMPLETED")
     assert ui.farm.calls.count("ScheduleRun") == 2
@@ -269,11 +273,59 @@ def test_reconcile_shows_the_ledger(ui):
     assert "ledger" in ui.artifacts(run_id)
 
 
-def test_run_reports_to_it_and_ctrl_c_stops_everything_even_a_run_that_awaits_approval(ui):
+def test_no_other_page_or_host_name_reaches_the_api(ui, tab):
+    count = f"{ui.api.url}/deployments/count"
+    port = ui.url.rpartition(":")[2]
+    foreign = [
+        {"Origin": "https://other.example"},
+        {"Origin": "null"},
+        {"Origin": f"http://127.0.0.1:{int(port) + 1}"},
+        {"Host": "other.example"},
+        {"Host": f"localhost.other.example:{port}", "Origin": f"http://localhost.other.example:{port}"},
+    ]
+    for headers in foreign:
+        preflight = httpx2.options(count, headers=headers | {"Access-Control-Request-Method": "POST"})
+        for answer in (httpx2.post(count, headers=headers), preflight):
+            assert (answer.status_code, answer.headers.get("access-control-allow-origin")) == (403, None)
+    for headers in ({}, {"Origin": ui.url}, {"Host": "localhost:9999", "Origin": "http://localhost:9999"}):
+        assert httpx2.post(count, headers=headers).json() == len(NAMES)
+
+    # In a browser, from the report server's port, which is another origin.
+    page = tab.page
+    page.goto(f"{next(ui.cli.cache.glob('prefect/report*address')).read_text()}/none")
+    assert page.evaluate("url => fetch(url, {method: 'POST'}).then(() => 'read', () => 'refused')", count) == "refused"
+    listen = "url => new Promise(done => Object.assign(new WebSocket(url), {onopen: done, onerror: done}))"
+    events = f"ws://127.0.0.1:{port}/api/events/out"
+    assert page.evaluate(f"url => ({listen})(url).then(event => event.type)", events) == "error"
+    with page.expect_response(f"{ui.api.url}/health") as framed:
+        page.set_content(f'<iframe src="{ui.api.url}/health"></iframe><a href="{ui.api.url}/hello">link</a>')
+    with page.expect_response(f"{ui.api.url}/hello") as followed:
+        page.get_by_role("link").click()
+    assert (framed.value.status, followed.value.status) == (403, 200)
+
+
+def test_a_worker_in_a_temporary_folder_refuses_a_store_that_it_would_delete(ui):
+    route = f"/deployments/{ui.deployment('measure')}/create_flow_run"
+    parameters = {"models": str(TINY), "store": "execubench-store"}
+    run_id = ui.api.post(route, parameters=parameters, job_variables={"working_dir": None})["id"]
+    assert "the worker could delete it" in ui.reached(run_id, "FAILED")["message"]
+    assert ui.api.post("/task_runs/filter", flow_runs={"id": {"any_": [run_id]}}) == []
+
+
+def test_run_reports_to_it_and_ctrl_c_strands_no_run(ui):
     assert {each["name"] for each in ui.api.post("/deployments/filter")} == NAMES
     said = ui.cli("run", "--model", TINY, "--workload", "smoke", "--rows", "1").stderr
     assert "private Prefect server" not in said
+    assert f"Reporting to `execubench ui` at {ui.url.removeprefix('http://')}" in said
     unanswered = ui.start_paid(rows=5)
+    ui.farm.hold()
+    ui.answer(going := ui.start_paid(rows=7), approve=True)
+    wait_for(lambda: ui.farm.holding)
+    (flow_id,) = (each["id"] for each in ui.api.post("/flows/filter", flows={"name": {"any_": ["benchmark"]}}))
+    alive, gone, cancelling = (
+        ui.api.post("/flow_runs/", flow_id=flow_id, state={"type": "RUNNING"})["id"] for _ in range(3)
+    )
+    ui.api.post(f"/flow_runs/{cancelling}/set_state", state={"type": "CANCELLING"}, force=True)
     family = psutil.Process(ui.process.pid).children(recursive=True)
     ui.process.send_signal(signal.SIGINT)
     assert ui.process.communicate(timeout=120)[1] == ""
@@ -281,9 +333,43 @@ def test_run_reports_to_it_and_ctrl_c_stops_everything_even_a_run_that_awaits_ap
     assert len(family) >= 2
     assert psutil.wait_procs(family, timeout=60)[1] == []
 
-    with ui.cli.start("ui", "--port", ui.url.rpartition(":")[2], "--scan-cron", "off") as restarted:
+    again = ("ui", "--port", ui.url.rpartition(":")[2], "--scan-cron", "off")
+    with in_use(f"flow-run-{alive}"), ui.cli.start(*again) as restarted:
         restarted.stdout.readline()
         assert "awaited approval" in ui.reached(unanswered, "CRASHED")["message"]
+        ui.reached(gone, "CRASHED")
+        ui.reached(cancelling, "CANCELLED")
+        ui.reached(alive, "RUNNING")
+        require_crashed_and_settled(ui, going)
+
+        ui.farm.hold()
+        ui.retry(going)
+        ui.answer(going, approve=True)
+        wait_for(lambda: ui.farm.holding)
+        # As in a power cut, no process has time to stop anything.
+        family = [psutil.Process(restarted.pid), *psutil.Process(restarted.pid).children(recursive=True)]
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for each in family:
+                with suppress(psutil.NoSuchProcess):
+                    each.send_signal(number)
+    assert ui.farm.runs[-1].result != "STOPPED"
+    with ui.cli.start(*again) as restarted:
+        restarted.stdout.readline()
+        require_crashed_and_settled(ui, going)
+
+
+def require_crashed_and_settled(ui, run_id):
+    assert "Retry measures only the rest" in ui.reached(run_id, "CRASHED")["message"]
+    tasks = ui.api.post("/task_runs/filter", flow_runs={"id": {"any_": [run_id]}})
+    assert "RUNNING" not in {each["state_type"] for each in tasks}
+    wait_for(lambda: {run.state for run in ledger_of(LocalStore(ui.cli.store))} == {"pulled"}, 120, every_s=0.5)
+    assert ui.farm.runs[-1].result == "STOPPED"
+
+    def newest_table():
+        found = ui.api.post("/artifacts/filter", flow_runs={"id": {"any_": [run_id]}}, sort="CREATED_DESC")
+        return next(each["data"] for each in found if each["key"] == "paid-runs")
+
+    wait_for(lambda: "was stopped" in newest_table(), 30, every_s=0.5)
 
 
 def test_prefect_yaml_deploys_them_all_on_a_server_of_ones_own(prefect_api, tmp_path):
