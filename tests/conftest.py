@@ -51,9 +51,10 @@ def pytest_xdist_auto_num_workers(config):
 
 
 def pytest_collection_modifyitems(items):
-    """Files that start servers go first, so that the workers end together."""
-    slow = {item.path for item in items if {"ui", "prefect_api", "_lab"} & set(item.fixturenames)}
-    items.sort(key=lambda item: item.path not in slow)
+    """Files that start servers go first, and the UI's before all, so that the workers end together."""
+    for fixtures in ({"prefect_api", "_lab"}, {"ui"}):
+        slow = {item.path for item in items if fixtures & set(item.fixturenames)}
+        items.sort(key=lambda item: item.path not in slow)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """`execubench ui`, with its worker, against a loopback Hub and a loopback Device Farm."""
 
+import html
 import json
 import os
 import re
@@ -164,7 +165,7 @@ def test_an_operator_measures_a_model_and_is_led_to_its_report(ui, tab):
     page.goto(f"{ui.url}/v2/runs/flow-run/{run_id}")
     page.get_by_text("My first run", exact=True).first.wait_for()
     page.get_by_role("tab", name="Artifacts").click()
-    page.get_by_role("link", name="results").first.click()
+    page.get_by_role("link", name="results").filter(has_not_text="plot").first.click()
     page.get_by_role("cell", name="80.0% [58.4%, 91.9%]").first.wait_for()
     assert [url for url in tab.requests if not url.startswith(("http://127.0.0.1:", "data:", "blob:"))] == []
     page.goto(report := page.get_by_role("link", name="Open the report").get_attribute("href"))
@@ -194,7 +195,7 @@ def test_an_operator_compares_two_builds(ui, tab):
     assert "accuracy" in ui.reached(run_id, "FAILED")["message"]
     page.goto(ui.artifacts(run_id)["report"].partition("](")[2].rstrip(")"))
     expect(page.locator(".banner")).to_contain_text("Regressed: tiny on host: accuracy")
-    assert "B's time over A's" in httpx2.get(ui.artifacts(run_id)["plot"]).text
+    assert "B's time over A's" in html.unescape(httpx2.get(ui.artifacts(run_id)["plot"]).text)
 
 
 def test_a_paid_run_waits_with_its_cost_and_goes_on_once_approved(ui, tab):
