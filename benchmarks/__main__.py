@@ -19,7 +19,17 @@ USUAL = (
     "s3_campaign",
 )
 # Each takes a long time.
-ON_REQUEST = ("memory_prediction", "farm_faults", "sharing", "verdicts", "llm_verdicts", "sweep", "scale", "publishing")
+ON_REQUEST = (
+    "memory_prediction",
+    "vision_memory",
+    "farm_faults",
+    "sharing",
+    "verdicts",
+    "llm_verdicts",
+    "sweep",
+    "scale",
+    "publishing",
+)
 
 
 def main() -> None:

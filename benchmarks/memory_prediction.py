@@ -46,7 +46,7 @@ def _llm_growth(pte: Path) -> int:
     return 1024 * int(status["VmHWM"] - status["baseline_rss_kib"])
 
 
-def _tensor_growth(pte: Path, method: str | None) -> tuple[int, int]:
+def tensor_growth(pte: Path, method: str | None) -> tuple[int, int]:
     """Return the prediction, and the growth after each method's first row. With several, all are loaded."""
     with tempfile.TemporaryDirectory() as folder:
         workload = {"name": "tensor", "rows": 1, "executions": 2}
@@ -67,7 +67,7 @@ def _check(pte: Path, role: str, method: str | None = None) -> bool:
         predicted = int(found["predicted_peak_bytes"])
         measured = _llm_growth(pte)
     else:
-        predicted, measured = _tensor_growth(pte, method)
+        predicted, measured = tensor_growth(pte, method)
     error = predicted - measured
     allowed = max(TARGET_SHARE * measured, TARGET_BYTES)
     print(

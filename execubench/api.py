@@ -258,7 +258,7 @@ def inspect(
     qnn_library = qnn_library or os.environ.get("EXECUBENCH_QNN_LIBRARY") or None
     flags = _spelled(locals())
     from execubench.engines.registry import find_engine
-    from execubench.inspection.facts import fits, inspect_file
+    from execubench.inspection.facts import inspect_file
 
     if window is not None and not (type(window) is int and 1 <= window <= MAX_WINDOW):
         raise ExecubenchError(f"--window: give a whole number from 1 to {MAX_WINDOW}, not {window!r}.")
@@ -269,6 +269,8 @@ def inspect(
         library = Path(flags["qnn_library"]) if qnn_library else None
         found = inspect_file(flags["file"], flags.get("data", ()), window, root, with_tokenizer, library)
         if device:
+            from execubench.inspection.fit import fits  # It loads pydantic, which reading a file does not need.
+
             found["devices"] = fits(found, flags["devices"], root)
     return Inspection(json.loads(json.dumps(found)))  # With lists for tuples, as the command prints it.
 

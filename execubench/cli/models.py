@@ -171,7 +171,9 @@ def _recipe(window: int | None, prefill_chunk: int | None, quantization: str | N
 @click.argument("file")
 @click.option("--data", multiple=True, metavar="PTD", help="A .ptd file with the model's weights. May be repeated.")
 @click.option("--window", type=click.IntRange(1, api.MAX_WINDOW), metavar="N", help="Also predict for this window.")
-@click.option("--device", multiple=True, metavar="NAME", help="Say whether it fits a phone, a tier, `all` or `adb`.")
+@click.option(
+    "--device", multiple=True, metavar="NAME", help="Say whether it fits a phone, a tier, `4GB` of RAM, `all` or `adb`."
+)
 @click.option("--engine", metavar="NAME", help="Predict for this engine. [default: builtin]")
 @click.option(
     "--qnn-library",

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from execubench.inspection.facts import Json
 from execubench.inspection.npu import TERMS as NPU_TERMS
-from execubench.pte.memory import TERMS
+from execubench.pte.memory import RUNNING, TERMS
 from execubench.pte.method import Value
 
 WIDTH = 110
@@ -151,6 +151,8 @@ def _peak(found: Json) -> Iterator[str]:
     for term, size in prediction["terms"].items():
         missing = term == "tokenizer" and not size
         yield f"  {term:<16}{_size(size):>12}  {'none in the process that runs the model' if missing else TERMS[term]}"
+    for part, size in prediction["running"].items():
+        yield f"    {part:<14}{_size(size):>12}  {RUNNING[part]}"
     yield from _windows(prediction, "predicted_peak_bytes", "")
 
 

@@ -30,7 +30,6 @@ Json = dict[str, Any]
 
 FORMAT_VERSION = 1
 USUAL_WINDOWS = (2048, 4096, 8192, 16384, 32768)
-PHONES_ONLY = "--device judges phones. For this machine, compare the predicted peak with its memory."
 HOW_TO_MEASURE = (
     "To measure the rest, read the process's PSS on the device (`adb shell dumpsys meminfo PID`, or Instruments on "
     "Apple's systems) before loading and while running. GPU and NPU buffers may lie outside PSS, so also note how far "
@@ -144,6 +143,7 @@ def _of_program(
             "provenance": "unknown" if prediction.peak_bytes is None else "derived",
             "formula": prediction.formula,
             "terms": prediction.terms,
+            "running": prediction.running,
             "tokenizer_bytes": tokenizer_bytes,
             "lower_bound_bytes": prediction.lower_bound_bytes,
             "caller_cache_bytes": memory.caller_cache_bytes(methods),
@@ -151,7 +151,7 @@ def _of_program(
             "how_to_measure": HOW_TO_MEASURE if memory.opaque_backends(methods) else None,
             "other_windows": _other_windows(opened.source.name, program, prediction, window),
         },
-        "warnings": [asdict(trap) for trap in find_traps(program, data_files)],
+        "warnings": [asdict(trap) for trap in find_traps(program, data_files, prediction)],
     }
 
 
@@ -266,29 +266,3 @@ def _named_data(program: Program, method: Method) -> set[Extent]:
 def _shared_bytes(uses: Iterable[set[Extent]]) -> int:
     users = Counter(extent for used in uses for extent in used)
     return sum(extent.size for extent, count in users.items() if count > 1)
-
-
-def fits(found: Json, names: Sequence[str], store: Path) -> list[Json]:
-    """Judge an inspected file on each of the named phones."""
-    # These load pydantic, which reading a file does not need.
-    from execubench.devices import registry
-    from execubench.devices.phones import find_phones, fit, phone_of
-
-    if found["kind"] != "pte":
-        raise ExecubenchError("A .ptd file does not run by itself. Inspect its .pte, and pass it with --data.")
-    named = []
-    for name in names:
-        if (kind := registry.kind_of(name)) == "host":
-            raise ExecubenchError(PHONES_ONLY)
-        named += [phone_of(registry.open_device(name).probe())] if kind == "adb" else find_phones(name, store)
-    judged = []
-    for phone in {phone.id: phone for phone in named}.values():
-        own = fit(found["predicted_peak_bytes"], found["prediction"]["lower_bound_bytes"], phone)
-        fitting = [
-            other["window"]
-            for other in found["prediction"]["other_windows"]
-            if fit(other["predicted_peak_bytes"], other["lower_bound_bytes"], phone).verdict == "fits"
-        ]
-        about = {"id": phone.id, "name": phone.name, "provenance": "derived", **asdict(own)}
-        judged.append(about | {"largest_window": max(fitting, default=None) if own.verdict != "fits" else None})
-    return judged

@@ -5,8 +5,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from execubench.pte.codes import OLD_LAYOUT
-from execubench.pte.llm import UnknownConventionError, find_convention, short_window_warning
-from execubench.pte.method import vendor_kernels
+from execubench.pte.llm import (
+    UnknownConventionError,
+    find_convention,
+    gives_all_logits,
+    is_llm,
+    short_window_warning,
+    takes_tokens,
+)
+from execubench.pte.memory import Prediction, bounded_bytes
+from execubench.pte.method import Method, vendor_kernels
 from execubench.pte.program import Program
 from execubench.pte.storage import DataFile
 
@@ -19,12 +27,12 @@ class Trap:
     message: str
 
 
-def find_traps(program: Program, data_files: Sequence[DataFile]) -> list[Trap]:
+def find_traps(program: Program, data_files: Sequence[DataFile], prediction: Prediction) -> list[Trap]:
     traps = [*_in_layout(program), *_in_data(program, data_files), *_prefill_bound(program)]
     with suppress(UnknownConventionError):
         if warning := short_window_warning(program, find_convention(program)):
             traps.append(Trap("short_window", warning))
-    return [*traps, *_undelegated(program)]
+    return [*traps, *_undelegated(program), *_most_of_the_memory(program, prediction.peak_bytes)]
 
 
 def _in_layout(program: Program) -> Iterator[Trap]:
@@ -93,3 +101,43 @@ def _undelegated(program: Program) -> Iterator[Trap]:
             f"No backend took {', '.join(heavy)}. The runtime's own kernels for these can be far slower. "
             "Lower the model with a partitioner that supports them, such as XNNPACK's.",
         )
+
+
+def _most_of_the_memory(program: Program, peak: int | None) -> Iterator[Trap]:
+    """Name a choice of the export that takes over half of the peak. Logits are the narrower cause, so they go first."""
+    if peak is None:
+        return
+    methods = program.methods.values()
+    logits = {method.name: _logits_bytes(program, method) for method in methods if is_llm(program)}
+    bounded = {method.name: bounded_bytes(program, method) for method in methods}
+    if 2 * sum(logits.values()) > peak:
+        method = program.methods[max(logits, key=logits.__getitem__)]
+        yield Trap(
+            "all_logits",
+            f"`{method.name}` gives logits for every position, {method.outputs[0]}. They take "
+            f"{_share(sum(logits.values()), peak)}, and generating text needs only the last position's. Export it to "
+            "give only those, or with a smaller prefill chunk.",
+        )
+    elif 2 * sum(bounded.values()) > peak:
+        method = program.methods[max(bounded, key=bounded.__getitem__)]
+        inputs = [value for value in method.inputs if value.dynamism == "bounded"]
+        largest = max(inputs, key=lambda value: value.bytes, default=None)
+        cause = f"takes {largest}" if largest else "has tensors whose size depends on the data"
+        yield Trap(
+            "dynamic_bound",
+            f"`{method.name}` {cause}. At their bounds, dynamic tensors take {_share(sum(bounded.values()), peak)}. "
+            "Planned memory is allocated for the bound, however small the input. If real inputs are smaller, export "
+            "it with a lower bound.",
+        )
+
+
+def _logits_bytes(program: Program, method: Method) -> int:
+    """Return what logits for every position take, with any copies on the way to them. 0 for other methods."""
+    if not (takes_tokens(method) and gives_all_logits(method) and method.inputs[0].shape[1] > 1):
+        return 0
+    size = method.outputs[0].bytes
+    return size and max(size, bounded_bytes(program, method, size))
+
+
+def _share(size: int, peak: int) -> str:
+    return f"{min(size, peak) / 2**20:,.0f} MiB of the predicted {peak / 2**20:,.0f}"

@@ -1,6 +1,5 @@
 """What a delegate's blob says without its backend's library: XNNPACK's graph, and QNN's wrapper and compile spec."""
 
-import heapq
 import struct
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -8,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
+from execubench.pte import xnnpack
 from execubench.pte.flatbuffer import Buffer, ByteSource, FlatTable, MalformedError
 from execubench.pte.method import Method, element_count
 from execubench.pte.storage import Extent
@@ -33,8 +33,6 @@ PRECISIONS = {
 IN_GROUPS = 4
 # By XNodeUnion: how the names of its profile's events start, and the slot of its filter.
 LAYER_NODES = {2: ("Fully Connected", 1), 7: ("Convolution", 16), 13: ("Convolution", 16), 39: ("Deconvolution", 16)}
-# XNNPACK reuses its workspace. At the widest point it holds a layer's input, its output and a skip connection.
-LIVE_TENSORS = 3
 
 QNN = "QnnBackend"
 COMPILE_SPEC = "qnn_compile_spec"
@@ -57,7 +55,10 @@ class XnnpackGraph:
     """Bytes by key. They lie in the file's named data, or in a .ptd."""
     own_weight_bytes: int
     """Weights inside the blob, as old files have them."""
+    padding_bytes: int
+    """What packing adds to the weights."""
     workspace_bytes: int
+    indirection_bytes: int
     weight_elements: dict[str, int]
     """By precision."""
 
@@ -113,16 +114,25 @@ def _tensors(root: FlatTable) -> Iterator[tuple[FlatTable, FlatTable | None]]:
 def _graph(buffer: Buffer, blob: Extent) -> XnnpackGraph:
     root = _root(buffer, blob)
     named = {key: entry.scalar(1, "Q") for entry in root.tables(8) if (key := entry.string(2))}
-    workspace = []
+    tensors = {}
     weights = Counter[str]()
     for tensor, quantized in _tensors(root):
-        elements = element_count(tensor.scalars(2, "I"))
-        if tensor.scalar(3, "I"):
+        shape = tensor.scalars(2, "I")
+        elements = element_count(shape)
+        if is_constant := tensor.scalar(3, "I"):
             weights[_precision(tensor, quantized)] += elements
-        elif not tensor.scalar(5, "I") & EXTERNAL_INPUT_OR_OUTPUT:
-            workspace.append(XNNPACK_WIDTHS.get(tensor.scalar(0, "h"), 1) * elements)
-    own_weight_bytes = min(buffer.scalar("Q", blob.start + 22), blob.size)
-    return XnnpackGraph(named, own_weight_bytes, sum(heapq.nlargest(LIVE_TENSORS, workspace)), dict(weights))
+        is_internal = not (is_constant or tensor.scalar(5, "I") & EXTERNAL_INPUT_OR_OUTPUT)
+        width = XNNPACK_WIDTHS.get(tensor.scalar(0, "h"), 1)
+        tensors[tensor.scalar(6, "I")] = xnnpack.Tensor(shape, width, is_internal)
+    nodes = xnnpack.read_nodes(root, tensors)
+    return XnnpackGraph(
+        named_weights=named,
+        own_weight_bytes=min(buffer.scalar("Q", blob.start + 22), blob.size),
+        padding_bytes=xnnpack.padding_bytes(nodes, tensors),
+        workspace_bytes=xnnpack.workspace_bytes(nodes, tensors),
+        indirection_bytes=xnnpack.indirection_bytes(nodes, tensors),
+        weight_elements=dict(weights),
+    )
 
 
 def _precision(tensor: FlatTable, quantized: FlatTable | None) -> str:

@@ -73,7 +73,7 @@ def find_convention(program: Program) -> Convention:
     if "forward" not in program.methods:
         raise UnknownConventionError(f"an export with no `forward`, only {', '.join(program.methods) or 'constants'}")
     forward = program.methods["forward"]
-    if not (_takes_tokens(forward) and forward.outputs[0].dtype in FLOAT_TYPES):
+    if not (takes_tokens(forward) and forward.outputs[0].dtype in FLOAT_TYPES):
         raise _unknown_signature(forward)
     if len(forward.inputs) == 1:
         return _without_cache(program, forward, window)
@@ -147,7 +147,7 @@ def _with_caller_cache(program: Program) -> Convention:
 def _require_caller_cache(method: Method) -> None:
     """Refuse a method unless it takes tokens, a mask, positions, all keys and all values, in that order."""
     cache = method.caller_cache
-    if cache is None or not _takes_tokens(method):
+    if cache is None or not takes_tokens(method):
         raise _unknown_signature(method)
     if len(method.inputs) - cache.tensors == 4:
         raise UnknownConventionError("Qualcomm's static LLM with a second mask for sliding windows, as Gemma has")
@@ -161,7 +161,7 @@ def _require_caller_cache(method: Method) -> None:
         and mask.shape[-2:] == (chunk, cache.tokens + chunk)
         and positions.dtype in INTEGER_TYPES
         and positions.shape == tokens.shape
-        and _gives_all_logits(method)
+        and gives_all_logits(method)
         and all(keys.shape[-1] == cache.tokens for keys in caches[:half])
         and all(values.shape[-2] == cache.tokens for values in caches[half:])
     )
@@ -175,7 +175,7 @@ def _cache_layout(method: Method) -> tuple[int, list[tuple[str | None, int]]]:
     return context, [(each.dtype, each.bytes // (context - _chunk(method))) for each in method.inputs[3:]]
 
 
-def _takes_tokens(method: Method) -> bool:
+def takes_tokens(method: Method) -> bool:
     if not (method.inputs and method.outputs and method.outputs[0].shape):
         return False
     tokens = method.inputs[0]
@@ -197,13 +197,13 @@ def _positions(forward: Method) -> Literal["start", "each"]:
     raise _unknown_signature(forward)
 
 
-def _gives_all_logits(method: Method) -> bool:
+def gives_all_logits(method: Method) -> bool:
     return method.outputs[0].shape[-2:-1] == (_chunk(method),)
 
 
 def _is_padded(method: Method, selects_logits: bool = False) -> bool:
     padded = method.inputs[0].dynamism == "static" and _chunk(method) > 1
-    if padded and not (selects_logits or _gives_all_logits(method)):
+    if padded and not (selects_logits or gives_all_logits(method)):
         raise UnknownConventionError(
             f"an export that takes exactly {_chunk(method)} tokens, and gives only the last one's logits"
         )

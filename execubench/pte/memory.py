@@ -7,8 +7,9 @@ from execubench.pte.delegates import XNNPACK, XnnpackGraph
 from execubench.pte.method import Method
 from execubench.pte.program import Program
 
-# The two fitted figures. docs/memory.md says to which files.
-FIRST_RUN_MIB = 3
+# The fitted figures. docs/memory.md says to which files.
+FIRST_RUN_MIB = 1
+OWN_KERNELS_MIB = 2
 TOKENIZER_FACTOR = 8
 
 FORMULA = "tables + constants + planned + packed_weights + tokenizer + max(loading, running)"
@@ -19,7 +20,13 @@ TERMS = {
     "packed_weights": "XNNPACK's packed copy of its weights",
     "tokenizer": f"{TOKENIZER_FACTOR} x the size of tokenizer.json (fitted)",
     "loading": "weights held twice while they are packed",
-    "running": f"XNNPACK's workspace, inputs, outputs, and {FIRST_RUN_MIB} MiB of kernel code and scratch (fitted)",
+    "running": "what an execution adds:",
+}
+RUNNING = {
+    "workspace": "the tensors that are alive together inside an XNNPACK partition",
+    "indirection": "XNNPACK's pointers from each layer's output pixels to its input",
+    "inputs_outputs": "the caller's inputs, and outputs that are not planned",
+    "first_run": "kernel code and scratch (fitted)",
 }
 BACKEND_NAMES = {
     "QnnBackend": "QNN",
@@ -47,6 +54,8 @@ class Prediction:
     """Why there is no peak."""
     terms: dict[str, int]
     """The formula's terms in bytes. Empty where there is no peak."""
+    running: dict[str, int]
+    """The parts of that term."""
 
 
 def predict_peak(
@@ -64,18 +73,20 @@ def predict_peak(
     least = _stored_bytes(program, loaded) + planned
     cache = caller_cache_bytes(loaded)
     if reason := _why_unknown(program, loaded):
-        return Prediction(None, least + cache, FORMULA, reason, {})
+        return Prediction(None, least + cache, FORMULA, reason, {}, {})
     graphs = [graph for method in loaded for graph in program.graphs_of(method)]
     held = {
         "tables": program.account.program,
         "constants": program.account.constants + sum(sum(method.external_tensors.values()) for method in loaded),
         "planned": planned,
-        "packed_weights": sum(graph.weight_bytes for graph in graphs),
+        "packed_weights": sum(graph.weight_bytes + graph.padding_bytes for graph in graphs),
     }
     lower_bound = min(least, sum(held.values())) + cache
     held["tokenizer"] = TOKENIZER_FACTOR * (tokenizer_bytes or 0)
-    temporary = {"loading": _loading_bytes(graphs), "running": _running_bytes(graphs, loaded)}
-    return Prediction(sum(held.values()) + max(temporary.values()), lower_bound, FORMULA, None, held | temporary)
+    running = _running(graphs, loaded)
+    temporary = {"loading": _loading_bytes(graphs), "running": sum(running.values())}
+    peak = sum(held.values()) + max(temporary.values())
+    return Prediction(peak, lower_bound, FORMULA, None, held | temporary, running)
 
 
 def caller_cache_bytes(methods: Sequence[Method]) -> int:
@@ -115,19 +126,57 @@ def _loading_bytes(graphs: Sequence[XnnpackGraph]) -> int:
     excess = later = 0
     for graph in reversed(graphs):
         excess = max(excess, graph.weight_bytes - later)
-        later += graph.weight_bytes
+        later += graph.weight_bytes + graph.padding_bytes
     return excess
 
 
-def _running_bytes(graphs: Sequence[XnnpackGraph], loaded: Sequence[Method]) -> int:
+def _running(graphs: Sequence[XnnpackGraph], loaded: Sequence[Method]) -> dict[str, int]:
     """Return what an execution adds.
 
-    Partitions share one workspace. The caller holds the inputs, and any outputs that are not planned.
+    The caller holds the inputs, and any outputs that are not planned.
     """
-    workspace = max((graph.workspace_bytes for graph in graphs), default=0)
     inputs = max((sum(value.bytes for value in method.inputs) for method in loaded), default=0)
     outputs = sum(value.bytes for method in loaded for value in method.outputs if not value.planned)
-    return workspace + inputs + outputs + FIRST_RUN_MIB * 2**20
+    own_kernels = OWN_KERNELS_MIB if any(method.kernel_calls for method in loaded) else 0
+    return {
+        "workspace": _workspace_bytes(graphs),
+        "indirection": sum(graph.indirection_bytes for graph in graphs),
+        "inputs_outputs": inputs + outputs,
+        "first_run": (FIRST_RUN_MIB + own_kernels) * 2**20,
+    }
+
+
+def _workspace_bytes(graphs: Sequence[XnnpackGraph]) -> int:
+    """Return the size of the workspace that the partitions share.
+
+    When one needs more, the new workspace is zeroed before the old one is freed. By then the later partitions have no
+    indirection buffers yet.
+    """
+    most = size = 0
+    later = sum(graph.indirection_bytes for graph in graphs)
+    for graph in graphs:
+        later -= graph.indirection_bytes
+        if graph.workspace_bytes > size:
+            most = max(most, size + graph.workspace_bytes - later)
+            size = graph.workspace_bytes
+    return max(most, size)
+
+
+def bounded_bytes(program: Program, method: Method, size: int | None = None) -> int:
+    """Return the memory that a method's dynamic tensors take at their bounds, or only those of one size."""
+    places = [place for place in method.bounded.places if size in (None, place.bytes)]
+    planned = end = buffer = 0
+    for place in sorted(places):
+        end = end if place.buffer == buffer else 0
+        planned += max(place.offset + place.bytes - max(place.offset, end), 0)
+        buffer, end = place.buffer, max(end, place.offset + place.bytes)
+    held = [*method.inputs, *(value for value in method.outputs if not value.planned)]
+    callers = sum(value.bytes for value in held if value.dynamism == "bounded" and size in (None, value.bytes))
+    graphs = [program.graphs[blob] for blob in method.bounded.blobs if blob in program.graphs]
+    workspace = max((graph.workspace_bytes for graph in graphs), default=0)
+    if size:
+        return planned + callers + workspace // size * size
+    return planned + callers + workspace + sum(graph.indirection_bytes for graph in graphs)
 
 
 def cache_change_bytes(methods: Sequence[Method], window: int) -> int:

@@ -5,6 +5,7 @@ import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from execubench.pte.flatbuffer import FlatTable, MalformedError, pick
 from execubench.pte.storage import Extent, Storage
@@ -61,6 +62,7 @@ WRITERS = CACHE_WRITERS | GENERAL_WRITERS
 KERNEL_CALL = 1
 DELEGATE_CALL = 2
 EXTERNAL = 1
+BOUNDED = 1
 UNBOUNDED = 2
 OWN_NAMESPACES = ("aten", "dim_order_ops", "executorch_prim", "llama", "quantized_decomposed", "torchao")
 
@@ -111,13 +113,15 @@ def dtype_name(tensor: FlatTable) -> str:
 
 
 def read_tensor(tensor: FlatTable) -> Value:
-    code = tensor.scalar(0, "b")
     shape = tensor.scalars(2, "i")
-    # A type that is newer than this table is taken for the narrowest, so that no size is overstated.
-    width = DTYPES[code][1] if code in DTYPES else 1
     dynamism = pick(DYNAMISMS, tensor.scalar(8, "b"), "kind of shape")
-    size = width * element_count(shape)
+    size = _tensor_bytes(tensor)
     return Value("tensor", dtype_name(tensor), shape, dynamism, size, tensor.has(6), tensor.scalars(3, "B"))
+
+
+def _tensor_bytes(tensor: FlatTable) -> int:
+    # A type that is newer than DTYPES is taken for the narrowest, so that no size is overstated.
+    return WIDTHS.get(dtype_name(tensor), 1) * element_count(tensor.scalars(2, "i"))
 
 
 def element_count(shape: tuple[int, ...]) -> int:
@@ -155,6 +159,21 @@ class Partition:
     compile_specs: Mapping[str, Extent]
 
 
+class Place(NamedTuple):
+    """Where a tensor lies in planned memory. Tensors that are not alive together may overlap."""
+
+    buffer: int
+    offset: int
+    bytes: int
+
+
+class Bounded(NamedTuple):
+    """What depends on the bounds of dynamic shapes: planned tensors, and the partitions that take or give one."""
+
+    places: frozenset[Place]
+    blobs: frozenset[Extent]
+
+
 @dataclass(frozen=True)
 class Method:
     name: str
@@ -173,6 +192,7 @@ class Method:
     constants: frozenset[Extent]
     external_tensors: dict[str, int]
     """Bytes by key, of the tensors that lie in a .ptd."""
+    bounded: Bounded
     unbounded_tensors: int
     dtypes: frozenset[str]
     """Of all its tensors outside delegates."""
@@ -203,7 +223,10 @@ def is_constant(plan: FlatTable) -> bool:
 
 def read_method(plan: FlatTable, storage: Storage, window: int | None) -> Method:
     values = list(plan.tables(2))
-    tensors = [tensor for value in values if value.scalar(0, "B") == TENSOR and (tensor := value.table(1))]
+    by_index = {
+        i: tensor for i, value in enumerate(values) if value.scalar(0, "B") == TENSOR and (tensor := value.table(1))
+    }
+    tensors = by_index.values()
     operators = [(operator.string(0), operator.string(1)) for operator in plan.tables(6)]
     partitions = []
     for delegate in plan.tables(7):
@@ -214,7 +237,9 @@ def read_method(plan: FlatTable, storage: Storage, window: int | None) -> Method
         raise MalformedError("a planned buffer has a negative size")
     instructions = list(instructions_of(plan))
     calls = [(pick(operators, call.scalar(0, "i"), "operator"), call) for call in _calls(instructions, KERNEL_CALL)]
-    delegated = [pick(partitions, call.scalar(0, "i"), "delegate") for call in _calls(instructions, DELEGATE_CALL)]
+    delegated = [
+        (pick(partitions, call.scalar(0, "i"), "delegate"), call) for call in _calls(instructions, DELEGATE_CALL)
+    ]
     writes = [(name, call.scalars(1, "i")) for (name, _), call in calls if name in WRITERS]
     ranked = sorted(Counter(operator for operator, _ in calls).items(), key=lambda item: (-item[1], item[0]))
     return Method(
@@ -230,10 +255,22 @@ def read_method(plan: FlatTable, storage: Storage, window: int | None) -> Method
         delegate_calls=len(delegated),
         constants=frozenset(filter(None, (constant_of(tensor, storage) for tensor in tensors))),
         external_tensors={key: read_tensor(tensor).bytes for tensor in tensors if (key := _external_key(tensor))},
+        bounded=_find_bounded(by_index, delegated),
         unbounded_tensors=sum(tensor.scalar(8, "b") == UNBOUNDED for tensor in tensors),
         dtypes=frozenset(dtype_name(tensor) for tensor in tensors),
         returns_an_input=not set(plan.scalars(3, "i")).isdisjoint(plan.scalars(4, "i")),
     )
+
+
+def _find_bounded(tensors: Mapping[int, FlatTable], delegated: Iterable[tuple[Partition, FlatTable]]) -> Bounded:
+    bounded = {index: tensor for index, tensor in tensors.items() if tensor.scalar(8, "b") == BOUNDED}
+    places = (
+        Place(at.scalar(0, "I"), at.scalar(2, "I") << 32 | at.scalar(1, "I"), _tensor_bytes(tensor))
+        for tensor in bounded.values()
+        if (at := tensor.table(6))
+    )
+    blobs = (part.blob for part, call in delegated if not bounded.keys().isdisjoint(call.scalars(1, "i")))
+    return Bounded(frozenset(places), frozenset(blobs))
 
 
 def constant_of(tensor: FlatTable, storage: Storage) -> Extent | None:

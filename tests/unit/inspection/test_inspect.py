@@ -110,6 +110,36 @@ def test_known_traps(inspect, tmp_path):
     assert warnings(inspect(tmp_path / "long.pte", "--json")) == ["trailing_bytes"]
 
 
+@pytest.mark.parametrize(
+    ("name", "expected", "words"),
+    [
+        ("all_logits", ["all_logits"], "float32[1, 2047, 2048] at most. They take 16 MiB"),
+        ("capped_logits", ["all_logits"], "They take 48 MiB of the predicted 51"),
+        ("last_logits", [], ""),
+        ("any_size", ["dynamic_bound"], "`forward` takes float32[1, 3, 1024, 1024] at most"),
+        ("prompted", [], ""),
+        ("seg_head_1024", [], ""),
+    ],
+)
+def test_a_choice_of_the_export_that_makes_most_of_the_memory_is_a_warning(inspect, cases, name, expected, words):
+    assert warnings(inspect(cases / f"memory/{name}.pte", "--json")) == expected
+    assert words in inspect(cases / f"memory/{name}.pte")
+
+
+def test_a_phone_can_be_given_by_its_ram(inspect, cases):
+    spellings = ["4GB", "4 gb", " 4G ", "4GiB", "4.0GB", "4096MB", "4 GB RAM", "4\N{NO-BREAK SPACE}GB"]
+    devices = [word for name in [*spellings, "galaxy-a17", "1.5GB", "0.5GB"] for word in ("--device", name)]
+    by_size, listed, *smaller = inspect(cases / "memory/seg_head_1024.pte", *devices, "--json")["devices"]
+    assert (by_size["id"], by_size["name"], by_size["verdict"]) == ("4GB", "4 GB phone", "fits")
+    assert 0.99 < by_size["budget_bytes"] / listed["budget_bytes"] <= 1
+    assert [each["verdict"] for each in smaller] == ["tight", "does not fit"]
+
+
+@pytest.mark.parametrize(("name", "words"), [("0GB", "from 0.25GB"), ("128GB", "to 64GB"), ("4", "such as 4GB")])
+def test_a_size_that_is_no_phones_ram_is_refused(inspect, name, words):
+    assert words in inspect(TINY, "--device", name, code=1)
+
+
 def test_metadata_stays_text_and_valid_json(inspect, tmp_path):
     assert inspect(PTE / "cached.pte", "--json")["metadata"]["get_limit"] == ["inf"]
     (tmp_path / "odd.pte").write_bytes((PTE / "cached.pte").read_bytes().replace(b"get_name", b"\x1b[2Jname"))
