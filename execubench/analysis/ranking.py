@@ -14,6 +14,8 @@ MEMORY = "peak_memory_mib"
 # Two peaks differ if they are further apart than both of these.
 MEMORY_NOISE_MIB = 2
 MEMORY_NOISE_SHARE = 0.02
+# How far the measured memory may be above the predicted without a remark.
+PREDICTION_MARGIN = 0.1
 USUAL_PROMPT_TOKENS = 128
 TIMES = ("ttft_ms", "decode_tps", "latency_ms")
 # The only buckets of their workloads.
@@ -65,6 +67,20 @@ def peak_of(cells: Iterable[Cell]) -> Figure | None:
     """Return the highest peak of these cells' processes."""
     peaks = (figure_of(cell, process_peak({name: each.value for name, each in cell.metrics.items()})) for cell in cells)
     return max(filter(None, peaks), key=lambda each: each.value, default=None)
+
+
+def underpredicted(cells: Iterable[Cell]) -> tuple[Figure, Figure] | None:
+    """Return the highest measured memory that is above its prediction by more than margin and noise, with that."""
+    found = []
+    for cell in cells:
+        measured, predicted = figure_of(cell, "model_memory_mib"), figure_of(cell, "predicted_memory_mib")
+        if (
+            measured
+            and predicted
+            and measured.value - predicted.value > max(PREDICTION_MARGIN * predicted.value, MEMORY_NOISE_MIB)
+        ):
+            found.append((measured, predicted))
+    return max(found, key=lambda pair: pair[0].value, default=None)
 
 
 def threads_of(cell: Cell) -> int | None:

@@ -9,7 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from execubench.analysis.ranking import FINISHED, MEMORY, TIMES, Figure, LimitCheck, RankedEntry, Ranking, ranking_of
+from execubench.analysis.ranking import (
+    FINISHED,
+    MEMORY,
+    TIMES,
+    Figure,
+    LimitCheck,
+    RankedEntry,
+    Ranking,
+    ranking_of,
+    underpredicted,
+)
 from execubench.analysis.tables import run_columns
 from execubench.common.files import write_text
 from execubench.common.text import for_csv
@@ -197,6 +207,22 @@ def remarks(ranking: Ranking) -> Iterator[str]:
     for name, own in by_column.items():
         if name not in (*TIMES, MEMORY) and len({entry.figures[name].metric.n for entry in own}) > 1:
             yield f"The scores of {name} are from different numbers of rows."
+    yield from _memory_remarks(ranking)
+
+
+def _memory_remarks(ranking: Ranking) -> Iterator[str]:
+    has_devices = len({entry.first.device for entry in ranking.entries}) > 1
+    over = []
+    for entry, setting in zip(ranking.entries, entry_settings(ranking), strict=True):
+        if pair := underpredicted(entry.cells):
+            measured, predicted = (each.value for each in pair)
+            name = f"{entry.first.model} on {entry.first.device}" if has_devices else entry.first.model
+            over.append(
+                f"{name}{f' ({setting})' if setting else ''} took {number(measured, 'MiB')} MiB, "
+                f"{measured / predicted - 1:.0%} more than the {number(predicted, 'MiB')} predicted"
+            )
+    if over:
+        yield f"{some_of(over)}. To judge what fits, go by the measured memory."
 
 
 def wide_rows(summary: Summary) -> list[dict[str, Any]]:

@@ -114,6 +114,29 @@ def test_a_limit_within_the_noise_says_so_and_one_that_was_not_measured_is_misse
     assert table_of(unmeasured)[0][-1] == "missed: score not measured"
 
 
+@pytest.mark.parametrize(
+    ("measured", "predicted", "said"),
+    [
+        (281, 75, "a took 281 MiB, 275% more than the 75 predicted."),
+        (111, 100, "a took 111 MiB, 11% more than the 100 predicted."),
+        (110, 100, None),
+        (50, 100, None),
+        (5, 3.5, None),
+        (281, None, None),
+    ],
+)
+def test_memory_well_above_its_prediction_is_remarked(summary, measured, predicted, said):
+    cell = summary.cells[0]
+    metrics = {
+        name: cell.metrics[name].model_copy(update={"value": value, "by_job": {}})
+        for name, value in (("model_memory_mib", measured), ("predicted_memory_mib", predicted))
+    }
+    cell = cell.model_copy(update={"model": "a", "metrics": cell.metrics | metrics})
+    changed = summary.model_copy(update={"cells": [cell, cell]})
+    notes = [note for note in answer_section(changed, ranking_of(changed)).notes if "predicted" in note]
+    assert [note.partition(" To judge")[0] for note in notes] == ([said] if said else [])
+
+
 def test_a_history_marks_only_changes_beyond_the_noise(summary):
     runs = [
         with_speeds(summary, ("a", 1, value), run_id=f"run{at}") for at, value in enumerate([100, 103, 103, 80, 95])
