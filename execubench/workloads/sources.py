@@ -5,7 +5,8 @@ import io
 import logging
 import os
 import zipfile
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -27,6 +28,9 @@ log = logging.getLogger(__name__)
 MAX_DATASET_BYTES = 256 * MIB
 UNKNOWN_FILE = "a local file that is neither the pinned one nor a known copy"
 ARRAYS_AND_IMAGES = (".npy", ".bmp", ".jpeg", ".jpg", ".png", ".webp")
+# What file managers, archivers and git put into a folder. Names that start with "._" are macOS's too.
+SYSTEM_FILES = (".ds_store", "__macosx", "thumbs.db", "desktop.ini", ".git", ".gitattributes", ".gitignore", ".cache")
+MAX_NAMED = 3
 
 # NLTK's English sentence model is part of the IFEval grader: only the pinned bytes will do.
 MIRROR_VARIABLE = "EXECUBENCH_PUNKT_URL"
@@ -149,6 +153,43 @@ def _parquet_rows(path: Path) -> Numbered:
         return list(enumerate(pyarrow.parquet.read_table(path).to_pylist(), 1))
     except pyarrow.ArrowException as error:
         raise ExecubenchError(f"{path} is not a Parquet file ({error}). Fetch it again.") from error
+
+
+def data_files(folder: Path) -> dict[str, Path]:
+    """Return every file below a folder, by its path from there. A link that leads nowhere counts as a file.
+
+    Whoever calls this uses each one, or gives it to ``warn_left_out``.
+    """
+    files = _files_below(folder, ()) if folder.is_dir() else ()
+    return {file.relative_to(folder).as_posix(): file for file in files}
+
+
+def _files_below(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    """Follow links, but not back to a folder that is being listed."""
+    if (real := folder.resolve()) in above:
+        return
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        raise ExecubenchError(f"Can't list {folder}: {error.strerror}. Check its permissions.") from None
+    for entry in entries:
+        if not (entry.name.lower() in SYSTEM_FILES or entry.name.startswith("._")):
+            yield from _files_below(entry, (*above, real)) if entry.is_dir() else [entry]
+
+
+def warn_left_out(folder: Path, reasons: Mapping[str, str]) -> None:
+    """Warn once for each reason. ``reasons`` has, by a file's name, a clause such as "there is no transcript"."""
+    by_reason = defaultdict(list)
+    for name, reason in reasons.items():
+        by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        count = "1 file" if len(names) == 1 else f"{len(names):,} files"
+        log.warning("Leaving out %s of %s (%s): %s.", count, folder.name or folder, first_few(names), reason)
+
+
+def first_few(names: Sequence[str]) -> str:
+    more = len(names) - MAX_NAMED
+    return ", ".join(names[:MAX_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def input_files(folder: Path, suffixes: Collection[str] = ARRAYS_AND_IMAGES) -> dict[str, Path]:
