@@ -61,7 +61,7 @@ class PlannedModel:
     text_error: ExecubenchError | None = None
     """Why it can't generate text, or its tokenizer can't be fetched. Tensor workloads still run."""
     template_error: UnavailableError | None = None
-    """Why its source's chat template, if there is one, can't be fetched."""
+    """Why its chat template, if there is one, can't be fetched or does not fit its tokenizer."""
 
     def with_tokenizer_in(self, file: Path) -> Self:
         tokenizer = Tokenizer(file)
@@ -224,6 +224,8 @@ def _as_llm(model: ResolvedModel, store: Path | None) -> ResolvedModel:
     source = located.source or (source_of(pin) if pin else None)
     try:
         template = find_template(model.entry.chat_template, located.beside, source)
+        if template:
+            tokenizer.check_template(template)
     except UnavailableError as error:
         return replace(model, template_error=error)
     return model.with_template(template, _special_tokens(program, metadata, tokenizer)) if template else model

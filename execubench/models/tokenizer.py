@@ -1,11 +1,11 @@
 """A model's tokenizer. The planner and the server both count with this, so their counts agree."""
 
+import re
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from execubench.common.hashing import sha256_file
-from execubench.errors import ExecubenchError
+from execubench.errors import ExecubenchError, UnavailableError
 from execubench.models.chat_template import ChatTemplate, ChatTemplateError
 from execubench.models.vocabularies import NEXT_STEP, read_vocabulary
 from execubench.pte.llm import LlmMetadata
@@ -21,6 +21,9 @@ SAMPLE_CHAT = [
     {"role": "assistant", "content": SAMPLE_REPLY},
     {"role": "user", "content": "Go."},
 ]
+
+# As <|im_end|> and <end_of_turn> are spelled.
+TURN_MARK = re.compile(r"<[^<>\s]*[|_\uff5c][^<>\s]*>")
 
 INCOMPLETE = "\ufffd"
 # Past this, the bytes are simply not UTF-8, and holding them longer would make each step slower than the last.
@@ -82,12 +85,20 @@ class Tokenizer:
 
     def check_end_tokens(self, model: LlmMetadata, model_name: str) -> None:
         """Refuse a tokenizer for which the model's end tokens are ordinary ones."""
-        vocabulary = self._vocabulary
         # Ranks don't include special tokens, so an export of them may state any.
-        if model.eos_ids and model.eos_ids.isdisjoint(vocabulary.special_ids) and self.kind != "tiktoken":
+        if model.eos_ids and not any(map(self._vocabulary.is_mark, model.eos_ids)) and self.kind != "tiktoken":
             raise ExecubenchError(
                 f"{model_name} ends its replies with token {min(model.eos_ids)}, which is no special token of "
                 f"{self.name}. Either that is the wrong tokenizer, or the export's get_eos_ids is wrong. {NEXT_STEP}"
+            )
+
+    def check_template(self, template: ChatTemplate) -> None:
+        """Refuse a template whose turns end with a token that was added to a SentencePiece model outside its file."""
+        mark = TURN_MARK.match(_after_reply(template)) if self.kind == "SentencePiece" else None
+        if mark and self.token_id(mark[0]) is None:
+            raise UnavailableError(
+                f"The chat template ends a turn with {mark[0]}, which {self.name} lacks, so no reply would end there. "
+                f"{NEXT_STEP}"
             )
 
     def _special_ids(self, tokens: Sequence[str]) -> set[int]:
@@ -95,11 +106,18 @@ class Tokenizer:
 
     def _end_of_turn(self, template: ChatTemplate) -> set[int]:
         """Return the special token that a template puts after a reply. Gemma's is not its `eos_token`."""
-        with suppress(ChatTemplateError):
-            after = template.render(SAMPLE_CHAT, None).rpartition(SAMPLE_REPLY)
-            if after[1]:
-                return {each for each in self.encode(after[2])[:1] if each in self._vocabulary.special_ids}
-        return set()
+        after = _after_reply(template)
+        # SentencePiece may put a space first. Digits and signs can be user-defined pieces too.
+        first = {each: self.decode([each]).strip() for each in self.encode(after)[:2] if self._vocabulary.is_mark(each)}
+        return {each for each, text in first.items() if after.startswith(text) and any(map(str.isalpha, text))}
+
+
+def _after_reply(template: ChatTemplate) -> str:
+    try:
+        _, found, after = template.render(SAMPLE_CHAT, None).rpartition(SAMPLE_REPLY)
+    except ChatTemplateError:
+        return ""
+    return after.lstrip() if found else ""
 
 
 class TextStream:

@@ -5,6 +5,7 @@ Each kind imports its library when it is used. A test host has only the librarie
 
 import base64
 import re
+import struct
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -15,9 +16,6 @@ from typing import Literal
 
 from execubench.common.files import MIB, read_user_bytes, read_user_text
 from execubench.errors import ExecubenchError
-
-# A model spells these as ordinary text, and still ends its turn with them.
-TURN_MARKS = ("<start_of_turn>", "<end_of_turn>")
 
 LLAMA_3_RANKS = 128_000
 LLAMA_3_PATTERN = (
@@ -46,6 +44,8 @@ MAX_TOKENIZER_BYTES = 128 * MIB
 NEXT_STEP = "Pass the source model's tokenizer.json with --tokenizer."
 # A protobuf whose first field is a piece, whose own first field is its text.
 SENTENCEPIECE_START = re.compile(rb"\n[\x03-\x7f]\n[\x01-\x7f][^\x15]{1,64}\x15")
+# The fields of a piece: its text after its length, its score, and the type 4.
+USER_DEFINED_PIECE = b"\n%c%b\x15%b\x18\x04"
 TIKTOKEN_START = re.compile(r"\s*[A-Za-z0-9+/]+=* \d+\s*\n")
 # tokenizer.json has this key too, but only after its "model".
 TEKKEN_KEYS = re.compile(r'\s*\{\s*"(config|vocab|special_tokens)"\s*:')
@@ -78,6 +78,10 @@ class Vocabulary(ABC):
 
     @abstractmethod
     def token(self, token_id: int) -> str | None: ...
+
+    def is_mark(self, token_id: int) -> bool:
+        """Say whether a token was put into the vocabulary and not learned, as one that ends a reply is."""
+        return token_id in self.special_ids
 
 
 class SplittingVocabulary(Vocabulary):
@@ -176,12 +180,24 @@ class SentencePieceVocabulary(SplittingVocabulary):
     def __init__(self, data: bytes) -> None:
         from sentencepiece import SentencePieceProcessor
 
+        self._data = data
         self._inner = inner = SentencePieceProcessor(model_proto=data)
         self.size = self.ordinary_size = inner.get_piece_size()
         self.start_ids = [inner.bos_id()] if inner.bos_id() >= 0 else []
         special = [each for each in range(self.size) if inner.is_control(each) or inner.is_unknown(each)]
-        special += map(inner.piece_to_id, TURN_MARKS)
         super().__init__({inner.id_to_piece(each): each for each in special}, inner.encode, inner.decode)
+
+    def token_id(self, token: str) -> int | None:
+        found: int = self._inner.piece_to_id(token)
+        return found if self._inner.id_to_piece(found) == token else None
+
+    def is_mark(self, token_id: int) -> bool:
+        """A user-defined piece counts too. The library does not tell those, so its record is looked for in the file."""
+        if not 0 <= token_id < self.size:
+            return False
+        text = self._inner.id_to_piece(token_id).encode()
+        record = USER_DEFINED_PIECE % (len(text) % 256, text, struct.pack("<f", self._inner.get_score(token_id)))
+        return super().is_mark(token_id) or record in self._data
 
     def _ordinary_ends(self, text: str) -> list[int]:
         return [end for _, end in self._inner.encode(text, return_type="offset_mapping")["offsets"]]

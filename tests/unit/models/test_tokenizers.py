@@ -1,6 +1,8 @@
 """Each kind of tokenizer file. The SentencePiece and Tekken ones are Mistral's own, from its library."""
 
 import base64
+import io
+import json
 import shutil
 from contextlib import nullcontext
 from importlib.resources import files
@@ -13,14 +15,17 @@ from hypothesis import strategies as st
 from mistral_common.protocol.instruct.messages import UserMessage
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from tokenizers import Tokenizer as HuggingFaceTokenizer
 from tokenizers.models import WordLevel
 
 from execubench.errors import ExecubenchError
 from execubench.models.chat_template import ChatTemplate
+from execubench.models.resolve import resolve_model
 from execubench.models.tokenizer import TextStream, Tokenizer
 from execubench.pte.llm import llm_metadata
 from execubench.pte.program import read_program
+from execubench.schemas.plan import ModelEntry
 from execubench.workloads.speed import cut_prompt
 from tests.support import EXPORTS, TINY, copy_of_tiny
 from tests.support.local_runs import cells_of
@@ -85,6 +90,61 @@ def test_a_reply_ends_at_the_token_that_the_template_puts_after_one(tokenizers):
     template = ChatTemplate("{% for each in messages %}{{ each.content }}<|eot_id|>{% endfor %}")
     assert list(map(tokenizer.token, tokenizer.end_ids(model, template))) == ["<|eot_id|>"]
     assert list(map(tokenizer.token, tokenizer.end_ids(model, None))) == ["<|end_of_text|>"]
+
+
+@pytest.fixture(scope="module")
+def with_own_pieces(tmp_path_factory):
+    """A SentencePiece model with user-defined pieces. Like Gemma's, they include white space."""
+    proto = io.BytesIO()
+    pieces = ["x" * 200, "\n", "###", "<|im_end|>", "<end_of_turn>"]
+    settings = {"model_type": "char", "normalization_rule_name": "identity", "minloglevel": 2, "num_threads": 1}
+    text = iter(["Ready? Yes. Go."])
+    SentencePieceTrainer.train(sentence_iterator=text, model_writer=proto, user_defined_symbols=pieces, **settings)
+    file = tmp_path_factory.mktemp("pieces") / "tokenizer.model"
+    file.write_bytes(proto.getvalue())
+    return Tokenizer(file), SentencePieceProcessor(model_proto=proto.getvalue())
+
+
+@pytest.mark.parametrize(
+    ("after_reply", "eos_token", "ends"),
+    [
+        ("<|im_end|>\n", "</s>", {"</s>", "<|im_end|>"}),
+        ("\n<end_of_turn>", "</s>", {"</s>", "<end_of_turn>"}),
+        ("\n", "<|im_end|>", {"</s>", "<|im_end|>"}),
+        ("\nGo", "<absent>", {"</s>"}),
+        ("\n### ", "</s>", {"</s>"}),
+        ("\N{SNOWMAN}", "</s>", {"</s>"}),
+    ],
+)
+def test_a_user_defined_piece_ends_a_turn(with_own_pieces, after_reply, eos_token, ends):
+    tokenizer, own = with_own_pieces
+    source = "{% for each in messages %}{{ each.content + after }}{% endfor %}"
+    template = ChatTemplate(source, {"eos_token": eos_token, "after": after_reply})
+    assert set(map(tokenizer.token, tokenizer.end_ids(SimpleNamespace(eos_ids={own.eos_id()}), template))) == ends
+    assert tokenizer.encode(f"Yes{after_reply}Go") == own.encode(f"Yes{after_reply}Go")
+
+
+def test_a_model_may_state_a_user_defined_piece_as_its_end_but_no_ordinary_one(with_own_pieces):
+    tokenizer, own = with_own_pieces
+    tokenizer.check_end_tokens(SimpleNamespace(eos_ids={own.piece_to_id("<|im_end|>")}), "model.pte")
+    with pytest.raises(ExecubenchError, match="no special token"):
+        tokenizer.check_end_tokens(SimpleNamespace(eos_ids={own.piece_to_id("Y")}), "model.pte")
+
+
+def test_a_template_whose_end_of_turn_the_pieces_lack_is_not_used(cases, tmp_path):
+    folder = shutil.copytree(cases / "kinds/sentencepiece-end-of-turn", tmp_path / "model")
+    template = folder / "chat_template.jinja"
+    template.write_text(template.read_text().replace("<|im_end|>", "<|end|>"))
+    model = resolve_model(ModelEntry(model=str(folder / "model.pte")), None, None)
+    assert model.files.chat_template is None
+    assert "ends a turn with <|end|>, which tokenizer.model lacks" in str(model.template_error)
+
+
+@pytest.mark.integration
+def test_a_sentencepiece_model_stops_at_its_end_of_turn(plain_cli, cases):
+    folder = cases / "kinds/sentencepiece-end-of-turn"
+    said = plain_cli("host", "run", folder / "model.pte", "--prompt", "Name a colour.", "--threads", 1).stdout
+    assert said.strip() == json.loads((folder / "expected.json").read_bytes())["expected"]["reply"]
 
 
 @pytest.mark.integration
