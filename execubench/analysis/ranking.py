@@ -9,6 +9,7 @@ from typing import Literal
 from execubench.analysis.metrics import process_peak
 from execubench.schemas.plan import PlanLimits
 from execubench.schemas.summary import Cell, Metric, Summary
+from execubench.workloads.bfcl.conversation import IRRELEVANCE
 
 MEMORY = "peak_memory_mib"
 # Two peaks differ if they are further apart than both of these.
@@ -129,6 +130,8 @@ class RankedEntry:
     cells: list[Cell]
     figures: dict[str, Figure] = field(default_factory=dict)
     """By column."""
+    unearned: dict[str, Figure] = field(default_factory=dict)
+    """Scores that doing nothing would give too. They have no rank, and meet no limit."""
     standings: dict[str, Standing] = field(default_factory=dict)
     threads: int | None = None
     threads_tried: list[int] = field(default_factory=list)
@@ -170,7 +173,7 @@ def ranking_of(summary: Summary) -> Ranking:
         measured = [cell for cell in entry.cells if cell.kind != "fingerprint" and not cell.shared_from]
         if peak := peak_of(cell for cell in measured if threads_of(cell) == entry.threads):
             entry.figures[MEMORY] = peak
-    found = {name: figure for entry in entries for name, figure in entry.figures.items()}
+    found = {name: figure for entry in entries for name, figure in (entry.unearned | entry.figures).items()}
     columns = {name: found[name] for name in (*tasks.values(), *TIMES, MEMORY) if name in found}
     references = {cell.model for cell in summary.cells if any(cell.id == each.a for each in summary.against_references)}
     for entry in entries:
@@ -267,15 +270,27 @@ def _add_scores(entry: RankedEntry, tasks: dict[Task, str]) -> None:
     # The last of a task wins.
     for cell in sorted(scored, key=lambda cell: (cell.state in FINISHED, threads_of(cell) == entry.threads)):
         if figure := figure_of(cell, cell.headline):
-            entry.figures[tasks[_task(cell)]] = figure
+            scores = entry.unearned if _is_unearned(cell, entry.cells) else entry.figures
+            scores[tasks[_task(cell)]] = figure
+
+
+def _is_unearned(cell: Cell, cells: Sequence[Cell]) -> bool:
+    """A model that can't call a function passes all of BFCL's irrelevance. It must show a call in the same format."""
+    part, _, tool_format = (cell.bucket or "").partition("-")
+    if (cell.workload, part) != ("bfcl", IRRELEVANCE):
+        return False
+    alike = (each for each in cells if (each.bucket or "").partition("-")[2] == tool_format)
+    return not any(valid.value for each in alike if (valid := figure_of(each, "validity")))
 
 
 def _add_standings(entries: Sequence[RankedEntry], column: str) -> None:
     """Mark the first of a column, and those within its noise. Nothing is marked if that is not known for all."""
+    if len(entries) < 2:
+        return
     leader = max(entries, key=lambda entry: entry.figures[column].merit)
     others = [entry for entry in entries if entry is not leader]
     apart = [entry.figures[column].differs_from(leader.figures[column]) for entry in others]
-    if not others or None in apart:
+    if None in apart:
         return
     leader.standings[column] = "best" if all(apart) else "close"
     for entry, is_apart in zip(others, apart, strict=True):

@@ -197,6 +197,12 @@ def remarks(ranking: Ranking) -> Iterator[str]:
     for entry in ranking.entries:
         if "latency_ms" in entry.figures and len({each.bucket for each in entry.cells if each.kind == "tensor"}) > 1:
             yield f"The latency of {entry.first.model} is that of its method {entry.figures['latency_ms'].cell.bucket}."
+    for name in ranking.columns:
+        if models := [entry.first.model for entry in ranking.entries if name in entry.unearned]:
+            yield (
+                f"{name} does not count for {some_of(models)}: no reply has a valid call, and a model that never calls "
+                "a tool scores 100% there. Run it together with bfcl:simple_python."
+            )
     if any(entry.standings for entry in ranking.entries):
         yield "★ is ahead of all others by more than the noise. Those marked ≈ lead, and can't be told apart."
     by_column = {name: [e for e in ranking.entries if name in e.figures] for name in ranking.columns}
