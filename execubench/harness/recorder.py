@@ -21,6 +21,7 @@ from execubench.schemas.request import Exchange, Placement, RequestRecord
 from execubench.schemas.sample import SampleRecord, Trigger
 from execubench.store.records import Journal
 from execubench.workloads.base import CallReader
+from execubench.workloads.replies import whole_reply
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +141,7 @@ class Recorder:
             self.sampler.take("request_end")
         finally:
             derived = derive(exchange, self.engine.runtime.timing_source, self.protocol)
-            calls = list(read_calls(exchange.reply)) if read_calls and exchange.status == "ok" else None
+            calls = list(read_calls(whole_reply(exchange))) if read_calls and exchange.status == "ok" else None
             record = RequestRecord(**dict(placement), **dict(derived), **dict(exchange), calls=calls)
             self.requests.append(record)
         if record.phase == "measure":

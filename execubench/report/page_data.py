@@ -24,6 +24,7 @@ from execubench.schemas.summary import Cell, MetricHistory, Summary
 from execubench.store.raw import REQUESTS, SAMPLES, SERVER_LOG, RawJob
 from execubench.store.records import parse_record, read_lines
 from execubench.workloads.registry import USER_FILE, find_workload
+from execubench.workloads.replies import is_only_reasoning, whole_reply
 from execubench.workloads.verdicts import Conversation, Explanation
 
 Json = dict[str, Any]
@@ -196,6 +197,8 @@ def _mishaps(conversation: Conversation, cell_part: CellPart) -> list[str]:
             said.append(f"{which} never came: {exchange.error or exchange.status}")
         elif exchange.finish_reason == "length":
             said.append(f"{which} was cut off at the cap of {cell_part.bucket.max_tokens:,} tokens.")
+        if exchange.status == "ok" and is_only_reasoning(whole_reply(exchange)):
+            said.append(f"{which} ends in its reasoning, which is not graded.")
     return said
 
 

@@ -17,9 +17,10 @@ from execubench.pte.program import Program
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.request import Exchange, Message, ToolCall
 from execubench.schemas.workload import Bucket, Modality, Row, WorkloadSpec
+from execubench.workloads.replies import in_history, whole_reply
 from execubench.workloads.verdicts import Conversation, Explanation, ScoreDefinition, Verdict
 
-GRADING_VERSION = 2
+GRADING_VERSION = 3
 """Results name the rules that graded them. Raise it with every change to what a reply scores."""
 
 CallReader = Callable[[str], Sequence[ToolCall]]
@@ -217,10 +218,10 @@ def user(text: Any) -> Message:
 
 
 def hold_chat(prompts: Sequence[Any], max_tokens: int, session: Session) -> None:
-    """Ask in turns, with the model's own replies as the history. A failed turn ends the conversation."""
+    """Ask in turns, with the model's own answers as the history. A failed turn ends the conversation."""
     history: list[Message] = []
     for prompt in prompts:
         exchange = session.ask(Generate([*history, user(prompt)], max_tokens, reuse_cache=bool(history)))
         if exchange.status != "ok":
             return
-        history += [user(prompt), {"role": "assistant", "content": exchange.reply}]
+        history += [user(prompt), {"role": "assistant", "content": in_history(whole_reply(exchange))}]

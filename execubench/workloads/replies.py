@@ -1,14 +1,26 @@
-"""Reads a reply: the answer that follows its reasoning, and the numbers in it, by value."""
+"""Reads a reply: the answer apart from its reasoning, whoever opened that, and the numbers in it, by value."""
 
 import re
 import unicodedata
 from fractions import Fraction
 
-THINK_OPEN = "<think>"
-THINK_CLOSE = "</think>"
+from execubench.schemas.request import Exchange
+
+CLOSING_TAGS = {
+    "<think>": "</think>",
+    "[THINK]": "[/THINK]",  # Mistral
+    "<thought>": "</thought>",  # EXAONE Deep
+    "<|channel>thought": "<channel|>",  # Gemma 4
+    "<thinking>": "</thinking>",
+}
+CLOSING = re.compile(rf"(?:{'|'.join(map(re.escape, CLOSING_TAGS.values()))})\s*")
+BLOCK = "|".join(rf"{re.escape(tag)}.*?(?:{re.escape(end)}|\Z)" for tag, end in CLOSING_TAGS.items())
+# In the middle of a line, a tag is only spoken of.
+BLOCKS = re.compile(rf"(?:\A\s*+|^[ \t]*+)(?:(?:{BLOCK})\s*+)+", re.DOTALL | re.MULTILINE)
 
 # A character of a word, in the scripts that put spaces after words: not Thai, kana, Han or Hangul.
-WORD = r"[^\W_\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]"
+# The vowel signs of India's scripts are no letters to \w.
+WORD = r"(?:[^\W_\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]|[\u0900-\u0963\u0966-\u0dff])"
 MINUS = r"(?:(?<![\w)])-)?"
 DIGITS = r"[0-9]+(?:,[0-9]{3}(?![0-9]))*(?:\.[0-9]+)?"
 DECIMAL = MINUS + DIGITS
@@ -27,15 +39,45 @@ DASH_AS_SIGN = re.compile(rf"(?<![\w)])[\u2212\u2013](?={CURRENCY}?\.?[0-9])")
 
 
 def answer_of(reply: str) -> str:
-    """Return what follows the reasoning, without the blank lines between; a reply with none is left untouched.
+    """Return what is outside the reasoning, less the white space after it. A reply with none is left untouched.
 
-    Some templates open the block in the prompt, so the reply has only its end. A block that the cap cut short
-    leaves no answer.
+    All before a closing tag that nothing opened is reasoning, and so is all after an opening tag that nothing closes.
     """
-    _, closed, answer = reply.partition(THINK_CLOSE)
-    if closed:
-        return answer.lstrip()
-    return "" if reply.lstrip().startswith(THINK_OPEN) else reply
+    block, closing = BLOCKS.search(reply), CLOSING.search(reply)
+    if closing and not (block and block.start() < closing.start()):
+        reply = reply[closing.end() :]
+    return BLOCKS.sub("", reply)
+
+
+def is_only_reasoning(reply: str) -> bool:
+    return bool(reply.strip()) and not answer_of(reply).strip()
+
+
+def whole_reply(exchange: Exchange) -> str:
+    """Return a reply with the tag by which its prompt opened the reasoning, if it did."""
+    return _open_tag(exchange) + exchange.reply
+
+
+def in_history(reply: str) -> str:
+    """Return a reply as later questions see it: without reasoning, as models are trained. Some refuse an empty one."""
+    return answer_of(reply) or " "
+
+
+def _open_tag(exchange: Exchange) -> str:
+    """Look only at what the template put after the last message, since a message may speak of a tag."""
+    if not exchange.messages or not exchange.prompt:
+        return ""
+    prompt = exchange.prompt.rstrip()
+    last = str(exchange.messages[-1].get("content") or "").strip()
+    added = prompt.rpartition(last)[2] if last and last in prompt else ""
+    for tag, end in CLOSING_TAGS.items():
+        if prompt.endswith(tag) and (added or not last.endswith(tag)):
+            return tag
+        # Some templates write the reasoning's first words too. After a space, a tag is part of an instruction.
+        before, found, after = added.rpartition(tag)
+        if found and end not in after and not before.endswith(" "):
+            return tag
+    return ""
 
 
 def stated_number(text: str) -> Fraction | None:

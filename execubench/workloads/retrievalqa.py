@@ -16,7 +16,7 @@ from execubench.schemas.request import ToolCall
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
 from execubench.workloads.base import Session, Subject, Workload, user
 from execubench.workloads.offline import known_row, response_of
-from execubench.workloads.replies import answer_of
+from execubench.workloads.replies import answer_of, is_only_reasoning, whole_reply
 from execubench.workloads.selection import Selection, eligible, new_bucket, not_applicable, row_rank, workload_spec
 from execubench.workloads.sources import DatasetFile, find_source
 from execubench.workloads.tools.calls import Call, ParsedCalls
@@ -142,14 +142,14 @@ def _verdict(conversation: Conversation, known: bool | None) -> Verdict:
 def _search_scores(conversation: Conversation, known: bool | None) -> Scores:
     """Score the decision to search.
 
-    The decision is right when the model searches exactly where it needs to. A failed request decides wrongly.
+    The decision is right when the model searches exactly where it needs to. No answer is a wrong decision.
     """
     reply = conversation.reply()
     label = conversation.row.data["answerable_unaided"]
-    readings = [] if reply is None else [read_search(reply)]
+    readings = [] if reply is None or is_only_reasoning(reply) else [read_search(reply)]
     searched = readings[0].attempted if readings else None
     return {
-        "search_rate": Unscored("No request succeeded.") if searched is None else Tally(searched),
+        "search_rate": Unscored("No reply has an answer.") if searched is None else Tally(searched),
         "validity": validity(readings, [SEARCH]),
         "decision_accuracy_label": NO_LABEL if label is None else Tally(searched == (not label)),
         "decision_accuracy_own": NO_BASELINE if known is None else Tally(searched == (not known)),
@@ -188,10 +188,11 @@ def hold_search(chat: ToolChat, passages: str, max_tokens: int, session: Session
     Any attempt at a call gets a result, if only an error, and then one more reply.
     """
     first = session.ask(chat.ask(max_tokens), _recorded_calls)
-    reading = read_search(first.reply)
+    reply = whole_reply(first)
+    reading = read_search(reply)
     if first.status == "ok" and reading.attempted:
         results = list(_results(reading.calls, passages)) or [("search", ERROR.format(reason="the call is malformed"))]
-        session.ask(chat.with_reply(first.reply).with_results(results).ask(max_tokens), _recorded_calls)
+        session.ask(chat.with_reply(reply).with_results(results).ask(max_tokens), _recorded_calls)
 
 
 def _results(calls: Sequence[Call], passages: str) -> Iterator[tuple[str, str]]:

@@ -4,6 +4,7 @@ import csv
 import datetime
 import io
 import json
+import math
 import re
 import warnings
 import zipfile
@@ -64,6 +65,21 @@ class _JsonObject(dict[str, Any]):
 def field_name(written: str) -> str:
     """Normalise a column's name. `Ground Truth`, `ground-truth` and `groundTruth` are all `ground_truth`."""
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", written)).strip("_").casefold()
+
+
+def field_text(value: Any, role: str) -> str:
+    """Return a field as text, or raise a ValueError with the reason and the next step."""
+    if isinstance(value, UnclearCell):
+        raise ValueError(value)
+    if isinstance(value, list | dict):
+        raise ValueError(f"the {role} must be text or a number")
+    # Python writes a missing value as NaN.
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    text = json.dumps(value) if isinstance(value, bool) else str(value)
+    if re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"the {role} holds half of a Unicode character. Remove the stray \\u escape")
+    return text.strip()
 
 
 def read_rows(path: Path, limit_bytes: int, is_header: IsHeader, wanted: str) -> RowTable | Numbered:

@@ -6,7 +6,6 @@ The same content gives the same rows, however it was saved. A cell that can be r
 import ast
 import json
 import logging
-import math
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -26,7 +25,7 @@ from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSp
 from execubench.workloads.base import Session, Subject, Workload, user
 from execubench.workloads.registry import USER_FILE, names_a_file
 from execubench.workloads.replies import WORD, answer_of, as_number, numbers_in, stated_number
-from execubench.workloads.rowfiles import RowTable, UnclearCell, first_shifted_line, read_rows
+from execubench.workloads.rowfiles import RowTable, field_text, first_shifted_line, read_rows
 from execubench.workloads.selection import eligible, first_rows, new_bucket, workload_spec
 from execubench.workloads.verdicts import Conversation, Explanation, ScoreDefinition, Tally, Unscored, Verdict, any_of
 
@@ -235,7 +234,7 @@ def _choose_columns(names: Sequence[str], path: Path) -> dict[str, list[str]]:
 
 def _question(row: Mapping[str, Any], columns: Mapping[str, list[str]], place: int, style: _Style) -> Question:
     prompt, system, category, given_id = (
-        _text(row.get(columns[role][0]), role) if columns[role] else ""
+        field_text(row.get(columns[role][0]), role) if columns[role] else ""
         for role in ("prompt", "system", "category", "id")
     )
     answers = [answer for name in columns["answer"] for answer in _answers(row.get(name), name, style) if answer]
@@ -250,23 +249,9 @@ def _whole(text: str) -> str:
     return re.sub(r"^([0-9]+)\.0$", r"\1", text)
 
 
-def _text(value: Any, role: str) -> str:
-    if isinstance(value, UnclearCell):
-        raise ValueError(value)
-    if isinstance(value, list | dict):
-        raise ValueError(f"the {role} must be text or a number")
-    # Python writes a missing value as NaN.
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    text = json.dumps(value) if isinstance(value, bool) else str(value)
-    if re.search("[\ud800-\udfff]", text):
-        raise ValueError(f"the {role} holds half of a Unicode character. Remove the stray \\u escape")
-    return text.strip()
-
-
 def _answers(value: Any, column: str, style: _Style) -> list[str]:
     if not isinstance(value, list):
-        text = _text(value, "answer")
+        text = field_text(value, "answer")
         if column not in LISTS and ALTERNATIVES.fullmatch(text):
             raise ValueError(
                 f"{text} may be one answer or several. Name the column 'answers' for several, and there write one as "
@@ -277,7 +262,7 @@ def _answers(value: Any, column: str, style: _Style) -> list[str]:
             if style.is_table:
                 refuse_unclear_cell(text, style.may_have_decimal_commas)
             value = text.split("|") if column in LISTS else [text]
-    return [_text(each, "answer") for each in value]
+    return [field_text(each, "answer") for each in value]
 
 
 def _with_one_spelling(questions: list[Question], path: Path) -> list[Question]:

@@ -9,6 +9,7 @@ from execubench.schemas.request import Exchange, Output
 from execubench.schemas.summary import Better
 from execubench.schemas.workload import Row
 from execubench.store.raw import read_output
+from execubench.workloads.replies import whole_reply
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Conversation:
     def reply(self, step: int = 0) -> str | None:
         """Return a reply. None if that request failed or was never reached, which makes its answer wrong."""
         answered = step < len(self.exchanges) and self.exchanges[step].status == "ok"
-        return self.exchanges[step].reply if answered else None
+        return whole_reply(self.exchanges[step]) if answered else None
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class ScoreDefinition:
     is_exponential: bool = False
     """The figure is e to the power of the tallies' ratio."""
     statistic: Literal["mean", "max"] = "mean"
+    or_else: str | None = None
+    """The score that it equals in a job that does not give it."""
 
 
 def any_of(answers: Sequence[str]) -> str:

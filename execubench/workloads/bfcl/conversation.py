@@ -12,6 +12,7 @@ from execubench.environments import grader_process
 from execubench.schemas.request import Exchange
 from execubench.schemas.workload import DatasetIdentity, Row
 from execubench.workloads.base import Session
+from execubench.workloads.replies import whole_reply
 from execubench.workloads.tools.calls import Call, ParsedCalls, recorded_calls
 from execubench.workloads.tools.functions import Function, ToolChat, names_of, read_calls
 
@@ -108,8 +109,9 @@ def hold_conversation(row: Row, chat: ToolChat, max_tokens: int, session: Sessio
                 exchange = session.ask(chat.ask(max_tokens, notes), recorded_calls)
                 if exchange.status != "ok":
                     return
-                chat = chat.with_reply(exchange.reply)
-                calls = read_calls(exchange.reply, row.data["functions"]).calls
+                reply = whole_reply(exchange)
+                chat = chat.with_reply(reply)
+                calls = read_calls(reply, row.data["functions"]).calls
                 if not calls:
                     break
                 results = [_simulate(call, row, simulators) for call in calls]
@@ -137,7 +139,7 @@ def recorded_turns(row: Row, exchanges: Sequence[Exchange]) -> list[list[Step]]:
     for exchange, outcomes in zip(exchanges, noted, strict=False):
         if exchange.status == "ok":
             stopped = frozenset(index for index, outcome in enumerate(outcomes) if outcome == "stopped")
-            step = Step(read_calls(exchange.reply, row.data["functions"]), stopped)
+            step = Step(read_calls(whole_reply(exchange), row.data["functions"]), stopped)
             turns.setdefault(exchange.notes["turn"], []).append(step)
     return list(turns.values())
 

@@ -49,9 +49,11 @@ from execubench.workloads.tools.functions import Offer, ToolChat, choose_offer, 
 from execubench.workloads.verdicts import Conversation, Explanation, ScoreDefinition, Tally, Unscored, Verdict
 
 NO_REPLY = "execubench:no_reply"
+NO_ANSWER = "execubench:no_answer"
 # By a part of the error type. The first that fits counts.
 ERRORS = {
     "no_reply": "The request failed.",
+    "no_answer": "The reply neither calls a function nor declines to.",
     "inference_error": "A request failed.",
     "checker_failed": "BFCL's checker could not judge the calls, which counts as wrong.",
     "decoder_success": "The reply calls a function, though none fits the question.",
@@ -90,24 +92,29 @@ class Graded:
 def grade_single_turn(row: Row, reading: ParsedCalls | None, grader: Channel) -> Graded:
     """Grade one reply.
 
-    ``reading`` is None if the request failed, which is wrong even where no call is the right answer.
+    ``reading`` is None if the request failed. That is wrong even where no call is the right answer, and so is a reply
+    that ends in its reasoning.
     """
     irrelevant = row.data["part"] == IRRELEVANCE
     beside: dict[str, Tally | Unscored] = {
         "validity": validity([reading] if reading else [], offered_functions(row)),
-        "decision_accuracy": Tally(reading is not None and reading.attempted != irrelevant),
+        "decision_accuracy": Tally(reading is not None and _decides(reading, to_call=not irrelevant)),
     }
     if reading is None:
         own = {"attempted_calls": Unscored("No request succeeded.")} if irrelevant else {"accuracy_lenient": Tally(0)}
         return Graded(NO_REPLY, {**beside, **own})
     official = [call for call in reading.calls if not call.loose]
     if irrelevant:
-        error_type = "irrelevance_error:decoder_success" if official else None
+        error_type = "irrelevance_error:decoder_success" if official else NO_ANSWER if reading.unanswered else None
         return Graded(error_type, {**beside, "attempted_calls": Tally(reading.attempted)})
     checked = _check(row, official, grader)
     lenient = checked["any_order"] or _check(row, reading.calls, grader)["any_order"]
     error_type = "ast_decoder:decoder_failed" if reading.broken and not official else checked["error_type"]
     return Graded(error_type, {**beside, "accuracy_lenient": Tally(lenient)})
+
+
+def _decides(reading: ParsedCalls, *, to_call: bool) -> bool:
+    return not reading.unanswered and reading.attempted == to_call
 
 
 def _check(row: Row, calls: Sequence[Call], grader: Channel) -> Any:
@@ -123,8 +130,10 @@ def grade_multi_turn(row: Row, turns: Sequence[Sequence[Step]], failed: bool, gr
     ``failed`` says that a request did. Turns that were never reached count as wrong decisions.
     """
     answers = row.data["answers"]
-    tried = [any(step.reading.attempted for step in turn) for turn in turns]
-    right = sum(attempted == bool(answer) for attempted, answer in zip(tried, answers, strict=False))
+    right = sum(
+        (any if answer else all)(_decides(step.reading, to_call=bool(answer)) for step in turn)
+        for turn, answer in zip(turns, answers, strict=False)
+    )
     beside = {
         "validity": validity([step.reading for turn in turns for step in turn], offered_functions(row)),
         "decision_accuracy": Tally(right, len(answers)),
@@ -308,7 +317,8 @@ def _read_response(response: Any, row: Row) -> ParsedCalls:
     """Read raw text, or calls that a server has parsed, which BFCL stores as ``[{name: arguments as JSON text}]``."""
     if isinstance(response, list) and all(isinstance(each, dict) for each in response):
         calls = [{"name": name, "arguments": given} for each in response for name, given in each.items()]
-        reading = read_reply(json.dumps(calls).replace("<", r"\u003c"))  # No tag in an argument is the reply's own.
+        # No tag in an argument is the reply's own.
+        reading = read_reply(json.dumps(calls).replace("<", r"\u003c").replace("/", r"\u002f"))
         return ParsedCalls(tuple(Call(call.name, call.arguments) for call in reading.calls), reading.broken)
     if not isinstance(response, str):
         raise _MalformedError("a reply in `response` must be text")

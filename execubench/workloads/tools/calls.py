@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any
 
 from execubench.schemas.request import ToolCall
-from execubench.workloads.replies import answer_of
+from execubench.workloads.replies import answer_of, is_only_reasoning
 
 MAX_CALLS = 256
 QWEN_TAG = "<tool_call>"
@@ -78,6 +78,8 @@ class ParsedCalls:
     calls: tuple[Call, ...] = ()
     broken: bool = False
     """The reply tries a call that can't be read."""
+    unanswered: bool = field(default=False, compare=False)
+    """The reply ends in its reasoning, so it has not decided against a call either."""
 
     @property
     def attempted(self) -> bool:
@@ -89,6 +91,8 @@ def read_reply(reply: str, offered: Collection[str] = ()) -> ParsedCalls:
 
     ``offered`` only helps to tell a broken call from prose. A call to any other name is still a call.
     """
+    if is_only_reasoning(reply):
+        return ParsedCalls(unanswered=True)
     answer = answer_of(reply)
     if tag := next((tag for tag in CLOSING_TAGS if tag in answer), None):
         reading = _read_tagged(answer, tag)

@@ -10,6 +10,7 @@ from execubench.errors import NotApplicableError
 from execubench.models.chat_template import ChatTemplate, ChatTemplateError
 from execubench.schemas.request import Message
 from execubench.workloads.base import user
+from execubench.workloads.replies import in_history
 from execubench.workloads.tools.calls import Call, ParsedCalls, read_reply
 from execubench.workloads.verdicts import Tally, Unscored
 
@@ -130,7 +131,12 @@ class ToolChat:
     history: Sequence[Message] = ()
 
     def with_question(self, text: str) -> "ToolChat":
-        return self._with(user(text))
+        """Add a question. The reasoning of the replies before it is dropped."""
+        history = [
+            {**each, "content": in_history(str(each["content"]))} if each["role"] == "assistant" else each
+            for each in self.history
+        ]
+        return replace(self, history=[*history, user(text)])
 
     def with_reply(self, reply: str) -> "ToolChat":
         return self._with({"role": "assistant", "content": reply})

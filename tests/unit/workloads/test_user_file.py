@@ -171,6 +171,8 @@ def test_any_file_is_read_whole_or_refused_in_words(tmp_path_factory, start, res
         ("It is Paris, of course.", "Paris", True, False, None),
         ("A Parisian.", "Paris", False, False, None),
         ("<think>Paris?</think>Rome", "Paris", False, False, None),
+        ("यह कमी है।", "कम", False, False, None),
+        ("यह कम।", "कम", True, False, None),
         ("I don't know", "No", False, False, None),
         ("It is a cat.", "A", False, False, None),
         ("The answer is (A).", "A", True, False, None),
