@@ -18,6 +18,7 @@ from execubench.schemas.protocol import Thresholds
 from execubench.schemas.summary import CellKey
 from execubench.schemas.workload import Bucket, WorkloadSpec
 from execubench.store.raw import JOB, REQUESTS, SAMPLES, RawJob
+from execubench.workloads.registry import find_workload
 
 # A campaign's tables would not all fit in memory as rows.
 JOBS_IN_MEMORY = 128
@@ -201,6 +202,11 @@ def collect(cell_parts: Sequence[CellPart]) -> dict[str, Evidence]:
                 evidence.observations.append(found)
             elif found:
                 evidence.why_none = found
+    for name, score in find_workload(cell_parts[0].key.workload).scores.items() if cell_parts else ():
+        if score.or_else and name in metrics:
+            own = metrics[name].observations
+            given = {each.job_id for each in own}
+            own += [each for each in metrics[score.or_else].observations if each.job_id not in given]
     return dict(metrics)
 
 

@@ -36,6 +36,7 @@ METRICS = {
     "kl_nats": "distance from the source, nats",
     "top1_agreement": "same top token",
     "wer": "word error rate",
+    "wer_whisper": "word error rate by Whisper's rule",
 }
 TERMS = {
     METRICS["ttft_ms"]: "the wait from sending the prompt to the first token of the reply.",
@@ -46,6 +47,7 @@ TERMS = {
     METRICS[MEMORY]: "the most that the process which ran the model held at once.",
     METRICS["model_memory_mib"]: "that peak, less what the process held before it loaded the model.",
     METRICS["kl_nats"]: "the KL divergence of the model's predictions from its reference's. 0 means the same.",
+    METRICS["wer_whisper"]: "as Whisper's authors count it, without vowel signs and other marks.",
     "cut off": "the share of rows in which a reply reached the cap on its length.",
     "rows": "questions or conversations.",
     "requests": "timed calls of the model.",

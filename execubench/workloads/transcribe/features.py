@@ -3,16 +3,14 @@
 from pathlib import Path
 
 import numpy as np
-import soundfile
 from scipy.signal import get_window, resample_poly
 
-from execubench.errors import ExecubenchError
 from execubench.models.arrays import Array
+from execubench.workloads.transcribe.sound_files import read_sound
 
 SAMPLE_RATE = 16_000
 WINDOW_SAMPLES = 400
 HOP_SAMPLES = 160
-MAX_SAMPLE_RATE = 384_000
 # In powers of ten.
 DYNAMIC_RANGE = 8
 # Slaney's mel scale is linear up to 1 kHz, and logarithmic above.
@@ -23,23 +21,8 @@ LOG_STEP = np.log(6.4) / 27
 
 def read_samples(file: Path, frames: int) -> Array:
     """Read a recording as one channel at 16 kHz. It must fit into so many frames."""
-    most_s = frames * HOP_SAMPLES / SAMPLE_RATE
-    try:
-        with soundfile.SoundFile(file) as sound:
-            rate = sound.samplerate
-            if rate > MAX_SAMPLE_RATE:
-                raise ExecubenchError(f"{file.name} has {rate:,} samples a second. Resample it to 16 kHz.")
-            if sound.frames > most_s * rate:
-                raise ExecubenchError(
-                    f"{file.name} lasts {sound.frames / rate:.1f} s, and the model takes {most_s:g} s. "
-                    "Cut it into clips, each with its transcript."
-                )
-            channels = sound.read(always_2d=True)
-    except soundfile.LibsndfileError as error:
-        raise ExecubenchError(f"{file.name} can't be read. {error.error_string} Save it as WAV or FLAC.") from None
-    if not channels.size or not np.isfinite(channels).all():
-        raise ExecubenchError(f"{file.name} holds no sound, or samples that are no numbers. Leave it out.")
-    samples: Array = resample_poly(channels.mean(axis=1), SAMPLE_RATE, rate)
+    sound, rate = read_sound(file, frames * HOP_SAMPLES / SAMPLE_RATE)
+    samples: Array = resample_poly(sound, SAMPLE_RATE, rate)
     return samples
 
 

@@ -3,38 +3,26 @@
 The harness imports this module, so what needs numpy is imported where it is used.
 """
 
-import logging
-import re
-from collections.abc import Callable, Iterator, Sequence
+import unicodedata
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from execubench.common.files import MIB, read_user_text
 from execubench.common.hashing import sha256_json
 from execubench.engines.requests import EncodeDecode
-from execubench.errors import ExecubenchError, NotApplicableError, UnavailableError
+from execubench.errors import ExecubenchError, NotApplicableError
 from execubench.models.tensor_task import Signature
 from execubench.models.tokenizer import Tokenizer
 from execubench.pte.method import Method, Value
 from execubench.pte.program import Program
 from execubench.schemas.plan import WorkloadEntry
-from execubench.schemas.request import Decoding
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
 from execubench.workloads.base import Session, Subject, Workload
-from execubench.workloads.rowfiles import csv_table
 from execubench.workloads.selection import new_bucket, row_rank
-from execubench.workloads.sources import input_files
+from execubench.workloads.transcribe.clips import find_clips
 from execubench.workloads.verdicts import Conversation, Explanation, ScoreDefinition, Tally, Unscored, Verdict
-
-log = logging.getLogger(__name__)
-
-AUDIO = (".flac", ".mp3", ".ogg", ".opus", ".wav")
-MAX_TEXT_BYTES = 64 * MIB
-TEXT_COLUMNS = ("transcription", "transcript", "text", "sentence")
-SPHINX_LINE = re.compile(r"\s*(?:<s>)?(?P<text>.*?)(?:</s>\s*)?\((?P<name>[^()]+)\)\s*")
-LAYOUT = "Pass --data-dir DIR with recordings in it, such as NAME.wav, and the transcript of each in NAME.txt."
 
 # Whisper's decoder has so many positions, whatever the export's cache holds.
 MAX_POSITIONS = 448
@@ -54,61 +42,10 @@ BUCKET = "all"
 MAX_TOKENS = 224
 # Written without spaces, so that Whisper's authors count errors by character.
 UNSPACED_LANGUAGES = ("ja", "lo", "my", "th", "yue", "zh")
+# From Hebrew to the end of Asia's scripts. The marks of Latin, Greek and Cyrillic letters lie before.
+MARKED_SCRIPTS = range(0x0590, 0x1D00)
+PRIVATE_USE = 0xF0000
 TIMES = ("real_time_factor", "encoder_ms", "decoder_ms", "decoder_step_ms")
-
-
-@dataclass(frozen=True)
-class Clip:
-    file: Path
-    transcript: str
-
-
-def find_clips(folder: Path | None) -> dict[str, Clip]:
-    """Return the clips below a folder, by their path from it."""
-    recordings = input_files(folder, AUDIO) if folder else {}
-    folders = dict.fromkeys(parent for file in recordings.values() for parent in (file.parent, folder) if parent)
-    listed = {stem: text for each in folders for stem, text in _listed_transcripts(each)}
-    clips = {}
-    for name, file in recordings.items():
-        own = next(filter(Path.is_file, map(file.with_suffix, (".txt", ".TXT"))), None)
-        transcript = read_user_text(own, MAX_TEXT_BYTES) if own else listed.get(file.with_suffix(""))
-        if transcript is not None:
-            clips[name] = Clip(file, " ".join(transcript.split()))
-    if not clips:
-        raise UnavailableError(f"There is no recording with a transcript. {LAYOUT}")
-    if lacking := sorted(recordings.keys() - clips.keys()):
-        log.warning("Leaving out %d recordings that have no transcript, such as %s", len(lacking), lacking[0])
-    if empty := [name for name, clip in clips.items() if not clip.transcript]:
-        log.warning("%d recordings have an empty transcript, such as %s. They are only timed", len(empty), empty[0])
-    return clips
-
-
-def _listed_transcripts(folder: Path) -> Iterator[tuple[Path, str]]:
-    """Yield the transcripts in a folder's lists, each with its recording's path less the suffix."""
-    for file in sorted(each for each in folder.iterdir() if each.is_file() and not each.name.startswith(".")):
-        name = file.name.lower()
-        if name == "metadata.csv":
-            yield from _table(file)
-        elif name.endswith(".trans.txt"):  # LibriSpeech's: NAME TEXT
-            lines = (line.split(maxsplit=1) for line in read_user_text(file, MAX_TEXT_BYTES).splitlines())
-            yield from ((folder / words[0], "".join(words[1:])) for words in lines if words)
-        elif name.endswith("transcription"):  # CMU Sphinx's: <s> TEXT </s> (NAME)
-            matches = map(SPHINX_LINE.fullmatch, read_user_text(file, MAX_TEXT_BYTES).splitlines())
-            yield from ((folder / match["name"], match["text"]) for match in matches if match)
-
-
-def _table(file: Path) -> Iterator[tuple[Path, str]]:
-    """Read the metadata.csv of a Hugging Face audio folder."""
-    table = csv_table(read_user_text(file, MAX_TEXT_BYTES), file, _is_header, "the columns file_name and transcription")
-    column = next(name for name in TEXT_COLUMNS if name in table.header)
-    for line, row in table.rows:
-        if table.written[line].count(table.delimiter) < len(table.header) - 1:
-            raise ExecubenchError(f"{file}:{line}: this row has fewer cells than the header has names. Fill it in.")
-        yield (file.parent / row["file_name"].replace("\\", "/")).with_suffix(""), row[column]
-
-
-def _is_header(names: Sequence[str]) -> bool:
-    return "file_name" in names and any(name in names for name in TEXT_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -163,7 +100,9 @@ def find_methods(program: Program) -> tuple[Method, Method]:
 def non_speech_tokens(tokenizer: Tokenizer) -> list[int]:
     spellings = (tokenizer.encode(space + sign) for sign in NON_SPEECH for space in ("", " "))
     whole = {tokens[0] for tokens in spellings if len(tokens) == 1}
-    return sorted(whole | {tokenizer.encode(text)[0] for text in NON_SPEECH_STARTS})
+    starts = {tokenizer.encode(text)[0] for text in NON_SPEECH_STARTS}
+    # A small vocabulary spells those with a bare space first, and words need that.
+    return sorted((whole | starts) - {*tokenizer.encode(" ")})
 
 
 def _is_encoder(method: Method) -> bool:
@@ -193,9 +132,13 @@ class Transcribe(Workload):
     settings = frozenset({"max_tokens", "language"})
     scores = {
         "wer": ScoreDefinition(
-            "words substituted, deleted or inserted / words of the transcripts, after Whisper's normaliser",
+            "words substituted, deleted or inserted / words of the transcripts, after Whisper's normaliser, "
+            "with vowel signs and other marks kept",
             "lower",
             "rate",
+        ),
+        "wer_whisper": ScoreDefinition(
+            "wer after Whisper's normaliser as it is, which takes marks out", "lower", "rate", or_else="wer"
         ),
         "real_time_factor": ScoreDefinition(
             "seconds of the encoder and the decoder / seconds of sound", "lower", "ratio"
@@ -204,14 +147,13 @@ class Transcribe(Workload):
         "decoder_ms": ScoreDefinition("(decoding.first_token_ms + decoding.other_tokens_ms) / clips", "lower", "ms"),
         "decoder_step_ms": ScoreDefinition("decoding.other_tokens_ms / (decoding.sampled_tokens - 1)", "lower", "ms"),
     }
-    also_shown = TIMES
+    also_shown = ("wer_whisper", *TIMES)
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         assert subject.program
         language = entry.language or ENGLISH
         whisper = read_whisper(subject.program, subject.tokenizer, language)
-        own_folder = subject.data_dir and subject.data_dir / NAME
-        clips = find_clips(own_folder if own_folder and own_folder.is_dir() else subject.data_dir)
+        clips = find_clips(subject.data_dir)
         cap = min(entry.max_tokens or MAX_TOKENS, whisper.positions - len(whisper.prompt))
         request = {
             "method": whisper.decoder.name,
@@ -250,21 +192,17 @@ class Transcribe(Workload):
     def explain(self, conversation: Conversation, detail: str | None) -> Explanation:
         return Explanation([conversation.row.data["transcript"]], detail)
 
-    def verdict(self, conversation: Conversation) -> Verdict:
-        """Score a clip. One whose request failed has lost all its words."""
-        import jiwer
-
-        data = conversation.row.data
-        reply = (conversation.reply() or "").strip()
-        expected = _words(data["transcript"], data["language"])
-        found = jiwer.process_words(" ".join(expected), " ".join(_words(reply, data["language"])))
-        errors = found.substitutions + found.deletions + found.insertions
-        wer = Tally(errors, len(expected)) if expected else Unscored("No transcript has a word.")
-        decoding = conversation.exchanges[0].decoding if conversation.exchanges else None
-        times = (
-            _times(decoding, data["seconds"]) if decoding else dict.fromkeys(TIMES, Unscored("No request succeeded."))
-        )
-        return Verdict({"wer": wer, **times}, f"{errors} of {len(expected)} words wrong")
+    def grade(self, conversations: Sequence[Conversation], data_dir: Path | None) -> list[Verdict]:
+        """Score the clips. Whisper's own figure is given for all of them if it differs for any."""
+        ours, whispers = ([_errors(each, keeps_marks) for each in conversations] for keeps_marks in (True, False))
+        differs = ours != whispers
+        return [
+            Verdict(
+                {"wer": _rate(own), **({"wer_whisper": _rate(whisper)} if differs else {}), **_times(conversation)},
+                f"{own.hits} of {own.of} words wrong",
+            )
+            for conversation, own, whisper in zip(conversations, ours, whispers, strict=True)
+        ]
 
 
 def _sound(file: Path, features: Value) -> dict[str, Any]:
@@ -292,25 +230,50 @@ def _as_ranges(tokens: Sequence[int]) -> list[list[int]]:
     return ranges
 
 
-def _times(decoding: Decoding, seconds: float) -> dict[str, Tally | Unscored]:
+def _times(conversation: Conversation) -> dict[str, Tally | Unscored]:
+    decoding = conversation.exchanges[0].decoding if conversation.exchanges else None
+    if decoding is None:
+        return dict.fromkeys(TIMES, Unscored("No request succeeded."))
     steps = decoding.sampled_tokens - 1
     return {
-        "real_time_factor": Tally(decoding.total_ms / 1000, seconds),
+        "real_time_factor": Tally(decoding.total_ms / 1000, conversation.row.data["seconds"]),
         "encoder_ms": Tally(decoding.encoder_ms),
         "decoder_ms": Tally(decoding.first_token_ms + decoding.other_tokens_ms),
         "decoder_step_ms": Tally(decoding.other_tokens_ms, steps) if steps else Unscored("No text has two tokens."),
     }
 
 
-def _words(text: str, language: str) -> list[str]:
-    words = _normaliser(language == ENGLISH)(text).split()
+def _errors(conversation: Conversation, keeps_marks: bool) -> Tally:
+    """Count a clip's wrong words. One whose request failed has lost them all."""
+    import jiwer
+
+    data = conversation.row.data
+    expected, heard = (
+        _words(each, data["language"], keeps_marks) for each in (data["transcript"], conversation.reply() or "")
+    )
+    found = jiwer.process_words(" ".join(expected), " ".join(heard))
+    return Tally(found.substitutions + found.deletions + found.insertions, len(expected))
+
+
+def _rate(errors: Tally) -> Tally | Unscored:
+    return errors if errors.of else Unscored("No transcript has a word.")
+
+
+def _words(text: str, language: str, keeps_marks: bool) -> list[str]:
+    words = _normaliser(language == ENGLISH, keeps_marks)(text.strip()).split()
     return list("".join(words)) if language in UNSPACED_LANGUAGES else words
 
 
 @cache
-def _normaliser(is_english: bool) -> Callable[[str], str]:
+def _normaliser(is_english: bool, keeps_marks: bool) -> Callable[[str], str]:
     from whisper_normalizer.basic import BasicTextNormalizer
     from whisper_normalizer.english import EnglishTextNormalizer
 
-    normalise: Callable[[str], str] = EnglishTextNormalizer() if is_english else BasicTextNormalizer()
-    return normalise
+    normalise: Callable[[str], str] = (
+        EnglishTextNormalizer() if is_english else BasicTextNormalizer(preserve_marks=keeps_marks)
+    )
+    if not (is_english and keeps_marks):
+        return normalise
+    # English may have words of other scripts. Its normaliser has no such option, but leaves private characters alone.
+    hidden = {code: PRIVATE_USE + code for code in MARKED_SCRIPTS if unicodedata.category(chr(code)).startswith("M")}
+    return lambda text: normalise(unicodedata.normalize("NFC", text).translate(hidden))

@@ -1,23 +1,34 @@
 """The transcribe workload, on a tiny Whisper that optimum-executorch exported."""
 
+import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import soundfile
 from scipy.signal import resample_poly
 
+from execubench.analysis.pooling import collect
 from execubench.errors import ExecubenchError
 from execubench.schemas.request import Decoding, Exchange
 from execubench.schemas.workload import Row
+from execubench.workloads.transcribe.clips import find_clips
 from execubench.workloads.transcribe.features import log_mel, read_samples
-from execubench.workloads.transcribe.workload import Transcribe, find_clips
+from execubench.workloads.transcribe.workload import Transcribe
 from execubench.workloads.verdicts import Conversation, Tally
 from tests.support import PROGRAMS, TINY, WHISPER, recordings
 from tests.support.local_runs import cells_of
 
 ENTRY = {"name": "transcribe", "max_tokens": 12}
 SOUND = WHISPER.with_name("2.wav")
+
+
+def heard(transcript, reply, language):
+    row = Row(id="a", bucket="all", data={"transcript": transcript, "language": language, "seconds": 2})
+    decoding = Decoding(encoder_ms=100, first_token_ms=40, other_tokens_ms=60, sampled_tokens=4)
+    asked = {"max_tokens": 9, "reuse_cache": False, "started_ns": 0, "ended_ns": 1}
+    return Conversation(row, [Exchange(status="ok", reply=reply, decoding=decoding, **asked)])
 
 
 @pytest.mark.integration
@@ -56,14 +67,48 @@ def test_a_stereo_recording_at_another_rate_gives_the_same_samples(tmp_path):
     ],
 )
 def test_errors_are_counted_after_normalising(transcript, reply, language, errors, words):
-    row = Row(id="a", bucket="all", data={"transcript": transcript, "language": language, "seconds": 2})
-    decoding = Decoding(encoder_ms=100, first_token_ms=40, other_tokens_ms=60, sampled_tokens=4)
-    asked = {"max_tokens": 9, "reuse_cache": False, "started_ns": 0, "ended_ns": 1}
-    exchange = Exchange(status="ok", reply=reply, decoding=decoding, **asked)
-    (verdict,) = Transcribe().grade([Conversation(row, [exchange])], None)
+    (verdict,) = Transcribe().grade([heard(transcript, reply, language)], None)
     assert verdict.scores["wer"] == Tally(errors, words)
+    assert "wer_whisper" not in verdict.scores
     assert verdict.scores["real_time_factor"] == Tally(0.2, 2)
     assert verdict.scores["decoder_step_ms"] == Tally(60, 3)
+
+
+@pytest.mark.parametrize(
+    ("transcript", "reply", "language", "ours", "whispers"),
+    [
+        ("दिन मेल कीमा।", "दान मेल कीमा", "hi", Tally(1, 3), Tally(0, 6)),
+        ("கடல் மலை", "கடல் மாலை", "ta", Tally(1, 2), Tally(2, 2)),
+        ("ดี", "ดู", "th", Tally(1, 2), Tally(0, 1)),
+        ("ten दिन café", "10 दान cafe", "en", Tally(1, 3), Tally(0, 4)),
+    ],
+)
+def test_vowel_signs_count_and_whispers_figure_is_kept_for_all_rows(transcript, reply, language, ours, whispers):
+    marked, plain = Transcribe().grade([heard(transcript, reply, language), heard("a", "b", language)], None)
+    assert (marked.scores["wer"], marked.scores["wer_whisper"]) == (ours, whispers)
+    assert plain.scores["wer"] == plain.scores["wer_whisper"] == Tally(1, 1)
+
+
+def test_whispers_figure_covers_the_rows_of_a_job_in_which_it_did_not_differ():
+    def part(job_id, **hits):
+        score = {"of": 2, "lines": [], "row": job_id, "cluster": job_id, "detail": None}
+        scores = [score | {"metric": name, "hits": each} for name, each in hits.items()]
+        about = {"job": SimpleNamespace(job_id=job_id), "bucket": SimpleNamespace(kind="check")}
+        return SimpleNamespace(key=SimpleNamespace(workload="transcribe"), scores=scores, requests=[], **about)
+
+    found = collect([part("a", wer=1), part("b", wer=2, wer_whisper=0)])
+    assert {each.row: each.value for each in found["wer_whisper"].observations} == {"a": 1, "b": 0}
+    assert list(collect([part("a", wer=1)])) == ["wer"]
+
+
+@pytest.mark.integration
+def test_three_words_with_a_wrong_vowel_sign_are_three_errors(store, cases):
+    folder = cases / "kinds/vowel-signs-in-wer"
+    expected = json.loads((folder / "expected.json").read_bytes())["expected"]
+    (cell,) = cells_of(store, folder / "model.pte", [{"name": "transcribe", "language": "hi"}], folder / "clips")
+    assert store.raw_job(cell.jobs[0]).requests[-1].reply.strip() == expected["reply"]
+    assert (cell.metrics["wer"].value, cell.metrics["wer_whisper"].value) == (expected["wer"], 0)
+    assert cell.worst_rows == [f"0.wav, 3 of {expected['words']} words wrong"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -73,7 +118,7 @@ def test_errors_are_counted_after_normalising(transcript, reply, language, error
         ("a.txt", "red, fox\r\n"),
         ("metadata.csv", 'file_name,Transcription\r\na.WAV,"red, fox"\r\n\r\n'),
         ("metadata.csv", "file_name;transcription\r\na.WAV;red, fox\r\n"),
-        ("12-34.trans.txt", "b other\na red, fox\n"),
+        ("12-34.trans.txt", "\na red, fox\n"),
         ("cards.transcription", "<s> red, fox  </s> (a)\r\n"),
     ],
 )
