@@ -1,6 +1,6 @@
 """Reads a recording, and refuses one that is cut short: its lost words would count against the model.
 
-libsndfile reads what is left of a WAV, Ogg or MP3 file without an error, so their own lengths are checked here.
+libsndfile reads what is left of most kinds of file without an error, so their own lengths are checked here.
 """
 
 import re
@@ -21,6 +21,9 @@ UNSTATED_FRAMES = 2**63 - 1
 # A program that writes WAV to a pipe states 2 or 4 GiB, or a little less.
 UNSTATED_WAV_BYTES = 0x7FFF_0000
 
+# TIMIT's .WAV files are NIST SPHERE.
+SPHERE_COUNT = re.compile(rb"NIST_1A\n.{0,1000}?\nsample_count -i ([0-9]{1,18})", re.DOTALL)
+
 OGG_PAGE = b"OggS"
 OGG_HEADER_BYTES = 27
 OGG_LAST_PAGE = 4
@@ -29,6 +32,8 @@ ID3_HEADER_BYTES = 10
 MP3_FRAME = re.compile(rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 MP3_COUNT = re.compile(rb"(?:Xing|Info)...(.)(....)", re.DOTALL)
 MP3_COUNT_WITHIN_BYTES = 52
+# The frame that holds the count, and the encoder's delay and padding, give no sound.
+MP3_SILENT_FRAMES = 6
 MPEG_1_KBPS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
 MPEG_2_KBPS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
 MPEG_1_RATES = (44_100, 48_000, 32_000, 0)
@@ -46,7 +51,8 @@ class _Stream(soundfile.SoundFile):  # type: ignore[misc]
 
 def read_sound(file: Path, most_s: float) -> tuple[Array, int]:
     """Return a recording as one channel, and its samples a second."""
-    if fault := _container_fault(read_user_bytes(file, MAX_FILE_BYTES)):
+    data = _without_tag(read_user_bytes(file, MAX_FILE_BYTES))
+    if fault := _container_fault(data):
         raise ExecubenchError(f"{file} {fault}.")
     try:
         sound = _Stream(file)
@@ -54,6 +60,11 @@ def read_sound(file: Path, most_s: float) -> tuple[Array, int]:
         raise ExecubenchError(f"{file} can't be read. {error.error_string} Save it as WAV or FLAC.") from None
     with sound:
         channels = _channels(sound, file, most_s)
+    if (count := SPHERE_COUNT.match(data)) and len(channels) < int(count[1]):
+        raise ExecubenchError(f"{file} {CUT_SHORT}.")
+    frame_samples = 1152 if sound.samplerate in MPEG_1_RATES else 576
+    if len(channels) < (len(_mp3_frame_ends(data)) - MP3_SILENT_FRAMES) * frame_samples:
+        raise ExecubenchError(f"{file} would be read only in part, since it states no length. Save it as WAV or FLAC.")
     if not channels.size or not np.isfinite(channels).all():
         raise ExecubenchError(f"{file} holds no sound, or samples that are no numbers. Leave it out.")
     return channels.mean(axis=1), sound.samplerate
@@ -80,15 +91,19 @@ def _channels(sound: _Stream, file: Path, most_s: float) -> Array:
     return channels
 
 
-def _container_fault(data: bytes) -> str | None:
+def _without_tag(data: bytes) -> bytes:
     if data.startswith(b"ID3") and len(data) >= ID3_HEADER_BYTES:
         size = sum(byte << 7 * place for place, byte in enumerate(reversed(data[6:ID3_HEADER_BYTES])))
-        data = data[ID3_HEADER_BYTES + size :].lstrip(b"\0")
+        return data[ID3_HEADER_BYTES + size :].lstrip(b"\0")
+    return data
+
+
+def _container_fault(data: bytes) -> str | None:
     if data.startswith((b"RIFF", b"RIFX", b"RF64")):
         return _wav_fault(data)
     if data.startswith(OGG_PAGE):
         return _ogg_fault(data)
-    return _mp3_fault(data) if MP3_FRAME.match(data) else None
+    return _mp3_fault(data)
 
 
 def _wav_fault(data: bytes) -> str | None:
@@ -120,19 +135,26 @@ def _ogg_fault(data: bytes) -> str | None:
 
 
 def _mp3_fault(data: bytes) -> str | None:
-    """Walk the frames. A file that does not count them, and is cut just between two, can't be told from a whole one."""
-    at = frames = 0
-    while MP3_FRAME.match(data, at):
-        if not (size := _mp3_frame_bytes(data[at : at + 3].ljust(3, b"\x10"))):
-            return None
-        at += size
-        frames += 1
+    """A file that does not count its frames, and is cut just between two, can't be told from a whole one."""
+    ends = _mp3_frame_ends(data)
+    if not ends:
+        return None
+    at, frames = ends[-1], len(ends)
     count = MP3_COUNT.search(data[:MP3_COUNT_WITHIN_BYTES])
     stated = int.from_bytes(count[2]) if count and ord(count[1]) & 1 else 0
     if at > len(data) or frames < stated + bool(stated):
         return CUT_SHORT
     # Most encoders leave the frame that holds the count out of it.
     return JOINED if stated and (frames > stated + 2 or data.startswith(b"ID3", at)) else None
+
+
+def _mp3_frame_ends(data: bytes) -> list[int]:
+    ends = []
+    at = 0
+    while MP3_FRAME.match(data, at) and (size := _mp3_frame_bytes(data[at : at + 3].ljust(3, b"\x10"))):
+        at += size
+        ends.append(at)
+    return ends
 
 
 def _mp3_frame_bytes(header: bytes) -> int:

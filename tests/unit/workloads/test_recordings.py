@@ -23,6 +23,7 @@ KINDS = {
     "big-endian wav": {"format": "WAV", "endian": "BIG"},
     "extensible wav": {"format": "WAVEX", "subtype": "PCM_24"},
     "rf64": {"format": "RF64"},
+    "sphere": {"format": "NIST"},
     "flac": {"format": "FLAC"},
     "vorbis": {"format": "OGG"},
     "opus": {"format": "OGG", "subtype": "OPUS"},
@@ -160,6 +161,13 @@ def test_a_file_that_the_decoder_would_leave_early_is_refused(read):
     for data in (encoded(format="OGG"), encoded(format="MP3")):
         with pytest.raises(ExecubenchError, match=r"clip.wav .*Save it"):
             read(data + data)
+
+
+def test_an_mp3_whose_length_the_decoder_guesses_too_short_is_refused(read):
+    """With no count of frames, it takes the first one's bit rate for all."""
+    parts = [encoded(format="MP3", bitrate_mode="CONSTANT", compression_level=level) for level in (0, 0.7)]
+    with pytest.raises(ExecubenchError, match="would be read only in part"):
+        read(b"".join(part.replace(b"Info", bytes(4), 1) for part in parts))
 
 
 def test_a_file_that_was_written_to_a_pipe_states_no_length_and_is_read(read):
