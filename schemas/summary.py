@@ -158,6 +158,14 @@ class Cell(GridPosition):
         return self
 
 
+Task = tuple[str, str | None, int | None, str | None]
+
+
+def task_of(cell: Cell) -> Task:
+    """Return what makes two scores comparable: the workload, its bucket, the cap and the data."""
+    return cell.workload, cell.bucket, cell.max_tokens, cell.dataset.sha256 if cell.dataset else None
+
+
 class Agreement(Model):
     """The same rows of one model on two devices or runtimes, or of a model and its reference."""
 
@@ -210,6 +218,11 @@ class Summary(Results):
     best_threads: list[BestThreads] = Field(default_factory=list)
     against_references: list[Agreement] = Field(default_factory=list)
     """Each quality cell as b, with that of its model's reference as a."""
+    on_common_rows: dict[Text, Metric] = Field(default_factory=dict)
+    """By cell id, where the cells of one task ran different rows: the headline on those that all finished ones ran.
+
+    It has no value for a cell that was cut short before it had run them all.
+    """
     profiles: list[CellProfile] = Field(default_factory=list)
 
 

@@ -2,14 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from math import inf
+from dataclasses import dataclass, field, replace
+from math import inf, isclose
 from typing import Literal
 
 from execubench.analysis.metrics import process_peak
 from execubench.schemas.plan import PlanLimits
-from execubench.schemas.summary import Cell, Metric, Summary
+from execubench.schemas.summary import Cell, Metric, Summary, Task, task_of
 from execubench.workloads.bfcl.conversation import IRRELEVANCE
+from execubench.workloads.registry import find_workload
 
 MEMORY = "peak_memory_mib"
 # Two peaks differ if they are further apart than both of these.
@@ -34,14 +35,26 @@ class Figure:
     cell: Cell
     name: str
     value: float
+    on_common_rows: Metric | None = None
+    """Where the value is from, if it is not the cell's own."""
+    is_comparable: bool = True
+    """False for the score of a cell that lacks rows which the others ran."""
 
     @property
     def metric(self) -> Metric:
-        return self.cell.metrics[self.name]
+        return self.on_common_rows or self.cell.metrics[self.name]
+
+    @property
+    def share_run(self) -> float:
+        """The share of the rows that were asked for which its cell has run."""
+        eligible = figure_of(self.cell, "eligible")
+        return (eligible.value if eligible else 1) * self.cell.rows_finished / self.cell.rows_planned
 
     @property
     def merit(self) -> float:
         """Its value, signed so that more is better."""
+        if not self.is_comparable:
+            return -inf
         return -self.value if self.metric.better == "lower" else self.value
 
     @property
@@ -97,10 +110,22 @@ class LimitCheck:
 
     @property
     def is_met(self) -> bool:
+        return self.figure_meets_it and self.holds_on_all_rows
+
+    @property
+    def figure_meets_it(self) -> bool:
         if self.figure is None:
             return False
         is_most = self.figure.metric.better == "lower"
         return self.figure.value <= self.limit if is_most else self.figure.value >= self.limit
+
+    @property
+    def holds_on_all_rows(self) -> bool:
+        """Whether a score meets it on every row that was asked for, with those that were not run counted as wrong."""
+        if not (self.figure and self.figure.counts_right_answers):
+            return True
+        own = (self.figure.cell.metrics[self.figure.name].value or 0) * self.figure.share_run
+        return own >= self.limit or isclose(own, self.limit)
 
     @property
     def is_close(self) -> bool:
@@ -109,8 +134,9 @@ class LimitCheck:
         return bool(interval and interval.low < self.limit < interval.high)
 
 
-def checks_of(figures: Mapping[str, Figure], scores: Mapping[str, Figure], limits: PlanLimits) -> Iterator[LimitCheck]:
-    """Yield a check for each limit. ``scores`` has some model's figure for every score of the table."""
+def _checks(entry: "RankedEntry", columns: Mapping[str, Figure], limits: PlanLimits) -> Iterator[LimitCheck]:
+    """Yield a check for each limit. ``columns`` has some model's figure for every column of the table."""
+    figures = entry.figures
     for what, column, limit in (
         ("memory", MEMORY, limits.max_memory_mib),
         ("first token", "ttft_ms", limits.max_first_token_ms),
@@ -119,8 +145,21 @@ def checks_of(figures: Mapping[str, Figure], scores: Mapping[str, Figure], limit
         if limit is not None:
             yield LimitCheck(what, limit, figures.get(column))
     if limits.min_score is not None:
-        for column in [name for name, each in scores.items() if each.counts_right_answers] or ["score"]:
+        scores = [name for name, each in columns.items() if each.counts_right_answers]
+        for column in dict.fromkeys([*scores, *_scores_that_none_has(entry, columns)] or ["score"]):
             yield LimitCheck(column, limits.min_score, figures.get(column))
+
+
+def _scores_that_none_has(entry: "RankedEntry", columns: Mapping[str, Figure]) -> Iterator[str]:
+    """Name the work that was to give an entry a share of right answers, and gave no model one."""
+    has_a_column = {(each.cell.workload, bucket) for each in columns.values() for bucket in (each.cell.bucket, None)}
+    for cell in entry.cells:
+        is_lost = cell.state not in FINISHED or not figure_of(cell, cell.headline)
+        if is_lost and (cell.workload, cell.bucket) not in has_a_column:
+            workload = find_workload(cell.workload)
+            first = next(iter(workload.scores.values()), None)
+            if workload.scores_answers and first and (first.unit, first.better) == ("share", "higher"):
+                yield cell.workload
 
 
 @dataclass
@@ -169,7 +208,7 @@ def ranking_of(summary: Summary) -> Ranking:
     tasks = _task_names([cell for entry in entries for cell in entry.cells if cell.kind == "quality" and cell.headline])
     for entry in entries:
         _add_times(entry, shape)
-        _add_scores(entry, tasks)
+        _add_scores(entry, tasks, summary.on_common_rows)
         measured = [cell for cell in entry.cells if cell.kind != "fingerprint" and not cell.shared_from]
         if peak := peak_of(cell for cell in measured if threads_of(cell) == entry.threads):
             entry.figures[MEMORY] = peak
@@ -178,9 +217,11 @@ def ranking_of(summary: Summary) -> Ranking:
     references = {cell.model for cell in summary.cells if any(cell.id == each.a for each in summary.against_references)}
     for entry in entries:
         if entry.first.model not in references or entry.figures.keys() & {*TIMES}:
-            entry.checks = list(checks_of(entry.figures, columns, summary.plan_limits))
+            entry.checks = list(_checks(entry, columns, summary.plan_limits))
     for name in columns:
-        _add_standings([entry for entry in entries if name in entry.figures], name)
+        _add_standings(
+            [entry for entry in entries if name in entry.figures and entry.figures[name].is_comparable], name
+        )
     order = [*list(dict.fromkeys(tasks.values()))[:1], "decode_tps", "latency_ms"]
     return Ranking(columns, sorted(entries, key=lambda entry: _merits(entry, order), reverse=True))
 
@@ -240,18 +281,10 @@ def _add_times(entry: RankedEntry, shape: TimedAs | None) -> None:
     entry.figures |= {name: figure for name in TIMES if (figure := figure_of(best.cell, name))}
 
 
-Task = tuple[str, str | None, int | None, str | None]
-"""What makes two scores comparable: the workload, its bucket, the cap and the data."""
-
-
-def _task(cell: Cell) -> Task:
-    return cell.workload, cell.bucket, cell.max_tokens, cell.dataset.sha256 if cell.dataset else None
-
-
 def _task_names(cells: Sequence[Cell]) -> dict[Task, str]:
     """Name each score's column, as in `smoke` or `bfcl:multiple`. The cap and the data are added where they differ."""
     names = {}
-    tasks = {_task(cell): cell for cell in cells}
+    tasks = {task_of(cell): cell for cell in cells}
     for task, cell in tasks.items():
         workload, bucket, cap, data = task
         is_plain = bucket in PLAIN_BUCKETS or (cell.key and cell.key.workload != workload)  # A user's file by its name.
@@ -265,13 +298,19 @@ def _task_names(cells: Sequence[Cell]) -> dict[Task, str]:
     return {task: name if repeats[name] == 1 else f"{name} ({task[1]})" for task, name in names.items()}
 
 
-def _add_scores(entry: RankedEntry, tasks: dict[Task, str]) -> None:
-    scored = (cell for cell in entry.cells if cell.kind == "quality" and _task(cell) in tasks)
+def _add_scores(entry: RankedEntry, tasks: dict[Task, str], on_common_rows: Mapping[str, Metric]) -> None:
+    scored = (cell for cell in entry.cells if cell.kind == "quality" and task_of(cell) in tasks)
     # The last of a task wins.
     for cell in sorted(scored, key=lambda cell: (cell.state in FINISHED, threads_of(cell) == entry.threads)):
         if figure := figure_of(cell, cell.headline):
+            if common := on_common_rows.get(cell.shared_from.cell if cell.shared_from else cell.id):
+                figure = (
+                    Figure(cell, figure.name, common.value, common)
+                    if common.value is not None
+                    else replace(figure, is_comparable=False)
+                )
             scores = entry.unearned if _is_unearned(cell, entry.cells) else entry.figures
-            scores[tasks[_task(cell)]] = figure
+            scores[tasks[task_of(cell)]] = figure
 
 
 def _is_unearned(cell: Cell, cells: Sequence[Cell]) -> bool:

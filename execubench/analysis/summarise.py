@@ -11,7 +11,7 @@ from typing import Any
 from execubench import __version__
 from execubench.analysis.estimates import against_references, agreements, estimate_metric
 from execubench.analysis.metrics import definition
-from execubench.analysis.pooling import CellPart, cell_id, cell_parts_of, collect, pool, rows_of, without_rows
+from execubench.analysis.pooling import CellPart, Evidence, cell_id, cell_parts_of, collect, pool, rows_of, without_rows
 from execubench.analysis.precision import best_threads, looks_of
 from execubench.analysis.profiles import profiles_of
 from execubench.analysis.sharing import common_fingerprint, shared_cells
@@ -26,12 +26,13 @@ from execubench.schemas.job import JobRecord, JobSpec
 from execubench.schemas.plan import PlanLimits
 from execubench.schemas.profile import CellProfile
 from execubench.schemas.protocol import Thresholds
-from execubench.schemas.summary import Cell, CellState, Metric, Source, Summary
+from execubench.schemas.summary import Cell, CellState, Metric, Source, Summary, task_of
 from execubench.store.base import COMPARISON, GRID, Store, new_run_id, newest_results
 from execubench.store.raw import RawJob
 from execubench.store.records import is_copy, is_sealed, read_record, seal_problems
 from execubench.workloads.base import GRADING_VERSION
 
+NO_COMMON_ROWS = "it lacks rows that the others ran"
 WORST_ROWS = 3
 ELSEWHERE = "The other rows belong to jobs that are not among these results, or that ran on another firmware."
 
@@ -76,9 +77,31 @@ def summarise(grid: Grid, store: Store, rejected: Mapping[str, str], tables: Cal
         cells=[*cells, *shared, *lost, *gaps],
         agreements=list(agreements(pools)),
         best_threads=list(best_threads(cells)),
+        on_common_rows=dict(_on_common_rows(cells, pools)),
         profiles=list(_profiles(cells, store)),
         against_references=list(against_references(pools, grid.references)),
     )
+
+
+def _on_common_rows(cells: Sequence[Cell], pools: Sequence[Sequence[CellPart]]) -> Iterator[tuple[str, Metric]]:
+    """Score the cells of each task again on the rows that they share, so that none gains by skipping hard ones."""
+    by_task = defaultdict(list)
+    for cell, cell_parts in zip(cells, pools, strict=True):
+        if cell.kind == "quality" and cell.headline:
+            by_task[task_of(cell)].append(
+                (cell, cell_parts, frozenset[str]().union(*(each.finished for each in cell_parts)))
+            )
+    for alike in by_task.values():
+        if len({rows for _, _, rows in alike}) == 1:
+            continue
+        # One job that broke off early must not take the rows from all the others.
+        finished = [rows for cell, _, rows in alike if cell.state == "measured"] or [rows for _, _, rows in alike]
+        common = frozenset.intersection(*finished)
+        for cell, cell_parts, rows in alike:
+            name, key = str(cell.headline), cell_parts[0].key
+            every = collect([each for each in cell_parts if each.requests])[name].observations if common <= rows else []
+            evidence = Evidence([each for each in every if each.row in common], NO_COMMON_ROWS)
+            yield cell.id, estimate_metric(name, definition(key.workload, name, key.runtime.timing_source), evidence)
 
 
 def _with_fingerprint(cell: Cell, store: Store) -> Cell:

@@ -105,6 +105,10 @@ def figure_text(found: Figure) -> str:
     """Format a figure as models.csv has it: with too few requests for a pooled one, the median of its jobs' own."""
     metric = found.metric
     text = f"{number(found.value, metric.unit)}*" if metric.value is None else figure(metric, metric.unit)
+    if found.on_common_rows:
+        text += f", on {counted(metric.n, 'common row')}"
+    elif not found.is_comparable:
+        text += f", unranked, on {counted(metric.n, 'row')}"
     return marked(found.cell, found.name, text)
 
 
@@ -146,6 +150,9 @@ def _miss(check: LimitCheck) -> str:
     unit = check.figure.metric.unit
     side = "over" if check.figure.value > check.limit else "under"
     limit = f"{100 * check.limit:g}%" if unit == "share" else f"{check.limit:,g}{UNITS[unit]}"
+    if check.figure_meets_it:
+        skipped = ", as rows that it did not run count as wrong" * (check.figure.share_run < 1)
+        return f"{check.what} under {limit} on all rows{skipped}"
     return f"{check.what} {side} {limit}" + (", within the noise" if check.is_close else "")
 
 
@@ -205,13 +212,18 @@ def remarks(ranking: Ranking) -> Iterator[str]:
             )
     if any(entry.standings for entry in ranking.entries):
         yield "★ is ahead of all others by more than the noise. Those marked ≈ lead, and can't be told apart."
-    by_column = {name: [e for e in ranking.entries if name in e.figures] for name in ranking.columns}
+    by_column = {
+        name: [e for e in ranking.entries if name in e.figures and e.figures[name].is_comparable]
+        for name in ranking.columns
+    }
     unknown = [name for name, own in by_column.items() if len(own) > 1 and not any(name in e.standings for e in own)]
     if unknown:
         named = " and ".join(column_label(name, ranking).partition(",")[0] for name in unknown)
         yield f"The noise of {named} is not known, so no difference is marked. A time needs five replicates for that."
     for name, own in by_column.items():
-        if name not in (*TIMES, MEMORY) and len({entry.figures[name].metric.n for entry in own}) > 1:
+        if any(entry.figures[name].on_common_rows for entry in own):
+            yield f"{name} is ranked on the rows that all models ran. Each one's own table has all of its rows."
+        elif name not in (*TIMES, MEMORY) and len({entry.figures[name].metric.n for entry in own}) > 1:
             yield f"The scores of {name} are from different numbers of rows."
     yield from _memory_remarks(ranking)
 

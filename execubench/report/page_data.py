@@ -12,7 +12,7 @@ import numpy as np
 from execubench.analysis.metrics import PER_REQUEST, definition
 from execubench.analysis.parse import Floats, fastest_domain, floats
 from execubench.analysis.pooling import CellPart, Observation, cell_id, collect
-from execubench.analysis.ranking import peak_of, ranking_of
+from execubench.analysis.ranking import Figure, peak_of, ranking_of
 from execubench.analysis.tables import TableRow, read_columns
 from execubench.report import answer
 from execubench.report.figures import cap_label, cell_label, explain, figure, marked, metric_label, number, work_label
@@ -285,6 +285,14 @@ def overview_data(summary: Summary, jobs: dict[str, Json], sources: Sources) -> 
     }
 
 
+def _as_ranked(found: Figure) -> Json:
+    """Say what takes the place of a cell's own figure in the ranking's order and charts, if anything does."""
+    if not found.on_common_rows:
+        return {} if found.is_comparable else {"ranked": {"value": None}}
+    interval = found.metric.interval
+    return {"ranked": {"value": found.value, "interval": interval and [interval.low, interval.high]}}
+
+
 def _answer(summary: Summary) -> Json:
     ranking = ranking_of(summary)
     places = {id(cell): at for at, cell in enumerate(summary.cells)}
@@ -313,6 +321,7 @@ def _answer(summary: Summary) -> Json:
                     "text": answer.figure_text(each),
                     "mark": answer.MARKS.get(entry.standings.get(name, "")),
                 }
+                | _as_ranked(each)
                 for name, each in entry.figures.items()
             },
         }

@@ -9,14 +9,14 @@ import pytest
 
 from execubench.analysis.history import history_of
 from execubench.analysis.ranking import ranking_of
-from execubench.report.answer import answer_section
+from execubench.report.answer import answer_section, wide_rows
 from execubench.schemas.plan import PlanLimits
 from execubench.schemas.summary import Interval, Summary
 from execubench.store.records import read_record
 from tests.support import TINY, copy_of_tiny, summary_of
 from tests.support.alterations import edited, reseal, results_problems
 from tests.support.other_models import with_other_weights
-from tests.support.records import recorded_runs
+from tests.support.records import recorded_runs, reported
 
 SPEED = {"name": "speed", "prompt_tokens": [32], "steps": [16], "rows": 2}
 
@@ -182,3 +182,64 @@ def test_a_repeated_option_is_not_dropped_in_silence(plain_cli):
     said = plain_cli("compare", "run", "--a", "x", "--b", TINY, "--threads", 1, "--threads", 2, code=1).stderr
     assert "Warning: --threads takes one value here" in said
     assert "under 100%" in plain_cli("compare", "results", "a", "b", "--margin", "400%", code=1).stderr
+
+
+def summary_in(run, **limits):
+    summary = read_record(Path(run["results"], "summary.json"), Summary)
+    return summary.model_copy(update={"plan_limits": PlanLimits(**limits)})
+
+
+def test_a_model_gains_nothing_by_skipping_the_hard_rows(store):
+    (run,) = recorded_runs("short_window", store.root)
+    summary = summary_in(run, min_score=0.9)
+    own = {cell.model: cell.metrics[cell.headline] for cell in summary.cells}
+    assert {model: (round(each.value, 2), each.n) for model, each in own.items()} == {
+        "short": (1, 10),
+        "tiny": (0.33, 30),
+    }
+    rows = {row["model"]: row for row in wide_rows(summary)}
+    name = f"file:{summary.cells[0].bucket}"
+    assert {(row[name], row[f"{name}_n"], row["meets_limits"]) for row in rows.values()} == {(1, 10, False)}
+    assert rows["tiny"]["limits"] == f"missed: {name} under 90% on all rows"
+    assert (
+        rows["short"]["limits"] == f"missed: {name} under 90% on all rows, as rows that it did not run count as wrong"
+    )
+    assert {row[1] for row in table_of(summary)} == {"≈ 100.0% [72.2%, 100.0%], on 10 common rows"}
+    assert [row["meets_limits"] for row in wide_rows(summary_in(run, min_score=1 / 3))] == [True, True]
+    assert results_problems(Path(run["results"])) == []
+
+
+def test_a_job_that_broke_off_is_unranked_and_takes_no_rows_from_the_others(store):
+    recorded_runs("short_window", store.root)
+    (folder,) = store.root.glob("raw/tiny-*")
+    job = json.loads((folder / "job.json").read_text())
+    closing = {"rows_finished": 2, "state": "interrupted", "failure": "It was stopped."}
+    (folder / "job.json").write_text(json.dumps(job | closing))
+    reseal(folder)
+    summary = summary_in({"results": reported(store).parent})
+    first, last = table_of(summary)
+    assert (first[0], first[1]) == ("short", "100.0% [72.2%, 100.0%], on 10 common rows")
+    assert (last[0], last[1].partition("], ")[2]) == ("tiny, partly failed", "unranked, on 2 rows")
+
+
+def test_the_page_charts_the_scores_that_it_ranks(store, tab):
+    (run,) = recorded_runs("short_window", store.root)
+    tab.page.goto(Path(run["results"], "report.html").as_uri())
+    points = tab.page.locator(".charts svg:has(.point)").first.locator(".point").all()
+    first, second = (each.get_attribute("transform").split()[1] for each in points)
+    assert first == second
+    assert tab.page.locator("#Ranking").inner_text().count("on 10 common rows") == 2
+    assert tab.errors == []
+
+
+def test_a_score_that_no_model_has_misses_its_limit(finished):
+    summary = summary_in(finished, min_score=0.1)
+    assert [row["limits"] for row in wide_rows(summary)] == ["missed: gsm8k not measured"]
+    (gap,) = (cell for cell in summary.cells if cell.workload == "gsm8k")
+    others = [cell for cell in summary.cells if cell is not gap]
+    scored = ("bfcl:multiple", "classify", "file", "mine.csv")
+    for workload in (*scored, "speed", "fidelity", "transcribe", "tensor-fidelity"):
+        for state in ("not_run", "failed", "not_applicable"):
+            cells = [*others, gap.model_copy(update={"workload": workload, "state": state})]
+            (row,) = wide_rows(summary.model_copy(update={"cells": cells}))
+            assert row["limits"] == (f"missed: {workload} not measured" if workload in scored else "met")

@@ -1,6 +1,6 @@
 // The ranking and its trade-offs. Each takes the ranking's rows that pass the filter.
 const cellAt = (at) => data.cells[at];
-const metricIn = (row, column) => row.figures[column.name] && cellAt(row.figures[column.name].cell).metrics[row.figures[column.name].metric];
+const metricIn = ({ figures }, { name }) => figures[name] && { ...cellAt(figures[name].cell).metrics[figures[name].metric], ...figures[name].ranked };
 const varies = (key) => unique(data.answer.rows.map((row) => row[key])).length > 1;
 const rowName = (row) => [row.model, varies("device") && row.device, row.setting].filter(Boolean).join(", ");
 const styleOf = (row) => ({ name: rowName(row), colour: colourOf(row.model), shape: data.answer.rows.indexOf(row) });
@@ -47,7 +47,7 @@ function frontierOf(points, across, along) {
 function tradeOff(rows, across, along) {
   const series = rows.filter((row) => metricIn(row, across) && metricIn(row, along)).map((row) => {
     const [x, { cell, metric }] = [metricIn(row, across), row.figures[along.name]];
-    return { ...styleOf(row), points: pointOf(cellAt(cell), metric, x.value).map((point) => ({ ...point, across: spreadOf(x), name: rowName(row) })) };
+    return { ...styleOf(row), points: pointOf(cellAt(cell), metric, x.value, metricIn(row, along)).map((point) => ({ ...point, across: spreadOf(x), name: rowName(row) })) };
   });
   const frontier = frontierOf(series.flatMap((each) => each.points), across, along);
   const note = `On the frontier (dashed), where nothing else is better at both: ${frontier.map((point) => point.name).join("; ")}. Bars show the spread.`;

@@ -96,8 +96,7 @@ const scaleOf = (metric) => (["share", "rate"].includes(metric.unit) ? 100 : 1);
 // Its interval, or else the lowest and the highest of its requests.
 const spreadOf = (metric) => (metric.interval ?? metric.range)?.slice(0, 2).map((value) => value * scaleOf(metric));
 
-function pointOf(cell, name, x) {
-  const metric = cell.metrics[name];
+function pointOf(cell, name, x, metric = cell.metrics[name]) {
   if (metric?.value == null || x == null) return [];
   const each = metric.range && metric.from.length > 1 ? metric.from.map(([, value]) => value) : null;
   return [{ x, y: metric.value * scaleOf(metric), along: spreadOf(metric), each, onclick: () => showNumber(cell, name) }];
