@@ -3,7 +3,6 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import get_args
 
 from execubench.analysis.metrics import process_peak
@@ -13,9 +12,10 @@ from execubench.common.text import for_markdown
 from execubench.report.answer import answer_section, some_of
 from execubench.report.figures import TERMS, cell_label, explain, figure, marked, metric_label, number
 from execubench.report.profiles import profile_section
+from execubench.report.settings import differing, settings_of
 from execubench.report.tables import Section, Table, console, markdown_table, print_section
 from execubench.schemas.grid import Precision
-from execubench.schemas.summary import Cell, CellKey, Flag, Summary
+from execubench.schemas.summary import Cell, Flag, Summary
 from execubench.workloads.registry import USER_FILE, find_workload
 from execubench.workloads.tensor import TOGETHER
 
@@ -24,20 +24,6 @@ MEMORY = {metric_label(name): name for name in ("peak_rss_mib", "model_memory_mi
 MAC_MEMORY = {metric_label(name): name for name in ("peak_footprint_mib", "model_footprint_mib")}
 MAX_NOTES = 20
 MAX_CELLS_IN_DETAIL = 200
-
-
-@dataclass(frozen=True)
-class Setting:
-    """A cell's runtime, and what else sets it apart from the cells of its model and device."""
-
-    place: str
-    full: str
-    short: str
-    """Without the engine's build and its clock, which a cell's dialog gives."""
-
-    @property
-    def title(self) -> str:
-        return f"{self.place}, {self.full}"
 
 
 def with_file_names(summary: Summary, names: Mapping[str, str]) -> Summary:
@@ -107,53 +93,6 @@ def legend(found: list[Section]) -> str:
     notes = " ".join(note for section in found for note in section.notes)
     flags = [f"{flag}: {TERMS[flag]}" for flag in get_args(Flag) if re.search(rf"[0-9] {flag}\b", notes)]
     return " ".join(filter(None, [figures, *flags]))
-
-
-def _distinctions(key: CellKey) -> dict[str, str]:
-    """Return what can set apart two cells of one model's name, device name and ExecuTorch version."""
-    runtime = key.runtime
-    hashes = {
-        "tokenizer": key.tokenizer_sha256 or "none",
-        "engine": runtime.engine_sha256,
-        "protocol": key.protocol_sha256,
-    }
-    threads = str(runtime.threads or "of the engine's choice")
-    named = {"threads": threads, "device": key.device_id, "torch": str(runtime.torch)}
-    named["measurement version"] = str(key.measurement_version)
-    return named | {name: sha256[:8] for name, sha256 in hashes.items()}
-
-
-def _differing(keys: Sequence[CellKey], key: CellKey) -> list[str]:
-    return [
-        f"{name} {value}"
-        for name, value in _distinctions(key).items()
-        if any(_distinctions(k)[name] != value for k in keys)
-    ]
-
-
-def settings_of(summary: Summary) -> dict[str, Setting]:
-    """Return each cell's setting, by id. A cell that no job ran takes that of the first that one did."""
-    device_models = {each.id: f" ({each.model})" for each in summary.devices}
-    keys_at = defaultdict(list)
-    for cell in summary.cells:
-        if cell.key and cell.kind != "fingerprint":
-            keys_at[cell.model, cell.device, cell.executorch].append(cell.key)
-    settings = {}
-    for cell in summary.cells:
-        keys = keys_at[cell.model, cell.device, cell.executorch]
-        place = f"{cell.model} on {cell.device}"
-        full = short = [f"ExecuTorch {cell.executorch}"]
-        if key := cell.key or next(iter(keys), None):
-            runtime = key.runtime
-            place += device_models.get(key.device_id, "")
-            version = [*full, "by the plan's word"] if runtime.executorch_declared else full
-            engine = " ".join(filter(None, [runtime.engine, runtime.engine_version]))
-            rest = [*runtime.settings, f"threads {_distinctions(key)['threads']}", *_differing(keys, key)]
-            full = [*version, engine, f"timed by {runtime.timing_source}", *rest]
-            # The built-in engine has no version but its program's hash.
-            short = [*version, runtime.engine if runtime.engine == "builtin" else engine, *rest]
-        settings[cell.id] = Setting(place, ", ".join(dict.fromkeys(full)), ", ".join(dict.fromkeys(short)))
-    return settings
 
 
 def _section(title: str, cells: list[Cell]) -> Section:
@@ -351,7 +290,7 @@ def _agreement_table(summary: Summary) -> Table:
         a = cells[each.a]
         b = cells[each.b]
         keys = [cell.key for cell in (a, b) if cell.key]
-        sides = [", ".join([key.runtime.executorch, *_differing(keys, key)]) for key in keys]
+        sides = [", ".join([key.runtime.executorch, *differing(keys, key)]) for key in keys]
         if a.device != b.device:
             sides = [f"{cell.device}, {cell.executorch}" for cell in (a, b)]
         counts = map(str, (each.rows, each.texts_differ, each.verdicts_differ))

@@ -17,7 +17,8 @@ from execubench.analysis.tables import TableRow, read_columns
 from execubench.report import answer
 from execubench.report.figures import cap_label, cell_label, explain, figure, marked, metric_label, number, work_label
 from execubench.report.history import change_text, series_subject
-from execubench.report.overview import cell_notes, further_scores, further_sections, settings_of
+from execubench.report.overview import cell_notes, further_scores, further_sections
+from execubench.report.settings import settings_of
 from execubench.schemas.request import RequestRecord
 from execubench.schemas.sample import SENSORS
 from execubench.schemas.summary import Cell, MetricHistory, Summary
