@@ -15,6 +15,7 @@ USUAL_PADDING_ROWS = 2048
 SMALL_MODELS_PADDING_SHARE = 0.25
 LARGE_MODELS_PADDING_SHARE = 0.03
 USUAL_END_TOKENS = ("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>")
+USUAL_PADDING_TOKENS = ("[PAD]", "<pad>", "<|pad|>")
 SAMPLE_REPLY = "Yes"
 SAMPLE_CHAT = [
     {"role": "user", "content": "Ready?"},
@@ -47,6 +48,18 @@ class Tokenizer:
         start = list(self._vocabulary.start_ids)
         own = self.encode(text)
         return own if not own or own[: len(start)] == start else start + own
+
+    def encode_input(self, text: str, most: int) -> tuple[list[int], bool]:
+        """Encode an encoder's text between its special tokens, and say whether it was cut to fit."""
+        start, closing = self._vocabulary.start_ids, self._vocabulary.closing_ids
+        own = self.encode(text)
+        room = max(most - len(start) - len(closing), 0)
+        return [*start, *own[:room], *closing], len(own) > room
+
+    @property
+    def padding_id(self) -> int:
+        stated = self._vocabulary.padding_id
+        return min(self._special_ids(USUAL_PADDING_TOKENS), default=0) if stated is None else stated
 
     def with_start(self, text: str) -> str:
         """Return a raw prompt with its start token spelled out, for an engine that adds none or guesses it."""

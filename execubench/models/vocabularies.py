@@ -59,6 +59,9 @@ class Vocabulary(ABC):
     special_ids: Collection[int]
     start_ids: Sequence[int]
     """What the family puts before a raw prompt."""
+    closing_ids: Sequence[int] = ()
+    """What it puts after an encoder's text, such as BERT's [SEP]."""
+    padding_id: int | None = None
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -148,6 +151,7 @@ class HuggingFaceVocabulary(Vocabulary):
         import tokenizers
 
         self._inner = tokenizers.Tokenizer.from_str(text)
+        self.padding_id = (self._inner.padding or {}).get("pad_id")
         self._inner.no_truncation()
         self._inner.no_padding()
         self.size = self._inner.get_vocab_size(with_added_tokens=True)
@@ -155,6 +159,7 @@ class HuggingFaceVocabulary(Vocabulary):
         self.special_ids = self._inner.get_added_tokens_decoder().keys()
         encoding = self._inner.encode("a", add_special_tokens=True)
         self.start_ids = encoding.ids[: encoding.sequence_ids.index(0)] if 0 in encoding.sequence_ids else []
+        self.closing_ids = encoding.ids[len(self.start_ids) + encoding.sequence_ids.count(0) :]
 
     def encode(self, text: str) -> list[int]:
         return list(self._inner.encode(text, add_special_tokens=False).ids)
