@@ -7,7 +7,7 @@ files: [job.json, requests.jsonl, samples.jsonl, profile.json, "*.etdump", "prob
 licences: [MIT, Apache-2.0, public domain]
 # Rows of tensors have this in place of a licence, and only these keys of their data leave.
 tensors_licence: "none: only hashed"
-tensor_data: [method, executions, inputs, outputs, profile, turn, warm_up, label, expected]
+tensor_data: [method, executions, inputs, outputs, profile, turn, warm_up, reset, label, answer, gives_labels, expected]
 
 # execubench names these workloads' rows.
 own_ids: [speed, tensor, smoke, fidelity, long-context, fingerprint, contract, bfcl]
@@ -37,8 +37,11 @@ fields:
       min_decode_steps clock_tolerance_ms clock_tolerance_share clock_drop_share clock_capped_share
       contended_wait_share contended_load_share
   WorkloadSpec: {kept: name uses_chat_template buckets rows is_outline}
-  Bucket: {kept: kind max_tokens method_sha256 dataset ineligible not_applicable modality shape, bucket: name}
+  Bucket: {kept: kind max_tokens method_sha256 dataset ineligible not_applicable modality shape tensors, bucket: name}
   Shape: {kept: prompt_tokens steps}
+  Tensors: {kept: inputs seeded outputs unused_files cut_texts}
+  # The name is that of an output, from the model's file.
+  TensorFacts: {kept: dtype shape smallest seeded_with name}
   DatasetIdentity: {kept: name origin licence, hash: sha256}
   Row: {kept: cool_first prompt_tokens, row: id cluster, bucket: bucket, row_data: data}
   Ineligible: {kept: prompt_tokens, row: row}
@@ -96,7 +99,7 @@ fields:
   Thresholds:
     kept: min_prefill_ms min_decode_ms min_decode_steps clock_tolerance_ms clock_tolerance_share clock_drop_share
       clock_capped_share contended_wait_share contended_load_share
-  Limit: {kept: model device executorch workload metric at_most}
+  Limit: {kept: model device executorch workload metric at_most at_least}
   ReferenceLink: {kept: model reference}
   Precision: {kept: target looks}
   PlanLimits: {kept: max_memory_mib max_first_token_ms min_decode_tps min_score enforce}

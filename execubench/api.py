@@ -42,7 +42,7 @@ PROJECT_VARIABLE = "EXECUBENCH_PROJECT_ARN"
 MAX_WINDOW = 2**31 - 1
 # The flags that can be repeated, each with its name in a plan, and then those that take a list in one value.
 REPEATED = {"data": "data"} | {
-    name: f"{name}s" for name in ("model", "input", "device", "runtime", "workload", "track")
+    name: f"{name}s" for name in ("model", "input", "size", "device", "runtime", "workload", "track")
 }
 SEVERAL = REPEATED | {name: name for name in ("method", "threads", "looks")}
 EXISTING_FILES = ("tokenizer", "chat_template", "input", "apk", "runner", "qnn_library")
@@ -136,8 +136,10 @@ def run(
     chat_template: Name | None = None,
     method: Names | None = None,
     input: Names | None = None,
+    size: int | str | Iterable[int | str] | None = None,
     reference: Name | None = None,
     max_kl: float | None = None,
+    min_cosine: float | None = None,
     profile: bool | None = None,
     profile_at: int | None = None,
     language: str | None = None,
@@ -200,6 +202,7 @@ def compare(
     chat_template: Name | None = None,
     method: str | None = None,
     input: Names | None = None,
+    size: int | str | None = None,
     device: Names | None = None,
     engine: str | None = None,
     threads: int | None = None,

@@ -20,6 +20,7 @@ from execubench.schemas.plan import (
 from execubench.schemas.profile import OperatorChange
 from execubench.schemas.protocol import Protocol, Thresholds, TimingThresholds
 from execubench.schemas.summary import Estimate
+from execubench.schemas.workload import Tensors
 
 Verdict = Literal["faster", "slower", "unchanged", "undecided", "failed"]
 GateVerdict = Literal["worse", "better", "unchanged", "undecided", "not_gated"]
@@ -196,6 +197,15 @@ class ArmFigures(Model):
     settings: list[Text] = Field(default_factory=list)
     """Its environment variables and backend options."""
     error: Text | None = None
+    tensors: Tensors | None = None
+
+
+class OutputCloseness(Model):
+    """One of B's outputs, with A's as its reference."""
+
+    name: Text
+    measures: dict[str, float]
+    """By the names of tensor-fidelity's metrics."""
 
 
 class Outputs(Model):
@@ -205,6 +215,8 @@ class Outputs(Model):
     new_not_finite: bool | None = None
     """Whether B gives NaN or infinity where A does not. Null if the tensors were not kept."""
     first_difference: TokenDifference | None = None
+    closeness: list[OutputCloseness] = Field(default_factory=list)
+    """Where tensors differ: of each that both arms kept."""
 
 
 class AccuracyChange(Model):

@@ -43,10 +43,11 @@ class Gap(GridPosition):
 
 
 class Limit(GridPosition):
-    """The most that a metric may be. It is no part of a job, so a cached job is held to a new limit."""
+    """The most or the least that a metric may be. It is no part of a job, so a cached job is held to a new limit."""
 
     metric: Text
-    at_most: float
+    at_most: float | None = None
+    at_least: float | None = None
 
 
 class ReferenceLink(Model):

@@ -30,6 +30,17 @@ def _counts(value: Any) -> Any:
     return parts[0] if len(parts) == 1 else parts
 
 
+def _sizes(value: Any) -> Any:
+    """Read `64,128`, `1 x 64` or `[[1, 64]]` as a list of sizes such as 1x64."""
+    spelled = ("x".join(map(str, each)) if isinstance(each, list | tuple) else str(each) for each in _as_list(value))
+    sizes = [re.sub(r"\s*[xX×*]\s*", "x", part.strip()) for each in spelled for part in each.split(",")]  # noqa: RUF001
+    for size in sizes:
+        require(
+            re.fullmatch(r"[1-9][0-9]{0,8}(x[1-9][0-9]{0,8}){0,15}", size), "a size is written as 64 or 1x3x224x224"
+        )
+    return sizes
+
+
 def _typed_option(value: Any) -> Any:
     """Plan files give every value as text."""
     if isinstance(value, str) and value.lower() in ("true", "false"):
@@ -92,12 +103,15 @@ class ModelEntry(_Entry):
     method: Annotated[Text, BeforeValidator(_joined)] | None = None
     """For the tensor workload: one, several with commas, or `all`. By default `forward`, or else the first."""
     inputs: Annotated[list[Text], Field(min_length=1), OneOrMore] | None = None
-    """For the tensor workload: a .npy or raw file for each tensor that the method takes. By default, seeded values."""
+    """For the tensor workload: a file for each tensor that the method takes, or one .npz file or text for them all. By
+    default, seeded values."""
+    sizes: Annotated[list[str], Field(min_length=1, max_length=32), BeforeValidator(_sizes)] | None = None
+    """For a dynamic model: the shapes to seed its first dynamic input at, as in 1x64. By default, its bound."""
     data: Text | None = None
     """The .ptd with the weights. By default, the one of the model's name."""
     reference: Text | None = None
-    """A checkpoint's folder or Hub repository, another .pte, or saved outputs. The fidelity workload measures the
-    distance from it, and it answers the quality workloads too."""
+    """A checkpoint's folder or Hub repository, another .pte, a .pt2 file, or saved outputs. The fidelity workload
+    measures the distance from it, and it answers the quality workloads too."""
     preprocess: Preprocess | None = None
     """For inputs that are images."""
 
@@ -128,6 +142,8 @@ class WorkloadEntry(_Entry):
     """For transcribe: the code of the language that is spoken. By default `en`."""
     max_kl: Annotated[float, Field(ge=0), NotSwitch] | None = None
     """For fidelity: the run exits with 3 if kl_nats is higher."""
+    min_cosine: Annotated[float, Field(ge=-1, le=1), NotSwitch] | None = None
+    """For fidelity, of a model that is no LLM: the run exits with 3 if cosine is lower."""
     tool_format: Annotated[Literal["native", "prompted"], AnyCase] | None = None
     """How tools are offered: through the chat template (the default), or in a system prompt."""
 

@@ -13,7 +13,7 @@ from execubench.schemas.manifest import Results
 from execubench.schemas.plan import Label, PlanLimits
 from execubench.schemas.profile import CellProfile
 from execubench.schemas.protocol import Thresholds
-from execubench.schemas.workload import BucketKind, DatasetIdentity, Ineligible, Shape, with_stored_shape
+from execubench.schemas.workload import BucketKind, DatasetIdentity, Ineligible, Shape, Tensors, with_stored_shape
 
 Better = Literal["higher", "lower", "neither"]
 CellState = Literal["planned", "measured", "derived", "partial", "failed", "not_applicable", "not_run"]
@@ -147,6 +147,7 @@ class Cell(GridPosition):
     """For the fingerprint workload. Null if the device did not compute the same each time."""
     shared_from: SharedFrom | None = None
     shape: Shape | None = None
+    tensors: Tensors | None = None
 
     _read_older = model_validator(mode="before")(with_stored_shape)
 
@@ -260,6 +261,7 @@ class Series(Model):
     metric: Text
     unit: Text
     shape: Shape | None = None
+    tensors: Tensors | None = None
     points: list[Point]
 
     _read_older = model_validator(mode="before")(with_stored_shape)

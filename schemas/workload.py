@@ -9,6 +9,8 @@ from execubench.schemas.base import Count, Model, Positive, Sha256, Text, requir
 
 BucketKind = Literal["speed", "quality", "check", "tensor", "fingerprint"]
 Modality = Literal["text", "tokens", "tensor", "tensor_to_text"]
+Seeded = Literal["normal", "pixels", "range", "ids", "mask", "0 or 1"]
+"""Normal values; uniform pixels; all that its type holds; all the rows of its table; all ones; 0 or 1."""
 
 
 class DatasetIdentity(Model):
@@ -59,6 +61,30 @@ def with_stored_shape(data: Any) -> Any:
     return data
 
 
+class TensorFacts(Model):
+    dtype: Text
+    shape: list[Count]
+    """Of an input, the largest size of each axis among the rows. Of an output, what the file states."""
+    smallest: list[Count] | None = None
+    """Where the rows differ."""
+    seeded_with: Seeded | None = None
+    name: Text | None = None
+    """Of an output."""
+
+
+class Tensors(Model):
+    """What the figures of work on tensors are of."""
+
+    inputs: list[TensorFacts]
+    seeded: bool
+    outputs: list[TensorFacts] = Field(default_factory=list)
+    """Where each is held against a reference."""
+    unused_files: Count = 0
+    """Those of the data folder that could be no row."""
+    cut_texts: Count = 0
+    """Rows whose text was longer than the method takes."""
+
+
 class Bucket(Model):
     """The part of a workload whose requests pool into one cell."""
 
@@ -76,6 +102,7 @@ class Bucket(Model):
     """What its requests send: text to go on from, tokens to score, tensors, or tensors to turn into text.
     `kind` is what they are for."""
     shape: Shape | None = None
+    tensors: Tensors | None = None
 
     _read_older = model_validator(mode="before")(with_stored_shape)
 
@@ -135,6 +162,12 @@ class WorkloadSpec(Model):
         """The sha256 of each tensor that its rows take."""
         rows = self.rows if self.is_tensor else []
         return list(dict.fromkeys(each["sha256"] for row in rows for each in row.data["inputs"] if each["sha256"]))
+
+    @property
+    def expected_hashes(self) -> list[str]:
+        """The sha256 of each tensor that a reference gave for its rows."""
+        expected = (each for row in self.rows if self.is_tensor for each in row.data.get("expected", ()))
+        return list(dict.fromkeys(each["sha256"] for each in expected if each and "sha256" in each))
 
     @property
     def methods(self) -> list[str]:

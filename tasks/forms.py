@@ -11,7 +11,13 @@ from execubench.schemas.comparison import Arm, ComparePlan
 from execubench.schemas.plan import ModelEntry, Plan, PlanLimits, WorkloadEntry
 
 FORMS: tuple[type[BaseModel], ...] = (Plan, ComparePlan, Arm, ModelEntry, WorkloadEntry, PlanLimits)
-RENAMED = {"device": "devices", "workload": "workloads", "input": "inputs", "enforce_limits": "enforce"}
+RENAMED = {
+    "device": "devices",
+    "workload": "workloads",
+    "input": "inputs",
+    "size": "sizes",
+    "enforce_limits": "enforce",
+}
 # A form spells a plan's keys as titles, and a flow's own parameters as they are.
 FIELDS = {name: name.replace("_", " ").title() for form in FORMS for name in form.model_fields}
 FIELDS |= {name: name for name in ("data_dir", "fresh", "rehearse_on", "store")}

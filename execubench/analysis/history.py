@@ -93,6 +93,7 @@ def _series(cell: Cell, key: CellKey, name: str, figure: Figure) -> Series:
         metric=name,
         unit=figure.metric.unit,
         shape=cell.shape,
+        tensors=cell.tensors,
         points=[],
     )
 

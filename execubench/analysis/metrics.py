@@ -130,8 +130,9 @@ def process_peak(peaks_mib: Mapping[str, float | None]) -> str:
 
 def definition(workload: str, name: str, source: str) -> Definition:
     whole, _, category = name.partition(":")
-    if score := find_workload(workload).scores.get(whole):
-        formula = f"{score.formula}, of the category {category}" if category else score.formula
+    graded = find_workload(workload)
+    if score := graded.scores.get(whole):
+        formula = f"{score.formula}, of the {graded.category} {category}" if category else score.formula
         return Definition(
             formula, score.unit, score.better, score.statistic, "derived", is_exponential=score.is_exponential
         )

@@ -269,7 +269,7 @@ def _add_times(entry: RankedEntry, shape: TimedAs | None) -> None:
     timed = [decode for own, decode in _shapes(entry) if own == shape]
     if not timed:
         latencies = list(filter(None, (figure_of(cell, "latency_ms") for cell in entry.cells if cell.kind == "tensor")))
-        timed = [each for each in latencies if each.cell.bucket == latencies[0].cell.bucket]
+        timed = [each for each in latencies if task_of(each.cell) == task_of(latencies[0].cell)]
     if not timed:
         entry.threads = threads_of(entry.first)
         return

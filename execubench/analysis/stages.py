@@ -48,6 +48,8 @@ ANALYSIS_SOURCES = (
     "engines/**/*.py",
     "harness/measurement.py",
     "models/arrays.py",
+    "models/interface.py",
+    "models/tensor_task.py",
     "pte/etdump.py",
     "harness/pairs.py",
 )

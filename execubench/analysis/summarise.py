@@ -149,6 +149,7 @@ def summarise_cell(cell_parts: Sequence[CellPart], looks: int = 1) -> Cell:
         kind=first.bucket.kind,
         max_tokens=first.bucket.max_tokens,
         shape=first.bucket.shape,
+        tensors=first.bucket.tensors,
         key=first.key,
         dataset=first.bucket.dataset,
         rows_planned=planned,

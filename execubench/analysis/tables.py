@@ -17,6 +17,7 @@ from execubench.errors import EvidenceError
 from execubench.schemas.base import Model
 from execubench.schemas.sample import Clock, SampleRecord, number_fields
 from execubench.schemas.summary import Cell, Metric, Summary
+from execubench.schemas.workload import Tensors
 
 TEXT = pa.string()
 INT = pa.int64()
@@ -33,6 +34,8 @@ CELL_COLUMNS = {
     **dict.fromkeys(["device_id", "timing_source", "model_sha256", "dataset_sha256", "protocol_sha256"], TEXT),
     **dict.fromkeys(["measured_on", "fingerprint", "date", "run", "label", "kind"], TEXT),
     "median_of_jobs": FLOAT,
+    "inputs": TEXT,
+    "seeded": pa.bool_(),
 }
 
 
@@ -117,6 +120,15 @@ def run_columns(summary: Summary) -> dict[str, str | None]:
     return {"date": f"{summary.created:%Y-%m-%d}", "run": summary.run_id, "label": summary.label}
 
 
+def inputs_columns(tensors: Tensors | None, prefix: str = "") -> dict[str, str | bool | None]:
+    """Give the types and shapes of the inputs, as in `int64[1,9..66] int64[1,9..66]`, and whether they were seeded."""
+    spelled = []
+    for each in tensors.inputs if tensors else ():
+        axes = zip(each.smallest or each.shape, each.shape, strict=True)
+        spelled.append(f"{each.dtype}[{','.join(str(b) if a == b else f'{a}..{b}' for a, b in axes)}]")
+    return {f"{prefix}inputs": " ".join(spelled) or None, f"{prefix}seeded": tensors.seeded if tensors else None}
+
+
 def _cell_rows(summary: Summary) -> Iterator[dict[str, Any]]:
     for cell in summary.cells:
         about = _cell_columns(cell) | run_columns(summary)
@@ -127,7 +139,14 @@ def _cell_columns(cell: Cell) -> dict[str, Any]:
     identity = {**dict(cell.key), **dict(cell.key.runtime)} if cell.key else {}
     shared = cell.shared_from
     sharing = {"measured_on": shared.device, "fingerprint": shared.fingerprint} if shared else {}
-    return {**identity, **dict(cell), **sharing, "cell": cell.id, "jobs": len(cell.jobs)}
+    return {
+        **identity,
+        **dict(cell),
+        **sharing,
+        **inputs_columns(cell.tensors),
+        "cell": cell.id,
+        "jobs": len(cell.jobs),
+    }
 
 
 def _metric_columns(name: str, metric: Metric, cell: Cell) -> dict[str, Any]:

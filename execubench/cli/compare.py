@@ -49,7 +49,8 @@ def compare() -> None:
 @click.option("--tokenizer", type=FILE, help="The model's tokenizer.json, if none lies beside it.")
 @click.option("--chat-template", type=FILE, help="A Jinja file or a tokenizer_config.json.")
 @click.option("--method", help="Of a tensor model. [default: forward]")
-@click.option("--input", multiple=True, type=ENGINE_FILE, help="A .npy or raw file for each of its inputs.")
+@click.option("--input", multiple=True, type=ENGINE_FILE, help="A file for each of its tensors, or one .npz or .txt.")
+@click.option("--size", metavar="SHAPE", help="Seed a dynamic input at this size, as in 1x64. [default: its bound]")
 @device_option
 @engine_option
 @click.option("--threads", type=int, help="For an arm that names none.")

@@ -64,9 +64,11 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
 )
 @click.option("--chat-template", type=FILE, help="A Jinja file or a tokenizer_config.json.")
 @click.option("--method", multiple=True, help="For the tensor workload: a method, or `all`. [default: forward]")
-@click.option("--input", multiple=True, type=ENGINE_FILE, help="A .npy or raw file for each of its tensors.")
-@click.option("--reference", help="The model's source: a checkpoint's folder or repository, a .pte, or saved outputs.")
+@click.option("--input", multiple=True, type=ENGINE_FILE, help="A file for each of its tensors, or one .npz or .txt.")
+@click.option("--size", multiple=True, metavar="SHAPE", help="Seed a dynamic input at these sizes, as in 1x64,1x128.")
+@click.option("--reference", help="The model's source: a checkpoint, a .pte, a .pt2, or saved outputs.")
 @click.option("--max-kl", type=float, metavar="NATS", help="Exit with 3 if the fidelity workload's KL is higher.")
+@click.option("--min-cosine", type=float, metavar="COSINE", help="The same for a model that is no LLM, if it is lower.")
 @click.option("--profile", is_flag=True, default=None, help="Show the time by operator, from a launch of its own.")
 @click.option(
     "--profile-at", type=int, metavar="N", help="Profile an LLM's prefill of N tokens, and the step after it."

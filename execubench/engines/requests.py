@@ -51,6 +51,8 @@ class Execute:
     """None for one that is no tensor."""
     executions: int
     warmups: int
+    reset: bool = False
+    """Whether the method has a state, which must first be as it was when it was loaded."""
 
 
 @dataclass(frozen=True)

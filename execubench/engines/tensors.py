@@ -2,32 +2,32 @@
 
 import hashlib
 import math
+import shutil
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from execubench.common.files import MIB
-from execubench.devices.base import Device
+from execubench.devices.base import Device, require_unchanged
 from execubench.engines.requests import Clock, EncodeDecode, Execute, failed, opening
 from execubench.engines.server.decoder import Decoder, Sampling
 from execubench.engines.timing import NS_PER_MS
 from execubench.engines.wire.frames import convention_fields, joined
 from execubench.engines.wire.runner import Reply, Runner, RunnerError
-from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
-from execubench.models.tensor_task import Signature, TensorTask
+from execubench.models.tensor_task import Signature
 from execubench.models.tokenizer import Tokenizer
 from execubench.pte.etdump import describe_instructions
 from execubench.pte.llm import Convention, LlmMetadata
-from execubench.pte.method import WIDTHS
 from execubench.schemas.job import JobSpec
 from execubench.schemas.profile import ProfiledStage, ProfileRecord
 from execubench.schemas.request import Decoding, Exchange, Execution, Output
-from execubench.schemas.workload import Row
+from execubench.schemas.workload import Row, WorkloadSpec
 from execubench.store.raw import DECODE_ETDUMP, ETDUMP, OUTPUTS, PROFILE
 from execubench.store.records import write_record
 
+# Of a timed job.
 MAX_KEPT_BYTES = 16 * MIB
 
 WARMUP_TOKENS = 2
@@ -49,11 +49,12 @@ def request_of(row: Row, warmups: int) -> Execute:
     """Return the request that a row of tensor work holds."""
     inputs = [Signature(**each) for each in row.data["inputs"]]
     outputs = [Signature(**each) if each else None for each in row.data["outputs"]]
+    reset = row.data.get("reset", False)
     if not row.data.get("warm_up", True):
         warmups = 0
-    elif row.data.get("turn"):  # The first turn has warmed up. A later one only takes the caches back.
+    elif row.data.get("turn") and not reset:  # The first turn has warmed up. A later one only takes the caches back.
         warmups = min(warmups, 1)
-    return Execute(row.data["method"], inputs, outputs, row.data["executions"], warmups)
+    return Execute(row.data["method"], inputs, outputs, row.data["executions"], warmups, reset)
 
 
 def profiled_request(spec: JobSpec) -> Execute | None:
@@ -62,24 +63,31 @@ def profiled_request(spec: JobSpec) -> Execute | None:
     return request_of(row, warmups=0) if row else None
 
 
-def require_room(task: TensorTask, rows: int) -> None:
-    """Refuse work whose outputs are to be graded, if a job could not keep them all."""
-    row_bytes = sum(math.prod(each.shape) * WIDTHS.get(each.dtype, 1) for each in task.outputs if each)
-    if rows * row_bytes > MAX_KEPT_BYTES:
-        most = MAX_KEPT_BYTES // row_bytes
-        advice = f"Pass --rows {most} or fewer." if most else "Choose a method with smaller outputs."
-        raise ExecubenchError(f"A job keeps {MAX_KEPT_BYTES // MIB} MiB of outputs. {advice}")
+class OutputFolder:
+    """Where a job keeps outputs under their hashes, so that graders and comparisons can read them."""
+
+    def __init__(self, raw_folder: Path, work: WorkloadSpec) -> None:
+        self._folder = raw_folder / OUTPUTS
+        # Planning has made sure that there is room for what is to be graded.
+        self._room = MAX_KEPT_BYTES if work.is_timed else math.inf
+
+    def keep(self, signature: Signature, data: bytes | bytearray) -> Output:
+        """Hash an output, and keep it if there is room. An input that comes back is only hashed, like any input."""
+        sha256 = hashlib.sha256(data).hexdigest()
+        file = self._folder / f"{sha256}.bin"
+        self._folder.mkdir(exist_ok=True)
+        if signature.is_result and len(data) <= self._room and not file.exists():
+            file.write_bytes(data)
+            self._room -= len(data)
+        return Output(dtype=signature.dtype, shape=list(signature.shape), bytes=len(data), sha256=sha256)
 
 
-def keep_output(signature: Signature, data: bytes | bytearray, raw_folder: Path) -> Output:
-    """Hash an output. One that is not too large is kept under its hash, so that graders and comparisons can read it."""
-    sha256 = hashlib.sha256(data).hexdigest()
-    output = Output(dtype=signature.dtype, shape=list(signature.shape), bytes=len(data), sha256=sha256)
-    kept = raw_folder / OUTPUTS / f"{output.sha256}.bin"
-    kept.parent.mkdir(exist_ok=True)
-    if output.bytes + sum(each.stat().st_size for each in kept.parent.iterdir()) <= MAX_KEPT_BYTES:
-        kept.write_bytes(data)
-    return output
+def keep_expected(files: ModelFiles, work: WorkloadSpec, raw_folder: Path) -> None:
+    """Put the reference's outputs beside those that are to come, so that grading needs only the raw folder."""
+    for sha256 in work.expected_hashes:
+        (raw_folder / OUTPUTS).mkdir(exist_ok=True)
+        require_unchanged(files.inputs[sha256], sha256)
+        shutil.copyfile(files.inputs[sha256], raw_folder / OUTPUTS / f"{sha256}.bin")
 
 
 def tensor_input(shape: Sequence[int], path: str) -> str:
@@ -106,20 +114,25 @@ class RunnerExecutions:
     """Those that are loaded."""
     staged: Mapping[str, str]
     """The inputs' paths on the device, by sha256."""
-    raw_folder: Path
+    outputs: OutputFolder
     tokenizer: Tokenizer | None
     """Only for work that turns tensors into text."""
     needs_warmup: bool
+    has_run: bool = False
 
     def execute(self, request: Execute, timeout_s: float, clock: Clock) -> Exchange:
         started_ns = clock()
         try:
+            if request.reset and self.has_run:
+                self.runner.call("reset", timeout_s)
+                started_ns = clock()
+            self.has_run = True
             times_ns, replies = run_request(self.runner, self.methods, request, self.staged, timeout_s)
         except RunnerError as error:
             return failed(request, started_ns, clock, error.status, str(error))
         ended_ns = clock()
         outputs = [
-            keep_output(replace(signature, shape=reply.values["shape"]), reply.payload, self.raw_folder)
+            self.outputs.keep(replace(signature, shape=reply.values["shape"]), reply.payload)
             for signature, reply in zip(request.outputs, replies, strict=True)
             if signature
         ]

@@ -21,6 +21,7 @@ from execubench.devices.host import Host
 from execubench.engines.base import Engine
 from execubench.engines.registry import find_engine
 from execubench.engines.requests import Generate, RunningEngine
+from execubench.engines.tensors import keep_expected
 from execubench.errors import ExecubenchError, in_words
 from execubench.harness.measurement import is_mostly_contended
 from execubench.harness.recorder import CooldownGate, RecordedSession, Recorder, Sampler
@@ -152,6 +153,7 @@ class Job:
                 device.undo_leftovers()
                 if self.spec.protocol.fixed_performance:
                     stack.enter_context(device.fixed_performance(lambda mode: self.facts.update(performance_mode=mode)))
+            keep_expected(files, self.spec.workloads[0], self.folder)
             watch = FileWatch(device, files, self.spec)
             stack.enter_context(self._discarding_if_changed(watch))
             running = stack.enter_context(engine.start(device, files, self.spec, self.folder / SERVER_LOG))

@@ -2,14 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from execubench.errors import ExecubenchError
-from execubench.models.tensor_task import TensorTask
+from execubench.models.tensor_task import Signature, TensorTask
 from execubench.models.tokenizer import Tokenizer
-
-if TYPE_CHECKING:  # The harness imports this module, and a test host has no numpy.
-    from execubench.models.arrays import Array
 
 Logits = Sequence[float]
 
@@ -41,8 +38,8 @@ class TensorReference(Protocol):
     name: str
     """Its name in records, which is never a path."""
 
-    def outputs(self, tasks: Mapping[str, TensorTask]) -> "list[list[Array]]":
-        """Return the tensors that it gives for each task, from the first on. A task is known by its input's name."""
+    def outputs(self, tasks: Mapping[str, TensorTask]) -> Iterator[list[Signature]]:
+        """Yield the tensors that it gives for each task, kept in the cache. A task is known by its input's name."""
 
 
 def require_same_vocabulary(

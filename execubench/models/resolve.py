@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from pydantic import ValidationError
 
@@ -21,6 +21,7 @@ from execubench.hub.files import cached_copy
 from execubench.models.chat_template import ChatTemplate
 from execubench.models.export import read_report
 from execubench.models.files import TOKENIZERS, ModelFiles, unbundled
+from execubench.models.interface import Interface, interface_of
 from execubench.models.inventory.pins import DEFAULT, pin_named, pin_with_hash
 from execubench.models.locate import (
     DELEGATES,
@@ -33,7 +34,7 @@ from execubench.models.locate import (
     require_runnable,
     source_of,
 )
-from execubench.models.tensor_task import TensorTask, chosen_methods, input_file
+from execubench.models.tensor_task import chosen_methods, input_file
 from execubench.models.tokenizer import Tokenizer
 from execubench.models.vocabularies import tokenizer_text
 from execubench.pte.codes import require_backends
@@ -45,6 +46,9 @@ from execubench.schemas.inventory import ModelPin
 from execubench.schemas.job import MemoryPrediction, ModelIdentity
 from execubench.schemas.plan import ModelEntry
 from execubench.schemas.workload import WorkloadSpec
+
+if TYPE_CHECKING:
+    from execubench.models.tensor_inputs import InputMaker
 
 log = logging.getLogger(__name__)
 
@@ -136,18 +140,22 @@ class ResolvedModel(PlannedModel):
         found = predict_peak(self.program, tokenizer.stat().st_size if tokenizer else None, methods)
         return self.identity.model_copy(update={"memory": recorded(found)})
 
-    def tensor_task(self, seed: int, inputs: Sequence[Path] | None = None, method: str | None = None) -> TensorTask:
-        """Return a method with these inputs, or else with the plan's, or else with seeded ones."""
-        from execubench.models.tensor_inputs import tensor_task  # It loads numpy and Pillow, which no LLM needs.
-
-        files = inputs or [Path(name).expanduser() for name in self.entry.inputs or ()]
+    def interface(self, method: str | None = None) -> Interface:
+        """Say what the inputs and outputs of a method mean, by default those of the first that the plan chose."""
         chosen = self.program.methods[method] if method else self.tensor_methods[0]
-        return tensor_task(chosen, files, seed, self.entry.preprocess)
+        return interface_of(self.files.pte, self.program, chosen)
+
+    def input_maker(self, method: str | None = None) -> "InputMaker":
+        from execubench.models.tensor_inputs import InputMaker  # It loads numpy and Pillow, which no LLM needs.
+
+        return InputMaker(
+            self.interface(method), self.entry.preprocess, lambda: Tokenizer(_tokenizer_file(self.entry, self.located))
+        )
 
     def files_for(self, work: WorkloadSpec) -> ModelFiles:
         if not work.is_tensor:
             return self.files
-        inputs = {sha256: input_file(sha256) for sha256 in work.input_hashes}
+        inputs = {sha256: input_file(sha256) for sha256 in (*work.input_hashes, *work.expected_hashes)}
         tokenizer = self.files.tokenizer if work.chains_methods else None
         return replace(self.files, inputs=inputs, tokenizer=tokenizer, chat_template=None)
 
@@ -168,8 +176,8 @@ def resolve_model(
     model = _tensor_model(entry, located, program)
     if not is_llm(program):
         return replace(model, text_error=NotApplicableError(no_llm_reason(program, name)))
-    if entry.method or entry.inputs:
-        reason = f"With a method or inputs named, {name} runs only tensor workloads."
+    if entry.method or entry.inputs or entry.sizes:
+        reason = f"With a method, inputs or sizes named, {name} runs only tensor workloads."
         return replace(model, text_error=NotApplicableError(reason))
     try:
         return _as_llm(model, store)
@@ -185,6 +193,8 @@ def _tensor_model(entry: ModelEntry, located: Located, program: Program) -> Reso
     methods = chosen_methods(program, entry.method)
     if entry.inputs and len(methods) > 1:
         raise ExecubenchError("Inputs belong to one method. Name only that one, or leave the inputs out.")
+    if entry.sizes and (entry.inputs or len(methods) > 1):
+        raise ExecubenchError("Sizes are for the seeded inputs of one method. Name only that one, and no inputs.")
     identity = ModelIdentity(
         name=pte.stem,
         origin=located.origin,

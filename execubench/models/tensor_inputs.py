@@ -1,114 +1,230 @@
-"""A method's inputs as raw files: seeded from its signature, or from the user's own arrays and images."""
+"""A method's inputs as raw files: seeded, or from the user's own arrays, images and texts."""
 
-import hashlib
-import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
 
-from execubench.common.files import MIB, replacing
-from execubench.common.hashing import sha256_file
+from execubench.common.files import MIB, read_user_text
 from execubench.errors import ExecubenchError, NotApplicableError
-from execubench.models.arrays import NUMPY_TYPES, Array, load_arrays
-from execubench.models.tensor_task import USERS_FILES, Signature, TensorTask, input_file
-from execubench.pte.method import WIDTHS, Method, Value
+from execubench.models.arrays import (
+    REAL_TYPES,
+    Array,
+    as_array,
+    bits_type,
+    decoded,
+    encoded,
+    kept_array,
+    kept_input,
+    load_arrays,
+)
+from execubench.models.images import IMAGE_SUFFIXES, image_input, takes_an_image
+from execubench.models.interface import Input, Interface, role_by_name
+from execubench.models.seeded import content_of, seeded_array, shapes_at
+from execubench.models.tensor_task import USERS_FILES, Signature, TensorTask
+from execubench.models.tokenizer import Tokenizer
+from execubench.pte.method import WIDTHS, Value
 from execubench.schemas.plan import Preprocess
+from execubench.schemas.workload import Seeded
 
 MAX_INPUT_BYTES = 1024 * MIB
+MAX_TEXT_BYTES = MIB
 SCALAR_KINDS = ("int", "float", "bool", "none")
-# In each 8-bit float, the bytes below this are finite and less than 1.
-SMALL_FLOAT8 = 0x38
-
-IMAGE_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".webp")
-MAX_PIXELS = 80_000_000
-IMAGE_MODES = {1: "L", 3: "RGB"}
-PREPROCESS_EXAMPLE = "preprocess: {resize: 256, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}"
+ARRAY_SUFFIXES = (".npy", ".npz")
+RAW_SUFFIXES = (".bin", ".raw")
+TEXT_SUFFIX = ".txt"
+TEXT_ROLES = {"tokens", "mask", "segments", "positions"}
 
 
-def tensor_task(method: Method, files: Sequence[Path], seed: int, preprocess: Preprocess | None = None) -> TensorTask:
-    """Return a method with a file for each of its tensors, or with seeded tensors. A scalar has the export's value."""
-    for index, value in enumerate(method.inputs):
-        _require_possible(method, index, value)
-    tensors = [value for value in method.inputs if value.kind == "tensor"]
-    if files and len(files) != len(tensors):
-        listed = ", ".join(map(str, tensors))
-        raise ExecubenchError(f"{method.name} takes {len(tensors)} tensor inputs ({listed}). Give a file for each.")
-    random = np.random.RandomState(seed % 2**32)  # Its stream is frozen, so any numpy repeats it.
-    unused = iter(files)
-    inputs = []
-    for value in method.inputs:
-        if value.kind != "tensor":
-            number = int(value.scalar) if isinstance(value.scalar, bool) else value.scalar
-            inputs.append(Signature(value.kind, (), scalar="" if number is None else repr(number)))
-        elif files:
-            inputs.append(_from_file(next(unused), value, preprocess))
+@dataclass
+class InputMaker:
+    """Makes the tasks of one method. A scalar has the value that the export fixed."""
+
+    interface: Interface
+    preprocess: Preprocess | None = None
+    open_tokenizer: Callable[[], Tokenizer] | None = None
+    cut_texts: list[str] = field(default_factory=list)
+    """The names of the files whose text was longer than the method takes."""
+
+    def __post_init__(self) -> None:
+        for index, value in enumerate(each.value for each in self.interface.inputs):
+            is_possible = value.dtype in WIDTHS and value.bytes <= MAX_INPUT_BYTES and value.dynamism != "unbounded"
+            if not (is_possible or value.kind in SCALAR_KINDS):
+                raise NotApplicableError(
+                    f"Input {index} of {self.interface.method} is {value}. "
+                    "Only scalars, and bounded tensors up to 1 GiB, can be given."
+                )
+
+    @property
+    def seeded_contents(self) -> list[Seeded]:
+        return [content_of(each, self.interface.has_state, self.preprocess) for each in self.interface.tensors]
+
+    def seeded(self, seed: int, size: str | None = None) -> TensorTask:
+        random = np.random.RandomState(seed % 2**32)  # Its stream is frozen, so any numpy repeats it.
+        wanted = zip(self.interface.tensors, self.seeded_contents, shapes_at(self.interface, size), strict=True)
+        arrays = [
+            _saved_for(each, seeded_array(each, content, shape, random, self.preprocess))
+            for each, content, shape in wanted
+        ]
+        return self._task([("The seeded input", each) for each in arrays], f"seeded with {seed}")
+
+    def from_files(self, files: Sequence[Path]) -> TensorTask:
+        """Take a file for each tensor, or one that gives them all: a .npz, a text, or an image with its mask."""
+        for path in files:
+            if not path.is_file():
+                raise ExecubenchError(f"{path} is not a file. Check the path of the input.")
+        tensors = self.interface.tensors
+        suffix = files[0].suffix.lower() if len(files) == 1 else ""
+        if suffix == TEXT_SUFFIX:
+            arrays = self._from_text(files[0])
+        elif suffix == ".npz":
+            arrays = list(map(_saved_for, tensors, self._in_order(_arrays_in(files[0]), files[0].name)))
+        elif suffix in IMAGE_SUFFIXES and self._takes_images:
+            image = image_input(files[0], tensors[0], self.preprocess)
+            arrays = [image, *(np.ones((1, *each.value.shape[1:]), np.int64) for each in tensors[1:])]
+        elif len(files) == len(tensors):
+            return self._task(
+                [(path.name, self._from_file(path, each)) for path, each in zip(files, tensors, strict=True)]
+            )
         else:
-            inputs.append(kept_input(_seeded(value, random), value, value.shape))
-    outputs = [Signature(value.dtype, value.shape) if value.dtype else None for value in method.outputs]
-    return TensorTask(method.name, inputs, outputs, USERS_FILES if files else f"seeded with {seed}")
+            raise ExecubenchError(f"{self._takes()}. Give a file for each, or one .npz file with them all.")
+        return self._task([(files[0].name, each) for each in arrays])
 
+    def why_no_row(self, file: Path) -> str | None:
+        """Say why a file of a data folder is not of a kind that could be a row."""
+        suffix = file.suffix.lower()
+        if suffix == TEXT_SUFFIX:
+            return None if self._takes_text else "the model takes no text"
+        if suffix in IMAGE_SUFFIXES:
+            return None if self._takes_images else "the model takes no single image"
+        if suffix in (".npy", *RAW_SUFFIXES) and len(self.interface.tensors) != 1:
+            return f"the model takes {len(self.interface.tensors)} tensors, which need one .npz file"
+        return None if suffix in (*ARRAY_SUFFIXES, *RAW_SUFFIXES) else "a row is a .npy, .npz or .txt file, or an image"
 
-def _require_possible(method: Method, index: int, value: Value) -> None:
-    is_possible = value.dtype in WIDTHS and value.bytes <= MAX_INPUT_BYTES and value.dynamism != "unbounded"
-    if not (is_possible or value.kind in SCALAR_KINDS):
-        raise NotApplicableError(
-            f"Input {index} of {method.name} is {value}. Only scalars, and bounded tensors up to 1 GiB, can be given."
-        )
+    def _task(self, arrays: Sequence[tuple[str, Array]], origin: str = USERS_FILES) -> TensorTask:
+        """``arrays`` has the numbers of each tensor, with the name of what they came from."""
+        unused = iter(arrays)
+        inputs = []
+        sources = []
+        for wanted in self.interface.inputs:
+            if wanted.value.kind == "tensor":
+                name, array = next(unused)
+                given = fitted_input(array, wanted, name)
+                is_same = given.dtype == array.dtype.name
+                sources.append(replace(given, bound=None) if is_same else kept_array(array.reshape(given.shape)))
+            else:
+                given = scalar_input(wanted.value)
+                sources.append(given)
+            inputs.append(given)
+        interface = self.interface
+        return TensorTask(interface.method, inputs, sources, interface.outputs, origin, interface.has_state)
 
+    def _takes(self) -> str:
+        tensors = self.interface.tensors
+        listed = ", ".join(str(each.value) for each in tensors)
+        return f"{self.interface.method} takes {len(tensors)} tensor inputs ({listed})"
 
-def _seeded(value: Value, random: np.random.RandomState) -> bytes:
-    """Make a random tensor. Whole numbers are 0 or 1, which is valid as an index, a position or a mask."""
-    count = math.prod(value.shape)
-    dtype = str(value.dtype)
-    width = WIDTHS[dtype]
-    if dtype == "bfloat16":
-        return (random.standard_normal(count).astype(np.float32).view(np.uint32) >> 16).astype(np.uint16).tobytes()
-    if dtype.startswith("float8"):
-        return random.randint(SMALL_FLOAT8, size=count, dtype=np.uint8).tobytes()
-    if dtype.startswith("float"):
-        return random.standard_normal(count).astype(dtype).tobytes()
-    if dtype.startswith("complex"):
-        return random.standard_normal(2 * count).astype(f"<f{width // 2}").tobytes()
-    return random.randint(2, size=count, dtype=np.int64).astype(f"<u{width}").tobytes()
+    @cached_property
+    def _takes_images(self) -> bool:
+        tensors = self.interface.tensors
+        return bool(tensors) and takes_an_image(tensors[0]) and all(each.role == "mask" for each in tensors[1:])
 
+    @cached_property
+    def _takes_text(self) -> bool:
+        roles = [each.role for each in self.interface.tensors]
+        shapes = {each.value.shape for each in self.interface.tensors}
+        return roles.count("tokens") == 1 and set(roles) <= TEXT_ROLES and len(shapes) == 1
 
-def require_sound_arrays(inputs: Iterable[str]) -> None:
-    """Refuse a damaged .npy file. This needs no model, so it can be done before anything is started."""
-    for path in (Path(each).expanduser() for each in inputs):
-        if path.suffix.lower() == ".npy" and path.is_file():
-            _array_in(path)
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        assert self.open_tokenizer
+        return self.open_tokenizer()
 
+    def _from_text(self, path: Path) -> list[Array]:
+        """Tokenize a text as transformers does. A static input is padded, and its mask says so."""
+        if not self._takes_text:
+            raise ExecubenchError(f"{path.name} is a text, and {self._takes()}. Give it .npy or .npz files.")
+        value = self.interface.tensors[0].value
+        text = read_user_text(path, MAX_TEXT_BYTES).strip()
+        if not text:
+            raise ExecubenchError(f"{path.name} is empty. Write its text, or remove it.")
+        tokens, was_cut = self._tokenizer.encode_input(text, value.shape[-1])
+        if was_cut:
+            self.cut_texts.append(path.name)
+        length = value.shape[-1] if value.dynamism == "static" else len(tokens)
+        by_role = {
+            "tokens": np.array(tokens + [self._tokenizer.padding_id] * (length - len(tokens)), np.int64),
+            "mask": (np.arange(length) < len(tokens)).astype(np.int64),
+            "segments": np.zeros(length, np.int64),
+            "positions": np.arange(length, dtype=np.int64),
+        }
+        return [by_role[each.role] for each in self.interface.tensors]
 
-def _array_in(path: Path) -> Array:
-    arrays = load_arrays(path)
-    if not arrays:
-        raise ExecubenchError(f"{path.name} is no array as numpy.save writes it. Save it again.")
-    return arrays[0]
+    def _in_order(self, arrays: Mapping[str, Array], name: str) -> list[Array]:
+        """Match a .npz file's arrays by the inputs' names, or by the usual names of their roles, or else in order."""
+        tensors = self.interface.tensors
+        if {each.name for each in tensors} == arrays.keys():
+            return [arrays[str(each.name)] for each in tensors]
+        by_role = {role_by_name(key): array for key, array in arrays.items()}
+        roles = [each.role for each in tensors]
+        if len(by_role) == len(arrays):
+            if "segments" not in roles and not np.any(by_role.get("segments", 1)):
+                del by_role["segments"]  # A tokenizer gives these zeros, which a model that takes none assumes.
+            if len(by_role) == len(roles) and by_role.keys() == set(roles):
+                return [by_role[role] for role in roles]
+        if len(arrays) != len(tensors):
+            raise ExecubenchError(f"{name} holds {len(arrays)} arrays, and {self._takes()}. Save one for each.")
+        return list(arrays.values())
 
-
-def _from_file(path: Path, value: Value, preprocess: Preprocess | None) -> Signature:
-    if not path.is_file():
-        raise ExecubenchError(f"{path} is not a file. Check the path of the input.")
-    if path.suffix.lower() in IMAGE_SUFFIXES:
-        return kept_input(image_input(path, value, preprocess).tobytes(), value, value.shape)
-    if path.suffix.lower() != ".npy":
+    def _from_file(self, path: Path, wanted: Input) -> Array:
+        value = wanted.value
+        if path.suffix.lower() in IMAGE_SUFFIXES:
+            return image_input(path, wanted, self.preprocess)
+        if path.suffix.lower() in ARRAY_SUFFIXES:
+            array, *others = _arrays_in(path).values()
+            if others:
+                raise ExecubenchError(f"{path.name} holds several arrays. Give it alone, or give a .npy file for each.")
+            return _saved_for(wanted, array)
         if (size := path.stat().st_size) != value.bytes:
             advice = " Save a smaller one as .npy, which holds its shape." if value.dynamism == "bounded" else ""
             raise ExecubenchError(
                 f"{path.name} has {size:,} bytes, and the input {value} takes {value.bytes:,}.{advice}"
             )
-        return kept_input(path.read_bytes(), value, value.shape)
-    array = _array_in(path)
-    dtype, shape = array.dtype.name, array.shape
-    # numpy lacks some types. An array of their bits stands for them.
-    expected = value.dtype if value.dtype in NUMPY_TYPES else f"uint{8 * WIDTHS[str(value.dtype)]}"
-    if dtype != expected or not _fits(shape, value):
-        bits = "" if expected == value.dtype else f", as {expected} with the same bits"
-        raise ExecubenchError(f"{path.name} holds {dtype}{list(shape)}, and the input is {value}. Convert it{bits}.")
-    return kept_input(np.asarray(array, dtype=array.dtype.newbyteorder("<")).tobytes(), value, shape)
+        return _saved_for(wanted, as_array(str(value.dtype), path.read_bytes()).reshape(value.shape))
+
+
+def _saved_for(wanted: Input, array: Array) -> Array:
+    scale, zero_point = wanted.quantization[:2] if wanted.quantization else (None, None)
+    return decoded(array, str(wanted.value.dtype), scale, zero_point)
+
+
+def scalar_input(value: Value) -> Signature:
+    number = int(value.scalar) if isinstance(value.scalar, bool) else value.scalar
+    return Signature(value.kind, (), scalar="" if number is None else repr(number))
+
+
+def fitted_input(array: Array, wanted: Input, name: str) -> Signature:
+    """Keep an array as an input. It may lack the axis of a batch of one."""
+    value = wanted.value
+    shape = (1, *array.shape) if array.ndim == len(value.shape) - 1 else array.shape
+    data = encoded(array, wanted) if _fits(shape, value) else None
+    if data is None:
+        dtype = str(value.dtype)
+        bits = (
+            "" if dtype in REAL_TYPES or dtype.startswith("complex") else f", as {bits_type(dtype)} with the same bits"
+        )
+        raise ExecubenchError(
+            f"{name} holds {array.dtype.name}{list(array.shape)}, and the input is {value}. Convert it{bits}."
+        )
+    if wanted.table_rows and array.size and not -wanted.table_rows <= array.min() <= array.max() < wanted.table_rows:
+        raise ExecubenchError(
+            f"{name} gives ids from {array.min()} to {array.max()}, and the model's table has {wanted.table_rows:,} "
+            "rows. Check the tokenizer, and the order of the inputs."
+        )
+    return kept_input(data, value, shape)
 
 
 def _fits(shape: tuple[int, ...], value: Value) -> bool:
@@ -117,74 +233,15 @@ def _fits(shape: tuple[int, ...], value: Value) -> bool:
     return 0 not in shape and all(map(operator.le, shape, value.shape))
 
 
-def kept_input(data: bytes, value: Value, shape: tuple[int, ...]) -> Signature:
-    """Keep an input's bytes in the cache, where a job finds them by their hash."""
-    path = input_file(sha256 := hashlib.sha256(data).hexdigest())
-    if not path.exists() or sha256_file(path) != sha256:
-        with replacing(path) as draft:
-            draft.write_bytes(data)
-    return Signature(str(value.dtype), shape, sha256, bound=None if shape == value.shape else value.shape)
+def require_sound_arrays(inputs: Iterable[str]) -> None:
+    """Refuse a damaged .npy or .npz file. This needs no model, so it can be done before anything is started."""
+    for path in (Path(each).expanduser() for each in inputs):
+        if path.suffix.lower() in ARRAY_SUFFIXES and path.is_file():
+            _arrays_in(path)
 
 
-def image_input(path: Path, value: Value, preprocess: Preprocess | None) -> Array:
-    """Return an image in the type and shape of an input."""
-    if preprocess is None:
-        raise ExecubenchError(
-            f"{path.name} is an image. Give the model its preprocessing in a plan, as in {PREPROCESS_EXAMPLE}."
-        )
-    is_channels_first, channels, height, width = _image_layout(value)
-    if {len(preprocess.mean), len(preprocess.std)} - {1, channels}:
-        raise ExecubenchError(f"The input has {channels} channels. Give mean and std one value, or one for each.")
-    image = _fitted(_open_image(path, IMAGE_MODES[channels]), width, height, preprocess)
-    pixels = np.asarray(image).reshape(height, width, channels)
-    if preprocess.channels == "bgr":
-        pixels = pixels[:, :, ::-1]
-    if value.dtype != "uint8":
-        pixels = (pixels * preprocess.scale - preprocess.mean) / preprocess.std
-    elif preprocess.model_dump(exclude_defaults=True).keys() & {"scale", "mean", "std"}:
-        raise ExecubenchError("The input is uint8, so it takes pixels as they are. Leave out scale, mean and std.")
-    if is_channels_first:
-        pixels = pixels.transpose(2, 0, 1)
-    return pixels.astype(str(value.dtype)).reshape(value.shape)
-
-
-def _image_layout(value: Value) -> tuple[bool, int, int, int]:
-    """Return whether the channels come first, and then their number, the height and the width."""
-    shape = value.shape[1:] if value.shape[:1] == (1,) and len(value.shape) == 4 else value.shape
-    if len(shape) == 3 and value.dtype in ("float16", "float32", "float64", "uint8"):
-        if shape[0] in IMAGE_MODES:
-            return True, shape[0], shape[1], shape[2]
-        if shape[2] in IMAGE_MODES:
-            return False, shape[2], shape[0], shape[1]
-    raise ExecubenchError(f"The input {value} is not one image with 1 or 3 channels. Give it .npy files.")
-
-
-def _open_image(path: Path, mode: str) -> Image.Image:
-    """Read an image, turned as its camera was."""
-    try:
-        with Image.open(path) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if image.mode.startswith(("I", "F")):
-                raise ExecubenchError(f"{path.name} has more than 8 bits a channel. Convert it, or give a .npy file.")
-            return ImageOps.exif_transpose(image).convert(mode)
-    except Image.DecompressionBombError:
-        raise ExecubenchError(f"{path.name} has over {MAX_PIXELS:,} pixels. Scale it down.") from None
-    except (OSError, ValueError, SyntaxError):
-        raise ExecubenchError(f"{path.name} is no image that can be read. Save it again as PNG or JPEG.") from None
-
-
-def _fitted(image: Image.Image, width: int, height: int, preprocess: Preprocess) -> Image.Image:
-    """Resize and crop, with torchvision's rounding."""
-    resampling = Image.Resampling[preprocess.interpolation.upper()]
-    if preprocess.resize is None:
-        return image.resize((width, height), resampling)
-    if preprocess.resize < max(width, height):
-        raise ExecubenchError(f"resize is {preprocess.resize}, and the input is {height} by {width}. Raise it.")
-    shorter = min(image.size)
-    size = (preprocess.resize * image.width // shorter, preprocess.resize * image.height // shorter)
-    if size[0] * size[1] > MAX_PIXELS:
-        raise ExecubenchError(f"An image of {image.width} by {image.height} pixels is too long to resize. Crop it.")
-    left = round((size[0] - width) / 2)
-    top = round((size[1] - height) / 2)
-    return image.resize(size, resampling).crop((left, top, left + width, top + height))
+def _arrays_in(path: Path) -> dict[str, Array]:
+    arrays = load_arrays(path)
+    if not arrays:
+        raise ExecubenchError(f"{path.name} is no array as numpy.save or numpy.savez writes it. Save it again.")
+    return arrays

@@ -12,7 +12,7 @@ from execubench.report.answer import wide_rows
 from execubench.report.overview import with_file_names
 from execubench.report.tables import Table
 from execubench.schemas.grid import Grid, GridJob, GridPosition, Limit
-from execubench.schemas.summary import Cell, Summary
+from execubench.schemas.summary import Cell, Metric, Summary
 from execubench.store.base import Store
 from execubench.store.raw import RawJob
 
@@ -124,10 +124,20 @@ def _misses(limit: Limit, cells: Sequence[Cell]) -> Iterator[str]:
             continue
         metric = cell.metrics.get(limit.metric)
         where = f"{cell.model} on {cell.device}"
-        if metric is None or metric.value is None or cell.left_out:
-            yield f"{where} has no {limit.metric} for some rows, so it can't be held to {limit.at_most:g}."
-        elif metric.value > limit.at_most:
-            yield f"{where} has a {limit.metric} of {metric.value:.3g}, over the limit of {limit.at_most:g}."
+        bound = limit.at_least if limit.at_most is None else limit.at_most
+        if metric is None or metric.value is None or cell.left_out or _lacks_rows(cell, metric):
+            yield f"{where} has no {limit.metric} for some rows, so it can't be held to {bound:g}."
+        elif limit.at_most is not None and metric.value > limit.at_most:
+            yield f"{where} has a {limit.metric} of {metric.value:.3g}, over the limit of {bound:g}."
+        elif limit.at_least is not None and metric.value < limit.at_least:
+            yield f"{where} has a {limit.metric} of {metric.value:.6f}, under the limit of {limit.at_least}."
+
+
+def _lacks_rows(cell: Cell, metric: Metric) -> bool:
+    """Say whether a mean hides rows that were not run or could not be measured."""
+    not_finite = cell.metrics.get("not_finite") if cell.tensors else None
+    is_partly_scored = bool(cell.tensors) and metric.n < cell.rows_planned
+    return cell.rows_finished < cell.rows_planned or is_partly_scored or bool(not_finite and not_finite.value)
 
 
 COLUMNS = ("model", "device", "executorch", "workload", "replicate", "state", "reason")

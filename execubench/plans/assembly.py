@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from execubench.errors import ExecubenchError, UnavailableError, in_words
@@ -86,7 +87,7 @@ def assemble(
                     # Unlike a dataset, a model that can't be had is a failure.
                     builder.add_gap(
                         names.get(entry.model) or Path(entry.model).name or entry.model,
-                        workload.name,
+                        workload,
                         ExecubenchError(in_words(error)),
                     )
             else:
@@ -128,8 +129,8 @@ def _add_model(builder: GridBuilder, model: AnyModel, rows: _Rows) -> None:
             for part in found.split(work):
                 builder.add_work(model, workload, part)
             if isinstance(model, ResolvedModel) and not found.needs_reference and not work.is_outline:
-                builder.add_reference(model, work)
+                builder.add_reference(model, work, partial(rows.of, workload))
         except Exception as error:  # noqa: BLE001
-            builder.add_gap(model.identity.name, workload.name, error)
+            builder.add_gap(model.identity.name, workload, error)
     if len(builder.shareable) > shareable_before:
         builder.add_fingerprint(model, rows.of(WorkloadEntry(name=fingerprint.NAME), model))

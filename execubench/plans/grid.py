@@ -17,7 +17,7 @@ from execubench.errors import ExecubenchError, NotApplicableError, TransientErro
 from execubench.models.files import ModelFiles, ModelNames
 from execubench.models.resolve import ResolvedModel
 from execubench.plans.jobs import JobGroup, PaidJob, PlannedJob, stored_replicates, with_modes_together
-from execubench.plans.references import reference_as_model
+from execubench.plans.references import RowsFor, reference_as_model
 from execubench.plans.rows import AnyModel
 from execubench.plans.targets import Destination, Target, engine_line, engine_refusal, possible_backends, serving
 from execubench.schemas.farm import PaidRun
@@ -27,7 +27,7 @@ from execubench.schemas.plan import Plan, WorkloadEntry
 from execubench.schemas.protocol import Protocol, Thresholds
 from execubench.schemas.workload import WorkloadSpec
 from execubench.store.base import Store, new_job_id, new_run_id, one_listing
-from execubench.workloads.registry import names_a_file, recorded_name
+from execubench.workloads.registry import find_workload, names_a_file, recorded_name
 
 log = logging.getLogger(__name__)
 
@@ -67,14 +67,15 @@ class GridBuilder:
             log.warning("%s is the same file as %s, and is reported under that name", wanted, name)
         return replace(model, identity=model.identity.model_copy(update={"name": name}))
 
-    def add_gap(self, model: str, workload: str, error: Exception) -> None:
+    def add_gap(self, model: str, workload: WorkloadEntry, error: Exception) -> None:
         state: Literal["not_applicable", "not_run", "failed"] = "failed"
         if isinstance(error, NotApplicableError):
             state = "not_applicable"
         elif isinstance(error, UnavailableError | TransientError):
             state = "not_run"
         for target in self.targets:
-            position = _position(model, target, recorded_name(workload))
+            position = _position(model, target, recorded_name(workload.name))
+            self._limits += _limits(workload, position)
             self._gaps.append(Gap(**dict(position), state=state, reason=without_local_names(in_words(error))))
 
     def add_work(self, model: AnyModel, entry: WorkloadEntry, work: WorkloadSpec) -> None:
@@ -94,6 +95,7 @@ class GridBuilder:
                     f"Two tracks judge {work.name} of {model.identity.name} by different thresholds, and their jobs "
                     "would pool. Run them as two plans: neither measures again what the other has."
                 )
+            self._limits += _limits(entry, group.position)
             if reason := self._refusal(group.spec.model, group.files, target, work):
                 self._gaps.append(Gap(**dict(group.position), state="not_applicable", reason=reason))
             elif not work.rows:
@@ -101,8 +103,6 @@ class GridBuilder:
             elif self.plan.share_quality and work.scores_answers and count == 1 and target.engine.scores_tokens:
                 self.shareable.append(group)
             else:
-                if entry.max_kl is not None:
-                    self._limits.append(Limit(**dict(group.position), metric="kl_nats", at_most=entry.max_kl))
                 self.add_group(group)
 
     def add_fingerprint(self, model: AnyModel, work: WorkloadSpec) -> None:
@@ -119,10 +119,10 @@ class GridBuilder:
             if once not in self._jobs or self._jobs[once].entry.origin == "earlier":
                 self._jobs[once] = PlannedJob(entry, spec, group.files, group.target)
 
-    def add_reference(self, model: ResolvedModel, work: WorkloadSpec) -> None:
+    def add_reference(self, model: ResolvedModel, work: WorkloadSpec, rows_for: RowsFor) -> None:
         """Let the model's reference answer the same rows on this machine, if they are scored."""
         is_scored = work.rows and all(bucket.kind == "quality" for bucket in work.buckets)
-        reference = reference_as_model(model, work) if is_scored else None
+        reference = reference_as_model(model, work, rows_for) if is_scored else None
         if reference is None or reference.identity.hashes == model.identity.hashes:
             return
         identity = reference.identity.model_copy(update={"name": self._names.of(reference.identity)})
@@ -135,7 +135,7 @@ class GridBuilder:
             device_id=target.device_id,
             runtime=runtime,
             protocol=protocol,
-            workloads=[work],
+            workloads=[reference.work],
             replicate=1,
         )
         self.add_group(JobGroup(_position(identity.name, target, work.name), spec, 1, reference.files, target))
@@ -256,6 +256,14 @@ def _job_group(model: AnyModel, work: WorkloadSpec, target: Destination, protoco
         replicate=1,
     )
     return JobGroup(_position(identity.name, target, work.name), spec, count, model.files_for(work), target)
+
+
+def _limits(entry: WorkloadEntry, position: GridPosition) -> list[Limit]:
+    """Return the gates of a workload. Work that becomes no job has them too, and so misses them."""
+    by_metric = {"kl_nats": {"at_most": entry.max_kl}, "cosine": {"at_least": entry.min_cosine}}
+    stated = {metric: bound for metric, bound in by_metric.items() if None not in bound.values()}
+    own = [metric for metric in stated if metric in find_workload(position.workload).scores] or stated
+    return [Limit(**dict(position), metric=metric, **stated[metric]) for metric in own]
 
 
 def _leaves_methods_out(model: ResolvedModel, work: WorkloadSpec) -> bool:

@@ -37,7 +37,13 @@ DEFAULT_PLAN = "quick"
 PROFILED_SHAPE = {"prompt_tokens": 128, "steps": 64}
 ANY_PHONE = "farm:pixel-10"
 # Flags that go only to the workloads that take them, each with a workload that does.
-OPTIONAL_SETTINGS = {"max_kl": "fidelity", "profile": "speed", "profile_at": "speed", "language": "transcribe"}
+OPTIONAL_SETTINGS = {
+    "max_kl": "fidelity",
+    "min_cosine": "fidelity",
+    "profile": "speed",
+    "profile_at": "speed",
+    "language": "transcribe",
+}
 SECTIONS: dict[str | int, type[BaseModel]] = {
     "models": ModelEntry,
     "workloads": WorkloadEntry,
@@ -139,7 +145,7 @@ def plan_from_flags(
         workloads=workloads,
         tracks=flags.pop("tracks", ()),
         keep_settings=plan is not None,
-        every_model=take("tokenizer", "chat_template", "method", "inputs", "reference"),
+        every_model=take("tokenizer", "chat_template", "method", "inputs", "sizes", "reference"),
         every_workload=every_workload,
         protocol=take("fixed_performance"),
         limits=limits | {"enforce": flags.pop("enforce_limits", None)},
@@ -276,7 +282,11 @@ def _anchored(plan: Plan, folder: Path) -> Plan:
 
     def anchor(spelling: str | None) -> str | None:
         path = beside(spelling or "")
-        is_path = spelling and not spelling.startswith("hf://") and (path.is_file() or path.suffix.lower() == ".pte")
+        is_path = (
+            spelling
+            and not spelling.startswith("hf://")
+            and (path.is_file() or path.suffix.lower() in (".pte", ".pt2"))
+        )
         return str(path) if is_path else spelling
 
     def model_with_paths(entry: ModelEntry) -> ModelEntry:

@@ -3,8 +3,9 @@
 from functools import partial
 from pathlib import Path
 
+from execubench.models.reference import TensorReference
 from execubench.models.resolve import PinnedModel, ResolvedModel
-from execubench.plans.references import open_reference, open_tensor_reference
+from execubench.plans.references import open_reference
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import WorkloadSpec
 from execubench.workloads import fingerprint
@@ -43,12 +44,20 @@ def choose_rows(entry: WorkloadEntry, model: AnyModel, seed: int, data_dir: Path
         window=model.identity.window,
         seed=seed,
         data_dir=data_dir,
-        make_task=model.tensor_task,
+        open_input_maker=model.input_maker,
+        inputs=[Path(name).expanduser() for name in model.entry.inputs or ()],
+        sizes=model.entry.sizes or (),
         methods=methods,
         vocabulary=model.vocabulary,
         program=model.program,
         open_reference=partial(open_reference, reference) if reference else None,
-        open_tensor_reference=partial(open_tensor_reference, reference) if reference else None,
+        open_tensor_reference=partial(_open_tensor_reference, reference) if reference else None,
         template_error=model.template_error,
     )
     return workload.plan(entry, subject)
+
+
+def _open_tensor_reference(spelling: str) -> TensorReference:
+    from execubench.plans.tensor_references import open_tensor_reference  # It loads Pillow, which no LLM needs.
+
+    return open_tensor_reference(spelling)

@@ -20,10 +20,10 @@ from execubench.analysis.ranking import (
     ranking_of,
     underpredicted,
 )
-from execubench.analysis.tables import run_columns
+from execubench.analysis.tables import inputs_columns, run_columns
 from execubench.common.files import write_text
 from execubench.common.text import for_csv
-from execubench.report.figures import cell_label, counted, figure, marked, metric_label, number
+from execubench.report.figures import cell_label, counted, figure, inputs_label, marked, metric_label, number
 from execubench.report.tables import Section, Table
 from execubench.schemas.summary import Cell, Summary
 from execubench.schemas.workload import Shape
@@ -50,6 +50,8 @@ def answer_section(summary: Summary, ranking: Ranking) -> Section:
         row = {"model": ", ".join(filter(None, [entry.first.model, setting, state_text(entry)]))}
         if has_devices:
             row["device"] = entry.first.device
+        if has_inputs(ranking):
+            row["inputs"] = inputs_text(entry)
         row |= {column_label(name, ranking): _cell_text(entry, name) for name in shown}
         row["threads"] = threads_text(entry)
         if has_limits:
@@ -117,6 +119,22 @@ def _cell_text(entry: RankedEntry, column: str) -> str:
         return "-"
     text = figure_text(entry.figures[column])
     return f"{MARKS[entry.standings[column]]} {text}" if column in entry.standings else text
+
+
+def has_inputs(ranking: Ranking) -> bool:
+    return any(each.cell.tensors for entry in ranking.entries for each in entry.figures.values())
+
+
+def inputs_text(entry: RankedEntry) -> str:
+    """Say what an entry's scores and latency were measured on, for each of them if that differs."""
+    labels = {
+        "latency" if name == "latency_ms" else name: label
+        for name, each in entry.figures.items()
+        if name != MEMORY and (label := inputs_label(each.cell.tensors))
+    }
+    if len(set(labels.values())) > 1:
+        return "; ".join(f"{name}: {label}" for name, label in labels.items())
+    return next(iter(labels.values()), "-")
 
 
 def state_text(entry: RankedEntry) -> str | None:
@@ -202,8 +220,11 @@ def remarks(ranking: Ranking) -> Iterator[str]:
     if "decode_tps" in ranking.columns:
         yield f"Speeds are for a {cell_label(ranking.columns['decode_tps'].cell)}."
     for entry in ranking.entries:
-        if "latency_ms" in entry.figures and len({each.bucket for each in entry.cells if each.kind == "tensor"}) > 1:
-            yield f"The latency of {entry.first.model} is that of its method {entry.figures['latency_ms'].cell.bucket}."
+        timed = {(each.bucket, each.dataset) for each in entry.cells if each.kind == "tensor"}
+        if "latency_ms" in entry.figures and len(timed) > 1:
+            cell = entry.figures["latency_ms"].cell
+            on = f" on {inputs_label(cell.tensors)}. Its other latencies are in its own table" if cell.tensors else ""
+            yield f"The latency of {entry.first.model} is that of its method {cell.bucket}{on}."
     for name in ranking.columns:
         if models := [entry.first.model for entry in ranking.entries if name in entry.unearned]:
             yield (
@@ -246,6 +267,7 @@ def _memory_remarks(ranking: Ranking) -> Iterator[str]:
 def wide_rows(summary: Summary) -> list[dict[str, Any]]:
     """Return the ranking with a row for each model and device, for pandas and spreadsheets."""
     ranking = ranking_of(summary)
+    on_tensors = {name for entry in ranking.entries for name, each in entry.figures.items() if each.cell.tensors}
     rows = []
     for entry, setting in zip(ranking.entries, entry_settings(ranking), strict=True):
         decode = entry.figures.get("decode_tps")
@@ -255,6 +277,8 @@ def wide_rows(summary: Summary) -> list[dict[str, Any]]:
         row |= {"threads": entry.threads, **shape}
         for name in ranking.columns:
             row |= _columns(name, entry.figures.get(name))
+            if name in on_tensors:
+                row |= inputs_columns(entry.figures[name].cell.tensors if name in entry.figures else None, f"{name}_")
         rows.append(row | {"meets_limits": entry.meets_limits, "limits": limits_text(entry) if entry.checks else None})
     return rows
 

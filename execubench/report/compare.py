@@ -13,7 +13,7 @@ from execubench.analysis.compare.rows import pairs_in
 from execubench.common.files import write_text
 from execubench.common.text import for_markdown, printable
 from execubench.errors import ExecubenchError, GateError, UndecidedError, failure_of
-from execubench.report.figures import figure, number
+from execubench.report.figures import OF_AN_OUTPUT, figure, inputs_label, number
 from execubench.report.plots import comparison_svg
 from execubench.report.profiles import SHOWN_ROWS
 from execubench.report.results import HTML, pages_sha256, render
@@ -22,6 +22,7 @@ from execubench.schemas.comparison import ComparisonResults, ComparisonRow, Gate
 from execubench.store.base import COMPARISON, Store
 from execubench.store.raw import JOB, REQUESTS, SERVER_LOG, RawJob
 from execubench.store.records import write_record
+from execubench.workloads.tensors.fidelity import TensorFidelity
 
 MARKDOWN = "compare.md"
 PLOT = "compare.svg"
@@ -153,6 +154,7 @@ def comparison_body(results: ComparisonResults) -> str:
         _gates(results),
         _grid(results, "Peak memory, MiB", _memory),
         _grid(results, "Outputs", _outputs),
+        _closeness(results),
         *(block for row in results.models for block in _operators(row)),
         "\n".join(f"- {_text(note)}" for note in dict.fromkeys(_notes(results))),
     ]
@@ -171,9 +173,31 @@ def _grid(results: ComparisonResults, title: str, show: Callable[[ComparisonRow]
     """Draw a table of models by devices."""
     cells = {(row.model, row.device): show(row) for row in results.models}
     models, devices = (list(dict.fromkeys(key[axis] for key in cells)) for axis in (0, 1))
-    lines = [[title, *map(_text, devices)], ["---"] * (len(devices) + 1)]
-    lines += [[_text(model), *(cells.get((model, device), "") for device in devices)] for model in models]
+    inputs = {row.model: [_text(label)] for row in results.models if (label := _inputs(row))}
+    header = [title, *(["Inputs"] if inputs else []), *map(_text, devices)]
+    lines = [header, ["---"] * len(header)]
+    for model in models:
+        taken = inputs.get(model, ["-"]) if inputs else []
+        lines.append([_text(model), *taken, *(cells.get((model, device), "") for device in devices)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _inputs(row: ComparisonRow) -> str:
+    labels = (inputs_label(side.tensors) for side in (row.a, row.b) if side)
+    return " → ".join(dict.fromkeys(filter(None, labels)))
+
+
+def _closeness(results: ComparisonResults) -> str:
+    outputs = [(row, each) for row in results.models if row.outputs and _inputs(row) for each in row.outputs.closeness]
+    units = {name: score.unit for name, score in TensorFidelity.scores.items()}
+    names = [name for name in OF_AN_OUTPUT if any(name in each.measures for _, each in outputs)]
+    rows = [
+        [f"{row.model} on {row.device}", _inputs(row), each.name]
+        + [number(each.measures[name], units[name]) if name in each.measures else "-" for name in names]
+        for row, each in outputs
+    ]
+    columns = ["B against A", "Inputs", "Output", *(OF_AN_OUTPUT[name] for name in names)]
+    return markdown_table(Table("Outputs", columns, rows)) if rows else ""
 
 
 def _time(row: ComparisonRow) -> str:

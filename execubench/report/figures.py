@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from execubench.analysis.ranking import MEMORY, PLAIN_BUCKETS
 from execubench.schemas.summary import Cell, Estimate, Metric
-from execubench.schemas.workload import Shape
+from execubench.schemas.workload import Shape, TensorFacts, Tensors
 
 # Each form of figure is known by its last character.
 LEGEND = {
@@ -15,6 +15,8 @@ LEGEND = {
 }
 TIMES = ("ttft_ms", "prefill_tps", "decode_tps", "latency_ms", "real_time_factor")
 CONTENDED = re.compile(r", [0-9]+ contended$")
+SEEDED = {"ids": "ids", "mask": "mask", "pixels": "pixels", "0 or 1": "of 0 or 1"}
+MAX_INPUTS = 4
 
 METRICS = {
     "ttft_ms": "first token, ms",
@@ -37,6 +39,14 @@ METRICS = {
     "top1_agreement": "same top token",
     "wer": "word error rate",
     "wer_whisper": "word error rate by Whisper's rule",
+}
+OF_AN_OUTPUT = {
+    "cosine": "cosine",
+    "sqnr_db": "SQNR, dB",
+    "largest_difference": "largest difference",
+    "equal": "equal",
+    "pixel_agreement": "pixels that agree",
+    "top1_agreement": "same top class",
 }
 TERMS = {
     METRICS["ttft_ms"]: "the wait from sending the prompt to the first token of the reply.",
@@ -118,6 +128,24 @@ def work_label(workload: str, bucket: str | None, shape: Shape | None) -> str:
 def cell_label(cell: Cell) -> str:
     is_named_file = cell.key is not None and cell.key.workload != cell.workload
     return cell.workload if is_named_file else work_label(cell.workload, cell.bucket, cell.shape)
+
+
+def inputs_label(tensors: Tensors | None) -> str | None:
+    """Say what a method ran on, as in "seeded int64[1, 511] ids, int64[1, 511] mask" or "your uint8[3, 8, 8]"."""
+    if tensors is None:
+        return None
+    if not tensors.inputs:
+        return "no tensors"
+    shown = [
+        " ".join(filter(None, [tensor_label(each), SEEDED.get(each.seeded_with or "")])) for each in tensors.inputs
+    ]
+    more = f" and {len(shown) - MAX_INPUTS} more" if len(shown) > MAX_INPUTS else ""
+    return f"{'seeded' if tensors.seeded else 'your'} {', '.join(shown[:MAX_INPUTS])}{more}"
+
+
+def tensor_label(tensor: TensorFacts) -> str:
+    axes = zip(tensor.smallest or tensor.shape, tensor.shape, strict=True)
+    return f"{tensor.dtype}[{', '.join(str(most) if least == most else f'{least} to {most}' for least, most in axes)}]"
 
 
 def cap_label(cell: Cell) -> str | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from execubench.report.figures import counted, metric_label, number, work_label
+from execubench.report.figures import counted, inputs_label, metric_label, number, work_label
 from execubench.report.tables import Section, Table
 from execubench.schemas.summary import Point, Series
 
@@ -18,6 +18,7 @@ CHANGES = {
 def series_subject(series: Series, file_names: Mapping[str, str]) -> str:
     """Say what a series follows, as in "smoke: right answers"."""
     work = file_names.get(series.bucket) or work_label(series.workload, series.bucket, series.shape)
+    work += f" on {inputs_label(series.tensors)}" if series.tensors else ""
     return f"{work}: {metric_label(series.metric)}"
 
 

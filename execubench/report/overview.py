@@ -10,14 +10,26 @@ from execubench.analysis.precision import is_precise, is_timed, precision_of
 from execubench.analysis.ranking import ranking_of
 from execubench.common.text import for_markdown
 from execubench.report.answer import answer_section, some_of
-from execubench.report.figures import TERMS, cell_label, explain, figure, marked, metric_label, number
+from execubench.report.figures import (
+    OF_AN_OUTPUT,
+    TERMS,
+    cell_label,
+    counted,
+    explain,
+    figure,
+    inputs_label,
+    marked,
+    metric_label,
+    number,
+    tensor_label,
+)
 from execubench.report.profiles import profile_section
 from execubench.report.settings import differing, settings_of
 from execubench.report.tables import Section, Table, console, markdown_table, print_section
 from execubench.schemas.grid import Precision
 from execubench.schemas.summary import Cell, Flag, Summary
 from execubench.workloads.registry import USER_FILE, find_workload
-from execubench.workloads.tensor import TOGETHER
+from execubench.workloads.tensors.latency import TOGETHER
 
 SPEEDS = {metric_label(name): name for name in ("ttft_ms", "prefill_tps", "decode_tps")}
 MEMORY = {metric_label(name): name for name in ("peak_rss_mib", "model_memory_mib", "predicted_memory_mib", "load_ms")}
@@ -70,6 +82,8 @@ def further_sections(summary: Summary) -> list[Section]:
     found = [
         profile_section(f"Profile of {each.stage}: {settings[each.cell].title}", each) for each in summary.profiles
     ]
+    if table := _outputs_table(summary):
+        found.append(Section("Each output against the reference", [table], []))
     if summary.precision:
         found.append(Section("Precision", [_precision_table(summary, summary.precision)], []))
     if summary.best_threads:
@@ -106,6 +120,7 @@ def _section(title: str, cells: list[Cell]) -> Section:
     by_jobs = {tuple(cell.jobs): cell for cell in own}.values()
     has_footprint = any("peak_footprint_mib" in cell.metrics for cell in cells)
     memory = MAC_MEMORY | MEMORY if has_footprint else MEMORY
+    inputs = ["inputs"] if any(cell.tensors for cell in cells) else []
     tables = [
         Table(
             "Speed",
@@ -114,18 +129,29 @@ def _section(title: str, cells: list[Cell]) -> Section:
         ),
         Table(
             "Quality",
-            ["work", "metric", "score", "rows", "cut off"],
-            [[names[c.id], *row] for c in ran["quality"] for row in _scores(c)],
+            ["work", *inputs, "metric", "score", "rows", "cut off"],
+            [[names[c.id], *_inputs(c, inputs), *row] for c in ran["quality"] for row in _scores(c)],
         ),
         Table(
             "Latency",
-            ["work", "latency, ms", "requests", "jobs", "outputs"],
-            [[names[c.id], _shown(c, "latency_ms"), *_counts(c), _outputs(c)] for c in ran["tensor"]],
+            ["work", *inputs, "latency, ms", "requests", "jobs", "outputs"],
+            [
+                [names[c.id], *_inputs(c, inputs), _shown(c, "latency_ms"), *_counts(c), _outputs(c)]
+                for c in ran["tensor"]
+            ],
         ),
         Table("Checks", ["work", "result", "detail"], [[names[c.id], *_check(c)] for c in ran["check"]]),
-        Table("Memory", ["jobs of", *memory], [[_job_name(c, ran["tensor"]), *_figures(c, memory)] for c in by_jobs]),
+        Table(
+            "Memory",
+            ["jobs of", *inputs, *memory],
+            [[_job_name(c, ran["tensor"]), *_inputs(c, inputs), *_figures(c, memory)] for c in by_jobs],
+        ),
     ]
     return Section(title, [table for table in tables if table.rows], list(_notes(cells, names)))
+
+
+def _inputs(cell: Cell, columns: Sequence[str]) -> list[str]:
+    return [inputs_label(cell.tensors) or "-" for _ in columns]
 
 
 def _shown(cell: Cell, name: str | None) -> str:
@@ -161,7 +187,10 @@ def _scores(cell: Cell) -> Iterator[list[str]]:
     """Yield a row for the headline, for each other score that is shown, and for the headline in each category."""
     cut_off = f"{_plain(cell, 'truncated')} at {cell.max_tokens} tokens" if cell.max_tokens != 1 else ""
     yield [cell.headline or "-", _shown(cell, cell.headline), _counts(cell)[0], cut_off]
+    has_own_table = bool(cell.tensors and cell.tensors.outputs)
     for name in further_scores(cell):
+        if has_own_table and (name.partition(":")[0] in OF_AN_OUTPUT or not cell.metrics[name].value):
+            continue
         yield [name, _shown(cell, name), str(cell.metrics[name].n), ""]
 
 
@@ -170,7 +199,10 @@ def further_scores(cell: Cell) -> list[str]:
     if cell.kind != "quality" or not (cell.key and cell.metrics):
         return []
     categories = sorted((each for each in cell.metrics if each.startswith(f"{cell.headline}:")), key=_natural_order)
-    return [name for name in (*find_workload(cell.key.workload).also_shown, *categories) if name in cell.metrics]
+    if cell.tensors:
+        categories = [each for each in cell.metrics if ":" in each]
+    names = (*find_workload(cell.key.workload).also_shown, *categories)
+    return [name for name in names if name in cell.metrics and name != cell.headline]
 
 
 def _natural_order(name: str) -> list[tuple[int, str]]:
@@ -193,9 +225,10 @@ def _check(cell: Cell) -> list[str]:
 
 
 def _names(cells: Sequence[Cell]) -> dict[str, str]:
-    """Name cells by their work. The table gives their caps; where even those are equal, only their ids will do."""
-    repeats = Counter((cell_label(cell), cell.max_tokens) for cell in cells if cell.metrics)
-    return {cell.id: cell.id if repeats[cell_label(cell), cell.max_tokens] > 1 else cell_label(cell) for cell in cells}
+    """Name cells by their work. The table gives their caps and inputs. If even those are equal, use their ids."""
+    shown = {cell.id: (cell_label(cell), cell.max_tokens, inputs_label(cell.tensors)) for cell in cells}
+    repeats = Counter(shown[cell.id] for cell in cells if cell.metrics)
+    return {cell.id: cell.id if repeats[shown[cell.id]] > 1 else cell_label(cell) for cell in cells}
 
 
 def _notes(cells: list[Cell], names: dict[str, str]) -> Iterator[str]:
@@ -209,6 +242,10 @@ def _notes(cells: list[Cell], names: dict[str, str]) -> Iterator[str]:
 def _remarks(cell: Cell) -> Iterator[str]:
     if cell.ineligible:
         yield f"rows that do not fit the window: {len(cell.ineligible)}"
+    if cell.tensors and cell.tensors.unused_files:
+        yield f"{counted(cell.tensors.unused_files, 'file')} of the data folder left out"
+    if cell.tensors and cell.tensors.cut_texts:
+        yield f"{counted(cell.tensors.cut_texts, 'text')} cut to the length that the model takes"
     if cell.left_out:
         effect = f"left out, so {_plain(cell, 'kept')} kept" if cell.kind == "speed" else "counted as wrong"
         yield ", ".join(f"{count} {why}" for why, count in cell.left_out.items()) + f" {effect}"
@@ -222,6 +259,23 @@ def _remarks(cell: Cell) -> Iterator[str]:
     headline = cell.metrics.get(cell.headline or "")
     if headline and headline.unflagged and headline.unflagged.value is not None:
         yield f"{cell.headline} without them is {figure(headline.unflagged, headline.unit)}"
+
+
+def _outputs_table(summary: Summary) -> Table | None:
+    """Give each output a row, with the measures that apply to it."""
+    cells = [(cell, cell.tensors.outputs) for cell in summary.cells if cell.tensors and cell.metrics]
+    measures = [name for name in OF_AN_OUTPUT if any(outputs and name in cell.metrics for cell, outputs in cells)]
+    rows = []
+    for cell, outputs in cells:
+        for output in outputs:
+            names = [name if len(outputs) == 1 else f"{name}:{output.name}" for name in measures]
+            figures = [_shown(cell, name) for name in names]
+            if not cell.metrics.keys() & set(names):
+                figures[:1] = ["no reference"]
+            about = [f"{cell.model} on {cell.device}", str(inputs_label(cell.tensors))]
+            rows.append([*about, f"{output.name}: {tensor_label(output)}", *figures])
+    columns = ["model", "inputs", "output", *(OF_AN_OUTPUT[name] for name in measures)]
+    return Table("Outputs", columns, rows) if rows and measures else None
 
 
 def _precision_table(summary: Summary, precision: Precision) -> Table:

@@ -15,7 +15,17 @@ from execubench.analysis.pooling import CellPart, Observation, cell_id, collect
 from execubench.analysis.ranking import Figure, peak_of, ranking_of
 from execubench.analysis.tables import TableRow, read_columns
 from execubench.report import answer
-from execubench.report.figures import cap_label, cell_label, explain, figure, marked, metric_label, number, work_label
+from execubench.report.figures import (
+    cap_label,
+    cell_label,
+    explain,
+    figure,
+    inputs_label,
+    marked,
+    metric_label,
+    number,
+    work_label,
+)
 from execubench.report.history import change_text, series_subject
 from execubench.report.overview import cell_notes, further_scores, further_sections
 from execubench.report.settings import settings_of
@@ -262,6 +272,7 @@ def overview_data(summary: Summary, jobs: dict[str, Json], sources: Sources) -> 
         | {"setting": settings[cell.id].full, "notes": cell_notes(cell), "metrics": metrics(cell)}
         | {"label": cell_label(cell), "cap": cap_label(cell), "peak": (peak := peak_of([cell])) and peak.name}
         | {"short_setting": settings[cell.id].short, "further": further_scores(cell)}
+        | {"inputs": inputs_label(cell.tensors)}
         | {"recorded_workload": cell.key.workload if cell.key else cell.workload}
         | {"device_id": cell.key and cell.key.device_id, "protocol": cell.key and cell.key.protocol_sha256}
         for cell in summary.cells
@@ -311,6 +322,7 @@ def _answer(summary: Summary) -> Json:
             **entry.first.model_dump(include={"model", "device"}),
             "setting": setting,
             "state": answer.state_text(entry),
+            "inputs": answer.inputs_text(entry) if answer.has_inputs(ranking) else None,
             "threads": answer.threads_text(entry),
             "limits": answer.limits_text(entry),
             "meets_limits": entry.meets_limits,

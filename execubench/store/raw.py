@@ -1,5 +1,6 @@
 """A job's raw folder."""
 
+import hashlib
 import os
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -11,7 +12,7 @@ from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError, ExecubenchError
 from execubench.schemas.job import JobRecord
 from execubench.schemas.protocol import Thresholds
-from execubench.schemas.request import Output, RequestRecord
+from execubench.schemas.request import RequestRecord
 from execubench.schemas.sample import SampleRecord
 from execubench.schemas.workload import Row
 from execubench.store.records import MANIFEST, each_line, read_bytes, read_record, seal, write_record
@@ -68,9 +69,12 @@ class RawJob:
         return sha256_file(self.folder / MANIFEST)
 
 
-def read_output(folder: Path, output: Output) -> bytes:
+def read_output(folder: Path, sha256: str) -> bytes:
     """Return the bytes of a tensor that a job kept in its folder of outputs."""
-    return read_bytes(folder / f"{output.sha256}.bin")
+    data = read_bytes(file := folder / f"{sha256}.bin")
+    if hashlib.sha256(data).hexdigest() != sha256:
+        raise EvidenceError(f"{file}: does not have the sha256 that it is named by")
+    return data
 
 
 def raw_jobs_under(folder: Path) -> list[RawJob]:

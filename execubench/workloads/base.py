@@ -5,13 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from execubench.engines.requests import Generate, Request, ServerEndpoint
 from execubench.errors import ExecubenchError, NotApplicableError, UnavailableError
 from execubench.models.chat_template import ChatTemplate
 from execubench.models.reference import Reference, TensorReference
-from execubench.models.tensor_task import TensorTask
 from execubench.models.tokenizer import Tokenizer
 from execubench.pte.program import Program
 from execubench.schemas.plan import WorkloadEntry
@@ -19,6 +18,9 @@ from execubench.schemas.request import Exchange, Message, ToolCall
 from execubench.schemas.workload import Bucket, Modality, Row, WorkloadSpec
 from execubench.workloads.replies import in_history, whole_reply
 from execubench.workloads.verdicts import Conversation, Explanation, ScoreDefinition, Verdict
+
+if TYPE_CHECKING:  # The harness imports this module, and a test host has no numpy.
+    from execubench.models.tensor_inputs import InputMaker
 
 GRADING_VERSION = 3
 """Results name the rules that graded them. Raise it with every change to what a reply scores."""
@@ -35,8 +37,12 @@ class Subject:
     window: int
     seed: int = 0
     data_dir: Path | None = None
-    make_task: Callable[[int, Sequence[Path] | None, str | None], TensorTask] | None = None
-    """Takes the seed, the input files and the method."""
+    open_input_maker: "Callable[[str | None], InputMaker] | None" = None
+    """Takes the method."""
+    inputs: Sequence[Path] = ()
+    """The files that the plan gives the method."""
+    sizes: Sequence[str] = ()
+    """Those at which the plan has it seeded."""
     methods: Sequence[str] = ()
     """Those that the plan chose for tensor work."""
     vocabulary: int = 0
@@ -54,11 +60,11 @@ class Subject:
             raise NotApplicableError("The model is no LLM export.")
         return self.llm_tokenizer
 
-    def tensor_task(self, inputs: Sequence[Path] | None = None, method: str | None = None) -> TensorTask:
-        """Return a method, by default the first, with a file for each input, or else the plan's or seeded ones."""
-        if self.make_task is None:
+    def input_maker(self, method: str | None = None) -> "InputMaker":
+        """Return what makes the inputs of a method, by default the first."""
+        if self.open_input_maker is None:
             raise NotApplicableError("There is no model file to take a method from.")
-        return self.make_task(self.seed, inputs, method)
+        return self.open_input_maker(method)
 
     def reference(self) -> Reference:
         if self.open_reference is None:
@@ -67,7 +73,9 @@ class Subject:
 
     def tensor_reference(self) -> TensorReference:
         if self.open_tensor_reference is None:
-            raise ExecubenchError("The workload needs a reference. Pass a .pte, or saved outputs, as --reference.")
+            raise ExecubenchError(
+                "The workload needs a reference. Pass a .pte, a .pt2 or saved outputs as --reference."
+            )
         return self.open_tensor_reference()
 
     def template_if_any(self) -> ChatTemplate | None:
@@ -121,6 +129,8 @@ class Workload(ABC):
     scores: ClassVar[Mapping[str, ScoreDefinition]] = {}
     also_shown: ClassVar[Sequence[str]] = ()
     """The scores that tables show besides the headline."""
+    category: ClassVar[str] = "category"
+    """What follows a score's name after a colon."""
     settings: ClassVar[frozenset[str]] = frozenset({"max_tokens"})
     """The keys of a plan's entry that it takes, besides name, rows and replicates."""
     parts: ClassVar[Sequence[str]] = ()

@@ -56,7 +56,7 @@ class Fidelity(Workload):
     modality = "tokens"
     tensor_counterpart = "tensor-fidelity"
     needs_reference = True
-    settings = frozenset({"max_kl"})
+    settings = frozenset({"max_kl", "min_cosine"})
     sizes = {"": (24, 1)}
     scores = {
         "kl_nats": ScoreDefinition(
@@ -77,6 +77,8 @@ class Fidelity(Workload):
     also_shown = ("top1_agreement", "perplexity", "reference_perplexity")
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
+        if entry.min_cosine is not None and entry.max_kl is None:
+            raise ExecubenchError("An LLM's fidelity has no cosine. Hold it to --max-kl.")
         reference = subject.reference()
         named = all_passages(subject.tokenizer, subject.template_if_any())
         require_same_vocabulary(reference, subject.vocabulary, subject.tokenizer, [each.text for each in named])

@@ -13,11 +13,11 @@ from execubench.workloads.selection import new_bucket
 # Imported when used, so that a job loads only the workload that it runs.
 WORKLOADS = {
     "speed": "execubench.workloads.speed:Speed",
-    "tensor": "execubench.workloads.tensor:Tensor",
-    "classify": "execubench.workloads.tensor:Classify",
+    "tensor": "execubench.workloads.tensors.latency:Tensor",
+    "classify": "execubench.workloads.tensors.classify:Classify",
     "smoke": "execubench.workloads.smoke:Smoke",
     "fidelity": "execubench.workloads.fidelity:Fidelity",
-    "tensor-fidelity": "execubench.workloads.tensor:TensorFidelity",
+    "tensor-fidelity": "execubench.workloads.tensors.fidelity:TensorFidelity",
     "transcribe": "execubench.workloads.transcribe.workload:Transcribe",
     "long-context": "execubench.workloads.long_context:LongContext",
     "gsm8k": "execubench.workloads.gsm8k:Gsm8k",

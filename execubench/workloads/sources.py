@@ -6,7 +6,7 @@ import logging
 import os
 import zipfile
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -27,7 +27,6 @@ log = logging.getLogger(__name__)
 
 MAX_DATASET_BYTES = 256 * MIB
 UNKNOWN_FILE = "a local file that is neither the pinned one nor a known copy"
-ARRAYS_AND_IMAGES = (".npy", ".bmp", ".jpeg", ".jpg", ".png", ".webp")
 # What file managers, archivers and git put into a folder. Names that start with "._" are macOS's too.
 SYSTEM_FILES = (".ds_store", "__macosx", "thumbs.db", "desktop.ini", ".git", ".gitattributes", ".gitignore", ".cache")
 MAX_NAMED = 3
@@ -190,21 +189,6 @@ def warn_left_out(folder: Path, reasons: Mapping[str, str]) -> None:
 def first_few(names: Sequence[str]) -> str:
     more = len(names) - MAX_NAMED
     return ", ".join(names[:MAX_NAMED]) + (f" and {more:,} more" if more > 0 else "")
-
-
-def input_files(folder: Path, suffixes: Collection[str] = ARRAYS_AND_IMAGES) -> dict[str, Path]:
-    """Return the files below a folder, by their path from it.
-
-    Hidden ones are left out, such as those that macOS puts beside others.
-    """
-    found = {}
-    # The first level may be links, which rglob does not follow.
-    for file in sorted(each for top in folder.glob("*") for each in (top, *top.rglob("*"))):
-        name = file.relative_to(folder)
-        is_hidden = any(part.startswith(".") or part == "__MACOSX" for part in name.parts)
-        if file.suffix.lower() in suffixes and file.is_file() and not is_hidden:
-            found[name.as_posix()] = file
-    return found
 
 
 class PunktPin(BaseModel):

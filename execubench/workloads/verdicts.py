@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from execubench.schemas.request import Exchange, Output
+from execubench.schemas.request import Exchange
 from execubench.schemas.summary import Better
 from execubench.schemas.workload import Row
-from execubench.store.raw import read_output
 from execubench.workloads.replies import whole_reply
 
 
@@ -17,14 +16,6 @@ class Conversation:
     row: Row
     exchanges: Sequence[Exchange]
     outputs_folder: Path | None = None
-
-    def output(self, index: int = 0, step: int = 0) -> tuple[Output, bytes] | None:
-        """Return a tensor that the request gave. None if it failed or was never reached, which makes it wrong."""
-        run = self.exchanges[step].execution if step < len(self.exchanges) else None
-        if run is None or self.outputs_folder is None:
-            return None
-        output = run.outputs[index]
-        return output, read_output(self.outputs_folder, output)
 
     def reply(self, step: int = 0) -> str | None:
         """Return a reply. None if that request failed or was never reached, which makes its answer wrong."""

@@ -38,13 +38,13 @@ def test_a_model_that_is_no_llm_gets_latency_memory_hashes_and_a_profile(cli):
 
 
 def test_the_users_inputs_are_what_runs(cli):
-    (signature,) = resolve_model(ModelEntry(model=str(EXTERNAL)), None).tensor_task(0).inputs
+    maker = resolve_model(ModelEntry(model=str(EXTERNAL)), None).input_maker()
+    (signature,) = maker.seeded(0).inputs
     hashes = []
     for name, value in (("a.npy", 1), ("b.bin", 1), ("c.npy", 2)):
         array = np.full(signature.shape, value, signature.dtype)
         np.save(cli.folder / name, array) if name.endswith("npy") else array.tofile(cli.folder / name)
-        entry = ModelEntry(model=str(EXTERNAL), inputs=[str(cli.folder / name)])
-        hashes.append(resolve_model(entry, None).tensor_task(0).inputs[0].sha256)
+        hashes.append(maker.from_files([cli.folder / name]).inputs[0].sha256)
     assert hashes[0] == hashes[1] != hashes[2] != signature.sha256
     outcome = cli.json("run", "--model", EXTERNAL, "--workload", "tensor", "--rows", 1, "--input", "a.npy")
     assert (
@@ -63,7 +63,7 @@ def test_the_users_inputs_are_what_runs(cli):
 def test_an_input_that_does_not_fit_is_named(tmp_path, write, message):
     write(path := tmp_path / "x.npy")
     with pytest.raises(ExecubenchError, match=message):
-        resolve_model(ModelEntry(model=str(EXTERNAL), inputs=[str(path)]), None).tensor_task(0)
+        resolve_model(ModelEntry(model=str(EXTERNAL)), None).input_maker().from_files([path])
 
 
 def test_a_runners_log_is_read_from_logcat_or_stderr_and_a_short_one_is_refused():

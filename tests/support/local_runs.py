@@ -5,6 +5,7 @@ from contextlib import suppress
 from execubench.analysis.summarise import rebuild
 from execubench.errors import ExecubenchError
 from execubench.pipeline.measuring import measure
+from execubench.pipeline.outcome import Outcome
 from execubench.plans.assembly import PlanningSteps, assemble
 from execubench.plans.load import checked_plan
 from execubench.schemas.plan import Plan
@@ -20,12 +21,16 @@ def planned_jobs(store, model, workloads, data_dir=None, **settings):
     return assemble(checked_plan(plan), store, False, data_dir, PlanningSteps()).finish()
 
 
-def summary_of_run(store, model, workloads, data_dir=None, **settings):
+def outcome_of_run(store, model, workloads, data_dir=None, **settings):
     grid, jobs = planned_jobs(store, model, workloads, data_dir, **settings)
     for job in jobs:
         with suppress(ExecubenchError):
             measure(job, job.new_folder(), store)
-    return rebuild(grid, store, None)
+    return Outcome(grid, store, 0, rebuild(grid, store, None))
+
+
+def summary_of_run(store, model, workloads, data_dir=None, **settings):
+    return outcome_of_run(store, model, workloads, data_dir, **settings).summary
 
 
 def cells_of(store, model, workloads, data_dir=None, **settings):

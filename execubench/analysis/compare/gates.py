@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from execubench.analysis.estimates import count_differing, headline_scores, paired, score_change
 from execubench.analysis.pooling import replicate_of
 from execubench.analysis.stages import score_rows
 from execubench.analysis.tables import TableRow
 from execubench.harness.pairs import Launch, partings, replies_of, verdict_of
-from execubench.models.arrays import REAL_TYPES, as_array, differ_where_not_finite
+from execubench.models.arrays import REAL_TYPES, Array
+from execubench.models.interface import is_real
 from execubench.schemas.comparison import (
     AccuracyChange,
     ArmFigures,
@@ -20,13 +20,15 @@ from execubench.schemas.comparison import (
     Gate,
     GateVerdict,
     Margins,
+    OutputCloseness,
     Outputs,
     Ratio,
     Stage,
     TokenDifference,
 )
-from execubench.schemas.request import Output
 from execubench.store.raw import OUTPUTS, RawJob
+from execubench.workloads.tensors.closeness import Tensor, closeness, differ_where_not_finite, settled, tensors_of
+from execubench.workloads.verdicts import Tally
 
 BY_TIME: dict[str, GateVerdict] = {"slower": "worse", "faster": "better", "unchanged": "unchanged"}
 # A small model's memory moves by a large share with a few pages of libraries.
@@ -128,61 +130,80 @@ def tensor_outputs(a: Sequence[Launch], b: Sequence[Launch]) -> Outputs:
 
 def _has_new_not_finite(a: Launch, b: Launch) -> bool | None:
     """Say whether B has NaN or infinity where A has not. Of unlike outputs, whether only B has any."""
-    ours = [_values(a, each) for each in _kept_outputs(a)[0]]
+    ours = [each.values for each in next(iter(_results(a).values()), [])]
     was_kept = True
-    for outputs in _kept_outputs(b):
-        for index, output in enumerate(outputs):
-            theirs = _values(b, output)
+    for tensors in _results(b).values():
+        for index, (_, theirs) in enumerate(tensors):
             was_kept &= theirs is not None
             if theirs is not None and _is_less_finite(ours[index] if index < len(ours) else None, theirs):
                 return True
     return False if was_kept else None
 
 
-def _kept_outputs(launch: Launch) -> list[Sequence[Output]]:
-    """Return each different set of outputs of a launch."""
-    runs = (request.execution for request in launch.requests if request.execution)
-    return list({tuple(each.sha256 for each in run.outputs): run.outputs for run in runs}.values())
+def _results(launch: Launch) -> dict[object, list[Tensor]]:
+    """Return each different set of tensors that a launch computed, by their hashes and scales."""
+    rows = {(row.bucket, row.id): row for row in launch.raw.job.spec.workloads[0].rows}
+    runs = {
+        tuple(output.sha256 for output in each.execution.outputs): (rows[each.bucket, each.row].data, each.execution)
+        for each in launch.requests
+        if each.execution
+    }
+    found: dict[object, list[Tensor]] = {}
+    for data, run in runs.values():
+        tensors = [each for each in tensors_of(data, run, launch.raw.folder / OUTPUTS) if each.signature.is_result]
+        found[tuple((each.sha256, each.scale, each.zero_point) for each, _ in tensors)] = tensors
+    return found
 
 
-def _is_less_finite(ours: NDArray[np.float64] | None, theirs: NDArray[np.float64]) -> bool:
+def _is_less_finite(ours: Array | None, theirs: Array) -> bool:
     if ours is None or ours.size != theirs.size:
         return not np.isfinite(theirs).all() and (ours is None or bool(np.isfinite(ours).all()))
+    ours = ours.reshape(theirs.shape)
     return bool((np.isfinite(ours) & ~np.isfinite(theirs)).any() or (~np.isnan(ours) & np.isnan(theirs)).any())
 
 
 def _compared(a: Sequence[Launch], b: Sequence[Launch]) -> Outputs:
     if len({side[0].raw.job.spec.workloads[0].buckets[0].dataset for side in (a, b)}) > 1:
         return Outputs(state="not_comparable", detail="the arms take different inputs")
-    seen = [[tuple(r.execution.outputs) for each in side for r in each.requests if r.execution] for side in (a, b)]
-    hashes = [{tuple(output.sha256 for output in outputs) for outputs in side} for side in seen]
-    if not all(seen) or not seen[0][0]:
+    seen = [{key for launch in side for key in _results(launch)} for side in (a, b)]
+    if not all(seen) or () in seen[0]:
         return Outputs(state="not_comparable", detail="there is no tensor output")
-    if varying := [name for name, side in zip("AB", hashes, strict=True) if len(side) > 1]:
+    if varying := [name for name, side in zip("AB", seen, strict=True) if len(side) > 1]:
         return Outputs(state="varies", detail=f"{' and '.join(varying)} gave different outputs from run to run")
-    if hashes[0] == hashes[1]:
+    if seen[0] == seen[1]:
         return Outputs(state="identical")
-    return _difference([_values(a[0], each) for each in seen[0][0]], [_values(b[0], each) for each in seen[1][0]])
+    return _difference(*(next(iter(_results(side[0]).values())) for side in (a, b)))
 
 
-def _values(launch: Launch, output: Output) -> NDArray[np.float64] | None:
-    file = launch.raw.folder / OUTPUTS / f"{output.sha256}.bin"
-    if not file.exists() or output.dtype not in REAL_TYPES:
-        return None
-    return as_array(output.dtype, file.read_bytes()).astype(np.float64)
-
-
-def _difference(a: Sequence[NDArray[np.float64] | None], b: Sequence[NDArray[np.float64] | None]) -> Outputs:
-    pairs = [(x, y) for x, y in zip(a, b, strict=False) if x is not None and y is not None]
-    if len(a) != len(b) or any(x.size != y.size for x, y in pairs):
+def _difference(a: Sequence[Tensor], b: Sequence[Tensor]) -> Outputs:
+    """Measure each of B's outputs against A's."""
+    pairs = [(of_a, x, y) for (of_a, x), (_, y) in zip(a, b, strict=False) if x is not None and y is not None]
+    if len(a) != len(b):
         return Outputs(state="different", detail="the outputs have other shapes")
-    if len(pairs) < len(a):
-        return Outputs(state="different", detail="they are too large to keep, or of a type that can't be subtracted")
-    x, y = (np.concatenate(side) for side in zip(*pairs, strict=True))
-    differing = ~((x == y) | (np.isnan(x) & np.isnan(y)))
-    if differ_where_not_finite(x, y):
-        return Outputs(state="different", detail="one arm has NaN or infinity where the other has not")
-    return Outputs(state="different", largest_difference=float(np.abs(x[differing] - y[differing]).max(initial=0)))
+    measured = [(str(output.name), closeness(settled(output, [x]), y, x)) for output, x, y in pairs]
+    each = [
+        OutputCloseness(
+            name=name, measures={key: of.hits / of.of for key, of in found.items() if isinstance(of, Tally)}
+        )
+        for name, found in measured
+    ]
+    detail = None
+    if any(output.measures["other_size"] for output in each):
+        detail = "the outputs have other shapes"
+    elif len(pairs) < len(a) or any(output.dtype not in REAL_TYPES for output, _, _ in pairs):
+        detail = "they are too large to keep, or of a type that can't be subtracted"
+    elif any(differ_where_not_finite(x.ravel(), y.ravel()) for _, x, y in pairs):
+        detail = "one arm has NaN or infinity where the other has not"
+    elif any(is_real(x.signature) != is_real(y.signature) for x, y in zip(a, b, strict=True)):
+        return Outputs(state="different", detail="one arm gives real numbers, and the other whole ones with no scale")
+    largest = None if detail else max(_largest_difference(x, y) for _, x, y in pairs)
+    return Outputs(state="different", detail=detail, largest_difference=largest, closeness=each)
+
+
+def _largest_difference(a: Array, b: Array) -> float:
+    """Of labels too, which a tolerance below 1 then holds equal."""
+    x, y = (each.ravel().astype(np.float64) for each in (a, b))
+    return float(np.abs(x[np.isfinite(x)] - y[np.isfinite(x)]).max(initial=0))
 
 
 def text_outputs(a: Sequence[RawJob], b: Sequence[RawJob], first: TokenDifference | None) -> Outputs:

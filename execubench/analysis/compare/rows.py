@@ -242,6 +242,7 @@ def _figures(launches: Sequence[Launch], spec: JobSpec, memory: Memory, by_mean:
     torch = f", torch {runtime.torch}" if runtime.torch else ""
     engine = f"{runtime.engine} {runtime.engine_sha256[:8]}, threads {runtime.threads or 'unset'}"
     memories = [mib for each in sound if (mib := _memory_mib(each, memory)) is not None]
+    bucket = launches[0].bucket if launches else None
     return ArmFigures(
         runtime=f"ExecuTorch {runtime.executorch}{torch}, {engine}",
         launches=len(sound),
@@ -252,6 +253,7 @@ def _figures(launches: Sequence[Launch], spec: JobSpec, memory: Memory, by_mean:
         file_bytes=spec.model.bytes + spec.model.data_bytes,
         settings=runtime.settings,
         error=next((each.error for each in launches if each.error), None),
+        tensors=next((each.tensors for each in spec.workloads[0].buckets if bucket in (None, each.name)), None),
     )
 
 

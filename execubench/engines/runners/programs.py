@@ -31,7 +31,7 @@ from execubench.engines.runners.binary import (
     Launches,
     describe_crash,
 )
-from execubench.engines.tensors import keep_output, keep_profile, profiled_request, request_of, stage_inputs, stage_of
+from execubench.engines.tensors import OutputFolder, keep_profile, profiled_request, request_of, stage_inputs, stage_of
 from execubench.engines.timing import Timing, runner_stages
 from execubench.engines.wire.runner import LOG_LINES, runtime_log
 from execubench.errors import ExecubenchError
@@ -221,7 +221,10 @@ class ExecutorRunner(ForeignRunner):
         reporter = next((each for each in PEAK_REPORTERS if PEAK.search(device.run(f"{each} true").stderr)), "")
         with device.scratch() as folder:
             program = f"cd {command(folder)} && {self.binary.install(device)} {command(*flags)}"
-            endpoint = _TensorLaunches(device, log, program, reporter, folder, stage_inputs(device, files, spec))
+            outputs = OutputFolder(log.parent, spec.workloads[0])
+            endpoint = _TensorLaunches(
+                device, log, program, reporter, folder, stage_inputs(device, files, spec), outputs
+            )
             timeout_s = spec.protocol.request_timeout_s
             first = endpoint.launch(request_of(spec.workloads[0].rows[0], warmups=0), 1, timeout_s, keep_log=True)
             load_ms = _numbers(r"Model loaded in (\S+) ms", first)
@@ -257,6 +260,7 @@ class _TensorLaunches(Launches):
     folder: str
     staged: Mapping[str, str]
     """The inputs' paths on the device, by sha256."""
+    outputs: OutputFolder
 
     def execute(self, request: Execute, timeout_s: float, clock: Clock) -> Exchange:
         started_ns = clock()
@@ -317,7 +321,7 @@ class _TensorLaunches(Launches):
             for index, signature in enumerate(request.outputs):
                 if signature:
                     self.device.pull(f"{self.folder}/output-{index}.bin", pulled)
-                    outputs.append(keep_output(signature, pulled.read_bytes(), self.log.parent))
+                    outputs.append(self.outputs.keep(signature, pulled.read_bytes()))
         return outputs
 
 

@@ -18,7 +18,14 @@ from execubench.engines.requests import Clock, Endpoint, RunningEngine, Score, S
 from execubench.engines.server.decoder import Decoder
 from execubench.engines.server.handler import listening
 from execubench.engines.server.service import Service
-from execubench.engines.tensors import RunnerExecutions, keep_profile, profile_llm, profile_method, stage_inputs
+from execubench.engines.tensors import (
+    OutputFolder,
+    RunnerExecutions,
+    keep_profile,
+    profile_llm,
+    profile_method,
+    stage_inputs,
+)
 from execubench.engines.timing import MONOTONIC, NS_PER_MS
 from execubench.engines.wire.frames import Field
 from execubench.engines.wire.runner import LOAD_TIMEOUT_S, RunnerError, RunnerProcess, launch_runner
@@ -109,8 +116,9 @@ class RunnerEngine(Engine):
                 if work.chains_methods:
                     require_unchanged(files.tokenizer_file, spec.model.tokenizer_sha256 or "")
                     tokenizer = Tokenizer(files.tokenizer_file)
+                outputs = OutputFolder(log.parent, work)
                 endpoint = RunnerExecutions(
-                    loaded.process.runner, work.methods, staged, log.parent, tokenizer, spec.protocol.warmups > 0
+                    loaded.process.runner, work.methods, staged, outputs, tokenizer, spec.protocol.warmups > 0
                 )
                 yield replace(self._running(loaded, endpoint), encoder_decoder=endpoint.encode_decode)
         else:

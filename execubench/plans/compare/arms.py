@@ -129,7 +129,7 @@ def plan_from_flags(
     **flags: Any,
 ) -> ComparePlan:
     arms = {"a": parse_arm(a), "b": parse_arm(b)}
-    every_model = {name: flags.pop(name, None) for name in ("tokenizer", "chat_template", "method", "inputs")}
+    every_model = {name: flags.pop(name, None) for name in ("tokenizer", "chat_template", "method", "inputs", "sizes")}
     named = [each for name in models or [arms["a"].model or DEFAULT] for each in _models(name)]
     values = {
         **arms,

@@ -150,6 +150,8 @@ def _works(plan: ComparePlan, checked: Plan, model: ResolvedModel, data_dir: Pat
     timed = choose_rows(entry, model, seed, None)
     if len(timed.methods) > 1:
         raise ExecubenchError("A comparison times one method. Name only one.")
+    if timed.is_tensor and len(timed.buckets) > 1:
+        raise ExecubenchError("A comparison times one size. Name only one.")
     entries = checked.workloads[1:] if model.files.chat_template or model.template_error else []
     quality = [work for each in entries if (work := choose_rows(each, model, seed, data_dir)).rows]
     profiled = choose_rows(entry.model_copy(update={"profile": True}), model, seed, None) if plan.profile else None

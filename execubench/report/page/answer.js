@@ -30,6 +30,7 @@ function rankingTable(rows) {
   const all = [
     plainColumn("model", (row) => row.model, (row) => [modelName(row.model), el("small", {}, row.setting), el("small", { class: "failed" }, row.state)]),
     varies("device") && plainColumn("device", (row) => row.device),
+    rows.some((row) => row.inputs) && { ...plainColumn("inputs", (row) => row.inputs), isWide: true },
     ...columns.map(figureColumn),
     plainColumn("threads", (row) => row.threads),
     has_limits && { ...plainColumn("limits", (row) => row.limits, limits), isWide: true },

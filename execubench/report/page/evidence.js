@@ -34,7 +34,7 @@ function showNumber(cell, name) {
   const hasUnit = name in data.labels || ["share", "difference"].includes(metric.unit);
   show(`${labelOf(name)}: ${metric.text}${hasUnit ? "" : ` ${metric.unit}`}`,
     terms([labelOf(name)]),
-    quiet(action(cell.label, () => showCell(cell)), ` of ${cell.model} on ${cell.device}. It is ${metric.provenance}, from ${counted(metric.n, "value")}.`,
+    quiet(action(cell.label, () => showCell(cell)), ` of ${cell.model} on ${cell.device}${cell.inputs ? `, with ${cell.inputs}` : ""}. It is ${metric.provenance}, from ${counted(metric.n, "value")}.`,
       metric.interval && ` The 95% interval is by ${words(said(metric.interval[2]))}.`),
     metric.reason != null && el("p", {}, `There is no pooled value: ${words(said(metric.reason))}.`),
     metric.unflagged && el("p", {}, `Without flagged requests: ${metric.unflagged}`),
@@ -49,6 +49,7 @@ function showCell(cell) {
   show(`${cell.label}: ${words(cell.state)}`,
     quiet(`${cell.model} on ${cell.device}, ${cell.setting}`),
     [cell.reason, ...cell.notes, ...cell.caveats].filter(Boolean).map((text) => el("p", {}, text)),
+    cell.inputs && quiet(`Inputs: ${cell.inputs}`),
     cell.dataset && quiet(`Data: ${cell.dataset.origin} (${cell.dataset.licence}), sha256 `, el("code", {}, cell.dataset.sha256)),
     rows.length > 0 && [
       el("p", {}, `${cell.rows_finished} of ${cell.rows_planned} rows. ${counted(cell.jobs.length, "job")} on ${counted(cell.units, "physical device")}, over ${counted(cell.days, "day")}.`),

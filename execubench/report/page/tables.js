@@ -8,7 +8,7 @@ const PLACE = [
   plainColumn("model", (cell) => cell.model, (cell) => [modelName(cell.model), el("small", {}, `on ${cell.device}, ${cell.short_setting}`)]),
   {
     ...plainColumn("work", (cell) => cell.label, (cell) =>
-      [action(cell.label, () => showCell(cell)), el("small", {}, cell.cap), cell.state !== "measured" && el("small", { class: cell.state }, words(cell.state))]),
+      [action(cell.label, () => showCell(cell)), el("small", {}, cell.cap ?? cell.inputs), cell.state !== "measured" && el("small", { class: cell.state }, words(cell.state))]),
     isWide: true,
   },
 ];
@@ -52,7 +52,7 @@ function sortable(name, columns, items) {
 
 // Of a score's cell: its other scores that the workload shows, and its categories.
 function furtherScores(cells) {
-  const rows = cells.flatMap((cell) => cell.further.map((name) => [cell.model, cell.label, labelOf(name), number(cell, name)]));
+  const rows = cells.flatMap((cell) => cell.further.map((name) => [cell.model, [cell.label, el("small", {}, cell.inputs)], labelOf(name), number(cell, name)]));
   return rows.length > 0 && folded("Further scores, and scores by category", () => table(["model", "work", "metric", "score"], rows));
 }
 

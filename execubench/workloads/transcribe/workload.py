@@ -207,8 +207,7 @@ class Transcribe(Workload):
 
 def _sound(file: Path, features: Value) -> dict[str, Any]:
     """Return a recording's length, and its spectrogram as the encoder's input."""
-    from execubench.models.arrays import as_bytes
-    from execubench.models.tensor_inputs import kept_input
+    from execubench.models.arrays import as_bytes, kept_input
     from execubench.workloads.transcribe.features import SAMPLE_RATE, log_mel, read_samples
 
     _, bins, frames = features.shape

@@ -6,7 +6,8 @@ from PIL import Image
 
 from execubench.errors import ExecubenchError
 from execubench.models.arrays import as_array, as_bytes
-from execubench.models.tensor_inputs import image_input
+from execubench.models.images import image_input
+from execubench.models.interface import Input
 from execubench.pte.method import Value
 from execubench.schemas.plan import Preprocess
 from tests.support import PROGRAMS
@@ -34,7 +35,7 @@ def test_a_file_is_no_distance_from_itself_on_seeded_inputs(store):
     assert metrics["cosine"].n == 8
     assert metrics["sqnr_db"].value == 200
     assert metrics["largest_difference"].value == 0
-    assert metrics["top1_agreement"].value == 1
+    assert metrics["pixel_agreement"].value == 1
 
 
 @pytest.mark.integration
@@ -93,19 +94,19 @@ def flag(tmp_path):
 
 def test_an_image_is_cropped_at_its_centre_and_normalised(flag):
     preprocess = Preprocess(resize=4, mean=[0.5, 0.25, 0], std=[0.5])
-    array = image_input(flag, Value("tensor", "float32", (1, 3, 4, 4)), preprocess)
+    array = image_input(flag, Input(Value("tensor", "float32", (1, 3, 4, 4))), preprocess)
     assert array.shape == (1, 3, 4, 4)
     assert np.unique(array.reshape(3, -1), axis=1).ravel().tolist() == [-1, 1.5, 0]
 
 
 def test_an_image_is_stretched_for_bytes_with_the_channels_last(flag):
     preprocess = Preprocess(interpolation="nearest", channels="bgr")
-    array = image_input(flag, Value("tensor", "uint8", (1, 2, 6, 3)), preprocess)
+    array = image_input(flag, Input(Value("tensor", "uint8", (1, 2, 6, 3))), preprocess)
     assert array[0, 0, ::2].tolist() == [[0, 0, 255], [0, 255, 0], [255, 0, 0]]
 
 
 def test_a_photo_is_turned_as_its_camera_was(flag):
-    value = Value("tensor", "uint8", (3, 4, 12))
+    value = Input(Value("tensor", "uint8", (3, 4, 12)))
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.open(flag).rotate(90, expand=True).save(flag.with_name("turned.png"), exif=exif)
@@ -115,11 +116,11 @@ def test_a_photo_is_turned_as_its_camera_was(flag):
 
 
 def test_an_image_needs_its_preprocessing_and_a_fitting_input(flag):
-    value = Value("tensor", "float32", (1, 3, 4, 4))
+    value = Input(Value("tensor", "float32", (1, 3, 4, 4)))
     with pytest.raises(ExecubenchError, match="preprocess: "):
         image_input(flag, value, None)
     with pytest.raises(ExecubenchError, match="is not one image"):
-        image_input(flag, Value("tensor", "float32", (1, 4)), Preprocess())
+        image_input(flag, Input(Value("tensor", "float32", (1, 4))), Preprocess())
     flag.write_bytes(flag.read_bytes()[:50])
     with pytest.raises(ExecubenchError, match="no image that can be read"):
         image_input(flag, value, Preprocess())

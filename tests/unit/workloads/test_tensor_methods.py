@@ -1,18 +1,17 @@
 """Any method of any file, as tensors."""
 
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from execubench.errors import ExecubenchError
 from execubench.inspection.facts import inspect_file
+from execubench.models.interface import Input, Interface
 from execubench.models.resolve import resolve_model
-from execubench.models.tensor_inputs import tensor_task
+from execubench.models.tensor_inputs import InputMaker
 from execubench.models.tensor_task import input_file
 from execubench.pte.method import WIDTHS, Value
-from execubench.pte.program import read_program
 from execubench.schemas.plan import ModelEntry
 from tests.support import EXPORTS, PROGRAMS
 from tests.support.local_runs import cells_of
@@ -52,8 +51,7 @@ def test_an_input_may_be_smaller_than_its_bound_and_its_output_says_so(store, tm
 @pytest.mark.parametrize("dtype", WIDTHS)
 def test_an_input_of_every_type_can_be_seeded(dtype):
     value = Value("tensor", dtype, (2, 3), bytes=6 * WIDTHS[dtype])
-    method = replace(read_program(PROGRAMS / "classifier.pte").methods["forward"], inputs=[value])
-    (seeded,) = tensor_task(method, [], 0).inputs
+    (seeded,) = InputMaker(Interface("forward", [Input(value)], [])).seeded(0).inputs
     assert input_file(seeded.sha256).stat().st_size == value.bytes
 
 
