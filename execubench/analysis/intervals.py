@@ -20,6 +20,7 @@ T_OF_FIVE = 2.776
 MIN_SAMPLES = {25: 5, 50: 5, 75: 5, 95: 20, 99: 100}
 MIN_GROUPS = 5
 RESAMPLES = 2000
+DRAWS_AT_ONCE = 2**20
 
 
 def percentiles(values: Sequence[float]) -> dict[str, float | None]:
@@ -75,20 +76,26 @@ def ratio_interval(clusters: Sequence[tuple[float, float]]) -> Interval | None:
     """Bootstrap the interval of the sum of hits over the sum of tries. Each pair is an independent cluster of rows."""
     if len(clusters) < MIN_GROUPS:
         return None
-    totals = _resample_counts(len(clusters)) @ np.array(clusters, dtype=float)
+    tallies = np.array(clusters, dtype=float)
+    totals = np.concatenate([block @ tallies for block in _resample_counts(len(clusters))])
     low, high = np.percentile(totals[:, 0] / totals[:, 1], [2.5, 97.5])
     return Interval(low=float(low), high=float(high), method="bootstrap_over_rows")
 
 
 @lru_cache(maxsize=8)
-def _resample_counts(groups: int) -> NDArray[np.int64]:
-    """Return how often each group is drawn in each resample.
+def _resample_counts(groups: int) -> list[NDArray[np.uint8]]:
+    """Return how often each group is drawn in each resample, in blocks of resamples, which take less memory.
 
     RandomState's stream is frozen, so any numpy repeats it.
     """
-    draws = np.random.RandomState(0).randint(groups, size=(RESAMPLES, groups), dtype=np.int64)
-    flat = (draws + groups * np.arange(RESAMPLES)[:, None]).ravel()
-    return np.bincount(flat, minlength=RESAMPLES * groups).reshape(RESAMPLES, groups)
+    random = np.random.RandomState(0)
+    step = max(DRAWS_AT_ONCE // groups, 1)
+    blocks = []
+    for start in range(0, RESAMPLES, step):
+        draws = random.randint(groups, size=(min(step, RESAMPLES - start), groups), dtype=np.int64)
+        flat = (draws + groups * np.arange(len(draws))[:, None]).ravel()
+        blocks.append(np.bincount(flat, minlength=draws.size).astype(np.uint8).reshape(draws.shape))
+    return blocks
 
 
 def design_for(

@@ -118,3 +118,10 @@ def test_rows_that_all_score_alike_claim_no_certainty(hits):
 def test_a_paired_difference_of_zero_still_has_a_width():
     interval = statistics.bonett_price(0, 0, 40)
     assert (interval.low, interval.high) == pytest.approx((-0.0660, 0.0660), abs=1e-4)
+
+
+def test_a_bootstrap_over_many_rows_is_the_plain_one():
+    scores = np.random.RandomState(1).rand(1201)
+    means = scores[np.random.RandomState(0).randint(1201, size=(2000, 1201), dtype=np.int64)].mean(1)
+    found = statistics.ratio_interval([(each, 1) for each in scores])
+    assert [found.low, found.high] == pytest.approx(np.percentile(means, [2.5, 97.5]), rel=1e-12)
