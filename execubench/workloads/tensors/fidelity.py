@@ -165,6 +165,8 @@ def _name_unchecked(results: Sequence[tuple[Signature, Signature | None]], refer
         if is_gated and not all(theirs for _, theirs in measured):
             raise ExecubenchError(f"{lack}, which --min-cosine must check. Save every output, with numpy.savez.")
         log.warning("%s.", lack)
+    if is_gated and (labels := [str(ours.name) for ours, _ in results if not is_real(ours)]):
+        log.warning("--min-cosine does not check %s: whole numbers have no cosine.", " and ".join(labels))
 
 
 def _expected(outputs: Sequence[Signature], theirs: Sequence[Signature], reference: str) -> list[Signature | None]:

@@ -152,6 +152,10 @@ class TestMinCosine:
         rows = [([number, 1, 0, 0],) * 2 for number in range(9)]
         assert error([*rows, ([np.nan] * 4, expected)], 0.5).exit_code == 3
 
+    def test_it_names_the_labels_that_it_does_not_check(self, error, caplog):
+        assert error([([1, 2, 3, 4], [4, 3])], 0.5, TENSORS / "answers.pte", method="best") is None
+        assert "--min-cosine does not check output1" in caplog.text
+
     def test_it_needs_a_reference_for_every_output_that_has_a_cosine(self, error):
         answers = TENSORS / "answers.pte"
         assert "has nothing for output1" in str(error([([1, 2, 3, 4], [2, 4, 6, 8])], 0.5, answers, method="two"))
