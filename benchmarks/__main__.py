@@ -17,6 +17,7 @@ USUAL = (
     "sampler",
     "paid_seconds",
     "s3_campaign",
+    "tensor_rows",
 )
 # Each takes a long time.
 ON_REQUEST = (
@@ -29,6 +30,7 @@ ON_REQUEST = (
     "sweep",
     "scale",
     "publishing",
+    "real_outputs",
 )
 
 
