@@ -105,6 +105,7 @@ def test_an_llm_gives_its_first_differing_token_and_paired_accuracy(cli):
     cli("verify", found["results"])
 
 
+@pytest.mark.integration
 def test_two_stored_runs_are_called_unpaired(plain_cli):
     a, b = (run["results"] for run in recorded_runs("one_then_two_threads", plain_cli.store))
     found = plain_cli.json("compare", "results", a, b, "--out", "out", code=None)

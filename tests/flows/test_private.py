@@ -57,6 +57,7 @@ def test_a_sound_run_is_published_without_a_path(cli, finished):
     assert found_in(cli.folder / "out", cli.folder.parent, ROOT, f"{Path.home()}/", sys.prefix) == []
 
 
+@pytest.mark.integration
 def test_a_killed_publish_leaves_no_withheld_prompt_and_can_be_run_again(store, tmp_path, monkeypatch):
     (tmp_path / "own.csv").write_text(f"prompt,answer\n{PROMPT},Zephyrine\n")
     store.seal(scripted_job(planned(str(tmp_path / "own.csv")), lambda ask: "No.", store.raw("a")).folder)

@@ -12,6 +12,8 @@ from tests.support.alterations import publication_problems
 from tests.support.loopback_hub import LoopbackHub
 from tests.support.records import recorded_runs
 
+pytestmark = pytest.mark.integration
+
 REPO = "lab/results"
 
 

@@ -28,6 +28,8 @@ from tests.support.alterations import edited, found_in, publication_problems, re
 from tests.support.records import recorded_runs, reported
 from tests.support.scripted_engine import planned, scripted_job
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def results(plain_cli):

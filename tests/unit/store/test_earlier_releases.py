@@ -20,6 +20,8 @@ from tests.support import frozen
 from tests.support.alterations import edited, publication_problems, reseal
 from tests.support.frozen import ARCHIVES, LLM_COMPARISON, LLM_RUN, TENSOR_RUN, reported_by_0_2, unpacked
 
+pytestmark = pytest.mark.integration
+
 OF_THE_REPORT = {"run_id", "created", "execubench", "grading", "pages_sha256", "analysis_sha256"}
 
 
