@@ -33,6 +33,7 @@ def main() -> bool:
     images = {"model": MODELS / "photo_a.pte", "reference": MODELS / "photo_b.pte", "preprocess": {"resize": 256}}
     texts = dict.fromkeys(("model", "reference"), MODELS / "embedder.pte")
     texts["tokenizer"] = FIXTURES / "tiny_llm/tokenizer.json"
+    _run(_texts, texts, 1)  # Builds what a new machine lacks, which would count against the fewer rows.
     is_met = True
     for name, write, model, rows in (("images", _images, images, 1000), ("sentences", _texts, texts, 10_000)):
         (few_s, few_mib), (all_s, all_mib) = (_run(write, model, count) for count in (rows // GROWTH, rows))
