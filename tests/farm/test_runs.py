@@ -234,9 +234,10 @@ def test_a_run_that_cant_be_watched_is_stopped_and_fails_only_its_own_task(farm,
     assert [run["state_name"] for run in tasks["pull"]] == ["Completed"]
 
 
-def test_r3_a_refused_run_leaves_the_one_before_it_recorded_and_pulled(farm, store):
-    refusal = ServiceError("ArgumentException", "no")
-    farm.on("ScheduleRun", lambda act: fail(refusal)(act) if farm.runs else act(), times=2)
+@pytest.mark.parametrize("answer_s", [0, 0.5], ids=["answered at once", "still unanswered"])
+def test_r3_a_refused_run_leaves_the_one_before_it_recorded_and_pulled(farm, store, answer_s):
+    replies = iter([lambda act: (time.sleep(answer_s), act())[1], fail(ServiceError("ArgumentException", "no"))])
+    farm.on("ScheduleRun", lambda act: next(replies)(act), times=2)
     (problem,) = carry_out(campaign_for(farm.site, store, devices=TWO_PHONES))
     assert "ArgumentException" in problem
     assert [run.state for run in ledger_of(store)] == ["pulled"]
