@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from execubench.plans.compare.planning import PlannedComparison
+from execubench.compare.planning import PlannedComparison
 
 from .models import SMOL_135M, compact
 from .verdicts import planned_comparison, tallies

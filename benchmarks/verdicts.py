@@ -11,11 +11,11 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from execubench.compare.arms import arm_plan
+from execubench.compare.planning import PlannedComparison, plan_sweep
 from execubench.devices.host import Host
 from execubench.harness.pairs import decide, launches_in, log_ratios, paired_times, run_comparison
 from execubench.models.resolve import resolve_model
-from execubench.plans.compare.arms import arm_plan
-from execubench.plans.compare.planning import PlannedComparison, plan_sweep
 from execubench.plans.targets import find_targets
 from execubench.schemas.comparison import ComparePlan
 

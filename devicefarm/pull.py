@@ -12,12 +12,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from execubench.analysis.compare.rows import comparison_problems
 from execubench.analysis.stages import raw_problems
 from execubench.common.files import MIB
 from execubench.common.hashing import sha256_file
 from execubench.common.text import identifier_problems, slug
 from execubench.common.transfer import TooLargeError, TransferError, download
+from execubench.compare.rows import comparison_problems
 from execubench.devicefarm.aws.api import Farm, Json
 from execubench.devicefarm.aws.site import Site, masked
 from execubench.devicefarm.aws.uploads import PACE

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from execubench.pipeline.benchmark import PlannedRun
-    from execubench.pipeline.compare import PlannedSweep
     from execubench.pipeline.outcome import Outcome
+    from execubench.pipeline.sweep import PlannedSweep
     from execubench.schemas.comparison import ComparisonResults
     from execubench.schemas.plan import Plan
     from execubench.store.base import Store
@@ -111,7 +111,7 @@ class ComparisonResult(_Result):
 
     def as_json(self) -> dict[str, Any]:
         """Return what `compare run --json` prints."""
-        from execubench.report.compare import as_json
+        from execubench.compare.pages import as_json
 
         return as_json(self.results, self.folder)
 
@@ -236,9 +236,9 @@ def compare(
     A regression, an open verdict or a model that can't be compared is in the result's ``exit_code`` and ``error``.
     """
     flags = _spelled(locals())
+    from execubench.compare.arms import plan_from_flags, take_margins
     from execubench.devices.registry import checked_device
-    from execubench.pipeline.compare import planned_sweep
-    from execubench.plans.compare.arms import plan_from_flags, take_margins
+    from execubench.pipeline.sweep import planned_sweep
 
     with _calling(project_arn) as warnings:
         plan = plan_from_flags(**take_margins(flags), **flags)
@@ -302,7 +302,7 @@ def load(results: Name = "latest", *, store: Name | None = None) -> RunResult | 
 
 
 def _judged(results: ComparisonResults, folder: Path, warnings: Sequence[str]) -> ComparisonResult:
-    from execubench.report.compare import gate
+    from execubench.compare.pages import gate
 
     return ComparisonResult(results, folder=folder, error=gate(results), warnings=warnings)
 

@@ -3,13 +3,13 @@
 from contextvars import ContextVar
 from pathlib import Path
 
+from execubench.compare.pages import gate
 from execubench.errors import IncompleteRunError
 from execubench.flows.parameters import StoreAddress, data_folder, plan_run_name, setting
 from execubench.flows.resilient import resilient_flow
 from execubench.flows.units import HOOKS, measure_all
-from execubench.pipeline.compare import Compared, PlannedSweep, planned_sweep
+from execubench.pipeline.sweep import Compared, PlannedSweep, planned_sweep
 from execubench.plans.units import UnitResult
-from execubench.report.compare import gate
 from execubench.schemas.comparison import ComparePlan
 from execubench.store.opening import open_store
 from execubench.tasks.analyse import judge_comparison

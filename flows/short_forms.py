@@ -9,6 +9,7 @@ from typing import Any, Literal
 from prefect.runtime import flow_run
 from pydantic import ValidationError
 
+from execubench.compare.arms import plan_from_flags
 from execubench.errors import ExecubenchError
 from execubench.flows.benchmark import benchmark
 from execubench.flows.compare import compare
@@ -16,7 +17,6 @@ from execubench.flows.parameters import StoreAddress, run_name, subject
 from execubench.flows.resilient import resilient_flow
 from execubench.flows.units import HOOKS
 from execubench.models.inventory.pins import DEFAULT
-from execubench.plans.compare.arms import plan_from_flags
 from execubench.schemas.base import first_problem
 from execubench.schemas.plan import Plan
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from prefect.artifacts import create_table_artifact
 
-from execubench.analysis.compare.rows import judged_again
-from execubench.analysis.summarise import comparison_among, merged_grid, rejection
+from execubench.analysis.summarise import merged_grid, rejection
 from execubench.common.text import for_markdown
+from execubench.compare.rows import comparison_among, judged_again
 from execubench.errors import EvidenceError, ExecubenchError
 from execubench.flows.parameters import StoreAddress, data_folder, run_name
 from execubench.flows.resilient import resilient_flow

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from execubench.analysis.stages import grade_stage, parse_stage, validate_stage
 from execubench.analysis.summarise import summarise
-from execubench.pipeline.compare import judge
+from execubench.pipeline.sweep import judge
 from execubench.schemas.grid import Grid
 from execubench.schemas.protocol import Thresholds
 from execubench.schemas.summary import Summary

@@ -9,9 +9,9 @@ from execubench.common.files import write_text
 from execubench.common.hashing import sha256_text
 from execubench.common.locations import cache_dir
 from execubench.common.text import for_markdown
+from execubench.compare.pages import PLOT, comparison_markdown, store_comparison
 from execubench.devices.phones import price
 from execubench.pipeline.outcome import Outcome, cost_lines, grid_table
-from execubench.report.compare import PLOT, comparison_markdown, store_comparison
 from execubench.report.overview import markdown, with_file_names
 from execubench.report.results import HTML, write_results
 from execubench.report.tables import Table, markdown_table

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from execubench.common.text import slug
+from execubench.compare.planning import PlannedComparison
 from execubench.devicefarm.budget import cost
 from execubench.devicefarm.budget.cost import (
     OVERRUN_MINUTES,
@@ -18,7 +19,6 @@ from execubench.devicefarm.budget.cost import (
 )
 from execubench.devices.phones import FarmPhone, price
 from execubench.errors import ExecubenchError, GateError
-from execubench.plans.compare.planning import PlannedComparison
 from execubench.plans.jobs import PaidJob
 from execubench.plans.units import WorkUnit
 from execubench.schemas.farm import PaidRun, Shard

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+from execubench.compare.planning import PlannedComparison
 from execubench.devicefarm.aws.site import Site
 from execubench.devicefarm.budget.cost import History
 from execubench.devicefarm.budget.ledger import LedgerFile, forget_ended_rehearsals, release_unwatched
@@ -27,7 +28,6 @@ from execubench.devicefarm.runs.steps import LedgerSession
 from execubench.devicefarm.target import FarmTarget, farm_targets
 from execubench.devices.phones import farm_phones
 from execubench.errors import GateError
-from execubench.plans.compare.planning import PlannedComparison
 from execubench.plans.jobs import PaidJob
 from execubench.schemas.farm import Ledger, PaidRun
 from execubench.schemas.plan import FarmSettings, Plan

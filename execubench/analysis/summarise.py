@@ -15,21 +15,20 @@ from execubench.analysis.pooling import CellPart, Evidence, cell_id, cell_parts_
 from execubench.analysis.precision import best_threads, looks_of
 from execubench.analysis.profiles import profiles_of
 from execubench.analysis.sharing import common_fingerprint, shared_cells
-from execubench.analysis.stages import analysis_sha256, raw_problems, require_none, run_stages
+from execubench.analysis.stages import analysis_sha256, raw_problems, run_stages
 from execubench.common.hashing import sha256_json
 from execubench.common.text import slug, without_local_names
 from execubench.errors import EvidenceError, ExecubenchError, in_words
 from execubench.models.files import ModelNames, is_name_of
-from execubench.schemas.comparison import ComparisonResults
 from execubench.schemas.grid import Gap, Grid, GridJob, GridPosition
 from execubench.schemas.job import JobRecord, JobSpec
 from execubench.schemas.plan import PlanLimits
 from execubench.schemas.profile import CellProfile
 from execubench.schemas.protocol import Thresholds
 from execubench.schemas.summary import Cell, CellState, Metric, Source, Summary, task_of
-from execubench.store.base import COMPARISON, GRID, Store, new_run_id, newest_results
+from execubench.store.base import GRID, Store, new_run_id
 from execubench.store.raw import RawJob
-from execubench.store.records import is_copy, is_sealed, read_record, seal_problems
+from execubench.store.records import is_copy, is_sealed, read_record
 from execubench.workloads.base import GRADING_VERSION
 
 NO_COMMON_ROWS = "it lacks rows that the others ran"
@@ -235,21 +234,6 @@ def rejection(summary: Summary, store: Store) -> ExecubenchError | None:
     folders = filter(Path.exists, map(store.raw, summary.rejected))
     kind = EvidenceError if any(raw_problems(RawJob(folder)) for folder in folders) else ExecubenchError
     return kind("\n".join(f"{job_id} is left out of the results. {why}" for job_id, why in summary.rejected.items()))
-
-
-def comparison_among(runs: Sequence[Path], store: Store) -> ComparisonResults | None:
-    """Return the comparison that is to be reported: the one that is named, or the newest of a store with no job."""
-    named = runs or ([] if store.job_ids() else newest_results(store.folders("results")))
-    folders = [folder for folder in named if (folder / COMPARISON).exists()]
-    if not folders:
-        return None
-    if len(named) > 1:
-        raise ExecubenchError("A comparison can't be pooled with other results. Name it alone.")
-    stated = read_record(folders[0] / COMPARISON, ComparisonResults)
-    if not stated.paired:
-        raise ExecubenchError(f"Make these results again with `execubench compare results {stated.a} {stated.b}`.")
-    require_none(seal_problems(folders[0]), "Restore those files, or compare again.")
-    return stated
 
 
 def merged_grid(store: Store, runs: Sequence[Path]) -> Grid:

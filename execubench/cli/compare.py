@@ -102,9 +102,9 @@ def run(as_json: bool, **flags: Any) -> None:
 @json_option
 def results(a: str, b: str, out: Path | None, store: Path, data_dir: Path | None, as_json: bool, **flags: Any) -> None:
     """Compare two finished runs, which are unpaired. The exit codes are those of `compare run`."""
-    from execubench.analysis.compare.unpaired import compare_results
-    from execubench.plans.compare.arms import take_margins
-    from execubench.report.compare import gate, write_comparison
+    from execubench.compare.arms import take_margins
+    from execubench.compare.pages import gate, write_comparison
+    from execubench.compare.unpaired import compare_results
     from execubench.store.opening import open_store
 
     margins = take_margins(flags)
@@ -153,8 +153,8 @@ def binaries(a: Path, b: Path, as_json: bool) -> None:
 
 
 def _show(found: "ComparisonResults", folder: Path | None, as_json: bool) -> None:
-    from execubench.report import compare as written
-    from execubench.report.compare import comparison_markdown
+    from execubench.compare import pages as written
+    from execubench.compare.pages import comparison_markdown
 
     if as_json:
         print_json(written.as_json(found, folder))

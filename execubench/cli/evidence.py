@@ -33,7 +33,8 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, details: b
 
     A RUN is a results folder, a run id or `latest`. Without any, every sealed job of the store is taken.
     """
-    from execubench.analysis.summarise import comparison_among, merged_grid, rebuild, rejection
+    from execubench.analysis.summarise import merged_grid, rebuild, rejection
+    from execubench.compare.rows import comparison_among
     from execubench.report.overview import print_summary, with_file_names
     from execubench.report.results import HTML, write_grid, write_results
     from execubench.store.base import PUBLICATION
@@ -62,8 +63,8 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, details: b
 
 
 def _report_comparison(stated: "ComparisonResults", store: "Store", data_dir: Path | None, as_json: bool) -> None:
-    from execubench.analysis.compare.rows import judged_again
-    from execubench.report.compare import comparison_markdown, store_comparison
+    from execubench.compare.pages import comparison_markdown, store_comparison
+    from execubench.compare.rows import judged_again
     from execubench.report.results import HTML
 
     judged = judged_again(stated, store, data_dir)

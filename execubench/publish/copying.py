@@ -10,7 +10,6 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from execubench import __version__
-from execubench.analysis.compare.rows import row_again
 from execubench.analysis.parse import parse_job
 from execubench.analysis.stages import make_tables, same
 from execubench.analysis.summarise import summarise
@@ -18,11 +17,12 @@ from execubench.analysis.tables import BATCH_ROWS, CSV, PARQUET, read_columns, w
 from execubench.common.files import write_text
 from execubench.common.hashing import sha256_text
 from execubench.common.text import without_local_names
+from execubench.compare.pages import store_comparison
+from execubench.compare.rows import row_again
 from execubench.errors import ExecubenchError
 from execubench.harness.pairs import RECORD
 from execubench.publish.layout import JOB_TABLES
 from execubench.publish.withholding import Privacy, Quotes, Withholder, allowed, prompts_in
-from execubench.report.compare import store_comparison
 from execubench.report.results import pages_sha256, write_grid
 from execubench.schemas.comparison import ComparisonRecord, ComparisonResults, ComparisonRow
 from execubench.schemas.grid import Grid

@@ -11,7 +11,7 @@ import yaml
 from execubench.analysis.tables import PARQUET, SCHEMAS, read_columns
 from execubench.common.files import write_text
 from execubench.common.text import for_markdown
-from execubench.report.compare import MARKDOWN, write_comparison_pages
+from execubench.compare.pages import MARKDOWN, write_comparison_pages
 from execubench.report.overview import markdown
 from execubench.report.results import write_report
 from execubench.schemas.comparison import ComparisonResults

@@ -9,7 +9,6 @@ from execubench.analysis.ranking import Figure, ranking_of
 from execubench.common.text import printable
 from execubench.report.answer import column_label, entry_settings
 from execubench.report.results import render
-from execubench.schemas.comparison import ComparisonResults
 from execubench.schemas.summary import Summary
 
 MAX_ENTRIES = 20
@@ -61,17 +60,6 @@ def _round_numbers(low: float, high: float) -> list[float]:
     """Return those of 1, 2, 5, 10, 20 and so on, and of their tenths and hundredths, that lie in a range."""
     powers = range(math.floor(math.log10(low)), math.floor(math.log10(high)) + 1)
     return [each for power in powers for digit in (1, 2, 5) if low <= (each := digit * 10.0**power) <= high]
-
-
-def comparison_svg(results: ComparisonResults) -> str:
-    """Plot a sweep's ratios and intervals against its margin."""
-    marks = []
-    for row in results.models:
-        label = f"{printable(f'{row.model} on {row.device}')[:MAX_LABEL]}: {row.verdict}"
-        figures = (row.ratio.value, (row.ratio.low, row.ratio.high)) if row.ratio else (None, None)
-        marks.append(Mark(label, row.verdict, *figures))
-    title = f"B's time over A's{'' if results.paired else ', unpaired'}. The band is the margin."
-    return render("plot.svg.jinja", panels=[Panel(title, marks, (1 / (1 + results.margin), 1 + results.margin))])
 
 
 def ranking_svg(summary: Summary) -> str:

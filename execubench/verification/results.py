@@ -6,16 +6,16 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from execubench.analysis.compare.rows import comparison_problems, row_again, sealed_labels
-from execubench.analysis.compare.unpaired import compare_results
 from execubench.analysis.history import history_up_to, sealed_summary
 from execubench.analysis.stages import make_tables, raw_problems
 from execubench.analysis.summarise import summarise
 from execubench.analysis.tables import CSV, PARQUET, write_csv, write_parquet
 from execubench.common.hashing import sha256_file
+from execubench.compare.pages import MARKDOWN, PLOT, write_comparison_pages
+from execubench.compare.rows import comparison_problems, row_again, sealed_labels
+from execubench.compare.unpaired import compare_results
 from execubench.errors import EvidenceError
 from execubench.harness.pairs import RECORD
-from execubench.report.compare import MARKDOWN, PLOT, write_comparison_pages
 from execubench.report.results import FILE_NAMES, HISTORY, HTML, write_report
 from execubench.schemas.comparison import ComparisonRecord, ComparisonResults, ComparisonRow
 from execubench.schemas.grid import Grid, GridJob

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from execubench.analysis.compare.rows import comparison_problems, pairs_in, row_again
 from execubench.analysis.estimates import estimate_metric
 from execubench.analysis.metrics import definition
 from execubench.analysis.pooling import CellPart, Observation, cell_parts_of, collect
@@ -14,6 +13,7 @@ from execubench.analysis.precision import looks_of
 from execubench.analysis.stages import make_tables, require_none, source_problems
 from execubench.common.hashing import sha256_file
 from execubench.common.text import slug
+from execubench.compare.rows import comparison_problems, pairs_in, row_again
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.harness.pairs import WHOLE, Launch
 from execubench.schemas.comparison import ComparisonResults, ComparisonRow

@@ -14,13 +14,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from execubench.analysis import stages
-from execubench.analysis.compare.rows import judged_again
 from execubench.analysis.stages import raw_problems
 from execubench.analysis.tables import write_csv, write_parquet
+from execubench.compare.pages import store_comparison
+from execubench.compare.rows import judged_again
 from execubench.errors import ExecubenchError
 from execubench.publish.build import build_publication
 from execubench.publish.checking import verify_publication
-from execubench.report.compare import store_comparison
 from execubench.schemas.summary import Summary
 from execubench.store.raw import RawJob
 from execubench.verification.results import read_results, verify_results

@@ -7,13 +7,13 @@ from statistics import geometric_mean
 
 import pytest
 
+from execubench.compare.arms import parse_arm
 from execubench.devices.adb.device import AdbDevice
 from execubench.devices.base import DeviceError
 from execubench.engines.builtin.build import ensure_runner
 from execubench.engines.execuserve.app import App, read_apk
 from execubench.errors import ExecubenchError
 from execubench.models.tokenizer import Tokenizer
-from execubench.plans.compare.arms import parse_arm
 from execubench.store.raw import RawJob
 from execubench.store.records import seal
 from tests.stand_in.phone import APKS, RUNNERS, attached_phone

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from execubench.plans.compare.arms import arm_labels, parse_arm
+from execubench.compare.arms import arm_labels, parse_arm
 from execubench.pte.program import read_program
 from execubench.schemas.comparison import Arm
 from execubench.store.raw import RawJob

@@ -6,7 +6,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from execubench.report.plots import Mark, Panel, comparison_svg
+from execubench.compare.pages import comparison_svg
+from execubench.report.plots import Mark, Panel
 from execubench.schemas.comparison import ComparisonResults, ComparisonRow, Ratio
 
 

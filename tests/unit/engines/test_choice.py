@@ -5,6 +5,8 @@ import logging
 import psutil
 import pytest
 
+from execubench.compare.arms import arm_plan, parse_arm
+from execubench.compare.planning import plan_sweep
 from execubench.devices.host import Host
 from execubench.engines.base import Platform
 from execubench.engines.builtin.build import runner_pins
@@ -15,8 +17,6 @@ from execubench.harness.job import LaunchSetup
 from execubench.models.resolve import resolve_model
 from execubench.pipeline.measuring import measure
 from execubench.plans.assembly import PlanningSteps, assemble
-from execubench.plans.compare.arms import arm_plan, parse_arm
-from execubench.plans.compare.planning import plan_sweep
 from execubench.plans.load import checked_plan, load_plan
 from execubench.plans.targets import find_targets
 from execubench.pte.program import read_program

@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 
-from execubench.analysis.compare.rows import judged_again
 from execubench.analysis.summarise import merged_grid, rebuild
+from execubench.compare.pages import store_comparison
+from execubench.compare.rows import judged_again
 from execubench.devicefarm.budget.ledger import LedgerFile
 from execubench.errors import UndecidedError
 from execubench.publish.build import build_publication
 from execubench.publish.checking import verify_publication
-from execubench.report.compare import store_comparison
 from execubench.store.records import seal_problems
 from execubench.verification.checker import differences
 from execubench.verification.results import is_comparison, read_results, verify_results

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from execubench.analysis.compare.rows import judged_again
 from execubench.analysis.summarise import merged_grid, rebuild
-from execubench.report.compare import store_comparison
+from execubench.compare.pages import store_comparison
+from execubench.compare.rows import judged_again
 from execubench.report.results import write_grid, write_results
 from execubench.store.base import new_run_id
 from execubench.store.opening import LocalStore

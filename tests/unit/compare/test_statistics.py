@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from execubench.analysis.intervals import design_for, unpaired_ratio
+from execubench.compare.design import design_for, unpaired_ratio
 from execubench.harness.pairs import decide, paired_ratio, side_at
 
 LOOKS = [4, 8, 12, 24]

@@ -8,15 +8,15 @@ from statistics import median, stdev
 from typing import Any, Literal
 
 from execubench import __version__
-from execubench.analysis.compare.gates import accuracy_changes, tensor_outputs, text_outputs, with_gates
-from execubench.analysis.intervals import in_sweep_of
 from execubench.analysis.metrics import process_peak
 from execubench.analysis.parse import HEAT_FLAGS, memory_peaks, request_rows, sample_table
 from execubench.analysis.profiles import operator_changes, profiles_of
 from execubench.analysis.stages import raw_problems, require_none
 from execubench.analysis.tables import TableRow
 from execubench.common.hashing import sha256_file
-from execubench.errors import EvidenceError
+from execubench.compare.design import in_sweep_of
+from execubench.compare.gates import accuracy_changes, tensor_outputs, text_outputs, with_gates
+from execubench.errors import EvidenceError, ExecubenchError
 from execubench.harness.measurement import was_contended
 from execubench.harness.pairs import (
     RECORD,
@@ -47,7 +47,7 @@ from execubench.schemas.comparison import (
 )
 from execubench.schemas.job import JobSpec
 from execubench.schemas.protocol import Thresholds
-from execubench.store.base import Store, new_run_id
+from execubench.store.base import COMPARISON, Store, new_run_id, newest_results
 from execubench.store.raw import RawJob
 from execubench.store.records import MANIFEST, read_record, seal_problems
 from execubench.workloads.base import GRADING_VERSION
@@ -150,6 +150,21 @@ def row_again(stated: ComparisonResults, row: ComparisonRow, store: Store, data_
     return row_of(
         store, row.folder, row.model, row.device, len(stated.models), stated.margins, data_dir, row.thresholds
     )
+
+
+def comparison_among(runs: Sequence[Path], store: Store) -> ComparisonResults | None:
+    """Return the comparison that is to be reported: the one that is named, or the newest of a store with no job."""
+    named = runs or ([] if store.job_ids() else newest_results(store.folders("results")))
+    folders = [folder for folder in named if (folder / COMPARISON).exists()]
+    if not folders:
+        return None
+    if len(named) > 1:
+        raise ExecubenchError("A comparison can't be pooled with other results. Name it alone.")
+    stated = read_record(folders[0] / COMPARISON, ComparisonResults)
+    if not stated.paired:
+        raise ExecubenchError(f"Make these results again with `execubench compare results {stated.a} {stated.b}`.")
+    require_none(seal_problems(folders[0]), "Restore those files, or compare again.")
+    return stated
 
 
 def judged_again(stated: ComparisonResults, store: Store, data_dir: Path | None) -> ComparisonResults:

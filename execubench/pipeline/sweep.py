@@ -10,18 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from execubench.analysis.compare.rows import comparison_problems, made_now, row_of, sealed_labels
 from execubench.analysis.stages import require_none
 from execubench.common.text import without_local_names
+from execubench.compare.arms import arm_labels, arm_plan
+from execubench.compare.pages import store_comparison
+from execubench.compare.planning import PlannedComparison, Skipped, plan_sweep
+from execubench.compare.rows import comparison_problems, made_now, row_of, sealed_labels
 from execubench.errors import EvidenceError, in_words
 from execubench.models.locate import require_any_model
 from execubench.models.resolve import ResolvedModel
 from execubench.pipeline.steps import WITHOUT_PREFECT, campaign_for, in_campaign, step
 from execubench.plans.assembly import PlanningSteps
-from execubench.plans.compare.arms import arm_labels, arm_plan
-from execubench.plans.compare.planning import PlannedComparison, Skipped, plan_sweep
 from execubench.plans.units import UnitResult
-from execubench.report.compare import store_comparison
 from execubench.schemas.comparison import ComparePlan, ComparisonResults, ComparisonRow, Margins
 from execubench.schemas.plan import ModelEntry
 from execubench.store.base import Store

@@ -9,12 +9,12 @@ from urllib.parse import quote
 
 from markdown_it import MarkdownIt
 
-from execubench.analysis.compare.rows import pairs_in
 from execubench.common.files import write_text
 from execubench.common.text import for_markdown, printable
+from execubench.compare.rows import pairs_in
 from execubench.errors import ExecubenchError, GateError, UndecidedError, failure_of
 from execubench.report.figures import OF_AN_OUTPUT, figure, inputs_label, number
-from execubench.report.plots import comparison_svg
+from execubench.report.plots import MAX_LABEL, Mark, Panel
 from execubench.report.profiles import SHOWN_ROWS
 from execubench.report.results import HTML, pages_sha256, render
 from execubench.report.tables import Table, markdown_table
@@ -63,6 +63,17 @@ def write_comparison_pages(
     write_text(folder / MARKDOWN, f"{text}\n{raw_links(results, store_path)}\n")
     write_text(folder / PLOT, plot)
     write_text(folder / HTML, comparison_html(results, plot, store, store_path))
+
+
+def comparison_svg(results: ComparisonResults) -> str:
+    """Plot a sweep's ratios and intervals against its margin."""
+    marks = []
+    for row in results.models:
+        label = f"{printable(f'{row.model} on {row.device}')[:MAX_LABEL]}: {row.verdict}"
+        figures = (row.ratio.value, (row.ratio.low, row.ratio.high)) if row.ratio else (None, None)
+        marks.append(Mark(label, row.verdict, *figures))
+    title = f"B's time over A's{'' if results.paired else ', unpaired'}. The band is the margin."
+    return render("plot.svg.jinja", panels=[Panel(title, marks, (1 / (1 + results.margin), 1 + results.margin))])
 
 
 def as_json(results: ComparisonResults, folder: Path | None) -> dict[str, Any]:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from execubench.analysis.compare.gates import accuracy_changes, with_gates
-from execubench.analysis.compare.rows import STAGES, described, failure_of_arms, made_now
-from execubench.analysis.intervals import unpaired_ratio
 from execubench.analysis.stages import require_none, source_problems
+from execubench.compare.design import unpaired_ratio
+from execubench.compare.gates import accuracy_changes, with_gates
+from execubench.compare.rows import STAGES, described, failure_of_arms, made_now
 from execubench.errors import ExecubenchError
 from execubench.harness.pairs import Launch, medians, verdict_of
 from execubench.schemas.comparison import SIDES, ComparisonResults, ComparisonRow, Margins

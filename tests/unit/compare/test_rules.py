@@ -8,16 +8,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from execubench.analysis.compare.rows import comparison_problems, row_of
-from execubench.analysis.intervals import design_for
 from execubench.analysis.summarise import merged_grid, rebuild
+from execubench.compare.design import design_for
+from execubench.compare.pages import comparison_markdown, gate
+from execubench.compare.planning import PlannedComparison, in_turns, stored
+from execubench.compare.rows import comparison_problems, row_of
 from execubench.devices.host import Host
 from execubench.errors import ExecubenchError
 from execubench.harness.job import run_job
 from execubench.harness.pairs import Launch, run_comparison
 from execubench.models.files import ModelFiles
-from execubench.plans.compare.planning import PlannedComparison, in_turns, stored
-from execubench.report.compare import comparison_markdown, gate
 from execubench.report.results import write_grid, write_results
 from execubench.schemas.comparison import ArmSpec, ComparisonResults, ComparisonSpec, Margins
 from execubench.schemas.request import Exchange

@@ -8,8 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from execubench.analysis.intervals import design_for, in_sweep_of
 from execubench.common.text import slug
+from execubench.compare.arms import arm_labels, arm_plan, model_of
+from execubench.compare.design import design_for, in_sweep_of
 from execubench.engines.registry import DEFAULTS, NoEngineError, named_engine
 from execubench.errors import EvidenceError, ExecubenchError, NotApplicableError, in_words
 from execubench.harness.assignments import Assignment
@@ -17,7 +18,6 @@ from execubench.harness.job import LaunchSetup
 from execubench.harness.measurement import is_spoiled
 from execubench.harness.pairs import RECORD, is_settled, launches_in, transient_failure
 from execubench.models.resolve import ResolvedModel
-from execubench.plans.compare.arms import arm_labels, arm_plan, model_of
 from execubench.plans.rows import choose_rows
 from execubench.plans.targets import Destination, engine_line, engine_refusal, serving
 from execubench.plans.units import WorkUnit, reuses_contended

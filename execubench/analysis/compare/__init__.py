@@ -1,1 +1,0 @@
-"""From a comparison's sealed folder to its row."""

@@ -1,1 +1,0 @@
-"""Plans a sweep of comparisons."""
