@@ -75,7 +75,7 @@ fields:
     with_prompts: notes scored calls
     numbers: engine_stats
   Execution: {kept: warmups executions latencies_ms total_ms outputs peak_kib}
-  Output: {kept: dtype shape bytes sha256}
+  Output: {kept: dtype shape bytes sha256 not_finite}
   ScoredToken: {kept: token log_probability top watched}
   Decoding: {kept: encoder_ms first_token_ms other_tokens_ms sampled_tokens}
   ToolCall: {kept: name arguments}

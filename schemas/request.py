@@ -26,6 +26,8 @@ class Output(Model):
     """Where the engine does not say it, the signature's, which is an upper bound if the shape is dynamic."""
     bytes: Count
     sha256: Sha256
+    not_finite: Count | None = None
+    """How many of its values are NaN or infinite. Null for a type that has neither."""
 
 
 class Execution(Model):

@@ -144,6 +144,11 @@ class WorkloadSpec(Model):
         return any("turn" in row.data for row in self.rows)
 
     @property
+    def is_in_short_turns(self) -> bool:
+        """Whether each of those rows is only a prefill, or a few steps of decode."""
+        return any("stage" in row.data for row in self.rows)
+
+    @property
     def is_timed(self) -> bool:
         return any(bucket.kind in ("speed", "tensor") for bucket in self.buckets)
 

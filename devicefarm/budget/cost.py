@@ -122,6 +122,8 @@ def row_seconds(spec: JobSpec, work: WorkloadSpec, rates: Rates) -> list[float]:
         if work.is_tensor:
             executions = spec.protocol.warmups + int(row.data["executions"])
             return REQUEST_S + _on_engine(spec, executions * EXECUTION_TOKENS / rates.prefill_tps)
+        if "stage" in row.data:
+            return _request_seconds(spec, rates, row.prompt_tokens or 0, row.data["max_tokens"])
         cap = caps[row.bucket]
         reply = min(cap, REPLY_SPARE * rates.replies.get((work.name, row.bucket), cap))
         prompt = row.prompt_tokens or spec.model.window

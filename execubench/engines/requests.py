@@ -27,6 +27,15 @@ class Generate:
 
 
 @dataclass(frozen=True)
+class Turn:
+    """A piece of one greedy generation that ignores end tokens. Another launch can run between two pieces."""
+
+    prompt: str | None
+    """Raw text to start from, with an empty cache. None goes on from the last turn's last token."""
+    max_tokens: int
+
+
+@dataclass(frozen=True)
 class Score:
     """The log-probabilities of given tokens, from an empty cache."""
 
@@ -73,9 +82,10 @@ class EncodeDecode:
     """Those that the text can't start with either."""
 
 
-Request = Generate | Score | Execute | EncodeDecode
+Request = Generate | Turn | Score | Execute | EncodeDecode
 Scorer = Callable[[Score, float, Clock], Exchange]
 """Takes a request, its timeout and the clock. A request that fails is an exchange too."""
+TurnTaker = Callable[[Turn, float, Clock], Exchange]
 EncoderDecoder = Callable[[EncodeDecode, float, Clock], Exchange]
 
 
@@ -108,6 +118,8 @@ class ServerEndpoint(Endpoint, Protocol):
 
 def opening(ask: Request, started_ns: int) -> dict[str, Any]:
     """Return the fields of an exchange that are known before it is answered."""
+    if isinstance(ask, Turn):
+        ask = Generate(ask.prompt or "", ask.max_tokens, reuse_cache=ask.prompt is None, ignore_eos=True)
     if not isinstance(ask, Generate):  # Records have the fields of a generation.
         notes = ask.notes if isinstance(ask, Score) else {}
         cap = ask.max_tokens if isinstance(ask, EncodeDecode) else 1
@@ -140,6 +152,7 @@ class RunningEngine:
     caveats: Sequence[str] = ()
     """What it can't vouch for."""
     scorer: Scorer | None = None
+    turn_taker: TurnTaker | None = None
     encoder_decoder: EncoderDecoder | None = None
     rest: Callable[[], None] | None = None
     """Returns once none of its threads runs any more."""
@@ -149,6 +162,9 @@ class RunningEngine:
         if isinstance(request, Generate):
             assert not isinstance(self.endpoint, TensorEndpoint), "the engine was started for tensor work"
             return self.endpoint.generate(request, timeout_s, clock)
+        if isinstance(request, Turn):
+            assert self.turn_taker, "planning gives turns only to an engine that takes them"
+            return self.turn_taker(request, timeout_s, clock)
         if isinstance(request, Score):
             assert self.scorer, "planning refuses an engine that scores no tokens"
             return self.scorer(request, timeout_s, clock)

@@ -30,6 +30,16 @@ from execubench.store.records import write_record
 # Of a timed job.
 MAX_KEPT_BYTES = 16 * MIB
 
+# The bytes of a number, and its exponent's bits in the highest byte and in the next.
+EXPONENTS = {
+    "float16": (2, 0x7C, 0),
+    "bfloat16": (2, 0x7F, 0x80),
+    "float32": (4, 0x7F, 0x80),
+    "float64": (8, 0x7F, 0xF0),
+    "complex64": (4, 0x7F, 0x80),
+    "complex128": (8, 0x7F, 0xF0),
+}
+
 WARMUP_TOKENS = 2
 BATCH_MS = 1000
 
@@ -70,6 +80,7 @@ class OutputFolder:
         self._folder = raw_folder / OUTPUTS
         # Planning has made sure that there is room for what is to be graded.
         self._room = MAX_KEPT_BYTES if work.is_timed else math.inf
+        self._not_finite: dict[tuple[str, str], int | None] = {}
 
     def keep(self, signature: Signature, data: bytes | bytearray) -> Output:
         """Hash an output, and keep it if there is room. An input that comes back is only hashed, like any input."""
@@ -79,7 +90,22 @@ class OutputFolder:
         if signature.is_result and len(data) <= self._room and not file.exists():
             file.write_bytes(data)
             self._room -= len(data)
-        return Output(dtype=signature.dtype, shape=list(signature.shape), bytes=len(data), sha256=sha256)
+        if (key := (signature.dtype, sha256)) not in self._not_finite:
+            self._not_finite[key] = count_not_finite(signature.dtype, data)
+        facts = {"shape": list(signature.shape), "bytes": len(data), "not_finite": self._not_finite[key]}
+        return Output.model_validate({"dtype": signature.dtype, "sha256": sha256, **facts})
+
+
+def count_not_finite(dtype: str, data: bytes | bytearray) -> int | None:
+    """Count the values whose exponent has every bit set. A test host has no numpy."""
+    if dtype not in EXPONENTS:
+        return None
+    width, *masks = EXPONENTS[dtype]
+    high, low = (
+        int.from_bytes(data[width - place :: width].translate(bytes(byte & mask == mask for byte in range(256))))
+        for place, mask in enumerate(masks, 1)
+    )
+    return (high & low).bit_count()
 
 
 def keep_expected(files: ModelFiles, work: WorkloadSpec, raw_folder: Path) -> None:

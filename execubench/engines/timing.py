@@ -13,6 +13,7 @@ from execubench.schemas.protocol import TimingThresholds
 from execubench.schemas.request import Derived, Exchange, Execution
 
 NS_PER_MS = 1e6
+MONOTONIC_MARKS = ("call_start_ns", "first_sampled_token_ns", "call_end_ns")
 
 
 class Stages(NamedTuple):
@@ -21,8 +22,7 @@ class Stages(NamedTuple):
 
 
 def monotonic_stages(exchange: Exchange) -> Stages | None:
-    marks = ("call_start_ns", "first_sampled_token_ns", "call_end_ns")
-    return _stages(exchange.engine_stats.get("monotonic"), marks, NS_PER_MS)
+    return _stages(exchange.engine_stats.get("monotonic"), MONOTONIC_MARKS, NS_PER_MS)
 
 
 def runner_stages(exchange: Exchange) -> Stages | None:

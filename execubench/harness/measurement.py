@@ -65,7 +65,8 @@ def _left_out(request: RequestRecord, derived: Derived, speed_row: Row | None) -
         return "clock_disagreement" if request.execution and derived.clock_disagreement else None
     if request.sampled_tokens != request.max_tokens:
         return "early_stop"
-    if request.prompt_tokens != speed_row.data.get("prompt_tokens") or request.cached_tokens:
+    may_be_cached = speed_row.data.get("stage") == "decode"
+    if request.prompt_tokens != speed_row.data.get("prompt_tokens") or (request.cached_tokens and not may_be_cached):
         return "prompt_length"
     if request.uncertain:
         return "uncertain_count"
@@ -111,8 +112,9 @@ def disturbances(
 def is_mostly_contended(
     readings: Sequence[ProcessorTimes], spans: Spans, spec: JobSpec, thresholds: Thresholds
 ) -> bool:
-    contended = sum(each.is_contended for each in disturbances(readings, spans, spec, thresholds) if each)
-    return 2 * contended > len(spans)
+    judged = [each.is_contended for each in disturbances(readings, spans, spec, thresholds) if each]
+    # Of short turns, perhaps only the prefills last long enough to be judged.
+    return 2 * sum(judged) > len(judged if spec.workloads[0].is_in_short_turns else spans)
 
 
 def was_contended(raw: RawJob) -> bool:

@@ -6,7 +6,7 @@ from itertools import cycle, islice, product
 
 from execubench.common.hashing import sha256_text
 from execubench.common.locations import packaged
-from execubench.engines.requests import Generate
+from execubench.engines.requests import Generate, Turn
 from execubench.errors import ExecubenchError
 from execubench.models.tokenizer import Tokenizer
 from execubench.schemas.plan import WorkloadEntry
@@ -54,7 +54,10 @@ class Speed(Workload):
         return one_round * (entry.rows or REPETITIONS)
 
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
-        session.ask(Generate(row.data["prompt"], bucket.max_tokens, ignore_eos=True))
+        if "stage" in row.data:
+            session.ask(Turn(row.data.get("prompt"), row.data["max_tokens"]))
+        else:
+            session.ask(Generate(row.data["prompt"], bucket.max_tokens, ignore_eos=True))
 
 
 def _axes(entry: WorkloadEntry) -> tuple[list[int], list[int]]:

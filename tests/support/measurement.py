@@ -236,6 +236,12 @@ CASES = {
     "speed": Case("speed", [PROMPT] * 2, "speed", protocol=(("warmups", 2),)),
     "speed-sustained": Case("speed", [PROMPT] * 2, "speed", protocol=(("warmups", 1), ("cooldown", "once"))),
     "speed-profiled": Case("speed", [PROMPT | {"profile": [5, 6, 7]}], "speed"),
+    "speed-in-short-turns": Case(
+        "speed",
+        [PROMPT | {"stage": "prefill", "max_tokens": 1}, *[{"stage": "decode", "max_tokens": 3}] * 2],
+        "speed",
+        protocol=(("warmups", 1),),
+    ),
     "smoke": Case("smoke", [TURNS]),
     "smoke-cache-off": Case("smoke", [TURNS], protocol=(("warmups", 0), ("cache_mode", "off"))),
     "multi-if": Case("multi-if", [TURNS]),

@@ -22,6 +22,7 @@ WAKE_S = 0.25
 SILENCE_TIMEOUT_S = 86_400
 # The runner looks for a cancel between chunks.
 CANCEL_TIMEOUT_S = 600
+QUIET_BATCH_MS = 60_000
 REPEAT_TOLERANCE = 1e-4
 # Held after a failure. It matches no prompt, so the next request starts cold.
 UNKNOWN = -1
@@ -159,12 +160,26 @@ class Decoder:
                         raise self._runner.give_up()
                     yield Batch([], None)
                 values = self._receive(sequence, LOAD_TIMEOUT_S)
-                sampled = map(Sampled, values["tokens"], map(Instant, values["monotonic_ns"], values["wall_ms"]))
-                yield Batch(list(sampled), Instant(values["start_ns"], values["start_wall_ms"]))
+                yield _batch_of(values)
         except GeneratorExit:
             if "finish" not in values:
                 self._cancel(sequence)
             raise
+
+    def generate_quietly(self, tokens: Sequence[int], cap: int, timeout_s: float) -> Batch:
+        """Append tokens to the cache, and return the greedy ones that follow. This process sleeps meanwhile."""
+        deadline = time.monotonic() + timeout_s
+        sequence = [*self.held, *tokens]
+        sampling = Sampling(batch_ms=QUIET_BATCH_MS)
+        self._runner.send("generate", **self._call_fields(tokens, len(self.held)), cap=cap, **sampling.fields)
+        self.ask_for_batches()
+        self.held = [UNKNOWN]
+        sampled: list[Sampled] = []
+        values: dict[str, Any] = {}
+        while "finish" not in values:
+            values = self._receive(sequence, deadline - time.monotonic())
+            sampled += _batch_of(values).sampled
+        return Batch(sampled, _batch_of(values).started)
 
     def ask_for_batches(self) -> None:
         """Let the runner hold tokens back for the rest of this generation."""
@@ -190,6 +205,11 @@ class Decoder:
             raise
         except RunnerError:  # In a step whose token nobody wants.
             return
+
+
+def _batch_of(values: dict[str, Any]) -> Batch:
+    sampled = map(Sampled, values["tokens"], map(Instant, values["monotonic_ns"], values["wall_ms"]))
+    return Batch(list(sampled), Instant(values["start_ns"], values["start_wall_ms"]))
 
 
 def _are_equal(first: Sequence[float], second: Sequence[float]) -> bool:

@@ -14,7 +14,18 @@ from typing import Any, Self
 from execubench.devices.base import Device, Watched, command, require_unchanged
 from execubench.engines.base import Engine, Platform
 from execubench.engines.client import ServerClient
-from execubench.engines.requests import Clock, Endpoint, RunningEngine, Score, Scorer, TensorEndpoint, failed, opening
+from execubench.engines.requests import (
+    Clock,
+    Endpoint,
+    RunningEngine,
+    Score,
+    Scorer,
+    TensorEndpoint,
+    Turn,
+    TurnTaker,
+    failed,
+    opening,
+)
 from execubench.engines.server.decoder import Decoder
 from execubench.engines.server.handler import listening
 from execubench.engines.server.service import Service
@@ -26,7 +37,7 @@ from execubench.engines.tensors import (
     profile_method,
     stage_inputs,
 )
-from execubench.engines.timing import MONOTONIC, NS_PER_MS
+from execubench.engines.timing import MONOTONIC, MONOTONIC_MARKS, NS_PER_MS
 from execubench.engines.wire.frames import Field
 from execubench.engines.wire.runner import LOAD_TIMEOUT_S, RunnerError, RunnerProcess, launch_runner
 from execubench.models.files import ModelFiles
@@ -56,6 +67,7 @@ class Loaded:
     """With the threads that it really uses."""
     load: Load
     scorer: Scorer | None = None
+    turn_taker: TurnTaker | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,7 +163,8 @@ class RunnerEngine(Engine):
             loaded.process.write_log(f"The model has {convention}. Its load check gave {service.load_check}.\n")
             with listening(service, port, loaded.process.write_log) as url:
                 scorer = partial(score_on, service.decoder)
-                yield replace(loaded, scorer=scorer), ServerClient(url, key, files.name)
+                turns = Turns(service.decoder, service.tokenizer)
+                yield replace(loaded, scorer=scorer, turn_taker=turns.take), ServerClient(url, key, files.name)
 
     @contextmanager
     def load(
@@ -188,7 +201,8 @@ class RunnerEngine(Engine):
     def _running(self, loaded: Loaded, endpoint: Endpoint | TensorEndpoint) -> RunningEngine:
         process = loaded.process
         running = RunningEngine(endpoint, Watched(lambda: process.pid), loaded.runtime, loaded.load, process.death)
-        return replace(running, scorer=loaded.scorer, rest=process.runner.rest, runner_sha256=self.runner_sha256)
+        running = replace(running, scorer=loaded.scorer, turn_taker=loaded.turn_taker)
+        return replace(running, rest=process.runner.rest, runner_sha256=self.runner_sha256)
 
     def _configure(self, process: RunnerProcess, device: Device, threads: int | None) -> dict[str, Any]:
         """Set the threads and the backend options, and return the runner's status."""
@@ -231,6 +245,40 @@ def score_on(decoder: Decoder, request: Score, timeout_s: float, clock: Clock) -
         return failed(request, started_ns, clock, error.status, str(error))
     known = opening(request, started_ns)
     return Exchange(**known, ended_ns=clock(), status="ok", prompt_tokens=len(request.prompt), scored=scored)
+
+
+@dataclass
+class Turns:
+    """One generation in turns. They go as tokens, since text may split into others when it is read again."""
+
+    decoder: Decoder
+    tokenizer: Tokenizer
+    sequence: list[int] = field(default_factory=list)
+
+    def take(self, turn: Turn, timeout_s: float, clock: Clock) -> Exchange:
+        started_ns = clock()
+        if turn.prompt is not None:
+            self.sequence = self.tokenizer.encode_raw(turn.prompt)
+        known = len(self.sequence)
+        try:
+            cached = self.decoder.keep_prefix_of(self.sequence if turn.prompt is None else self.sequence[:1])
+            sampled, started = self.decoder.generate_quietly(self.sequence[cached:], turn.max_tokens, timeout_s)
+        except RunnerError as error:
+            return failed(turn, started_ns, clock, error.status, str(error))
+        assert started
+        self.sequence += [each.token for each in sampled]
+        times_ns = (started.monotonic_ns, sampled[0].at.monotonic_ns, sampled[-1].at.monotonic_ns)
+        return Exchange(
+            **opening(turn, started_ns),
+            ended_ns=clock(),
+            status="ok",
+            reply=self.tokenizer.decode(self.sequence[known:]),
+            finish_reason="length",
+            prompt_tokens=known,
+            cached_tokens=cached,
+            sampled_tokens=len(sampled),
+            engine_stats={"monotonic": dict(zip(MONOTONIC_MARKS, times_ns, strict=True))},
+        )
 
 
 def describe_failed_load(program: Program, backends: Collection[str], code: int) -> str | None:

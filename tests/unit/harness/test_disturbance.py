@@ -12,7 +12,9 @@ MS = 1_000_000
 
 
 def spec(in_turns=False):
-    return SimpleNamespace(protocol=Protocol(), workloads=[SimpleNamespace(is_in_turns=in_turns)])
+    return SimpleNamespace(
+        protocol=Protocol(), workloads=[SimpleNamespace(is_in_turns=in_turns, is_in_short_turns=False)]
+    )
 
 
 def readings(run, wait, others, cores, step_ms=1000, count=2):
