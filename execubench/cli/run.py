@@ -20,7 +20,7 @@ from execubench.cli.common import (
     say,
     store_option,
 )
-from execubench.errors import IncompleteRunError
+from execubench.errors import GateError, IncompleteRunError
 
 if TYPE_CHECKING:
     from execubench.pipeline.outcome import Outcome
@@ -118,6 +118,8 @@ def run(as_json: bool, details: bool, **flags: Any) -> None:
     if as_json:
         print_json(result.as_json())
     else:
+        if isinstance(result.error, GateError):
+            say(f"{result.error}\n")
         _show(result.outcome, details)
     if result.error:
         raise result.error

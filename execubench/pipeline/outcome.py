@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from execubench.analysis.conclusion import Check, Wording, conclude
 from execubench.analysis.ranking import ranking_of
 from execubench.analysis.summarise import rejection
-from execubench.errors import EvidenceError, ExecubenchError, GateError, failure_of
+from execubench.errors import EvidenceError, ExecubenchError, failure_of
 from execubench.report.answer import wide_rows
 from execubench.report.overview import with_file_names
 from execubench.report.tables import Table
@@ -15,6 +17,12 @@ from execubench.schemas.grid import Grid, GridJob, GridPosition, Limit
 from execubench.schemas.summary import Cell, Metric, Summary
 from execubench.store.base import Store
 from execubench.store.raw import RawJob
+
+WORDING = Wording(
+    "Failed",
+    "Every limit is met.",
+    phrases=lambda checks: list(dict.fromkeys(f"{each.subject} {each.finding}" for each in checks)),
+)
 
 
 @dataclass(frozen=True)
@@ -58,17 +66,10 @@ class Outcome:
         reasons += [gap.reason for gap in self.grid.gaps if gap.state == "not_run" and not self.grid.jobs]
         if reasons:
             return failure_of(reasons, evidence_lost=self.shortfall)
-        checks = [(cell.bucket, cell.metrics["passed"].value) for cell in cells if "passed" in cell.metrics]
-        if failed := [str(name) for name, passed in checks if passed not in (None, 1)]:
-            return GateError(
-                f"The engine does not meet contract 1: {', '.join(failed)} failed. Don't cite its timings."
-            )
-        missed = [each for limit in self.grid.limits for each in _misses(limit, cells)]
+        checks = [*_contract_checks(cells), *(each for limit in self.grid.limits for each in _misses(limit, cells))]
         if self.summary and self.summary.plan_limits.enforce:
-            missed += _missed_plan_limits(self.summary)
-        if missed:
-            return GateError(" ".join(dict.fromkeys(missed)))
-        return None
+            checks += _plan_limits(self.summary)
+        return conclude(checks, WORDING).error
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -112,25 +113,41 @@ class Outcome:
         return job.model_dump(exclude={"origin"}) | {"state": state, "reason": reason, "raw": raw}
 
 
-def _missed_plan_limits(summary: Summary) -> Iterator[str]:
+def _contract_checks(cells: Sequence[Cell]) -> Iterator[Check]:
+    results = [(cell.bucket, cell.metrics["passed"].value) for cell in cells if "passed" in cell.metrics]
+    if failed := ", ".join(str(name) for name, passed in results if passed not in (None, 1)):
+        yield Check(
+            "the engine", "contract", "failed", f"does not meet contract 1: {failed} failed. Don't cite its timings"
+        )
+
+
+def _plan_limits(summary: Summary) -> Iterator[Check]:
+    """What was not measured misses its limit."""
     for entry in ranking_of(summary).entries:
-        if missed := [each.what for each in entry.checks if not each.is_met]:
-            yield f"{entry.first.model} on {entry.first.device} misses the limit on {' and '.join(missed)}."
+        where = f"{entry.first.model} on {entry.first.device}"
+        for each in entry.checks:
+            finding = f"misses the limit on {each.what}"
+            if each.figure is None:
+                causes = (cell.reason for cell in entry.cells if cell.reason and each.what.startswith(cell.workload))
+                finding += f", which was not measured{next((f': {why}' for why in causes), '')}".removesuffix(".")
+            elif each.figure_meets_it:
+                finding += ", with the rows that it did not run counted as wrong"
+            yield Check(where, each.what, "passed" if each.is_met else "failed", finding)
 
 
-def _misses(limit: Limit, cells: Sequence[Cell]) -> Iterator[str]:
+def _misses(limit: Limit, cells: Sequence[Cell]) -> Iterator[Check]:
     for cell in cells:
         if any(getattr(cell, name) != getattr(limit, name) for name in GridPosition.model_fields):
             continue
         metric = cell.metrics.get(limit.metric)
-        where = f"{cell.model} on {cell.device}"
+        missed = partial(Check, f"{cell.model} on {cell.device}", limit.metric, "failed")
         bound = limit.at_least if limit.at_most is None else limit.at_most
         if metric is None or metric.value is None or cell.left_out or _lacks_rows(cell, metric):
-            yield f"{where} has no {limit.metric} for some rows, so it can't be held to {bound:g}."
+            yield missed(f"has no {limit.metric} for some rows, so it can't be held to {bound:g}")
         elif limit.at_most is not None and metric.value > limit.at_most:
-            yield f"{where} has a {limit.metric} of {metric.value:.3g}, over the limit of {bound:g}."
+            yield missed(f"has a {limit.metric} of {metric.value:.3g}, over the limit of {bound:g}")
         elif limit.at_least is not None and metric.value < limit.at_least:
-            yield f"{where} has a {limit.metric} of {metric.value:.6f}, under the limit of {limit.at_least}."
+            yield missed(f"has a {limit.metric} of {metric.value:.6f}, under the limit of {limit.at_least}")
 
 
 def _lacks_rows(cell: Cell, metric: Metric) -> bool:
