@@ -21,7 +21,7 @@ from execubench.common.hashing import sha256_file
 from execubench.common.locations import cache_dir
 from execubench.common.text import for_csv
 from execubench.errors import ExecubenchError, GateError, choices_hint
-from execubench.publish.checking import file_problems, verify_publication
+from execubench.publish.checking import verify_publication
 from execubench.publish.copying import Copier
 from execubench.publish.layout import DATA, write_flat_tables, write_pages
 from execubench.publish.private import private_problems
@@ -34,6 +34,7 @@ from execubench.schemas.manifest import Publication, PublishedFile
 from execubench.schemas.summary import Summary
 from execubench.store.base import GRID, PUBLICATION, Store
 from execubench.store.opening import LocalStore, store_of
+from execubench.store.published import file_problems
 from execubench.store.raw import RawJob
 from execubench.store.records import MANIFEST, is_sealed, read_record, write_record
 from execubench.verification.results import is_comparison, read_results, verify_results

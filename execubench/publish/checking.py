@@ -2,24 +2,24 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from execubench.analysis.parse import parse_job
 from execubench.analysis.stages import make_tables, record_problems, require_none
 from execubench.analysis.tables import TableRow, read_table, write_table
-from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError, ExecubenchError
 from execubench.publish.layout import DATA, FLAT_TABLES, JOB_TABLES, sealed_files, write_flat_tables, write_pages
-from execubench.publish.signature import signature_file, signer_of
+from execubench.publish.signature import signer_of
 from execubench.publish.withholding import is_restricted
 from execubench.schemas.manifest import Manifest, Publication, PublishedFile
 from execubench.schemas.summary import Summary
 from execubench.store.base import PUBLICATION, SUMMARY
 from execubench.store.opening import LocalStore
+from execubench.store.published import file_problems, signature_file
 from execubench.store.raw import JOB, REQUESTS, RawJob
-from execubench.store.records import LITTER, MANIFEST, read_record
+from execubench.store.records import MANIFEST, read_record
 from execubench.verification.checker import Checker, Verification
 from execubench.verification.results import check_comparison, check_run_records, read_results
 from execubench.verification.trace import NEXT_STEP, find_cell
@@ -50,27 +50,6 @@ def require_traceable(results: Path, cell_name: str) -> None:
     require_none(list(file_problems(folder, publication)), NEXT_STEP)
     if set(find_cell(read_record(results / SUMMARY, Summary), cell_name).jobs) & set(publication.withheld):
         raise ExecubenchError("This work's prompts are withheld, so it can't be traced. `verify` checks what it can.")
-
-
-def is_checked(path: Path) -> bool:
-    """Say whether a file counts as part of a published folder. git and the Hub add some that start with a dot."""
-    return not path.parts[0].startswith(".") and path.name not in LITTER
-
-
-def unlisted_files(folder: Path) -> tuple[Path, Path]:
-    """Return the two files that a folder's list leaves out: itself, and its signature."""
-    return folder / PUBLICATION, signature_file(folder / PUBLICATION)
-
-
-def file_problems(folder: Path, publication: Publication) -> Iterator[str]:
-    """Check a published folder's files against its list."""
-    paths = (file.relative_to(folder) for file in folder.rglob("*") if file.is_file())
-    present = {path.as_posix() for path in filter(is_checked, paths)} - {each.name for each in unlisted_files(folder)}
-    yield from (f"{folder / path}: was added" for path in sorted(present - {each.path for each in publication.files}))
-    for each in publication.files:
-        file = folder / each.path
-        if each.path not in present or (file.stat().st_size, sha256_file(file)) != (each.bytes, each.sha256):
-            yield f"{file}: is missing, or was changed after publishing"
 
 
 def _check_signature(file: Path, signers: Path | None, found: Verification) -> None:

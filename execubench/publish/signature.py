@@ -10,18 +10,14 @@ from pathlib import Path
 
 from execubench.common.files import MIB, read_user_text
 from execubench.errors import ExecubenchError
+from execubench.store.published import signature_file
 
-SUFFIX = ".sig"
 # A signature that was made for git or for mail is none for us.
 NAMESPACE = "execubench"
 # Enough to type a passphrase, or to touch a hardware key.
 TIMEOUT_S = 300
 PUBLIC_KEY = re.compile(r"(?:^|\s)((?:ssh|ecdsa|sk)-\S+ [A-Za-z0-9+/]+=*)")
 FINGERPRINT = re.compile(r"SHA256:\S+")
-
-
-def signature_file(file: Path) -> Path:
-    return file.with_name(file.name + SUFFIX)
 
 
 def sign(file: Path, key: Path) -> None:

@@ -13,9 +13,9 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntry
 
 from execubench.errors import EvidenceError, ExecubenchError
 from execubench.hub.client import translate, translated_xet_errors
-from execubench.publish.checking import is_checked, unlisted_files
 from execubench.schemas.manifest import Publication
 from execubench.store.base import PUBLICATION
+from execubench.store.published import is_checked, unlisted_files
 from execubench.store.records import read_record
 
 log = logging.getLogger(__name__)
