@@ -14,7 +14,8 @@ from typing import Any
 from execubench.compare.arms import arm_plan
 from execubench.compare.planning import PlannedComparison, plan_sweep
 from execubench.devices.host import Host
-from execubench.harness.pairs import decide, launches_in, log_ratios, paired_times, run_comparison
+from execubench.harness.pairs import launches_in, run_comparison
+from execubench.harness.ratios import decide, log_ratios, paired_times
 from execubench.models.resolve import resolve_model
 from execubench.plans.targets import find_targets
 from execubench.schemas.comparison import ComparePlan
@@ -77,7 +78,7 @@ def tallies(against: str, plan: Callable[..., PlannedComparison], count: int) ->
 
 def planned_comparison(a: Path, b: Path, **settings: Any) -> PlannedComparison:
     arms = {"a": {"model": str(a)}, "b": {"model": str(b)}}
-    plan = ComparePlan.model_validate({**arms, "models": str(a), "margin": MARGIN, "quality": [], **settings})
+    plan = ComparePlan.model_validate({**arms, "models": str(a), "margin": MARGIN, "workloads": [], **settings})
     (target,) = find_targets("host", arm_plan(plan, plan.a))
     (planned,) = plan_sweep(plan, [(target, target)], lambda entry: resolve_model(entry, None), None)
     assert isinstance(planned, PlannedComparison), planned

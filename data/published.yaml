@@ -109,12 +109,12 @@ fields:
     renewed: id
     message: failure
   ComparisonSpec: {kept: arms design replicate, label: labels}
-  ArmSpec: {kept: launch quality profile}
+  ArmSpec: {kept: launch quality outputs profile}
   Design: {kept: margin comparisons critical_t order stage_margins}
   # Its row is one of open prompts, since a comparison with any others is refused.
   TokenDifference: {kept: row token characters}
   ComparisonResults:
-    kept: format_version run_id created paired margin margins require_identical
+    kept: format_version run_id created paired margin margins require_identical skip_gates
     renewed: execubench pages_sha256 grading models
     label: a b
-  Margins: {kept: prefill decode memory accuracy outputs size}
+  Margins: {kept: prefill decode memory accuracy smoke outputs min_cosine min_agreement perplexity size}

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from execubench.pipeline.benchmark import PlannedRun
     from execubench.pipeline.outcome import Outcome
     from execubench.pipeline.sweep import PlannedSweep
-    from execubench.schemas.comparison import ComparisonResults
+    from execubench.schemas.comparison import ComparePlan, ComparisonResults
     from execubench.schemas.plan import Plan
     from execubench.store.base import Store
 
@@ -42,7 +42,7 @@ PROJECT_VARIABLE = "EXECUBENCH_PROJECT_ARN"
 MAX_WINDOW = 2**31 - 1
 # The flags that can be repeated, each with its name in a plan, and then those that take a list in one value.
 REPEATED = {"data": "data"} | {
-    name: f"{name}s" for name in ("model", "input", "size", "device", "runtime", "workload", "track")
+    name: f"{name}s" for name in ("model", "input", "size", "device", "runtime", "workload", "track", "skip_gate")
 }
 SEVERAL = REPEATED | {name: name for name in ("method", "threads", "looks")}
 EXISTING_FILES = ("tokenizer", "chat_template", "input", "apk", "runner", "qnn_library")
@@ -194,9 +194,10 @@ def run(
 
 
 def compare(
-    a: Name,
-    b: Name,
+    a: Name | None = None,
+    b: Name | None = None,
     *,
+    plan: Name | ComparePlan | None = None,
     model: Names | None = None,
     tokenizer: Name | None = None,
     chat_template: Name | None = None,
@@ -212,12 +213,17 @@ def compare(
     memory_margin: Share | None = None,
     accuracy_margin: Share | None = None,
     size_margin: Share | None = None,
+    perplexity_margin: Share | None = None,
     tolerance: float | None = None,
+    min_cosine: float | None = None,
+    min_agreement: Share | None = None,
+    skip_gate: Names | None = None,
     design: str | None = None,
     looks: int | str | Iterable[int] | None = None,
     executions: int | None = None,
     prompt_tokens: int | None = None,
     steps: int | None = None,
+    turn_steps: int | None = None,
     workload: Names | None = None,
     rows: int | None = None,
     profile: bool = False,
@@ -236,14 +242,14 @@ def compare(
     A regression, an open verdict or a model that can't be compared is in the result's ``exit_code`` and ``error``.
     """
     flags = _spelled(locals())
-    from execubench.compare.arms import plan_from_flags, take_margins
+    from execubench.compare.load import plan_from_flags
     from execubench.devices.registry import checked_device
     from execubench.pipeline.sweep import planned_sweep
 
     with _calling(project_arn) as warnings:
-        plan = plan_from_flags(**take_margins(flags), **flags)
+        checked = plan_from_flags(**flags)
         given = (_store(store), _data_folder(data_dir), fresh, rehearse_on and checked_device(rehearse_on))
-        compared = _answer(planned_sweep(plan, *given), "compare")
+        compared = _answer(planned_sweep(checked, *given), "compare")
     return _judged(compared.results, compared.folder, warnings)
 
 
@@ -302,9 +308,10 @@ def load(results: Name = "latest", *, store: Name | None = None) -> RunResult | 
 
 
 def _judged(results: ComparisonResults, folder: Path, warnings: Sequence[str]) -> ComparisonResult:
-    from execubench.compare.pages import gate
+    from execubench.compare.gates import conclusion_of, with_gates
 
-    return ComparisonResult(results, folder=folder, error=gate(results), warnings=warnings)
+    judged = with_gates(results)  # An earlier release had fewer.
+    return ComparisonResult(judged, folder=folder, error=conclusion_of(judged).error, warnings=warnings)
 
 
 def _answer(planning: AbstractContextManager[PlannedRun | PlannedSweep], flow: str, may_measure: bool = True) -> Any:

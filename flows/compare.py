@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 from pathlib import Path
 
-from execubench.compare.pages import gate
+from execubench.compare.gates import conclusion_of
 from execubench.errors import IncompleteRunError
 from execubench.flows.parameters import StoreAddress, data_folder, plan_run_name, setting
 from execubench.flows.resilient import resilient_flow
@@ -42,7 +42,7 @@ def compare(
     else:
         with planned_sweep(plan, open_store(store), data_folder(data_dir), fresh, rehearse_on, PLANNING_TASKS) as sweep:
             compared = _compare(sweep)
-    if error := gate(compared.results):
+    if error := conclusion_of(compared.results).error:
         raise IncompleteRunError(compared, error)
     return compared
 

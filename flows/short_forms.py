@@ -9,7 +9,7 @@ from typing import Any, Literal
 from prefect.runtime import flow_run
 from pydantic import ValidationError
 
-from execubench.compare.arms import plan_from_flags
+from execubench.compare.load import plan_from_flags
 from execubench.errors import ExecubenchError
 from execubench.flows.benchmark import benchmark
 from execubench.flows.compare import compare

@@ -1,9 +1,10 @@
 """Two builds against each other: what to compare, one comparison's record, and a sweep's results."""
 
+import re
 from itertools import pairwise
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AwareDatetime, Field, WithJsonSchema, model_validator
+from pydantic import AliasChoices, AwareDatetime, BeforeValidator, Field, WithJsonSchema, model_validator
 
 from execubench.schemas.base import Count, Model, Positive, Record, Sha256, Text, digest, require
 from execubench.schemas.job import FarmOrigin, JobId, JobSpec, StoredSpec
@@ -15,21 +16,35 @@ from execubench.schemas.plan import (
     ModelEntry,
     NotSwitch,
     OneOrMore,
+    Percentage,
+    Share,
     WorkloadEntry,
 )
 from execubench.schemas.profile import OperatorChange
 from execubench.schemas.protocol import Protocol, Thresholds, TimingThresholds
-from execubench.schemas.summary import Estimate
-from execubench.schemas.workload import Tensors
+from execubench.schemas.summary import Better, Estimate
+from execubench.schemas.workload import Shape, Tensors
 
-Verdict = Literal["faster", "slower", "unchanged", "undecided", "failed"]
-GateVerdict = Literal["worse", "better", "unchanged", "undecided", "not_gated"]
+Verdict = Literal["faster", "slower", "unchanged", "undecided", "not_checked", "failed"]
+GateVerdict = Literal["worse", "better", "unchanged", "undecided", "not_checked", "not_gated"]
+GateName = Literal["time", "prefill", "decode", "memory", "file size", "accuracy", "outputs"]
 Side = Literal["a", "b"]
 Order = Literal["turns", "launches"]
 Stage = Literal["prefill", "decode"]
-Margin = Annotated[float, Field(ge=0), NotSwitch]
-TimeMargin = Annotated[float, Field(gt=0, lt=1), NotSwitch]
+Margin = Annotated[float, Field(ge=0), Percentage, NotSwitch]
+TimeMargin = Annotated[float, Field(gt=0, lt=1), Percentage, NotSwitch]
+Cosine = Annotated[float, Field(ge=-1, le=1), NotSwitch]
 SIDES: tuple[Side, Side] = ("a", "b")
+STAGES: tuple[Stage, ...] = ("prefill", "decode")
+GATES: tuple[GateName, ...] = get_args(GateName)
+
+
+def _gate_name(given: Any) -> Any:
+    name = re.sub(r"[-_\s]+", " ", given.strip().lower()) if isinstance(given, str) else given
+    return "file size" if name == "size" else name
+
+
+GateNames = Annotated[list[Annotated[GateName, BeforeValidator(_gate_name)]], OneOrMore]
 
 
 class Arm(Model):
@@ -59,8 +74,17 @@ class Margins(Model):
     """As a share of A's."""
     accuracy: Margin = 0.02
     """As a share of the rows: 0.02 is two points."""
-    outputs: Margin | None = None
-    """The largest difference of any element. By default, only a new NaN or infinity fails."""
+    smoke: Margin = 0.1
+    """The net loss on `smoke` that still passes. Rounding alone turns a few of its twenty rows."""
+    outputs: Annotated[float, Field(ge=0), NotSwitch] | None = None
+    """The largest difference of any element. It takes the place of the default cosine and agreement."""
+    min_cosine: Cosine | None = None
+    """Of each output with A's. By default 0.98, or 0.999 if both arms run the same file."""
+    min_agreement: Share | None = None
+    """The least share of labels, or of an LLM's likeliest tokens, that equal A's. By default 50%, or 80% if both arms
+    run the same file."""
+    perplexity: Margin = 0.1
+    """Of an LLM, as a share of A's."""
     size: Margin | None = None
     """Of the model's files, as a share of A's. By default, any size passes."""
 
@@ -73,10 +97,29 @@ def _arm_schema(title: str) -> WithJsonSchema:
     return WithJsonSchema(Arm.model_json_schema() | {"title": title})
 
 
+class ComparedModel(ModelEntry):
+    """A model of a sweep. What it sets takes the place of the plan's, but for `skip_gates`, which adds to them."""
+
+    workloads: Annotated[list[WorkloadEntry], OneOrMore] | None = None
+    data_dir: Text | None = None
+    """A folder with its own rows."""
+    min_cosine: Cosine | None = None
+    skip_gates: GateNames = Field(default=[])
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_plain_entry(cls, data: Any) -> Any:
+        return dict(data) if type(data) is ModelEntry else data
+
+    @property
+    def entry(self) -> ModelEntry:
+        return ModelEntry(**{name: getattr(self, name) for name in ModelEntry.model_fields})
+
+
 class ComparePlan(Record):
     a: Annotated[Arm, _arm_schema("A, the baseline")]
     b: Annotated[Arm, _arm_schema("B, the candidate")]
-    models: Annotated[list[ModelEntry], Field(min_length=1), OneOrMore]
+    models: Annotated[list[ComparedModel], Field(min_length=1), OneOrMore]
     devices: Annotated[list[Text], Field(min_length=1), OneOrMore] = Field(default=["host"])
     threads: Annotated[int, Field(ge=1, le=1024), NotSwitch] | None = None
     """For an arm that names none."""
@@ -87,14 +130,22 @@ class ComparePlan(Record):
     margin: TimeMargin = 0.05
     """A smaller change in time counts as unchanged."""
     margins: Margins = Margins()
-    looks: Annotated[list[Amount], Field(min_length=1, max_length=10), OneOrMore] = Field(default=[4, 8, 12, 24])
+    skip_gates: GateNames = Field(default=[])
+    """These are judged and shown, and decide nothing."""
+    looks: Annotated[list[Amount], Field(min_length=1, max_length=10), OneOrMore] = Field(default=[4, 6, 8, 12, 24])
     """After how many pairs of launches a verdict is tried."""
     executions: Annotated[int, Field(ge=1, le=10_000), NotSwitch] = 10
-    """Of a tensor model, in each launch. In turns, also an LLM's requests."""
+    """Of a tensor model, in each launch. In turns, also an LLM's prefills."""
     prompt_tokens: Amount = 128
     steps: Amount = 64
-    quality: Annotated[list[WorkloadEntry], OneOrMore] = Field(default=[WorkloadEntry(name="smoke")])
-    """What an LLM answers once in each arm."""
+    turn_steps: Annotated[int, Field(ge=4, le=1_000_000), NotSwitch] = 8
+    """The decode steps of one turn. With as many as `steps`, a turn is a whole request."""
+    workloads: Annotated[list[WorkloadEntry], OneOrMore] | None = Field(
+        default=None, validation_alias=AliasChoices("workloads", "quality")
+    )
+    """What is scored once in each arm. By default `smoke` for an LLM, and nothing for another model."""
+    rows: Amount | None = None
+    """Of each such workload that sets none."""
     profile: bool = False
     """Also show which operators changed, from one more launch of each arm."""
     require_identical: bool = False
@@ -128,11 +179,13 @@ class Design(Model):
 class ArmSpec(Model):
     launch: StoredSpec
     quality: list[StoredSpec] = Field(default_factory=list)
+    outputs: StoredSpec | None = None
+    """The job whose outputs are held against the other arm's."""
     profile: StoredSpec | None = None
 
     @property
     def jobs(self) -> list[JobSpec]:
-        return [self.launch, *self.quality, *filter(None, [self.profile])]
+        return [self.launch, *self.quality, *filter(None, [self.outputs, self.profile])]
 
 
 class ComparisonSpec(Model):
@@ -177,7 +230,7 @@ class ComparisonRecord(Record):
 
 
 class Ratio(Model):
-    """B's time over A's."""
+    """B's figure over A's, with its interval."""
 
     value: float
     low: float
@@ -198,6 +251,7 @@ class ArmFigures(Model):
     """Its environment variables and backend options."""
     error: Text | None = None
     tensors: Tensors | None = None
+    shape: Shape | None = None
 
 
 class OutputCloseness(Model):
@@ -206,6 +260,19 @@ class OutputCloseness(Model):
     name: Text
     measures: dict[str, float]
     """By the names of tensor-fidelity's metrics."""
+    size_varies: bool = False
+    """Whether its size can depend on the inputs' values."""
+
+
+class PassageCloseness(Model):
+    """Two LLMs on the same passages."""
+
+    passages: Positive
+    a_perplexity: float
+    b_perplexity: float
+    perplexity: Ratio
+    """B's over A's."""
+    top1_agreement: float
 
 
 class Outputs(Model):
@@ -213,10 +280,14 @@ class Outputs(Model):
     detail: Text | None = None
     largest_difference: float | None = None
     new_not_finite: bool | None = None
-    """Whether B gives NaN or infinity where A does not. Null if the tensors were not kept."""
+    """Whether B gives NaN or infinity where A does not. Null if that is not known."""
     first_difference: TokenDifference | None = None
     closeness: list[OutputCloseness] = Field(default_factory=list)
-    """Where tensors differ: of each that both arms kept."""
+    """Where tensors differ. It is empty unless every output could be measured."""
+    rows: Count | None = None
+    """Those that tensors were compared on."""
+    inputs: Tensors | None = None
+    passages: PassageCloseness | None = None
 
 
 class AccuracyChange(Model):
@@ -225,6 +296,22 @@ class AccuracyChange(Model):
     b: float
     texts_differ: Count
     change: Estimate
+    workload: Text | None = None
+    better: Better = "higher"
+    unit: Text = "share"
+    rows_worse: Count | None = None
+    rows_left_out: Count = 0
+    """Those that fit neither arm's window."""
+
+
+class Lack(Model):
+    """Something that a gate needs and does not have."""
+
+    gate: GateName
+    reason: Text
+    next_step: Text | None = None
+    fails_in_b: bool = False
+    """B's job failed where A's did not, which is a regression."""
 
 
 class Gate(Model):
@@ -235,6 +322,9 @@ class Gate(Model):
     margin: float | None
     finding: Text
     """Its figures, in words."""
+    next_step: Text | None = None
+    """For one that is undecided or not checked."""
+    skipped: bool = False
 
 
 class ComparisonRow(Model):
@@ -250,6 +340,9 @@ class ComparisonRow(Model):
     evidence_lost: bool = False
     """The row failed because its raw files are missing or were altered."""
     pairs: Count | None = None
+    """All that ran."""
+    pairs_of: dict[str, Count] = Field(default_factory=dict)
+    """Those that timed each stage, and that timed both (`time`), where a stage stopped early."""
     ratio: Ratio | None = None
     log_ratio_sd: float | None = None
     stages: dict[str, Ratio] = Field(default_factory=dict)
@@ -263,6 +356,15 @@ class ComparisonRow(Model):
     peak physical footprint."""
     outputs: Outputs | None = None
     accuracy: list[AccuracyChange] = Field(default_factory=list)
+    same_files: bool = False
+    """Whether both arms ran the same model."""
+    unplanned: list[Lack] = Field(default_factory=list)
+    """The work that was asked for and could become no job."""
+    lacks: list[Lack] = Field(default_factory=list)
+    """The jobs and rows that failed or are missing."""
+    min_cosine: float | None = None
+    """The model's own."""
+    skip_gates: list[GateName] = Field(default_factory=list)
     operators: list[OperatorChange] = Field(default_factory=list)
     thresholds: Thresholds | None = None
     """By which its launches were flagged. Null stands for those of their own specs."""
@@ -282,6 +384,7 @@ class ComparisonResults(Results):
     margin: float
     margins: Margins = Margins()
     require_identical: bool = False
+    skip_gates: list[GateName] = Field(default_factory=list)
     grading: Positive = 1
     """The version of the grading rules."""
     models: Annotated[list[ComparisonRow], Field(min_length=1)]

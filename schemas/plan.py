@@ -55,11 +55,12 @@ def _share(value: Any) -> Any:
 
 
 NotSwitch = BeforeValidator(_not_a_switch)
+Percentage = BeforeValidator(_share)
 OneOrMore = BeforeValidator(_as_list)
 Amount = Annotated[int, Field(ge=1, le=1_000_000), NotSwitch]
 Replicates = Annotated[int, Field(ge=1, le=1000), NotSwitch]
 Threads = Annotated[int, Field(ge=1, le=1024), NotSwitch]
-Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_share), NotSwitch]
+Share = Annotated[float, Field(ge=0, le=1), Percentage, NotSwitch]
 Label = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{1,80}$")]
 BackendOptions = dict[
     Annotated[str, Field(pattern=r"^\w{1,63}\.\w{1,63}$")], Annotated[BackendOption, BeforeValidator(_typed_option)]
@@ -239,7 +240,7 @@ class Plan(Record):
     """A count, or several to try. By default, one for each physical performance core."""
     replicates: Replicates = 1
     """Jobs for each workload. A median gets its interval from five up."""
-    precision: Annotated[float, Field(gt=0, lt=1), BeforeValidator(_share), NotSwitch] | None = None
+    precision: Annotated[float, Field(gt=0, lt=1), Percentage, NotSwitch] | None = None
     """Add jobs until the headline times are known to within this share, as in 2%."""
     max_replicates: Annotated[int, Field(ge=8, le=1000), NotSwitch] = 32
     """The most jobs that `precision` may ask for."""

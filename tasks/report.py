@@ -9,7 +9,8 @@ from execubench.common.files import write_text
 from execubench.common.hashing import sha256_text
 from execubench.common.locations import cache_dir
 from execubench.common.text import for_markdown
-from execubench.compare.pages import PLOT, comparison_markdown, store_comparison
+from execubench.compare.markdown import comparison_markdown
+from execubench.compare.pages import PLOT, store_comparison
 from execubench.devices.phones import price
 from execubench.pipeline.outcome import Outcome, cost_lines, grid_table
 from execubench.report.overview import markdown, with_file_names

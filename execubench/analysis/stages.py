@@ -51,7 +51,6 @@ ANALYSIS_SOURCES = (
     "models/interface.py",
     "models/tensor_task.py",
     "pte/etdump.py",
-    "harness/pairs.py",
 )
 
 MAX_PROBLEMS_SHOWN = 10

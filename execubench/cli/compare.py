@@ -1,5 +1,6 @@
 """``execubench compare``"""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,23 +15,34 @@ from execubench.errors import ExecubenchError, GateError
 if TYPE_CHECKING:
     from execubench.schemas.comparison import ComparisonResults
 
+log = logging.getLogger(__name__)
+
 ANY_PATH = click.Path(exists=True, path_type=Path)
-
-
+GATES = "time, prefill, decode, memory, file-size, accuracy or outputs"
 MARGINS = {
     "prefill": "Of an LLM's prefill. [default: --margin]",
     "decode": "Of an LLM's decode. [default: --margin]",
     "memory": "Of peak memory. [default: 10%]",
     "accuracy": "Of a score, in points. [default: 2%]",
+    "perplexity": "Of an LLM's perplexity on the passages. [default: 10%]",
     "size": "Of the model's files. [default: any size passes]",
 }
 
 
-def margin_options(command: Callable[..., None]) -> Callable[..., None]:
+def gate_options(command: Callable[..., None]) -> Callable[..., None]:
     options = [
         click.option("--margin", help="A smaller change in time counts as unchanged. [default: 5%]"),
         *(click.option(f"--{name}-margin", help=text) for name, text in MARGINS.items()),
         click.option("--tolerance", type=float, help="The most that an output may differ by."),
+        click.option("--min-cosine", type=float, help="Of each output with A's. [default: 0.98; one file: 0.999]"),
+        click.option("--min-agreement", help="Of labels or likeliest tokens with A's. [default: 50%; one file: 80%]"),
+        click.option("--skip-gate", multiple=True, metavar="GATE", help=f"Let a gate decide nothing: {GATES}."),
+        click.option(
+            "--format",
+            "layout",
+            type=click.Choice(["full", "table"], case_sensitive=False),
+            help="`table` has only what a release note needs. [default: full]",
+        ),
     ]
     for option in reversed(options):
         command = option(command)
@@ -43,8 +55,9 @@ def compare() -> None:
 
 
 @compare.command()
-@click.option("--a", required=True, metavar="ARM", help="The baseline.")
-@click.option("--b", required=True, metavar="ARM", help="The candidate.")
+@click.option("--plan", type=FILE, help="A YAML file that gives each model its own inputs, method and workloads.")
+@click.option("--a", metavar="ARM", help="The baseline.")
+@click.option("--b", metavar="ARM", help="The candidate.")
 @click.option("--model", multiple=True, help="A model, or a folder of .pte files. [default: the default model]")
 @click.option("--tokenizer", type=FILE, help="The model's tokenizer.json, if none lies beside it.")
 @click.option("--chat-template", type=FILE, help="A Jinja file or a tokenizer_config.json.")
@@ -54,18 +67,19 @@ def compare() -> None:
 @device_option
 @engine_option
 @click.option("--threads", type=int, help="For an arm that names none.")
-@margin_options
+@gate_options
 @click.option(
     "--design",
     type=click.Choice(["turns", "launches"], case_sensitive=False),
     help="Both arms loaded and taking turns, or one launch after the other. [default: turns, where possible]",
 )
-@click.option("--looks", metavar="N,N", help="Pairs of launches after which a verdict is tried. [default: 4,8,12,24]")
-@click.option("--executions", type=int, help="In each launch: a tensor model's, or an LLM's turns. [default: 10]")
+@click.option("--looks", metavar="N,N", help="Pairs of launches after which a verdict is tried. [default: 4,6,8,12,24]")
+@click.option("--executions", type=int, help="In each launch: a tensor model's, or an LLM's prefills. [default: 10]")
 @click.option("--prompt-tokens", type=int, help="Of an LLM's timed request. [default: 128]")
 @click.option("--steps", type=int, help="Of an LLM's timed request. [default: 64]")
-@click.option("--workload", multiple=True, help="What an LLM answers in each arm. [default: smoke]")
-@click.option("--rows", type=int, help="Rows of each such workload.")
+@click.option("--turn-steps", type=int, help="The decode steps of one turn. [default: 8]")
+@click.option("--workload", multiple=True, help="What is scored in each arm. [default: smoke, for an LLM]")
+@click.option("--rows", type=int, help="Of each such workload, and of the inputs whose outputs are compared.")
 @click.option("--profile", is_flag=True, help="Show which operators changed, from one more launch of each arm.")
 @click.option("--require-identical", is_flag=True, help="Count changed outputs as a regression.")
 @click.option("--reinstall", is_flag=True, help="Uninstall ExecuServe where one APK can't replace the other.")
@@ -77,17 +91,19 @@ def compare() -> None:
 @store_option
 @data_dir_option
 @json_option
-def run(as_json: bool, **flags: Any) -> None:
+def run(as_json: bool, layout: str | None, **flags: Any) -> None:
     """Measure both arms side by side on one device, until each model has a verdict.
 
     An ARM is a version (1.5.1), a runner or a folder with runners, an APK, another export or a folder of them, or
     settings, as in engine=python,threads=4,env.NAME=1,option.XnnpackBackend.weight_cache_enabled=true. `default` is
     an arm that sets nothing.
 
-    Exits 3 if B regressed or fails where A runs, 1 if a model could not be compared, and 4 if one is undecided.
+    Exits 3 if B regressed or fails where A runs, 1 if a model could not be compared, and 4 if a gate is undecided or
+    could not be checked.
     """
+    _require_one_format(as_json, layout)
     result = api.compare(**given(flags))
-    _show(result.results, result.folder, as_json)
+    _show(result.results, result.folder, as_json, layout)
     if result.error:
         raise result.error
 
@@ -95,27 +111,32 @@ def run(as_json: bool, **flags: Any) -> None:
 @compare.command()
 @click.argument("a")
 @click.argument("b")
-@margin_options
+@gate_options
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="Write the table, JSON and plot here.")
 @store_option
 @data_dir_option
 @json_option
-def results(a: str, b: str, out: Path | None, store: Path, data_dir: Path | None, as_json: bool, **flags: Any) -> None:
-    """Compare two finished runs, which are unpaired. The exit codes are those of `compare run`."""
-    from execubench.compare.arms import take_margins
-    from execubench.compare.pages import gate, write_comparison
+def results(a: str, b: str, out: Path | None, store: Path, as_json: bool, layout: str | None, **flags: Any) -> None:
+    """Compare two finished runs, which are unpaired. Each is a run of the store, or a published folder.
+
+    The exit codes are those of `compare run`.
+    """
+    from execubench.compare.gates import conclusion_of
+    from execubench.compare.load import gates_named, take_margins
+    from execubench.compare.pages import write_comparison
     from execubench.compare.unpaired import compare_results
     from execubench.store.opening import open_store
 
-    margins = take_margins(flags)
+    _require_one_format(as_json, layout)
+    rules = {**take_margins(flags), "skip_gates": gates_named(flags["skip_gate"])}
     first, second = map(open_store(store).find_results, (a, b))
     if out and (out / "manifest.json").exists():
         raise ExecubenchError(f"{out} is sealed. Name another folder.")
-    found = compare_results(first, second, **margins, data_dir=data_dir)
+    found = compare_results(first, second, **rules, data_dir=flags["data_dir"])
     if out:
         write_comparison(found, out)
-    _show(found, out, as_json)
-    if error := gate(found):
+    _show(found, out, as_json, layout)
+    if error := conclusion_of(found).error:
         raise error
 
 
@@ -152,14 +173,22 @@ def binaries(a: Path, b: Path, as_json: bool) -> None:
         raise GateError("The builds differ in more than their build-ids.")
 
 
-def _show(found: "ComparisonResults", folder: Path | None, as_json: bool) -> None:
-    from execubench.compare import pages as written
-    from execubench.compare.pages import comparison_markdown
+def _require_one_format(as_json: bool, layout: str | None) -> None:
+    if as_json and layout:
+        raise ExecubenchError("--json and --format each choose the output. Keep one.")
+
+
+def _show(found: "ComparisonResults", folder: Path | None, as_json: bool, layout: str | None) -> None:
+    from execubench.compare import pages
+    from execubench.compare.markdown import comparison_markdown
+    from execubench.compare.release_note import release_note
 
     if as_json:
-        print_json(written.as_json(found, folder))
-    else:
-        say(comparison_markdown(found) + (f"\nReport: {folder / 'report.html'}" if folder else ""))
+        print_json(pages.as_json(found, folder))
+        return
+    say(release_note(found) if layout == "table" else comparison_markdown(found))
+    if folder:  # Beside a table it goes to stderr, so that the table can be pasted whole.
+        (log.info if layout == "table" else say)(f"Report: {folder / 'report.html'}")
 
 
 COMMANDS = (compare,)

@@ -63,7 +63,8 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, details: b
 
 
 def _report_comparison(stated: "ComparisonResults", store: "Store", data_dir: Path | None, as_json: bool) -> None:
-    from execubench.compare.pages import comparison_markdown, store_comparison
+    from execubench.compare.markdown import comparison_markdown
+    from execubench.compare.pages import store_comparison
     from execubench.compare.rows import judged_again
     from execubench.report.results import HTML
 

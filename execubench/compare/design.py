@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, variance
 
 from execubench.analysis.intervals import ALPHA
-from execubench.harness.pairs import ratio_around
+from execubench.harness.ratios import ratio_around
 from execubench.schemas.comparison import Design, Order, Ratio, Stage
 
 

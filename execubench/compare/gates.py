@@ -1,117 +1,144 @@
-"""Whether two arms compute the same, and a verdict on each thing that can regress."""
+"""A verdict on each thing that can regress, from a row's values alone, and what all of them come to."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-import numpy as np
-
-from execubench.analysis.estimates import count_differing, headline_scores, paired, score_change
-from execubench.analysis.pooling import replicate_of
-from execubench.analysis.stages import score_rows
-from execubench.analysis.tables import TableRow
-from execubench.harness.pairs import Launch, partings, replies_of, verdict_of
-from execubench.models.arrays import REAL_TYPES, Array
-from execubench.models.interface import is_real
+from execubench.analysis.conclusion import Check, Conclusion, State, Wording, by_subject, conclude
+from execubench.errors import failure_of
+from execubench.harness.ratios import verdict_of
+from execubench.report.figures import figure, number
 from execubench.schemas.comparison import (
     AccuracyChange,
-    ArmFigures,
+    ComparisonResults,
     ComparisonRow,
     Gate,
     GateVerdict,
+    Lack,
     Margins,
     OutputCloseness,
     Outputs,
+    PassageCloseness,
     Ratio,
-    Stage,
-    TokenDifference,
 )
-from execubench.store.raw import OUTPUTS, RawJob
-from execubench.workloads.tensors.closeness import Tensor, closeness, differ_where_not_finite, settled, tensors_of
-from execubench.workloads.verdicts import Tally
 
 BY_TIME: dict[str, GateVerdict] = {"slower": "worse", "faster": "better", "unchanged": "unchanged"}
+STATES: dict[GateVerdict, State] = {"worse": "failed", "undecided": "undecided", "not_checked": "not_checked"}
 # A small model's memory moves by a large share with a few pages of libraries.
 MIN_MEMORY_MIB = 2
+# By whether both arms run the same file. docs/results.md has what honest changes come to.
+MIN_COSINE = {False: 0.98, True: 0.999}
+MIN_AGREEMENT = {False: 0.5, True: 0.8}
+AGREEMENTS = {"equal": "equal", "pixel_agreement": "of the pixels agree", "top1_agreement": "with the same top class"}
+MORE_PAIRS = "Use a quieter device, more --looks or a wider margin."
+SAME_WORK = "Score both arms on the task itself, with --workload."
 
 
-def with_gates(
-    row: ComparisonRow, margin: float, stage_margins: Mapping[Stage, float], margins: Margins
-) -> ComparisonRow:
-    gates = []
-    if row.ratio:
-        gates.append(_time("time", row.ratio, margin))
-    gates += [_time(name, row.stages[name], each) for name, each in stage_margins.items() if name in row.stages]
-    if row.a and row.b:
-        gates += _memory(row.a, row.b, margins.memory)
-        gates += _size(row.a, row.b, margins.size)
-    gates += [_accuracy(each, margins.accuracy) for each in row.accuracy]
-    gates += _outputs(row, margins.outputs)
-    return row.model_copy(update={"gates": gates})
+def with_gates(results: ComparisonResults) -> ComparisonResults:
+    rows = [row.model_copy(update={"gates": gates_of(row, results)}) for row in results.models]
+    return results.model_copy(update={"models": rows})
 
 
-def _time(name: str, ratio: Ratio, margin: float) -> Gate:
-    verdict = BY_TIME.get(verdict_of(ratio, margin), "undecided")
-    finding = f"{ratio.value:.3f} times as long, from {ratio.low:.3f} to {ratio.high:.3f}"
-    return Gate(name=name, verdict=verdict, margin=margin, finding=finding)
+def gates_of(row: ComparisonRow, results: ComparisonResults) -> list[Gate]:
+    if row.verdict == "failed":
+        return []
+    margins = results.margins
+    lacks = [each for each in (*row.unplanned, *row.lacks) if each.gate != "outputs"]
+    gates = [
+        *_times(row, results),
+        *_memory(row, margins.memory, [each for each in lacks if each.gate == "memory"]),
+        *_size(row, margins.size),
+        *(_accuracy(each, margins) for each in row.accuracy),
+        *(_lacking(each) for each in lacks if each.gate != "memory"),
+        *_outputs(row, margins, results.require_identical),
+    ]
+    skipped = {*results.skip_gates, *row.skip_gates}
+    return [gate.model_copy(update={"skipped": gate.name in skipped}) for gate in gates]
 
 
-def _memory(a: ArmFigures, b: ArmFigures, margin: float) -> Iterator[Gate]:
-    """Judge the medians. A change also needs every launch of one arm to lie beyond every launch of the other."""
-    if a.memory_mib is None or b.memory_mib is None or not a.memory_range_mib or not b.memory_range_mib:
+def conclusion_of(results: ComparisonResults) -> Conclusion:
+    lost = [row for row in results.models if row.verdict == "failed" and row.fails_in not in ("a", "b")]
+    reasons = [f"{row.model}: {row.reason}" for row in lost]
+    lost_work = failure_of(reasons, any(row.evidence_lost for row in lost)) if lost else None
+    mended = dict.fromkeys(row.model for row in results.models if row.fails_in == "a")
+    passed = f"Nothing regressed. Only B runs {', '.join(mended)}." if mended else "Nothing regressed."
+    return conclude(list(_checks(results)), Wording("Regressed", passed, "--skip-gate"), lost_work)
+
+
+def regressions(results: ComparisonResults) -> list[str]:
+    return by_subject(each for each in _checks(results) if each.state == "failed" and not each.is_skipped)
+
+
+def _checks(results: ComparisonResults) -> Iterator[Check]:
+    """A model that only B runs can't have regressed. But if A runs none, the baseline itself is broken."""
+    has_baseline = any(row.fails_in != "a" for row in results.models)
+    for row in results.models:
+        subject = f"{row.model} on {row.device}"
+        if not has_baseline:
+            is_skipped = "time" in (*results.skip_gates, *row.skip_gates)
+            yield Check(subject, "time", "not_checked", str(row.reason), "Give a baseline that runs.", is_skipped)
+        if row.fails_in == "b":
+            yield Check(subject, "it does not load or run", "failed", str(row.reason))
+        for gate in row.gates:
+            yield Check(
+                subject, gate.name, STATES.get(gate.verdict, "passed"), gate.finding, gate.next_step, gate.skipped
+            )
+
+
+def _gate(name: str, verdict: GateVerdict, margin: float | None, finding: str, next_step: str | None = None) -> Gate:
+    is_open = verdict in ("undecided", "not_checked")
+    return Gate(name=name, verdict=verdict, margin=margin, finding=finding, next_step=next_step if is_open else None)
+
+
+def _lacking(lack: Lack) -> Gate:
+    return _gate(lack.gate, "worse" if lack.fails_in_b else "not_checked", None, lack.reason, lack.next_step)
+
+
+def _times(row: ComparisonRow, results: ComparisonResults) -> Iterator[Gate]:
+    more = MORE_PAIRS if results.paired else "Use more --replicates or a wider margin."
+    if row.ratio is None:
+        if row.verdict == "undecided":
+            yield _gate("time", "undecided", results.margin, row.reason or "there is no ratio")
         return
+    margins = {str(stage): each for stage, each in results.margins.of_stages(results.margin).items()}
+    margins["time"] = results.margin
+    for name, ratio in {"time": row.ratio, **row.stages}.items():
+        verdict = BY_TIME.get(verdict_of(ratio, margins[name]), "undecided")
+        yield _gate(name, verdict, margins[name], _as_long(ratio), more)
+
+
+def _as_long(ratio: Ratio) -> str:
+    return f"{ratio.value:.3f} times as long, from {ratio.low:.3f} to {ratio.high:.3f}"
+
+
+def _memory(row: ComparisonRow, margin: float, doubts: Sequence[Lack]) -> Iterator[Gate]:
+    """Judge the medians. A change also needs every launch of one arm to lie beyond every launch of the other."""
+    a, b = row.a, row.b
+    if not (a and b):
+        return
+    if a.memory_mib is None or b.memory_mib is None or not a.memory_range_mib or not b.memory_range_mib:
+        yield _gate("memory", "not_checked", margin, "an arm has no reading", "See missing_sensors in its job.json.")
+        return
+    finding = f"{a.memory_mib:,.1f} → {b.memory_mib:,.1f} MiB"
     verdict: GateVerdict = "undecided"
     if abs(b.memory_mib - a.memory_mib) <= max(margin * a.memory_mib, MIN_MEMORY_MIB):
         verdict = "unchanged"
+    elif doubts:
+        yield _gate("memory", "not_checked", margin, f"{finding}; {doubts[0].reason}", doubts[0].next_step)
+        return
     elif b.memory_range_mib[0] > a.memory_range_mib[1]:
         verdict = "worse"
     elif b.memory_range_mib[1] < a.memory_range_mib[0]:
         verdict = "better"
-    yield Gate(name="memory", verdict=verdict, margin=margin, finding=f"{a.memory_mib:,.1f} → {b.memory_mib:,.1f} MiB")
+    yield _gate("memory", verdict, margin, finding, "The launches' memory overlaps: widen --memory-margin.")
 
 
-def _accuracy(change: AccuracyChange, margin: float) -> Gate:
-    interval = change.change.interval
-    verdict: GateVerdict = "undecided"
-    if interval and interval.high < -margin:
-        verdict = "worse"
-    elif interval and interval.low > margin:
-        verdict = "better"
-    elif not change.texts_differ or (interval and interval.low >= -margin):
-        verdict = "unchanged"
-    finding = f"{change.name} {change.a:.1%} → {change.b:.1%} on {change.change.n} rows"
-    return Gate(name="accuracy", verdict=verdict, margin=margin, finding=finding)
-
-
-def _outputs(row: ComparisonRow, tolerance: float | None) -> Iterator[Gate]:
-    outputs = row.outputs
-    if outputs is None:
+def _size(row: ComparisonRow, margin: float | None) -> Iterator[Gate]:
+    if not (row.a and row.a.file_bytes and row.b and row.b.file_bytes):
+        if margin is not None:
+            yield _gate("file size", "not_checked", margin, "it is taken only beside a time", "Measure a time in both.")
         return
-    difference = outputs.largest_difference
-    verdict: GateVerdict
-    finding = outputs.detail or outputs.state
-    if outputs.new_not_finite:
-        verdict = "worse"
-        finding = "B gives NaN or infinity where A does not"
-    elif outputs.state == "identical":
-        verdict = "unchanged"
-        finding = "identical"
-    elif tolerance is None:
-        verdict = "not_gated"
-    elif difference is None:
-        verdict = "worse"
-        finding = f"they can't be held to the tolerance: {finding}"
-    else:
-        verdict = "worse" if difference > tolerance else "unchanged"
-    if difference is not None and not outputs.new_not_finite:
-        finding = f"largest difference {difference:.3g}"
-    yield Gate(name="outputs", verdict=verdict, margin=tolerance, finding=finding)
-
-
-def _size(a: ArmFigures, b: ArmFigures, margin: float | None) -> Iterator[Gate]:
-    if not a.file_bytes or not b.file_bytes:
-        return
-    growth = b.file_bytes / a.file_bytes - 1
+    growth = row.b.file_bytes / row.a.file_bytes - 1
     verdict: GateVerdict
     if abs(growth) <= (margin or 0):
         verdict = "unchanged"
@@ -119,136 +146,146 @@ def _size(a: ArmFigures, b: ArmFigures, margin: float | None) -> Iterator[Gate]:
         verdict = "not_gated"
     else:
         verdict = "worse" if growth > 0 else "better"
-    yield Gate(name="file size", verdict=verdict, margin=margin, finding=f"{a.file_bytes:,} → {b.file_bytes:,} bytes")
+    yield _gate("file size", verdict, margin, f"{row.a.file_bytes:,} → {row.b.file_bytes:,} bytes")
 
 
-def tensor_outputs(a: Sequence[Launch], b: Sequence[Launch]) -> Outputs:
-    found = _compared(a, b)
-    new_not_finite = False if found.state == "identical" else _has_new_not_finite(a[0], b[0])
-    return found.model_copy(update={"new_not_finite": new_not_finite})
+def _accuracy(score: AccuracyChange, margins: Margins) -> Gate:
+    """A score passes if no row got worse, or if the interval rules out a loss beyond the margin."""
+    sign = -1 if score.better == "lower" else 1
+    interval = score.change.interval
+    low, high = sorted([sign * interval.low, sign * interval.high]) if interval else (-math.inf, math.inf)
+    gain = sign * (score.b - score.a)
+    margin = margins.accuracy
+    is_within_rounding = score.workload == "smoke" and round(gain + margins.smoke, 9) >= 0
+    finding = f"{score.name} {number(score.a, score.unit)} → {number(score.b, score.unit)} on {score.change.n} rows"
+    finding += f", change {figure(score.change, 'difference')}" if score.texts_differ and score.unit == "share" else ""
+    finding += f", without {score.rows_left_out} that fit neither window" if score.rows_left_out else ""
+    verdict: GateVerdict = "undecided"
+    if high < -margin:
+        verdict = "worse"
+    elif low > margin:
+        verdict = "better"
+    elif score.texts_differ and (score.better, score.unit, score.a) == ("higher", "share", 0):
+        return _gate("accuracy", "not_checked", margin, f"{finding}; A has none right", "Use rows that A can answer.")
+    elif not score.texts_differ or score.rows_worse == 0 or low >= -margin or is_within_rounding:
+        verdict = "unchanged"
+    if verdict == "undecided" and score.rows_worse:
+        finding += f", {score.rows_worse} of them worse"
+    margin = margins.smoke if is_within_rounding and verdict == "unchanged" else margin
+    return _gate("accuracy", verdict, margin, finding, "Score more rows with --workload, or widen --accuracy-margin.")
 
 
-def _has_new_not_finite(a: Launch, b: Launch) -> bool | None:
-    """Say whether B has NaN or infinity where A has not. Of unlike outputs, whether only B has any."""
-    ours = [each.values for each in next(iter(_results(a).values()), [])]
-    was_kept = True
-    for tensors in _results(b).values():
-        for index, (_, theirs) in enumerate(tensors):
-            was_kept &= theirs is not None
-            if theirs is not None and _is_less_finite(ours[index] if index < len(ours) else None, theirs):
-                return True
-    return False if was_kept else None
+@dataclass(frozen=True)
+class _Bounds:
+    """None for one that `--tolerance` has taken the place of."""
+
+    cosine: float | None
+    agreement: float | None
 
 
-def _results(launch: Launch) -> dict[object, list[Tensor]]:
-    """Return each different set of tensors that a launch computed, by their hashes and scales."""
-    rows = {(row.bucket, row.id): row for row in launch.raw.job.spec.workloads[0].rows}
-    runs = {
-        tuple(output.sha256 for output in each.execution.outputs): (rows[each.bucket, each.row].data, each.execution)
-        for each in launch.requests
-        if each.execution
+def _outputs(row: ComparisonRow, margins: Margins, require_identical: bool) -> Iterator[Gate]:
+    found = row.outputs
+    lacks = [each for each in row.lacks if each.gate == "outputs"]
+    yield from map(_lacking, lacks)
+    if found is None:
+        return
+    tolerance = margins.outputs
+    unplanned = next((each for each in row.unplanned if each.gate == "outputs"), None)
+    is_tensor = bool(found.inputs or found.closeness)
+    gate = _gate("outputs", "not_checked", None, found.detail or "they differ", SAME_WORK)
+    if found.new_not_finite:
+        gate = _gate("outputs", "worse", tolerance, "B gives NaN or infinity where A does not")
+    elif found.state == "identical":
+        gate = _gate("outputs", "unchanged", tolerance, ", ".join(filter(None, ["identical", found.detail])))
+    elif require_identical:
+        gate = _gate("outputs", "worse", None, f"they are not identical: {found.detail or found.state}")
+    elif tolerance is not None and found.largest_difference is None:
+        gate = _gate(
+            "outputs", "worse", tolerance, f"they can't be held to the tolerance: {found.detail or found.state}"
+        )
+    elif tolerance is not None and (found.largest_difference or 0) > tolerance:
+        gate = _gate("outputs", "worse", tolerance, f"largest difference {found.largest_difference:.3g}")
+    elif found.passages:
+        gate = _passages(found.passages, margins.perplexity, _bounds(row, margins))
+    elif found.closeness:
+        gate = _tensors(found, _bounds(row, margins), tolerance, row.same_files)
+    elif unplanned and not is_tensor:
+        gate = _gate("outputs", "not_checked", None, f"{found.detail}. {unplanned.reason}", SAME_WORK)
+    if gate.verdict == "not_checked" and any(each.workload != "smoke" for each in row.accuracy):
+        gate = _gate("outputs", "not_gated", None, f"{gate.finding.removesuffix('.')}; the scores decide")
+    if gate.verdict == "worse" or not lacks:
+        yield gate
+    if unplanned and is_tensor:  # Only the timed input was compared.
+        yield _lacking(unplanned)
+
+
+def _bounds(row: ComparisonRow, margins: Margins) -> _Bounds:
+    cosines = [row.min_cosine, margins.min_cosine]
+    agreements = [margins.min_agreement]
+    if margins.outputs is None:
+        cosines.append(MIN_COSINE[row.same_files])
+        agreements.append(MIN_AGREEMENT[row.same_files])
+    return _Bounds(*(next((each for each in given if each is not None), None) for given in (cosines, agreements)))
+
+
+def _passages(found: PassageCloseness, margin: float, bounds: _Bounds) -> Gate:
+    """Perplexity alone would pass weights that are lost, where A is sure of itself and often wrong."""
+    ratio = found.perplexity
+    finding = (
+        f"perplexity {number(found.a_perplexity, 'ratio')} → {number(found.b_perplexity, 'ratio')}, "
+        f"from {ratio.low:.3g} to {ratio.high:.3g} times; same likeliest token {found.top1_agreement:.0%}"
+    )
+    verdict: GateVerdict = "undecided"
+    if bounds.agreement is not None and found.top1_agreement < bounds.agreement:
+        verdict = "worse"
+        finding += f", under {bounds.agreement:.0%}"
+    elif ratio.low > 1 + margin:
+        verdict = "worse"
+    elif ratio.high < 1 / (1 + margin):
+        verdict = "better"
+    elif ratio.high <= 1 + margin:
+        verdict = "unchanged"
+    return _gate("outputs", verdict, margin, finding, "If that perplexity is acceptable, widen --perplexity-margin.")
+
+
+def _tensors(found: Outputs, bounds: _Bounds, tolerance: float | None, same_files: bool) -> Gate:
+    rows = f" on {found.rows} input{'s' * (found.rows != 1)}" if found.rows else ""
+    is_seeded = not found.inputs or found.inputs.seeded
+    # A detector finds other boxes after an honest change, and those can't be paired.
+    unpaired = [each for each in found.closeness if each.measures.get("other_size") and each.size_varies]
+    judged = [each for each in found.closeness if same_files or each not in unpaired]
+    if faults := [f"{each.name}: {fault}" for each in judged if (fault := _fault(each, bounds, is_seeded))]:
+        return _gate("outputs", "worse", tolerance, "; ".join(faults) + rows)
+    if unpaired:
+        return _gate("outputs", "not_checked", None, f"{unpaired[0].name} has another size on some inputs", SAME_WORK)
+    lowest = {
+        name: min(each.measures[name] for each in judged if name in each.measures)
+        for name in ("cosine", "equal")
+        if any(name in each.measures for each in judged)
     }
-    found: dict[object, list[Tensor]] = {}
-    for data, run in runs.values():
-        tensors = [each for each in tensors_of(data, run, launch.raw.folder / OUTPUTS) if each.signature.is_result]
-        found[tuple((each.sha256, each.scale, each.zero_point) for each, _ in tensors)] = tensors
-    return found
+    figures = [f"cosine {lowest['cosine']:.6f}"] if "cosine" in lowest else []
+    figures += [f"{lowest['equal']:.1%} equal"] if "equal" in lowest else []
+    figures += [] if tolerance is None else [f"largest difference {found.largest_difference:.3g}"]
+    return _gate("outputs", "unchanged", tolerance, ", ".join(figures) + rows)
 
 
-def _is_less_finite(ours: Array | None, theirs: Array) -> bool:
-    if ours is None or ours.size != theirs.size:
-        return not np.isfinite(theirs).all() and (ours is None or bool(np.isfinite(ours).all()))
-    ours = ours.reshape(theirs.shape)
-    return bool((np.isfinite(ours) & ~np.isfinite(theirs)).any() or (~np.isnan(ours) & np.isnan(theirs)).any())
+def _fault(output: OutputCloseness, bounds: _Bounds, is_seeded: bool) -> str | None:
+    measures = output.measures
+    if measures.get("other_size"):
+        return "another size than A's"
+    if bounds.cosine is not None and "cosine" in measures:
+        if measures["cosine"] < bounds.cosine:
+            return f"cosine {measures['cosine']:.6f}, under {bounds.cosine:g}"
+        if (sqnr_db := measures.get("sqnr_db", math.inf)) < (least := min_sqnr_db(bounds.cosine)):
+            return f"SQNR {sqnr_db:.1f} dB, under {least:.1f}"
+    for name, words in AGREEMENTS.items():
+        # On noise, the best classes of a sound model lie too close together to keep their order.
+        is_gated = name in measures and not (is_seeded and "cosine" in measures)
+        if is_gated and bounds.agreement is not None and measures[name] < bounds.agreement:
+            return f"{measures[name]:.1%} {words}, under {bounds.agreement:.0%}"
+    return None
 
 
-def _compared(a: Sequence[Launch], b: Sequence[Launch]) -> Outputs:
-    if len({side[0].raw.job.spec.workloads[0].buckets[0].dataset for side in (a, b)}) > 1:
-        return Outputs(state="not_comparable", detail="the arms take different inputs")
-    seen = [{key for launch in side for key in _results(launch)} for side in (a, b)]
-    if not all(seen) or () in seen[0]:
-        return Outputs(state="not_comparable", detail="there is no tensor output")
-    if varying := [name for name, side in zip("AB", seen, strict=True) if len(side) > 1]:
-        return Outputs(state="varies", detail=f"{' and '.join(varying)} gave different outputs from run to run")
-    if seen[0] == seen[1]:
-        return Outputs(state="identical")
-    return _difference(*(next(iter(_results(side[0]).values())) for side in (a, b)))
-
-
-def _difference(a: Sequence[Tensor], b: Sequence[Tensor]) -> Outputs:
-    """Measure each of B's outputs against A's."""
-    pairs = [(of_a, x, y) for (of_a, x), (_, y) in zip(a, b, strict=False) if x is not None and y is not None]
-    if len(a) != len(b):
-        return Outputs(state="different", detail="the outputs have other shapes")
-    measured = [(str(output.name), closeness(settled(output, [x]), y, x)) for output, x, y in pairs]
-    each = [
-        OutputCloseness(
-            name=name, measures={key: of.hits / of.of for key, of in found.items() if isinstance(of, Tally)}
-        )
-        for name, found in measured
-    ]
-    detail = None
-    if any(output.measures["other_size"] for output in each):
-        detail = "the outputs have other shapes"
-    elif len(pairs) < len(a) or any(output.dtype not in REAL_TYPES for output, _, _ in pairs):
-        detail = "they are too large to keep, or of a type that can't be subtracted"
-    elif any(differ_where_not_finite(x.ravel(), y.ravel()) for _, x, y in pairs):
-        detail = "one arm has NaN or infinity where the other has not"
-    elif any(is_real(x.signature) != is_real(y.signature) for x, y in zip(a, b, strict=True)):
-        return Outputs(state="different", detail="one arm gives real numbers, and the other whole ones with no scale")
-    largest = None if detail else max(_largest_difference(x, y) for _, x, y in pairs)
-    return Outputs(state="different", detail=detail, largest_difference=largest, closeness=each)
-
-
-def _largest_difference(a: Array, b: Array) -> float:
-    """Of labels too, which a tolerance below 1 then holds equal."""
-    x, y = (each.ravel().astype(np.float64) for each in (a, b))
-    return float(np.abs(x[np.isfinite(x)] - y[np.isfinite(x)]).max(initial=0))
-
-
-def text_outputs(a: Sequence[RawJob], b: Sequence[RawJob], first: TokenDifference | None) -> Outputs:
-    """Compare the replies of two arms.
-
-    ``first`` comes from the harness, which has the tokenizer. It is shown only if the replies bear it out.
-    """
-    replies = replies_of(a), replies_of(b)
-    if not (shared := len(replies[0].keys() & replies[1].keys())):
-        return Outputs(state="not_comparable", detail="the arms answered no prompt in common")
-    if not (parted := dict(partings(*replies))):
-        return Outputs(state="identical", detail=f"{shared} replies")
-    borne_out = first if first and parted.get(first.row) == first.characters else None
-    return Outputs(state="different", detail=f"{len(parted)} of {shared} replies differ", first_difference=borne_out)
-
-
-def accuracy_changes(a: Sequence[RawJob], b: Sequence[RawJob], data_dir: Path | None) -> Iterator[AccuracyChange]:
-    """Yield the change in each quality cell that both arms answered, paired by row."""
-    of_a = _scores_by_cell(a, data_dir)
-    of_b = _scores_by_cell(b, data_dir)
-    for cell, scores in of_a.items():
-        pairs = paired(scores, of_b.get(cell, {}))
-        if not pairs:
-            continue
-        yield AccuracyChange(
-            name=cell[0],
-            a=_share([pair[0] for pair in pairs]),
-            b=_share([pair[1] for pair in pairs]),
-            texts_differ=count_differing(pairs, "text_sha256"),
-            change=score_change(pairs),
-        )
-
-
-def _share(scores: Sequence[TableRow]) -> float:
-    return float(sum(score["hits"] for score in scores) / sum(score["of"] for score in scores))
-
-
-def _scores_by_cell(jobs: Sequence[RawJob], data_dir: Path | None) -> dict[tuple[str, ...], dict[str, TableRow]]:
-    """Grade the jobs. A cell is known by its name, its method and its dataset."""
-    cells: dict[tuple[str, ...], dict[str, list[TableRow]]] = defaultdict(lambda: defaultdict(list))
-    for raw in jobs:
-        scores = list(score_rows(raw, data_dir))
-        workload = raw.job.spec.workloads[0]
-        for bucket in (each for each in workload.buckets if each.kind == "quality"):
-            dataset_sha256 = bucket.dataset.sha256 if bucket.dataset else ""
-            cell = (f"{workload.name} {bucket.name}", bucket.method_sha256, dataset_sha256)
-            cells[cell][replicate_of(raw.job)] += [score for score in scores if score["bucket"] == bucket.name]
-    return {cell: headline_scores(replicates.values()) for cell, replicates in cells.items()}
+def min_sqnr_db(cosine: float) -> float:
+    """A cosine is blind to scale. This allows twice the noise that the cosine allows between outputs of one length."""
+    return -10 * math.log10(max(4 * (1 - cosine), 1e-12))

@@ -1,29 +1,41 @@
 """A sweep's comparisons, each written out before anything is launched."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from execubench.common.text import slug
 from execubench.compare.arms import arm_labels, arm_plan, model_of
 from execubench.compare.design import design_for, in_sweep_of
+from execubench.compare.work import Work, in_turns, work_of
 from execubench.engines.registry import DEFAULTS, NoEngineError, named_engine
 from execubench.errors import EvidenceError, ExecubenchError, NotApplicableError, in_words
 from execubench.harness.assignments import Assignment
 from execubench.harness.job import LaunchSetup
 from execubench.harness.measurement import is_spoiled
-from execubench.harness.pairs import RECORD, is_settled, launches_in, transient_failure
+from execubench.harness.pairs import RECORD, launches_in, transient_failure
+from execubench.harness.ratios import open_stages
+from execubench.models.files import names_with_folders
 from execubench.models.resolve import ResolvedModel
-from execubench.plans.rows import choose_rows
 from execubench.plans.targets import Destination, engine_line, engine_refusal, serving
 from execubench.plans.units import WorkUnit, reuses_contended
-from execubench.schemas.comparison import SIDES, ArmSpec, ComparePlan, ComparisonRecord, ComparisonSpec, Order
+from execubench.schemas.comparison import (
+    SIDES,
+    ArmSpec,
+    ComparedModel,
+    ComparePlan,
+    ComparisonRecord,
+    ComparisonSpec,
+    Lack,
+    Order,
+)
 from execubench.schemas.job import JobSpec, MemoryPrediction
-from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
+from execubench.schemas.plan import ModelEntry, Plan
 from execubench.schemas.workload import WorkloadSpec
 from execubench.store.base import Store, new_folder_name
 from execubench.store.records import read_record
@@ -42,6 +54,8 @@ class PlannedComparison(WorkUnit):
     target: Destination
     spec: ComparisonSpec
     setups: Sequence[LaunchSetup]
+    entry: ComparedModel | None = None
+    unplanned: Sequence[Lack] = ()
 
     @property
     def label(self) -> str:
@@ -63,7 +77,7 @@ class PlannedComparison(WorkUnit):
         return stored(self.spec, store).get(self.replicate)
 
     def new_folder(self) -> str:
-        return f"{KIND}/{new_folder_name(slug(self.model), self.key, self.replicate)}"
+        return f"{KIND}/{new_folder_name(slug(self.spec.arms[0].launch.model.name), self.key, self.replicate)}"
 
     def assignment(self, folder: str) -> Assignment:
         return Assignment(folder=folder, comparison=self.spec, setups=list(self.setups))
@@ -91,34 +105,76 @@ def plan_sweep(
     if len(plan.models) > 1 and any(arm.model and not Path(arm.model).is_dir() for arm in (plan.a, plan.b)):
         raise ExecubenchError("One other export can't stand for several models. Give a folder with one for each.")
     plans = [arm_plan(plan, arm) for arm in (plan.a, plan.b)]
+    names = _Names(plan)
     engine_lines = set[str]()
     for entry in plan.models:
-        name = Path(entry.model).name.removesuffix(".pte") or entry.model
         try:
-            models = _models(plan, entry, resolve)
-            works = [_works(plan, plans[0], model, data_dir) for model in models]
-            if works[0].timed.name != works[1].timed.name:
-                raise ExecubenchError("One export is an LLM and the other is not.")
+            work = work_of(plan, entry, _models(plan, entry.entry, resolve), data_dir)
         except Exception as error:  # noqa: BLE001
+            name = names.of(entry, Path(entry.model).name.removesuffix(".pte") or entry.model)
             yield from (Skipped(name, pair[0].label, in_words(error)) for pair in targets)
             continue
+        name = names.of(entry, work.models[0].identity.name)
+        _name_unused_margins(plan, entry, name, work.timed[0].is_tensor)
         for pair in targets:
             try:
-                chosen = _serving(pair, models, works[0].timed, plans)
+                chosen = _serving(pair, work.models, work.timed[0], plans)
                 for line in dict.fromkeys(map(engine_line, chosen)):
                     if line not in engine_lines:
                         engine_lines.add(line)
                         log.info("%s", line)
-                arms, setups = zip(*map(_arm, plans, chosen, models, works), strict=True)
-                order = choose_order(plan.design, chosen, arms)
-                if order == "turns":
-                    arms = tuple(in_turns(arm, plan.executions) for arm in arms)
-                stage_margins = None if works[0].timed.is_tensor else plan.margins.of_stages(plan.margin)
-                design = design_for(plan.looks, plan.margin, len(plan.models) * len(targets), order, stage_margins)
-                spec = ComparisonSpec(arms=arms, design=design, labels=arm_labels(plan.a, plan.b))
-                yield PlannedComparison(models[0].identity.name, pair[0], spec, setups)
+                planned = _planned(plan, entry, name, work, chosen, len(plan.models) * len(targets))
+                yield replace(planned, target=pair[0])
             except (NotApplicableError, NoEngineError) as error:
-                yield Skipped(models[0].identity.name, pair[0].label, str(error))
+                yield Skipped(name, pair[0].label, str(error))
+
+
+def _planned(
+    plan: ComparePlan, entry: ComparedModel, name: str, work: Work, targets: Sequence[Destination], comparisons: int
+) -> PlannedComparison:
+    work = work.without(lambda arm, each: engine_refusal(targets[arm], work.models[arm].files, each))
+    arms = tuple(_arm(plan, targets[arm], work, arm) for arm in (0, 1))
+    setups = [LaunchSetup.model_validate({"files": work.files(arm), "engine": targets[arm].engine}) for arm in (0, 1)]
+    order = choose_order(plan.design, targets, arms)
+    if order == "turns":
+        arms = tuple(in_turns(arm, plan.executions, plan.turn_steps) for arm in arms)
+    is_tensor = work.timed[0].is_tensor
+    design = design_for(
+        plan.looks, plan.margin, comparisons, order, None if is_tensor else plan.margins.of_stages(plan.margin)
+    )
+    spec = ComparisonSpec(arms=(arms[0], arms[1]), design=design, labels=arm_labels(plan.a, plan.b))
+    planned = PlannedComparison(name, targets[0], spec, setups, entry, work.unplanned)
+    for lack in (each for each in work.unplanned if each.gate not in (*plan.skip_gates, *entry.skip_gates)):
+        # An LLM's outputs can still pass without the passages, if its replies are identical.
+        if planned.is_paid and (is_tensor or lack.gate != "outputs"):
+            raise NotApplicableError(
+                f"It could not pass, so no minutes were booked: {lack.reason} Or add --skip-gate {lack.gate}."
+            )
+        log.warning("%s: %s", name, lack.reason)
+    return planned
+
+
+class _Names:
+    """Gives each model of a sweep a name of its own."""
+
+    def __init__(self, plan: ComparePlan) -> None:
+        self._with_folders = names_with_folders(entry.model for entry in plan.models)
+        self._entries = Counter(entry.model for entry in plan.models)
+        self._given = Counter[str]()
+
+    def of(self, entry: ComparedModel, own: str) -> str:
+        parts = [entry.method, *(entry.sizes or ())] if self._entries[entry.model] > 1 else []
+        name = " ".join(filter(None, [self._with_folders.get(entry.model, own), *parts]))
+        self._given[name] += 1
+        return name if self._given[name] == 1 else f"{name} ({self._given[name]})"
+
+
+def _name_unused_margins(plan: ComparePlan, entry: ComparedModel, name: str, is_tensor: bool) -> None:
+    """In a sweep, a margin of the plan may be meant for other models."""
+    given = plan.margins.model_dump(exclude_defaults=True) if len(plan.models) == 1 else {}
+    given |= {} if entry.min_cosine is None else {"min_cosine": entry.min_cosine}
+    for margin in sorted(given.keys() & ({"prefill", "decode", "perplexity"} if is_tensor else {"min_cosine"})):
+        log.warning("%s is %s LLM, so the margin `%s` does not apply to it.", name, "no" if is_tensor else "an", margin)
 
 
 def _models(
@@ -133,29 +189,6 @@ def _models(
         identity = b.identity.model_copy(update={"chat_template_sha256": a.identity.chat_template_sha256})
         b = replace(b, identity=identity, files=replace(b.files, chat_template=a.files.chat_template))
     return [a, b]
-
-
-class _Works(NamedTuple):
-    timed: WorkloadSpec
-    """What a launch runs."""
-    quality: list[WorkloadSpec]
-    profiled: WorkloadSpec | None
-
-
-def _works(plan: ComparePlan, checked: Plan, model: ResolvedModel, data_dir: Path | None) -> _Works:
-    seed = plan.protocol.seed
-    entry = WorkloadEntry(
-        name="speed", rows=1, prompt_tokens=[plan.prompt_tokens], steps=[plan.steps], executions=plan.executions
-    )
-    timed = choose_rows(entry, model, seed, None)
-    if len(timed.methods) > 1:
-        raise ExecubenchError("A comparison times one method. Name only one.")
-    if timed.is_tensor and len(timed.buckets) > 1:
-        raise ExecubenchError("A comparison times one size. Name only one.")
-    entries = checked.workloads[1:] if model.files.chat_template or model.template_error else []
-    quality = [work for each in entries if (work := choose_rows(each, model, seed, data_dir)).rows]
-    profiled = choose_rows(entry.model_copy(update={"profile": True}), model, seed, None) if plan.profile else None
-    return _Works(timed, quality, profiled)
 
 
 def _serving(
@@ -182,19 +215,24 @@ def _with_engine(work: WorkloadSpec, target: Destination, model: ResolvedModel, 
         return target
 
 
-def _arm(plan: Plan, target: Destination, model: ResolvedModel, works: _Works) -> tuple[ArmSpec, LaunchSetup]:
+def _arm(plan: ComparePlan, target: Destination, work: Work, arm: int) -> ArmSpec:
     """Plan one arm. A backend that an arm lacks is left to show as its failure to load."""
-    identity = model.identity_for(target.engine.holds_tokenizer, works.timed)
-    if why := engine_refusal(target, model.files, works.profiled or works.timed) or target.misfit(identity):
-        raise NotApplicableError(why)
 
-    def job(work: WorkloadSpec) -> JobSpec:
+    def job(each: WorkloadSpec) -> JobSpec:
+        identity = work.model_for(arm, each).identity_for(target.engine.holds_tokenizer, each)
         about = {"model": identity, "device_id": target.device_id, "runtime": target.runtime, "protocol": plan.protocol}
-        return JobSpec.model_validate({**about, "workloads": [work], "replicate": 1})
+        return JobSpec.model_validate({**about, "workloads": [each], "replicate": 1})
 
-    profile = job(works.profiled) if works.profiled else None
-    arm = ArmSpec(launch=job(works.timed), quality=list(map(job, works.quality)), profile=profile)
-    return arm, LaunchSetup.model_validate({"files": model.files_for(works.timed), "engine": target.engine})
+    launch = job(work.timed[arm])
+    files = work.models[arm].files
+    if why := engine_refusal(target, files, (work.profiled or work.timed)[arm]) or target.misfit(launch.model):
+        raise NotApplicableError(why)
+    return ArmSpec(
+        launch=launch,
+        quality=list(map(job, work.of_gate("accuracy", arm))),
+        outputs=next(map(job, work.of_gate("outputs", arm)), None),
+        profile=job(work.profiled[arm]) if work.profiled else None,
+    )
 
 
 def choose_order(wanted: Order | None, targets: Sequence[Destination], arms: Sequence[ArmSpec]) -> Order:
@@ -205,19 +243,6 @@ def choose_order(wanted: Order | None, targets: Sequence[Destination], arms: Seq
     if obstacle and wanted:
         raise NotApplicableError(f"The arms can't take turns. {obstacle} Use --design launches.")
     return "launches" if obstacle else "turns"
-
-
-def in_turns(arm: ArmSpec, turns: int) -> ArmSpec:
-    """Return an arm whose launch has a row for each turn: one request, or one timed execution."""
-    (work,) = arm.launch.workloads
-    (row,) = work.rows
-    once = {"executions": 1} if work.is_tensor else {}
-    rows = [
-        row.model_copy(update={"id": str(turn), "cool_first": False, "data": row.data | once | {"turn": turn}})
-        for turn in range(turns)
-    ]
-    launch = arm.launch.model_copy(update={"workloads": [work.model_copy(update={"rows": rows})]})
-    return arm.model_copy(update={"launch": launch})
 
 
 def _obstacle(targets: Sequence[Destination], arms: Sequence[ArmSpec], headroom: int) -> str | None:
@@ -274,4 +299,4 @@ def _answers(record: ComparisonRecord, folder: Path, spec: ComparisonSpec) -> bo
     spoiled = sum(is_spoiled(launch.raw) for launch in (*a, *b))
     if 2 * spoiled > len(a) + len(b) and not reuses_contended():
         return False
-    return is_settled(a, b, design)
+    return not open_stages(a, b, design)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, cast
 from execubench.analysis.stages import require_none
 from execubench.common.text import without_local_names
 from execubench.compare.arms import arm_labels, arm_plan
+from execubench.compare.gates import with_gates
 from execubench.compare.pages import store_comparison
 from execubench.compare.planning import PlannedComparison, Skipped, plan_sweep
 from execubench.compare.rows import comparison_problems, made_now, row_of, sealed_labels
@@ -22,7 +23,7 @@ from execubench.models.resolve import ResolvedModel
 from execubench.pipeline.steps import WITHOUT_PREFECT, campaign_for, in_campaign, step
 from execubench.plans.assembly import PlanningSteps
 from execubench.plans.units import UnitResult
-from execubench.schemas.comparison import ComparePlan, ComparisonResults, ComparisonRow, Margins
+from execubench.schemas.comparison import ComparePlan, ComparisonResults, ComparisonRow
 from execubench.schemas.plan import ModelEntry
 from execubench.store.base import Store
 
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Judge = Callable[[PlannedComparison, str, Store, Margins, Path | None], ComparisonRow]
+Judge = Callable[[PlannedComparison, str, Store, Path | None], ComparisonRow]
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,13 @@ class Compared:
     folder: Path
 
 
-def judge(unit: PlannedComparison, folder: str, store: Store, margins: Margins, data_dir: Path | None) -> ComparisonRow:
+def judge(unit: PlannedComparison, folder: str, store: Store, data_dir: Path | None) -> ComparisonRow:
     require_none(comparison_problems(store.folder(folder)), "Move its folder away and run again.")
     thresholds = unit.spec.arms[0].launch.protocol.thresholds
     comparisons = unit.spec.design.comparisons
-    return row_of(store, folder, unit.model, unit.target.label, comparisons, margins, data_dir, thresholds)
+    row = row_of(store, folder, unit.model, unit.target.label, comparisons, data_dir, thresholds)
+    own = unit.entry.model_dump(include={"min_cosine", "skip_gates"}) if unit.entry else {}
+    return row.model_copy(update={"unplanned": list(unit.unplanned), **own})
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ class PlannedSweep:
         plan = self.plan
         rows = [self._row(item, done, judge) for item in self.items]
         a, b = sealed_labels(self.store, rows) or arm_labels(plan.a, plan.b)
-        return ComparisonResults(
+        results = ComparisonResults(
             **made_now(),
             a=a,
             b=b,
@@ -91,8 +94,10 @@ class PlannedSweep:
             margin=plan.margin,
             margins=plan.margins,
             require_identical=plan.require_identical,
+            skip_gates=plan.skip_gates,
             models=rows,
         )
+        return with_gates(results)
 
     def _row(self, item: PlannedComparison | Skipped, done: Mapping[str, UnitResult], judge: Judge) -> ComparisonRow:
         """Judge one comparison. Whatever has gone wrong becomes its row."""
@@ -101,7 +106,7 @@ class PlannedSweep:
             reason = without_local_names(item.reason)
             return ComparisonRow(model=item.model, device=item.device, verdict="failed", reason=reason)
         try:
-            return judge(item, done[item.key].require_folder(), self.store, self.plan.margins, self.data_dir)
+            return judge(item, done[item.key].require_folder(), self.store, self.data_dir)
         except Exception as error:  # noqa: BLE001
             lost = isinstance(error, EvidenceError)
             reason = without_local_names(in_words(error).replace(f"{self.store.root}/", ""))

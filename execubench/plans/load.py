@@ -6,8 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic import ValidationError
 
 from execubench.common.locations import packaged
 from execubench.devices.phones import farm_phones
@@ -16,19 +15,15 @@ from execubench.engines.registry import named_engine
 from execubench.environments import pinned_version
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.plans.assembly import all_devices, tracks_of
-from execubench.plans.located_yaml import Document, Location, read_yaml
+from execubench.plans.documents import PlanFolder, problem_in, validated
+from execubench.plans.located_yaml import Location, read_yaml
 from execubench.schemas.base import first_error
 from execubench.schemas.plan import (
-    Assumption,
-    FarmSettings,
     ModelEntry,
     Plan,
-    PlanLimits,
-    Preprocess,
     Track,
     WorkloadEntry,
 )
-from execubench.schemas.protocol import Protocol
 from execubench.workloads.base import require_at_most
 from execubench.workloads.registry import checked_entry, find_workload
 
@@ -43,16 +38,6 @@ OPTIONAL_SETTINGS = {
     "profile": "speed",
     "profile_at": "speed",
     "language": "transcribe",
-}
-SECTIONS: dict[str | int, type[BaseModel]] = {
-    "models": ModelEntry,
-    "workloads": WorkloadEntry,
-    "preprocess": Preprocess,
-    "protocol": Protocol,
-    "farm": FarmSettings,
-    "limits": PlanLimits,
-    "tracks": Track,
-    "assume": Assumption,
 }
 
 Section = TypeVar("Section", Plan, Track)
@@ -75,7 +60,7 @@ def load_plan(name: str) -> Plan:
         hint = "Name a model with --model." if name.lower().endswith(".pte") else choices_hint(name, shipped_plans())
         raise ExecubenchError(f"{name!r} is neither a plan file nor a shipped plan. {hint}")
     document = read_yaml(path)
-    plan = _anchored(_validated(document), path.absolute().parent)
+    plan = _anchored(validated(document, Plan), PlanFolder(path.absolute().parent))
     for location, check in _name_checks(plan):
         try:
             check()
@@ -204,7 +189,7 @@ def with_flags(
         first = first_error(error)
         flag = next(part for part in reversed(first["loc"]) if isinstance(part, str) and part.isidentifier())
         flag = "enforce_limits" if flag == "limits" else flag
-        raise ExecubenchError(f"--{flag.replace('_', '-')}: {_problem(first)}") from None
+        raise ExecubenchError(f"--{flag.replace('_', '-')}: {problem_in(Plan, first)}") from None
 
 
 def _with_settings(entry: WorkloadEntry, flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -234,27 +219,6 @@ def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value not in (None, ())}
 
 
-def _validated(document: Document) -> Plan:
-    data = {key: value for key, value in document.data.items() if value is not None}
-    if str(data.get("format_version")).isdecimal():
-        data["format_version"] = int(data["format_version"])
-    try:
-        return Plan.model_validate(data)
-    except ValidationError as error:
-        first = first_error(error)
-        raise document.error(first["loc"], _problem(first)) from None
-
-
-def _problem(error: ErrorDetails) -> str:
-    if error["type"] == "extra_forbidden":
-        section = next((SECTIONS[key] for key in reversed(error["loc"][:-1]) if key in SECTIONS), Plan)
-        return f"there is no such key. {choices_hint(str(error['loc'][-1]), section.model_fields)}"
-    if error["type"] == "missing":
-        return "this key is needed. Add it."
-    given = f", not {error['input']!r:.80}" if isinstance(error["input"], str | int | float) else ""
-    return f"{error['msg'].removeprefix('Value error, ')}{given}."
-
-
 def _name_checks(plan: Plan) -> Iterator[tuple[Location, Callable[[], object]]]:
     sections: dict[Location, Plan | Track] = {("tracks", i): track for i, track in enumerate(plan.tracks)}
     for at, section in (sections | {(): plan}).items():
@@ -276,31 +240,10 @@ def _check_one_engine(plan: Plan) -> None:
         raise ExecubenchError("Both an APK and a runner are named. Name one engine for each run.")
 
 
-def _anchored(plan: Plan, folder: Path) -> Plan:
-    def beside(spelling: str) -> Path:
-        return folder / Path(spelling.replace("\\", "/")).expanduser()
-
-    def anchor(spelling: str | None) -> str | None:
-        path = beside(spelling or "")
-        is_path = (
-            spelling
-            and not spelling.startswith("hf://")
-            and (path.is_file() or path.suffix.lower() in (".pte", ".pt2"))
-        )
-        return str(path) if is_path else spelling
-
-    def model_with_paths(entry: ModelEntry) -> ModelEntry:
-        files = {key: anchor(getattr(entry, key)) for key in ("model", "tokenizer", "chat_template", "data")}
-        is_folder = entry.reference and beside(entry.reference).is_dir()
-        files["reference"] = str(beside(entry.reference or "")) if is_folder else anchor(entry.reference)
-        return entry.model_copy(
-            update=files | {"inputs": entry.inputs and [str(beside(each)) for each in entry.inputs]}
-        )
-
+def _anchored(plan: Plan, folder: PlanFolder) -> Plan:
     def with_paths(section: Section) -> Section:
-        models = list(map(model_with_paths, section.models or []))
-        workloads = [each.model_copy(update={"name": anchor(each.name)}) for each in section.workloads or []]
-        return section.model_copy(update={"models": models or None, "workloads": workloads or None})
+        models = list(map(folder.model, section.models or []))
+        return section.model_copy(update={"models": models or None, "workloads": folder.workloads(section.workloads)})
 
-    engines = {key: str(beside(path)) for key in ("apk", "runner") if (path := getattr(plan, key))}
+    engines = {key: str(folder.path(path)) for key in ("apk", "runner") if (path := getattr(plan, key))}
     return with_paths(plan).model_copy(update={"tracks": [with_paths(track) for track in plan.tracks], **engines})

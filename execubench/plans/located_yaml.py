@@ -15,7 +15,7 @@ MAX_BYTES = MIB
 MAX_DEPTH = 16
 MAX_NODES = 100_000
 # The keys under these are the user's own.
-VERBATIM = (("runner_env",), ("env",), ("backend_options",))
+VERBATIM = (("runner_env",), ("env",), ("backend_options",), ("options",))
 Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 

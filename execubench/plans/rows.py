@@ -34,11 +34,14 @@ def choose_rows(entry: WorkloadEntry, model: AnyModel, seed: int, data_dir: Path
         workload = find_workload(workload.tensor_counterpart)
     if workload.modality == "tensor_to_text":
         model = model.with_tokenizer()
-    methods = [method.name for method in model.tensor_methods]
     if workload.modality in ("text", "tokens"):
         model.require_llm()  # Before any dataset is fetched.
+    return workload.plan(entry, subject_of(model, seed, data_dir))
+
+
+def subject_of(model: ResolvedModel, seed: int, data_dir: Path | None) -> Subject:
     reference = model.entry.reference
-    subject = Subject(
+    return Subject(
         llm_tokenizer=model.tokenizer,
         chat_template=model.files.chat_template,
         window=model.identity.window,
@@ -47,14 +50,13 @@ def choose_rows(entry: WorkloadEntry, model: AnyModel, seed: int, data_dir: Path
         open_input_maker=model.input_maker,
         inputs=[Path(name).expanduser() for name in model.entry.inputs or ()],
         sizes=model.entry.sizes or (),
-        methods=methods,
+        methods=[method.name for method in model.tensor_methods],
         vocabulary=model.vocabulary,
         program=model.program,
         open_reference=partial(open_reference, reference) if reference else None,
         open_tensor_reference=partial(_open_tensor_reference, reference) if reference else None,
         template_error=model.template_error,
     )
-    return workload.plan(entry, subject)
 
 
 def _open_tensor_reference(spelling: str) -> TensorReference:

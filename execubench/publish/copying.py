@@ -17,6 +17,7 @@ from execubench.analysis.tables import BATCH_ROWS, CSV, PARQUET, read_columns, w
 from execubench.common.files import write_text
 from execubench.common.hashing import sha256_text
 from execubench.common.text import without_local_names
+from execubench.compare.gates import with_gates
 from execubench.compare.pages import store_comparison
 from execubench.compare.rows import row_again
 from execubench.errors import ExecubenchError
@@ -83,21 +84,27 @@ class Copier:
             return stated
         rows = [row_again(stated, row, self.public, self.data_dir) for row in rows]
         today = {"execubench": __version__, "grading": GRADING_VERSION, "pages_sha256": pages_sha256()}
-        public = public.model_copy(update={**today, "models": rows})
+        public = with_gates(public.model_copy(update={**today, "models": rows}))
         store_comparison(public, self.public)
         return public
 
     def _copy_row(self, row: ComparisonRow) -> ComparisonRow:
         if not row.folder:  # Its reason is an error of the plan.
             return row.model_copy(update={"reason": self.withholder.withheld_message(str(row.reason))})
-        source = self.store.folder(row.folder)
+        withheld = self.withholder.withheld_message
+        lacks = [each.model_copy(update={"reason": withheld(each.reason)}) for each in row.unplanned]
+        return row.model_copy(update={"unplanned": lacks, "folder": self._copy_comparison_folder(row.folder)})
+
+    def _copy_comparison_folder(self, private: str) -> str:
+        """Return its public name."""
+        source = self.store.folder(private)
         record = read_record(source / RECORD, ComparisonRecord)
         jobs = [(raw, self._public_job(raw)) for raw in map(RawJob, sorted(source.glob("*/")))]
         is_private = any(self.withholder.privacy_of(spec) for arm in record.spec.arms for spec in arm.jobs)
         public = self.withholder.public(record, Privacy(variables=is_private))
         if public == record and all(self._is_as_sealed(raw, job) for raw, job in jobs):
-            self._link_sealed(source, self.public.folder(row.folder), file_names_in(source))
-            return row
+            self._link_sealed(source, self.public.folder(private), file_names_in(source))
+            return private
         name = self._new_name(record.id, record.spec.replicate, public.spec.work_key())
         folder = self.public.folder(f"{source.parent.name}/{name}")
         folder.mkdir(parents=True, exist_ok=True)
@@ -105,7 +112,7 @@ class Copier:
             self._write_job(raw, job, folder / raw.folder.name)
         write_record(folder / RECORD, public.model_copy(update={"id": name}))
         seal(folder)
-        return row.model_copy(update={"folder": f"{source.parent.name}/{name}"})
+        return f"{source.parent.name}/{name}"
 
     def _copy_job(self, raw: RawJob) -> str:
         """Copy a job of a run, and return its public id."""

@@ -45,7 +45,15 @@ PAGE = packaged("report", "page")
 TEMPLATES = Environment(
     loader=FileSystemLoader(PAGE), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
 )
-PAGE_SOURCES = ("report/**/*.py", "report/page/*", "compare/*.py", "publish/*.py", "common/text.py")
+PAGE_SOURCES = (
+    "report/**/*.py",
+    "report/page/*",
+    "compare/*.py",
+    "harness/pairs.py",
+    "harness/ratios.py",
+    "publish/*.py",
+    "common/text.py",
+)
 PAGE_LIBRARIES = ("jinja2", "markdown-it-py", "pydantic", "PyYAML")
 
 HTML = "report.html"

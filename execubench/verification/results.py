@@ -11,6 +11,7 @@ from execubench.analysis.stages import make_tables, raw_problems
 from execubench.analysis.summarise import summarise
 from execubench.analysis.tables import CSV, PARQUET, write_csv, write_parquet
 from execubench.common.hashing import sha256_file
+from execubench.compare.gates import with_gates
 from execubench.compare.pages import MARKDOWN, PLOT, write_comparison_pages
 from execubench.compare.rows import comparison_problems, row_again, sealed_labels
 from execubench.compare.unpaired import compare_results
@@ -34,8 +35,8 @@ ASKED_OF_A_RUN = (
     "references and precision"
 )
 ASKED_OF_A_COMPARISON = (
-    f"of {COMPARISON}: which models were asked for, why one has no figures, the margins, the thresholds and "
-    "`require_identical`"
+    f"of {COMPARISON}: which models were asked for, why one has no figures, the work that could not be planned, the "
+    "margins, the thresholds, the skipped gates and `require_identical`"
 )
 
 
@@ -198,7 +199,7 @@ def check_comparison(results: Path, store: Store, data_dir: Path | None, found: 
         if not (labels := sealed_labels(store, stated.models)):
             found.only_hashed.append("the names of files in `a` and `b`")
         a, b = labels or (stated.a, stated.b)
-        derived = stated.model_copy(update={"a": a, "b": b, "paired": True, "models": rows})
+        derived = with_gates(stated.model_copy(update={"a": a, "b": b, "paired": True, "models": rows}))
         found.only_hashed.append(f"the raw records of {len(folders)} comparisons, which also agree with each other")
         pages = set(file_names_in(results)) - {COMPARISON}
     elif stated.paired:
@@ -206,7 +207,7 @@ def check_comparison(results: Path, store: Store, data_dir: Path | None, found: 
     else:  # What `compare results` wrote lies outside the store, among any other files.
         runs = [store.find_results(name) for name in (stated.a, stated.b)]
         found.remake = ["compare", "results", *map(str, runs), "--out", "NEW_FOLDER"]
-        derived = compare_results(runs[0], runs[1], stated.margin, stated.margins, data_dir)
+        derived = compare_results(runs[0], runs[1], stated.margin, stated.margins, stated.skip_gates, data_dir)
         derived = derived.model_copy(update={"run_id": stated.run_id, "created": stated.created})
         found.only_hashed.append(f"the runs {stated.a} and {stated.b}, which `verify` takes too")
         pages = {name for name in (MARKDOWN, PLOT, HTML) if (results / name).exists()}

@@ -15,7 +15,7 @@ from execubench.common.hashing import sha256_file
 from execubench.common.text import slug
 from execubench.compare.rows import comparison_problems, pairs_in, row_again
 from execubench.errors import ExecubenchError, choices_hint
-from execubench.harness.pairs import WHOLE, Launch
+from execubench.harness.ratios import WHOLE, Launch
 from execubench.schemas.comparison import ComparisonResults, ComparisonRow
 from execubench.schemas.grid import Grid
 from execubench.schemas.summary import Cell, Summary
@@ -108,10 +108,13 @@ def _job_facts(path: Path) -> dict[str, Any]:
     return {"load": job["load"], "memory": job["spec"]["model"].get("memory")}
 
 
-FORMULA = "the geometric mean of b_ms / a_ms over the pairs up to the look that decided, with Student's t on the logs"
+FORMULA = (
+    "the geometric mean of b_ms / a_ms over all pairs. The interval is what Student's t on the logs gives at every look"
+)
 TIMES = {
     "launches": "A launch's time is the median of its requests.",
-    "turns": "a_ms is the median of A's turns, and b_ms is that times the median ratio of B's turns to A's.",
+    "turns": "a_ms is the median of A's turns, and b_ms is that times the median ratio of B's turns to A's. In short "
+    "turns, the whole time is the sum of prefill and decode.",
 }
 
 

@@ -111,13 +111,30 @@ class Fidelity(Workload):
         return WorkloadSpec(name=NAME, uses_chat_template=bool(subject.chat_template), buckets=[bucket], rows=chosen)
 
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
-        watched = [each["watched"] for each in row.data["expected"]]
+        watched = [each["watched"] for each in row.data.get("expected", ())]
         session.ask(Score(row.data["prompt"], row.data["tokens"], top=1, watched=watched))
 
     def verdict(self, conversation: Conversation) -> Verdict:
         if conversation.exchanges and (scored := conversation.exchanges[0].scored):
             return _verdict(conversation.row, scored)
         return Verdict(dict.fromkeys(self.scores, Unscored("No request succeeded.")))
+
+
+def passages_to_pair(subject: Subject, count: int | None) -> WorkloadSpec:
+    """Return the passages with no reference, for a comparison that pairs its arms' scores of them."""
+    template = None if subject.template_error else subject.chat_template
+    rows = [
+        Row(id=each.id, bucket=BUCKET, data=vars(each.passage), prompt_tokens=len(each.passage.prompt))
+        for each in all_passages(subject.tokenizer, template)
+        if len(each.passage.prompt) + len(each.passage.tokens) <= subject.window
+    ]
+    if not rows:
+        raise NotApplicableError(f"No passage fits the window of {subject.window} tokens.")
+    sha256 = sha256_json([row.data for row in rows])
+    dataset = DatasetIdentity(name=NAME, sha256=sha256, origin="execubench", licence="Apache-2.0")
+    bucket = new_bucket(BUCKET, PREDICTED_TOKENS, "paired", dataset).model_copy(update={"modality": "tokens"})
+    chosen = first_rows(rows, count, subject.seed)
+    return WorkloadSpec(name=NAME, uses_chat_template=bool(template), buckets=[bucket], rows=chosen)
 
 
 def _verdict(row: Row, scored: Sequence[ScoredToken]) -> Verdict:

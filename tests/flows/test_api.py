@@ -44,7 +44,7 @@ asyncio.run(kernel())
 def test_the_keywords_are_the_commands_flags(function):
     flags = {each.opts[0].strip("-").replace("-", "_") for each in COMMANDS[function].params}
     rehearsal = {"rehearse_on"} if function is api.run else set()
-    assert set(inspect.signature(function).parameters) == flags - {"json", "debug", "details"} | rehearsal
+    assert set(inspect.signature(function).parameters) == flags - {"json", "format", "debug", "details"} | rehearsal
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from execubench.common.files import MIB
 from execubench.errors import ExecubenchError
 from execubench.models.interface import NARROW, is_real, without_ones
 from execubench.models.tensor_task import Signature, TensorTask, output_tensors
@@ -43,6 +44,9 @@ FOLDER = "fidelity"
 SEEDED_ROWS = 8
 # So many rows tell what an output is, and how much room all of them will take.
 SAMPLED_ROWS = 16
+# By default a comparison takes at most so many of the user's rows, and no more than fill so many bytes.
+PAIRED_ROWS = 64
+PAIRED_BYTES = 64 * MIB
 
 
 class TensorFidelity(OnTensors):
@@ -130,6 +134,28 @@ class TensorFidelity(OnTensors):
         if isinstance(largest, Tally):
             return Verdict(scores, f"largest difference {largest.hits:.3g}")
         return Verdict(scores, largest.reason if isinstance(largest, Unscored) else None)
+
+
+def inputs_to_pair(subject: Subject, count: int | None) -> WorkloadSpec:
+    """Return rows with no reference, for a comparison that pairs its arms' outputs. Their ids name no file."""
+    maker = subject.input_maker()
+    folder = subject.data_dir
+    if folder and not any((folder / name).exists() for name in (FOLDER, classify.NAME)):
+        is_for_other_work = all(map(maker.why_no_row, data_files(folder).values()))
+        subject = replace(subject, data_dir=None) if is_for_other_work else subject
+    if count is None:
+        results = [each for each in maker.interface.outputs if each and each.is_result]
+        row_bytes = sum(math.prod(each.bound or each.shape) * WIDTHS.get(each.dtype, 1) for each in results)
+        count = max(min(PAIRED_ROWS if subject.data_dir else SEEDED_ROWS, PAIRED_BYTES // max(row_bytes, 1)), 1)
+    found, unused = _tasks(subject, maker, count)
+    tasks = list(found.values())
+    rows = [
+        Row(id=str(number), bucket=BUCKET, data=task.as_row_data(1) | {"warm_up": False})
+        for number, task in enumerate(tasks)
+    ]
+    data = ("inputs", [task.source_data for task in tasks], tasks[0].origin)
+    bucket = tensor_bucket(BUCKET, "quality", tasks[0].method, data, described(tasks, maker, unused))
+    return WorkloadSpec(name="tensor", uses_chat_template=False, buckets=[bucket], rows=rows)
 
 
 def _tasks(subject: Subject, maker: "InputMaker", count: int | None) -> tuple[dict[str, TensorTask], int]:

@@ -10,13 +10,16 @@ import pytest
 
 from execubench.analysis.summarise import merged_grid, rebuild
 from execubench.compare.design import design_for
-from execubench.compare.pages import comparison_markdown, gate
-from execubench.compare.planning import PlannedComparison, in_turns, stored
+from execubench.compare.gates import conclusion_of, with_gates
+from execubench.compare.markdown import comparison_markdown
+from execubench.compare.planning import PlannedComparison, stored
 from execubench.compare.rows import comparison_problems, row_of
+from execubench.compare.work import in_turns
 from execubench.devices.host import Host
 from execubench.errors import ExecubenchError
 from execubench.harness.job import run_job
-from execubench.harness.pairs import Launch, run_comparison
+from execubench.harness.pairs import run_comparison
+from execubench.harness.ratios import Launch
 from execubench.models.files import ModelFiles
 from execubench.report.results import write_grid, write_results
 from execubench.schemas.comparison import ArmSpec, ComparisonResults, ComparisonSpec, Margins
@@ -92,10 +95,10 @@ def compared(store, spec, a, b):
     run_comparison(spec, store.root / folder, setups, Host())
     store.seal(store.root / folder)
     assert comparison_problems(store.root / folder) == []
-    row = row_of(store, folder, "scripted", "host", spec.design.comparisons, Margins(), None)
+    row = row_of(store, folder, "scripted", "host", spec.design.comparisons, None)
     about = {"run_id": "run", "created": datetime.now(UTC), "a": "a", "b": "b", "paired": True, "margin": 0.05}
-    error = gate(ComparisonResults(**about, models=[row]))
-    return row, error.exit_code if error else 0
+    results = with_gates(ComparisonResults(**about, margins=Margins(**spec.design.stage_margins), models=[row]))
+    return results.models[0], conclusion_of(results).exit_code
 
 
 def test_a_request_that_run_rejects_makes_no_build_faster(store, job_spec):
@@ -126,7 +129,7 @@ def test_a_later_failure_is_no_regression_and_is_not_cached(store, job_spec):
 def test_a_comparison_with_a_clear_verdict_stays_cached_when_its_sweep_grows(store, job_spec):
     row, _ = compared(store, sweep_of(job_spec, 1), steady(2), TimedEngine(lambda number: 4 + number / 100))
     assert stored(sweep_of(job_spec, 2), store) == {1: row.folder}
-    among_two = row_of(store, row.folder, "scripted", "host", 2, Margins(), None)
+    among_two = row_of(store, row.folder, "scripted", "host", 2, None)
     assert among_two.verdict == "slower"
     assert among_two.ratio.low < row.ratio.low
 
@@ -156,7 +159,7 @@ def test_one_program_with_two_sets_of_weights_gives_two_cells(store, job_spec):
 
 
 def in_turns_of(job_spec, turns, **stage_margins):
-    arm = in_turns(ArmSpec(launch=job_spec), turns)
+    arm = in_turns(ArmSpec(launch=job_spec), turns, turn_steps=16)
     return ComparisonSpec(arms=(arm, arm), design=design_for([4, 8], 0.05, 1, "turns", stage_margins))
 
 

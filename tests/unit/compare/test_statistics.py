@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from execubench.compare.design import design_for, unpaired_ratio
-from execubench.harness.pairs import decide, paired_ratio, side_at
+from execubench.harness.pairs import side_at
+from execubench.harness.ratios import decide, paired_ratio
 
 LOOKS = [4, 8, 12, 24]
 TRIALS = 1500

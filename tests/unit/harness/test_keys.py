@@ -19,7 +19,7 @@ from execubench.harness.job import run_job
 from execubench.harness.measurement import is_spoiled, was_contended
 from execubench.models.files import ModelFiles
 from execubench.plans.jobs import stored_replicates
-from execubench.schemas.comparison import ArmSpec, ComparisonSpec, Design, Margins
+from execubench.schemas.comparison import ArmSpec, ComparisonSpec, Design
 from execubench.schemas.job import JobRecord
 from execubench.schemas.protocol import BASELINE, Procedure, Protocol, Thresholds, TimingThresholds
 from execubench.schemas.sample import SampleRecord
@@ -179,7 +179,7 @@ def test_a_comparisons_launches_are_judged_by_the_thresholds_of_its_sweep(tmp_pa
 
     def row(share):
         thresholds = Thresholds(contended_load_share=share, contended_wait_share=1)
-        return row_of(store, stated["folder"], stated["model"], "host", 1, Margins(), None, thresholds)
+        return row_of(store, stated["folder"], stated["model"], "host", 1, None, thresholds)
 
     assert (row(1).contended_launches, row(1).thresholds.contended_load_share) == (0, 1)
     assert row(0.6).contended_launches == 1
