@@ -110,7 +110,7 @@ fields:
     message: failure
   ComparisonSpec: {kept: arms design replicate, label: labels}
   ArmSpec: {kept: launch quality outputs profile}
-  Design: {kept: margin comparisons critical_t order stage_margins}
+  Design: {kept: margin comparisons critical_t order stage_margins last_due_look}
   # Its row is one of open prompts, since a comparison with any others is refused.
   TokenDifference: {kept: row token characters}
   ComparisonResults:

@@ -132,10 +132,10 @@ class ComparePlan(Record):
     margins: Margins = Margins()
     skip_gates: GateNames = Field(default=[])
     """These are judged and shown, and decide nothing."""
-    looks: Annotated[list[Amount], Field(min_length=1, max_length=10), OneOrMore] = Field(default=[4, 6, 8, 12, 24])
-    """After how many pairs of launches a verdict is tried."""
-    executions: Annotated[int, Field(ge=1, le=10_000), NotSwitch] = 10
-    """Of a tensor model, in each launch. In turns, also an LLM's prefills."""
+    looks: Annotated[list[Amount], Field(min_length=1, max_length=10), OneOrMore] | None = None
+    """After how many pairs of launches a verdict is tried. By default 4, 6, 8, 12, 24, and more if they are quick."""
+    executions: Annotated[int, Field(ge=1, le=10_000), NotSwitch] | None = None
+    """In each launch: a tensor model's turns, or an LLM's prefills. By default 10, or 40 for a tiny LLM."""
     prompt_tokens: Amount = 128
     steps: Amount = 64
     turn_steps: Annotated[int, Field(ge=4, le=1_000_000), NotSwitch] = 8
@@ -158,8 +158,8 @@ class ComparePlan(Record):
 
     @model_validator(mode="after")
     def _looks_are_whole_rounds(self) -> Self:
-        rising = all(a < b for a, b in pairwise([2, *self.looks])) and self.looks[-1] <= 400
-        require(rising and not any(look % 2 for look in self.looks), "looks must be rising even numbers from 4 to 400")
+        are_sound = all(a < b <= 400 and b % 2 == 0 for a, b in pairwise([2, *(self.looks or ())]))
+        require(are_sound, "looks must be rising even numbers from 4 to 400")
         return self
 
 
@@ -174,6 +174,8 @@ class Design(Model):
     order: Order = "launches"
     stage_margins: dict[Stage, float] = Field(default_factory=dict)
     """For an LLM. Its stages share the error rate too."""
+    last_due_look: Positive | None = None
+    """Any later look is taken only if the launches have been quick."""
 
 
 class ArmSpec(Model):

@@ -15,17 +15,27 @@ def design_for(
     comparisons: int,
     order: Order = "launches",
     stage_margins: Mapping[Stage, float] | None = None,
+    last_due_look: int | None = None,
 ) -> Design:
     """Return a design by which the chance that any interval of a sweep misses, at any look, is at most 5%."""
     stages = dict(stage_margins or {})
     tests = len(looks) * comparisons * (1 + len(stages))
     critical = {look: round(critical_t(look - 1, tests), 6) for look in looks}
-    return Design(margin=margin, comparisons=comparisons, critical_t=critical, order=order, stage_margins=stages)
+    return Design(
+        margin=margin,
+        comparisons=comparisons,
+        critical_t=critical,
+        order=order,
+        stage_margins=stages,
+        last_due_look=last_due_look,
+    )
 
 
 def in_sweep_of(comparisons: int, design: Design) -> Design:
     """Return the design as it is in a sweep of so many comparisons."""
-    return design_for(list(design.critical_t), design.margin, comparisons, design.order, design.stage_margins)
+    return design_for(
+        list(design.critical_t), design.margin, comparisons, design.order, design.stage_margins, design.last_due_look
+    )
 
 
 def critical_t(degrees: float, tests: int) -> float:

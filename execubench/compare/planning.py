@@ -9,10 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
+from execubench.common.files import MIB
 from execubench.common.text import slug
 from execubench.compare.arms import arm_labels, arm_plan, model_of
 from execubench.compare.design import design_for, in_sweep_of
-from execubench.compare.work import Work, in_turns, work_of
+from execubench.compare.work import EXECUTIONS, Work, in_turns, work_of
+from execubench.devices.registry import kind_of
 from execubench.engines.registry import DEFAULTS, NoEngineError, named_engine
 from execubench.errors import EvidenceError, ExecubenchError, NotApplicableError, in_words
 from execubench.harness.assignments import Assignment
@@ -44,6 +46,13 @@ log = logging.getLogger(__name__)
 
 # Unasked, turns are taken only if both arms would fit this many times over. Paging would spoil their times.
 HEADROOM = 2
+
+LOOKS = (4, 6, 8, 12, 24)
+# A model that runs in microseconds differs from launch to launch, with where its pages lie. But its pairs cost little.
+QUICK_LOOKS = (48, 96)
+# Ten prefills of such an LLM are over before the scheduler has settled on cores for its threads.
+TINY_BYTES = 16 * MIB
+TINY_LLM_TURNS = 40
 
 KIND = "comparisons"
 
@@ -136,12 +145,17 @@ def _planned(
     arms = tuple(_arm(plan, targets[arm], work, arm) for arm in (0, 1))
     setups = [LaunchSetup.model_validate({"files": work.files(arm), "engine": targets[arm].engine}) for arm in (0, 1)]
     order = choose_order(plan.design, targets, arms)
-    if order == "turns":
-        arms = tuple(in_turns(arm, plan.executions, plan.turn_steps) for arm in arms)
     is_tensor = work.timed[0].is_tensor
-    design = design_for(
-        plan.looks, plan.margin, comparisons, order, None if is_tensor else plan.margins.of_stages(plan.margin)
+    is_tiny_llm = not is_tensor and all(
+        arm.launch.model.bytes + arm.launch.model.data_bytes < TINY_BYTES for arm in arms
     )
+    if order == "turns":
+        turns = plan.executions or (TINY_LLM_TURNS if is_tiny_llm else EXECUTIONS)
+        arms = tuple(in_turns(arm, turns, plan.turn_steps) for arm in arms)
+    stage_margins = None if is_tensor else plan.margins.of_stages(plan.margin)
+    design = design_for(plan.looks or LOOKS, plan.margin, comparisons, order, stage_margins)
+    if not plan.looks and (is_tensor or is_tiny_llm) and kind_of(targets[0].name) != "farm":
+        design = design_for([*LOOKS, *QUICK_LOOKS], plan.margin, comparisons, order, stage_margins, LOOKS[-1])
     spec = ComparisonSpec(arms=(arms[0], arms[1]), design=design, labels=arm_labels(plan.a, plan.b))
     planned = PlannedComparison(name, targets[0], spec, setups, entry, work.unplanned)
     for lack in (each for each in work.unplanned if each.gate not in (*plan.skip_gates, *entry.skip_gates)):

@@ -19,6 +19,7 @@ from execubench.workloads.registry import checked_entry, find_workload, names_a_
 
 TIMED = ("speed", "tensor")
 PAIRED = ("fidelity", "tensor-fidelity")
+EXECUTIONS = 10
 SMOKE = WorkloadEntry(name="smoke")
 # One pass of decode has many turns, and a prefill is only one.
 PREFILLS_FOR_EACH_DECODE = 4
@@ -88,7 +89,7 @@ def checked_workload(given: WorkloadEntry) -> WorkloadEntry:
 def work_of(plan: ComparePlan, entry: ComparedModel, models: Sequence[ResolvedModel], data_dir: Path | None) -> Work:
     seed = plan.protocol.seed
     folder = Path(entry.data_dir).expanduser() if entry.data_dir else data_dir
-    shape = {"prompt_tokens": [plan.prompt_tokens], "steps": [plan.steps], "executions": plan.executions}
+    shape = {"prompt_tokens": [plan.prompt_tokens], "steps": [plan.steps], "executions": plan.executions or EXECUTIONS}
     speed = WorkloadEntry.model_validate({"name": "speed", "rows": 1, **shape})
 
     def both(choose: Callable[[ResolvedModel], WorkloadSpec]) -> Both:

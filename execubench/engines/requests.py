@@ -62,6 +62,8 @@ class Execute:
     warmups: int
     reset: bool = False
     """Whether the method has a state, which must first be as it was when it was loaded."""
+    min_ms: float = 0
+    """It is executed more often where the request before shows that it would otherwise take less."""
 
 
 @dataclass(frozen=True)

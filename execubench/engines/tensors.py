@@ -40,6 +40,10 @@ EXPONENTS = {
     "complex128": (8, 0x7F, 0xF0),
 }
 
+# One execution of a fast method would time the processor's waking, which is slower and far less steady.
+MIN_TURN_MS = 5
+MAX_TURN_EXECUTIONS = 100
+
 WARMUP_TOKENS = 2
 BATCH_MS = 1000
 
@@ -64,7 +68,8 @@ def request_of(row: Row, warmups: int) -> Execute:
         warmups = 0
     elif row.data.get("turn") and not reset:  # The first turn has warmed up. A later one only takes the caches back.
         warmups = min(warmups, 1)
-    return Execute(row.data["method"], inputs, outputs, row.data["executions"], warmups, reset)
+    min_ms = MIN_TURN_MS if "turn" in row.data and not reset else 0
+    return Execute(row.data["method"], inputs, outputs, row.data["executions"], warmups, reset, min_ms)
 
 
 def profiled_request(spec: JobSpec) -> Execute | None:
@@ -145,8 +150,11 @@ class RunnerExecutions:
     """Only for work that turns tensors into text."""
     needs_warmup: bool
     has_run: bool = False
+    last_latency_ms: float = math.inf
 
     def execute(self, request: Execute, timeout_s: float, clock: Clock) -> Exchange:
+        enough = min(int(request.min_ms / self.last_latency_ms), MAX_TURN_EXECUTIONS)
+        request = replace(request, executions=max(request.executions, enough))
         started_ns = clock()
         try:
             if request.reset and self.has_run:
@@ -163,6 +171,7 @@ class RunnerExecutions:
             if signature
         ]
         latencies = [each / NS_PER_MS for each in times_ns]
+        self.last_latency_ms = max(min(latencies), 1 / NS_PER_MS)
         run = Execution(
             warmups=request.warmups,
             executions=request.executions,

@@ -2,6 +2,7 @@
 
 import secrets
 import shutil
+import time
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -35,6 +36,8 @@ from execubench.store.records import seal, write_record
 Replies = dict[str, str]
 
 RECORD = "comparison.json"
+# A comparison that is younger than this goes on past its last due look.
+QUICK_S = 45
 Steps = Generator[None, None, None]
 
 
@@ -158,6 +161,7 @@ class _Comparison:
     def run(self) -> None:
         design = self.spec.design
         stages: Collection[Stage] = STAGES
+        started = time.monotonic()
         for pairs in range(1, max(design.critical_t) + 1):
             # Both arms are tried even if the first fails: a model that only one can load is a finding.
             pair = self._launch_pair(2 * pairs - 2, stages)
@@ -167,7 +171,8 @@ class _Comparison:
             if pairs == 1:
                 self._run_untimed_jobs()
             if pairs in design.critical_t:
-                stages = open_stages(self.launches["a"], self.launches["b"], design)
+                is_quick = time.monotonic() - started < QUICK_S
+                stages = open_stages(self.launches["a"], self.launches["b"], design, is_quick)
                 if not stages:
                     return
 

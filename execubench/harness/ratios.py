@@ -178,11 +178,12 @@ def decide_stages(a: Sequence[Launch], b: Sequence[Launch], design: Design) -> d
     return {stage: decide(paired_times(a, b, stage), design, margin) for stage, margin in margins}
 
 
-def open_stages(a: Sequence[Launch], b: Sequence[Launch], design: Design) -> list[Stage]:
+def open_stages(a: Sequence[Launch], b: Sequence[Launch], design: Design, is_quick: bool = False) -> list[Stage]:
     """Return the stages that need more pairs. The whole time needs both."""
+    last_look = max(design.critical_t) if is_quick else design.last_due_look or max(design.critical_t)
     undecided = [
         stage
         for stage, each in decide_stages(a, b, design).items()
-        if each.verdict == "undecided" and each.pairs < max(design.critical_t)
+        if each.verdict == "undecided" and each.pairs < last_look
     ]
     return [stage for stage in STAGES if WHOLE in undecided or stage in undecided]

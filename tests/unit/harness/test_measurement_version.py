@@ -83,7 +83,7 @@ DIGESTS = {
         "transcribe": "3d6f8c039a5d",
         "llama_main": "b12d9a186969",
         "executor_runner": "248941a490ed",
-        "comparison-in-turns": "e9f4cd807686",
+        "comparison-in-turns": "dcdb7cb8a178",
         "comparison-of-launches": "cb5b8730c391",
     },
 }
