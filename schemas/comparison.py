@@ -31,7 +31,6 @@ GateName = Literal["time", "prefill", "decode", "memory", "file size", "accuracy
 Side = Literal["a", "b"]
 Order = Literal["turns", "launches"]
 Stage = Literal["prefill", "decode"]
-Margin = Annotated[float, Field(ge=0), Percentage, NotSwitch]
 TimeMargin = Annotated[float, Field(gt=0, lt=1), Percentage, NotSwitch]
 Cosine = Annotated[float, Field(ge=-1, le=1), NotSwitch]
 SIDES: tuple[Side, Side] = ("a", "b")
@@ -44,6 +43,14 @@ def _gate_name(given: Any) -> Any:
     return "file size" if name == "size" else name
 
 
+def _plainly_a_share(given: Any) -> Any:
+    """Someone who types 20 means 20%, and would get a margin that passes anything."""
+    is_bare = isinstance(given, str) and re.fullmatch(r"0*[1-9][0-9]*(\.[0-9]*)?", given.strip())
+    require(not is_bare, f"write it as {given}%, or as a share below 1")
+    return given
+
+
+Margin = Annotated[float, Field(ge=0), Percentage, BeforeValidator(_plainly_a_share), NotSwitch]
 GateNames = Annotated[list[Annotated[GateName, BeforeValidator(_gate_name)]], OneOrMore]
 
 

@@ -167,11 +167,12 @@ def _accuracy(score: AccuracyChange, margins: Margins) -> Gate:
         verdict = "better"
     elif score.texts_differ and (score.better, score.unit, score.a) == ("higher", "share", 0):
         return _gate("accuracy", "not_checked", margin, f"{finding}; A has none right", "Use rows that A can answer.")
-    elif not score.texts_differ or score.rows_worse == 0 or low >= -margin or is_within_rounding:
+    elif not score.texts_differ or score.rows_worse == 0 or low >= -margin:
         verdict = "unchanged"
+    elif is_within_rounding:
+        verdict, margin = "unchanged", margins.smoke
     if verdict == "undecided" and score.rows_worse:
         finding += f", {score.rows_worse} of them worse"
-    margin = margins.smoke if is_within_rounding and verdict == "unchanged" else margin
     return _gate("accuracy", verdict, margin, finding, "Score more rows with --workload, or widen --accuracy-margin.")
 
 
@@ -196,7 +197,7 @@ def _outputs(row: ComparisonRow, margins: Margins, require_identical: bool) -> I
     if found.new_not_finite:
         gate = _gate("outputs", "worse", tolerance, "B gives NaN or infinity where A does not")
     elif found.state == "identical":
-        gate = _gate("outputs", "unchanged", tolerance, ", ".join(filter(None, ["identical", found.detail])))
+        gate = _gate("outputs", "unchanged", tolerance, "identical")
     elif require_identical:
         gate = _gate("outputs", "worse", None, f"they are not identical: {found.detail or found.state}")
     elif tolerance is not None and found.largest_difference is None:
@@ -233,7 +234,7 @@ def _passages(found: PassageCloseness, margin: float, bounds: _Bounds) -> Gate:
     ratio = found.perplexity
     finding = (
         f"perplexity {number(found.a_perplexity, 'ratio')} → {number(found.b_perplexity, 'ratio')}, "
-        f"from {ratio.low:.3g} to {ratio.high:.3g} times; same likeliest token {found.top1_agreement:.0%}"
+        f"{ratio.low:.3f} to {ratio.high:.3f} times A's; same likeliest token {found.top1_agreement:.0%}"
     )
     verdict: GateVerdict = "undecided"
     if bounds.agreement is not None and found.top1_agreement < bounds.agreement:

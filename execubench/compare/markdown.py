@@ -103,6 +103,9 @@ def _details(gate: Gate, row: ComparisonRow) -> Iterator[str]:
         yield f"peak of the {row.memory}"
     elif gate.name == "outputs" and (found := row.outputs):
         yield from [found.detail] if found.detail and found.detail not in gate.finding else []
+        yield from (
+            [f"{found.rows} input{'s' * (found.rows != 1)}"] if found.rows and " input" not in gate.finding else []
+        )
         if first := found.first_difference:
             yield f"first at token {first.token} of {first.row}"
         if (inputs := inputs_label(found.inputs)) and inputs != timed_inputs(row):

@@ -154,7 +154,7 @@ def _settled(runs: Sequence[_Run]) -> list[Signature]:
 def _obstacles(tensors: Sequence[tuple[Tensor, Tensor]]) -> Iterator[str]:
     for (ours, x), (theirs, y) in tensors:
         if x is None or y is None:
-            yield f"{ours.name} was too large to keep"
+            yield f"{ours.name} was not kept: it is too large, or its file is gone"
         elif is_real(ours) != is_real(theirs):
             yield "one arm gives real numbers, and the other whole ones with no scale"
         elif ours.dtype not in REAL_TYPES and ours.sha256 != theirs.sha256:

@@ -78,7 +78,7 @@ def compare_results(
 ) -> ComparisonResults:
     runs = _verified(a), _verified(b)
     places = list(_places(*(run.summary for run in runs)))
-    if not any(cell.jobs for place in places for side in place.cells for cell in side):
+    if not any(cell.jobs or cell.state == "failed" for place in places for side in place.cells for cell in side):
         raise ExecubenchError("Neither run has a speed, a latency or a score. Give two runs that measured something.")
     tests = sum(all(timing.cells) for place in places for timing in _timings(place))
     rows = [row for place in places for row in _rows(place, runs, margin, tests, data_dir)]

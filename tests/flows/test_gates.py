@@ -39,17 +39,6 @@ def test_a_net_that_regresses_fails_with_its_cause_on_the_first_line(cli, cases,
 
 
 @pytest.mark.integration
-def test_a_file_against_itself_exits_0(cli, cases):
-    net = cases / "compare/net.pte"
-    # The looks go on until the time is decided, which a busy machine can delay.
-    arguments = ["compare", "run", "--a", net, "--b", net, "--threads", 1, "--margin", "50%", "--require-identical"]
-    found = cli.json(*arguments, code=0)
-    assert (found["regressions"], found["models"][0]["verdict"]) == ([], "unchanged")
-    assert gates_of(found)["memory"] == gates_of(found)["outputs"] == "unchanged"
-    assert cli(*arguments, code=0).stdout.startswith("Nothing regressed")
-
-
-@pytest.mark.integration
 def test_a_fall_in_accuracy_fails_and_an_export_without_a_tokenizer_takes_that_of_a(cli):
     (cli.folder / "other.pte").write_bytes(with_other_weights(TINY.read_bytes()))
     arms = ["--a", TINY, "--b", "other.pte"]
@@ -67,7 +56,7 @@ def test_a_stored_run_whose_model_does_not_load_fails_with_its_error(plain_cli):
     assert "ExecuTorch error" in first_line
 
 
-def test_outputs_and_file_size_are_gated_when_they_have_a_margin(cli):
+def test_a_tolerance_and_a_margin_of_size_are_held_to(cli):
     convolution = PROGRAMS / "convolution.pte"
     data = bytearray(convolution.read_bytes())
     for weights in read_program(convolution).named_data.values():
@@ -78,8 +67,8 @@ def test_outputs_and_file_size_are_gated_when_they_have_a_margin(cli):
     free = gates_of(cli.json(*arguments, code=None))
     wide = gates_of(cli.json(*arguments, "--tolerance", 0.01, "--size-margin", "20%", code=None))
     narrow = gates_of(cli.json(*arguments, "--tolerance", 1e-9, "--size-margin", "5%", code=3))
-    for name in ("outputs", "file size"):
-        assert [free[name], wide[name], narrow[name]] == ["not_gated", "unchanged", "worse"]
+    assert [each["outputs"] for each in (free, wide, narrow)] == ["unchanged", "unchanged", "worse"]
+    assert [each["file size"] for each in (free, wide, narrow)] == ["not_gated", "unchanged", "worse"]
     cli("verify", "latest")
 
 

@@ -47,7 +47,7 @@ def test_two_files_of_one_name_are_ranked_and_held_to_the_limits(cli):
     assert "★ 80.0%" in best
     assert f"{float(first['decode_tps']):,.0f}*" in best
     assert "missed: smoke under 50%" in other
-    assert "v1/model on host misses the limit on smoke." in done.stderr
+    assert "v1/model on host misses the limit on smoke" in done.stdout.splitlines()[0]
     assert "prefill" not in done.stdout
     assert "prefill" in cli("report", "latest", "--details").stdout
     cli("verify", "latest")

@@ -45,7 +45,10 @@ def test_report_gives_the_values_that_version_0_2_gave(name, tmp_path):
         changed = [each.field for each in found if each.kind != "absent" and each.field not in OF_THE_REPORT]
         # A cell now has a caveat that names thresholds which are not the default.
         is_judged_otherwise = name == "store-0.2" and run_id in (frozen.THRESHOLD_RUN, "all")
-        assert changed == (["cells[speed-p32-d16-d6330d4d].caveats"] if is_judged_otherwise else [])
+        expected = ["cells[speed-p32-d16-d6330d4d].caveats"] if is_judged_otherwise else []
+        # Prefill and decode of a comparison of version 0.1 now have gates too.
+        has_more_gates = name == "store-with-weights" and "paired" in stated
+        assert changed == (["models[1].gates"] if has_more_gates else expected)
     assert {run.state for run in LedgerFile(store, rehearsal=True).read().runs.values()} == {"pulled"}
 
 
@@ -62,14 +65,14 @@ def test_a_run_of_version_0_2_is_published_again_and_both_folders_verify(old, tm
     assert publication_problems(tmp_path / "again") == []
 
 
-def test_the_figures_of_a_comparison_of_version_0_2_agree_and_its_plot_is_said_to_be_unchecked(old, tmp_path):
+def test_the_figures_of_a_comparison_of_version_0_2_agree_and_its_pages_are_said_to_be_unchecked(old, tmp_path):
     for found in (
         verify_results(old.results(LLM_COMPARISON)),
         verify_results(tmp_path / "compared-results", None, old),
         verify_publication(tmp_path / "published-comparison"),
     ):
         assert (found.outcome, found.conclusion()[1]) == ("not_checked", 4)
-        assert {file.rpartition("/")[2] for file in found.not_checked} == {"compare.svg", "report.html"}
+        assert {file.rpartition("/")[2] for file in found.not_checked} == {"compare.md", "compare.svg", "report.html"}
     stated = read_results(old.results(LLM_COMPARISON))
     assert trace_comparison(old.results(LLM_COMPARISON), "tiny", "time", None)["value"] == stated.models[0].ratio.value
     with pytest.raises(UndecidedError, match="execubench report"):
