@@ -233,8 +233,9 @@ def _arm(plan: ComparePlan, target: Destination, work: Work, arm: int) -> ArmSpe
     """Plan one arm. A backend that an arm lacks is left to show as its failure to load."""
 
     def job(each: WorkloadSpec) -> JobSpec:
+        protocol = plan.protocol if each.is_timed else plan.protocol.model_copy(update={"warmups": 0})
         identity = work.model_for(arm, each).identity_for(target.engine.holds_tokenizer, each)
-        about = {"model": identity, "device_id": target.device_id, "runtime": target.runtime, "protocol": plan.protocol}
+        about = {"model": identity, "device_id": target.device_id, "runtime": target.runtime, "protocol": protocol}
         return JobSpec.model_validate({**about, "workloads": [each], "replicate": 1})
 
     launch = job(work.timed[arm])

@@ -22,7 +22,7 @@ PAIRED = ("fidelity", "tensor-fidelity")
 EXECUTIONS = 10
 SMOKE = WorkloadEntry(name="smoke")
 # One pass of decode has many turns, and a prefill is only one.
-PREFILLS_FOR_EACH_DECODE = 4
+PREFILLS_FOR_EACH_DECODE = 5
 NOT_IN_A_COMPARISON = {
     "replicates": "It is scored once in each arm",
     "max_kl": "Use --perplexity-margin",
@@ -142,7 +142,7 @@ def _wanted(
             return inputs_to_pair(subject, count)
         from execubench.workloads.fidelity import passages_to_pair
 
-        return passages_to_pair(subject, count and max(count, 2))  # An interval needs two.
+        return passages_to_pair(subject, count and max(count, 2), in_full=bool(counts))  # An interval needs two.
 
     yield "outputs", "the inputs" if is_tensor else "the passages", rows_to_pair
 

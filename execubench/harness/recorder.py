@@ -11,7 +11,7 @@ from typing import Any, Literal
 from execubench.common.text import without_local_names
 from execubench.devices.base import Sensors
 from execubench.devices.procfs import PROCESSOR_FIELDS
-from execubench.engines.requests import Clock, Generate, Request, RunningEngine, ServerEndpoint
+from execubench.engines.requests import Clock, Generate, Request, RunningEngine, ServerEndpoint, Turn
 from execubench.engines.timing import derive
 from execubench.errors import ExecubenchError
 from execubench.harness.measurement import ProcessorTimes
@@ -59,10 +59,10 @@ class Sampler:
         # Held from the reading of the time to the write, so that the file is in time order.
         self._lock = threading.Lock()
 
-    def take(self, trigger: Trigger) -> SampleRecord:
+    def take(self, trigger: Trigger, with_pss: bool = False) -> SampleRecord:
         if self._failure:
             raise self._failure
-        slow = [self._sensors.heat(), self._sensors.pss() if trigger == "request_end" else {}]
+        slow = [self._sensors.heat(), self._sensors.pss() if with_pss else {}]
         return self._write(trigger, slow)
 
     @contextmanager
@@ -138,7 +138,8 @@ class Recorder:
         if exchange.error:
             exchange = exchange.model_copy(update={"error": without_local_names(exchange.error)})
         try:
-            self.sampler.take("request_end")
+            # Reading PSS walks every page, which takes a good part of what a few steps of decode do.
+            self.sampler.take("request_end", with_pss=not (isinstance(ask, Turn) and ask.prompt is None))
         finally:
             derived = derive(exchange, self.engine.runtime.timing_source, self.protocol)
             calls = list(read_calls(whole_reply(exchange))) if read_calls and exchange.status == "ok" else None

@@ -46,7 +46,7 @@ class ModelFiles:
 
     @property
     def llm(self) -> LlmMetadata:
-        """What the .pte says of itself as a language model. It is read again each time."""
+        """What the .pte says of itself as a language model."""
         return llm_metadata(read_program(self.pte), self.pte.name)
 
 

@@ -1,9 +1,12 @@
 """What a .pte file contains, read from its tables. The weights are never touched."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
+from execubench.common.hashing import file_stamp
 from execubench.pte.delegates import XNNPACK, QnnContext, XnnpackGraph, read_contexts, read_graphs
 from execubench.pte.flatbuffer import Buffer, ByteSource, FlatTable, MalformedError, open_file
 from execubench.pte.method import Constant, Method, is_constant, read_constants, read_method
@@ -11,6 +14,8 @@ from execubench.pte.storage import PTE, ByteAccount, Extent, Storage, invalid, r
 
 # In order of trust. Where a file has one of the others, the last is its prefill chunk.
 WINDOW_NAMES = ("get_max_context_len", "get_max_ctx_len", "get_max_seq_len")
+# No file this large can be written, parsed and written again within one tick of its stamp.
+MIN_REMEMBERED_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,19 @@ class Program:
 
 
 def read_program(path: Path) -> Program:
+    """Parse a file. The last large ones are kept while they stay the same, since a comparison launches two often."""
+    with suppress(OSError):  # Opening it says what is wrong.
+        if (status := path.stat()).st_size >= MIN_REMEMBERED_BYTES:
+            return _remembered(path.absolute(), file_stamp(status))
+    return _read(path)
+
+
+@lru_cache(maxsize=2)
+def _remembered(path: Path, _stamp: str) -> Program:
+    return _read(path)
+
+
+def _read(path: Path) -> Program:
     with open_file(path) as source:
         return parse_program(source)
 

@@ -48,6 +48,9 @@ TOP_TOKENS = 32
 SAMPLED_TOKENS = 16
 # What float32 log-probabilities can say of the probability that is left over.
 RESOLUTION = 1e-7
+# Of the passages that a comparison scores unasked. A token costs a step of decode, and there are two arms.
+BRIEF_PROMPT_TOKENS = 256
+BRIEF_PREDICTED_TOKENS = 32
 
 Expectation = dict[str, Any]
 
@@ -120,19 +123,25 @@ class Fidelity(Workload):
         return Verdict(dict.fromkeys(self.scores, Unscored("No request succeeded.")))
 
 
-def passages_to_pair(subject: Subject, count: int | None) -> WorkloadSpec:
+def passages_to_pair(subject: Subject, count: int | None, in_full: bool) -> WorkloadSpec:
     """Return the passages with no reference, for a comparison that pairs its arms' scores of them."""
     template = None if subject.template_error else subject.chat_template
-    rows = [
-        Row(id=each.id, bucket=BUCKET, data=vars(each.passage), prompt_tokens=len(each.passage.prompt))
+    predicted = PREDICTED_TOKENS if in_full else BRIEF_PREDICTED_TOKENS
+    passages = {
+        each.id: Passage(each.passage.prompt, each.passage.tokens[:predicted])
         for each in all_passages(subject.tokenizer, template)
-        if len(each.passage.prompt) + len(each.passage.tokens) <= subject.window
+        if in_full or len(each.passage.prompt) <= BRIEF_PROMPT_TOKENS
+    }
+    rows = [
+        Row(id=name, bucket=BUCKET, data=vars(each), prompt_tokens=len(each.prompt))
+        for name, each in passages.items()
+        if len(each.prompt) + len(each.tokens) <= subject.window
     ]
     if not rows:
         raise NotApplicableError(f"No passage fits the window of {subject.window} tokens.")
     sha256 = sha256_json([row.data for row in rows])
     dataset = DatasetIdentity(name=NAME, sha256=sha256, origin="execubench", licence="Apache-2.0")
-    bucket = new_bucket(BUCKET, PREDICTED_TOKENS, "paired", dataset).model_copy(update={"modality": "tokens"})
+    bucket = new_bucket(BUCKET, predicted, "paired", dataset).model_copy(update={"modality": "tokens"})
     chosen = first_rows(rows, count, subject.seed)
     return WorkloadSpec(name=NAME, uses_chat_template=bool(template), buckets=[bucket], rows=chosen)
 

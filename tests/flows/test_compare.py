@@ -68,7 +68,7 @@ def test_a_sweep_goes_on_past_failures_and_says_what_it_covered(cli, newest):
     assert "NotFound" in rows["broken"]["reason"]
     assert rows["mended|<b>"]["fails_in"] == "a"
     assert rows["junk"]["verdict"] == "failed"
-    order = "".join(each.name[-1] for each in sorted((cli.store / rows["same"]["folder"]).glob("*/")))
+    order = "".join(each.name[-1] for each in sorted((cli.store / rows["same"]["folder"]).glob("[0-9]*/")))
     assert order in ("abbaabba", "baabbaab")
     table = Path(found["results"], "compare.md").read_text()
     assert "only B runs" in table

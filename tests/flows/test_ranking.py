@@ -43,11 +43,10 @@ def test_two_files_of_one_name_are_ranked_and_held_to_the_limits(cli):
     done = cli("run", "plan.yaml", "--enforce-limits", code=3)
     lines = done.stdout.strip().splitlines()
     best, other = (line for line in lines if line.startswith("v") and "/model  " in line)
-    assert lines[0] == "2 models on host"
+    assert lines[:3] == ["Failed: v1/model on host misses the limit on smoke.", "", "2 models on host"]
     assert "★ 80.0%" in best
     assert f"{float(first['decode_tps']):,.0f}*" in best
     assert "missed: smoke under 50%" in other
-    assert "v1/model on host misses the limit on smoke" in done.stdout.splitlines()[0]
     assert "prefill" not in done.stdout
     assert "prefill" in cli("report", "latest", "--details").stdout
     cli("verify", "latest")

@@ -64,7 +64,7 @@ DIGESTS = {
         "speed": "460c8fbe607b",
         "speed-sustained": "c9989c423dfc",
         "speed-profiled": "c98ea00716ae",
-        "speed-in-short-turns": "7760d9f95602",
+        "speed-in-short-turns": "b23b53668258",
         "smoke": "3d8b1f6365ed",
         "smoke-cache-off": "f5b690d0ab3c",
         "multi-if": "e5719eac5f8e",
