@@ -27,7 +27,7 @@ ON_REQUEST = (
     "sharing",
     "verdicts",
     "llm_verdicts",
-    "sweep",
+    "honest_changes",
     "scale",
     "publishing",
     "real_outputs",
@@ -35,8 +35,9 @@ ON_REQUEST = (
 
 
 def main() -> None:
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("execubench").setLevel(logging.INFO)
+    log = logging.getLogger("execubench")  # Not the root's, which would show Prefect's lines too.
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
     missed = []
     for name in sys.argv[1:] or USUAL:
         if name not in USUAL + ON_REQUEST:

@@ -96,12 +96,3 @@ def convolutions(layers: int) -> Path:
     if not pte.exists():
         run_in_runtime("tensor_exports", str(layers), pte, timeout_s=EXPORT_TIMEOUT_S)
     return pte
-
-
-def embedder() -> Path:
-    pte = cache_dir("benchmarks") / "all-MiniLM-L6-v2-fp32.pte"
-    if not pte.exists():
-        fetch(MINI_LM.sibling("config.json"))
-        checkpoint = fetch(MINI_LM.sibling("model.safetensors")).parent
-        run_in_runtime("tensor_exports", "embedder", pte, checkpoint, timeout_s=EXPORT_TIMEOUT_S)
-    return pte

@@ -18,11 +18,16 @@ IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 def main() -> bool:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (texts := folder / "sentences").mkdir()
-        for number, sentence in enumerate(real_models.sentences()[:SENTENCES]):
-            (texts / f"{number}.txt").write_text(sentence, encoding="utf-8")
+        texts = write_sentences(folder)
         met = [_check(model, texts, folder) for model in real_models.SOURCES]
     return all(met)
+
+
+def write_sentences(folder: Path) -> Path:
+    (texts := folder / "sentences").mkdir()
+    for number, sentence in enumerate(real_models.sentences()[:SENTENCES]):
+        (texts / f"{number}.txt").write_text(sentence, encoding="utf-8")
+    return texts
 
 
 def _check(name: str, texts: Path, folder: Path) -> bool:

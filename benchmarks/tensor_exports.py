@@ -1,4 +1,4 @@
-"""Exports tensor models for comparisons: KIND PTE [CHECKPOINT]. Runs in the ExecuTorch environment."""
+"""Exports a net for comparisons: LAYERS PTE. Runs in the ExecuTorch environment."""
 
 import sys
 from pathlib import Path
@@ -21,18 +21,10 @@ def convolutions(layers: int) -> tuple[Any, tuple[Any, ...]]:
     return torch.nn.Sequential(*blocks), (torch.zeros(1, CHANNELS, SIZE, SIZE),)
 
 
-def embedder(checkpoint: str) -> tuple[Any, tuple[Any, ...]]:
-    from transformers import AutoModel
-
-    model = AutoModel.from_pretrained(checkpoint, attn_implementation="eager", return_dict=False)
-    return model, (torch.ones(1, 128, dtype=torch.int64),)
-
-
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    kind = sys.argv[1]
     pte = Path(sys.argv[2])
-    module, inputs = convolutions(int(kind)) if kind.isdecimal() else embedder(sys.argv[3])
+    module, inputs = convolutions(int(sys.argv[1]))
     traced = torch.export.export(module.eval(), inputs)
     program = to_edge_transform_and_lower(traced, partitioner=[XnnpackPartitioner()]).to_executorch()
     pte.with_suffix(".part").write_bytes(program.buffer)
