@@ -145,7 +145,7 @@ class ComparePlan(Record):
     """In each launch: a tensor model's turns, or an LLM's prefills. By default 10, or 40 for a tiny LLM."""
     prompt_tokens: Amount = 128
     steps: Amount = 64
-    turn_steps: Annotated[int, Field(ge=4, le=1_000_000), NotSwitch] = 8
+    turn_steps: Annotated[int, Field(ge=4, le=1_000_000), NotSwitch] = 4
     """The decode steps of one turn. With as many as `steps`, a turn is a whole request."""
     workloads: Annotated[list[WorkloadEntry], OneOrMore] | None = Field(
         default=None, validation_alias=AliasChoices("workloads", "quality")

@@ -77,7 +77,7 @@ def compare() -> None:
 @click.option("--executions", type=int, help="In each launch: a tensor model's, or an LLM's prefills. [default: 10]")
 @click.option("--prompt-tokens", type=int, help="Of an LLM's timed request. [default: 128]")
 @click.option("--steps", type=int, help="Of an LLM's timed request. [default: 64]")
-@click.option("--turn-steps", type=int, help="The decode steps of one turn. [default: 8]")
+@click.option("--turn-steps", type=int, help="The decode steps of one turn. [default: 4]")
 @click.option("--workload", multiple=True, help="What is scored in each arm. [default: smoke, for an LLM]")
 @click.option("--rows", type=int, help="Of each such workload, and of the inputs whose outputs are compared.")
 @click.option("--profile", is_flag=True, help="Show which operators changed, from one more launch of each arm.")

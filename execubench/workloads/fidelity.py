@@ -50,7 +50,7 @@ SAMPLED_TOKENS = 16
 RESOLUTION = 1e-7
 # Of the passages that a comparison scores unasked. A token costs a step of decode, and there are two arms.
 BRIEF_PROMPT_TOKENS = 256
-BRIEF_PREDICTED_TOKENS = 32
+BRIEF_PREDICTED_TOKENS = 24
 
 Expectation = dict[str, Any]
 

@@ -223,7 +223,7 @@ def test_short_turns_give_the_reply_and_the_positions_of_a_whole_request(cli, ex
         return [each for each in requests if each.phase == "measure"]
 
     whole = launch("--turn-steps", 18)[0]
-    prefill, *decode, last = launch()
+    prefill, *decode, last = launch("--turn-steps", 8)
     assert [(each.prompt_tokens, each.sampled_tokens) for each in (prefill, *decode, last)] == [
         (32, 1),
         (33, 6),
