@@ -1,15 +1,12 @@
-"""How often real comparisons decide, and how often wrongly, in both designs. The designs alternate."""
+"""How often real comparisons decide, and how often wrongly, on a small net with a narrow margin."""
 
 import math
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
 
 from execubench.compare.arms import arm_plan
 from execubench.compare.planning import PlannedComparison, plan_sweep
@@ -22,7 +19,6 @@ from execubench.schemas.comparison import ComparePlan
 
 from .models import convolutions
 
-DESIGNS = ("turns", "launches")
 MARGIN = 0.02
 SAME = 100
 HEAVIER = 30
@@ -57,28 +53,25 @@ class Tally:
 
 def main() -> bool:
     base = convolutions(10)
-    same = tallies("itself", partial(planned_comparison, base, base, threads=1), SAME)
-    heavier = tallies("a tenth more work", partial(planned_comparison, base, convolutions(11), threads=1), HEAVIER)
-    print(f"  targets in turns: {MIN_UNCHANGED} unchanged, at most {MAX_FALSE} false, and {MIN_FOUND} slower")
+    same = tally("itself", planned_comparison(base, base), SAME)
+    heavier = tally("a tenth more work", planned_comparison(base, convolutions(11)), HEAVIER)
+    print(f"  targets: {MIN_UNCHANGED} unchanged, at most {MAX_FALSE} false, and {MIN_FOUND} slower")
     is_right = same["unchanged"] >= MIN_UNCHANGED and same["faster"] + same["slower"] <= MAX_FALSE
     return is_right and heavier["slower"] >= MIN_FOUND
 
 
-def tallies(against: str, plan: Callable[..., PlannedComparison], count: int) -> Counter[str]:
-    """Print the figures of so many comparisons in each design, and return the verdicts of those in turns."""
-    planned = {design: plan(design=design) for design in DESIGNS}
-    found = {design: Tally() for design in DESIGNS}
+def tally(against: str, planned: PlannedComparison, count: int) -> Counter[str]:
+    """Print the figures of so many comparisons, and return their verdicts."""
+    found = Tally()
     for _ in range(count):
-        for design in DESIGNS:
-            found[design].add(planned[design])
-    for design, tally in found.items():
-        print(f"  {count} against {against}, {design}: {tally}", flush=True)
-    return found["turns"].verdicts
+        found.add(planned)
+    print(f"  {count} against {against}: {found}", flush=True)
+    return found.verdicts
 
 
-def planned_comparison(a: Path, b: Path, **settings: Any) -> PlannedComparison:
+def planned_comparison(a: Path, b: Path) -> PlannedComparison:
     arms = {"a": {"model": str(a)}, "b": {"model": str(b)}}
-    plan = ComparePlan.model_validate({**arms, "models": str(a), "margin": MARGIN, "workloads": [], **settings})
+    plan = ComparePlan.model_validate({**arms, "models": str(a), "margin": MARGIN, "threads": 1})
     (target,) = find_targets("host", arm_plan(plan, plan.a))
     (planned,) = plan_sweep(plan, [(target, target)], lambda entry: resolve_model(entry, None), None)
     assert isinstance(planned, PlannedComparison), planned
