@@ -17,8 +17,9 @@ from execubench.compare.rows import failure_of_arms, made_now
 from execubench.compare.scores import ScoredWork, score_changes, scored_work
 from execubench.errors import ExecubenchError
 from execubench.harness.ratios import Launch, medians, verdict_of
-from execubench.schemas.comparison import SIDES, STAGES, ComparisonResults, ComparisonRow, GateName, Lack, Margins
+from execubench.schemas.comparison import ComparisonResults, ComparisonRow, GateName, Lack, Margins
 from execubench.schemas.manifest import Publication
+from execubench.schemas.comparison import SIDES, STAGES
 from execubench.schemas.summary import Cell, Summary
 from execubench.store.base import PUBLICATION, SUMMARY, Store
 from execubench.store.opening import store_of
@@ -116,7 +117,7 @@ def _places(a: Summary, b: Summary) -> Iterator[_Place]:
         is_tensor = any(cell.tensors for side in cells for cell in side)
         idle = inapplicable[0] & inapplicable[1] if is_tensor else set()
         ours, theirs = ([cell for cell in side if cell.workload not in idle or cell.jobs] for side in cells)
-        yield _Place(model, device, (ours, theirs))
+        yield _Place(model, next((cell.key.device_id for cell in (*ours, *theirs) if cell.key), device), (ours, theirs))
 
 
 def _own_cells(summary: Summary) -> list[Cell]:
@@ -269,6 +270,8 @@ def _timed(timing: _Timing, runs: tuple[_Run, _Run], margin: float, tests: int) 
     a, b = (run.launches(cells[0]) for run, cells in zip(runs, timing.cells, strict=True))
     if not (a and b):
         return unchecked(f"no job of {'B' if a else 'A'} gave a time", "See that run's report.")
+    own = [each for each in b if each.raw.job.started not in {other.raw.job.started for other in a}]
+    b = own or b
     about = described((a, b), [a[0].raw.job.spec, b[0].raw.job.spec])
     if a[0].work.is_tensor:
         about["outputs"] = tensor_outputs(a, b)
@@ -278,8 +281,7 @@ def _timed(timing: _Timing, runs: tuple[_Run, _Run], margin: float, tests: int) 
     if set(map(_machine, a)) != set(map(_machine, b)):
         lacks = [Lack(gate="time", reason=OTHER_MACHINE, next_step=SIDE_BY_SIDE)]
         return about | {"verdict": "not_checked", "lacks": [*lacks, lacks[0].model_copy(update={"gate": "memory"})]}
-    b = [each for each in b if each.raw.job.started not in {other.raw.job.started for other in a}]
-    if not b:
+    if not own:
         return about | unchecked("B has no job of its own with a speed", "Run it again with --fresh.")
     times = medians(a, b)
     if min(map(len, times)) < 2:

@@ -1,6 +1,7 @@
 """`compare results`: a stored or a published run as the baseline."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -77,7 +78,7 @@ def test_a_timed_job_that_is_missing_is_named(tmp_path):
     (whole,) = runs_of("small_plan", tmp_path)
     found = compared(whole, run_again(whole, lambda job: job.workload != "speed"), "accuracy")[1]
     assert found.exit_code == 4
-    assert "tiny p32-d16 on host: time (B has no cells of it" in found.headline
+    assert re.search(r"tiny p32-d16 on \S+: time \(B has no cells of it", found.headline)
 
 
 def test_work_that_ran_in_neither_is_no_pass(tmp_path):

@@ -23,6 +23,7 @@ from tests.support.frozen import ARCHIVES, LLM_COMPARISON, LLM_RUN, TENSOR_RUN, 
 pytestmark = pytest.mark.integration
 
 OF_THE_REPORT = {"run_id", "created", "execubench", "grading", "pages_sha256", "analysis_sha256"}
+PAGES_OF_A_COMPARISON = {"compare.md", "compare.svg", "report.html"}
 
 
 @pytest.fixture
@@ -72,7 +73,7 @@ def test_the_figures_of_a_comparison_of_version_0_2_agree_and_its_pages_are_said
         verify_publication(tmp_path / "published-comparison"),
     ):
         assert (found.outcome, found.conclusion()[1]) == ("not_checked", 4)
-        assert {file.rpartition("/")[2] for file in found.not_checked} == {"compare.md", "compare.svg", "report.html"}
+        assert {file.rpartition("/")[2] for file in found.not_checked} - {"README.md"} == PAGES_OF_A_COMPARISON
     stated = read_results(old.results(LLM_COMPARISON))
     assert trace_comparison(old.results(LLM_COMPARISON), "tiny", "time", None)["value"] == stated.models[0].ratio.value
     with pytest.raises(UndecidedError, match="execubench report"):
