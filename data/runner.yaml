@@ -10,6 +10,11 @@ wheels:
     aarch64: 74ab544352a6c8034fac51f16855c9b07d50c48ea3c2fb9953e49c4991d4a11f
     x86_64: b63361e9d0b4702f4ff9a4e01471595f3913aa40e05160ae164ad7594dccc72f
 
+# For the aar engine. ExecuTorch's AAR depends on it, and holds neither it nor the C++ library.
+fbjni:
+  coordinates: com.facebook.fbjni:fbjni:0.7.0
+  sha256: 7e319ae110ac5e5ef18904170aea5c3e753e915d196699d7fd39d36c8e1dfe36
+
 # Packages of conda-forge. glibc 2.28 calls neither rseq nor clone3, which old Android kernels lack.
 # The headers are those of GCC 13, which compiled the wheels.
 glibc: "2.28"

@@ -70,6 +70,8 @@ class RunnerPins(Model):
     python: str
     wheels: dict[str, dict[str, Sha256]]
     """By ExecuTorch version and architecture."""
+    fbjni: dict[str, str]
+    """Its coordinates at Maven, and its sha256."""
     glibc: str
     architectures: dict[str, ArchitecturePins]
 
@@ -113,7 +115,7 @@ class Toolchain:
         with tempfile.TemporaryDirectory() as scratch:
             # As one unit, since parsing ExecuTorch's headers takes most of the time.
             unit = Path(scratch, "program.cpp")
-            unit.write_text("".join(f'#include "{source.name}"\n' for source in sources))
+            unit.write_text("".join(f'#include "{source.relative_to(sources[0].parent)}"\n' for source in sources))
             objects = unit.with_suffix(".o")
             language = ["-std=c++17", "-nostdinc++", "-fPIE", *DEFINITIONS, *WARNINGS]
             self._zig(*language, *includes, *relative, "-iquote", sources[0].parent, "-c", unit, "-o", objects)
@@ -176,9 +178,14 @@ def _fetch_conda_package(python: Path, package: CondaPackage, folder: Path) -> N
     run_step(python, "execubench.isolated.conda_package", arguments, action)
 
 
+def runner_sources(form: str) -> list[Path]:
+    """Return the C++ files of the runner, with those of one form of the library."""
+    return [*sorted(SOURCES.glob("*.cpp")), *sorted(SOURCES.glob(f"{form}/*.cpp"))]
+
+
 def runner_folder(version: str, architecture: str) -> Path:
     """Return where the runner is, or would be built."""
-    sources = [path for path in SOURCES.rglob("*") if path.suffix in (".c", ".cpp", ".h")]
+    sources = [path for path in SOURCES.rglob("*") if path.suffix in (".c", ".cpp", ".h") and path.parent.name != "jni"]
     recipe = sha256_files([*sources, Path(__file__), packaged("data", "runner.yaml"), lock_file("runner-build")])
     return cache_dir("environments") / f"runner-{version}-{architecture}-{recipe[:12]}"
 
@@ -225,7 +232,7 @@ def _build(version: str, architecture: str, folder: Path) -> None:
         for library in _libraries(toolchain):
             shutil.copyfile(library, draft / library.name)
         (draft / runner_pins().architectures[architecture].loader).chmod(0o755)
-        toolchain.build_program(sorted(SOURCES.glob("*.cpp")), draft / PROGRAM)
+        toolchain.build_program(runner_sources("api"), draft / PROGRAM)
         _add_torch_stubs(toolchain, draft)
     log.info("  [%.0f s] Done", time.monotonic() - started)
 

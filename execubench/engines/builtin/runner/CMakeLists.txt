@@ -10,10 +10,15 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 find_package(executorch CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-set(RUNNER_LIBRARIES "${EXECUTORCH_LIBRARIES}"
+# An installed ExecuTorch lists three libraries of the same operators, and a kernel that is registered twice aborts.
+set(default_libraries ${EXECUTORCH_LIBRARIES})
+if(TARGET optimized_native_cpu_ops_lib)
+  list(REMOVE_ITEM default_libraries portable_ops_lib optimized_ops_lib)
+endif()
+set(RUNNER_LIBRARIES "${default_libraries}"
     CACHE STRING "ExecuTorch's targets to link: its runtime, extensions, kernels and backends")
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp api/*.cpp)
 add_executable(runner ${sources})
 target_include_directories(runner SYSTEM PRIVATE ${EXECUTORCH_INCLUDE_DIRS})
 target_compile_definitions(runner PRIVATE C10_USING_CUSTOM_GENERATED_MACROS ${EXECUTORCH_COMPILE_DEFINITIONS})

@@ -5,42 +5,38 @@
 // chunk, so it differs between the methods for prefill and for decoding.
 #pragma once
 
-#include <executorch/extension/tensor/tensor.h>
-#include <executorch/runtime/core/evalue.h>
-#include <executorch/runtime/executor/method_meta.h>
-
 #include <cstdint>
 #include <vector>
+
+#include "values.h"
 
 namespace execubench {
 
 class CallerCache {
  public:
   // Takes the method with the largest capacity.
-  explicit CallerCache(const executorch::runtime::MethodMeta& decode);
+  explicit CallerCache(const Signature& decode);
 
-  static size_t capacity_of(const executorch::runtime::MethodMeta& method);
+  static size_t capacity_of(const Signature& method);
   // Lays the first `held` tokens out for a method, and returns its inputs with these tokens and positions.
-  std::vector<executorch::runtime::EValue> inputs(const executorch::runtime::MethodMeta& method, size_t held,
-                                                  const executorch::aten::Tensor& tokens,
-                                                  const executorch::aten::Tensor& positions);
+  Values inputs(const Signature& method, size_t held, const Value& tokens, const Value& positions);
   // Copies the keys and values of the chunk's first `count` tokens to the places from `held` on.
-  void store(const std::vector<executorch::runtime::EValue>& outputs, size_t held, size_t count);
+  void store(const Values& outputs, size_t held, size_t count);
 
  private:
   // Keys or values, as rows with a slot for each token.
   struct Buffer {
-    executorch::extension::TensorPtr memory;
+    Tensor memory;
     size_t rows;
     size_t slot_bytes;
-    executorch::extension::TensorPtr view;
+    Tensor view;
   };
 
-  void lay_out(const executorch::runtime::MethodMeta& method, size_t held);
+  void lay_out(const Signature& method, size_t held);
   void fill_mask(size_t held);
 
   std::vector<Buffer> buffers_;
-  executorch::extension::TensorPtr mask_;
+  Tensor mask_;
   size_t capacity_;
   size_t chunk_ = 0;
 };

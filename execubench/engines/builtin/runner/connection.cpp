@@ -107,7 +107,7 @@ void Connection::write_all(std::string_view bytes) const {
 
 void end_process(int code, const char* reason) {
   if (reason != nullptr) {
-    std::fprintf(stderr, "E %s\n", reason);
+    dprintf(STDERR_FILENO, "E %s\n", reason);
   }
   _exit(code);
 }

@@ -1,17 +1,15 @@
 #include "decoder.h"
 
-#include <executorch/extension/tensor/tensor.h>
-
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 
 #include "failure.h"
+#include "tensors.h"
 
 namespace execubench {
 namespace {
 
-using executorch::aten::ScalarType;
-using executorch::extension::TensorPtr;
 using Cache = Convention::Cache;
 
 constexpr size_t kDecodeMethod = 0;
@@ -26,23 +24,45 @@ size_t expected_inputs(const Convention& convention, bool has_context) {
 }
 
 // The values lie along the last axis.
-TensorPtr integer_tensor(Tokens values, size_t rank, ScalarType type) {
-  std::vector<int32_t> shape(rank, 1);
+Value integer_tensor(const Tokens& values, size_t rank, Type type) {
+  Layout layout{type, type == Type::kInt32 ? sizeof(int32_t) : sizeof(int64_t), Shape(rank, 1), {}};
   if (rank > 0) {
-    shape.back() = static_cast<int32_t>(values.size());
+    layout.shape.back() = static_cast<int64_t>(values.size());
   } else if (values.size() != 1) {
     throw Failure("The method takes only one position");
   }
-  if (type == ScalarType::Int) {
-    return executorch::extension::make_tensor_ptr(std::move(shape), std::vector<int32_t>(values.begin(), values.end()));
+  const Tensor tensor = allocate_tensor(layout, layout.shape);
+  if (type == Type::kInt32) {
+    const auto narrowed = [](int64_t value) { return static_cast<int32_t>(value); };
+    std::transform(values.begin(), values.end(), tensor.elements<int32_t>(), narrowed);
+  } else {
+    std::copy(values.begin(), values.end(), tensor.elements<int64_t>());
   }
-  return executorch::extension::make_tensor_ptr(std::move(shape), std::move(values));
+  return Value::of(tensor);
 }
 
-template <typename T>
-void convert_row(const executorch::aten::Tensor& tensor, size_t offset, std::vector<float>& row) {
-  const T* first = tensor.const_data_ptr<T>() + offset;
-  std::transform(first, first + row.size(), row.begin(), [](T value) { return static_cast<float>(value); });
+float float_with_bits(uint32_t bits) {
+  float value = 0;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+float from_bfloat16(uint16_t bits) {
+  return float_with_bits(uint32_t{bits} << 16);
+}
+
+// The multiplication moves the exponent's bias, and is exact for subnormal values too.
+float from_float16(uint16_t bits) {
+  const uint32_t magnitude = (bits & 0x7fffu) << 13;
+  const bool is_finite = (bits & 0x7c00u) != 0x7c00u;
+  const float value = is_finite ? float_with_bits(magnitude) * 0x1p112f : float_with_bits(magnitude | 0x7f800000u);
+  return (bits & 0x8000u) != 0 ? -value : value;
+}
+
+template <typename T, typename Convert>
+void convert_row(const Tensor& tensor, size_t offset, std::vector<float>& row, Convert convert) {
+  const T* first = tensor.elements<T>() + offset;
+  std::transform(first, first + row.size(), row.begin(), convert);
 }
 
 }  // namespace
@@ -51,9 +71,9 @@ Decoder::Decoder(Model& model, const Request& request)
     : model_(model),
       convention_(request),
       position_(request.integer("position", 0, convention_.cache == Cache::kNone ? 0 : convention_.window - 1)) {
-  const executorch::runtime::MethodMeta meta = model.meta(kDecodeMethod);
+  const Signature& signature = model.signature(kDecodeMethod);
   const bool has_context = model.context().has_value();
-  if (convention_.cache != Cache::kCaller && meta.num_inputs() != expected_inputs(convention_, has_context)) {
+  if (convention_.cache != Cache::kCaller && signature.inputs.size() != expected_inputs(convention_, has_context)) {
     throw Failure("The method does not take the inputs of this convention");
   }
   token_input_ = describe_input(kDecodeMethod, 0);
@@ -63,11 +83,11 @@ Decoder::Decoder(Model& model, const Request& request)
   if (convention_.cache != Cache::kCaller && convention_.padded && convention_.chunk != token_input_.last_axis) {
     throw Failure("The request's `chunk` is not the method's");
   }
-  const auto shape = unwrap(meta.output_tensor_meta(0), "describe the logits").sizes();
-  if (shape.empty() || shape[shape.size() - 1] < 1) {
+  const Shape& shape = signature.output(0).shape;
+  if (shape.empty() || shape.back() < 1) {
     throw Failure("The method's output is not logits");
   }
-  vocabulary_ = shape[shape.size() - 1];
+  vocabulary_ = shape.back();
 }
 
 Tokens Decoder::read_tokens(const Request& request) const {
@@ -101,19 +121,14 @@ size_t Decoder::feed_chunk(const Tokens& tokens, size_t start) {
 size_t Decoder::feed_own_cache(const Tokens& tokens, size_t start) {
   const size_t count = std::min(convention_.chunk, tokens.size() - start);
   const size_t length = convention_.padded ? convention_.chunk : count;
-  const TensorPtr piece = token_tensor(tokens.data() + start, count, length);
-  const TensorPtr positions = position_tensor(length);
-  std::vector<EValue> inputs = {*piece, *positions};
+  Values inputs = {token_tensor(tokens.data() + start, count, length), position_tensor(length)};
   if (model_.context()) {
     inputs.insert(inputs.begin() + 1, *model_.context());
   }
-  TensorPtr selected;
   if (convention_.selects_logits) {
-    selected = integer_tensor({static_cast<int64_t>(count) - 1}, 1, ScalarType::Long);
-    inputs.emplace_back(*selected);
+    inputs.push_back(integer_tensor({static_cast<int64_t>(count) - 1}, 1, Type::kInt64));
   }
-  model_.set_inputs(kDecodeMethod, inputs);
-  keep_logits(model_.execute(kDecodeMethod).at(0), count);
+  keep_logits(model_.execute(kDecodeMethod, inputs), count);
   return count;
 }
 
@@ -122,19 +137,18 @@ size_t Decoder::feed_caller_cache(const Tokens& tokens, size_t start) {
   const auto held = static_cast<size_t>(position_);
   // The prefill method's cache is shorter, so the end of a long prompt goes through the other.
   const bool prefills = left > 1 && model_.method_count() > kPrefillMethod &&
-                        held < CallerCache::capacity_of(model_.meta(kPrefillMethod));
+                        held < CallerCache::capacity_of(model_.signature(kPrefillMethod));
   const size_t method = prefills ? kPrefillMethod : kDecodeMethod;
-  const executorch::runtime::MethodMeta meta = model_.meta(method);
+  const Signature& signature = model_.signature(method);
   const size_t length = describe_input(method, 0).last_axis;
-  const size_t count = std::min({left, length, CallerCache::capacity_of(meta) - held});
+  const size_t count = std::min({left, length, CallerCache::capacity_of(signature) - held});
 
   CallerCache& cache = model_.caller_cache();
-  const TensorPtr piece = token_tensor(tokens.data() + start, count, length);
-  const TensorPtr positions = position_tensor(length);
-  model_.set_inputs(method, cache.inputs(meta, held, *piece, *positions));
-  const std::vector<EValue> outputs = model_.execute(method);
+  const Value piece = token_tensor(tokens.data() + start, count, length);
+  const Values inputs = cache.inputs(signature, held, piece, position_tensor(length));
+  const Values outputs = model_.execute(method, inputs);
   cache.store(outputs, held, count);
-  keep_logits(outputs.at(0), count);
+  keep_logits(outputs, count);
   return count;
 }
 
@@ -144,67 +158,62 @@ size_t Decoder::feed_without_cache(const Tokens& tokens, size_t start) {
     throw Failure("The text is longer than the method takes");
   }
   const size_t length = convention_.padded ? convention_.chunk : text_.size();
-  const TensorPtr text = token_tensor(text_.data(), text_.size(), length);
-  model_.set_inputs(kDecodeMethod, {*text});
-  keep_logits(model_.execute(kDecodeMethod).at(0), text_.size());
+  keep_logits(model_.execute(kDecodeMethod, {token_tensor(text_.data(), text_.size(), length)}), text_.size());
   return tokens.size() - start;
 }
 
 Decoder::IntegerInput Decoder::describe_input(size_t method, size_t index) {
-  const auto info = unwrap(model_.meta(method).input_tensor_meta(index), "describe an input");
-  if (info.scalar_type() != ScalarType::Long && info.scalar_type() != ScalarType::Int) {
+  const Layout& layout = model_.signature(method).input(index);
+  if (layout.type != Type::kInt64 && layout.type != Type::kInt32) {
     throw Failure("The method's tokens and position are not int32 or int64");
   }
-  const size_t rank = info.sizes().size();
-  const int32_t last_axis = rank > 0 ? info.sizes()[rank - 1] : 1;
+  const int64_t last_axis = layout.shape.empty() ? 1 : layout.shape.back();
   if (last_axis < 1) {
     throw Failure("The method's tokens or position are empty");
   }
-  return {info.scalar_type(), rank, static_cast<size_t>(last_axis)};
+  return {layout.type, layout.shape.size(), static_cast<size_t>(last_axis)};
 }
 
-TensorPtr Decoder::token_tensor(const int64_t* first, size_t count, size_t length) const {
+Value Decoder::token_tensor(const int64_t* first, size_t count, size_t length) const {
   Tokens values(first, first + count);
   values.resize(length);
-  return integer_tensor(std::move(values), token_input_.rank, token_input_.type);
+  return integer_tensor(values, token_input_.rank, token_input_.type);
 }
 
-TensorPtr Decoder::position_tensor(size_t length) const {
+Value Decoder::position_tensor(size_t length) const {
   Tokens values(convention_.position_for_each_token ? length : 1);
   std::iota(values.begin(), values.end(), position_);
-  return integer_tensor(std::move(values), position_input_.rank, position_input_.type);
+  return integer_tensor(values, position_input_.rank, position_input_.type);
 }
 
-void Decoder::keep_logits(const EValue& output, size_t count) {
-  const executorch::aten::Tensor& tensor = output.toTensor();
-  if (tensor.numel() < vocabulary_ || tensor.const_data_ptr() == nullptr) {
+void Decoder::keep_logits(const Values& outputs, size_t count) {
+  const auto width = static_cast<size_t>(vocabulary_);
+  if (outputs.empty() || outputs[0].tensor.data == nullptr || outputs[0].tensor.count() < width) {
     throw Failure("The method gave no row of logits");
   }
+  const Tensor& tensor = outputs[0].tensor;
   // There is one row, or one for each token and any padding.
-  const auto width = static_cast<size_t>(vocabulary_);
-  const size_t rows = static_cast<size_t>(tensor.numel()) / width;
-  const size_t offset = (std::min(rows, count) - 1) * width;
-  if (tensor.scalar_type() == ScalarType::Float) {
-    logits_ = {tensor.const_data_ptr<float>() + offset, width};
+  const size_t offset = (std::min(tensor.count() / width, count) - 1) * width;
+  if (tensor.type == Type::kFloat32) {
+    logits_ = {tensor.elements<float>() + offset, width};
     return;
   }
   converted_.resize(width);
-  switch (tensor.scalar_type()) {
-    case ScalarType::Half:
-      convert_row<executorch::aten::Half>(tensor, offset, converted_);
+  switch (tensor.type) {
+    case Type::kFloat16:
+      convert_row<uint16_t>(tensor, offset, converted_, from_float16);
       break;
-    case ScalarType::BFloat16:
-      convert_row<executorch::aten::BFloat16>(tensor, offset, converted_);
+    case Type::kBfloat16:
+      convert_row<uint16_t>(tensor, offset, converted_, from_bfloat16);
       break;
-    case ScalarType::Double:
-      convert_row<double>(tensor, offset, converted_);
+    case Type::kFloat64:
+      convert_row<double>(tensor, offset, converted_, [](double value) { return static_cast<float>(value); });
       break;
-    case ScalarType::UInt16:
-      convert_row<uint16_t>(tensor, offset, converted_);
-      for (float& logit : converted_) {
-        logit -= static_cast<float>(convention_.logit_zero_point);
-        logit *= static_cast<float>(convention_.logit_scale);
-      }
+    case Type::kUint16:
+      convert_row<uint16_t>(tensor, offset, converted_, [this](uint16_t value) {
+        const float centred = static_cast<float>(value) - static_cast<float>(convention_.logit_zero_point);
+        return centred * static_cast<float>(convention_.logit_scale);
+      });
       break;
     default:
       throw Failure("The method's logits are neither floating point nor uint16");

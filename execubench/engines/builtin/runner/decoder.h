@@ -33,7 +33,7 @@ class Decoder {
  private:
   // An input of whole numbers.
   struct IntegerInput {
-    executorch::aten::ScalarType type;
+    Type type;
     size_t rank;
     size_t last_axis;
   };
@@ -46,10 +46,10 @@ class Decoder {
 
   IntegerInput describe_input(size_t method, size_t index);
   // Returns a call's tokens and positions as tensors of `length` elements. `count` of the tokens are real.
-  executorch::extension::TensorPtr token_tensor(const int64_t* first, size_t count, size_t length) const;
-  executorch::extension::TensorPtr position_tensor(size_t length) const;
+  Value token_tensor(const int64_t* first, size_t count, size_t length) const;
+  Value position_tensor(size_t length) const;
   // Keeps the logits of the last of `count` real tokens.
-  void keep_logits(const EValue& output, size_t count);
+  void keep_logits(const Values& outputs, size_t count);
 
   Model& model_;
   const Convention convention_;

@@ -10,73 +10,65 @@
 namespace execubench {
 namespace {
 
-using executorch::extension::TensorPtr;
-using executorch::runtime::MethodMeta;
-using executorch::runtime::Tag;
-
 constexpr int64_t kMaxExecutions = 100'000;
 
 // The values of a method's inputs, and the tensors and files behind them.
 class Inputs {
  public:
-  Inputs(const MethodMeta& meta, const std::vector<std::string>& fields) {
-    if (fields.size() != meta.num_inputs()) {
-      throw Failure("The method takes " + std::to_string(meta.num_inputs()) + " inputs");
+  Inputs(const Signature& signature, const std::vector<std::string>& fields) {
+    if (fields.size() != signature.inputs.size()) {
+      throw Failure("The method takes " + std::to_string(signature.inputs.size()) + " inputs");
     }
     for (size_t index = 0; index < fields.size(); ++index) {
-      values_.push_back(parse(meta, index, fields[index]));
+      values_.push_back(parse(signature.inputs[index], index, fields[index]));
     }
   }
 
   // Reads again the tensors that the method has written over. A method that does so gives them as outputs.
-  void restore(const std::vector<EValue>& outputs) const {
+  void restore(const Values& outputs) const {
     for (const TensorFile& each : tensors_) {
-      const auto is_this = [&each](const EValue& output) {
-        return output.isTensor() && output.toTensor().const_data_ptr() == each.tensor->const_data_ptr();
-      };
+      const auto is_this = [&each](const Value& output) { return output.tensor.data == each.tensor.data; };
       if (std::any_of(outputs.begin(), outputs.end(), is_this)) {
-        read_tensor(each.path, *each.tensor);
+        read_tensor(each.path, each.tensor);
       }
     }
   }
 
-  const std::vector<EValue>& values() const { return values_; }
+  const Values& values() const { return values_; }
 
  private:
   struct TensorFile {
-    TensorPtr tensor;
+    Tensor tensor;
     std::string path;
   };
 
   // `field` reads tensor:SHAPE:PATH, int:VALUE, bool:VALUE, float:VALUE or none.
-  EValue parse(const MethodMeta& meta, size_t index, std::string_view field) {
-    const Tag expected = unwrap(meta.input_tag(index), "describe an input");
+  Value parse(const Slot& expected, size_t index, std::string_view field) {
     const std::string_view kind = take_until(':', field);
-    if (kind == "tensor" && expected == Tag::Tensor) {
-      const auto info = unwrap(meta.input_tensor_meta(index), "describe an input");
+    if (kind == "tensor" && expected.kind == Kind::kTensor) {
       const auto shape = parse_integers("input", take_until(':', field), 0, std::numeric_limits<int32_t>::max());
-      tensors_.push_back({allocate_tensor(info, shape), std::string(field)});
-      read_tensor(tensors_.back().path, *tensors_.back().tensor);
-      return *tensors_.back().tensor;
+      tensors_.push_back({allocate_tensor(expected.layout, shape), std::string(field)});
+      read_tensor(tensors_.back().path, tensors_.back().tensor);
+      return Value::of(tensors_.back().tensor);
     }
-    if (kind == "int" && expected == Tag::Int) {
+    if (kind == "int" && expected.kind == Kind::kInt) {
       using Limits = std::numeric_limits<int64_t>;
-      return parse_integer("input", field, Limits::min(), Limits::max());
+      return Value::whole(Kind::kInt, parse_integer("input", field, Limits::min(), Limits::max()));
     }
-    if (kind == "bool" && expected == Tag::Bool) {
-      return parse_integer("input", field, 0, 1) == 1;
+    if (kind == "bool" && expected.kind == Kind::kBool) {
+      return Value::whole(Kind::kBool, parse_integer("input", field, 0, 1));
     }
-    if (kind == "float" && expected == Tag::Double) {
-      return parse_real("input", field);
+    if (kind == "float" && expected.kind == Kind::kFloat) {
+      return Value::of(parse_real("input", field));
     }
-    if (kind == "none" && expected == Tag::None) {
+    if (kind == "none" && expected.kind == Kind::kNone) {
       return {};
     }
     throw Failure("Input " + std::to_string(index) + " is of another kind than the method takes");
   }
 
   std::vector<TensorFile> tensors_;
-  std::vector<EValue> values_;
+  Values values_;
 };
 
 template <typename T>
@@ -84,18 +76,17 @@ void send_scalar(Connection& connection, const char* kind, T value) {
   connection.send(Reply().add("output", kind), {reinterpret_cast<const char*>(&value), sizeof value});
 }
 
-void send_output(Connection& connection, const EValue& output) {
-  if (output.isTensor()) {
-    const executorch::aten::Tensor& tensor = output.toTensor();
-    const std::vector<int64_t> shape(tensor.sizes().begin(), tensor.sizes().end());
+void send_output(Connection& connection, const Value& output) {
+  if (output.kind == Kind::kTensor) {
     std::string reordered;
-    connection.send(Reply().add("output", "tensor").add("shape", shape), tensor_bytes(tensor, reordered));
-  } else if (output.isInt()) {
-    send_scalar(connection, "int", output.toInt());
-  } else if (output.isBool()) {
-    send_scalar(connection, "bool", output.toBool());
-  } else if (output.isDouble()) {
-    send_scalar(connection, "float", output.toDouble());
+    const Reply reply = Reply().add("output", "tensor").add("shape", output.tensor.shape);
+    connection.send(reply, tensor_bytes(output.tensor, reordered));
+  } else if (output.kind == Kind::kInt) {
+    send_scalar(connection, "int", output.integer);
+  } else if (output.kind == Kind::kBool) {
+    send_scalar(connection, "bool", output.integer != 0);
+  } else if (output.kind == Kind::kFloat) {
+    send_scalar(connection, "float", output.real);
   } else {
     connection.send(Reply().add("output", "other"));
   }
@@ -109,29 +100,32 @@ size_t read_method(const Model& model, const Request& request) {
 
 void encode(Model& model, const Request& request, Connection& connection) {
   const size_t method = read_method(model, request);
-  const Inputs inputs(model.meta(method), request.list("input"));
-  model.set_inputs(method, inputs.values());
+  const Inputs inputs(model.signature(method), request.list("input"));
+  model.methods().set_inputs(method, inputs.values());
   const int64_t start_ns = monotonic_ns();
-  model.encode(method);
-  connection.send(Reply().add("time_ns", monotonic_ns() - start_ns));
+  model.run(method);
+  const int64_t time_ns = monotonic_ns() - start_ns;
+  model.keep_context();
+  connection.send(Reply().add("time_ns", time_ns));
 }
 
 void execute(Model& model, const Request& request, Connection& connection) {
   const int64_t executions = request.integer("executions", 1, kMaxExecutions);
   const size_t method = read_method(model, request);
-  const Inputs inputs(model.meta(method), request.list("input"));
+  const Inputs inputs(model.signature(method), request.list("input"));
 
   std::vector<int64_t> times_ns;
-  std::vector<EValue> outputs;
+  Values outputs;
   for (int64_t count = 0; count < executions; ++count) {
     inputs.restore(outputs);
-    model.set_inputs(method, inputs.values());
+    model.methods().set_inputs(method, inputs.values());
     const int64_t start_ns = monotonic_ns();
-    outputs = model.execute(method);
+    model.run(method);
     times_ns.push_back(monotonic_ns() - start_ns);
+    outputs = model.methods().outputs();
   }
 
-  for (const EValue& output : outputs) {
+  for (const Value& output : outputs) {
     send_output(connection, output);
   }
   connection.send(Reply().add("times_ns", times_ns));

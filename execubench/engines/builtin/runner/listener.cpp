@@ -11,11 +11,11 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
-#include <fstream>
 #include <string>
 
 #include "clock.h"
 #include "failure.h"
+#include "files.h"
 
 namespace execubench {
 namespace {
@@ -29,7 +29,7 @@ constexpr int kBacklog = 8;
 // The key is made here, so that it is in no command line, variable or file.
 std::string new_key() {
   std::array<char, 16> bytes{};
-  if (!std::ifstream("/dev/urandom", std::ios::binary).read(bytes.data(), bytes.size())) {
+  if (InputFile("/dev/urandom").read_into(bytes.data(), bytes.size()) != bytes.size()) {
     throw Failure("Can't read /dev/urandom");
   }
   constexpr char kDigits[] = "0123456789abcdef";
@@ -75,8 +75,7 @@ int accept_client() {
   }
 
   const std::string key = new_key();
-  std::printf(kAnnouncement, ntohs(address.sin_port), key.c_str());
-  std::fflush(stdout);
+  dprintf(STDOUT_FILENO, kAnnouncement, ntohs(address.sin_port), key.c_str());
 
   const int64_t deadline_ns = monotonic_ns() + kClientWaitNs;
   while (wait_until_readable(listener, deadline_ns)) {

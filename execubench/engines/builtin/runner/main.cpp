@@ -3,9 +3,6 @@
 // It opens the libraries, whose kernels and backends register themselves, and then answers one client's requests until
 // that client disconnects. docs/engines.md describes the protocol.
 
-#include <dlfcn.h>
-#include <executorch/runtime/platform/runtime.h>
-
 #include <memory>
 #include <new>
 
@@ -14,14 +11,16 @@
 #include "execution.h"
 #include "failure.h"
 #include "generation.h"
+#include "library.h"
 #include "listener.h"
 #include "model.h"
-#include "runtime.h"
+#include "process.h"
 #include "scoring.h"
 
 namespace execubench {
 namespace {
 
+constexpr int kCannotGoOn = 1;
 constexpr int kCannotStart = 2;
 
 class Session {
@@ -35,9 +34,13 @@ class Session {
       } catch (const Failure& failure) {
         report(failure);
       } catch (const std::bad_alloc&) {
-        report(Failure("Can't allocate memory", Error::MemoryAllocationFailed));
+        report(Failure("Can't allocate memory", kMemoryAllocationFailed));
       }
     }
+  }
+
+  void report(const Failure& failure) {
+    connection_.send(Reply().add("error", failure.what()).add("code", failure.code()));
   }
 
  private:
@@ -47,7 +50,7 @@ class Session {
       connection_.send(status());
     } else if (command == "configure") {
       model_.reset();
-      configure(request);
+      configure_library(request);
       connection_.send(status());
     } else if (command == "rest") {
       rest();
@@ -68,7 +71,7 @@ class Session {
     } else if (command == "encode") {
       encode(loaded(), request, connection_);
     } else if (command == "etdump") {
-      connection_.send(Reply(), loaded().etdump());
+      connection_.send(Reply(), loaded().methods().etdump());
     } else {
       throw Failure("The command is unknown");
     }
@@ -88,27 +91,28 @@ class Session {
     return *model_;
   }
 
-  void report(const Failure& failure) {
-    connection_.send(Reply().add("error", failure.what()).add("code", static_cast<int64_t>(failure.code())));
-  }
-
   Connection connection_;
   std::unique_ptr<Model> model_;
 };
+
+Session* current_session = nullptr;
+
+[[noreturn]] void end_after(const Failure& failure) {
+  if (current_session != nullptr) {
+    current_session->report(failure);
+  }
+  end_process(current_session != nullptr ? kCannotGoOn : kCannotStart, failure.what());
+}
 
 }  // namespace
 }  // namespace execubench
 
 int main(int argc, char** argv) {
-  executorch::runtime::runtime_init();
-  for (int index = 1; index < argc; ++index) {
-    // Lazily, since the library of LLM kernels names torch functions that it never calls.
-    if (dlopen(argv[index], RTLD_LAZY | RTLD_GLOBAL) == nullptr) {
-      execubench::end_process(execubench::kCannotStart, dlerror());
-    }
-  }
   try {
-    execubench::Session(execubench::accept_client()).serve();
+    execubench::start_library({argv + 1, argv + argc}, execubench::end_after);
+    execubench::Session session(execubench::accept_client());
+    execubench::current_session = &session;
+    session.serve();
   } catch (const std::exception& error) {
     execubench::end_process(execubench::kCannotStart, error.what());
   }

@@ -1,63 +1,34 @@
 #include "model.h"
 
-#ifdef ET_EVENT_TRACER_ENABLED
-#include <executorch/devtools/etdump/etdump_flatcc.h>
-#endif
-
-#include <cstdlib>
-#include <memory>
-
 #include "failure.h"
-#include "tensors.h"
 
 namespace execubench {
-namespace {
 
-// As ExecuTorch's text runner maps a file.
-constexpr auto kLoadMode = executorch::extension::Module::LoadMode::MmapUseMlockIgnoreErrors;
-
-std::unique_ptr<executorch::runtime::EventTracer> new_tracer(const Request& request) {
-  if (request.integer("profile", 0, 1) == 0) {
-    return nullptr;
-  }
-#ifdef ET_EVENT_TRACER_ENABLED
-  return std::make_unique<executorch::etdump::ETDumpGen>();
-#else
-  throw Failure("This runner was built without the event tracer");
-#endif
-}
-
-}  // namespace
-
-Model::Model(const Request& request)
-    : methods_(request.list("method")),
-      module_(request.text("program"), request.list("data"), kLoadMode, new_tracer(request)) {
-  if (methods_.empty()) {
+Model::Model(const Request& request) : method_count_(request.list("method").size()) {
+  if (method_count_ == 0) {
     throw Failure("The request's `method` is missing");
   }
-  check(module_.load(), "read the program");
-  load_methods();
+  methods_ = load_methods(request);
 }
 
-executorch::runtime::MethodMeta Model::meta(size_t method) {
-  return unwrap(module_.method_meta(methods_.at(method)), "describe the method");
+Values Model::execute(size_t method, const Values& inputs) {
+  methods_->set_inputs(method, inputs);
+  run(method);
+  return methods_->outputs();
 }
 
-void Model::set_inputs(size_t method, const std::vector<EValue>& inputs) {
-  check(module_.set_inputs(methods_.at(method), inputs), "set the inputs");
-}
-
-std::vector<EValue> Model::execute(size_t method) {
-  auto outputs = module_.execute(methods_.at(method));
-  if (!outputs.ok()) {
+void Model::run(size_t method) {
+  try {
+    methods_->run(method);
+  } catch (const Failure&) {
     reset();  // A method that has failed refuses to run again.
+    throw;
   }
-  return unwrap(std::move(outputs), "run the method");
 }
 
-void Model::encode(size_t method) {
-  const std::vector<EValue> outputs = execute(method);
-  if (outputs.empty() || !outputs[0].isTensor()) {
+void Model::keep_context() {
+  const Values outputs = methods_->outputs();
+  if (outputs.empty() || outputs[0].kind != Kind::kTensor) {
     throw Failure("The encoder gave no tensor");
   }
   context_ = outputs[0];
@@ -65,51 +36,14 @@ void Model::encode(size_t method) {
 
 void Model::reset() {
   context_.reset();
-  for (const std::string& name : methods_) {
-    module_.unload_method(name);
-  }
-  load_methods();
+  methods_->reset();
 }
 
 CallerCache& Model::caller_cache() {
   if (!caller_cache_) {
-    caller_cache_ = std::make_unique<CallerCache>(meta(0));
+    caller_cache_ = std::make_unique<CallerCache>(signature(0));
   }
   return *caller_cache_;
-}
-
-void Model::load_methods() {
-  unplanned_outputs_.clear();
-  for (size_t method = 0; method < methods_.size(); ++method) {
-    check(module_.load_method(methods_[method]), "load the method");
-    allocate_unplanned_outputs(method);
-  }
-}
-
-// An export can leave the memory of its outputs to the caller.
-void Model::allocate_unplanned_outputs(size_t method) {
-  const executorch::runtime::MethodMeta signature = meta(method);
-  for (size_t index = 0; index < signature.num_outputs(); ++index) {
-    if (unwrap(signature.output_tag(index), "describe an output") != executorch::runtime::Tag::Tensor) {
-      continue;
-    }
-    const auto info = unwrap(signature.output_tensor_meta(index), "describe an output");
-    if (!info.is_memory_planned()) {
-      unplanned_outputs_.push_back(allocate_tensor(info, {info.sizes().begin(), info.sizes().end()}));
-      check(module_.set_output(methods_[method], *unplanned_outputs_.back(), index), "set an output");
-    }
-  }
-}
-
-std::string Model::etdump() {
-#ifdef ET_EVENT_TRACER_ENABLED
-  if (auto* tracer = static_cast<executorch::etdump::ETDumpGen*>(module_.event_tracer())) {
-    const executorch::etdump::ETDumpResult dump = tracer->get_etdump_data();
-    const std::unique_ptr<char, void (*)(void*)> owned(static_cast<char*>(dump.buf), std::free);
-    return owned ? std::string(owned.get(), dump.size) : std::string();
-  }
-#endif
-  throw Failure("The method was loaded without a profile");
 }
 
 }  // namespace execubench

@@ -1,14 +1,28 @@
 // Chooses the next token from logits.
 #pragma once
 
-#include <executorch/runtime/core/span.h>
-
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
 namespace execubench {
 
-using Logits = executorch::runtime::Span<const float>;
+// A view of one row.
+class Logits {
+ public:
+  Logits() = default;
+  Logits(const float* first, size_t count) : first_(first), count_(count) {}
+
+  const float* data() const { return first_; }
+  const float* begin() const { return first_; }
+  const float* end() const { return first_ + count_; }
+  size_t size() const { return count_; }
+  float operator[](size_t index) const { return first_[index]; }
+
+ private:
+  const float* first_ = nullptr;
+  size_t count_ = 0;
+};
 
 // Returns the first of the largest logits. Throws if a logit is NaN, or the largest is infinite.
 size_t index_of_largest(Logits logits);

@@ -1,13 +1,9 @@
-// The settings and the state of the process as a whole.
+// The state of the process as a whole.
 #pragma once
 
 #include "reply.h"
-#include "request.h"
 
 namespace execubench {
-
-// Sets the number of threads and the backends' options. A loaded model would keep using the old thread pool.
-void configure(const Request& request);
 
 // Describes the process: its id, threads, backends, allowed CPUs, page size, seccomp mode and memory.
 Reply status();

@@ -1,18 +1,14 @@
-#include "runtime.h"
+// The library through its C++ API, as ExecuTorch's Linux wheel has it.
+#include "../library.h"
 
+#include <dlfcn.h>
 #include <executorch/runtime/backend/interface.h>
 #include <executorch/runtime/backend/options.h>
-#include <sched.h>
-#include <unistd.h>
+#include <executorch/runtime/platform/runtime.h>
 
-#include <cstdlib>
-#include <filesystem>
-#include <fstream>
 #include <limits>
-#include <thread>
 
-#include "clock.h"
-#include "failure.h"
+#include "errors.h"
 
 // The wheel exports these but ships no header for them.
 namespace executorch::extension::threadpool {
@@ -29,9 +25,6 @@ namespace {
 
 using executorch::extension::threadpool::get_threadpool;
 using executorch::runtime::BackendOption;
-
-constexpr int64_t kMaxThreads = 1024;
-constexpr int64_t kMaxRestNs = 1000 * kNsPerMs;
 
 // Copies text into a zero-filled buffer, leaving room for its end.
 void copy_terminated(std::string_view text, char* buffer, size_t capacity) {
@@ -79,57 +72,19 @@ std::vector<std::string> backend_names() {
   return names;
 }
 
-std::vector<int64_t> allowed_cpus() {
-  std::vector<int64_t> cpus;
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
-    for (size_t cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-      if (CPU_ISSET(cpu, &allowed)) {
-        cpus.push_back(static_cast<int64_t>(cpu));
-      }
-    }
-  }
-  return cpus;
-}
-
-void add_proc_status(Reply& reply) {
-  std::ifstream file("/proc/self/status");
-  for (std::string line; std::getline(file, line);) {
-    std::string_view value = line;
-    const std::string_view name = take_until(':', value);
-    for (const char* wanted : {"VmRSS", "VmHWM", "VmSwap", "RssAnon", "RssFile", "Seccomp"}) {
-      if (name == wanted) {
-        reply.add(name, static_cast<int64_t>(std::strtoll(value.data(), nullptr, 10)));
-      }
-    }
-  }
-}
-
-// Counts this process's threads that run or wait for a core. The caller is one.
-int running_threads() {
-  int count = 0;
-  std::error_code unreadable;
-  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task", unreadable)) {
-    std::ifstream file(task.path() / "stat");
-    std::string line;
-    std::getline(file, line);
-    if (line.find(") R ") != std::string::npos) {
-      ++count;
-    }
-  }
-  return count;
-}
-
 }  // namespace
 
-void rest() {
-  const int64_t deadline_ns = monotonic_ns() + kMaxRestNs;
-  while (running_threads() > 1 && monotonic_ns() < deadline_ns) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+void start_library(const std::vector<std::string>& files, FatalHandler) {
+  executorch::runtime::runtime_init();
+  for (const std::string& file : files) {
+    // Lazily, since the library of LLM kernels names torch functions that it never calls.
+    if (dlopen(file.c_str(), RTLD_LAZY | RTLD_GLOBAL) == nullptr) {
+      throw Failure(dlerror());
+    }
   }
 }
 
-void configure(const Request& request) {
+void configure_library(const Request& request) {
   const auto threads = static_cast<uint32_t>(request.integer("threads", 1, kMaxThreads));
   if (!get_threadpool()->_unsafe_reset_threadpool(threads)) {
     throw Failure("Can't start the threads");
@@ -139,15 +94,9 @@ void configure(const Request& request) {
   }
 }
 
-Reply status() {
-  Reply reply;
-  reply.add("pid", getpid());
-  reply.add("threads", static_cast<int64_t>(get_threadpool()->get_thread_count()));
-  reply.add("backends", backend_names());
-  reply.add("allowed_cpus", allowed_cpus());
-  reply.add("page_bytes", sysconf(_SC_PAGESIZE));
-  add_proc_status(reply);
-  return reply;
+void describe_library(Reply& status) {
+  status.add("threads", static_cast<int64_t>(get_threadpool()->get_thread_count()));
+  status.add("backends", backend_names());
 }
 
 }  // namespace execubench
