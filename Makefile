@@ -10,7 +10,7 @@ INSTALL := index="$${UV_DEFAULT_INDEX:-$${PIP_INDEX_URL:-$$($(BIN)/pip config ge
 
 PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run check test test-slow lint bench setup stand-in stand-in-run install-check locks schemas clean
+.PHONY: run check test test-slow lint bench setup stand-in stand-in-run android-runtime install-check locks schemas clean
 
 run: .venv/main.stamp
 	@$(BIN)/python -m compileall -q $(SOURCES)
@@ -52,6 +52,12 @@ stand-in:
 stand-in-run:
 	@$(MAKE) --silent --no-print-directory stand-in .venv/dev.stamp >&2
 	@$(BIN)/python -m tests.stand_in $(BIN)/execubench $(ARGS)
+
+# The tests' libraries for the aar engine.
+android-runtime: build/android-runtime
+
+build/android-runtime: scripts/android_runtime.py | .venv/main.stamp
+	@rm -rf $@ && mkdir -p build && $(BIN)/python $< $@
 
 install-check: setup
 	$(BIN)/python scripts/check_install.py $(ARGS)

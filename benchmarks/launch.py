@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import median
 
 from execubench.devices.host import Host
-from execubench.engines.builtin.engine import MODEL
+from execubench.engines.wire.self_test import MODEL
 from execubench.plans.jobs import PlannedJob
 
 from .jobs import planned_job

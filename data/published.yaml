@@ -48,7 +48,8 @@ fields:
   ShardOf: {work_key: of, bucket: rows}
   AuditOf: {work_key: of, bucket: buckets}
   FarmOrigin: {kept: run rehearsal}
-  Load: {kept: load_ms baseline_rss_kib baseline_footprint_kib}
+  Load: {kept: load_ms baseline_rss_kib baseline_footprint_kib gpu}
+  Gpu: {kept: name driver_version is_software}
   PerformanceMode: {kept: before during after}
   Conditions: {kept: allowed_cpus clock_domains screen power low_power_mode sampled_by_commands}
   Cooldown: {kept: started_ns waited_s outcome idle_sample_ns}
@@ -64,7 +65,7 @@ fields:
     kept: format_version phase workload step model_sha256 runtime protocol_sha256 ttft_ms prefill_tps decode_steps
       decode_tps client_ttft_ms e2e_ms latency_ms clock_disagreement status max_tokens reuse_cache ignore_eos
       started_ns first_text_ns ended_ns finish_reason prompt_tokens cached_tokens sampled_tokens uncertain execution
-      decoding
+      decoding gpu
     renewed: job_id prompt_sha256
     bucket: bucket
     row: row
@@ -74,6 +75,7 @@ fields:
     reply: reply
     with_prompts: notes scored calls
     numbers: engine_stats
+  GpuUse: {kept: peak_bytes compiled_shaders}
   Execution: {kept: warmups executions latencies_ms total_ms outputs peak_kib}
   Output: {kept: dtype shape bytes sha256 not_finite}
   ScoredToken: {kept: token log_probability top watched}

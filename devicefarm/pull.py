@@ -26,9 +26,9 @@ from execubench.errors import EvidenceError, ExecubenchError, TransientError
 from execubench.harness.assignments import DEVICE
 from execubench.harness.pairs import RECORD
 from execubench.harness.remote import DELIVERY, OURS
-from execubench.schemas.comparison import ComparisonRecord
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.farm import Delivery, PullReport, Shard
+from execubench.schemas.pairs import ComparisonRecord
 from execubench.store.base import Store
 from execubench.store.raw import RawJob, salvage
 from execubench.store.records import MANIFEST, is_sealed, read_record, seal_problems, write_record

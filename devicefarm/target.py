@@ -39,6 +39,8 @@ def farm_targets(name: str, plan: Plan, site: Site) -> list[FarmTarget]:
 
 def _rehearsal_engines(plan: Plan) -> list[EngineChoice]:
     """Choose for this machine, where it plays the phones. An APK or a runner is checked, and then replaced."""
+    if plan.aar:
+        choose_engines(plan, FARM_PLATFORM)  # It must have the phones' libraries too.
     if plan.apk or plan.runner:
         (named,) = choose_engines(plan, FARM_PLATFORM)
         version = named.engine.identity(None, plan.protocol).executorch

@@ -45,7 +45,7 @@ REPEATED = {"data": "data"} | {
     name: f"{name}s" for name in ("model", "input", "size", "device", "runtime", "workload", "track", "skip_gate")
 }
 SEVERAL = REPEATED | {name: name for name in ("method", "threads", "looks")}
-EXISTING_FILES = ("tokenizer", "chat_template", "input", "apk", "runner", "qnn_library")
+EXISTING_FILES = ("tokenizer", "chat_template", "input", "aar", "apk", "runner", "qnn_library")
 NOT_IN_A_PLAN = ("rehearse_on", "project_arn", "dry_run", "fresh", "store", "data_dir")
 
 
@@ -145,6 +145,7 @@ def run(
     language: str | None = None,
     device: Names | None = None,
     engine: str | None = None,
+    aar: Name | None = None,
     apk: Name | None = None,
     apk_sha256: str | None = None,
     runner: Name | None = None,

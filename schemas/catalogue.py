@@ -3,7 +3,7 @@
 from typing import Any
 
 from execubench.schemas.base import Record
-from execubench.schemas.comparison import ComparisonRecord, ComparisonResults
+from execubench.schemas.comparison import ComparisonResults
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.export_report import ExportReport
 from execubench.schemas.farm import Delivery, Ledger, PullReport
@@ -11,6 +11,7 @@ from execubench.schemas.grid import Grid
 from execubench.schemas.inventory import Inventory
 from execubench.schemas.job import JobRecord
 from execubench.schemas.manifest import Manifest, Publication
+from execubench.schemas.pairs import ComparisonRecord
 from execubench.schemas.plan import Plan
 from execubench.schemas.profile import ProfileRecord
 from execubench.schemas.request import RequestRecord

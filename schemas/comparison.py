@@ -1,14 +1,14 @@
-"""Two builds against each other: what to compare, one comparison's record, and a sweep's results."""
+"""Two builds against each other: what to compare, and a sweep's results."""
 
 import re
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AliasChoices, AwareDatetime, BeforeValidator, Field, WithJsonSchema, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, WithJsonSchema, model_validator
 
-from execubench.schemas.base import Count, Model, Positive, Record, Sha256, Text, digest, require
-from execubench.schemas.job import FarmOrigin, JobId, JobSpec, StoredSpec
+from execubench.schemas.base import Count, Model, Positive, Record, Sha256, Text, require
 from execubench.schemas.manifest import Results
+from execubench.schemas.pairs import Order, Stage, TokenDifference
 from execubench.schemas.plan import (
     Amount,
     BackendOptions,
@@ -21,20 +21,15 @@ from execubench.schemas.plan import (
     WorkloadEntry,
 )
 from execubench.schemas.profile import OperatorChange
-from execubench.schemas.protocol import Protocol, Thresholds, TimingThresholds
+from execubench.schemas.protocol import Protocol, Thresholds
 from execubench.schemas.summary import Better, Estimate
 from execubench.schemas.workload import Shape, Tensors
 
 Verdict = Literal["faster", "slower", "unchanged", "undecided", "not_checked", "failed"]
 GateVerdict = Literal["worse", "better", "unchanged", "undecided", "not_checked", "not_gated"]
 GateName = Literal["time", "prefill", "decode", "memory", "file size", "accuracy", "outputs"]
-Side = Literal["a", "b"]
-Order = Literal["turns", "launches"]
-Stage = Literal["prefill", "decode"]
 TimeMargin = Annotated[float, Field(gt=0, lt=1), Percentage, NotSwitch]
 Cosine = Annotated[float, Field(ge=-1, le=1), NotSwitch]
-SIDES: tuple[Side, Side] = ("a", "b")
-STAGES: tuple[Stage, ...] = ("prefill", "decode")
 GATES: tuple[GateName, ...] = get_args(GateName)
 
 
@@ -66,6 +61,7 @@ class Arm(Model):
     options: BackendOptions = Field(default={})
     """A backend's, by BACKEND.OPTION."""
     apk: Text | None = None
+    aar: Text | None = None
     threads: Annotated[int, Field(ge=1, le=1024), NotSwitch] | None = None
     model: Text | None = None
     """Another export: a model, or a folder with files of the same names as the sweep's."""
@@ -88,8 +84,7 @@ class Margins(Model):
     min_cosine: Cosine | None = None
     """Of each output with A's. By default 0.98, or 0.999 if both arms run the same file."""
     min_agreement: Share | None = None
-    """The least share of labels, or of an LLM's likeliest tokens, that equal A's. By default 50%, or 80% if both arms
-    run the same file."""
+    """Of labels, or of an LLM's likeliest tokens, with A's. By default 50%, or 80% if both arms run the same file."""
     perplexity: Margin = 0.1
     """Of an LLM, as a share of A's."""
     size: Margin | None = None
@@ -170,74 +165,6 @@ class ComparePlan(Record):
         return self
 
 
-class Design(Model):
-    """Fixed before the first launch."""
-
-    margin: float
-    comparisons: Positive
-    """In the sweep. The error rate is shared among them, and among the looks."""
-    critical_t: dict[Positive, float]
-    """By the number of pairs at each look."""
-    order: Order = "launches"
-    stage_margins: dict[Stage, float] = Field(default_factory=dict)
-    """For an LLM. Its stages share the error rate too."""
-    last_due_look: Positive | None = None
-    """Any later look is taken only if the launches have been quick."""
-
-
-class ArmSpec(Model):
-    launch: StoredSpec
-    quality: list[StoredSpec] = Field(default_factory=list)
-    outputs: StoredSpec | None = None
-    """The job whose outputs are held against the other arm's."""
-    profile: StoredSpec | None = None
-
-    @property
-    def jobs(self) -> list[JobSpec]:
-        return [self.launch, *self.quality, *filter(None, [self.outputs, self.profile])]
-
-
-class ComparisonSpec(Model):
-    arms: tuple[ArmSpec, ArmSpec]
-    design: Design
-    replicate: Positive = 1
-    labels: tuple[Text, Text] | None = None
-    """What the plan that measured it called its arms."""
-
-    def work_key(self) -> str:
-        jobs = [[job.work_key() for job in arm.jobs] for arm in self.arms]
-        timing = self.arms[0].launch.protocol.differences(TimingThresholds)
-        return digest({"jobs": jobs, "design": self.design.model_dump(mode="json", exclude_none=True), **timing})
-
-    def cache_key(self) -> str:
-        return f"{self.work_key()}-r{self.replicate}"
-
-
-class TokenDifference(Model):
-    row: Text
-    token: Count
-    """From 0, as the model's tokenizer splits the replies."""
-    characters: Count
-    """How many the replies share."""
-
-
-class ComparisonRecord(Record):
-    """``comparison.json``. Each launch is a job in a folder beside it, named as in ``003-b``."""
-
-    id: JobId
-    state: Literal["running", "complete", "failed", "interrupted"]
-    failure: Text | None = None
-    """Of the comparison. That an arm can't run the model is a result."""
-    failed_launch: Text | None = None
-    """The launch whose transient failure ended the comparison."""
-    started: AwareDatetime
-    farm: FarmOrigin | None = None
-    first: Side
-    """Drawn at random. Pairs then alternate, as in ABBA."""
-    first_difference: TokenDifference | None = None
-    spec: ComparisonSpec
-
-
 class Ratio(Model):
     """B's figure over A's, with its interval."""
 
@@ -255,6 +182,8 @@ class ArmFigures(Model):
     memory_mib: float | None = None
     memory_range_mib: tuple[float, float] | None = None
     """The lowest and the highest of its launches."""
+    gpu_memory_mib: float | None = None
+    """The most that any launch had allocated through Vulkan."""
     file_bytes: Count | None = None
     settings: list[Text] = Field(default_factory=list)
     """Its environment variables and backend options."""
@@ -361,8 +290,7 @@ class ComparisonRow(Model):
     a: ArmFigures | None = None
     b: ArmFigures | None = None
     memory: Literal["model", "process", "footprint"] | None = None
-    """Whether `memory_mib` is the growth since before loading, the whole process's peak RSS, or on a Mac its
-    peak physical footprint."""
+    """What `memory_mib` is: the growth since before loading, the peak RSS, or on a Mac the peak footprint."""
     outputs: Outputs | None = None
     accuracy: list[AccuracyChange] = Field(default_factory=list)
     same_files: bool = False
@@ -380,6 +308,7 @@ class ComparisonRow(Model):
     flagged_launches: Count = 0
     contended_launches: Count = 0
     stand_in: bool = False
+    software_gpu: bool = False
     folder: Text | None = None
     manifest_sha256: Sha256 | None = None
 

@@ -171,6 +171,16 @@ def _with_what_it_lacks(spec: Any) -> Any:
 StoredSpec = Annotated[JobSpec, BeforeValidator(_with_what_it_lacks)]
 
 
+class Gpu(Model):
+    """As Vulkan describes the one that the model runs on."""
+
+    name: Text
+    driver_version: Count
+    """Each vendor packs it in a way of its own."""
+    is_software: bool
+    """Whether the CPU plays it."""
+
+
 class Load(Model):
     load_ms: Duration | None
     """From opening the file until its method can run. Null where a runner does not say."""
@@ -178,6 +188,7 @@ class Load(Model):
     """The engine's resident memory before it opened the tokenizer and the model."""
     baseline_footprint_kib: Positive | None = None
     """On macOS, its physical footprint at that time."""
+    gpu: Gpu | None = None
 
 
 class Cooldown(Model):

@@ -218,7 +218,9 @@ class Plan(Record):
     runtimes: Annotated[list[Text], OneOrMore] = Field(default=[])
     """ExecuTorch versions. By default the pinned one, or that of the app or runner."""
     engine: Annotated[Text, AnyCase] | None = None
-    """builtin, python, execuserve, llama_main or executor_runner. By default, builtin wherever it can run the model."""
+    """builtin, aar, python, execuserve, llama_main or executor_runner. By default, builtin where it can run."""
+    aar: Text | None = None
+    """An AAR of ExecuTorch, or a folder with its libraries, to run models with."""
     apk: Text | None = None
     """An ExecuServe APK to install on phones, and to run models with."""
     apk_sha256: Annotated[Sha256, AnyCase] | None = None

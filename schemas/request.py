@@ -74,6 +74,13 @@ class Decoding(Model):
         return self.encoder_ms + self.first_token_ms + self.other_tokens_ms
 
 
+class GpuUse(Model):
+    peak_bytes: Count
+    """The most that the library has had allocated through Vulkan at once, since the launch."""
+    compiled_shaders: bool
+    """Whether it made a pipeline during the timed part of the request."""
+
+
 class Exchange(Model):
     """What was asked of an engine, and what came back."""
 
@@ -111,6 +118,7 @@ class Exchange(Model):
     """For a request that gives the tokens after its prompt, and asks how likely they were."""
     decoding: Decoding | None = None
     """For a request that turns tensors into text."""
+    gpu: GpuUse | None = None
 
     @model_validator(mode="after")
     def _values_are_possible(self) -> Self:

@@ -18,7 +18,14 @@ from execubench.schemas.workload import BucketKind, DatasetIdentity, Ineligible,
 Better = Literal["higher", "lower", "neither"]
 CellState = Literal["planned", "measured", "derived", "partial", "failed", "not_applicable", "not_run"]
 Flag = Literal[
-    "clock_disagreement", "not_cooled", "thermal_event", "clock_drop", "clock_capped", "degenerate", "contended"
+    "clock_disagreement",
+    "not_cooled",
+    "thermal_event",
+    "clock_drop",
+    "clock_capped",
+    "degenerate",
+    "contended",
+    "compiled_shaders",
 ]
 MedianMethod = Literal["bootstrap_over_jobs", "order_statistics_over_jobs"]
 

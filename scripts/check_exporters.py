@@ -17,7 +17,8 @@ from execubench.engines.base import Platform
 from execubench.engines.builtin.engine import Builtin
 from execubench.engines.python import PythonWorker
 from execubench.engines.server.decoder import Decoder, Sampling, check_calling
-from execubench.engines.wire.runner import Runner, launch_runner
+from execubench.engines.wire.frames import Field
+from execubench.engines.wire.runner import LOAD_TIMEOUT_S, Runner, launch_runner
 from execubench.environments import exporters_environment
 from execubench.pte.llm import llm_metadata
 from execubench.pte.program import read_program
@@ -60,10 +61,10 @@ def export_missing() -> None:
     subprocess.run([environment.python, "-I", FIXTURES / "export.py", FOLDER, *missing], check=True, timeout=TIMEOUT_S)
 
 
-def try_export(runner: Runner, pte: Path) -> tuple[list[bool], float | None]:
+def try_export(runner: Runner, pte: Path, **described: Field) -> tuple[list[bool], float | None]:
     """Return whether each prompt that fits the window gave transformers' reply, and the load check's figure."""
     metadata = llm_metadata(read_program(pte), pte.name)
-    runner.call("load", program=str(pte), method=metadata.convention.methods, profile=0)
+    runner.call("load", LOAD_TIMEOUT_S, program=str(pte), method=metadata.convention.methods, profile=0, **described)
     decoder = Decoder(runner, metadata)
     decoder.learn_cache_rules()
     cases = json.loads(pte.with_suffix(".json").read_text())

@@ -1,6 +1,6 @@
 """Exports tests/fixtures/pte with each pinned ExecuTorch, and records what its deserializer says of each file.
 
-It also exports tests/fixtures/runner with the default version.
+It also exports tests/fixtures/runner and tests/fixtures/vulkan with the default version.
 """
 
 import json
@@ -35,4 +35,5 @@ def make(version: str) -> None:
 if __name__ == "__main__":
     for pinned in runtime_pins().versions:
         make(pinned)
-    run(ensure_runtime().python, "../runner/export.py", FIXTURES.with_name("runner"))
+    for folder in ("runner", "vulkan"):
+        run(ensure_runtime().python, f"../{folder}/export.py", FIXTURES.with_name(folder))

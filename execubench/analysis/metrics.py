@@ -45,6 +45,7 @@ PER_REQUEST = {
         "the median of execution.latencies_ms after the warm-ups; without those, total_ms / all executions", "ms"
     ),
     "launch_peak_mib": Definition("execution.peak_kib / 1024", "MiB", statistic="max"),
+    "gpu_memory_mib": Definition("gpu.peak_bytes / 2^20", "MiB", statistic="max"),
     "client_ttft_ms": Definition("(first_text_ns - started_ns) / 1e6", "ms"),
     "e2e_ms": Definition("(ended_ns - started_ns) / 1e6", "ms"),
     "longest_gap_ms": Definition("the largest step between successive token_times_ns, / 1e6", "ms"),
@@ -80,6 +81,7 @@ PER_REQUEST = {
         sensor="clocks",
     ),
 }
+GPU_ONLY = {"gpu_memory_mib"}
 TENSOR_ONLY = {"latency_ms", "launch_peak_mib"}
 LLM_ONLY = {"ttft_ms", "prefill_tps", "decode_tps", "client_ttft_ms", "longest_gap_ms", "prompt_tokens", "decode_steps"}
 PER_JOB = {

@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 from pyarrow import json as pa_json
 
 from execubench.analysis.tables import CLOCK, FLOAT, INT, SCHEMAS, TEXT, TableRow, read_columns, table_of, write_table
+from execubench.common.files import MIB
 from execubench.devices.android.readings import KEEP
 from execubench.engines.timing import NS_PER_MS, token_times_ns
 from execubench.harness.measurement import ProcessorTimes, disturbances, measurements
@@ -103,6 +104,7 @@ def request_rows(raw: RawJob) -> Iterator[TableRow]:
             "clock_capped": reading.capped,
             "degenerate": is_degenerate(request.reply),
             "contended": disturbance and disturbance.is_contended,
+            "compiled_shaders": request.gpu and request.gpu.compiled_shaders,
         }
         gaps = [later - earlier for earlier, later in pairwise(token_times_ns(request))]
         execution = request.execution
@@ -117,6 +119,7 @@ def request_rows(raw: RawJob) -> Iterator[TableRow]:
             "last_sample_line": reading.lines.stop,
             "longest_gap_ms": max(gaps) / NS_PER_MS if gaps else None,
             "launch_peak_mib": execution.peak_kib / 1024 if execution and execution.peak_kib else None,
+            "gpu_memory_mib": request.gpu and request.gpu.peak_bytes / MIB,
             "outputs": [output.sha256 for output in execution.outputs] if execution else None,
             "flags": [flag for flag, raised in seen.items() if raised],
             "left_out": measured.left_out,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from execubench.analysis.metrics import LLM_ONLY, PER_JOB, PER_REQUEST, TENSOR_ONLY
+from execubench.analysis.metrics import GPU_ONLY, LLM_ONLY, PER_JOB, PER_REQUEST, TENSOR_ONLY
 from execubench.analysis.parse import MEMORY_COLUMNS, Peak, judged_requests, memory_peaks
 from execubench.analysis.tables import BATCH_ROWS, TableRow, read_columns
 from execubench.common.text import slug
@@ -241,8 +241,9 @@ def _scores(cell_part: CellPart) -> Iterator[Finding]:
 def _requests(cell_part: CellPart) -> Iterator[Finding]:
     job_id = cell_part.job.job_id
     requests = cell_part.requests
+    has_gpu = cell_part.job.load and cell_part.job.load.gpu
     for name, metric in PER_REQUEST.items():
-        if name in (LLM_ONLY if cell_part.bucket.is_tensor else TENSOR_ONLY):
+        if name in (LLM_ONLY if cell_part.bucket.is_tensor else TENSOR_ONLY) or (name in GPU_ONLY and not has_gpu):
             continue
         yield name, cell_part.job.missing_sensors.get(metric.sensor or "")
         file, first, last = (SAMPLES, *SAMPLE_LINES) if metric.from_samples else (REQUESTS, "line", "line")

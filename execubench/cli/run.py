@@ -29,10 +29,15 @@ ENGINE_FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
 engine_option = click.option(
     "--engine",
     metavar="NAME",
-    help="builtin, python, execuserve, llama_main or executor_runner. [default: builtin, if it can run the model]",
+    help="builtin, aar, python, execuserve, llama_main or executor_runner. [default: builtin, if it can run the model]",
 )
 ENGINE_OPTIONS = (
     engine_option,
+    click.option(
+        "--aar",
+        type=click.Path(exists=True, resolve_path=True),
+        help="An AAR of ExecuTorch, or a folder with its libraries, to run models with.",
+    ),
     click.option("--apk", type=ENGINE_FILE, help="ExecuServe, to install on phones and run models with."),
     click.option("--apk-sha256", metavar="HASH", help="Refuse any other build of ExecuServe."),
     click.option(

@@ -19,7 +19,7 @@ from execubench.schemas.comparison import Arm, ComparePlan
 from execubench.schemas.plan import ModelEntry, Plan, WorkloadEntry
 
 VERSION = re.compile(r"v?([0-9]+\.[0-9]+\.[0-9]+\S*)")
-KEYS = ("runtime", "engine", "runner", "apk", "threads", "model")
+KEYS = ("runtime", "engine", "runner", "aar", "apk", "threads", "model")
 
 
 def parse_arm(text: str, folder: Path = Path()) -> Arm:
@@ -35,7 +35,7 @@ def parse_arm(text: str, folder: Path = Path()) -> Arm:
             values["options"][key.removeprefix("option.")] = value
         else:
             path = folder / Path(value).expanduser()
-            values[key] = str(path.absolute()) if key in ("runner", "apk", "model") and path.exists() else value
+            values[key] = str(path.absolute()) if key in ("runner", "aar", "apk", "model") and path.exists() else value
     try:
         return Arm.model_validate(values)
     except ValidationError as error:
@@ -54,6 +54,8 @@ def _keyed(part: str, folder: Path) -> tuple[str, str]:
         return pair[1].lower(), pair[2]
     if path.suffix.lower() == ".apk":
         return "apk", part
+    if path.suffix.lower() == ".aar" or (path / "jni").is_dir():
+        return "aar", part
     if path.suffix.lower() == ".pte" or (path.is_dir() and any(path.glob("*.pte"))):
         return "model", part
     if part.lower() == "default":
@@ -77,11 +79,12 @@ def arm_plan(plan: ComparePlan, arm: Arm) -> Plan:
         "runner": arm.runner,
         "runner_env": arm.env,
         "backend_options": arm.options,
+        "aar": arm.aar,
         "apk": arm.apk,
         "reinstall": plan.reinstall and bool(arm.apk),
         "threads": arm.threads or plan.threads,
     }
-    settings["engine"] = arm.engine or (None if arm.runner or arm.apk else plan.engine)
+    settings["engine"] = arm.engine or (None if arm.runner or arm.aar or arm.apk else plan.engine)
     shared = {"models": [each.entry for each in plan.models], "devices": plan.devices, "protocol": plan.protocol}
     named = [entry for each in (plan, *plan.models) for entry in getattr(each, "workloads", None) or ()]
     workloads = [WorkloadEntry(name="speed"), *map(checked_workload, named)]
@@ -109,6 +112,7 @@ def _label(arm: Arm, other: Arm) -> str:
         arm.engine,
         runner,
         *(f"{name}={value}" for name, value in (arm.env | arm.options).items()),
+        arm.aar and file_label(arm.aar, other.aar),
         arm.apk and file_label(arm.apk, other.apk),
         arm.model and file_label(arm.model, other.model),
         arm.threads and f"{arm.threads} thread{'s' * (arm.threads > 1)}",

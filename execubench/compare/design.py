@@ -6,7 +6,8 @@ from statistics import fmean, variance
 
 from execubench.analysis.intervals import ALPHA
 from execubench.harness.ratios import ratio_around
-from execubench.schemas.comparison import Design, Order, Ratio, Stage
+from execubench.schemas.comparison import Ratio
+from execubench.schemas.pairs import Design, Order, Stage
 
 
 def design_for(

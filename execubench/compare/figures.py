@@ -7,10 +7,12 @@ from typing import Any, Literal
 from execubench.analysis.metrics import process_peak
 from execubench.analysis.parse import HEAT_FLAGS, memory_peaks, request_rows, sample_table
 from execubench.analysis.tables import TableRow
+from execubench.common.files import MIB
 from execubench.harness.measurement import was_contended
 from execubench.harness.ratios import Launch
-from execubench.schemas.comparison import SIDES, ArmFigures
+from execubench.schemas.comparison import ArmFigures
 from execubench.schemas.job import JobSpec
+from execubench.schemas.pairs import SIDES
 
 Arms = tuple[Sequence[Launch], Sequence[Launch]]
 Memory = Literal["model", "process", "footprint"]
@@ -22,12 +24,14 @@ def described(arms: Arms, specs: Sequence[JobSpec]) -> dict[str, Any]:
     memory = _memory_measure(sound)
     by_mean = any(each.has_only_totals for each in sound)
     devices = [each.raw.job.device for side in arms for each in side]
+    loads = [each.raw.job.load for each in sound]
     return {
         **{name: _figures(side, spec, memory, by_mean) for name, side, spec in zip(SIDES, arms, specs, strict=True)},
         "memory": memory,
         "same_files": specs[0].model.hashes == specs[1].model.hashes,
         "flagged_launches": sum(map(_was_hot, sound)),
         "contended_launches": sum(was_contended(each.raw) for each in sound),
+        "software_gpu": any(load and load.gpu and load.gpu.is_software for load in loads),
         "stand_in": any(device and device.kind == "stand-in" for device in devices),
     }
 
@@ -40,6 +44,7 @@ def _figures(launches: Sequence[Launch], spec: JobSpec, memory: Memory, by_mean:
     memories = [mib for each in sound if each.is_whole and (mib := _memory_mib(each, memory)) is not None]
     name = launches[0].bucket if launches else None
     bucket = next(each for each in spec.workloads[0].buckets if name in (None, each.name))
+    gpu_bytes = [request.gpu.peak_bytes for each in sound for request in each.requests if request.gpu]
     return ArmFigures(
         runtime=f"ExecuTorch {runtime.executorch}{torch}, {engine}",
         launches=len(sound),
@@ -47,6 +52,7 @@ def _figures(launches: Sequence[Launch], spec: JobSpec, memory: Memory, by_mean:
         load_ms=_median([each.raw.job.load and each.raw.job.load.load_ms for each in sound]),
         memory_mib=_median(memories),
         memory_range_mib=(min(memories), max(memories)) if memories else None,
+        gpu_memory_mib=max(gpu_bytes) / MIB if gpu_bytes else None,
         file_bytes=spec.model.bytes + spec.model.data_bytes,
         settings=runtime.settings,
         error=next((each.error for each in launches if each.error), None),

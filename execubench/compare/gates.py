@@ -30,6 +30,7 @@ MIN_MEMORY_MIB = 2
 MIN_COSINE = {False: 0.98, True: 0.999}
 MIN_AGREEMENT = {False: 0.5, True: 0.8}
 AGREEMENTS = {"equal": "equal", "pixel_agreement": "of the pixels agree", "top1_agreement": "with the same top class"}
+ON_THE_GPU = "on the GPU, "
 MORE_PAIRS = "Use a quieter device, more --looks or a wider margin."
 SAME_WORK = "Score both arms on the task itself, with --workload."
 
@@ -47,6 +48,7 @@ def gates_of(row: ComparisonRow, results: ComparisonResults) -> list[Gate]:
     gates = [
         *_times(row, results),
         *_memory(row, margins.memory, [each for each in lacks if each.gate == "memory"]),
+        *_gpu_memory(row, margins.memory),
         *_size(row, margins.size),
         *(_accuracy(each, margins) for each in row.accuracy),
         *(_lacking(each) for each in lacks if each.gate != "memory"),
@@ -131,6 +133,18 @@ def _memory(row: ComparisonRow, margin: float, doubts: Sequence[Lack]) -> Iterat
     elif b.memory_range_mib[1] < a.memory_range_mib[0]:
         verdict = "better"
     yield _gate("memory", verdict, margin, finding, "The launches' memory overlaps: widen --memory-margin.")
+
+
+def _gpu_memory(row: ComparisonRow, margin: float) -> Iterator[Gate]:
+    """What a model allocates there is the same in each launch. It is gated only if both arms use a GPU."""
+    a, b = (side and side.gpu_memory_mib for side in (row.a, row.b))
+    if not (a or b):
+        return
+    verdict: GateVerdict = "not_gated"
+    if a and b:
+        is_same = abs(b - a) <= max(margin * a, MIN_MEMORY_MIB)
+        verdict = "unchanged" if is_same else "worse" if b > a else "better"
+    yield _gate("memory", verdict, margin, f"{ON_THE_GPU}{a or 0:,.1f} → {b or 0:,.1f} MiB")
 
 
 def _size(row: ComparisonRow, margin: float | None) -> Iterator[Gate]:

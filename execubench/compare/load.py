@@ -15,7 +15,8 @@ from execubench.models.inventory.pins import DEFAULT
 from execubench.plans.documents import PlanFolder, validated
 from execubench.plans.located_yaml import Document, Location, read_yaml
 from execubench.schemas.base import first_problem
-from execubench.schemas.comparison import GATES, SIDES, Arm, ComparedModel, ComparePlan, GateName, GateNames, Margins
+from execubench.schemas.comparison import GATES, Arm, ComparedModel, ComparePlan, GateName, GateNames, Margins
+from execubench.schemas.pairs import SIDES
 from execubench.schemas.plan import WorkloadEntry
 
 MARGIN_FLAGS = {"time": "margin", "outputs": "tolerance", "min_cosine": "min_cosine", "min_agreement": "min_agreement"}
@@ -147,7 +148,7 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _arm(arm: Arm, folder: PlanFolder) -> Arm:
-    engines = {key: str(folder.path(path)) for key in ("apk", "runner") if (path := getattr(arm, key))}
+    engines = {key: str(folder.path(path)) for key in ("aar", "apk", "runner") if (path := getattr(arm, key))}
     return arm.model_copy(update={**engines, "model": folder.folder_file_or_name(arm.model)})
 
 

@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from execubench.common.text import for_markdown, printable
-from execubench.compare.gates import conclusion_of
+from execubench.compare.gates import ON_THE_GPU, conclusion_of
 from execubench.report.figures import OF_AN_OUTPUT, inputs_label, number
 from execubench.report.profiles import SHOWN_ROWS
 from execubench.report.tables import Table, markdown_table
-from execubench.schemas.comparison import STAGES, ComparisonResults, ComparisonRow, Gate
+from execubench.schemas.comparison import ComparisonResults, ComparisonRow, Gate
+from execubench.schemas.pairs import STAGES
 from execubench.workloads.tensors.fidelity import TensorFidelity
 
 PAIRED = (
@@ -99,7 +100,7 @@ def _details(gate: Gate, row: ComparisonRow) -> Iterator[str]:
         yield from filter(None, [timed_inputs(row)])
     elif gate.name in STAGES and row.pairs_of:
         yield f"{row.pairs_of[gate.name]} pairs"
-    elif gate.name == "memory" and row.memory:
+    elif gate.name == "memory" and row.memory and not gate.finding.startswith(ON_THE_GPU):
         yield f"peak of the {row.memory}"
     elif gate.name == "outputs" and (found := row.outputs):
         yield from [found.detail] if found.detail and found.detail not in gate.finding else []
@@ -171,6 +172,8 @@ def _notes(results: ComparisonResults) -> Iterator[str]:
     for row in results.models:
         if row.stand_in:
             yield f"{row.device} is a stand-in or a rehearsal. Its figures are no phone's."
+        if row.software_gpu:
+            yield f"On {row.device}, Vulkan ran on a software renderer. Its times say nothing of any GPU."
         runtimes = {
             name: ", ".join([side.runtime, *side.settings]) for name, side in (("A", row.a), ("B", row.b)) if side
         }

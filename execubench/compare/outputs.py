@@ -16,7 +16,8 @@ from execubench.harness.ratios import Launch, ratio_around
 from execubench.models.arrays import REAL_TYPES, Array
 from execubench.models.interface import is_real
 from execubench.models.tensor_task import Signature
-from execubench.schemas.comparison import OutputCloseness, Outputs, PassageCloseness, TokenDifference
+from execubench.schemas.comparison import OutputCloseness, Outputs, PassageCloseness
+from execubench.schemas.pairs import TokenDifference
 from execubench.schemas.request import Execution, ScoredToken
 from execubench.schemas.workload import Bucket, Row
 from execubench.store.raw import OUTPUTS, RawJob

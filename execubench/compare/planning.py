@@ -26,17 +26,9 @@ from execubench.models.files import names_with_folders
 from execubench.models.resolve import ResolvedModel
 from execubench.plans.targets import Destination, engine_line, engine_refusal, serving
 from execubench.plans.units import WorkUnit, reuses_contended
-from execubench.schemas.comparison import (
-    SIDES,
-    ArmSpec,
-    ComparedModel,
-    ComparePlan,
-    ComparisonRecord,
-    ComparisonSpec,
-    Lack,
-    Order,
-)
+from execubench.schemas.comparison import ComparedModel, ComparePlan, Lack
 from execubench.schemas.job import JobSpec, MemoryPrediction
+from execubench.schemas.pairs import SIDES, ArmSpec, ComparisonRecord, ComparisonSpec, Order
 from execubench.schemas.plan import ModelEntry, Plan
 from execubench.schemas.workload import WorkloadSpec
 from execubench.store.base import Store, new_folder_name

@@ -26,9 +26,10 @@ def _table(results: ComparisonResults) -> str:
     cells = {(row.model, row.device): _cell(row, results) for row in results.models}
     models, devices = (list(dict.fromkeys(key[axis] for key in cells)) for axis in (0, 1))
     inputs = {row.model: f" ({label})" for row in results.models if (label := timed_inputs(row))}
-    stand_ins = {row.device: " (a stand-in, no phone)" for row in results.models if row.stand_in}
+    marks = {row.device: " (Vulkan on a software renderer)" for row in results.models if row.software_gpu}
+    marks |= {row.device: " (a stand-in, no phone)" for row in results.models if row.stand_in}
     rows = [[model + inputs.get(model, ""), *(cells.get((model, each), "-") for each in devices)] for model in models]
-    return markdown_table(Table("Time", ["Model", *(each + stand_ins.get(each, "") for each in devices)], rows))
+    return markdown_table(Table("Time", ["Model", *(each + marks.get(each, "") for each in devices)], rows))
 
 
 def _cell(row: ComparisonRow, results: ComparisonResults) -> str:

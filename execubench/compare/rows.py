@@ -30,16 +30,8 @@ from execubench.harness.pairs import (
 )
 from execubench.harness.ratios import WHOLE, Launch, decide, decide_stages, log_ratios, open_stages, paired_times
 from execubench.models.files import is_name_of
-from execubench.schemas.comparison import (
-    SIDES,
-    STAGES,
-    ComparisonRecord,
-    ComparisonResults,
-    ComparisonRow,
-    Design,
-    Lack,
-    Side,
-)
+from execubench.schemas.comparison import ComparisonResults, ComparisonRow, Lack
+from execubench.schemas.pairs import SIDES, STAGES, ComparisonRecord, Design, Side
 from execubench.schemas.protocol import Thresholds
 from execubench.store.base import COMPARISON, Store, new_run_id, newest_results
 from execubench.store.raw import RawJob

@@ -19,7 +19,7 @@ from execubench.errors import ExecubenchError
 from execubench.harness.ratios import Launch, medians, verdict_of
 from execubench.schemas.comparison import ComparisonResults, ComparisonRow, GateName, Lack, Margins
 from execubench.schemas.manifest import Publication
-from execubench.schemas.comparison import SIDES, STAGES
+from execubench.schemas.pairs import SIDES, STAGES
 from execubench.schemas.summary import Cell, Summary
 from execubench.store.base import PUBLICATION, SUMMARY, Store
 from execubench.store.opening import store_of

@@ -12,7 +12,8 @@ from execubench.errors import ExecubenchError, NotApplicableError, UnavailableEr
 from execubench.models.files import ModelFiles
 from execubench.models.resolve import ResolvedModel
 from execubench.plans.rows import choose_rows, subject_of
-from execubench.schemas.comparison import ArmSpec, ComparedModel, ComparePlan, GateName, Lack
+from execubench.schemas.comparison import ComparedModel, ComparePlan, GateName, Lack
+from execubench.schemas.pairs import ArmSpec
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Row, WorkloadSpec
 from execubench.workloads.registry import checked_entry, find_workload, names_a_file

@@ -113,6 +113,10 @@ class Engine(ABC):
         """Return why it can't generate text with this model, if it can't."""
         return None
 
+    def program_refusal(self, files: ModelFiles, workload: WorkloadSpec) -> str | None:
+        """Return why it can't call the methods that this work needs, if their file shows that."""
+        return None
+
     def blockers(self, plan: Plan, checks_contract: bool) -> list[str]:
         """Return what must be put right before minutes are paid for this engine."""
         return []

@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # The seam imports this module, and so does `inspect`, which 
 # Imported when used, so that a job loads only the engine that it runs.
 ENGINES = {
     "builtin": "execubench.engines.builtin.engine:Builtin",
+    "aar": "execubench.engines.aar.engine:Aar",
     "python": "execubench.engines.python:PythonWorker",
     "execuserve": "execubench.engines.execuserve.engine:ExecuServe",
     "llama_main": "execubench.engines.runners.programs:LlamaMain",

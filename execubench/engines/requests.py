@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 from execubench.devices.base import Watched
 from execubench.models.tensor_task import Signature
 from execubench.schemas.job import Load, RuntimeIdentity
-from execubench.schemas.request import Exchange, Message, Status
+from execubench.schemas.request import Exchange, GpuUse, Message, Status
 
 Clock = Callable[[], int]
 
@@ -159,8 +159,16 @@ class RunningEngine:
     rest: Callable[[], None] | None = None
     """Returns once none of its threads runs any more."""
     runner_sha256: str | None = None
+    gpu_use: Callable[[Exchange], GpuUse | None] | None = None
+    """Asked after each request that succeeded."""
 
     def send(self, request: Request, timeout_s: float, clock: Clock) -> Exchange:
+        exchange = self._answer(request, timeout_s, clock)
+        if self.gpu_use and exchange.status == "ok":
+            return exchange.model_copy(update={"gpu": self.gpu_use(exchange)})
+        return exchange
+
+    def _answer(self, request: Request, timeout_s: float, clock: Clock) -> Exchange:
         if isinstance(request, Generate):
             assert not isinstance(self.endpoint, TensorEndpoint), "the engine was started for tensor work"
             return self.endpoint.generate(request, timeout_s, clock)

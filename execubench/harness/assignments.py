@@ -8,9 +8,9 @@ from execubench.devices.base import Device, as_rehearsal
 from execubench.harness.job import LaunchSetup, recording_the_end, run_job
 from execubench.harness.pairs import run_comparison
 from execubench.schemas.base import Model, Positive, Sha256, Text
-from execubench.schemas.comparison import ComparisonSpec
 from execubench.schemas.farm import Folder
 from execubench.schemas.job import FarmOrigin, JobSpec
+from execubench.schemas.pairs import ComparisonSpec
 from execubench.store.raw import PROBE
 from execubench.store.records import write_record
 

@@ -18,7 +18,8 @@ from execubench.errors import ExecubenchError
 from execubench.harness.job import STEPS_BEFORE_ROWS, Job, LaunchSetup, recording_the_end, run_job
 from execubench.harness.ratios import Launch, open_stages
 from execubench.models.tokenizer import Tokenizer
-from execubench.schemas.comparison import (
+from execubench.schemas.job import FarmOrigin, JobSpec
+from execubench.schemas.pairs import (
     SIDES,
     STAGES,
     ArmSpec,
@@ -28,7 +29,6 @@ from execubench.schemas.comparison import (
     Stage,
     TokenDifference,
 )
-from execubench.schemas.job import FarmOrigin, JobSpec
 from execubench.schemas.protocol import Thresholds
 from execubench.store.raw import OUTPUTS, RawJob
 from execubench.store.records import seal, write_record

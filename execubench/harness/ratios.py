@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from execubench.engines.timing import latency_ms
 from execubench.harness.measurement import Measurement, measurements
-from execubench.schemas.comparison import STAGES, Design, Ratio, Stage, Verdict
+from execubench.schemas.comparison import Ratio, Verdict
+from execubench.schemas.pairs import STAGES, Design, Stage
 from execubench.schemas.request import RequestRecord
 from execubench.schemas.workload import WorkloadSpec
 from execubench.store.raw import RawJob

@@ -228,7 +228,7 @@ def _name_checks(plan: Plan) -> Iterator[tuple[Location, Callable[[], object]]]:
             yield (*at, "devices", i), partial(_devices, name)
     kinds = set(map(kind_of, all_devices(plan)))
     # A phone's engine and a runner bring their own runtime.
-    if "host" in kinds and not (plan.runner and kinds == {"host"}):
+    if "host" in kinds and not (plan.runner and kinds == {"host"}) and not (plan.aar or plan.engine == "aar"):
         yield from ((("runtimes", i), partial(pinned_version, version)) for i, version in enumerate(plan.runtimes))
     yield ("apk",), partial(_check_one_engine, plan)
     if plan.engine:
@@ -245,5 +245,5 @@ def _anchored(plan: Plan, folder: PlanFolder) -> Plan:
         models = list(map(folder.model, section.models or []))
         return section.model_copy(update={"models": models or None, "workloads": folder.workloads(section.workloads)})
 
-    engines = {key: str(folder.path(path)) for key in ("apk", "runner") if (path := getattr(plan, key))}
+    engines = {key: str(folder.path(path)) for key in ("aar", "apk", "runner") if (path := getattr(plan, key))}
     return with_paths(plan).model_copy(update={"tracks": [with_paths(track) for track in plan.tracks], **engines})

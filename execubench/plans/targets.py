@@ -80,7 +80,9 @@ def engine_refusal(target: Destination, files: ModelFiles, work: WorkloadSpec) -
         return f"The workload passes one method's output to another, which {engine.name} can't do. Use builtin."
     if work.profiled_row and not work.is_tensor and not engine.profiles_llms:
         return f"{engine.name} gives no profile of an LLM. Use builtin, or leave out --profile."
-    return engine.refusal(work) or (None if work.is_tensor or files.is_remote else engine.model_refusal(files))
+    if (why := engine.refusal(work)) or files.is_remote:
+        return why
+    return engine.program_refusal(files, work) or (None if work.is_tensor else engine.model_refusal(files))
 
 
 def engine_line(target: Destination) -> str:

@@ -171,7 +171,8 @@ def _require_publishable(record: Summary | ComparisonResults, store: Store) -> N
     if isinstance(record, ComparisonResults):
         if any(row.stand_in for row in record.models):
             raise GateError("These results are from a stand-in or a rehearsal, and can't be published as a device's.")
-        launches = (each for row in record.models if row.folder for each in store.folder(row.folder).glob("*/"))
+        launches = [each for row in record.models if row.folder for each in store.folder(row.folder).glob("*/")]
+        _require_real_gpus(launches)
         for spec in filter(is_restricted, (RawJob(each).job.spec for each in launches)):
             raise ExecubenchError(
                 f"The prompts of {spec.workloads[0].name} may not be passed on, and a comparison is published "
@@ -187,6 +188,15 @@ def _require_publishable(record: Summary | ComparisonResults, store: Store) -> N
         )
     if not record.sources:
         raise ExecubenchError("These results hold no job, so there is nothing to publish.")
+    _require_real_gpus([store.raw(each.job_id) for each in record.sources])
+
+
+def _require_real_gpus(folders: list[Path]) -> None:
+    for load in (RawJob(each).job.load for each in folders if each.is_dir()):
+        if load and load.gpu and load.gpu.is_software:
+            raise GateError(
+                f"These results hold times of a software renderer ({load.gpu.name}), which can't be published."
+            )
 
 
 def _copy_out(checked: Path, out: Path, publication: Publication) -> None:

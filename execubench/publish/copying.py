@@ -25,9 +25,10 @@ from execubench.harness.pairs import RECORD
 from execubench.publish.layout import JOB_TABLES
 from execubench.publish.withholding import Privacy, Quotes, Withholder, allowed, prompts_in
 from execubench.report.results import pages_sha256, write_grid
-from execubench.schemas.comparison import ComparisonRecord, ComparisonResults, ComparisonRow
+from execubench.schemas.comparison import ComparisonResults, ComparisonRow
 from execubench.schemas.grid import Grid
 from execubench.schemas.job import JobRecord
+from execubench.schemas.pairs import ComparisonRecord
 from execubench.schemas.request import RequestRecord
 from execubench.schemas.summary import Summary
 from execubench.store.base import GRID, KEY_LENGTH, SUMMARY, Store

@@ -120,6 +120,8 @@ def _section(title: str, cells: list[Cell]) -> Section:
     by_jobs = {tuple(cell.jobs): cell for cell in own}.values()
     has_footprint = any("peak_footprint_mib" in cell.metrics for cell in cells)
     memory = MAC_MEMORY | MEMORY if has_footprint else MEMORY
+    if any("gpu_memory_mib" in cell.metrics for cell in cells):
+        memory = memory | {metric_label("gpu_memory_mib"): "gpu_memory_mib"}
     inputs = ["inputs"] if any(cell.tensors for cell in cells) else []
     tables = [
         Table(

@@ -18,10 +18,11 @@ from execubench.compare.unpaired import compare_results
 from execubench.errors import EvidenceError
 from execubench.harness.pairs import RECORD
 from execubench.report.results import FILE_NAMES, HISTORY, HTML, write_report
-from execubench.schemas.comparison import ComparisonRecord, ComparisonResults, ComparisonRow
+from execubench.schemas.comparison import ComparisonResults, ComparisonRow
 from execubench.schemas.grid import Grid, GridJob
 from execubench.schemas.job import JobRecord
 from execubench.schemas.manifest import Manifest
+from execubench.schemas.pairs import ComparisonRecord
 from execubench.schemas.summary import MetricHistory, Summary
 from execubench.store.base import COMPARISON, GRID, SUMMARY, Store, new_run_id, run_id_of
 from execubench.store.opening import store_of

@@ -10,8 +10,8 @@ import pytest
 from execubench.analysis.sharing import common_fingerprint
 from execubench.devices.adb.device import AdbDevice
 from execubench.devices.host import Host
-from execubench.engines.builtin import engine as self_test
 from execubench.engines.server import service
+from execubench.engines.wire import self_test
 from execubench.errors import ExecubenchError
 from execubench.harness.acceptance import check_server
 from execubench.harness.job import run_job

@@ -14,9 +14,10 @@ from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol
 from execubench.store.opening import LocalStore
 from tests.stand_in.phone import APKS, RUNNERS
-from tests.support import SMALL, TINY, copy_of_tiny
+from tests.support import SMALL, TINY, copy_of_tiny, skip
 from tests.support.local_runs import cells_of, planned_jobs
 from tests.support.other_models import that_does_not_load
+from tests.support.runner_forms import ANDROID_RUNTIME, why_missing
 from tests.support.scripted_engine import planned
 
 pytestmark = pytest.mark.integration
@@ -25,6 +26,7 @@ HERE = Platform("linux", "x86_64", default_threads=1)
 PHONE = Platform("android", "aarch64")
 # What each engine needs to be opened. One that is not listed needs only its name.
 NEEDS = {
+    "aar": ({"aar": str(ANDROID_RUNTIME)}, HERE),
     "execuserve": ({"apk": str(APKS / "released.apk")}, PHONE),
     "llama_main": ({"runner": str(RUNNERS / "llama_main")}, PHONE),
     "executor_runner": ({"runner": str(RUNNERS / "executor_runner")}, PHONE),
@@ -34,9 +36,15 @@ TAKES = [(name, "text") for name in ENGINES if name != "executor_runner"]
 TAKES += [(name, "tensors") for name in ENGINES if name not in ("execuserve", "llama_main")]
 
 
+def needs_of(name):
+    if reason := why_missing(name):
+        skip(reason)
+    return NEEDS.get(name, ({}, HERE))
+
+
 @pytest.fixture(scope="module", params=ENGINES)
 def engine(request):
-    settings, platform = NEEDS.get(request.param, ({}, HERE))
+    settings, platform = needs_of(request.param)
     plan = Plan(models=["none"], workloads=["speed"], engine=request.param, **settings)
     kind = named_engine(plan)
     assert kind.obstacle(plan, platform, None) is None
@@ -80,7 +88,7 @@ def run_with(request, store):
     """Run one job with an engine, check that the engine has ended, and return the job's cell and raw folder."""
 
     def run(name, model, workload):
-        settings, platform = NEEDS.get(name, ({}, HERE))
+        settings, platform = needs_of(name)
         phone = request.getfixturevalue("phone") if platform.is_phone else None
         before = set(psutil.Process().children())
         (cell,) = cells_of(store, model, [workload], engine=name, devices="adb" if phone else "host", **settings)

@@ -12,18 +12,19 @@ import pytest
 from scipy.special import log_softmax
 
 from execubench.devices.host import Host
-from execubench.engines.builtin.engine import EXPECTED
+from execubench.engines.aar.engine import why_not_callable
 from execubench.engines.server.decoder import Decoder, Sampling
 from execubench.engines.tensors import execute, tensor_input
 from execubench.engines.wire.frames import ADDRESS, MAX_REQUEST_BYTES, REQUEST_HEADER, convention_fields, joined
 from execubench.engines.wire.runner import Runner, RunnerError, RunnerLostError, launch_runner
+from execubench.engines.wire.self_test import EXPECTED
 from execubench.isolated.worker.sampler import TokenSampler
 from execubench.pte.codes import NOT_FOUND, OPERATOR_MISSING
 from execubench.pte.llm import Convention, llm_metadata
 from execubench.pte.program import read_program
 from scripts.check_exporters import IN_TESTS, try_export
 from tests.support import EXPORTS, PROGRAMS, TINY, skip
-from tests.support.runner_forms import launch_command, why_missing
+from tests.support.runner_forms import aar_engine, launch_command, why_missing
 
 pytestmark = pytest.mark.integration
 
@@ -44,17 +45,18 @@ def launched(form, folder, version="1.5.1", cpu="cortex-a76"):
     require(form)
     with launch_runner(Host(), launch_command(form, version, cpu), folder / "log") as process:
         process.runner.call("configure", threads=1)
+        process.runner.form = form
         yield process
 
 
-@pytest.fixture(scope="module", params=["builtin", "sanitized", "arm", "python"])
+@pytest.fixture(scope="module", params=["builtin", "sanitized", "arm", "python", "aar"])
 def form(request):
     require(request.param)
     return request.param
 
 
 @pytest.fixture(scope="module")
-def process(form, tmp_path_factory):
+def shared_process(form, tmp_path_factory):
     folder = tmp_path_factory.mktemp(form)
     with launched(form, folder) as process:
         yield process
@@ -62,12 +64,33 @@ def process(form, tmp_path_factory):
 
 
 @pytest.fixture
+def process(form, request, tmp_path):
+    """On Android's library a failed execution ends the runner, so there each test has its own."""
+    if form != "aar":
+        yield request.getfixturevalue("shared_process")
+        return
+    with launched(form, tmp_path) as own:
+        yield own
+
+
+@pytest.fixture
 def runner(process):
     return process.runner
 
 
+def described(runner, program, methods):
+    if runner.form != "aar":
+        return {}
+    tables = read_program(program)
+    for method in (tables.methods[name] for name in methods):
+        if why := why_not_callable(method):
+            pytest.skip(f"planning keeps this from Android's library: {why}")
+    return aar_engine().load_fields(tables, methods)
+
+
 def load(runner, program, method="forward", data=(), profile=0):
-    runner.call("load", program=str(program), method=method, data=list(map(str, data)), profile=profile)
+    fields = described(runner, program, [method] if isinstance(method, str) else method)
+    runner.call("load", program=str(program), method=method, data=list(map(str, data)), profile=profile, **fields)
 
 
 def replies(runner):
@@ -108,7 +131,7 @@ def test_the_status_describes_the_process(process):
     assert status["allowed_cpus"] == itself.cpu_affinity()
     assert status["page_bytes"] == 4096
     assert status["VmRSS"] * 1024 == pytest.approx(itself.memory_info().rss, rel=0.2)
-    assert set(itself.environ()) <= {"LD_LIBRARY_PATH"}
+    assert set(itself.environ()) <= {"LD_LIBRARY_PATH", "EXECUBENCH_VULKAN"}
     assert {each.laddr.ip for each in itself.net_connections()} == {"127.0.0.1"}
     assert psutil.CONN_LISTEN not in {each.status for each in itself.net_connections()}
     assert process.runner.call("configure", threads=1).values["threads"] == 1
@@ -198,7 +221,9 @@ def test_logits_of_any_float_type_after_int32_tokens(runner, dtype):
 
 @pytest.mark.parametrize("name", IN_TESTS)
 def test_other_exporters_files_pass_the_load_check_and_give_transformers_tokens(runner, name):
-    agreed, difference = try_export(runner, EXPORTS / f"{name}.pte")
+    pte = EXPORTS / f"{name}.pte"
+    methods = llm_metadata(read_program(pte), pte.name).convention.methods
+    agreed, difference = try_export(runner, pte, **described(runner, pte, methods))
     if name.endswith("8da4w"):  # Four bits of random weights give other tokens.
         assert difference is not None
     else:
@@ -265,6 +290,10 @@ def test_reset_clears_a_recurrent_state(runner):
 
 
 def test_weights_come_from_a_ptd(runner):
+    if runner.form == "aar":
+        with pytest.raises(RunnerError, match=r"takes no \.ptd"):
+            load(runner, PROGRAMS / "successor.pte", data=[PROGRAMS / "successor.ptd"])
+        return
     load(runner, PROGRAMS / "successor.pte", data=[PROGRAMS / "successor.ptd"])
     assert generate(runner, tokens="10", cap=2)["tokens"] == [13, 16]
 
@@ -319,10 +348,16 @@ def test_a_failed_execution_leaves_the_method_usable(runner, tmp_path):
     table = tensor(tmp_path, np.float32([5, 6, 7, 8]))
     with pytest.raises(RunnerError, match="0x12"):
         outputs(runner, table, tensor(tmp_path, np.int64([4])))
+    if runner.form == "aar":  # There the runner ends, since the library's exception could crash it.
+        return
     assert outputs(runner, table, tensor(tmp_path, np.int64([3])))[0].payload == np.float32([8]).tobytes()
 
 
 def test_a_profile_is_an_etdump_that_names_the_kernels(runner, tmp_path):
+    if runner.form == "aar":
+        with pytest.raises(RunnerError, match="gives no profile"):
+            load(runner, PROGRAMS / "methods.pte", "dynamic", profile=1)
+        return
     load(runner, PROGRAMS / "methods.pte", "dynamic", profile=1)
     outputs(runner, tensor(tmp_path, np.ones((3, 2), np.float32)))
     dump = runner.call("etdump").payload
@@ -418,6 +453,7 @@ def test_only_the_key_opens_it_and_it_ends_with_its_connection_even_while_it_com
         with connect() as client:
             client.sendall(key)
             runner = Runner(client)
+            runner.form = form
             load(runner, PROGRAMS / "logits.pte", "float32")
             runner.send("generate", **GREEDY | {"tokens": "1", "window": 2**31 - 1, "cap": 2**30, "batch_ms": 10**6})
             runner.send("batch")

@@ -26,9 +26,9 @@ from execubench.harness.job import LaunchSetup, run_job
 from execubench.harness.pairs import run_comparison
 from execubench.models.files import ModelFiles
 from execubench.models.tokenizer import Tokenizer
-from execubench.schemas.comparison import ArmSpec, ComparisonSpec, Design
 from execubench.schemas.device import DeviceRecord
 from execubench.schemas.job import Conditions, JobSpec, ModelIdentity
+from execubench.schemas.pairs import ArmSpec, ComparisonSpec, Design
 from execubench.schemas.protocol import BASELINE, Protocol
 from execubench.schemas.workload import Bucket, Row, WorkloadSpec
 from execubench.workloads.contract import CHECKS

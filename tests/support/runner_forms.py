@@ -1,8 +1,9 @@
-"""Every form of runner, started on this machine: ours, ours under sanitizers, ours for Arm, and the Python worker."""
+"""Every form of runner, started on this machine: ours, under sanitizers, for Arm and for Android, and the worker."""
 
 import shutil
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 
 from filelock import FileLock
@@ -10,14 +11,17 @@ from filelock import FileLock
 from execubench.common.hashing import sha256_file
 from execubench.devices.base import command
 from execubench.devices.host import Host
+from execubench.engines.aar.engine import Aar
 from execubench.engines.base import Platform
 from execubench.engines.builtin.build import SOURCES, ensure_runner, ensure_toolchain, plugin_names, runner_folder
 from execubench.engines.builtin.engine import Builtin
 from execubench.engines.python import PythonWorker
 from execubench.schemas.plan import Plan
 from tests.stand_in.lab import QEMU
+from tests.support import ROOT
 
 PLAN = Plan(models=["none"], workloads=["speed"])
+ANDROID_RUNTIME = ROOT / "build/android-runtime"
 SANITIZE = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 
 
@@ -26,7 +30,14 @@ def why_missing(form):
         return "run `make stand-in` to unpack qemu"
     if form == "sanitized" and not (shutil.which("cmake") and shutil.which("g++")):
         return "install CMake and g++"
+    if form == "aar" and not ANDROID_RUNTIME.exists():
+        return "run `make android-runtime`"
     return None
+
+
+@cache
+def aar_engine():
+    return Aar.open(PLAN.model_copy(update={"aar": str(ANDROID_RUNTIME)}), Platform("linux", "x86_64"), None)
 
 
 def launch_command(form, version="1.5.1", cpu="cortex-a76"):
@@ -34,6 +45,8 @@ def launch_command(form, version="1.5.1", cpu="cortex-a76"):
         folder = sanitized_build(version).parent
         plugins = plugin_names(folder.iterdir())
         return command("exec", "env", "-i", f"LD_LIBRARY_PATH={folder}", folder / "runner", *plugins)
+    if form == "aar":
+        return aar_engine().launch_command(Host())
     engine = PythonWorker if form == "python" else Builtin
     platform = Platform("linux", "aarch64" if form == "arm" else "x86_64")
     start = engine.open(PLAN, platform, version).launch_command(Host())

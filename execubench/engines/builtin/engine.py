@@ -1,42 +1,23 @@
-"""The built-in engine, and its self-test: a tiny LLM must give known tokens on the device."""
+"""The built-in engine: execubench's runner on the libraries of ExecuTorch's Linux wheel."""
 
-import json
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Self
 
-from execubench.common.locations import packaged
 from execubench.devices.base import Device, command
 from execubench.engines.base import Platform
 from execubench.engines.builtin.build import ensure_runner, libraries_sha256, plugin_names, runner_pins
 from execubench.engines.runners.binary import Binary, declared_version, library_paths
-from execubench.engines.server.decoder import Decoder, Sampling
 from execubench.engines.wire.engine import RunnerEngine
 from execubench.engines.wire.frames import ANNOUNCEMENT
-from execubench.engines.wire.runner import LOAD_TIMEOUT_S, RunnerError, RunnerProcess, StartError, launch_runner
+from execubench.engines.wire.self_test import require_self_test
 from execubench.environments import runtime_pins
-from execubench.errors import ExecubenchError
-from execubench.pte.codes import NOT_FOUND, OPERATOR_MISSING
 from execubench.pte.delegates import XNNPACK
-from execubench.pte.llm import llm_metadata
-from execubench.pte.program import read_program
 from execubench.schemas.job import RuntimeIdentity
 from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol
-
-OTHER_ENGINES = {
-    True: "Use ExecuServe (--engine execuserve, or --apk), or a build of ExecuTorch made with the NDK (--runner).",
-    False: "Use --engine python, or your own build of ExecuTorch (--runner).",
-}
-"""By whether the device is a phone."""
-
-MODEL = packaged("data", "self_test", "tiny.pte")
-EXPECTED = packaged("data", "self_test", "tokens.json")
-# The thread pool is tried too, and the answer lies in an earlier chunk of the prompt than the question.
-THREADS = 2
-CHUNK = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,20 +83,7 @@ class Builtin(RunnerEngine):
         return self.identity_of(threads, protocol, **build)
 
     def prepare(self, device: Device, log: Path) -> None:
-        """Run the self-test, unless this runner has passed it on this build of the device's system."""
-        proof = f"{device.folder_for(self.binary.hashes)}/.passed-on-{device.record.id}"
-        if device.run(command("test", "-f", proof)).code == 0:
-            return
-        try:
-            with launch_runner(device, self.launch_command(device), log) as process:
-                run_self_test(device, process, has_own_kernels=not self.loader)
-        except StartError as error:
-            device.run("true")  # Raises if the phone has gone, which is no fault of the engine.
-            others = OTHER_ENGINES[device.record.is_phone]
-            raise ExecubenchError(
-                f"The built-in engine can't run on the {device.record.model}. {error} {others}"
-            ) from None
-        device.run(command("touch", proof))
+        require_self_test(self, device, self.binary.hashes, log, has_own_kernels=not self.loader)
 
     def launch_command(self, device: Device) -> str:
         folder = device.stage_programs(self.binary.hashes)
@@ -139,30 +107,3 @@ def _absent_kernels(libraries: tuple[Path, ...], names: frozenset[str]) -> tuple
         content = library.read_bytes()
         absent = [name for name in absent if name.encode() + b"\0" not in content]
     return tuple(absent)
-
-
-def run_self_test(device: Device, process: RunnerProcess, has_own_kernels: bool) -> None:
-    """Raise ``StartError`` unless the runner gives the known tokens.
-
-    A runner that ``has_own_kernels`` may have been built without those of the tiny LLM, and is then let through.
-    """
-    expected = json.loads(EXPECTED.read_text())
-    program = device.stage(MODEL, expected["sha256"])
-    metadata = llm_metadata(read_program(MODEL), MODEL.name)
-    decoder = Decoder(process.runner, replace(metadata, convention=replace(metadata.convention, chunk=CHUNK)))
-    try:
-        process.runner.call("configure", threads=THREADS)
-        process.runner.call("load", LOAD_TIMEOUT_S, program=program, method="forward", profile=0)
-        batches = decoder.generate(expected["prompt"], len(expected["reply"]), Sampling())
-        found = [each.token for batch in batches for each in batch.sampled]
-    except RunnerError as error:
-        excused: Collection[int] = (NOT_FOUND, OPERATOR_MISSING) if has_own_kernels else ()
-        if error.code not in excused:
-            raise StartError(str(process.explained(error, "running its self-test"))) from None
-        process.write_log("The self-test was left out: this runner lacks XNNPACK or the LLM kernels.\n")
-        return
-    if found != expected["reply"]:
-        raise StartError(
-            f"The runner computes wrongly: its self-test gave the tokens {found}, not {expected['reply']}."
-        )
-    process.write_log("The self-test gave the known tokens.\n")

@@ -39,7 +39,8 @@ from execubench.engines.tensors import (
 )
 from execubench.engines.timing import MONOTONIC, MONOTONIC_MARKS, NS_PER_MS
 from execubench.engines.wire.frames import Field
-from execubench.engines.wire.runner import LOAD_TIMEOUT_S, RunnerError, RunnerProcess, launch_runner
+from execubench.engines.wire.gpu import SOFTWARE_GPU, GpuWatch, gpu_in
+from execubench.engines.wire.runner import CONTROL_TIMEOUT_S, LOAD_TIMEOUT_S, RunnerError, RunnerProcess, launch_runner
 from execubench.models.files import ModelFiles
 from execubench.models.tokenizer import Tokenizer
 from execubench.pte.codes import INTERNAL, INVALID_PROGRAM, NOT_FOUND, OLD_LAYOUT, require_backends
@@ -113,6 +114,14 @@ class RunnerEngine(Engine):
     def launch_command(self, device: Device) -> str:
         """Put the runner on the device, and return the shell command that becomes it."""
 
+    def configure_fields(self, backends: Collection[str]) -> dict[str, Field]:
+        """Return what its runner must know, before it loads a model with these backends."""
+        return {}
+
+    def load_fields(self, program: Program, methods: Sequence[str]) -> dict[str, Field]:
+        """Return what its runner can't read from the file itself."""
+        return {}
+
     def clean_start(self, *words: str | Path, **needed: str) -> str:
         """Return the command that starts a program with no variables but the plan's and those that it needs."""
         variables = [f"{name}={value}" for name, value in {**needed, **self.environment}.items()]
@@ -184,27 +193,40 @@ class RunnerEngine(Engine):
         if files.data:
             paths["data"] = device.stage(files.data, model.data_sha256 or "")
         program = read_program(files.pte)
+        fields = paths | self.load_fields(program, methods)
         backends = {backend for name in methods for backend in program.methods[name].delegates}
         with launch_runner(device, launch, log) as process:
             try:
-                status = self._configure(process, device, runtime.threads)
+                status = self._configure(process, device, runtime.threads, backends)
                 require_backends(backends, status["backends"], files.pte.name)
                 footprint_kib = device.footprint_kib(process.pid)
-                reply = process.runner.call("load", LOAD_TIMEOUT_S, **paths, method=methods, profile=int(profile))
+                reply = process.runner.call("load", LOAD_TIMEOUT_S, **fields, method=methods, profile=int(profile))
+                gpu = (
+                    gpu_in(process.runner.call("status").values)
+                    if "vulkan" in self.configure_fields(backends)
+                    else None
+                )
             except RunnerError as error:
                 cause = describe_failed_load(program, backends, error.code)
                 raise process.explained(error, f"loading {files.pte.name}", cause) from None
             load_ms = reply.values["load_ns"] / NS_PER_MS
-            load = Load(load_ms=load_ms, baseline_rss_kib=status.get("VmRSS"), baseline_footprint_kib=footprint_kib)
+            load = Load(
+                load_ms=load_ms, baseline_rss_kib=status.get("VmRSS"), baseline_footprint_kib=footprint_kib, gpu=gpu
+            )
             yield Loaded(process, runtime.model_copy(update={"threads": status["threads"]}), load)
 
     def _running(self, loaded: Loaded, endpoint: Endpoint | TensorEndpoint) -> RunningEngine:
         process = loaded.process
         running = RunningEngine(endpoint, Watched(lambda: process.pid), loaded.runtime, loaded.load, process.death)
         running = replace(running, scorer=loaded.scorer, turn_taker=loaded.turn_taker)
+        if gpu := loaded.load.gpu:
+            caveats = [SOFTWARE_GPU.format(gpu.name)] if gpu.is_software else []
+            running = replace(running, caveats=caveats, gpu_use=GpuWatch(process.runner).use_in)
         return replace(running, rest=process.runner.rest, runner_sha256=self.runner_sha256)
 
-    def _configure(self, process: RunnerProcess, device: Device, threads: int | None) -> dict[str, Any]:
+    def _configure(
+        self, process: RunnerProcess, device: Device, threads: int | None, backends: Collection[str]
+    ) -> dict[str, Any]:
         """Set the threads and the backend options, and return the runner's status."""
         if threads is None:
             threads = device.default_threads(process.runner.call("status").values["allowed_cpus"])
@@ -213,7 +235,9 @@ class RunnerEngine(Engine):
             backend, _, option = name.partition(".")
             text = int(value) if isinstance(value, bool) else value
             options.append(f"{backend}:{option}:{type(value).__name__}:{text}")
-        status = process.runner.call("configure", threads=threads, option=options).values
+        status = process.runner.call(
+            "configure", CONTROL_TIMEOUT_S, threads=threads, option=options, **self.configure_fields(backends)
+        ).values
         process.write_log(f"The runner's status: {json.dumps(status)}\n")
         return status
 

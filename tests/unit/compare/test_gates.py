@@ -91,6 +91,8 @@ def test_an_undecided_stage_is_no_pass_although_the_whole_time_is_unchanged():
         ({"accuracy": [score(0.8, 0.7, -0.3, 0.1)]}, {}, 4),
         ({"accuracy": [score(0, 0, -0.1, 0.1, rows_worse=0)]}, {}, 4),
         ({"b": arm(150)}, {}, 3),
+        ({"a": arm() | {"gpu_memory_mib": 50}, "b": arm() | {"gpu_memory_mib": 60}}, {}, 3),
+        ({"a": arm() | {"gpu_memory_mib": 50}, "b": arm() | {"gpu_memory_mib": 54}}, {}, 0),
         ({"b": arm() | {"memory_mib": None}}, {}, 4),
         ({"lacks": [{"gate": "accuracy", "reason": "it crashed", "fails_in_b": True}]}, {}, 3),
     ],

@@ -22,7 +22,8 @@ from execubench.harness.pairs import run_comparison
 from execubench.harness.ratios import Launch
 from execubench.models.files import ModelFiles
 from execubench.report.results import write_grid, write_results
-from execubench.schemas.comparison import ArmSpec, ComparisonResults, ComparisonSpec, Margins
+from execubench.schemas.comparison import ComparisonResults, Margins
+from execubench.schemas.pairs import ArmSpec, ComparisonSpec
 from execubench.schemas.request import Exchange
 from execubench.store.base import new_job_id
 from execubench.store.raw import RawJob

@@ -11,7 +11,7 @@ import pytest
 from execubench.common.locations import cache_dir
 from execubench.engines.builtin import build
 from execubench.engines.builtin.build import ensure_runner, runner_pins
-from execubench.engines.builtin.engine import MODEL
+from execubench.engines.wire.self_test import MODEL
 from execubench.environments import ensure_environment
 from execubench.errors import ExecubenchError
 from tests.support import TINY

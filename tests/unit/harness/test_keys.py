@@ -19,8 +19,8 @@ from execubench.harness.job import run_job
 from execubench.harness.measurement import is_spoiled, was_contended
 from execubench.models.files import ModelFiles
 from execubench.plans.jobs import stored_replicates
-from execubench.schemas.comparison import ArmSpec, ComparisonSpec, Design
 from execubench.schemas.job import JobRecord
+from execubench.schemas.pairs import ArmSpec, ComparisonSpec, Design
 from execubench.schemas.protocol import BASELINE, Procedure, Protocol, Thresholds, TimingThresholds
 from execubench.schemas.sample import SampleRecord
 from execubench.store.base import GRID, new_job_id

@@ -16,9 +16,10 @@ from execubench.errors import ExecubenchError
 from execubench.publish import withholding
 from execubench.publish.build import build_publication
 from execubench.schemas.base import Model
-from execubench.schemas.comparison import ComparisonRecord, ComparisonResults
+from execubench.schemas.comparison import ComparisonResults
 from execubench.schemas.grid import Grid
 from execubench.schemas.job import JobRecord
+from execubench.schemas.pairs import ComparisonRecord
 from execubench.schemas.profile import ProfileRecord
 from execubench.schemas.request import RequestRecord
 from execubench.schemas.sample import SampleRecord

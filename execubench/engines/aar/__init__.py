@@ -1,0 +1,1 @@
+"""The engine that runs the library which Android apps ship."""

@@ -1,0 +1,39 @@
+"""What a runner's status says of the GPU."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from execubench.engines.wire.runner import Runner, RunnerError
+from execubench.errors import ExecubenchError
+from execubench.schemas.job import Gpu
+from execubench.schemas.request import Exchange, GpuUse
+
+SOFTWARE_GPU = "Vulkan ran on a software renderer, {}. Its times say nothing of any GPU, and can't be published."
+
+
+def gpu_in(status: Mapping[str, Any]) -> Gpu:
+    if "gpu_name" not in status:
+        raise ExecubenchError("The library did not open Vulkan as libvulkan.so.1, so its GPU is unknown. Try another.")
+    return Gpu(
+        name=status["gpu_name"], driver_version=status["gpu_driver_version"], is_software=status["gpu_is_software"]
+    )
+
+
+@dataclass
+class GpuWatch:
+    runner: Runner
+
+    def __post_init__(self) -> None:
+        self._pipelines = self.runner.call("status").values["gpu_pipelines"]
+
+    def use_in(self, exchange: Exchange) -> GpuUse | None:
+        """Describe the request that has just ended. What its own warm-ups compiled does not count."""
+        try:
+            status = self.runner.call("status").values
+        except RunnerError:  # The next request reports that, with its cause.
+            return None
+        has_compiled = status["gpu_pipelines"] > self._pipelines
+        self._pipelines = status["gpu_pipelines"]
+        was_in_warmups = exchange.execution and status["gpu_runs_since_compiling"] >= exchange.execution.executions
+        return GpuUse(peak_bytes=status["gpu_peak_bytes"], compiled_shaders=has_compiled and not was_in_warmups)
