@@ -23,7 +23,7 @@ from execubench.workloads.tensors.rows import (
     tensor_bucket,
     usable_files,
 )
-from execubench.workloads.verdicts import Conversation, ScoreDefinition, Tally, Verdict
+from execubench.workloads.verdicts import Conversation, ScoreDefinition, Tally, Unscored, Verdict
 
 NAME = "classify"
 CLASSES = "classes.txt"
@@ -76,7 +76,9 @@ class Classify(OnTensors):
         if tensors is None:
             return Verdict({"accuracy": Tally(0)}, "the method failed")
         signature, values = tensors[data.get("answer", 0)]
-        if values is None or not values.size or np.isnan(values).any():
+        if values is None:
+            return Verdict({"accuracy": Unscored("The file of its output is gone.")})
+        if not values.size or np.isnan(values).any():
             return Verdict({"accuracy": Tally(0)}, "a score is NaN, or there is none")
         if values.size > _count_of(signature):
             return Verdict({"accuracy": Tally(0)}, "the input is a batch of several")
