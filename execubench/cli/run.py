@@ -124,7 +124,7 @@ def run(as_json: bool, details: bool, **flags: Any) -> None:
         print_json(result.as_json())
     else:
         if isinstance(result.error, GateError):
-            say(f"{result.error}\n")
+            say(str(result.error))
         _show(result.outcome, details)
     if result.error:
         raise result.error
