@@ -137,7 +137,7 @@ class ComparePlan(Record):
     looks: Annotated[list[Amount], Field(min_length=1, max_length=10), OneOrMore] | None = None
     """After how many pairs of launches a verdict is tried. By default 4, 6, 8, 12, 24, and more if they are quick."""
     executions: Annotated[int, Field(ge=1, le=10_000), NotSwitch] | None = None
-    """In each launch: a tensor model's turns, or an LLM's prefills. By default 10, or 40 for a tiny LLM."""
+    """In each launch: a tensor model's turns, or an LLM's prefills. By default 10, or 100 for a tiny LLM."""
     prompt_tokens: Amount = 128
     steps: Amount = 64
     turn_steps: Annotated[int, Field(ge=4, le=1_000_000), NotSwitch] = 4

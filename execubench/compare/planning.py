@@ -44,7 +44,7 @@ LOOKS = (4, 6, 8, 12, 24)
 QUICK_LOOKS = (48, 96)
 # Ten prefills of such an LLM are over before the scheduler has settled on cores for its threads.
 TINY_BYTES = 16 * MIB
-TINY_LLM_TURNS = 40
+TINY_LLM_TURNS = 100
 
 KIND = "comparisons"
 
