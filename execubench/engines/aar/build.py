@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from elftools.elf.elffile import ELFFile
@@ -68,9 +68,13 @@ class Zig:
     architecture: str
     scratch: Path
 
+    @cached_property
+    def python(self) -> Path:
+        return ensure_environment("runner-build").python
+
     @property
     def library(self) -> Path:
-        (found,) = _python().parents[1].glob("lib/python*/site-packages/ziglang/lib")
+        (found,) = self.python.parents[1].glob("lib/python*/site-packages/ziglang/lib")
         return found
 
     def compiled(self, source: Path, *flags: str | Path) -> Path:
@@ -105,12 +109,8 @@ class Zig:
     def run(self, *arguments: str | Path) -> None:
         cache = str(cache_dir(*PARTS) / "zig-cache")
         variables = {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache}
-        command = [_python(), "-I", "-m", "ziglang", *arguments]
+        command = [self.python, "-I", "-m", "ziglang", *arguments]
         run_step(Path(sys.executable), launch.PROGRAM, command, "compile the runner for Android", variables)
-
-
-def _python() -> Path:
-    return ensure_environment("runner-build").python
 
 
 def allowed_imports() -> dict[str, list[str]]:
