@@ -15,6 +15,7 @@ from execubench.compare.gates import with_gates
 from execubench.compare.outputs import tensor_outputs, text_outputs
 from execubench.compare.rows import failure_of_arms, made_now
 from execubench.compare.scores import ScoredWork, score_changes, scored_work
+from execubench.compare.work import TIMED
 from execubench.errors import ExecubenchError
 from execubench.harness.ratios import Launch, medians, verdict_of
 from execubench.schemas.comparison import ComparisonResults, ComparisonRow, GateName, Lack, Margins
@@ -27,7 +28,6 @@ from execubench.store.published import file_problems
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record, seal_problems
 
-TIMED = ("speed", "tensor")
 SAME_PLAN = "Run the same plan for both."
 OTHER_MACHINE = "the runs were measured on different machines"
 SIDE_BY_SIDE = "Measure both on one machine, with `compare run`."
