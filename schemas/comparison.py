@@ -263,6 +263,8 @@ class Gate(Model):
     next_step: Text | None = None
     """For one that is undecided or not checked."""
     skipped: bool = False
+    on_gpu: bool = False
+    """For memory: whether it is that on the GPU, and not the process's."""
 
 
 class ComparisonRow(Model):

@@ -30,7 +30,6 @@ MIN_MEMORY_MIB = 2
 MIN_COSINE = {False: 0.98, True: 0.999}
 MIN_AGREEMENT = {False: 0.5, True: 0.8}
 AGREEMENTS = {"equal": "equal", "pixel_agreement": "of the pixels agree", "top1_agreement": "with the same top class"}
-ON_THE_GPU = "on the GPU, "
 MORE_PAIRS = "Use a quieter device, more --looks or a wider margin."
 SAME_WORK = "Score both arms on the task itself, with --workload."
 
@@ -144,7 +143,8 @@ def _gpu_memory(row: ComparisonRow, margin: float) -> Iterator[Gate]:
     if a and b:
         is_same = abs(b - a) <= max(margin * a, MIN_MEMORY_MIB)
         verdict = "unchanged" if is_same else "worse" if b > a else "better"
-    yield _gate("memory", verdict, margin, f"{ON_THE_GPU}{a or 0:,.1f} → {b or 0:,.1f} MiB")
+    finding = f"on the GPU, {a or 0:,.1f} → {b or 0:,.1f} MiB"
+    yield Gate(name="memory", verdict=verdict, margin=margin, finding=finding, on_gpu=True)
 
 
 def _size(row: ComparisonRow, margin: float | None) -> Iterator[Gate]:

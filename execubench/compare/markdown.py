@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from execubench.common.text import for_markdown, printable
-from execubench.compare.gates import ON_THE_GPU, conclusion_of
+from execubench.compare.gates import conclusion_of
 from execubench.report.figures import OF_AN_OUTPUT, inputs_label, number
 from execubench.report.profiles import SHOWN_ROWS
 from execubench.report.tables import Table, markdown_table
@@ -100,7 +100,7 @@ def _details(gate: Gate, row: ComparisonRow) -> Iterator[str]:
         yield from filter(None, [timed_inputs(row)])
     elif gate.name in STAGES and row.pairs_of:
         yield f"{row.pairs_of[gate.name]} pairs"
-    elif gate.name == "memory" and row.memory and not gate.finding.startswith(ON_THE_GPU):
+    elif gate.name == "memory" and row.memory and not gate.on_gpu:
         yield f"peak of the {row.memory}"
     elif gate.name == "outputs" and (found := row.outputs):
         yield from [found.detail] if found.detail and found.detail not in gate.finding else []

@@ -13,7 +13,7 @@ from execubench.common.files import MIB
 from execubench.common.text import slug
 from execubench.compare.arms import arm_labels, arm_plan, model_of
 from execubench.compare.design import design_for, in_sweep_of
-from execubench.compare.work import EXECUTIONS, Work, in_turns, work_of
+from execubench.compare.work import Work, in_turns, work_of
 from execubench.devices.registry import kind_of
 from execubench.engines.registry import DEFAULTS, NoEngineError, named_engine
 from execubench.errors import EvidenceError, ExecubenchError, NotApplicableError, in_words
@@ -33,6 +33,7 @@ from execubench.schemas.plan import ModelEntry, Plan
 from execubench.schemas.workload import WorkloadSpec
 from execubench.store.base import Store, new_folder_name
 from execubench.store.records import read_record
+from execubench.workloads.tensors.latency import EXECUTIONS
 
 log = logging.getLogger(__name__)
 

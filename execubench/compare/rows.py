@@ -24,6 +24,7 @@ from execubench.harness.pairs import (
     launches_in,
     outputs_name,
     profile_name,
+    quality_name,
     side_at,
     untimed_jobs,
     with_stages,
@@ -218,10 +219,14 @@ def _checked(record: ComparisonRecord, folder: Path, arms: Arms, data_dir: Path 
     """Return a row's outputs and scores, and what they lack."""
     specs = [untimed_jobs(arm, side) for side, arm in zip(SIDES, record.spec.arms, strict=True)]
     jobs = {name: RawJob(folder / name) for each in specs for name in each if (folder / name).exists()}
-    answers = [[raw for name, raw in jobs.items() if name in each and name.startswith("quality")] for each in specs]
+    quality = [
+        {quality_name(index, side): spec for index, spec in enumerate(arm.quality)}
+        for side, arm in zip(SIDES, record.spec.arms, strict=True)
+    ]
+    answers = [[jobs[name] for name in each if name in jobs] for each in quality]
     scored = [scored_work(each, partial(score_rows, data_dir=data_dir)) for each in answers]
-    for works, each in zip(scored, specs, strict=True):
-        for name in (name for name in each if name.startswith("quality") and name not in jobs):
+    for works, each in zip(scored, quality, strict=True):
+        for name in (name for name in each if name not in jobs):
             works += planned_work(each[name], NOT_RUN)
         for work in works:  # A comparison that failed says nothing of its arms.
             work.is_at_fault &= record.state != "failed"

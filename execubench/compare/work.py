@@ -17,10 +17,10 @@ from execubench.schemas.pairs import ArmSpec
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Row, WorkloadSpec
 from execubench.workloads.registry import checked_entry, find_workload, names_a_file
+from execubench.workloads.tensors.latency import EXECUTIONS
 
 TIMED = ("speed", "tensor")
 PAIRED = ("fidelity", "tensor-fidelity")
-EXECUTIONS = 10
 SMOKE = WorkloadEntry(name="smoke")
 # One pass of decode has many turns, and a prefill is only one.
 PREFILLS_FOR_EACH_DECODE = 5

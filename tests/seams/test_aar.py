@@ -270,7 +270,7 @@ def test_two_libraries_are_compared_on_a_vulkan_model(cli):
     (other / CORE).write_bytes((X86 / CORE).read_bytes() + bytes(16))
     arms = ("--a", ANDROID_RUNTIME, "--b", "other", "--model", ON_VULKAN, "--looks", 4, "--skip-gate", "time,memory")
     (row,) = cli.json("compare", "run", *arms)["models"]
-    assert [gate["verdict"] for gate in row["gates"] if "on the GPU" in gate["finding"]] == ["unchanged"]
+    assert [gate["verdict"] for gate in row["gates"] if gate["on_gpu"]] == ["unchanged"]
     assert row["outputs"]["state"] == "identical"
     assert row["a"]["runtime"] != row["b"]["runtime"]
     assert "software renderer" in cli("report", "latest").stdout
