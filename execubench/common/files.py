@@ -6,7 +6,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -87,6 +87,15 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
         draft.rename(folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def made_once(folder: Path, fill: Callable[[Path], None], activity: str, timeout_s: float) -> Path:
+    """Return a folder of the cache, which one process fills if it is missing. It appears whole or not at all."""
+    with exclusive(Path(f"{folder}.lock"), activity, timeout_s):
+        if not folder.exists():
+            with replacing_folder(folder) as draft:
+                fill(draft)
+    return folder
 
 
 def write_text(path: Path, text: str) -> None:

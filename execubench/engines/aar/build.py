@@ -6,7 +6,6 @@ The runner holds a C++ runtime of its own, so it does not depend on which one th
 import logging
 import re
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,12 +16,11 @@ from pathlib import Path
 from elftools.elf.elffile import ELFFile
 from elftools.elf.gnuversions import GNUVerNeedSection, GNUVerSymSection
 
-from execubench.common import launch
-from execubench.common.files import exclusive, replacing_folder
+from execubench.common.files import made_once
 from execubench.common.hashing import sha256_files, sha256_json
 from execubench.common.locations import cache_dir
-from execubench.engines.builtin.build import PARTS, PROGRAM, SOURCES, WARNINGS, runner_sources
-from execubench.environments import BUILD_TIMEOUT_S, ensure_environment, lock_file, run_step
+from execubench.engines.builtin.build import PROGRAM, SOURCES, WARNINGS, run_zig, runner_sources
+from execubench.environments import BUILD_TIMEOUT_S, ensure_environment, lock_file
 
 log = logging.getLogger(__name__)
 
@@ -107,10 +105,7 @@ class Zig:
         return made
 
     def run(self, *arguments: str | Path) -> None:
-        cache = str(cache_dir(*PARTS) / "zig-cache")
-        variables = {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache}
-        command = [self.python, "-I", "-m", "ziglang", *arguments]
-        run_step(Path(sys.executable), launch.PROGRAM, command, "compile the runner for Android", variables)
+        run_zig(self.python, *arguments)
 
 
 def allowed_imports() -> dict[str, list[str]]:
@@ -131,13 +126,11 @@ def ensure_runner(architecture: str) -> Path:
 
 
 def _ensure(name: str, architecture: str, build: Callable[[Zig, Path], None]) -> Path:
-    """Return a folder of the cache. It appears whole or not at all."""
-    folder = cache_dir("environments") / name
-    with exclusive(Path(f"{folder}.lock"), "building the runner for Android", BUILD_TIMEOUT_S):
-        if not folder.exists():
-            with replacing_folder(folder) as draft, tempfile.TemporaryDirectory() as scratch:
-                build(Zig(architecture, Path(scratch)), draft)
-    return folder
+    def fill(folder: Path) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            build(Zig(architecture, Path(scratch)), folder)
+
+    return made_once(cache_dir("environments") / name, fill, "building the runner for Android", BUILD_TIMEOUT_S)
 
 
 def _build_runner(zig: Zig, folder: Path) -> None:

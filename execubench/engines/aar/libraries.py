@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
-from execubench.common.files import MIB, exclusive, replacing, replacing_folder
+from execubench.common.files import MIB, exclusive, made_once, replacing
 from execubench.common.hashing import remembered_sha256
 from execubench.common.locations import cache_dir
 from execubench.common.transfer import Pace, TransferError, download
@@ -109,15 +109,15 @@ def _stated_checksum(url: str) -> tuple[str, str]:
 
 
 def _unpacked(aar: Path) -> Path:
-    folder = cache_dir("environments", "aars") / remembered_sha256(aar)[:16]
-    with exclusive(Path(f"{folder}.lock"), f"unpacking {aar.name}", WAIT_S):
-        if not folder.exists():
-            try:
-                with replacing_folder(folder) as draft, zipfile.ZipFile(aar) as archive:
-                    _extract_libraries(archive, draft)
-            except zipfile.BadZipFile as error:
-                raise ExecubenchError(f"{aar.name} is no AAR, or is damaged ({error}). Fetch it again.") from None
-    return folder
+    def unpack(folder: Path) -> None:
+        try:
+            with zipfile.ZipFile(aar) as archive:
+                _extract_libraries(archive, folder)
+        except zipfile.BadZipFile as error:
+            raise ExecubenchError(f"{aar.name} is no AAR, or is damaged ({error}). Fetch it again.") from None
+
+    name = remembered_sha256(aar)[:16]
+    return made_once(cache_dir("environments", "aars") / name, unpack, f"unpacking {aar.name}", WAIT_S)
 
 
 def _extract_libraries(archive: zipfile.ZipFile, folder: Path) -> None:

@@ -17,7 +17,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from execubench.common import launch
-from execubench.common.files import exclusive, replacing_folder, write_text
+from execubench.common.files import exclusive, made_once, replacing_folder, write_text
 from execubench.common.hashing import remembered_sha256, sha256_files, sha256_json
 from execubench.common.locations import cache_dir, packaged, packaged_yaml
 from execubench.engines.runners.binary import Binary
@@ -128,10 +128,15 @@ class Toolchain:
 
     def _zig(self, *arguments: str | Path) -> None:
         target = f"{self.architecture}-linux-gnu.{runner_pins().glibc}"
-        command = [self.python, "-I", "-m", "ziglang", "cc", "-target", target, "-O2", "-s", *arguments]
-        cache = str(cache_dir(*PARTS) / "zig-cache")
-        variables = {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache}
-        run_step(Path(sys.executable), launch.PROGRAM, command, "compile the runner", variables)
+        run_zig(self.python, "cc", "-target", target, "-O2", "-s", *arguments)
+
+
+def run_zig(python: Path, *arguments: str | Path) -> None:
+    """``python`` is that of the environment that holds zig."""
+    cache = str(cache_dir(*PARTS) / "zig-cache")
+    variables = {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache}
+    command = [python, "-I", "-m", "ziglang", *arguments]
+    run_step(Path(sys.executable), launch.PROGRAM, command, "compile the runner", variables)
 
 
 def ensure_toolchain(version: str, architecture: str) -> Toolchain:
@@ -149,13 +154,8 @@ def ensure_toolchain(version: str, architecture: str) -> Toolchain:
 
 
 def _ensure_part(sha256: str, fetch: Callable[[Path], None]) -> Path:
-    """Return the folder of the package with this hash. It appears whole or not at all."""
-    folder = cache_dir(*PARTS) / sha256[:16]
-    with exclusive(folder.with_suffix(".lock"), "fetching a part of the runner", BUILD_TIMEOUT_S):
-        if not folder.exists():
-            with replacing_folder(folder) as draft:
-                fetch(draft)
-    return folder
+    """Return the folder of the package with this hash."""
+    return made_once(cache_dir(*PARTS) / sha256[:16], fetch, "fetching a part of the runner", BUILD_TIMEOUT_S)
 
 
 def _fetch_wheel(version: str, architecture: str, sha256: str, folder: Path) -> None:
