@@ -28,6 +28,7 @@ from execubench.workloads.base import user
 
 log = logging.getLogger(__name__)
 
+RESTART_S = 0.2
 PROMPTS = (
     "Why is the sky blue?",
     "Write a short story about a lighthouse keeper.",
@@ -67,8 +68,10 @@ class LocalModel:
         }
 
     def serve_until_stopped(self) -> None:
-        self.process.wait(None)
-        self._require_runner()
+        while True:
+            self.process.wait(None)
+            time.sleep(RESTART_S)  # A runner that quits after a failed request is started again.
+            self._require_runner()
 
     def _require_runner(self) -> None:
         if death := self.process.death():

@@ -56,21 +56,11 @@ def form(request):
 
 
 @pytest.fixture(scope="module")
-def shared_process(form, tmp_path_factory):
+def process(form, tmp_path_factory):
     folder = tmp_path_factory.mktemp(form)
     with launched(form, folder) as process:
         yield process
         assert process.death() is None, (folder / "log").read_text()
-
-
-@pytest.fixture
-def process(form, request, tmp_path):
-    """On Android's library a failed execution ends the runner, so there each test has its own."""
-    if form != "aar":
-        yield request.getfixturevalue("shared_process")
-        return
-    with launched(form, tmp_path) as own:
-        yield own
 
 
 @pytest.fixture
@@ -348,8 +338,6 @@ def test_a_failed_execution_leaves_the_method_usable(runner, tmp_path):
     table = tensor(tmp_path, np.float32([5, 6, 7, 8]))
     with pytest.raises(RunnerError, match="0x12"):
         outputs(runner, table, tensor(tmp_path, np.int64([4])))
-    if runner.form == "aar":  # There the runner ends, since the library's exception could crash it.
-        return
     assert outputs(runner, table, tensor(tmp_path, np.int64([3])))[0].payload == np.float32([8]).tobytes()
 
 

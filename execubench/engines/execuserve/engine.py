@@ -19,7 +19,7 @@ from execubench.engines.execuserve.app import PORT, App, Build, find_installed, 
 from execubench.engines.prompts import Prompts, before_end_mark, text_runner_refusal
 from execubench.engines.requests import PHONE_LOST, Clock, Death, Generate, RunningEngine, failed
 from execubench.engines.timing import MONOTONIC, Stages, Timing
-from execubench.engines.wire.runner import runtime_log
+from execubench.engines.wire.diagnosis import runtime_log
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
 from execubench.models.vocabularies import tokenizer_kind

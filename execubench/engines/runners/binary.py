@@ -12,7 +12,7 @@ from execubench.common.hashing import sha256_file, sha256_json
 from execubench.devices.base import Device, Finished, Watched, command, signal_of
 from execubench.engines.base import LACKS_CONTRACT, Engine, Platform
 from execubench.engines.requests import Death, Endpoint, RunningEngine, TensorEndpoint
-from execubench.engines.wire.runner import error_lines
+from execubench.engines.wire.diagnosis import error_lines
 from execubench.errors import ExecubenchError
 from execubench.pte.codes import describe_failure
 from execubench.schemas.job import JobSpec, Load, RuntimeIdentity

@@ -33,7 +33,7 @@ from execubench.engines.runners.binary import (
 )
 from execubench.engines.tensors import OutputFolder, keep_profile, profiled_request, request_of, stage_inputs, stage_of
 from execubench.engines.timing import Timing, runner_stages
-from execubench.engines.wire.runner import LOG_LINES, runtime_log
+from execubench.engines.wire.diagnosis import LOG_LINES, runtime_log
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
 from execubench.pte.program import read_program

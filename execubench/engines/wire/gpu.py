@@ -33,7 +33,7 @@ class GpuWatch:
             status = self.runner.call("status").values
         except RunnerError:  # The next request reports that, with its cause.
             return None
-        has_compiled = status["gpu_pipelines"] > self._pipelines
+        has_compiled = status["gpu_pipelines"] != self._pipelines
         self._pipelines = status["gpu_pipelines"]
         was_in_warmups = exchange.execution and status["gpu_runs_since_compiling"] >= exchange.execution.executions
         return GpuUse(peak_bytes=status["gpu_peak_bytes"], compiled_shaders=has_compiled and not was_in_warmups)

@@ -1,21 +1,26 @@
-"""A runner on a device: starting it, the connection to it, its log, and why it ended."""
+"""A runner on a device: starting it, the connection to it, and its log."""
 
 import json
-import re
 import select
-import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from execubench.common.files import MIB
 from execubench.common.text import without_local_names
-from execubench.devices.base import Device, DeviceError, DeviceLostError, Stream, signal_of
+from execubench.devices.base import Device, DeviceError, DeviceLostError, Stream
 from execubench.engines.requests import PHONE_LOST, Death
+from execubench.engines.wire.diagnosis import (
+    StartError,
+    describe_death,
+    describe_failed_start,
+    error_lines,
+    runtime_log,
+)
 from execubench.engines.wire.frames import ADDRESS, REPLY_HEADER, Field, encode_request
 from execubench.errors import ExecubenchError
 from execubench.pte.codes import describe_code
@@ -32,14 +37,7 @@ START_TIMEOUT_S = 300
 END_TIMEOUT_S = 10
 WAKE_S = 5
 KEPT_LOG_CHARACTERS = 2**16
-# Linux's numbers, which Android shares and macOS does not.
-SIGSYS = 31
-CRASHES = {6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 11: "SIGSEGV"}
-DENIED = re.compile("Permission denied|Operation not permitted|failed to map segment")
-# ExecuTorch marks its errors E or F, at the start of the line or before logcat's tag. So do its backends' libraries.
-ERROR_LINE = re.compile(r"^(?:[EF] |\[?ERROR|.* [EF] Exec|[-0-9]+ [0-9:.]+ +[0-9]+ +[0-9]+ [EF] ).*", re.MULTILINE)
-MAX_LOG_CHARACTERS = 600
-LOG_LINES = 200
+SET_UP = ("configure", "load")
 
 
 class RunnerError(ExecubenchError):
@@ -72,9 +70,15 @@ class Reply(NamedTuple):
 class Runner:
     """A runner takes one request at a time, so only one thread may use this."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, relaunch: Callable[[], socket.socket] | None = None) -> None:
         self._connection = connection
+        self._relaunch = relaunch
+        self._set_up: dict[str, dict[str, Field]] = {}
+        self._is_setting_up = False
         self.lost: RunnerLostError | None = None
+        self.is_restarting = False
+        self.has_quit = False
+        """It has reported a failure, and ended."""
 
     def call(self, command: str, timeout_s: float = CONTROL_TIMEOUT_S, **fields: Field) -> Reply:
         """Send a request, and return its one reply."""
@@ -82,6 +86,9 @@ class Runner:
         return self.receive(timeout_s)
 
     def send(self, command: str, **fields: Field) -> None:
+        self._is_setting_up = command in SET_UP
+        if self._is_setting_up:
+            self._set_up[command] = fields
         try:
             self._connection.settimeout(CONTROL_TIMEOUT_S)
             self._connection.sendall(encode_request(command, fields))
@@ -107,6 +114,8 @@ class Runner:
         except (ValueError, TypeError):
             raise self._lose(RunnerLostError("The runner's reply is not in the protocol's form.")) from None
         if "error" in reply.values:
+            if reply.values.get("quits"):
+                self._start_again()
             code = reply.values["code"]
             cause = f" {describe_code(code)}" if code else ""
             raise RunnerError(f"{reply.values['error']}.{cause}", code)
@@ -124,6 +133,22 @@ class Runner:
         """End the connection, and so the runner. This wakes a thread that is waiting for a reply."""
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
+
+    def _start_again(self) -> None:
+        """Give the model a new runner, unless loading it is what failed."""
+        if self._is_setting_up or not self._relaunch:
+            self.has_quit = True
+            return
+        self.is_restarting = True
+        self.hang_up()
+        try:
+            self._connection = self._relaunch()
+            for command, fields in list(self._set_up.items()):
+                self.call(command, LOAD_TIMEOUT_S, **fields)
+        except ExecubenchError as error:
+            raise self._lose(RunnerLostError(f"The runner could not be started again. {error}")) from None
+        finally:
+            self.is_restarting = False
 
     def _lose(self, error: RunnerLostError) -> RunnerLostError:
         self.lost = self.lost or error
@@ -148,18 +173,40 @@ class Runner:
 class RunnerProcess:
     """A started runner, whose stderr a thread copies into the log."""
 
-    def __init__(self, device: Device, stream: Stream, runner: Runner, log: Path) -> None:
-        self.runner = runner
-        self.pid = stream.pid
+    def __init__(self, device: Device, command: str, log: Path, launch: ExitStack) -> None:
         self._device = device
-        self._stream = stream
+        self._command = command
         self._log = log
-        self._log_end = ""
+        self._launch = launch
         self._log_lock = threading.Lock()
         self._stopped = False
         self._device_error: DeviceError | None = None
-        self._watcher = threading.Thread(target=self._copy_log, daemon=True)
+        self.runner = Runner(self._start(), self._relaunch)
+
+    def _start(self) -> socket.socket:
+        self._stream = self._launch.enter_context(self._device.stream(f"{self._command} </dev/null"))
+        port, key = _read_address(self._device, self._stream, self._log)
+        address = ("127.0.0.1", self._launch.enter_context(self._device.forward(port)))
+        try:
+            connection = self._launch.enter_context(socket.create_connection(address, CONTROL_TIMEOUT_S))
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.sendall(key.encode())
+        except OSError as error:
+            raise StartError(
+                f"The runner started, and its port can't be reached ({error.strerror}). "
+                "If the adb server runs on another machine, run execubench there."
+            ) from None
+        self.pid = self._stream.pid
+        self._log_end = ""
+        self._watcher = threading.Thread(target=self._copy_log, args=[self._stream], daemon=True)
         self._watcher.start()
+        return connection
+
+    def _relaunch(self) -> socket.socket:
+        self._watcher.join(END_TIMEOUT_S)
+        self._launch.close()
+        self.write_log("The runner quit after a failure, and is started again.\n")
+        return self._start()
 
     def write_log(self, text: str) -> None:
         """Append to the log, unless the runner was stopped: by then the log's folder may be sealed."""
@@ -174,6 +221,8 @@ class RunnerProcess:
 
     def death(self) -> Death | None:
         """Return how the runner ended, if it has."""
+        if self.runner.is_restarting:
+            return None
         if isinstance(self.runner.lost, RunnerTimeoutError):
             return Death(
                 "The runner ran out of time and was stopped", "Raise protocol.request_timeout_s if it is slow."
@@ -198,7 +247,7 @@ class RunnerProcess:
 
         ``activity`` reads as "loading model.pte".
         """
-        if death := self.death():
+        if not self.runner.has_quit and (death := self.death()):
             return ExecubenchError(f"{death.what} while {activity}. {death.advice}")
         self.stop()
         lines = error_lines(self._whole_log())
@@ -209,11 +258,11 @@ class RunnerProcess:
         """Return all that the runner has logged. A runner that was built with the NDK logs to logcat."""
         return self._device.scrubbed(self._log_end) or runtime_log(self._device, self.pid)
 
-    def _copy_log(self) -> None:
+    def _copy_log(self, stream: Stream) -> None:
         """Copy the runner's stderr to the log. Unread, the runner's stderr would fill its pipe and stall it."""
         try:
-            while self._stream.code is None:
-                text = self._stream.read_stderr(WAKE_S)
+            while stream.code is None:
+                text = stream.read_stderr(WAKE_S)
                 if text:
                     self._log_end = (self._log_end + text)[-KEPT_LOG_CHARACTERS:]
                     self.write_log(text)
@@ -226,22 +275,12 @@ class RunnerProcess:
 @contextmanager
 def launch_runner(device: Device, command: str, log: Path) -> Iterator[RunnerProcess]:
     """Run a shell command that becomes a runner, and connect to it. Nothing is sent to its stdin."""
-    with ExitStack() as stack:
-        stream = stack.enter_context(device.stream(f"{command} </dev/null"))
-        port, key = _read_address(device, stream, log)
-        local_port = stack.enter_context(device.forward(port))
+    with ExitStack() as launch:
+        process = RunnerProcess(device, command, log, launch)
         try:
-            connection = stack.enter_context(socket.create_connection(("127.0.0.1", local_port), CONTROL_TIMEOUT_S))
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            connection.sendall(key.encode())
-        except OSError as error:
-            raise StartError(
-                f"The runner started, and its port can't be reached ({error.strerror}). "
-                "If the adb server runs on another machine, run execubench there."
-            ) from None
-        process = RunnerProcess(device, stream, Runner(connection), log)
-        stack.callback(process.stop)
-        yield process
+            yield process
+        finally:
+            process.stop()
 
 
 def _read_address(device: Device, stream: Stream, log: Path) -> tuple[int, str]:
@@ -254,72 +293,3 @@ def _read_address(device: Device, stream: Stream, log: Path) -> tuple[int, str]:
     with log.open("a", encoding="utf-8") as file:
         file.write(said)
     raise describe_failed_start(device, ended.code, said)
-
-
-class StartError(ExecubenchError):
-    """The runner can't be started on this device."""
-
-
-def error_lines(log: str) -> str:
-    """Return a log's errors as one line: the first, which have the cause, and the last, which have the code."""
-    lines = ERROR_LINE.findall(log)
-    chosen = lines if len(lines) <= 4 else [*lines[:2], "...", *lines[-2:]]
-    return " ".join(line[: MAX_LOG_CHARACTERS // 2] for line in chosen)
-
-
-def describe_death(code: int, log: str) -> Death:
-    """Say how a runner ended. ``code`` is the runner's exit code as a shell gives it."""
-    number = signal_of(code)
-    last_words = error_lines(log) or " ".join(log.split())[-MAX_LOG_CHARACTERS:]
-    logged = f"Its log says: {last_words}" if last_words else "It logged nothing."
-    if number == signal.SIGKILL:
-        return Death(
-            "The runner was killed (SIGKILL)",
-            "Unless someone ended it, the system did for lack of memory. Close other programs, or use an export with "
-            "a smaller window; `execubench inspect` shows what each needs.",
-        )
-    if number == signal.SIGILL:
-        return Death(
-            "The runner met an instruction that this processor lacks (SIGILL)",
-            "On Arm, ExecuTorch's LLM kernels need Armv8.2 with the dot product extension.",
-        )
-    if number == SIGSYS:
-        return Death("The runner made a system call that seccomp forbids (SIGSYS)", "It must run from `adb shell`.")
-    if number in CRASHES:
-        return Death(f"The runner crashed ({CRASHES[number]})", f"Try the ExecuTorch that exported the model. {logged}")
-    how = f"was ended by signal {number}" if number else f"exited with code {code}"
-    return Death(f"The runner {how}", logged)
-
-
-def describe_failed_start(device: Device, code: int, said: str) -> StartError:
-    """Say why a runner did not start. ``said`` is the stderr of a runner that ended before it announced itself."""
-    quoted = f"The shell said: {' '.join(said.split())[-MAX_LOG_CHARACTERS:]}"
-    if DENIED.search(said):
-        return StartError(f"{_why_denied(device)} {quoted}")
-    if "Exec format error" in said or "ELF file" in said:
-        return StartError(f"The runner is built for another processor, or the system is 32-bit. {quoted}")
-    death = describe_death(code, said)
-    return StartError(f"{death.what} as it started. {death.advice}")
-
-
-def _why_denied(device: Device) -> str:
-    folder = device.programs_folder
-    mounts = [line.split() for line in device.run("cat /proc/mounts").stdout.splitlines()]
-    # Of mounts on the same point, the last hides the others.
-    options = {fields[1]: fields[3].split(",") for fields in mounts if len(fields) > 3}
-    above = [point for point in options if f"{folder}/".startswith(f"{point.rstrip('/')}/")]
-    point = max(above, key=len, default=None)
-    if point and "noexec" in options[point]:
-        return f"{device.scrubbed(point)} is mounted noexec, so no program can be started from it."
-    if "Enforcing" in device.run("getenforce").stdout:
-        return "The system's SELinux policy does not let the shell start the runner."
-    return "The system does not let the shell start the runner."
-
-
-def runtime_log(device: Device, pid: int, most_lines: int = LOG_LINES) -> str:
-    """Return the runtime's lines from logcat, and the errors of other libraries, such as Qualcomm's.
-
-    Android builds of ExecuTorch log to logcat and not to stderr. Other systems have none.
-    """
-    lines = device.run(f"logcat -d --pid={pid} ExecuTorch:V '*:E' 2>/dev/null").stdout.splitlines(keepends=True)
-    return device.scrubbed("".join(lines[-most_lines:]))

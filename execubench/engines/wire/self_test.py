@@ -8,8 +8,9 @@ from pathlib import Path
 from execubench.common.locations import packaged
 from execubench.devices.base import Device, command
 from execubench.engines.server.decoder import Decoder, Sampling
+from execubench.engines.wire.diagnosis import StartError
 from execubench.engines.wire.engine import RunnerEngine
-from execubench.engines.wire.runner import LOAD_TIMEOUT_S, RunnerError, RunnerProcess, StartError, launch_runner
+from execubench.engines.wire.runner import LOAD_TIMEOUT_S, RunnerError, RunnerProcess, launch_runner
 from execubench.errors import ExecubenchError
 from execubench.pte.codes import NOT_FOUND, OPERATOR_MISSING
 from execubench.pte.llm import llm_metadata

@@ -5,7 +5,7 @@ import pytest
 from execubench.devices.base import Finished
 from execubench.engines.runners.binary import describe_crash
 from execubench.engines.runners.programs import read_times
-from execubench.engines.wire.runner import describe_death
+from execubench.engines.wire.diagnosis import describe_death
 from execubench.errors import ExecubenchError
 from tests.support import TINY
 from tests.support.local_runs import cells_of
@@ -45,3 +45,9 @@ def test_the_logs_of_such_runners(cases):
 def test_an_exit_code_over_128_is_a_signal_only_if_there_is_such_a_signal(code, said):
     assert said in describe_death(code, "").what
     assert said in describe_crash("llama_main", Finished(code, "", ""), "")
+
+
+def test_a_lost_gpu_is_named_whatever_ends_the_runner():
+    for code in (1, 134, 139):
+        death = describe_death(code, "E The GPU was lost: vkWaitForFences gave -4\nE libc: An assertion failed")
+        assert death.what == "The GPU was lost (in vkWaitForFences)"

@@ -39,8 +39,8 @@ class Session {
     }
   }
 
-  void report(const Failure& failure) {
-    connection_.send(Reply().add("error", failure.what()).add("code", failure.code()));
+  void report(const Failure& failure, bool quits = false) {
+    connection_.send(Reply().add("error", failure.what()).add("code", failure.code()).add("quits", quits));
   }
 
  private:
@@ -99,7 +99,7 @@ Session* current_session = nullptr;
 
 [[noreturn]] void end_after(const Failure& failure) {
   if (current_session != nullptr) {
-    current_session->report(failure);
+    current_session->report(failure, true);
   }
   end_process(current_session != nullptr ? kCannotGoOn : kCannotStart, failure.what());
 }
