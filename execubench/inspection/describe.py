@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from execubench.inspection.facts import Json
+from execubench.inspection.gpu import TERMS as GPU_TERMS
 from execubench.inspection.npu import TERMS as NPU_TERMS
 from execubench.pte.memory import RUNNING, TERMS
 from execubench.pte.method import Value
@@ -22,7 +23,11 @@ def describe(found: Json) -> str:
         sections += [*map(_parts, found["data_files"]), _metadata(found["metadata"]), _kind(found)]
         sections += _methods(found["methods"])
         sections += [_shared(found), _unknown_peak(found) if found["predicted_peak_bytes"] is None else _peak(found)]
-        sections.append(_estimate(found["prediction"]))
+        prediction = found["prediction"]
+        if npu := prediction["estimate"]:
+            sections.append(_estimate("NPU", prediction["estimate_bytes"], npu, NPU_TERMS))
+        if gpu := prediction["gpu"]:
+            sections.append(_estimate("GPU", gpu["estimate_bytes"], gpu, GPU_TERMS))
         sections += map(_fit, found.get("devices", []))
         sections += [_paragraph(f"Warning: {warning['message']}") for warning in found["warnings"]]
     return "\n\n".join(filter(None, ("\n".join(section) for section in sections)))
@@ -88,16 +93,14 @@ def _kind(found: Json) -> Iterator[str]:
         yield from _paragraph(f"QNN: {', '.join(parts)}.")
 
 
-def _estimate(prediction: Json) -> Iterator[str]:
-    if not (estimate := prediction["estimate"]):
-        return
-    if not (sizes := prediction["estimate_bytes"]):
-        yield from _paragraph(f"No estimate for the NPU. {estimate['note']}")
+def _estimate(where: str, sizes: Sequence[int] | None, estimate: Json, terms: dict[str, str]) -> Iterator[str]:
+    if not sizes:
+        yield from _paragraph(f"No estimate for the {where}. {estimate['note']}")
         return
     low, high = sizes
-    yield f"Estimate for the NPU: {_size(low)} to {_size(high)} (derived)"
+    yield f"Estimate for the {where}: {_size(low)} to {_size(high)} (derived)"
     yield from _paragraph(estimate["formula"], "  ")
-    yield from (f"  {term:<16}{_size(size):>12}  {NPU_TERMS[term]}" for term, size in estimate["terms"].items())
+    yield from (f"  {term:<16}{_size(size):>12}  {terms[term]}" for term, size in estimate["terms"].items())
     yield from _paragraph(estimate["note"], "  ")
 
 

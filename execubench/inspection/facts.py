@@ -13,6 +13,7 @@ from typing import Any
 
 from execubench.errors import ExecubenchError, UnavailableError, choices_hint
 from execubench.hub.files import HubFile, parse_hf_url, resolve_revision
+from execubench.inspection.gpu import gpu_facts
 from execubench.inspection.npu import estimate_facts, target_facts
 from execubench.inspection.traps import find_traps
 from execubench.models.files import TOKENIZERS, companion
@@ -115,6 +116,7 @@ def inspect_file(
                     data_files.append(parse_data_file(file.source))
             found = _of_program(opened, program, data_files, window, with_tokenizer)
             found["prediction"] |= estimate_facts(program, None if bundle else opened.path, qnn_library)
+            found["prediction"]["gpu"] = gpu_facts(program, bundle or opened.source)
             found["bundle"] = bundle and {"file_bytes": opened.source.size, "test_cases": bundle.test_cases}
             return found
         if data or window:

@@ -34,6 +34,8 @@ IN_GROUPS = 4
 # By XNodeUnion: how the names of its profile's events start, and the slot of its filter.
 LAYER_NODES = {2: ("Fully Connected", 1), 7: ("Convolution", 16), 13: ("Convolution", 16), 39: ("Deconvolution", 16)}
 
+VULKAN = "VulkanBackend"
+
 QNN = "QnnBackend"
 COMPILE_SPEC = "qnn_compile_spec"
 # A magic number, a signature, and the size of the context binary that follows the wrapper.
