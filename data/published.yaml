@@ -28,7 +28,8 @@ fields:
       kv_cache
   MemoryPrediction: {kept: peak_bytes lower_bound_bytes terms reason}
   RuntimeIdentity:
-    kept: executorch executorch_declared torch engine engine_version threads timing_source cache_mode backend_options
+    kept: executorch executorch_declared torch engine engine_version threads threads_as_in_app timing_source cache_mode
+      backend_options
     engine_hash: engine_sha256
     variables: environment
   Protocol:
@@ -48,7 +49,7 @@ fields:
   ShardOf: {work_key: of, bucket: rows}
   AuditOf: {work_key: of, bucket: buckets}
   FarmOrigin: {kept: run rehearsal}
-  Load: {kept: load_ms baseline_rss_kib baseline_footprint_kib gpu}
+  Load: {kept: load_ms baseline_rss_kib baseline_footprint_kib gpu is_simulated app_threads first_run_ms}
   Gpu: {kept: name driver_version is_software}
   PerformanceMode: {kept: before during after}
   Conditions: {kept: allowed_cpus clock_domains screen power low_power_mode sampled_by_commands}
@@ -76,7 +77,7 @@ fields:
     with_prompts: notes scored calls
     numbers: engine_stats
   GpuUse: {kept: peak_bytes compiled_shaders}
-  Execution: {kept: warmups executions latencies_ms total_ms outputs peak_kib}
+  Execution: {kept: warmups executions latencies_ms total_ms outputs peak_kib differing}
   Output: {kept: dtype shape bytes sha256 not_finite}
   ScoredToken: {kept: token log_probability top watched}
   Decoding: {kept: encoder_ms first_token_ms other_tokens_ms sampled_tokens}

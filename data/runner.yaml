@@ -15,6 +15,14 @@ fbjni:
   coordinates: com.facebook.fbjni:fbjni:0.7.0
   sha256: 7e319ae110ac5e5ef18904170aea5c3e753e915d196699d7fd39d36c8e1dfe36
 
+# The versions of ExecuTorch that are known to have an AAR. Another one is looked for, and may have none.
+aar_versions: ["1.0.1", "1.1.0", "1.2.0", "1.3.1", "1.4.0", "1.5.1"]
+qnn:
+  # Versions of com.qualcomm.qti:qnn-runtime: that which those AARs are built with, and those that newer chips need.
+  runtime: "2.37.0"
+  runtime_by_chip: {SM8850: "2.39.3"}
+  # The only one that works with the QNN of requirements/qnn-simulator.in.
+  simulator_executorch: "1.6.0"
 # Packages of conda-forge. glibc 2.28 calls neither rseq nor clone3, which old Android kernels lack.
 # The headers are those of GCC 13, which compiled the wheels.
 glibc: "2.28"

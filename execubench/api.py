@@ -207,7 +207,7 @@ def compare(
     size: int | str | None = None,
     device: Names | None = None,
     engine: str | None = None,
-    threads: int | None = None,
+    threads: int | str | None = None,
     margin: Share | None = None,
     prefill_margin: Share | None = None,
     decode_margin: Share | None = None,

@@ -13,6 +13,7 @@ from execubench.common.text import shared_length
 from execubench.devices.registry import open_device, using
 from execubench.engines.builtin.build import runner_pins
 from execubench.engines.client import ServerClient
+from execubench.engines.qnn import npu_of
 from execubench.engines.requests import Generate
 from execubench.engines.timing import derive
 from execubench.engines.wire.engine import RunnerEngine
@@ -86,12 +87,19 @@ def local_model(
     *,
     device_name: str = "host",
     engine: str | None = None,
+    aar: Path | None = None,
     port: int = 0,
     key: str | None = None,
     store: Path | None = None,
 ) -> Iterator[LocalModel]:
     """Load a model on this machine or a phone, and serve it on this machine's loopback."""
-    settings = {"devices": device_name, "engine": engine, "runtimes": [version] if version else [], "threads": threads}
+    settings: dict[str, Any] = {
+        "devices": device_name,
+        "engine": engine,
+        "runtimes": [version] if version else [],
+        "threads": threads,
+    }
+    settings["aar"] = aar and str(aar)
     plan = checked_plan(Plan.model_validate({"models": [entry], "workloads": ["speed"], **settings}))
     (target,) = find_targets(plan.devices[0], plan)
     model = resolve_model(entry, possible_backends([target]), store)
@@ -99,9 +107,11 @@ def local_model(
     if model.template_error:
         log.warning("%s", model.template_error)
     if target.choice:
-        target = target.using(target.choice.for_model(model.identity.backends, model.kernels), plan)
+        target = target.using(
+            target.choice.for_model(model.identity.backends, model.kernels, npu_of(model.files)), plan
+        )
     if not isinstance(target.engine, RunnerEngine):
-        raise ExecubenchError(f"Only builtin and python serve a model from here, and not {target.engine.name}.")
+        raise ExecubenchError(f"Only builtin, aar and python serve a model from here, and not {target.engine.name}.")
     log.info("%s", engine_line(target))
     device = open_device(target.name)
     with ExitStack() as stack:

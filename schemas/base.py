@@ -73,7 +73,7 @@ def first_error(error: ValidationError) -> ErrorDetails:
     # Each member of a union has its say. The one that got furthest is the one that was meant.
     field = errors[0]["loc"]
     alike = (each for each in errors if each["loc"][: len(field)] == field)
-    return min(alike, key=lambda each: each["type"].endswith("_type"))
+    return min(alike, key=lambda each: (each["type"].endswith("_type"), -len(each["loc"])))
 
 
 def first_problem(error: ValidationError) -> str:

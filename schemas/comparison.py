@@ -18,6 +18,7 @@ from execubench.schemas.plan import (
     OneOrMore,
     Percentage,
     Share,
+    ThreadCount,
     WorkloadEntry,
 )
 from execubench.schemas.profile import OperatorChange
@@ -62,7 +63,7 @@ class Arm(Model):
     """A backend's, by BACKEND.OPTION."""
     apk: Text | None = None
     aar: Text | None = None
-    threads: Annotated[int, Field(ge=1, le=1024), NotSwitch] | None = None
+    threads: ThreadCount | None = None
     model: Text | None = None
     """Another export: a model, or a folder with files of the same names as the sweep's."""
 
@@ -123,7 +124,7 @@ class ComparePlan(Record):
     b: Annotated[Arm, _arm_schema("B, the candidate")]
     models: Annotated[list[ComparedModel], Field(min_length=1), OneOrMore]
     devices: Annotated[list[Text], Field(min_length=1), OneOrMore] = Field(default=["host"])
-    threads: Annotated[int, Field(ge=1, le=1024), NotSwitch] | None = None
+    threads: ThreadCount | None = None
     """For an arm that names none."""
     engine: Text | None = None
     """For an arm that names none, and no runner or APK. By default, builtin if both arms can use it."""

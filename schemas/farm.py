@@ -94,6 +94,8 @@ class Ledger(Record):
     workers: dict[Text, Worker] = Field(default_factory=dict)
     models: dict[Text, dict[Text, BookedModel]] = Field(default_factory=dict)
     """By campaign, and by a plan's spelling."""
+    without_aar: dict[Text, list[Text]] = Field(default_factory=dict)
+    """By campaign, the versions of ExecuTorch that had no AAR when it began. It stays on the next engine for them."""
 
 
 class Delivery(Record):

@@ -53,6 +53,11 @@ class ModelIdentity(Model):
     """Who holds an LLM's KV cache."""
 
     @property
+    def is_off_cpu(self) -> bool:
+        """Whether a backend other than XNNPACK runs some of it."""
+        return any(each != "XnnpackBackend" for each in self.backends)
+
+    @property
     def hashes(self) -> tuple[str, str | None]:
         """Of its .pte and its .ptd."""
         return self.sha256, self.data_sha256
@@ -70,6 +75,8 @@ class RuntimeIdentity(Model):
     """Of its native libraries, or of the user's runner or APK. execubench's own code is not in it."""
     threads: Positive | None = None
     """Null where the engine chooses and does not say."""
+    threads_as_in_app: bool | None = None
+    """In a spec: they are counted at the launch, as an app's library would."""
     timing_source: Annotated[str, Field(pattern=r"^[a-z_]{1,64}$")]
     """The engine's clock, such as `native_monotonic`."""
     cache_mode: Literal["conversation", "off"]
@@ -189,6 +196,12 @@ class Load(Model):
     baseline_footprint_kib: Positive | None = None
     """On macOS, its physical footprint at that time."""
     gpu: Gpu | None = None
+    is_simulated: bool | None = None
+    """Qualcomm's simulator played the NPU."""
+    app_threads: Positive | None = None
+    """On a phone, the count that the AAR's own classes would take for this model."""
+    first_run_ms: Duration | None = None
+    """The first execution of a method after the load. For an LLM, that is one token."""
 
 
 class Cooldown(Model):

@@ -1,9 +1,10 @@
 """What to measure. The same model reads plan files, takes flags and gives the Prefect UI its form."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, WrapValidator, model_validator
 
 from execubench.schemas.base import AnyCase, Model, Record, Sha256, Text, require
 from execubench.schemas.job import BackendOption
@@ -28,6 +29,14 @@ def _counts(value: Any) -> Any:
     """Read `1,2,4`, or a list of such, as a list. A single count stays a number."""
     parts = [part for each in _as_list(value) for part in (each.split(",") if isinstance(each, str) else [each])]
     return parts[0] if len(parts) == 1 else parts
+
+
+def _thread_count(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """Give one error in place of one for each form."""
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError("a count from 1 to 1024 is needed here, or `app`") from None
 
 
 def _sizes(value: Any) -> Any:
@@ -60,6 +69,8 @@ OneOrMore = BeforeValidator(_as_list)
 Amount = Annotated[int, Field(ge=1, le=1_000_000), NotSwitch]
 Replicates = Annotated[int, Field(ge=1, le=1000), NotSwitch]
 Threads = Annotated[int, Field(ge=1, le=1024), NotSwitch]
+ThreadCount = Annotated[Threads | Annotated[Literal["app"], AnyCase], WrapValidator(_thread_count)]
+"""`app` is the count that an app's library would take."""
 Share = Annotated[float, Field(ge=0, le=1), Percentage, NotSwitch]
 Label = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{1,80}$")]
 BackendOptions = dict[
@@ -205,6 +216,7 @@ class Track(Model):
     workloads: Annotated[list[WorkloadEntry], Field(min_length=1), OneOrMore] | None = None
     devices: Annotated[list[Text], Field(min_length=1), OneOrMore] | None = None
     replicates: Replicates | None = None
+    engine: Annotated[Text, AnyCase] | None = None
     protocol: Protocol | None = None
     """The settings that it names replace the plan's."""
     assume: Assumption | None = None
@@ -218,7 +230,7 @@ class Plan(Record):
     runtimes: Annotated[list[Text], OneOrMore] = Field(default=[])
     """ExecuTorch versions. By default the pinned one, or that of the app or runner."""
     engine: Annotated[Text, AnyCase] | None = None
-    """builtin, aar, python, execuserve, llama_main or executor_runner. By default, builtin where it can run."""
+    """builtin, aar, python, execuserve, llama_main or executor_runner. By default, aar on a phone and builtin here."""
     aar: Text | None = None
     """An AAR of ExecuTorch, or a folder with its libraries, to run models with."""
     apk: Text | None = None
@@ -236,10 +248,12 @@ class Plan(Record):
     reinstall: bool = False
     """Uninstall an ExecuServe that the APK can't replace. That deletes the app's models and settings."""
     threads: (
-        Annotated[Threads | Annotated[list[Threads], Field(min_length=1, max_length=32)], BeforeValidator(_counts)]
+        Annotated[
+            ThreadCount | Annotated[list[ThreadCount], Field(min_length=1, max_length=32)], BeforeValidator(_counts)
+        ]
         | None
     ) = None
-    """A count, or several to try. By default, one for each physical performance core."""
+    """A count, `app` for that of an app, or several to try. By default, one for each physical performance core."""
     replicates: Replicates = 1
     """Jobs for each workload. A median gets its interval from five up."""
     precision: Annotated[float, Field(gt=0, lt=1), Percentage, NotSwitch] | None = None
@@ -261,10 +275,10 @@ class Plan(Record):
     """If there are any, they are what runs, and the rest of the plan gives their defaults."""
 
     @property
-    def thread_counts(self) -> list[int | None]:
+    def thread_counts(self) -> list[ThreadCount | None]:
         return list(dict.fromkeys(self.threads)) if isinstance(self.threads, list) else [self.threads]
 
     @property
     def thread_count(self) -> int | None:
-        """The count of a track, which has only one."""
-        return self.thread_counts[0]
+        """The count of a track, which has only one. None if it is no number."""
+        return count if isinstance(count := self.thread_counts[0], int) else None

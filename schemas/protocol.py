@@ -6,7 +6,7 @@ from pydantic import Field
 
 from execubench.schemas.base import AnyCase, Celsius, Count, Duration, Model
 
-MEASUREMENT_VERSION = 3
+MEASUREMENT_VERSION = 4
 """Stands for the harness, the server and the runners in a job's key. docs/contributing.md says when to raise it."""
 
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -42,6 +42,8 @@ class Execution(Model):
     """Of the last execution."""
     peak_kib: Positive | None = None
     """Of a process that was launched for this request alone."""
+    differing: Count | None = None
+    """How many executions gave other outputs than the commonest. They are compared only off the CPU."""
 
     @model_validator(mode="after")
     def _counts_agree(self) -> Self:

@@ -26,6 +26,7 @@ Flag = Literal[
     "degenerate",
     "contended",
     "compiled_shaders",
+    "outputs_differ",
 ]
 MedianMethod = Literal["bootstrap_over_jobs", "order_statistics_over_jobs"]
 

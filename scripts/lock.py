@@ -34,6 +34,7 @@ def main() -> None:
     for name in ("test-host", "test-host-tokenizers"):
         lock(name, f"requirements/{name}.in", *same_as_dev, "--excludes", "requirements/test-host-excludes.in")
     lock("runner-build", "requirements/runner-build.in")
+    lock("qnn-simulator", "--no-deps", "requirements/qnn-simulator.in")
     lock("graders", "-", "--no-deps", "requirements/graders.in", requirements=resolved("graders-deps.in"))
     exporters = ["requirements/exporters.in", "requirements/runtime.in"]
     lock("exporters", *exporters, "--excludes", "requirements/exporters-excludes.in")

@@ -1,4 +1,4 @@
-# Seven experiments to run before a campaign. `execubench pilot check p1` says what still blocks it.
+# Eight experiments to run before a campaign. `execubench pilot check p1` says what still blocks it.
 models: [SmolLM2-135M-Instruct@8k]
 devices: farm:tier-a
 workloads:
@@ -41,3 +41,7 @@ tracks:
     devices: farm:pixel-10
     workloads: [{name: speed, rows: 100}]
     protocol: {killed_after_minutes: 5}
+  # 7. How far is the built-in engine from the library that apps ship? fixed-performance-off has the latter's speeds.
+  - name: engines
+    models: *both
+    engine: builtin

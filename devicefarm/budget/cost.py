@@ -111,6 +111,8 @@ def launch_seconds(spec: JobSpec, rates: Rates) -> float:
     The file is hashed on the phone, and then loaded.
     """
     warmups = spec.protocol.warmups * _request_seconds(spec, rates, WARMUP_TOKENS, WARMUP_TOKENS)
+    for shape in (each.shape for each in spec.workloads[0].buckets if each.shape and not each.not_applicable):
+        warmups += spec.model.is_off_cpu * _request_seconds(spec, rates, shape.prompt_tokens, shape.steps)
     return JOB_START_S + 2 * spec.model.bytes / LOAD_BYTES_PER_S + _cooling_seconds(spec) + warmups
 
 

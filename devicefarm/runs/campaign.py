@@ -27,7 +27,9 @@ from execubench.devicefarm.runs.reconcile import is_in_doubt
 from execubench.devicefarm.runs.steps import LedgerSession
 from execubench.devicefarm.target import FarmTarget, farm_targets
 from execubench.devices.phones import farm_phones
-from execubench.errors import GateError
+from execubench.engines.registry import named_engine
+from execubench.environments import runtime_pins
+from execubench.errors import GateError, UnavailableError
 from execubench.plans.jobs import PaidJob
 from execubench.schemas.farm import Ledger, PaidRun
 from execubench.schemas.plan import FarmSettings, Plan
@@ -73,7 +75,14 @@ class Campaign:
         return self.settings.billing == "metered"
 
     def targets(self, name: str, plan: Plan) -> list[FarmTarget]:
-        return farm_targets(name, plan, self.site)
+        if self.models is None or named_engine(plan):
+            return farm_targets(name, plan, self.site)
+        targets = []
+        for version in plan.runtimes or [runtime_pins().default]:
+            own = plan.model_copy(update={"runtimes": [version] if plan.runtimes else []})
+            found = farm_targets(name, own, self.site, self.models.default_engines(version))
+            targets += [self.models.with_booked_engine(each, version) for each in found]
+        return targets
 
     def of(self, units: Sequence[PaidJob | PlannedComparison], related: Set[str] = frozenset()) -> Self:
         """Return the campaign with another round's work. All rounds share the ceiling."""
@@ -100,6 +109,11 @@ class Campaign:
     def gate(self) -> Reservation:
         """Refuse work that is over its ceiling, or has no project, before any AWS call."""
         reservation = self.preview()
+        blockers = (
+            work.unit.target.blocker for work in self.works if isinstance(work.unit, PaidJob | PlannedComparison)
+        )
+        if reservation.new and (blocker := next(filter(None, blockers), None)):
+            raise UnavailableError(blocker)
         require_within(reservation, self.ceiling)
         if reservation.runs:
             self.site.require_project()

@@ -1,12 +1,17 @@
-"""A campaign keeps its models: a name goes on meaning the bytes that were first paid for, whatever a scan finds."""
+"""A campaign keeps its models: a name goes on meaning the bytes that were first paid for, whatever a scan finds.
+
+It keeps its engine too, though a version of ExecuTorch may get its AAR later.
+"""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from execubench.devicefarm.budget.ledger import LedgerFile
+from execubench.devicefarm.target import FarmTarget
+from execubench.engines.registry import ON_A_PHONE
 from execubench.errors import ExecubenchError, GateError
 from execubench.hub.files import parse_hf_url, resolve_revision
 from execubench.models.inventory.pins import newer_export, pin_named
@@ -29,6 +34,19 @@ class CampaignModels:
     campaigns: Sequence[str]
     """Those that the plan belongs to. The first that knows a name decides."""
     _used: dict[str, BookedModel] = field(default_factory=dict)
+    _lacking_aar: set[str] = field(default_factory=set)
+
+    def default_engines(self, version: str) -> Sequence[str]:
+        was_without = any(version in self._ledger.without_aar.get(each, ()) for each in self.campaigns)
+        return ON_A_PHONE[1:] if was_without else ON_A_PHONE
+
+    def with_booked_engine(self, target: FarmTarget, version: str) -> FarmTarget:
+        """Take note of a target's engine, and say if it has it from the campaign."""
+        if target.choice and self.default_engines(version) != ON_A_PHONE:
+            return replace(target, choice=replace(target.choice, reason="as the campaign began"))
+        if target.choice and target.choice.lacks_version:
+            self._lacking_aar.add(version)
+        return target
 
     def find(
         self, find_model: FindModel, entry: ModelEntry, backends: set[str] | None, store: Path, needs_file: bool
@@ -53,6 +71,8 @@ class CampaignModels:
         for spelling, used in self._used.items():
             if (self._booked(ledger, spelling) or used).origin != used.origin:
                 raise GateError(f"Another process has just booked another export as {spelling}. Run again.")
+        for campaign in self.campaigns if self._lacking_aar else ():
+            ledger.without_aar[campaign] = sorted({*self._lacking_aar, *ledger.without_aar.get(campaign, ())})
         for campaign in self.campaigns if self._used else ():
             ledger.models[campaign] = self._used | ledger.models.get(campaign, {})
 

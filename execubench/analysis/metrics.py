@@ -98,7 +98,9 @@ PER_JOB = {
     ),
     "predicted_memory_mib": Definition(f"({FORMULA}) / 2^20", "MiB", statistic="max", provenance="derived"),
 }
-PER_MAC_JOB = {
+# Only the jobs that have them list these.
+PER_SOME_JOBS = {
+    "first_run_ms": Definition("load.first_run_ms", "ms"),
     "peak_footprint_mib": Definition("the job's highest peak_footprint_kib, / 1024", "MiB", statistic="max"),
     "model_footprint_mib": Definition(
         "(the job's highest peak_footprint_kib - load.baseline_footprint_kib of job.json) / 1024",
@@ -138,5 +140,5 @@ def definition(workload: str, name: str, source: str) -> Definition:
         return Definition(
             formula, score.unit, score.better, score.statistic, "derived", is_exponential=score.is_exponential
         )
-    found = (PER_REQUEST | PER_JOB | PER_MAC_JOB | PER_CELL)[name]
+    found = (PER_REQUEST | PER_JOB | PER_SOME_JOBS | PER_CELL)[name]
     return replace(found, formula=found.formula.format_map(find_timing(source).formulas))

@@ -28,7 +28,7 @@ from execubench.analysis.tables import CLOCK, FLOAT, INT, SCHEMAS, TEXT, TableRo
 from execubench.common.files import MIB
 from execubench.devices.android.readings import KEEP
 from execubench.engines.timing import NS_PER_MS, token_times_ns
-from execubench.harness.measurement import ProcessorTimes, disturbances, measurements
+from execubench.harness.measurement import ProcessorTimes, disturbances, measurements, odd_lines
 from execubench.schemas.base import FORMAT_VERSION
 from execubench.schemas.job import JobRecord
 from execubench.schemas.protocol import Thresholds
@@ -87,6 +87,7 @@ def request_rows(raw: RawJob) -> Iterator[TableRow]:
     readings = list(read_requests(samples, raw.requests, raw.job, raw.thresholds))
     spans = [(request.started_ns, request.ended_ns) for request in raw.requests]
     disturbed = disturbances(_processor_times(samples), spans, raw.job.spec, raw.thresholds)
+    odd = odd_lines(raw)
     first_clock_mhz: dict[tuple[str, str], float] = {}
     for measured in measurements(raw):
         request = measured.request
@@ -105,6 +106,7 @@ def request_rows(raw: RawJob) -> Iterator[TableRow]:
             "degenerate": is_degenerate(request.reply),
             "contended": disturbance and disturbance.is_contended,
             "compiled_shaders": request.gpu and request.gpu.compiled_shaders,
+            "outputs_differ": measured.line in odd,
         }
         gaps = [later - earlier for earlier, later in pairwise(token_times_ns(request))]
         execution = request.execution

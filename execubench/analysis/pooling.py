@@ -102,6 +102,9 @@ class CellPart:
         share = self.job.idle_clock_share
         if share and share < 1 - self.tables.thresholds.clock_capped_share:
             found.append(f"Even when idle, the device holds its fastest cores to {share:.0%} of their top clock.")
+        app_threads = self.job.load and self.job.load.app_threads
+        if app_threads and app_threads != self.key.runtime.threads and self.bucket.kind in ("speed", "tensor"):
+            found.append(f"An app's thread count for this model is {app_threads} here, which `--threads app` measures.")
         changed = self.entry.thresholds.model_dump(exclude_defaults=True) if self.entry.thresholds else {}
         if changed:
             found.append(f"Judged with {', '.join(f'{name} {value:g}' for name, value in changed.items())}.")
@@ -216,7 +219,7 @@ Finding = tuple[str, Observation | str | None]
 
 def _observe(cell_part: CellPart) -> Iterator[Finding]:
     yield from _scores(cell_part)
-    if cell_part.bucket.kind != "check":
+    if cell_part.bucket.kind != "check" and not (cell_part.job.load and cell_part.job.load.is_simulated):
         yield from _requests(cell_part)
         yield from _job(cell_part)
     if cell_part.bucket.kind == "quality":
@@ -264,6 +267,8 @@ def _job(cell_part: CellPart) -> Iterator[Finding]:
     yield from ((name, job.missing_sensors.get(metric.sensor or "")) for name, metric in PER_JOB.items())
     if job.load and job.load.load_ms is not None:
         yield "load_ms", Observation(job.job_id, JOB, (), job.load.load_ms)
+    if job.load and job.load.first_run_ms is not None:
+        yield "first_run_ms", Observation(job.job_id, JOB, (), job.load.first_run_ms)
     if (memory := job.spec.model.memory) and memory.peak_bytes:
         yield "predicted_memory_mib", Observation(job.job_id, JOB, (), memory.peak_bytes / 2**20)
     else:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from execubench.analysis.metrics import PER_JOB, PER_MAC_JOB, PER_REQUEST
+from execubench.analysis.metrics import PER_JOB, PER_REQUEST, PER_SOME_JOBS
 from execubench.analysis.pooling import CellPart, cell_id
 from execubench.analysis.tables import TableRow
 from execubench.common.hashing import sha256_json
@@ -15,7 +15,7 @@ from execubench.store.base import Store
 from execubench.store.raw import RawJob
 from execubench.workloads.fingerprint import fingerprint_of
 
-OF_THE_DEVICE = {*PER_REQUEST, *PER_JOB, *PER_MAC_JOB}
+OF_THE_DEVICE = {*PER_REQUEST, *PER_JOB, *PER_SOME_JOBS}
 """The metrics of speed, memory and heat, which are never shared."""
 OF_THE_MEMBER = {"device_id", "runtime"}
 

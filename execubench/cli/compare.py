@@ -66,7 +66,7 @@ def compare() -> None:
 @click.option("--size", metavar="SHAPE", help="Seed a dynamic input at this size, as in 1x64. [default: its bound]")
 @device_option
 @engine_option
-@click.option("--threads", type=int, help="For an arm that names none.")
+@click.option("--threads", metavar="N", help="A count, or `app`. For an arm that names none.")
 @gate_options
 @click.option(
     "--design",

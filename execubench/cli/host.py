@@ -31,7 +31,8 @@ def model_arguments(command: Callable[..., None]) -> Callable[..., None]:
         store_option,
         click.option("--threads", type=click.IntRange(1, 1024), help="[default: one for each physical core]"),
         runtime_option,
-        click.option("--engine", metavar="NAME", help="builtin or python. [default: builtin, if it can run the model]"),
+        click.option("--engine", metavar="NAME", help="builtin, aar or python. [default: as for `run`]"),
+        click.option("--aar", type=click.Path(exists=True, path_type=Path), help="An AAR, or a folder of libraries."),
         click.option(
             "--device", default="host", show_default=True, help="Where the model runs: host, adb or adb:SERIAL."
         ),
@@ -61,7 +62,7 @@ def _loaded(given: dict[str, Any], **serving: Any) -> "AbstractContextManager[Lo
         tokenizer=_either(given["tokenizer"], given["tokenizer_flag"], "tokenizer"),
         chat_template=given["chat_template"] and str(given["chat_template"]),
     )
-    where = {"device_name": given["device"], "engine": given["engine"], "store": given["store"]}
+    where = {"device_name": given["device"], "engine": given["engine"], "aar": given["aar"], "store": given["store"]}
     return local_model(entry, given["runtime"], given["threads"], **where, **serving)
 
 

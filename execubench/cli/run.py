@@ -94,7 +94,7 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
     "--threads",
     multiple=True,
     metavar="N",
-    help="A count, or several as in 1,2,4. [default: one for each physical performance core]",
+    help="A count, `app` for an app's, or several as in 1,2,4. [default: one for each physical performance core]",
 )
 @click.option("--max-memory-mib", type=float, metavar="MIB", help="A limit on each model's peak memory.")
 @click.option("--max-first-token-ms", type=float, metavar="MS", help="A limit on the wait for the first token.")

@@ -87,7 +87,7 @@ def arm_plan(plan: ComparePlan, arm: Arm) -> Plan:
     settings["engine"] = arm.engine or (None if arm.runner or arm.aar or arm.apk else plan.engine)
     shared = {"models": [each.entry for each in plan.models], "devices": plan.devices, "protocol": plan.protocol}
     named = [entry for each in (plan, *plan.models) for entry in getattr(each, "workloads", None) or ()]
-    workloads = [WorkloadEntry(name="speed"), *map(checked_workload, named)]
+    workloads = [WorkloadEntry(name="speed", profile=plan.profile or None), *map(checked_workload, named)]
     runtimes = [arm.runtime] if arm.runtime else []
     return checked_plan(Plan.model_validate({**shared, **settings, "workloads": workloads, "runtimes": runtimes}))
 
@@ -115,6 +115,6 @@ def _label(arm: Arm, other: Arm) -> str:
         arm.aar and file_label(arm.aar, other.aar),
         arm.apk and file_label(arm.apk, other.apk),
         arm.model and file_label(arm.model, other.model),
-        arm.threads and f"{arm.threads} thread{'s' * (arm.threads > 1)}",
+        arm.threads and f"{arm.threads} thread{'s' * (arm.threads != 1)}",
     ]
     return without_local_names(", ".join(map(str, filter(None, parts)))) or "the defaults"

@@ -15,7 +15,7 @@ from execubench.compare.arms import arm_labels, arm_plan, model_of
 from execubench.compare.design import design_for, in_sweep_of
 from execubench.compare.work import Work, in_turns, work_of
 from execubench.devices.registry import kind_of
-from execubench.engines.registry import DEFAULTS, NoEngineError, named_engine
+from execubench.engines.registry import HERE, ON_A_PHONE, NoEngineError, named_engine
 from execubench.errors import EvidenceError, ExecubenchError, NotApplicableError, in_words
 from execubench.harness.assignments import Assignment
 from execubench.harness.job import LaunchSetup
@@ -26,6 +26,7 @@ from execubench.models.files import names_with_folders
 from execubench.models.resolve import ResolvedModel
 from execubench.plans.targets import Destination, engine_line, engine_refusal, serving
 from execubench.plans.units import WorkUnit, reuses_contended
+from execubench.pte.delegates import QNN
 from execubench.schemas.comparison import ComparedModel, ComparePlan, Lack
 from execubench.schemas.job import JobSpec, MemoryPrediction
 from execubench.schemas.pairs import SIDES, ArmSpec, ComparisonRecord, ComparisonSpec, Order
@@ -206,11 +207,16 @@ def _serving(
     Otherwise a comparison of two versions or two exports would also be one of two engines.
     """
     targets = list(map(partial(_with_engine, work), pair, models, plans))
-    if any(named_engine(plan) for plan in plans) or targets[0].engine.name == targets[1].engine.name:
-        return targets
-    for index, target in enumerate(targets):
-        if target.engine.name == DEFAULTS[0] and target.choice and target.choice.fallbacks:
-            targets[index] = target.using(target.choice.without_first("as in the other arm"), plans[index])
+    order = [*ON_A_PHONE, *HERE[1:]]
+    while not any(map(named_engine, plans)) and targets[0].engine.name != targets[1].engine.name:
+        index = min((0, 1), key=lambda arm: order.index(targets[arm].engine.name))
+        choice = targets[index].choice
+        if not (choice and choice.fallbacks):
+            break
+        other = choice.without_first("as in the other arm")
+        if other.engine.missing_backends(models[index].identity.backends):
+            break
+        targets[index] = targets[index].using(other, plans[index])
     return targets
 
 
@@ -219,6 +225,8 @@ def _with_engine(work: WorkloadSpec, target: Destination, model: ResolvedModel, 
     try:
         return serving(target, model, work, plan)
     except NoEngineError:
+        if QNN in model.identity.backends:
+            raise
         return target
 
 

@@ -18,6 +18,7 @@ from execubench.compare.gates import with_gates
 from execubench.compare.outputs import tensor_outputs, text_outputs
 from execubench.compare.scores import planned_work, score_changes, scored_work
 from execubench.errors import EvidenceError, ExecubenchError
+from execubench.harness.measurement import odd_lines
 from execubench.harness.pairs import (
     RECORD,
     launch_name,
@@ -239,7 +240,20 @@ def _checked(record: ComparisonRecord, folder: Path, arms: Arms, data_dir: Path 
     else:
         a, b = ([arms[arm][0].raw, *answers[arm], *kept[arm : arm + 1]] for arm in (0, 1))
         outputs = text_outputs(a, b, record.first_difference)
-    return {"outputs": outputs, "accuracy": changes, "lacks": [*lacks, *lost]}
+    ran = [
+        [*(each.raw for each in launches), *(jobs[name] for name in own if name in jobs)]
+        for launches, own in zip(arms, specs, strict=True)
+    ]
+    return {"outputs": outputs, "accuracy": changes, "lacks": [*lacks, *lost, *_unrepeatable(*ran)]}
+
+
+def _unrepeatable(*arms: Sequence[RawJob]) -> list[Lack]:
+    """Only the last execution of a request is kept, so an odd one before it can't be held to a bound."""
+    a, b = (sum(len(odd_lines(raw)) for raw in jobs) for jobs in arms)
+    if not b:
+        return []
+    reason = f"B gave other outputs for the same input in {b} of its requests, and A in {a or 'none'}"
+    return [Lack(gate="outputs", reason=reason, fails_in_b=not a)]
 
 
 def _lost_outputs(jobs: Sequence[RawJob | None], may_blame: bool) -> list[Lack]:

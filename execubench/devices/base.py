@@ -286,6 +286,11 @@ class Device(ABC):
         fast = [core for core in self.record.cores if core.core_class == "performance" and core.cpu in allowed_cpus]
         return len(fast) or len(allowed_cpus) or 1
 
+    def app_threads(self, for_llm: bool) -> int:
+        """Return the count that the AAR's LlmModule takes, or its Module. Both count every core that is present."""
+        cpus = [core.cpu for core in self.record.cores]
+        return max(self.default_threads(cpus) - 1 if for_llm else len(cpus) // 2, 1)
+
     def conditions(self, pid: int | None) -> Conditions:
         """Return what the process may use and what state the device is in. Without a pid, that of a new process."""
         return Conditions()

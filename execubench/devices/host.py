@@ -169,6 +169,9 @@ class Host(Device):
     def sensors(self, watched: Watched) -> AbstractContextManager[Sensors]:
         return nullcontext(HostSensors(watched))
 
+    def app_threads(self, for_llm: bool) -> int:
+        return max(default_threads() - 1 if for_llm else usable_cpus() // 2, 1)
+
     def conditions(self, pid: int | None) -> Conditions:
         if macos.is_here():
             return Conditions(power=macos.power_supply(), low_power_mode=macos.is_in_low_power_mode())

@@ -11,6 +11,7 @@ from execubench.devices.base import Device
 from execubench.engines.requests import RunningEngine
 from execubench.engines.timing import Timing
 from execubench.models.files import ModelFiles
+from execubench.pte.delegates import QnnTarget
 from execubench.schemas.job import JobSpec, RuntimeIdentity
 from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol as MeasurementProtocol
@@ -31,7 +32,7 @@ class Platform:
     device: Device | None = None
     """None for this machine, and for a phone in Device Farm."""
     default_threads: int | None = None
-    """Known only for this machine."""
+    """None for a phone in Device Farm."""
 
     @property
     def is_phone(self) -> bool:
@@ -58,6 +59,9 @@ class Engine(ABC):
     profiles_llms: ClassVar[bool] = False
     takes_turns: ClassVar[bool] = False
     """Whether two launches can stay loaded on one device, and each can rest while the other runs."""
+
+    knows_app_threads: ClassVar[bool] = False
+    """Whether it takes `threads: app`."""
 
     @classmethod
     def is_named_by(cls, plan: Plan) -> bool:
@@ -94,6 +98,16 @@ class Engine(ABC):
         """Those that it can run. None if only a run can tell."""
         return self.known_backends
 
+    def optional_backends(self, platform: Platform) -> Collection[str]:
+        """Return the backends whose libraries it fetches only for a model that needs them."""
+        return ()
+
+    def with_backends(
+        self, backends: Collection[str], npu: QnnTarget | None, plan: Plan, platform: Platform
+    ) -> "Engine":
+        """Return it with the libraries of some of those. ``npu`` is what the model was compiled for."""
+        return self
+
     def missing_backends(self, backends: Collection[str]) -> list[str]:
         return [] if self.backends is None else sorted(set(backends) - set(self.backends))
 
@@ -114,7 +128,7 @@ class Engine(ABC):
         return None
 
     def program_refusal(self, files: ModelFiles, workload: WorkloadSpec) -> str | None:
-        """Return why it can't call the methods that this work needs, if their file shows that."""
+        """Return why it can't call the methods that this work needs, if their file shows that. It has no advice."""
         return None
 
     def blockers(self, plan: Plan, checks_contract: bool) -> list[str]:

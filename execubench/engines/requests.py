@@ -161,6 +161,8 @@ class RunningEngine:
     runner_sha256: str | None = None
     gpu_use: Callable[[Exchange], GpuUse | None] | None = None
     """Asked after each request that succeeded."""
+    first_run_ms: Callable[[], float | None] | None = None
+    """For an engine that runs the model before its first request, or within it, and has timed that."""
 
     def send(self, request: Request, timeout_s: float, clock: Clock) -> Exchange:
         exchange = self._answer(request, timeout_s, clock)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from execubench.common.files import MIB
 from execubench.devices.base import Device, require_unchanged
@@ -126,16 +127,23 @@ def tensor_input(shape: Sequence[int], path: str) -> str:
     return f"tensor:{joined(shape)}:{path}"
 
 
+class Executed(NamedTuple):
+    times_ns: list[int]
+    outputs: list[Reply]
+    """Of the last execution."""
+    differing: int
+    """How many executions gave other outputs than the commonest. 0 unless they were compared."""
+
+
 def execute(
-    runner: Runner, inputs: Sequence[str], executions: int, timeout_s: float, method: int = 0
-) -> tuple[list[int], list[Reply]]:
-    """Run a loaded method, and return the time of each execution in nanoseconds and the outputs of the last."""
+    runner: Runner, inputs: Sequence[str], executions: int, timeout_s: float, method: int = 0, compare: bool = False
+) -> Executed:
     deadline = time.monotonic() + timeout_s
-    runner.send("execute", input=inputs, executions=executions, method=method)
+    runner.send("execute", input=inputs, executions=executions, method=method, compare=1 if compare else [])
     outputs = []
     while "output" in (reply := runner.receive(deadline - time.monotonic())).values:
         outputs.append(reply)
-    return reply.values["times_ns"], outputs
+    return Executed(reply.values["times_ns"], outputs, reply.values.get("differing", 0))
 
 
 @dataclass
@@ -149,28 +157,31 @@ class RunnerExecutions:
     tokenizer: Tokenizer | None
     """Only for work that turns tensors into text."""
     needs_warmup: bool
+    is_off_cpu: bool
+    """A GPU can give a wrong answer now and then, so there the outputs of a request's executions are compared."""
     has_run: bool = False
     last_latency_ms: float = math.inf
 
     def execute(self, request: Execute, timeout_s: float, clock: Clock) -> Exchange:
         enough = min(int(request.min_ms / self.last_latency_ms), MAX_TURN_EXECUTIONS)
-        request = replace(request, executions=max(request.executions, enough))
+        compares = self.is_off_cpu and not request.reset
+        request = replace(request, executions=max(request.executions, enough, 2 * compares - request.warmups))
         started_ns = clock()
         try:
             if request.reset and self.has_run:
                 self.runner.call("reset", timeout_s)
                 started_ns = clock()
             self.has_run = True
-            times_ns, replies = run_request(self.runner, self.methods, request, self.staged, timeout_s)
+            ran = run_request(self.runner, self.methods, request, self.staged, timeout_s, compares)
         except RunnerError as error:
             return failed(request, started_ns, clock, error.status, str(error))
         ended_ns = clock()
         outputs = [
             self.outputs.keep(replace(signature, shape=reply.values["shape"]), reply.payload)
-            for signature, reply in zip(request.outputs, replies, strict=True)
+            for signature, reply in zip(request.outputs, ran.outputs, strict=True)
             if signature
         ]
-        latencies = [each / NS_PER_MS for each in times_ns]
+        latencies = [each / NS_PER_MS for each in ran.times_ns]
         self.last_latency_ms = max(min(latencies), 1 / NS_PER_MS)
         run = Execution(
             warmups=request.warmups,
@@ -178,6 +189,7 @@ class RunnerExecutions:
             latencies_ms=latencies,
             total_ms=sum(latencies),
             outputs=outputs,
+            differing=ran.differing if compares else None,
         )
         return Exchange(**opening(request, started_ns), ended_ns=ended_ns, status="ok", execution=run)
 
@@ -230,10 +242,17 @@ class RunnerExecutions:
 
 
 def run_request(
-    runner: Runner, methods: Sequence[str], request: Execute, staged: Mapping[str, str], timeout_s: float
-) -> tuple[list[int], list[Reply]]:
+    runner: Runner,
+    methods: Sequence[str],
+    request: Execute,
+    staged: Mapping[str, str],
+    timeout_s: float,
+    compare: bool = False,
+) -> Executed:
     inputs = [input_field(each, staged) for each in request.inputs]
-    return execute(runner, inputs, request.warmups + request.executions, timeout_s, methods.index(request.method))
+    return execute(
+        runner, inputs, request.warmups + request.executions, timeout_s, methods.index(request.method), compare
+    )
 
 
 def input_field(signature: Signature, staged: Mapping[str, str]) -> str:

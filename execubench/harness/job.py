@@ -35,6 +35,7 @@ from execubench.schemas.workload import WorkloadSpec
 from execubench.store.raw import JOB, PROBE, REQUESTS, SAMPLES, SERVER_LOG
 from execubench.store.records import journal, write_record
 from execubench.workloads.registry import find_workload
+from execubench.workloads.speed import shape_warmups
 
 log = logging.getLogger(__name__)
 
@@ -167,6 +168,7 @@ class Job:
             gate = CooldownGate(partial(sampler.take, "cooldown"), self.spec.protocol, self.clock)
             stack.enter_context(sampler.ticking())
             recorder = Recorder(running, sampler, requests, self.spec.protocol, self.clock)
+            stack.callback(self._note_first_run, recorder)
             yield from self._pause(running)
             if self.spec.protocol.cooldown != "never":
                 self._cool_down(gate)
@@ -248,10 +250,14 @@ class Job:
         elif wait.outcome == "timed_out":
             self._write(state="running")
 
+    def _note_first_run(self, recorder: Recorder) -> None:
+        self.facts["load"] = self.facts["load"].model_copy(update={"first_run_ms": recorder.first_run_ms})
+
     def _warm_up(self, recorder: Recorder) -> None:
         # A tensor request has warm-ups of its own, since its engine may start a process for it.
-        for number in range(0 if self.spec.is_tensor else self.spec.protocol.warmups):
-            record = recorder.send(WARMUP, self._placement("warmup", "warmup", "warmup", str(number)))
+        asks = [] if self.spec.is_tensor else [WARMUP] * self.spec.protocol.warmups
+        for number, ask in enumerate([*asks, *shape_warmups(self.spec)]):
+            record = recorder.send(ask, self._placement("warmup", "warmup", "warmup", str(number)))
             recorder.require_working_engine()
             if record.status not in ("ok", "overflow"):
                 raise ExecubenchError(f"The model loaded, but its warm-up failed: {record.error}")

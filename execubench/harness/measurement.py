@@ -5,6 +5,7 @@ imports neither numpy nor pyarrow.
 """
 
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -71,6 +72,30 @@ def _left_out(request: RequestRecord, derived: Derived, speed_row: Row | None) -
     if request.uncertain:
         return "uncertain_count"
     return "clock_disagreement" if derived.clock_disagreement else None
+
+
+def odd_lines(raw: RawJob) -> set[int]:
+    """Return the lines of the requests in which a GPU or an NPU gave other outputs than it mostly did for that input.
+
+    Timed work repeats each input. So does every request on tensors, within itself.
+    """
+    if not raw.job.spec.model.is_off_cpu:
+        return set()
+    work = raw.job.spec.workloads[0]
+    odd = set()
+    lines_by_input = defaultdict[object, dict[object, list[int]]](dict)
+    for line, request in enumerate(raw.requests, 1):
+        run = request.execution
+        if run and run.differing:
+            odd.add(line)
+        if request.status == "ok" and request.phase == "measure" and work.is_timed:
+            given = (request.bucket, request.prompt_tokens, request.max_tokens)
+            output = tuple(each.sha256 for each in run.outputs) if run else request.reply
+            if not run or run.differing is not None:
+                lines_by_input[given].setdefault(output, []).append(line)
+    for by_output in lines_by_input.values():
+        odd.update(line for lines in sorted(by_output.values(), key=len)[:-1] for line in lines)
+    return odd
 
 
 class ProcessorTimes(NamedTuple):

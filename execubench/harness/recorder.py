@@ -124,6 +124,8 @@ class Recorder:
     clock: Clock
     spans: list[tuple[int, int]] = field(default_factory=list)
     """The start and the end of each request but the warm-ups."""
+    first_run_ms: float | None = None
+    _has_run: bool = False
     _failures_in_a_row: int = 0
     _fatal: str | None = None
     _answered: bool = False
@@ -145,6 +147,9 @@ class Recorder:
             calls = list(read_calls(whole_reply(exchange))) if read_calls and exchange.status == "ok" else None
             record = RequestRecord(**dict(placement), **dict(derived), **dict(exchange), calls=calls)
             self.requests.append(record)
+        if record.status == "ok" and not self._has_run:
+            self._has_run = True
+            self.first_run_ms = self.engine.first_run_ms() if self.engine.first_run_ms else _first_run_ms(record)
         if record.phase == "measure":
             self.spans.append((record.started_ns, record.ended_ns))
         self._answered |= record.phase == "measure" and record.status == "ok"
@@ -175,6 +180,10 @@ class Recorder:
         if self._failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
             self._fatal = f"{self._failures_in_a_row} requests in a row failed, the last with: {exchange.error}"
         return exchange
+
+
+def _first_run_ms(record: RequestRecord) -> float | None:
+    return next(iter(record.execution.latencies_ms), None) if record.execution else record.ttft_ms
 
 
 @dataclass

@@ -306,7 +306,8 @@ def plain_pin(entry: ModelEntry, store: Path | None, pin: ModelPin | None = None
     if "/" in spelling or Path(spelling).is_file():
         return None
     pin = pin or pin_named(spelling, store)
-    return pin if pin and pin.backend in DELEGATES else None
+    # Only a QNN export's file says which chip it is for.
+    return pin if pin and pin.backend in DELEGATES.keys() - {"qnn"} else None
 
 
 def pinned_model(entry: ModelEntry, pin: ModelPin, backends: Collection[str] | None) -> PinnedModel:

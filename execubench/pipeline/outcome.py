@@ -69,6 +69,8 @@ class Outcome:
         checks = [*_contract_checks(cells), *(each for limit in self.grid.limits for each in _misses(limit, cells))]
         if self.summary and self.summary.plan_limits.enforce:
             checks += _plan_limits(self.summary)
+        if self.grid.limits or (self.summary and self.summary.plan_limits.enforce):
+            checks += _repeatability(cells)
         return conclude(checks, WORDING).error
 
     def as_json(self) -> dict[str, Any]:
@@ -119,6 +121,14 @@ def _contract_checks(cells: Sequence[Cell]) -> Iterator[Check]:
         yield Check(
             "the engine", "contract", "failed", f"does not meet contract 1: {failed} failed. Don't cite its timings"
         )
+
+
+def _repeatability(cells: Sequence[Cell]) -> Iterator[Check]:
+    """A limit that was met says nothing of a device that gives other outputs the next time."""
+    for cell in cells:
+        if count := cell.flags.get("outputs_differ"):
+            finding = f"gave other outputs for the same input, in {count} of its requests"
+            yield Check(f"{cell.model} on {cell.device}", "outputs", "failed", finding)
 
 
 def _plan_limits(summary: Summary) -> Iterator[Check]:

@@ -28,7 +28,7 @@ def blockers(plan: Plan, site: Site, store: Store, data_dir: Path | None) -> lis
     found = [
         *_account(plan, site),
         *_ceiling(plan, store, data_dir),
-        *_engine(plan, "contract" in workloads),
+        *(why for each in parts for why in _engine(each, "contract" in workloads)),
         *(why for key, entry in models.items() for why in _model(entry, key in chatting, store)),
         *(why for workload in workloads for why in _data(workload, data_dir)),
     ]
@@ -65,7 +65,8 @@ def _engine(plan: Plan, checks_contract: bool) -> list[str]:
         choices = choose_engines(plan, FARM_PLATFORM)
     except ExecubenchError as error:
         return [str(error)]
-    return [why for choice in choices for why in choice.engine.blockers(plan, checks_contract)]
+    lacking = [f"{choice.blocker}." for choice in choices if choice.blocker]
+    return lacking + [why for choice in choices for why in choice.engine.blockers(plan, checks_contract)]
 
 
 def _model(entry: ModelEntry, needs_template: bool, store: Store) -> Iterator[str]:

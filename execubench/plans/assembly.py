@@ -13,7 +13,7 @@ from execubench.plans.rows import AnyModel, choose_rows, needs_the_model_file
 from execubench.plans.sharing import first_round
 from execubench.plans.targets import Destination, Target, find_targets
 from execubench.schemas.inventory import ModelPin
-from execubench.schemas.plan import ModelEntry, Plan, Track, WorkloadEntry
+from execubench.schemas.plan import ModelEntry, Plan, ThreadCount, Track, WorkloadEntry
 from execubench.schemas.workload import WorkloadSpec
 from execubench.store.base import Store, one_listing
 from execubench.workloads import fingerprint
@@ -35,8 +35,9 @@ def all_devices(plan: Plan) -> list[str]:
     return list(dict.fromkeys(device for _, each in tracks_of(plan) for device in each.devices))
 
 
-def _plan_of(track: Track, plan: Plan, threads: int | None) -> Plan:
-    own = {key: value for key in ("models", "workloads", "devices", "replicates") if (value := getattr(track, key))}
+def _plan_of(track: Track, plan: Plan, threads: ThreadCount | None) -> Plan:
+    keys = ("models", "workloads", "devices", "replicates", "engine")
+    own = {key: value for key in keys if (value := getattr(track, key))}
     changed = track.protocol.model_dump(exclude_unset=True) if track.protocol else {}
     protocol = plan.protocol.model_copy(update=changed)
     return plan.model_copy(update={**own, "protocol": protocol, "threads": threads, "tracks": []})
@@ -74,6 +75,7 @@ def assemble(
     for _, track in tracks_of(plan):
         builder.plan = track
         builder.targets = [target for device in track.devices for target in steps.targets(device, track)]
+        builder.blockers += filter(None, (target.blocker for target in builder.targets))
         is_local = any(isinstance(target, Target) for target in builder.targets)
         needs_file = is_local or any(map(needs_the_model_file, track.workloads))
         rows = _Rows(builder, data_dir, steps, may_outline=dry_run and not needs_file)

@@ -19,7 +19,15 @@ from execubench.models.resolve import ResolvedModel
 from execubench.plans.jobs import JobGroup, PaidJob, PlannedJob, stored_replicates, with_modes_together
 from execubench.plans.references import RowsFor, reference_as_model
 from execubench.plans.rows import AnyModel
-from execubench.plans.targets import Destination, Target, engine_line, engine_refusal, possible_backends, serving
+from execubench.plans.targets import (
+    Destination,
+    Target,
+    backend_refusal,
+    engine_line,
+    engine_refusal,
+    possible_backends,
+    serving,
+)
 from execubench.schemas.farm import PaidRun
 from execubench.schemas.grid import Gap, Grid, GridJob, GridPosition, Limit, Precision, ReferenceLink
 from execubench.schemas.job import JobSpec, ModelIdentity
@@ -213,8 +221,8 @@ class GridBuilder:
             yield target
 
     def _refusal(self, model: ModelIdentity, files: ModelFiles, target: Destination, work: WorkloadSpec) -> str | None:
-        if lacking := target.engine.missing_backends(model.backends):
-            return f"The model needs {', '.join(lacking)}, which {target.runtime.engine} can't run here."
+        if why := backend_refusal(target, model, files):
+            return why
         if not self.plan.force_fit and (misfit := target.misfit(model)):
             return f"The model is predicted not to fit. {misfit} To try it all the same, pass --force-fit."
         return engine_refusal(target, files, work)

@@ -120,7 +120,7 @@ class ProgramReference(_Computed):
             inputs = [next(tensors) if each.value.dtype else scalar_input(each.value) for each in interface.inputs]
             staged = {each.sha256: str(input_file(each.sha256)) for each in inputs if each.sha256}
             request = Execute(interface.method, inputs, (), executions=1, warmups=0)
-            _, replies = run_request(runner, methods, request, staged, LOAD_TIMEOUT_S)
+            _, replies, _ = run_request(runner, methods, request, staged, LOAD_TIMEOUT_S)
             if interface.has_state:
                 runner.call("reset", LOAD_TIMEOUT_S)
             return [

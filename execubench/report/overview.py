@@ -121,7 +121,7 @@ def _section(title: str, cells: list[Cell]) -> Section:
     has_footprint = any("peak_footprint_mib" in cell.metrics for cell in cells)
     memory = MAC_MEMORY | MEMORY if has_footprint else MEMORY
     if any("gpu_memory_mib" in cell.metrics for cell in cells):
-        memory = memory | {metric_label("gpu_memory_mib"): "gpu_memory_mib"}
+        memory = memory | {metric_label(name): name for name in ("first_run_ms", "gpu_memory_mib")}
     inputs = ["inputs"] if any(cell.tensors for cell in cells) else []
     tables = [
         Table(
@@ -256,6 +256,8 @@ def _remarks(cell: Cell) -> Iterator[str]:
     if cell.flags.get("contended") and cell.kind in ("speed", "tensor"):
         load = _plain(cell, "other_load_cores")
         yield f"other processes took {'the' if load == '-' else load} cores, so measure again when they are done"
+    if cell.flags.get("outputs_differ"):
+        yield "the same input gave different outputs, so some of them may be wrong"
     if cell.worst_rows:
         yield f"furthest from the reference: {'; '.join(cell.worst_rows)}"
     headline = cell.metrics.get(cell.headline or "")

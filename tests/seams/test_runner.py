@@ -45,11 +45,11 @@ def launched(form, folder, version="1.5.1", cpu="cortex-a76"):
     require(form)
     with launch_runner(Host(), launch_command(form, version, cpu), folder / "log") as process:
         process.runner.call("configure", threads=1)
-        process.runner.form = form
+        process.runner.form = form.removesuffix("-sanitized")
         yield process
 
 
-@pytest.fixture(scope="module", params=["builtin", "sanitized", "arm", "python", "aar"])
+@pytest.fixture(scope="module", params=["builtin", "sanitized", "arm", "python", "aar", "aar-sanitized"])
 def form(request):
     require(request.param)
     return request.param
@@ -327,10 +327,22 @@ def test_each_execution_gets_the_same_input_though_the_method_writes_over_it(for
         with pytest.raises(RunnerError, match="returns an unplanned input"):
             outputs(runner, tensor(tmp_path, np.float32([1, 2, 3])))
         return
-    times_ns, found = execute(runner, [tensor(tmp_path, np.float32([1, 2, 3]))], 5, 60)
+    times_ns, found, _ = execute(runner, [tensor(tmp_path, np.float32([1, 2, 3]))], 5, 60)
     assert found[-1].payload == np.float32([4, 6, 8]).tobytes()
     assert len(times_ns) == 5
     assert min(times_ns) > 0
+
+
+def test_executions_whose_outputs_differ_are_counted_and_the_first_is_timed(runner, tmp_path):
+    load(runner, PROGRAMS / "methods.pte", "dynamic")
+    assert runner.call("status").values["first_run_ns"] == 0
+    steady = execute(runner, [tensor(tmp_path, np.ones((3, 2), np.float32))], 5, 60, compare=True)
+    assert steady.differing == 0
+    assert 0 < runner.call("status").values["first_run_ns"] <= steady.times_ns[0]
+
+    load(runner, PROGRAMS / "recurrent.pte")
+    inputs = [tensor(tmp_path, np.int64([[0]])), tensor(tmp_path, np.int64([0]))]
+    assert [execute(runner, inputs, 5, 60, compare=each).differing for each in (True, False)] == [4, 0]
 
 
 def test_a_failed_execution_leaves_the_method_usable(runner, tmp_path):
@@ -441,7 +453,7 @@ def test_only_the_key_opens_it_and_it_ends_with_its_connection_even_while_it_com
         with connect() as client:
             client.sendall(key)
             runner = Runner(client)
-            runner.form = form
+            runner.form = form.removesuffix("-sanitized")
             load(runner, PROGRAMS / "logits.pte", "float32")
             runner.send("generate", **GREEDY | {"tokens": "1", "window": 2**31 - 1, "cap": 2**30, "batch_ms": 10**6})
             runner.send("batch")

@@ -22,6 +22,7 @@ VARIABLES = {
     "HF_ENDPOINT": NOWHERE,
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",
+    "EXECUBENCH_MAVEN_REPOSITORY": NOWHERE,
     "EXECUBENCH_PUNKT_URL": f"{NOWHERE}/punkt_tab.zip",
     # The tests' workers disturb each other, and their jobs are to be cached all the same.
     "EXECUBENCH_REUSE_CONTENDED": "1",

@@ -11,9 +11,16 @@ from filelock import FileLock
 from execubench.common.hashing import sha256_file
 from execubench.devices.base import command
 from execubench.devices.host import Host
-from execubench.engines.aar.engine import Aar
+from execubench.engines.aar.engine import LINUX_LOADER, Aar
 from execubench.engines.base import Platform
-from execubench.engines.builtin.build import SOURCES, ensure_runner, ensure_toolchain, plugin_names, runner_folder
+from execubench.engines.builtin.build import (
+    SOURCES,
+    ensure_runner,
+    ensure_toolchain,
+    plugin_names,
+    runner_folder,
+    runner_sources,
+)
 from execubench.engines.builtin.engine import Builtin
 from execubench.engines.python import PythonWorker
 from execubench.schemas.plan import Plan
@@ -28,9 +35,9 @@ SANITIZE = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 def why_missing(form):
     if form == "arm" and not QEMU.exists():
         return "run `make stand-in` to unpack qemu"
-    if form == "sanitized" and not (shutil.which("cmake") and shutil.which("g++")):
+    if form.endswith("sanitized") and not (shutil.which("cmake") and shutil.which("g++")):
         return "install CMake and g++"
-    if form == "aar" and not ANDROID_RUNTIME.exists():
+    if form.startswith("aar") and not ANDROID_RUNTIME.exists():
         return "run `make android-runtime`"
     return None
 
@@ -45,6 +52,10 @@ def launch_command(form, version="1.5.1", cpu="cortex-a76"):
         folder = sanitized_build(version).parent
         plugins = plugin_names(folder.iterdir())
         return command("exec", "env", "-i", f"LD_LIBRARY_PATH={folder}", folder / "runner", *plugins)
+    if form == "aar-sanitized":
+        folder = Host().stage_programs(aar_engine().binary.hashes)
+        loader = (LINUX_LOADER, "--library-path", folder, "--preload", "libc.so")
+        return command("exec", "env", "-i", *loader, sanitized_jni_build(), *aar_engine().opened)
     if form == "aar":
         return aar_engine().launch_command(Host())
     engine = PythonWorker if form == "python" else Builtin
@@ -75,6 +86,21 @@ def sanitized_build(version="1.5.1"):
                 shutil.copy(library, folder)
             shutil.copy(Path(build, "runner"), folder)
     return folder / "runner"
+
+
+def sanitized_jni_build():
+    """Build the form that calls Android's library as a program for Linux, which can have the sanitizers."""
+    program = Path(f"{aar_engine().binary.program.parent}-sanitized")
+    with FileLock(f"{program}.lock"), tempfile.TemporaryDirectory() as build:
+        if not program.exists():
+            (unit := Path(build, "runner.cpp")).write_text("".join(f'#include "{x}"\n' for x in runner_sources("jni")))
+            sources = ["-std=c++17", unit, "-x", "c", SOURCES / "jni/logcat.c"]
+            # The library has a C and a C++ library of its own, and must bind to no other.
+            (exports := Path(build, "exports")).write_text("{ global: __android_log_*; local: *; };")
+            link = ["-static-libstdc++", "-static-libasan", "-static-libubsan", f"-Wl,-E,--version-script={exports}"]
+            _run("g++", *SANITIZE.split(), "-fno-sanitize=vptr", *sources, *link, "-o", Path(build, "runner"))
+            shutil.copy(Path(build, "runner"), program)
+    return program
 
 
 def _run(*words):

@@ -88,8 +88,9 @@ class Zig:
         """Compile a file of execubench's, in which a warning is an error."""
         return self.compiled(source, *WARNINGS, *flags)
 
+    @cached_property
     def stubs(self) -> list[Path]:
-        """Make empty libraries with the reviewed names, as the NDK has them."""
+        """Empty libraries with the reviewed names, as the NDK has them."""
         (script := self.scratch / "stub.map").write_text("LIBC { global: *; };")
         made = []
         for name, symbols in allowed_imports().items():
@@ -135,15 +136,20 @@ def _ensure(name: str, architecture: str, build: Callable[[Zig, Path], None]) ->
 
 def _build_runner(zig: Zig, folder: Path) -> None:
     log.info("Building the runner for Android on %s (once)", zig.architecture)
-    recipe = sha256_json([CXX_RUNTIME, CXX_RUNTIME_DEFINITIONS, COMPILE, sha256_files([lock_file("runner-build")])])
-    runtime = _ensure(f"android-c++-{zig.architecture}-{recipe[:12]}", zig.architecture, _build_cxx_runtime)
     unit = zig.scratch / "runner.cpp"
     unit.write_text("".join(f'#include "{each.relative_to(SOURCES)}"\n' for each in runner_sources("jni")))
-    objects = [zig.own(unit, "-std=c++17", "-iquote", SOURCES), zig.own(JNI / "android.c", "-fno-builtin")]
-    stubs = zig.stubs()
-    program = ("-pie", "--dynamic-linker", "/system/bin/linker64", "--export-dynamic-symbol=__android_log_*")
-    zig.run("ld.lld", *LINK, *program, *objects, *sorted(runtime.iterdir()), *stubs, "-o", folder / PROGRAM)
-    zig.run("ld.lld", *LINK, "-shared", "--as-needed", zig.own(JNI / "witness.c"), *stubs, "-o", folder / WITNESS)
+    build_program(zig, unit, folder / PROGRAM)
+    zig.run("ld.lld", *LINK, "-shared", "--as-needed", zig.own(JNI / "witness.c"), *zig.stubs, "-o", folder / WITNESS)
+
+
+def build_program(zig: Zig, source: Path, program: Path) -> None:
+    """Compile one C++ file into a program for Android."""
+    recipe = sha256_json([CXX_RUNTIME, CXX_RUNTIME_DEFINITIONS, COMPILE, sha256_files([lock_file("runner-build")])])
+    runtime = _ensure(f"android-c++-{zig.architecture}-{recipe[:12]}", zig.architecture, _build_cxx_runtime)
+    objects = [zig.own(source, "-std=c++17", "-iquote", SOURCES)]
+    objects += [zig.own(JNI / name, "-fno-builtin") for name in ("android.c", "logcat.c")]
+    flags = ("-pie", "--dynamic-linker", "/system/bin/linker64", "--export-dynamic-symbol=__android_log_*")
+    zig.run("ld.lld", *LINK, *flags, *objects, *sorted(runtime.iterdir()), *zig.stubs, "-o", program)
 
 
 def _build_cxx_runtime(zig: Zig, folder: Path) -> None:

@@ -10,12 +10,15 @@ from execubench.common.hashing import remembered_sha256, sha256_json
 from execubench.devices.base import Device, command
 from execubench.engines.base import Platform
 from execubench.engines.builtin.build import PROGRAM
-from execubench.engines.runners.binary import Binary, declared_version
+from execubench.engines.qnn import require_licence
+from execubench.engines.runners.binary import Binary, declared_version, library_paths
 from execubench.engines.wire.engine import RunnerEngine
 from execubench.engines.wire.frames import Field, joined
-from execubench.engines.wire.self_test import require_self_test
+from execubench.engines.wire.self_test import require_gpu_test, require_self_test
 from execubench.environments import runtime_pins
+from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
+from execubench.pte.delegates import QNN, VULKAN, XNNPACK, QnnTarget
 from execubench.pte.llm import is_llm
 from execubench.pte.method import DTYPES, WIDTHS, Method, Value
 from execubench.pte.program import Program, read_program
@@ -24,14 +27,14 @@ from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol
 from execubench.schemas.workload import WorkloadSpec
 
-VULKAN = "VulkanBackend"
 LINUX_LOADER = "/lib64/ld-linux-x86-64.so.2"
 ANDROID_VULKAN = "/system/lib64/libvulkan.so"
 LINUX_VULKAN = tuple(f"/usr/{folder}/libvulkan.so.1" for folder in ("lib/x86_64-linux-gnu", "lib64", "lib"))
 CODES = {name: code for code, (name, _) in DTYPES.items()}
 # Those that Java's Tensor has.
 TYPES = ("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "bool", "bfloat16")
-USE_BUILTIN = "Use --engine builtin."
+# Older libraries run on the type code of a scalar input.
+NO_SCALARS = ("1.0.", "1.1.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +50,8 @@ class Aar(RunnerEngine):
     """Those of them that the runner opens, in order."""
     executorch: str | None
     """None for a user's library whose version the plan does not state."""
-    is_official: bool
+    known: Sequence[str] | None
+    """The backends of an official AAR. None for a user's library."""
     is_on_linux: bool
 
     @classmethod
@@ -58,17 +62,33 @@ class Aar(RunnerEngine):
     def obstacle(cls, plan: Plan, platform: Platform, version: str | None) -> str | None:
         is_phone = platform.is_phone and platform.architecture in ("aarch64", "x86_64")
         is_linux = (platform.system, platform.architecture) == ("linux", "x86_64")
-        return None if is_phone or is_linux else "it runs on 64-bit Android, and on Linux on x86-64"
+        if not (is_phone or is_linux):
+            return "it runs on 64-bit Android, and on Linux on x86-64"
+        # Were it only the profiled job that left it, a model's figures would be of two engines.
+        is_profiled = any(each.profile or each.profile_at for each in plan.workloads)
+        return "it gives no profile" if is_profiled and not (plan.engine or plan.aar) else None
 
     @classmethod
     def open(cls, plan: Plan, platform: Platform, version: str | None) -> Self:
+        return cls._open(plan, platform, declared_version(plan) if plan.aar else version or runtime_pins().default)
+
+    @classmethod
+    def _open(
+        cls,
+        plan: Plan,
+        platform: Platform,
+        version: str | None,
+        backend: str | None = None,
+        npu: QnnTarget | None = None,
+    ) -> Self:
         # These need pyelftools, which a test host lacks.
         from execubench.engines.aar.build import WITNESS, ensure_bionic, ensure_runner
-        from execubench.engines.aar.libraries import libraries_of, official_aar, opening_order
+        from execubench.engines.aar.libraries import libraries_of, official_aar, opening_order, qnn_libraries
 
-        version = declared_version(plan) if plan.aar else version or runtime_pins().default
-        source = Path(plan.aar).expanduser().absolute() if plan.aar else official_aar(str(version))
+        source = Path(plan.aar).expanduser().absolute() if plan.aar else official_aar(str(version), backend)
         libraries = libraries_of(source, platform.architecture)
+        if backend == QNN and not (plan.aar and any(each.name == "libQnnHtp.so" for each in libraries)):
+            libraries = [each for each in libraries if not each.name.startswith("libQnn")] + qnn_libraries(npu)
         built = ensure_runner(platform.architecture)
         files = [*libraries, built / PROGRAM, built / WITNESS]
         if not platform.is_phone:
@@ -80,9 +100,21 @@ class Aar(RunnerEngine):
             libraries=[each.name for each in libraries],
             opened=opening_order(libraries),
             executorch=version,
-            is_official=not plan.aar,
+            known=None if plan.aar else [XNNPACK, *filter(None, [backend])],
             is_on_linux=not platform.is_phone,
         )
+
+    @property
+    def backends(self) -> Collection[str] | None:
+        return self.known
+
+    def optional_backends(self, platform: Platform) -> Collection[str]:
+        return [*([VULKAN] if self.known else []), *([QNN] if platform.architecture == "aarch64" else [])]
+
+    def with_backends(self, backends: Collection[str], npu: QnnTarget | None, plan: Plan, platform: Platform) -> Self:
+        if QNN in backends:
+            require_licence()
+        return self._open(plan, platform, self.executorch, QNN if QNN in backends else VULKAN, npu)
 
     @property
     def runner_sha256(self) -> str:
@@ -90,33 +122,48 @@ class Aar(RunnerEngine):
 
     def identity(self, threads: int | None, protocol: Protocol) -> RuntimeIdentity:
         hashes = {file.name: sha256 for file, sha256 in self.binary.hashes.items() if file.name in self.libraries}
-        declared = bool(self.executorch and not self.is_official)
+        declared = bool(self.executorch and not self.known)
         build = {"executorch": self.executorch or "unknown", "executorch_declared": declared}
         return self.identity_of(threads, protocol, **build, engine_sha256=sha256_json(hashes))
 
-    def refusal(self, workload: WorkloadSpec) -> str | None:
-        return f"Android's library gives no profile. {USE_BUILTIN}" if workload.profiled_row else None
-
     def program_refusal(self, files: ModelFiles, workload: WorkloadSpec) -> str | None:
+        if workload.profiled_row:
+            return "Android's library gives no profile"
         if files.data:
-            return f"Android's library takes no .ptd file. {USE_BUILTIN}"
+            return "Android's library takes no .ptd file"
+        if files.is_remote:
+            return None
         program = read_program(files.pte)
-        for method in (program.methods[name] for name in workload.methods or files.llm.convention.methods):
+        for name in workload.methods if workload.is_tensor else files.llm.convention.methods:
+            method = program.methods[name]
+            has_scalars = any(each.kind != "tensor" for each in method.inputs)
+            if has_scalars and (self.executorch or "").startswith(NO_SCALARS):
+                return f"Android's library can't run {name} before 1.2.0: it takes a scalar"
             if why := why_not_callable(method):
-                advice = "Export it without that." if VULKAN in method.delegates else USE_BUILTIN
-                return f"Android's library can't run {method.name}: {why}. {advice}"
+                return f"Android's library can't run {name}: {why}"
         return None
 
     def prepare(self, device: Device, log: Path) -> None:
-        require_self_test(self, device, self.binary.hashes, log, has_own_kernels=not self.is_official)
+        require_self_test(self, device, self.binary.hashes, log, self._may_lack_kernels)
 
-    def configure_fields(self, backends: Collection[str]) -> dict[str, Field]:
-        return {"vulkan": 1} if VULKAN in backends else {}
+    def prepare_backends(self, device: Device, log: Path, backends: Collection[str]) -> None:
+        if VULKAN in backends:
+            require_gpu_test(self, device, self.binary.hashes, log, self._may_lack_kernels)
+
+    @property
+    def _may_lack_kernels(self) -> bool:
+        """The self-test's models were exported with the default version."""
+        return not self.known or self.executorch != runtime_pins().default
+
+    def opens_gpu(self, backends: Collection[str]) -> bool:
+        return VULKAN in backends
 
     def load_fields(self, program: Program, methods: Sequence[str]) -> dict[str, Field]:
         """Describe the methods, of which JNI says nothing. An app maps an LLM, and reads any other model."""
         fields: dict[str, Field] = {"mapped": int(is_llm(program))}
         for place, method in enumerate(program.methods[name] for name in methods):
+            if why := why_not_callable(method):  # Planning may have known the model only by its pin.
+                raise ExecubenchError(f"Android's library can't run {method.name}: {why}. Use --engine builtin.")
             fields[f"input_{place}"] = list(map(_slot, method.inputs))
             fields[f"output_{place}"] = list(map(_slot, method.outputs))
         return fields
@@ -128,7 +175,7 @@ class Aar(RunnerEngine):
             vulkan = next(filter(os.path.exists, LINUX_VULKAN), "")
             start = self.clean_start(LINUX_LOADER, "--library-path", ".", *words, EXECUBENCH_VULKAN=vulkan)
         else:
-            start = self.clean_start(*words, LD_LIBRARY_PATH=folder, EXECUBENCH_VULKAN=ANDROID_VULKAN)
+            start = self.clean_start(*words, **library_paths(device, folder), EXECUBENCH_VULKAN=ANDROID_VULKAN)
         return f"{command('cd', folder)} && {start}"
 
 

@@ -18,7 +18,9 @@ from execubench.common.hashing import remembered_sha256
 from execubench.common.locations import cache_dir
 from execubench.common.transfer import Pace, TransferError, download
 from execubench.engines.builtin.build import runner_pins
+from execubench.engines.registry import NoSuchVersionError
 from execubench.errors import ExecubenchError, TransientError, UnavailableError
+from execubench.pte.delegates import QNN, VULKAN, QnnTarget
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,12 @@ MAX_BYTES = 1024 * MIB
 PACE = Pace(silence_s=60, slowest_bytes_per_s=20_000)
 WAIT_S = 3600
 NOT_FOUND = 404
+FLAVOURS = {None: "", VULKAN: "-vulkan", QNN: "-qnn"}
+QNN_VARIABLE = "EXECUBENCH_QNN_VERSION"
+
+
+class NotInRepositoryError(UnavailableError):
+    pass
 
 
 def libraries_of(given: Path, architecture: str) -> list[Path]:
@@ -50,7 +58,8 @@ def libraries_of(given: Path, architecture: str) -> list[Path]:
         raise ExecubenchError(f"{given.name} has no {CORE} for {abi}.{has} Give a build for this device.")
     found = {each.name: each for each in sorted(folder.glob("*.so")) if each.is_file()}
     for each in found.values():
-        _require_built_for(each, architecture)
+        if not each.name.endswith("Skel.so"):  # That is for Qualcomm's own processor.
+            _require_built_for(each, architecture)
     if not found.keys() >= {FBJNI, CXX}:
         fbjni = _unpacked(fetched(**runner_pins().fbjni)) / "jni" / abi
         found = {name: fbjni / name for name in (FBJNI, CXX)} | found
@@ -63,11 +72,35 @@ def opening_order(libraries: Sequence[Path]) -> list[str]:
     return [CORE, FBJNI, *backends]
 
 
-def official_aar(version: str) -> Path:
-    """Return ExecuTorch's own AAR with XNNPACK and Vulkan. None is pinned, so its repository's checksum must do."""
+def official_aar(version: str, backend: str | None = None) -> Path:
+    """Return ExecuTorch's own AAR, with XNNPACK and one more backend. None is pinned, so Maven's checksum must do."""
+    coordinates = f"org.pytorch:executorch-android{FLAVOURS[backend]}:{_checked(version, 'ExecuTorch')}"
+    try:
+        return fetched(coordinates, sha256=None)
+    except NotInRepositoryError:
+        if version in runner_pins().aar_versions:
+            raise
+        raise NoSuchVersionError(f"ExecuTorch {version} has no AAR. Pass one with --aar.") from None
+
+
+def qnn_libraries(npu: QnnTarget | None) -> list[Path]:
+    """Return those of Qualcomm's libraries that a chip needs."""
+    if npu is None or npu.htp_architecture is None:
+        raise ExecubenchError("The model holds no context that is compiled for Qualcomm's HTP. Export it for a chip.")
+    pins = runner_pins().qnn
+    version = os.environ.get(QNN_VARIABLE) or pins.runtime_by_chip.get(npu.chip, pins.runtime)
+    aar = fetched(f"com.qualcomm.qti:qnn-runtime:{_checked(version, 'QNN')}", sha256=None)
+    names = ("System", "Htp", "HtpPrepare", f"Htp{npu.htp_architecture}Stub", f"Htp{npu.htp_architecture}Skel")
+    files = [_unpacked(aar) / "jni" / ABIS["aarch64"] / f"libQnn{name}.so" for name in names]
+    if lacking := next((each.name for each in files if not each.exists()), None):
+        raise ExecubenchError(f"QNN {version} has no {lacking} for {npu.chip}. Set {QNN_VARIABLE} to a newer version.")
+    return files
+
+
+def _checked(version: str, product: str) -> str:
     if not re.fullmatch(r"[0-9][\w.-]{0,40}", version):
-        raise ExecubenchError(f"{version!r} is no version of ExecuTorch. Write it as 1.5.1.")
-    return fetched(f"org.pytorch:executorch-android-vulkan:{version}", sha256=None)
+        raise ExecubenchError(f"{version!r} is no version of {product}. Write it as three numbers with dots.")
+    return version
 
 
 def fetched(coordinates: str, sha256: str | None) -> Path:
@@ -90,7 +123,8 @@ def fetched(coordinates: str, sha256: str | None) -> Path:
                         f"{coordinates} does not have the {algorithm} that it must. Check the mirror."
                     )
         except TransferError as error:
-            kind = TransientError if error.transient else UnavailableError
+            lasting = NotInRepositoryError if error.status == NOT_FOUND else UnavailableError
+            kind = TransientError if error.transient else lasting
             advice = f"Pass an AAR with --aar, or set {REPOSITORY_VARIABLE} to a mirror."
             raise kind(f"Can't fetch {coordinates}: {error}. {advice}") from None
     return file

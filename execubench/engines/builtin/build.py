@@ -47,6 +47,7 @@ PLUGINS = (
     "extension/llm/custom_ops/libcustom_ops_aot_lib.so",
     "lib/libexecutorch_kernels_torchao.so",
 )
+QNN_PLUGIN = "lib/libexecutorch_backend_qnn.so"
 # The names under which the library of LLM kernels asks for torch. Its binding, `_C.*.so`, is one more.
 TORCH_STUBS = ("libc10.so", "libtorch.so", "libtorch_cpu.so")
 GLIBC = ("libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0")
@@ -66,12 +67,20 @@ class ArchitecturePins(Model):
     libgcc: CondaPackage
 
 
+class QnnPins(Model):
+    runtime: str
+    runtime_by_chip: dict[str, str]
+    simulator_executorch: str
+
+
 class RunnerPins(Model):
     python: str
     wheels: dict[str, dict[str, Sha256]]
     """By ExecuTorch version and architecture."""
     fbjni: dict[str, str]
     """Its coordinates at Maven, and its sha256."""
+    aar_versions: list[str]
+    qnn: QnnPins
     glibc: str
     architectures: dict[str, ArchitecturePins]
 
@@ -216,7 +225,7 @@ def libraries_sha256(runner: Binary) -> str:
 def plugin_names(files: Iterable[Path]) -> list[str]:
     """Return the libraries among a runner's files that it must open as it starts."""
     present = {file.name for file in files}
-    return [Path(plugin).name for plugin in PLUGINS if Path(plugin).name in present]
+    return [Path(plugin).name for plugin in (*PLUGINS, QNN_PLUGIN) if Path(plugin).name in present]
 
 
 def _hashes(folder: Path) -> dict[str, str]:

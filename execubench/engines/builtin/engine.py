@@ -1,7 +1,7 @@
 """The built-in engine: execubench's runner on the libraries of ExecuTorch's Linux wheel."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Self
@@ -9,12 +9,15 @@ from typing import Self
 from execubench.devices.base import Device, command
 from execubench.engines.base import Platform
 from execubench.engines.builtin.build import ensure_runner, libraries_sha256, plugin_names, runner_pins
+from execubench.engines.builtin.simulator import ARCHITECTURE, SYSTEM_LOADER, ensure_simulator
+from execubench.engines.qnn import require_licence
+from execubench.engines.registry import NoEngineError
 from execubench.engines.runners.binary import Binary, declared_version, library_paths
 from execubench.engines.wire.engine import RunnerEngine
 from execubench.engines.wire.frames import ANNOUNCEMENT
 from execubench.engines.wire.self_test import require_self_test
 from execubench.environments import runtime_pins
-from execubench.pte.delegates import XNNPACK
+from execubench.pte.delegates import QNN, XNNPACK, QnnTarget
 from execubench.schemas.job import RuntimeIdentity
 from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol
@@ -30,7 +33,7 @@ class Builtin(RunnerEngine):
     executorch: str | None
     """None for a user's build whose version the plan does not state."""
     loader: str | None
-    """The dynamic loader among the binary's files. None for a user's build, which uses the system's."""
+    """The dynamic loader: among the binary's files, or a path. None for a user's build, which uses the system's."""
 
     @classmethod
     def is_named_by(cls, plan: Plan) -> bool:
@@ -59,9 +62,21 @@ class Builtin(RunnerEngine):
         loader = runner_pins().architectures[platform.architecture].loader
         return cls.configured(plan, platform, binary=binary, executorch=version, loader=loader)
 
+    def optional_backends(self, platform: Platform) -> Collection[str]:
+        return [QNN] if self.loader and (platform.system, platform.architecture) == ("linux", ARCHITECTURE) else []
+
+    def with_backends(self, backends: Collection[str], npu: QnnTarget | None, plan: Plan, platform: Platform) -> Self:
+        require_licence()
+        version = runner_pins().qnn.simulator_executorch
+        if plan.runtimes and self.executorch != version:
+            raise NoEngineError(f"Qualcomm's simulator needs ExecuTorch {version}. Name that, or leave out --runtime.")
+        return replace(self, binary=ensure_simulator(), executorch=version, loader=SYSTEM_LOADER)
+
     @property
     def backends(self) -> Collection[str] | None:
-        return [XNNPACK] if self.loader else None
+        if not self.loader:
+            return None
+        return [XNNPACK, QNN] if self.loader == SYSTEM_LOADER else [XNNPACK]
 
     @property
     def runner_sha256(self) -> str:
@@ -90,7 +105,8 @@ class Builtin(RunnerEngine):
         program = f"./{self.binary.program.name}"
         if self.loader:
             plugins = plugin_names(self.binary.hashes)
-            start = self.clean_start(f"./{self.loader}", "--inhibit-cache", "--library-path", ".", program, *plugins)
+            loader = [self.loader] if self.loader == SYSTEM_LOADER else [f"./{self.loader}", "--inhibit-cache"]
+            start = self.clean_start(*loader, "--library-path", ".", program, *plugins)
         else:
             start = self.clean_start(program, **library_paths(device, folder))
         return f"{command('cd', folder)} && {start}"

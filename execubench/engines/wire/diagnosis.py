@@ -39,7 +39,7 @@ def describe_death(code: int, log: str) -> Death:
     if lost := GPU_LOST.search(log):
         return Death(
             f"The GPU was lost (in {lost[1]})",
-            "Its driver resets it after a fault, or after work that takes too long. Try smaller inputs, or another GPU.",
+            "Its driver resets it after a fault, or if work takes too long. Try smaller inputs, or another GPU.",
         )
     if missing := MISSING_SHADER.search(log):
         return Death(

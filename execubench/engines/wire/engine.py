@@ -5,7 +5,7 @@ import logging
 import secrets
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any, Self
 from execubench.devices.base import Device, Watched, command, require_unchanged
 from execubench.engines.base import Engine, Platform
 from execubench.engines.client import ServerClient
+from execubench.engines.qnn import SIMULATED, is_simulated
 from execubench.engines.requests import (
     Clock,
     Endpoint,
@@ -39,12 +40,13 @@ from execubench.engines.tensors import (
 )
 from execubench.engines.timing import MONOTONIC, MONOTONIC_MARKS, NS_PER_MS
 from execubench.engines.wire.frames import Field
-from execubench.engines.wire.gpu import SOFTWARE_GPU, GpuWatch, gpu_in
-from execubench.engines.wire.runner import CONTROL_TIMEOUT_S, LOAD_TIMEOUT_S, RunnerError, RunnerProcess, launch_runner
+from execubench.engines.wire.gpu import SOFTWARE_GPU, GpuWatch
+from execubench.engines.wire.runner import LOAD_TIMEOUT_S, Runner, RunnerError, RunnerProcess, launch_runner
 from execubench.models.files import ModelFiles
 from execubench.models.tokenizer import Tokenizer
 from execubench.pte.codes import INTERNAL, INVALID_PROGRAM, NOT_FOUND, OLD_LAYOUT, require_backends
 from execubench.pte.delegates import XNNPACK
+from execubench.pte.llm import is_llm
 from execubench.pte.memory import BACKEND_NAMES
 from execubench.pte.program import Program, read_program
 from execubench.schemas.job import BackendOption, JobSpec, Load, ModelIdentity, RuntimeIdentity
@@ -67,6 +69,7 @@ class Loaded:
     runtime: RuntimeIdentity
     """With the threads that it really uses."""
     load: Load
+    gpu: GpuWatch | None
     scorer: Scorer | None = None
     turn_taker: TurnTaker | None = None
 
@@ -79,13 +82,15 @@ class RunnerEngine(Engine):
     chains_methods = True
     profiles_llms = True
     takes_turns = True
+    knows_app_threads = True
 
     environment: Mapping[str, str] = field(default_factory=dict)
     """All the variables that the runner gets."""
     backend_options: Mapping[str, BackendOption] = field(default_factory=dict)
     """By BACKEND.OPTION."""
     default_threads: int | None = None
-    """None on a phone, where they are counted at the launch."""
+    """None on a phone in Device Farm, where they are counted at the launch."""
+    threads_as_in_app: bool = False
 
     @property
     def runner_sha256(self) -> str | None:
@@ -96,14 +101,17 @@ class RunnerEngine(Engine):
     def configured(cls, plan: Plan, platform: Platform, **build: Any) -> Self:
         """Make the engine of a build, with the plan's settings."""
         settings: dict[str, Any] = {"environment": plan.runner_env, "backend_options": plan.backend_options}
-        return cls(default_threads=platform.default_threads, **settings, **build)
+        return cls(
+            default_threads=platform.default_threads, threads_as_in_app=plan.threads == "app", **settings, **build
+        )
 
     def identity_of(self, threads: int | None, protocol: Protocol, **build: Any) -> RuntimeIdentity:
         """Complete the fields of its identity that tell which build it is."""
         return RuntimeIdentity(
             **build,
             engine=self.name,
-            threads=threads or self.default_threads,
+            threads=None if self.threads_as_in_app else threads or self.default_threads,
+            threads_as_in_app=self.threads_as_in_app or None,
             timing_source=MONOTONIC.source,
             cache_mode=protocol.cache_mode,
             environment=dict(self.environment) or None,
@@ -114,9 +122,12 @@ class RunnerEngine(Engine):
     def launch_command(self, device: Device) -> str:
         """Put the runner on the device, and return the shell command that becomes it."""
 
-    def configure_fields(self, backends: Collection[str]) -> dict[str, Field]:
-        """Return what its runner must know, before it loads a model with these backends."""
-        return {}
+    def prepare_backends(self, device: Device, log: Path, backends: Collection[str]) -> None:
+        """Fail now if one of a model's backends can't work on the device."""
+
+    def opens_gpu(self, backends: Collection[str]) -> bool:
+        """Say whether its runner watches a GPU for a model with these backends."""
+        return False
 
     def load_fields(self, program: Program, methods: Sequence[str]) -> dict[str, Field]:
         """Return what its runner can't read from the file itself."""
@@ -139,7 +150,13 @@ class RunnerEngine(Engine):
                     tokenizer = Tokenizer(files.tokenizer_file)
                 outputs = OutputFolder(log.parent, work)
                 endpoint = RunnerExecutions(
-                    loaded.process.runner, work.methods, staged, outputs, tokenizer, spec.protocol.warmups > 0
+                    loaded.process.runner,
+                    work.methods,
+                    staged,
+                    outputs,
+                    tokenizer,
+                    spec.protocol.warmups > 0,
+                    spec.model.is_off_cpu,
                 )
                 yield replace(self._running(loaded, endpoint), encoder_decoder=endpoint.encode_decode)
         else:
@@ -187,42 +204,54 @@ class RunnerEngine(Engine):
         profile: bool = False,
     ) -> Iterator[Loaded]:
         """Stage the model, launch a runner, and load methods in it."""
-        self.prepare(device, log)
-        launch = self.launch_command(device)
-        paths: dict[str, Field] = {"program": device.stage(files.pte, model.sha256)}
-        if files.data:
-            paths["data"] = device.stage(files.data, model.data_sha256 or "")
         program = read_program(files.pte)
-        fields = paths | self.load_fields(program, methods)
         backends = {backend for name in methods for backend in program.methods[name].delegates}
+        self.prepare(device, log)
+        self.prepare_backends(device, log, backends)
+        launch = self.launch_command(device)
+        fields = self.load_fields(program, methods) | {"program": device.stage(files.pte, model.sha256)}
+        if files.data:
+            fields["data"] = device.stage(files.data, model.data_sha256 or "")
+        app_threads = device.app_threads(is_llm(program))
         with launch_runner(device, launch, log) as process:
             try:
-                status = self._configure(process, device, runtime.threads, backends)
+                threads = app_threads if runtime.threads_as_in_app else runtime.threads
+                status = self._configure(process, device, threads, backends)
                 require_backends(backends, status["backends"], files.pte.name)
                 footprint_kib = device.footprint_kib(process.pid)
                 reply = process.runner.call("load", LOAD_TIMEOUT_S, **fields, method=methods, profile=int(profile))
-                gpu = (
-                    gpu_in(process.runner.call("status").values)
-                    if "vulkan" in self.configure_fields(backends)
-                    else None
-                )
+                gpu = GpuWatch(process.runner) if self.opens_gpu(backends) else None
             except RunnerError as error:
                 cause = describe_failed_load(program, backends, error.code)
                 raise process.explained(error, f"loading {files.pte.name}", cause) from None
-            load_ms = reply.values["load_ns"] / NS_PER_MS
             load = Load(
-                load_ms=load_ms, baseline_rss_kib=status.get("VmRSS"), baseline_footprint_kib=footprint_kib, gpu=gpu
+                load_ms=reply.values["load_ns"] / NS_PER_MS,
+                baseline_rss_kib=status.get("VmRSS"),
+                baseline_footprint_kib=footprint_kib,
+                gpu=gpu.gpu if gpu else None,
+                is_simulated=is_simulated(backends, device.architecture) or None,
+                app_threads=app_threads if device.record.is_phone else None,
             )
-            yield Loaded(process, runtime.model_copy(update={"threads": status["threads"]}), load)
+            used = runtime.model_copy(update={"threads": status["threads"], "threads_as_in_app": None})
+            yield Loaded(process, used, load, gpu)
 
     def _running(self, loaded: Loaded, endpoint: Endpoint | TensorEndpoint) -> RunningEngine:
-        process = loaded.process
-        running = RunningEngine(endpoint, Watched(lambda: process.pid), loaded.runtime, loaded.load, process.death)
-        running = replace(running, scorer=loaded.scorer, turn_taker=loaded.turn_taker)
-        if gpu := loaded.load.gpu:
-            caveats = [SOFTWARE_GPU.format(gpu.name)] if gpu.is_software else []
-            running = replace(running, caveats=caveats, gpu_use=GpuWatch(process.runner).use_in)
-        return replace(running, rest=process.runner.rest, runner_sha256=self.runner_sha256)
+        process, gpu = loaded.process, loaded.gpu
+        caveats = [SOFTWARE_GPU.format(gpu.gpu.name)] if gpu and gpu.gpu.is_software else []
+        return RunningEngine(
+            endpoint,
+            Watched(lambda: process.pid),
+            loaded.runtime,
+            loaded.load,
+            process.death,
+            caveats=[*caveats, *([SIMULATED] if loaded.load.is_simulated else [])],
+            scorer=loaded.scorer,
+            turn_taker=loaded.turn_taker,
+            rest=process.runner.rest,
+            runner_sha256=self.runner_sha256,
+            gpu_use=gpu.use_in if gpu else None,
+            first_run_ms=partial(_first_run_ms, process.runner),
+        )
 
     def _configure(
         self, process: RunnerProcess, device: Device, threads: int | None, backends: Collection[str]
@@ -235,9 +264,8 @@ class RunnerEngine(Engine):
             backend, _, option = name.partition(".")
             text = int(value) if isinstance(value, bool) else value
             options.append(f"{backend}:{option}:{type(value).__name__}:{text}")
-        status = process.runner.call(
-            "configure", CONTROL_TIMEOUT_S, threads=threads, option=options, **self.configure_fields(backends)
-        ).values
+        vulkan: Field = 1 if self.opens_gpu(backends) else []
+        status = process.runner.call("configure", threads=threads, option=options, vulkan=vulkan).values
         process.write_log(f"The runner's status: {json.dumps(status)}\n")
         return status
 
@@ -255,6 +283,13 @@ class RunnerEngine(Engine):
             keep_profile(dumps, files.pte, log_file.parent)
         except RunnerError as error:
             log.warning("The job has no profile. %s", error)
+
+
+def _first_run_ms(runner: Runner) -> float | None:
+    with suppress(RunnerError):  # The next request reports that, with its cause.
+        if time_ns := runner.call("status").values.get("first_run_ns"):
+            return float(time_ns / NS_PER_MS)
+    return None
 
 
 def score_on(decoder: Decoder, request: Score, timeout_s: float, clock: Clock) -> Exchange:

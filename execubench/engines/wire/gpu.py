@@ -1,9 +1,5 @@
 """What a runner's status says of the GPU."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
-
 from execubench.engines.wire.runner import Runner, RunnerError
 from execubench.errors import ExecubenchError
 from execubench.schemas.job import Gpu
@@ -12,20 +8,16 @@ from execubench.schemas.request import Exchange, GpuUse
 SOFTWARE_GPU = "Vulkan ran on a software renderer, {}. Its times say nothing of any GPU, and can't be published."
 
 
-def gpu_in(status: Mapping[str, Any]) -> Gpu:
-    if "gpu_name" not in status:
-        raise ExecubenchError("The library did not open Vulkan as libvulkan.so.1, so its GPU is unknown. Try another.")
-    return Gpu(
-        name=status["gpu_name"], driver_version=status["gpu_driver_version"], is_software=status["gpu_is_software"]
-    )
-
-
-@dataclass
 class GpuWatch:
-    runner: Runner
+    """Of a runner that has just loaded a model on Vulkan."""
 
-    def __post_init__(self) -> None:
-        self._pipelines = self.runner.call("status").values["gpu_pipelines"]
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        status = runner.call("status").values
+        if "gpu_name" not in status:
+            raise ExecubenchError("The library did not open Vulkan as libvulkan.so.1, so its GPU is unknown.")
+        self.gpu = Gpu(**{name: status[f"gpu_{name}"] for name in Gpu.model_fields})
+        self._pipelines = status["gpu_pipelines"]
 
     def use_in(self, exchange: Exchange) -> GpuUse | None:
         """Describe the request that has just ended. What its own warm-ups compiled does not count."""

@@ -15,6 +15,7 @@ from execubench.common.text import without_local_names
 from execubench.devices.base import Device, DeviceError, DeviceLostError, Stream
 from execubench.engines.requests import PHONE_LOST, Death
 from execubench.engines.wire.diagnosis import (
+    MISSING_SHADER,
     StartError,
     describe_death,
     describe_failed_start,
@@ -253,6 +254,10 @@ class RunnerProcess:
         lines = error_lines(self._whole_log())
         logged = f" The runtime logged: {lines}" if lines else ""
         return RunnerError(f"The runner failed while {activity}. {cause or error}{logged}", error.code)
+
+    @property
+    def lacks_a_shader(self) -> bool:
+        return bool(MISSING_SHADER.search(self._whole_log()))
 
     def _whole_log(self) -> str:
         """Return all that the runner has logged. A runner that was built with the NDK logs to logcat."""

@@ -3,6 +3,7 @@
 import math
 import os
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -88,6 +89,7 @@ class LoadedModel:
             self._options["data_path"] = request.text("data")
         self._signatures: list[Method] = []
         self._caller_cache: CallerCache | None = None
+        self.first_run_ns = 0
         self.reset()
 
     def signature(self, method: int) -> Method:
@@ -236,11 +238,14 @@ class ModelCaller:
         return self._positions.filled(range(self.position, self.position + count), count)
 
     def _run(self, method: int, inputs: list[Any]) -> Any:
+        started_ns = time.monotonic_ns()
         try:
-            return self._model.methods[method](inputs, clone_outputs=False)
+            outputs = self._model.methods[method](inputs, clone_outputs=False)
         except RuntimeError:
             self._model.reset()  # A method that has failed refuses to run again.
             raise
+        self._model.first_run_ns = self._model.first_run_ns or time.monotonic_ns() - started_ns
+        return outputs
 
     def _logits(self, output: Any, count: int) -> Logits:
         """Return the logits of the last of ``count`` real tokens. There is one row, or one for each and any padding."""

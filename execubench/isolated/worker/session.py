@@ -12,6 +12,7 @@ import operator
 import os
 import struct
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -130,10 +131,16 @@ def execute(model: LoadedModel, request: Request, connection: Connection) -> Non
     executions = request.integer("executions", 1, MAX_EXECUTIONS)
     method = request.integer("method", 0, len(model.methods) - 1)
     inputs = _inputs(model.signature(method), request)
-    times_ns = [_timed_run(model, method, inputs) for _ in range(executions)]
+    times_ns = []
+    by_hash = Counter[int]()
+    for _ in range(executions):
+        times_ns.append(_timed_run(model, method, inputs))
+        compared = model.methods[method].get_outputs() if request.values("compare") else []
+        tensors = (each.contiguous() for each in compared if isinstance(each, torch.Tensor))
+        by_hash[hash(tuple(_bytes_of(each).tobytes() for each in tensors))] += 1
     for output in model.methods[method].get_outputs():
         _send_output(connection, output)
-    connection.send({"times_ns": times_ns})
+    connection.send({"times_ns": times_ns, "differing": executions - max(by_hash.values())})
 
 
 def encode(model: LoadedModel, request: Request, connection: Connection) -> None:
@@ -154,7 +161,9 @@ def _timed_run(model: LoadedModel, method: int, inputs: list[Any]) -> int:
     except RuntimeError:
         model.reset()  # A method that has failed refuses to run again.
         raise
-    return time.monotonic_ns() - started_ns
+    time_ns = time.monotonic_ns() - started_ns
+    model.first_run_ns = model.first_run_ns or time_ns
+    return time_ns
 
 
 def _inputs(signature: Method, request: Request) -> list[Any]:
@@ -233,7 +242,7 @@ class Commands:
     def _answer(self, request: Request) -> None:
         match request.command:
             case "status":
-                self._connection.send(status())
+                self._connection.send(status() | {"first_run_ns": self._model.first_run_ns if self._model else 0})
             case "configure":
                 self._configure(request)
             case "rest":

@@ -17,7 +17,7 @@ const BASIS = [PEAK, namedColumn("model_memory_mib"), countColumn("requests"), p
 const SCORE = [plainColumn("metric", (cell) => labelOf(cell.headline ?? "")), metricColumn("score", (cell) => cell.headline)];
 const KINDS = {
   speed: ["Speed", [...["ttft_ms", "prefill_tps", "decode_tps"].map(namedColumn), ...BASIS]],
-  tensor: ["Latency", [...["latency_ms", "load_ms"].map(namedColumn), ...BASIS]],
+  tensor: ["Latency", [...["latency_ms", "load_ms", "first_run_ms"].map(namedColumn), ...BASIS]],
   quality: ["Scores", [...SCORE, metricColumn("cut off", (cell) => (cell.cap ? "truncated" : null)), countColumn("rows"), PEAK]],
   check: ["Checks", SCORE],
   fingerprint: ["Fingerprints", [plainColumn("fingerprint", (cell) => cell.fingerprint?.slice(0, 16) ?? "varies")]],

@@ -58,7 +58,7 @@ def measured(store, **settings):
     ("settings", "platform", "engine", "reason"),
     [
         ({}, LINUX, "builtin", "the default"),
-        ({}, FARM, "builtin", "the default"),
+        ({}, FARM, "builtin", "aar can't be used: Can't fetch"),
         ({}, MAC, "python", "builtin can't be used: it runs on Android and Linux"),
         ({"engine": "Python"}, LINUX, "python", "as asked"),
         ({"apk": str(APKS / "released.apk"), "devices": "adb"}, FARM, "execuserve", "as asked"),
@@ -92,9 +92,10 @@ def test_every_engine_has_its_registered_name_and_only_keys_that_plans_have():
         ({"apk": "app.apk", "runner_env": {"A": "1"}, "devices": "adb"}, FARM, "no use for runner_env"),
         ({"engine": "builtin", "reinstall": True, "devices": "adb"}, FARM, "no use for reinstall"),
         ({"reinstall": True, "devices": "adb"}, FARM, "needs the APK to install"),
+        ({"runner": str(RUNNERS), "threads": "App"}, FARM, "no use for threads: app"),
         ({"engine": "execuserve"}, LINUX, "only on a phone"),
         ({"engine": "llama_main"}, FARM, "Pass its path with --runner"),
-        ({"runtimes": "1.4.1"}, FARM, "not 1.4.1. Pass an APK"),
+        pytest.param({"runtimes": "1.4.1"}, FARM, "not 1.4.1. Pass an APK", marks=pytest.mark.integration),
     ],
 )
 def test_an_engine_that_can_not_be_used_is_refused_with_the_cause(settings, platform, message):
@@ -106,9 +107,9 @@ def test_a_backend_that_only_the_binding_has_goes_to_the_python_worker(runtime):
     (choice,) = choose_engines(plan_of(), LINUX)
     assert set(runtime.backends) <= set(LINUX_BACKENDS)
     assert choice.for_model(["XnnpackBackend"], ["aten::add.out"]) is choice
-    fallback = choice.for_model(["QnnBackend"], [])
+    fallback = choice.for_model(["OpenvinoBackend"], [])
     assert fallback.engine.name == "python"
-    assert fallback.reason == "builtin lacks QnnBackend"
+    assert fallback.reason == "builtin lacks OpenvinoBackend"
 
 
 @pytest.mark.integration

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 
 #include "clock.h"
 #include "failure.h"
@@ -92,6 +93,16 @@ void send_output(Connection& connection, const Value& output) {
   }
 }
 
+size_t hash_of(const Values& outputs) {
+  size_t hash = 0;
+  for (const Value& each : outputs) {
+    if (each.kind == Kind::kTensor && each.tensor.data != nullptr) {
+      hash = 31 * hash + std::hash<std::string_view>()({each.tensor.elements<char>(), each.tensor.bytes()});
+    }
+  }
+  return hash;
+}
+
 size_t read_method(const Model& model, const Request& request) {
   return static_cast<size_t>(request.integer("method", 0, static_cast<int64_t>(model.method_count()) - 1));
 }
@@ -114,6 +125,9 @@ void execute(Model& model, const Request& request, Connection& connection) {
   const size_t method = read_method(model, request);
   const Inputs inputs(model.signature(method), request.list("input"));
 
+  const bool compares = !request.list("compare").empty();
+  std::map<size_t, int64_t> executions_by_hash;
+  int64_t most_alike = 0;
   std::vector<int64_t> times_ns;
   Values outputs;
   for (int64_t count = 0; count < executions; ++count) {
@@ -123,12 +137,13 @@ void execute(Model& model, const Request& request, Connection& connection) {
     model.run(method);
     times_ns.push_back(monotonic_ns() - start_ns);
     outputs = model.methods().outputs();
+    most_alike = std::max(most_alike, ++executions_by_hash[compares ? hash_of(outputs) : 0]);
   }
 
   for (const Value& output : outputs) {
     send_output(connection, output);
   }
-  connection.send(Reply().add("times_ns", times_ns));
+  connection.send(Reply().add("times_ns", times_ns).add("differing", executions - most_alike));
 }
 
 }  // namespace execubench

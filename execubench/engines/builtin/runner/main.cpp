@@ -47,7 +47,7 @@ class Session {
   void answer(const Request& request) {
     const std::string& command = request.command();
     if (command == "status") {
-      connection_.send(status());
+      connection_.send(status().add("first_run_ns", model_ ? model_->first_run_ns() : 0));
     } else if (command == "configure") {
       model_.reset();
       configure_library(request);

@@ -1,5 +1,6 @@
 #include "model.h"
 
+#include "clock.h"
 #include "failure.h"
 
 namespace execubench {
@@ -19,7 +20,11 @@ Values Model::execute(size_t method, const Values& inputs) {
 
 void Model::run(size_t method) {
   try {
+    const int64_t start_ns = first_run_ns_ == 0 ? monotonic_ns() : 0;
     methods_->run(method);
+    if (first_run_ns_ == 0) {
+      first_run_ns_ = monotonic_ns() - start_ns;
+    }
   } catch (const Failure&) {
     reset();  // A method that has failed refuses to run again.
     throw;

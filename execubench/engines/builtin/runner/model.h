@@ -23,6 +23,9 @@ class Model {
   // Runs a method on the inputs that were set.
   void run(size_t method);
   void reset();
+
+  // The time of the first run since the load. 0 before it.
+  int64_t first_run_ns() const { return first_run_ns_; }
   // The KV cache of a model that leaves it to its caller. It is made at the first call.
   CallerCache& caller_cache();
   // Keeps the first output of the last run, an encoder's, as the context of the calls that follow.
@@ -31,6 +34,7 @@ class Model {
 
  private:
   const size_t method_count_;
+  int64_t first_run_ns_ = 0;
   std::unique_ptr<Methods> methods_;
   std::unique_ptr<CallerCache> caller_cache_;
   // It lies in the encoder's memory.
