@@ -37,6 +37,7 @@ from tests.stand_in.lab import open_lab, why_not_here  # noqa: E402
 from tests.stand_in.phone import attached_phone  # noqa: E402
 from tests.support import FIXTURES, SMALL_PLAN, TINY, Cli, running_prefect, skip  # noqa: E402
 from tests.support.browser import CHROMIUM, open_tab  # noqa: E402
+from tests.support.maven import maven  # noqa: E402, F401
 from tests.support.prefect_here import prefect_here  # noqa: E402, F401
 from tests.support.records import recorded_runs  # noqa: E402
 from tests.support.scripted_farm import scripted_farm  # noqa: E402

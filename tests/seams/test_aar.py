@@ -3,11 +3,8 @@
 import hashlib
 import shutil
 import subprocess
-import threading
-import zipfile
 from contextlib import contextmanager
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,32 +12,41 @@ import numpy as np
 import pytest
 from elftools.elf.elffile import ELFFile
 
+from execubench.analysis.parse import request_rows
 from execubench.devices.host import Host
 from execubench.engines.aar import libraries
 from execubench.engines.aar.build import WITNESS, allowed_imports, ensure_bionic, ensure_runner
 from execubench.engines.aar.engine import Aar
 from execubench.engines.aar.libraries import CORE, CXX, FBJNI, libraries_of, official_aar
 from execubench.engines.base import Platform
+from execubench.engines.registry import NoSuchVersionError
 from execubench.engines.tensors import execute, tensor_input
 from execubench.engines.wire.gpu import GpuWatch
 from execubench.engines.wire.runner import RunnerError, launch_runner
-from execubench.engines.wire.self_test import require_self_test
+from execubench.engines.wire.self_test import ON_VULKAN, require_self_test
 from execubench.errors import ExecubenchError, UnavailableError
+from execubench.inspection.facts import inspect_file
+from execubench.pipeline.measuring import measure
+from execubench.plans.assembly import PlanningSteps, assemble
+from execubench.plans.load import checked_plan
 from execubench.pte.program import read_program
+from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol
 from execubench.store.raw import RawJob
+from scripts.check_exporters import try_export
 from tests.stand_in.phone import COOL, attached_phone
-from tests.support import EXTERNAL, FIXTURES, PROGRAMS, SMALL, VULKAN, cell_of, skip, states
+from tests.support import EXTERNAL, FIXTURES, PROGRAMS, SMALL, TINY, VULKAN, WHISPER, cell_of, recordings, skip, states
+from tests.support.local_runs import cells_of, planned_jobs
+from tests.support.maven import X86, packed
 from tests.support.runner_forms import ANDROID_RUNTIME, PLAN, aar_engine, why_missing
 
 pytestmark = pytest.mark.integration
 
-ON_VULKAN = FIXTURES / "vulkan/vulkan.pte"
-DYNAMIC = ON_VULKAN.with_name("dynamic.pte")
-INPUT, OUTPUT = (ON_VULKAN.with_name(name) for name in ("input.npy", "output.npy"))
+DYNAMIC = FIXTURES / "vulkan/dynamic.pte"
+LLM = DYNAMIC.with_name("export_llm-llama-vulkan.pte")
+INPUT, OUTPUT = (DYNAMIC.with_name(name) for name in ("input.npy", "output.npy"))
 AGAINST_PYTORCH = ("--model", ON_VULKAN, "--input", INPUT, "--reference", OUTPUT, "--workload", "fidelity")
 LINUX = Platform("linux", "x86_64")
-X86 = ANDROID_RUNTIME / "jni/x86_64"
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -76,7 +82,7 @@ def test_the_gpu_runs_a_vulkan_model_as_pytorch_does_and_a_time_holds_the_wait_f
     with running(engine, tmp_path, ON_VULKAN, vulkan=1) as runner:
         execute(runner, [image_in(tmp_path)], 1, 120)
         before = runner.call("status").values
-        times_ns, (output,) = execute(runner, [image_in(tmp_path)], 20, 120)
+        times_ns, (output,), _ = execute(runner, [image_in(tmp_path)], 20, 120)
         after = runner.call("status").values
     assert np.frombuffer(output.payload, np.float32) == pytest.approx(np.load(OUTPUT).ravel(), abs=1e-5)
     assert (after["gpu_name"].split()[0], after["gpu_is_software"]) == ("llvmpipe", 1)
@@ -98,6 +104,56 @@ def test_only_shaders_that_a_timed_execution_compiled_are_flagged(engine, tmp_pa
             execute(runner, [tensor_input((1, 3, 4, 4), str(tmp_path / "small.bin"))], warmups + 3, 120)
             flags.append(watch.use_in(three_timed).compiled_shaders)
     assert flags == [not warmups, False]
+
+
+@pytest.mark.usefixtures("lavapipe")
+def test_an_llm_on_the_gpu_gives_transformers_tokens(engine, tmp_path):
+    with running(engine, tmp_path, LLM, vulkan=1) as runner:
+        agreed, _ = try_export(runner, LLM, **engine.load_fields(read_program(LLM), ["forward"]))
+        status = runner.call("status").values
+    assert agreed == [True] * 3
+    assert status["gpu_submits"] > 36
+    low, high = inspect_file(str(LLM))["prediction"]["gpu"]["estimate_bytes"]
+    assert 200_000 < low < status["gpu_peak_bytes"] < high
+
+
+@pytest.mark.usefixtures("lavapipe")
+def test_each_shape_of_an_llm_is_warmed_up_on_the_gpu(store):
+    model = {"model": str(LLM), "tokenizer": str(TINY.with_name("tokenizer.json"))}
+    speed = {"name": "speed", "prompt_tokens": [7, 45], "steps": [3], "rows": 2}
+    (job,) = planned_jobs(store, model, [speed], aar=str(ANDROID_RUNTIME))[1]
+    raw = RawJob(store.folder(measure(job, job.new_folder(), store)))
+    assert [each.prompt_tokens for each in raw.requests if each.phase == "warmup"][-2:] == [7, 45]
+    assert [row["flags"] for row in request_rows(raw) if {*row["flags"]} - {"contended"}] == []
+    assert raw.job.load.first_run_ms > 0
+
+
+@pytest.mark.usefixtures("lavapipe")
+def test_a_gpu_that_is_wrong_fails_its_self_test(engine, tmp_path, monkeypatch):
+    wrong = shutil.copytree(ON_VULKAN.parent, tmp_path / "self_test")
+    (np.load(OUTPUT) * 1.1).tofile(wrong / "vulkan-output.bin")
+    monkeypatch.setattr("execubench.engines.wire.self_test.ON_VULKAN", wrong / "vulkan.pte")
+    with pytest.raises(ExecubenchError, match=r"Vulkan does not work.*computes wrongly"):
+        replace(engine, environment={"A": "1"}).prepare_backends(Host(), tmp_path / "log", ["VulkanBackend"])
+
+
+@pytest.mark.usefixtures("lavapipe")
+def test_a_missing_shader_is_named(store, tmp_path):
+    (newer := tmp_path / "newer.pte").write_bytes(ON_VULKAN.read_bytes().replace(b"aten.convol", b"aten.revolv"))
+    (cell,) = cells_of(store, newer, [{"name": "tensor", "rows": 1}], aar=str(ANDROID_RUNTIME))
+    assert "for want of the Vulkan operator aten.revolvution.default" in cell.reason
+
+
+def test_speech_gives_builtins_text(store, tmp_path):
+    texts = []
+    for settings in ({}, {"aar": str(ANDROID_RUNTIME)}):
+        plan = checked_plan(Plan(models=[str(WHISPER)], workloads=["transcribe"], **settings))
+        data = tmp_path / str(len(texts))
+        recordings(data / "transcribe")
+        (job,) = assemble(plan, store, False, data, PlanningSteps()).finish()[1]
+        texts.append([each.reply for each in RawJob(store.folder(measure(job, job.new_folder(), store))).requests])
+    assert texts[0] == texts[1]
+    assert len(set(texts[0])) == 3
 
 
 def test_a_missing_driver_is_named(tmp_path):
@@ -144,30 +200,6 @@ def test_the_runner_asks_android_only_for_reviewed_names_and_fits_16_kib_pages(a
         assert all(each.startswith(("__android_log_", "execubench_", "vkGetInstance")) for each in exports)
 
 
-def packed(file, *names):
-    with zipfile.ZipFile(file, "w") as archive:
-        for name in names:
-            archive.write(X86 / name, f"jni/x86_64/{name}")
-        archive.writestr("jni/x86_64/../../../escaped.so", "")
-    return file
-
-
-@pytest.fixture
-def maven(tmp_path, monkeypatch):
-    """A repository's folder, served on loopback. What is fetched goes to a cache of the test's own."""
-    (root := tmp_path / "maven").mkdir()
-    monkeypatch.setattr(
-        libraries,
-        "cache_dir",
-        lambda *parts: (each := tmp_path.joinpath(*parts)).mkdir(parents=True, exist_ok=True) or each,
-    )
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=root)) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        monkeypatch.setenv(libraries.REPOSITORY_VARIABLE, f"http://127.0.0.1:{server.server_port}")
-        yield root
-        server.shutdown()
-
-
 def test_an_aar_and_its_folders_have_one_identity(engine, maven, tmp_path):
     for source in (packed(tmp_path / "a.aar", CORE, FBJNI, CXX), X86, X86.parent):
         opened = Aar.open(PLAN.model_copy(update={"aar": str(source)}), LINUX, None)
@@ -177,14 +209,16 @@ def test_an_aar_and_its_folders_have_one_identity(engine, maven, tmp_path):
 
 @pytest.mark.parametrize("algorithm", ["sha256", "sha1"])
 def test_an_official_aar_must_match_its_repositorys_checksum(maven, algorithm):
-    (folder := maven / "org/pytorch/executorch-android-vulkan/1.5.1").mkdir(parents=True)
-    (aar := folder / "executorch-android-vulkan-1.5.1.aar").write_bytes(b"an archive")
+    (folder := maven / "org/pytorch/executorch-android/1.5.1").mkdir(parents=True)
+    (aar := folder / "executorch-android-1.5.1.aar").write_bytes(b"an archive")
     (checksum := Path(f"{aar}.{algorithm}")).write_text(hashlib.new(algorithm, b"another").hexdigest())
     with pytest.raises(ExecubenchError, match=f"does not have the {algorithm}"):
         official_aar("1.5.1")
     checksum.write_text(f"{hashlib.new(algorithm, b'an archive').hexdigest().upper()}  {aar.name}\n")
     assert official_aar("1.5.1").read_bytes() == b"an archive"
     with pytest.raises(UnavailableError, match="Pass an AAR with --aar"):
+        official_aar("1.4.0")
+    with pytest.raises(NoSuchVersionError):
         official_aar("1.6.0")
 
 
@@ -218,7 +252,7 @@ def test_what_holds_no_library_for_the_device_is_named(maven, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
-        (("--model", VULKAN), "leaves the memory of an output to its caller. Export it without that."),
+        (("--model", VULKAN), "leaves the memory of an output to its caller. Do without that"),
         (("--model", EXTERNAL), "takes no .ptd file"),
         (("--model", SMALL, "--profile"), "gives no profile"),
     ],
@@ -276,3 +310,33 @@ def test_two_libraries_are_compared_on_a_vulkan_model(cli):
     assert "software renderer" in cli("report", "latest").stdout
     assert "software renderer" in cli("compare", "run", *arms, "--format", "table").stdout
     assert "software renderer" in cli("publish", "latest", "--out", "public", code=3).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("lavapipe")
+def test_a_release_sweep_of_five_vulkan_models_on_two_devices(cli):
+    """The old library lacks one operator, so only the new one loads the fifth model."""
+    old = shutil.copytree(ANDROID_RUNTIME, cli.folder / "old")
+    for core in old.glob(f"jni/*/{CORE}"):
+        core.write_bytes(core.read_bytes().replace(b"aten.sigmoid.default", b"aten.sigmoix.default"))
+    (zoo := cli.folder / "zoo").mkdir()
+    for file in (ON_VULKAN, DYNAMIC, *DYNAMIC.parent.glob("zoo-*.pte")):
+        shutil.copy(file, zoo)
+    arms = ("--a", "old", "--b", ANDROID_RUNTIME, "--model", "zoo", "--looks", 4, "--skip-gate", "time,memory")
+    sweep = (
+        "compare",
+        "run",
+        *arms,
+        "--device",
+        "farm:pixel-10",
+        "--device",
+        "farm:s25-ultra",
+        "--rehearse-on",
+        "host",
+    )
+    table = cli(*sweep, "--format", "table").stdout
+    rows = cli.json(*sweep)["models"]
+    assert [row["fails_in"] for row in rows].count("a") == 2
+    assert [row["outputs"]["state"] for row in rows if row["outputs"]] == ["identical"] * 8
+    assert "Only B runs zoo-gate" in table
+    assert len([line for line in table.splitlines() if line.startswith("|")]) == 2 + 5
