@@ -37,7 +37,7 @@ lint: setup
 	@cp -R scripts benchmarks build/typecheck/execubench/
 	cd build/typecheck && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p execubench
 
-bench: .venv/main.stamp
+bench: .venv/main.stamp android-runtime
 	@$(BIN)/python -m compileall -q $(SOURCES)
 	@$(BIN)/python -m benchmarks $(ARGS)
 

@@ -11,6 +11,7 @@ USUAL = (
     "launch",
     "cached_run",
     "overhead",
+    "aar_overhead",
     "inspect_speed",
     "pte_mutations",
     "limits",

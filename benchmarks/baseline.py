@@ -1,4 +1,4 @@
-"""Starts the two baselines: a bare C++ loop on the built-in runner's libraries, and ExecuTorch's TextLLMRunner."""
+"""Starts the baselines: a bare C++ loop on each engine's libraries, and ExecuTorch's TextLLMRunner."""
 
 import platform
 import subprocess
@@ -10,11 +10,14 @@ from pathlib import Path
 from execubench.common.child import Channel, child
 from execubench.common.launch import PROGRAM
 from execubench.devices.host import Host
+from execubench.engines.aar.build import Zig, build_program
+from execubench.engines.aar.engine import LINUX_LOADER, Aar
 from execubench.engines.builtin.build import ensure_runner, ensure_toolchain, plugin_names, runner_pins
 from execubench.environments import HostRuntime, pinned_version
 from execubench.models.files import ModelFiles
 
 HERE = Path(__file__).parent
+ANDROID_RUNTIME = HERE.parent / "build/android-runtime"
 
 
 def build_bare_loop(folder: Path) -> Path:
@@ -29,6 +32,19 @@ def bare_loop(program: Path, pte: Path, threads: int, steps: int, log: Path) -> 
     plugins = plugin_names(folder.iterdir())
     arguments: list[str | Path] = ["--library-path", folder, program, pte, str(threads), str(steps), *plugins]
     return _started(Path(sys.executable), PROGRAM, ["env", "-i", loader, *arguments], log)
+
+
+def build_bare_jni_loop(folder: Path) -> Path:
+    build_program(Zig("x86_64", folder), HERE / "bare_jni_loop.cpp", program := folder / "bare_jni_loop")
+    return program
+
+
+def bare_jni_loop(
+    program: Path, engine: Aar, pte: Path, threads: int, steps: int, log: Path
+) -> AbstractContextManager[Channel]:
+    folder = Host().stage_programs(engine.binary.hashes)
+    arguments: list[str | Path] = ["--library-path", folder, program, pte, str(threads), str(steps), *engine.opened]
+    return _started(Path(sys.executable), PROGRAM, ["env", "-i", LINUX_LOADER, *arguments], log)
 
 
 def text_llm_runner(

@@ -9,6 +9,7 @@ from execubench.devices.host import Host
 from execubench.engines.wire.self_test import MODEL
 from execubench.plans.jobs import PlannedJob
 
+from .baseline import ANDROID_RUNTIME
 from .jobs import planned_job
 
 LAUNCHES = 9
@@ -28,15 +29,20 @@ def main() -> bool:
     model = {"model": str(MODEL), "tokenizer": str(TOKENIZER)}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        jobs = [planned_job(folder, models=[model], workloads="speed", engine=each) for each in ("builtin", "python")]
+        settings = [{"engine": "python"}, {"engine": "builtin"}, {"aar": str(ANDROID_RUNTIME)}]
+        jobs = [planned_job(folder, models=[model], workloads="speed", **each) for each in settings]
         turns = [[_launch(job, folder / "log") for job in jobs] for _ in range(LAUNCHES)]
-    (seconds, mib), (python_seconds, python_mib) = (
+    (python_seconds, python_mib), *ours = (
         (median(each[0] for each in launches), max(each[1] for each in launches))
         for launches in zip(*turns, strict=True)
     )
     verdicts = {True: "met", False: "MISSED"}
-    print(f"  launch: {seconds:.3f} s, {seconds / python_seconds:.3f} of the Python worker's {python_seconds:.2f} s")
-    print(f"    target {TARGET_S} s: {verdicts[seconds < TARGET_S]}")
-    print(f"  with no model: {mib:.1f} MiB, {mib / python_mib:.3f} of the Python worker's {python_mib:.0f} MiB")
-    print(f"    target {TARGET_MIB} MiB: {verdicts[0 < mib < TARGET_MIB]}")
-    return bool(seconds < TARGET_S and 0 < mib < TARGET_MIB)
+    for job, (seconds, mib) in zip(jobs[1:], ours, strict=True):
+        print(f"  {job.target.engine.name}")
+        print(
+            f"    launch: {seconds:.3f} s, {seconds / python_seconds:.3f} of the Python worker's {python_seconds:.2f} s"
+        )
+        print(f"      target {TARGET_S} s: {verdicts[seconds < TARGET_S]}")
+        print(f"    with no model: {mib:.1f} MiB, {mib / python_mib:.3f} of the Python worker's {python_mib:.0f} MiB")
+        print(f"      target {TARGET_MIB} MiB: {verdicts[0 < mib < TARGET_MIB]}")
+    return all(seconds < TARGET_S and 0 < mib < TARGET_MIB for seconds, mib in ours)

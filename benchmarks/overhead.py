@@ -9,12 +9,15 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median, stdev
 
 from scipy.stats import t as student_t
 
+from execubench.common.child import Channel
 from execubench.devices.host import Host, HostSensors, default_threads
+from execubench.engines.aar.engine import Aar
 from execubench.engines.requests import Generate, RunningEngine
 from execubench.environments import ensure_runtime
 from execubench.harness.recorder import Recorder, Sampler
@@ -24,7 +27,7 @@ from execubench.schemas.protocol import Protocol
 from execubench.schemas.request import Placement
 from execubench.store.records import Journal, journal
 
-from .baseline import bare_loop, build_bare_loop, text_llm_runner
+from .baseline import ANDROID_RUNTIME, bare_jni_loop, bare_loop, build_bare_jni_loop, build_bare_loop, text_llm_runner
 from .jobs import planned_job
 
 ROUNDS = 16
@@ -45,18 +48,19 @@ TEXT_RUNNER = "TextLLMRunner"
 TARGETS = {BARE: 0.99, UNSAMPLED: 0.97, TEXT_RUNNER: None}
 
 
-def main() -> bool:
+def main(on_android_library: bool = False) -> bool:
     met = []
     with tempfile.TemporaryDirectory() as folder:
-        program = build_bare_loop(Path(folder))
+        program = (build_bare_jni_loop if on_android_library else build_bare_loop)(Path(folder))
+        aar = str(ANDROID_RUNTIME) if on_android_library else None
         for threads in sorted({1, default_threads()}):
             speed = {"name": "speed", "prompt_tokens": [PROMPT_TOKENS], "steps": [STEPS], "rows": 1}
-            job = planned_job(Path(folder), models="default", workloads=[speed], threads=threads)
+            job = planned_job(Path(folder), models="default", workloads=[speed], threads=threads, aar=aar)
             rounds = [_round(job, program, threads, Path(folder)) for _ in range(ROUNDS)]
             print(f"  {job.spec.model.name}, {STEPS} steps after {PROMPT_TOKENS} tokens, threads {threads}")
             for arm in rounds[0]:
                 print(f"    {arm}: median {median(rate for each in rounds for rate in each[arm]):.1f} tok/s")
-            met += [_compare(rounds, against, target) for against, target in TARGETS.items()]
+            met += [_compare(rounds, against, target) for against, target in TARGETS.items() if against in rounds[0]]
     return all(met)
 
 
@@ -67,22 +71,19 @@ def _round(job: PlannedJob, program: Path, threads: int, scratch: Path) -> Round
     (scratch / "records.jsonl").unlink(missing_ok=True)
     with ExitStack() as stack:
         engine = stack.enter_context(job.target.engine.start(Host(), job.files, job.spec, scratch / "server.log"))
-        loop = stack.enter_context(bare_loop(program, job.files.pte, threads, STEPS, scratch / "loop.log"))
-        runner = stack.enter_context(text_llm_runner(ensure_runtime(), job.files, threads, scratch / "runner.log"))
         records = stack.enter_context(journal(scratch / "records.jsonl"))
-
-        def text_runner() -> float:
-            stats = runner.call({"prompt": prompt, "max_tokens": ask.max_tokens}, TIMEOUT_S)
-            if stats["steps"] != STEPS:
-                raise SystemExit("TextLLMRunner ended early, so the arms did unequal work.")
-            return float(1000 * STEPS / stats["decode_ms"])
-
+        work = (job.files.pte, threads, STEPS, scratch / "loop.log")
         arms: dict[str, Arm] = {
             BARE: lambda: float(1000 * STEPS / loop.call(tokens, TIMEOUT_S)),
             HARNESS: _harness_arm(engine, job, ask, records, Protocol()),
-            UNSAMPLED: _harness_arm(engine, job, ask, records, Protocol(sample_period_ms=None)),
-            TEXT_RUNNER: text_runner,
         }
+        if isinstance(job.target.engine, Aar):
+            loop = stack.enter_context(bare_jni_loop(program, job.target.engine, *work))
+        else:
+            loop = stack.enter_context(bare_loop(program, *work))
+            runner = stack.enter_context(text_llm_runner(ensure_runtime(), job.files, threads, scratch / "runner.log"))
+            arms[UNSAMPLED] = _harness_arm(engine, job, ask, records, Protocol(sample_period_ms=None))
+            arms[TEXT_RUNNER] = partial(_text_runner_rate, runner, prompt)
         for warm_up in arms.values():
             warm_up()
         found: Round = {name: [] for name in arms}
@@ -90,6 +91,13 @@ def _round(job: PlannedJob, program: Path, threads: int, scratch: Path) -> Round
             for name in reversed(arms) if turn % 2 else arms:
                 found[name].append(arms[name]())
         return found
+
+
+def _text_runner_rate(runner: Channel, prompt: str) -> float:
+    stats = runner.call({"prompt": prompt, "max_tokens": STEPS + 1}, TIMEOUT_S)
+    if stats["steps"] != STEPS:
+        raise SystemExit("TextLLMRunner ended early, so the arms did unequal work.")
+    return float(1000 * STEPS / stats["decode_ms"])
 
 
 def _harness_arm(engine: RunningEngine, job: PlannedJob, ask: Generate, records: Journal, protocol: Protocol) -> Arm:
