@@ -36,6 +36,7 @@ IN_TESTS = (
     "export_llm-llama-no_cache",
     "export_llm-llama-8da4w",
     "export_llm-qwen3_sliding-custom",
+    "export_llm-lfm2-custom",
     "qualcomm-llama-static",
 )
 NAMES = (
@@ -45,7 +46,7 @@ NAMES = (
         for variant in ("default", "custom")
     ),
     *(f"optimum-llama-{variant}" for variant in ("static", "8da4w")),
-    *(f"export_llm-{family}-custom" for family in ("llama", "qwen2", "qwen3", "qwen3_sliding")),
+    *(f"export_llm-{family}-custom" for family in ("llama", "qwen2", "qwen3", "qwen3_sliding", "lfm2")),
     *(f"export_llm-llama-{variant}" for variant in ("plain", "full_logits", "no_cache", "8da4w")),
     "export_llm-qwen3_sliding-plain",
     "qualcomm-llama-static",
@@ -66,8 +67,8 @@ def try_export(runner: Runner, pte: Path, **described: Field) -> tuple[list[bool
     metadata = llm_metadata(read_program(pte), pte.name)
     runner.call("load", LOAD_TIMEOUT_S, program=str(pte), method=metadata.convention.methods, profile=0, **described)
     decoder = Decoder(runner, metadata)
-    decoder.learn_cache_rules()
     cases = json.loads(pte.with_suffix(".json").read_text())
+    decoder.learn_cache_rules(cases[-1]["prompt"])
     difference = check_calling(decoder, cases[-1]["prompt"], pte.name)
     agreed = []
     for case in cases:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from execubench.devices.base import Device
 from execubench.engines.requests import RunningEngine
 from execubench.engines.timing import Timing
+from execubench.errors import NotApplicableError
 from execubench.models.files import ModelFiles
 from execubench.pte.delegates import QnnTarget
 from execubench.schemas.job import JobSpec, RuntimeIdentity
@@ -146,6 +147,10 @@ class Engine(ABC):
         self, device: Device, files: ModelFiles, spec: JobSpec, log: Path
     ) -> AbstractContextManager[RunningEngine]:
         """Stage the model and load it. Leaving the block stops the engine."""
+
+    def cold_load_ms(self, device: Device, files: ModelFiles, spec: JobSpec, log: Path) -> float:
+        """Time a load of the files that the job has staged, with none of them in the page cache."""
+        raise NotApplicableError(f"{self.name} can't drop a file from the page cache")
 
 
 def stage_tokenizer(device: Device, files: ModelFiles, spec: JobSpec, to: str | None = None) -> str:

@@ -3,15 +3,17 @@
 import os
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from execubench.common.child import isolated_command
 from execubench.devices.base import Device
-from execubench.engines.base import Platform
+from execubench.engines.base import Engine, Platform
 from execubench.engines.wire.engine import RunnerEngine
 from execubench.environments import HostRuntime, ensure_runtime
+from execubench.models.files import ModelFiles
 from execubench.pte.method import vendor_kernels
-from execubench.schemas.job import RuntimeIdentity
+from execubench.schemas.job import JobSpec, RuntimeIdentity
 from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol
 
@@ -50,6 +52,9 @@ class PythonWorker(RunnerEngine):
     def identity(self, threads: int | None, protocol: Protocol) -> RuntimeIdentity:
         versions = {"executorch": self.runtime.executorch, "torch": self.runtime.torch}
         return self.identity_of(threads, protocol, **versions, engine_sha256=self.runtime.lock_sha256)
+
+    def cold_load_ms(self, device: Device, files: ModelFiles, spec: JobSpec, log: Path) -> float:
+        return Engine.cold_load_ms(self, device, files, spec, log)
 
     def launch_command(self, device: Device) -> str:
         needed = {name: os.environ[name] for name in NEEDED_VARIABLES if name in os.environ}

@@ -33,6 +33,8 @@ class Turn:
     prompt: str | None
     """Raw text to start from, with an empty cache. None goes on from the last turn's last token."""
     max_tokens: int
+    added: str = ""
+    """Text that follows that token."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,10 @@ class Execute:
     """Whether the method has a state, which must first be as it was when it was loaded."""
     min_ms: float = 0
     """It is executed more often where the request before shows that it would otherwise take less."""
+    duration_s: float | None = None
+    """It is executed for so long instead. Only counts and the total time come back."""
+    fps: float | None = None
+    """In that time, it runs on the newest frame at this rate, and waits if there is none."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +127,7 @@ class ServerEndpoint(Endpoint, Protocol):
 def opening(ask: Request, started_ns: int) -> dict[str, Any]:
     """Return the fields of an exchange that are known before it is answered."""
     if isinstance(ask, Turn):
-        ask = Generate(ask.prompt or "", ask.max_tokens, reuse_cache=ask.prompt is None, ignore_eos=True)
+        ask = Generate(ask.prompt or ask.added, ask.max_tokens, reuse_cache=ask.prompt is None, ignore_eos=True)
     if not isinstance(ask, Generate):  # Records have the fields of a generation.
         notes = ask.notes if isinstance(ask, Score) else {}
         cap = ask.max_tokens if isinstance(ask, EncodeDecode) else 1
@@ -158,6 +164,8 @@ class RunningEngine:
     encoder_decoder: EncoderDecoder | None = None
     rest: Callable[[], None] | None = None
     """Returns once none of its threads runs any more."""
+    clear: Callable[[], None] | None = None
+    """Loads the model again now, if the next request would have to."""
     runner_sha256: str | None = None
     gpu_use: Callable[[Exchange], GpuUse | None] | None = None
     """Asked after each request that succeeded."""

@@ -15,7 +15,7 @@ from execubench.engines.requests import Clock, EncodeDecode, Execute, failed, op
 from execubench.engines.server.decoder import Decoder, Sampling
 from execubench.engines.timing import NS_PER_MS
 from execubench.engines.wire.frames import convention_fields, joined
-from execubench.engines.wire.runner import Reply, Runner, RunnerError
+from execubench.engines.wire.runner import LOAD_TIMEOUT_S, Reply, Runner, RunnerError
 from execubench.models.files import ModelFiles
 from execubench.models.tensor_task import Signature
 from execubench.models.tokenizer import Tokenizer
@@ -159,19 +159,26 @@ class RunnerExecutions:
     needs_warmup: bool
     is_off_cpu: bool
     """A GPU can give a wrong answer now and then, so there the outputs of a request's executions are compared."""
-    has_run: bool = False
+    needs_reset: bool = False
     last_latency_ms: float = math.inf
 
+    def clear(self) -> None:
+        if self.needs_reset:
+            self.runner.call("reset", LOAD_TIMEOUT_S)
+            self.needs_reset = False
+
     def execute(self, request: Execute, timeout_s: float, clock: Clock) -> Exchange:
+        if request.duration_s:
+            return self._repeat(request, request.duration_s, timeout_s, clock)
         enough = min(int(request.min_ms / self.last_latency_ms), MAX_TURN_EXECUTIONS)
         compares = self.is_off_cpu and not request.reset
         request = replace(request, executions=max(request.executions, enough, 2 * compares - request.warmups))
         started_ns = clock()
         try:
-            if request.reset and self.has_run:
-                self.runner.call("reset", timeout_s)
+            if request.reset and self.needs_reset:
+                self.clear()
                 started_ns = clock()
-            self.has_run = True
+            self.needs_reset |= request.reset
             ran = run_request(self.runner, self.methods, request, self.staged, timeout_s, compares)
         except RunnerError as error:
             return failed(request, started_ns, clock, error.status, str(error))
@@ -192,6 +199,32 @@ class RunnerExecutions:
             differing=ran.differing if compares else None,
         )
         return Exchange(**opening(request, started_ns), ended_ns=ended_ns, status="ok", execution=run)
+
+    def _repeat(self, request: Execute, duration_s: float, timeout_s: float, clock: Clock) -> Exchange:
+        period_s = 1 / request.fps if request.fps else 0
+        started_ns = clock()
+        try:
+            values = self.runner.call(
+                "repeat",
+                duration_s + period_s + timeout_s,
+                input=[input_field(each, self.staged) for each in request.inputs],
+                method=self.methods.index(request.method),
+                duration_ns=round(duration_s * 1e9),
+                period_ns=round(period_s * 1e9),
+                compare=1 if self.is_off_cpu else [],
+            ).values
+        except RunnerError as error:
+            return failed(request, started_ns, clock, error.status, str(error))
+        run = Execution(
+            warmups=0,
+            executions=values["executions"],
+            latencies_ms=[],
+            total_ms=values["total_ns"] / NS_PER_MS,
+            outputs=[],
+            differing=values["differing"] if self.is_off_cpu else None,
+            frames=values["frames"] if request.fps else None,
+        )
+        return Exchange(**opening(request, started_ns), ended_ns=clock(), status="ok", execution=run)
 
     def encode_decode(self, request: EncodeDecode, timeout_s: float, clock: Clock) -> Exchange:
         """Run an encoder and then its decoder, which is the first of the loaded methods."""

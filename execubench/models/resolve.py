@@ -38,7 +38,7 @@ from execubench.models.tensor_task import chosen_methods, input_file
 from execubench.models.tokenizer import Tokenizer
 from execubench.models.vocabularies import tokenizer_text
 from execubench.pte.codes import require_backends
-from execubench.pte.llm import LlmMetadata, is_llm, llm_metadata, no_llm_reason, short_window_warning
+from execubench.pte.llm import LlmMetadata, is_llm, keeps_state, llm_metadata, no_llm_reason, short_window_warning
 from execubench.pte.memory import TOKENIZER_FACTOR, Prediction, predict_peak
 from execubench.pte.method import Method
 from execubench.pte.program import Program, parse_program, read_program
@@ -230,7 +230,8 @@ def _as_llm(model: ResolvedModel, store: Path | None) -> ResolvedModel:
     methods = [program.methods[name] for name in metadata.convention.methods]
     memory = recorded(predict_peak(program, None, methods))
     facts = {"window": metadata.window, "kv_cache": metadata.convention.cache, "memory": memory}
-    model = replace(model, identity=model.identity.model_copy(update=facts), methods=methods)
+    state = {"keeps_state": keeps_state(program, methods[0]) or None}
+    model = replace(model, identity=model.identity.model_copy(update=facts | state), methods=methods)
     source = located.source or (source_of(pin) if pin else None)
     try:
         template = find_template(model.entry.chat_template, located.beside, source)
@@ -324,6 +325,7 @@ def pinned_model(entry: ModelEntry, pin: ModelPin, backends: Collection[str] | N
         window=pin.window,
         backends=[DELEGATES[pin.backend]],
         memory=_predicted_memory(pin),
+        keeps_state="lfm2" in pin.name.lower() or None,  # Its newer exports keep none, and only the file says so.
     )
     model = PinnedModel(identity, ModelFiles(identity.name, Path(name), None, None, is_remote=True), entry)
     try:

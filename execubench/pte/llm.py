@@ -3,6 +3,7 @@
 That is read from its methods' signatures and its metadata. Both runners are told what this finds.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
@@ -292,3 +293,12 @@ def no_llm_reason(program: Program, name: str) -> str:
     else:
         why = "it does not go on from tokens"
     return f"{name} is no LLM export: {why}. `--workload tensor` runs it."
+
+
+def keeps_state(program: Program, method: Method) -> bool:
+    """Say whether an LLM writes to a buffer besides its KV cache, as LFM2 does, and does not say that it clears it."""
+    calls = Counter[str]()
+    for kernel, count in method.kernel_calls.items():
+        calls[kernel.partition(".")[0]] += count
+    cache_copies = calls["aten::index_put"] + calls["aten::index_copy"]
+    return calls["aten::copy_"] > cache_copies and not program.number("get_state_reset_at_zero")

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shlex
 import socket
 import struct
 from contextlib import contextmanager
@@ -45,6 +46,7 @@ def launched(form, folder, version="1.5.1", cpu="cortex-a76"):
     require(form)
     with launch_runner(Host(), launch_command(form, version, cpu), folder / "log") as process:
         process.runner.call("configure", threads=1)
+        process.runner.built_as = form
         process.runner.form = form.removesuffix("-sanitized")
         yield process
 
@@ -81,6 +83,27 @@ def described(runner, program, methods):
 def load(runner, program, method="forward", data=(), profile=0):
     fields = described(runner, program, [method] if isinstance(method, str) else method)
     runner.call("load", program=str(program), method=method, data=list(map(str, data)), profile=profile, **fields)
+
+
+def test_thirty_resets_leave_the_memory_flat(runner):
+    if runner.form not in ("builtin", "aar") or "sanitized" in runner.built_as:
+        pytest.skip("another allocator or process holds this runner's memory")
+    load(runner, TINY)
+    sizes = []
+    for _ in range(35):
+        runner.call("reset")
+        generate(runner, cap=2)
+        sizes.append(runner.call("status").values["RssAnon"])
+    assert max(sizes[5:]) - max(sizes[:5]) < 400
+
+
+def test_the_runner_gives_up_the_shield_that_adbd_hands_down(form, tmp_path):
+    if form != "builtin" or Host().run("unshare -m true").code:
+        pytest.skip("a file plays the kernel's, which takes a mount namespace")
+    (score := tmp_path / "score").write_text("-9")
+    shielded = f"mount --bind {score} /proc/$$/oom_score_adj && {launch_command(form)}"
+    with launch_runner(Host(), f"exec unshare -m sh -c {shlex.quote(shielded)}", tmp_path / "log"):
+        assert score.read_text()[0] == "0"
 
 
 def replies(runner):

@@ -16,7 +16,7 @@ from execubench.common.files import MIB
 from execubench.common.hashing import sha256_file, sha256_json
 from execubench.common.locations import packaged_yaml
 from execubench.common.text import slug
-from execubench.devices.adb.device import HOME, undoing
+from execubench.devices.adb.undo import HOME, undoing
 from execubench.devices.base import Device, DeviceError, command
 from execubench.devices.procfs import parse_kib
 from execubench.engines.base import stage_tokenizer

@@ -6,6 +6,7 @@ import time
 from array import array
 from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 from execubench.common.text import shared_length
@@ -78,20 +79,22 @@ class Decoder:
         self._resets_at_zero = True
         self._can_rewind = True
 
-    def learn_cache_rules(self) -> None:
+    def learn_cache_rules(self, text: Sequence[int]) -> None:
         """Find out by trial what state the model keeps.
 
         A plain KV cache can be written again from any position. A recurrent state (LFM2's, say) can't, and some
-        exports don't clear it at position 0 either, so that only loading again gives a cold start.
+        exports don't clear it at position 0 either, so that only loading again gives a cold start. The trial takes
+        tokens of a text, since a padding token can give the same logits after any state.
         """
         if self.metadata.convention.cache == "none":
             return
-        first = self.logits_after([0], 0)
-        second = self.logits_after([1], 1)
-        self.logits_after([2], 2)
-        rewinds = _are_equal(second, self.logits_after([1], 1))
+        one, two, three = ([token] for token in islice(cycle(text or [0]), 1, 4))
+        first = self.logits_after(one, 0)
+        second = self.logits_after(two, 1)
+        self.logits_after(three, 2)
+        rewinds = _are_equal(second, self.logits_after(two, 1))
         self._can_rewind = rewinds and self.metadata.convention.can_rewind
-        self._resets_at_zero = _are_equal(first, self.logits_after([0], 0))
+        self._resets_at_zero = _are_equal(first, self.logits_after(one, 0))
         self.clear()
 
     def logits_after(self, tokens: Sequence[int], position: int) -> Sequence[float]:
@@ -136,6 +139,11 @@ class Decoder:
         if self.held and not self._resets_at_zero:
             self._runner.call("reset", LOAD_TIMEOUT_S)
         self.held = []
+
+    def reload_if_needed(self) -> None:
+        """Do now what would delay the next request that starts from an empty cache."""
+        if not self._resets_at_zero:
+            self.clear()
 
     def keep_prefix_of(self, prompt: Sequence[int]) -> int:
         """Keep what the cache holds of this prompt, and return its length. The last token must run, to give logits."""

@@ -165,8 +165,8 @@ class Service:
         self.tokenizer = Tokenizer(self.files.tokenizer_file)
         self.tokenizer.check_end_tokens(metadata, self.files.pte.name)
         self.decoder = Decoder(self.runner, metadata)
-        self.decoder.learn_cache_rules()
         sample = [token for token in self.tokenizer.encode_raw(CHECK_TEXT) if token < metadata.vocabulary]
+        self.decoder.learn_cache_rules(sample)
         self.load_check = check_calling(self.decoder, sample, self.files.pte.name)
         self.eos_ids = self.tokenizer.end_ids(metadata, self.files.chat_template)
         self._runner_status = self.runner.call("status").values

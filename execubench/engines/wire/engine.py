@@ -4,7 +4,7 @@ import json
 import logging
 import secrets
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,18 +16,12 @@ from execubench.engines.base import Engine, Platform
 from execubench.engines.client import ServerClient
 from execubench.engines.qnn import SIMULATED, is_simulated
 from execubench.engines.requests import (
-    Clock,
     Endpoint,
     RunningEngine,
-    Score,
     Scorer,
     TensorEndpoint,
-    Turn,
     TurnTaker,
-    failed,
-    opening,
 )
-from execubench.engines.server.decoder import Decoder
 from execubench.engines.server.handler import listening
 from execubench.engines.server.service import Service
 from execubench.engines.tensors import (
@@ -38,10 +32,12 @@ from execubench.engines.tensors import (
     profile_method,
     stage_inputs,
 )
-from execubench.engines.timing import MONOTONIC, MONOTONIC_MARKS, NS_PER_MS
+from execubench.engines.timing import MONOTONIC, NS_PER_MS
 from execubench.engines.wire.frames import Field
 from execubench.engines.wire.gpu import SOFTWARE_GPU, GpuWatch
 from execubench.engines.wire.runner import LOAD_TIMEOUT_S, Runner, RunnerError, RunnerProcess, launch_runner
+from execubench.engines.wire.tokens import Turns, score_on
+from execubench.errors import NotApplicableError
 from execubench.models.files import ModelFiles
 from execubench.models.tokenizer import Tokenizer
 from execubench.pte.codes import INTERNAL, INVALID_PROGRAM, NOT_FOUND, OLD_LAYOUT, require_backends
@@ -52,13 +48,14 @@ from execubench.pte.program import Program, read_program
 from execubench.schemas.job import BackendOption, JobSpec, Load, ModelIdentity, RuntimeIdentity
 from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol
-from execubench.schemas.request import Exchange
 
 log = logging.getLogger(__name__)
 
 # How long the runner holds sampled tokens back, once the first text is out. Nobody watches a job's reply arrive.
 JOB_BATCH_MS = 1000
 INTERACTIVE_BATCH_MS = 50
+# Of a file's pages, the share that may stay cached for a load that counts as cold.
+MAX_CACHED = 0.02
 
 
 @dataclass(frozen=True)
@@ -72,6 +69,7 @@ class Loaded:
     gpu: GpuWatch | None
     scorer: Scorer | None = None
     turn_taker: TurnTaker | None = None
+    clear: Callable[[], None] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,12 +156,18 @@ class RunnerEngine(Engine):
                     spec.protocol.warmups > 0,
                     spec.model.is_off_cpu,
                 )
-                yield replace(self._running(loaded, endpoint), encoder_decoder=endpoint.encode_decode)
+                running = self._running(replace(loaded, clear=endpoint.clear), endpoint)
+                yield replace(running, encoder_decoder=endpoint.encode_decode)
         else:
             with self.serve(device, files, spec.model, spec.runtime, log, JOB_BATCH_MS) as (loaded, client):
                 yield self._running(loaded, client)
         if work.profiled_row:
             self._profile(device, files, spec, log)
+
+    def cold_load_ms(self, device: Device, files: ModelFiles, spec: JobSpec, log: Path) -> float:
+        methods = spec.workloads[0].methods or files.llm.convention.methods
+        with self.load(device, files, spec.model, spec.runtime, log, methods, is_cold=True) as loaded:
+            return loaded.load.load_ms or 0
 
     @contextmanager
     def serve(
@@ -190,7 +194,8 @@ class RunnerEngine(Engine):
             with listening(service, port, loaded.process.write_log) as url:
                 scorer = partial(score_on, service.decoder)
                 turns = Turns(service.decoder, service.tokenizer)
-                yield replace(loaded, scorer=scorer, turn_taker=turns.take), ServerClient(url, key, files.name)
+                serving = replace(loaded, scorer=scorer, turn_taker=turns.take, clear=service.decoder.reload_if_needed)
+                yield serving, ServerClient(url, key, files.name)
 
     @contextmanager
     def load(
@@ -202,22 +207,28 @@ class RunnerEngine(Engine):
         log: Path,
         methods: Sequence[str],
         profile: bool = False,
+        is_cold: bool = False,
     ) -> Iterator[Loaded]:
-        """Stage the model, launch a runner, and load methods in it."""
+        """Stage the model, launch a runner, and load methods in it. A cold load takes the files as they are staged."""
         program = read_program(files.pte)
         backends = {backend for name in methods for backend in program.methods[name].delegates}
         self.prepare(device, log)
         self.prepare_backends(device, log, backends)
         launch = self.launch_command(device)
-        fields = self.load_fields(program, methods) | {"program": device.stage(files.pte, model.sha256)}
-        if files.data:
-            fields["data"] = device.stage(files.data, model.data_sha256 or "")
+        staged = {each.sha256: each.path for each in device.staged} if is_cold else {}
+        wanted = {"program": (files.pte, model.sha256), "data": (files.data, model.data_sha256 or "")}
+        paths = {
+            name: staged.get(sha256) or device.stage(file, sha256) for name, (file, sha256) in wanted.items() if file
+        }
+        fields = self.load_fields(program, methods) | paths
         app_threads = device.app_threads(is_llm(program))
         with launch_runner(device, launch, log) as process:
             try:
                 threads = app_threads if runtime.threads_as_in_app else runtime.threads
                 status = self._configure(process, device, threads, backends)
                 require_backends(backends, status["backends"], files.pte.name)
+                if is_cold:
+                    _evict(process.runner, list(paths.values()))
                 footprint_kib = device.footprint_kib(process.pid)
                 reply = process.runner.call("load", LOAD_TIMEOUT_S, **fields, method=methods, profile=int(profile))
                 gpu = GpuWatch(process.runner) if self.opens_gpu(backends) else None
@@ -248,6 +259,7 @@ class RunnerEngine(Engine):
             scorer=loaded.scorer,
             turn_taker=loaded.turn_taker,
             rest=process.runner.rest,
+            clear=loaded.clear and partial(_quietly, loaded.clear),
             runner_sha256=self.runner_sha256,
             gpu_use=gpu.use_in if gpu else None,
             first_run_ms=partial(_first_run_ms, process.runner),
@@ -285,59 +297,25 @@ class RunnerEngine(Engine):
             log.warning("The job has no profile. %s", error)
 
 
+def _evict(runner: Runner, paths: Sequence[str]) -> None:
+    counts = runner.call("evict", LOAD_TIMEOUT_S, file=paths).values
+    if (share := counts["cached_pages"] / counts["pages"]) > MAX_CACHED:
+        raise NotApplicableError(
+            f"{share:.0%} of the file stayed in the page cache, or can't be shown to have left it. It may be in use, "
+            "in memory only, or another user's"
+        )
+
+
+def _quietly(action: Callable[[], None]) -> None:
+    with suppress(RunnerError):  # The next request reports that, with its cause.
+        action()
+
+
 def _first_run_ms(runner: Runner) -> float | None:
     with suppress(RunnerError):  # The next request reports that, with its cause.
         if time_ns := runner.call("status").values.get("first_run_ns"):
             return float(time_ns / NS_PER_MS)
     return None
-
-
-def score_on(decoder: Decoder, request: Score, timeout_s: float, clock: Clock) -> Exchange:
-    started_ns = clock()
-    length = len(request.prompt) + len(request.tokens)
-    if length > decoder.metadata.window:
-        problem = f"The request has {length} tokens, and the window {decoder.metadata.window}."
-        return failed(request, started_ns, clock, "overflow", problem)
-    try:
-        scored = decoder.score(request, timeout_s)
-    except RunnerError as error:
-        return failed(request, started_ns, clock, error.status, str(error))
-    known = opening(request, started_ns)
-    return Exchange(**known, ended_ns=clock(), status="ok", prompt_tokens=len(request.prompt), scored=scored)
-
-
-@dataclass
-class Turns:
-    """One generation in turns. They go as tokens, since text may split into others when it is read again."""
-
-    decoder: Decoder
-    tokenizer: Tokenizer
-    sequence: list[int] = field(default_factory=list)
-
-    def take(self, turn: Turn, timeout_s: float, clock: Clock) -> Exchange:
-        started_ns = clock()
-        if turn.prompt is not None:
-            self.sequence = self.tokenizer.encode_raw(turn.prompt)
-        known = len(self.sequence)
-        try:
-            cached = self.decoder.keep_prefix_of(self.sequence if turn.prompt is None else self.sequence[:1])
-            sampled, started = self.decoder.generate_quietly(self.sequence[cached:], turn.max_tokens, timeout_s)
-        except RunnerError as error:
-            return failed(turn, started_ns, clock, error.status, str(error))
-        assert started
-        self.sequence += [each.token for each in sampled]
-        times_ns = (started.monotonic_ns, sampled[0].at.monotonic_ns, sampled[-1].at.monotonic_ns)
-        return Exchange(
-            **opening(turn, started_ns),
-            ended_ns=clock(),
-            status="ok",
-            reply=self.tokenizer.decode(self.sequence[known:]),
-            finish_reason="length",
-            prompt_tokens=known,
-            cached_tokens=cached,
-            sampled_tokens=len(sampled),
-            engine_stats={"monotonic": dict(zip(MONOTONIC_MARKS, times_ns, strict=True))},
-        )
 
 
 def describe_failed_load(program: Program, backends: Collection[str], code: int) -> str | None:

@@ -42,6 +42,7 @@ MAX_TOP = 1024
 LOWEST = float(np.finfo(np.float32).min)
 
 MAX_EXECUTIONS = 100_000
+MAX_DURATION_NS = 3600 * 10**9
 SCALAR_FORMATS: dict[type, str] = {bool: "<?", int: "<q", float: "<d"}
 
 MAX_THREADS = 1024
@@ -135,12 +136,34 @@ def execute(model: LoadedModel, request: Request, connection: Connection) -> Non
     by_hash = Counter[int]()
     for _ in range(executions):
         times_ns.append(_timed_run(model, method, inputs))
-        compared = model.methods[method].get_outputs() if request.values("compare") else []
-        tensors = (each.contiguous() for each in compared if isinstance(each, torch.Tensor))
-        by_hash[hash(tuple(_bytes_of(each).tobytes() for each in tensors))] += 1
+        by_hash[_compared(model, method, request)] += 1
     for output in model.methods[method].get_outputs():
         _send_output(connection, output)
     connection.send({"times_ns": times_ns, "differing": executions - max(by_hash.values())})
+
+
+def repeat(model: LoadedModel, request: Request, connection: Connection) -> None:
+    duration_ns = request.integer("duration_ns", 1, MAX_DURATION_NS)
+    period_ns = request.integer("period_ns", 0, MAX_DURATION_NS)
+    method = request.integer("method", 0, len(model.methods) - 1)
+    inputs = _inputs(model.signature(method), request)
+    by_hash = Counter[int]()
+    total_ns = frame = 0
+    start_ns = time.monotonic_ns()
+    while not frame or time.monotonic_ns() - start_ns < duration_ns:
+        total_ns += _timed_run(model, method, inputs)
+        by_hash[_compared(model, method, request)] += 1
+        frame = max(frame + 1, period_ns and (time.monotonic_ns() - start_ns) // period_ns)
+        if (left_ns := start_ns + frame * period_ns - time.monotonic_ns()) > 0:
+            time.sleep(left_ns / 1e9)
+    counts = {"executions": by_hash.total(), "differing": by_hash.total() - max(by_hash.values())}
+    connection.send({**counts, "total_ns": total_ns, "frames": frame})
+
+
+def _compared(model: LoadedModel, method: int, request: Request) -> int:
+    """Return a hash of the last outputs, if the request asks to compare them."""
+    outputs = model.methods[method].get_outputs() if request.values("compare") else []
+    return hash(tuple(_bytes_of(each.contiguous()).tobytes() for each in outputs if isinstance(each, torch.Tensor)))
 
 
 def encode(model: LoadedModel, request: Request, connection: Connection) -> None:
@@ -219,7 +242,7 @@ def _send_output(connection: Connection, output: Any) -> None:
         connection.send({"output": "other"})
 
 
-MODEL_COMMANDS = {"feed": feed, "generate": generate, "score": score, "execute": execute, "encode": encode}
+MODEL_COMMANDS = {each.__name__: each for each in (feed, generate, score, execute, repeat, encode)}
 
 
 class Commands:

@@ -12,6 +12,8 @@ namespace execubench {
 namespace {
 
 constexpr int64_t kMaxExecutions = 100'000;
+constexpr int64_t kNsPerS = 1000 * kNsPerMs;
+constexpr int64_t kMaxDurationNs = 3600 * kNsPerS;
 
 // The values of a method's inputs, and the tensors and files behind them.
 class Inputs {
@@ -107,6 +109,50 @@ size_t read_method(const Model& model, const Request& request) {
   return static_cast<size_t>(request.integer("method", 0, static_cast<int64_t>(model.method_count()) - 1));
 }
 
+// One method on one request's inputs, again and again.
+class Executions {
+ public:
+  Executions(Model& model, const Request& request)
+      : model_(model),
+        method_(read_method(model, request)),
+        inputs_(model.signature(method_), request.list("input")),
+        compares_(!request.list("compare").empty()) {}
+
+  // Returns the time that it took.
+  int64_t run() {
+    inputs_.restore(outputs_);
+    model_.methods().set_inputs(method_, inputs_.values());
+    const int64_t start_ns = monotonic_ns();
+    model_.run(method_);
+    const int64_t time_ns = monotonic_ns() - start_ns;
+    outputs_ = model_.methods().outputs();
+    ++count_;
+    most_alike_ = std::max(most_alike_, ++count_by_hash_[compares_ ? hash_of(outputs_) : 0]);
+    return time_ns;
+  }
+
+  const Values& outputs() const { return outputs_; }
+  int64_t count() const { return count_; }
+  int64_t differing() const { return count_ - most_alike_; }
+
+ private:
+  Model& model_;
+  const size_t method_;
+  const Inputs inputs_;
+  const bool compares_;
+  std::map<size_t, int64_t> count_by_hash_;
+  int64_t count_ = 0;
+  int64_t most_alike_ = 0;
+  Values outputs_;
+};
+
+void sleep_until(int64_t time_ns) {
+  for (int64_t left_ns = time_ns - monotonic_ns(); left_ns > 0; left_ns = time_ns - monotonic_ns()) {
+    const timespec pause{left_ns / kNsPerS, left_ns % kNsPerS};
+    nanosleep(&pause, nullptr);
+  }
+}
+
 }  // namespace
 
 void encode(Model& model, const Request& request, Connection& connection) {
@@ -121,29 +167,33 @@ void encode(Model& model, const Request& request, Connection& connection) {
 }
 
 void execute(Model& model, const Request& request, Connection& connection) {
-  const int64_t executions = request.integer("executions", 1, kMaxExecutions);
-  const size_t method = read_method(model, request);
-  const Inputs inputs(model.signature(method), request.list("input"));
-
-  const bool compares = !request.list("compare").empty();
-  std::map<size_t, int64_t> executions_by_hash;
-  int64_t most_alike = 0;
+  const int64_t count = request.integer("executions", 1, kMaxExecutions);
+  Executions executions(model, request);
   std::vector<int64_t> times_ns;
-  Values outputs;
-  for (int64_t count = 0; count < executions; ++count) {
-    inputs.restore(outputs);
-    model.methods().set_inputs(method, inputs.values());
-    const int64_t start_ns = monotonic_ns();
-    model.run(method);
-    times_ns.push_back(monotonic_ns() - start_ns);
-    outputs = model.methods().outputs();
-    most_alike = std::max(most_alike, ++executions_by_hash[compares ? hash_of(outputs) : 0]);
+  while (executions.count() < count) {
+    times_ns.push_back(executions.run());
   }
-
-  for (const Value& output : outputs) {
+  for (const Value& output : executions.outputs()) {
     send_output(connection, output);
   }
-  connection.send(Reply().add("times_ns", times_ns).add("differing", executions - most_alike));
+  connection.send(Reply().add("times_ns", times_ns).add("differing", executions.differing()));
+}
+
+void repeat(Model& model, const Request& request, Connection& connection) {
+  const int64_t duration_ns = request.integer("duration_ns", 1, kMaxDurationNs);
+  const int64_t period_ns = request.integer("period_ns", 0, kMaxDurationNs);
+  Executions executions(model, request);
+  const int64_t start_ns = monotonic_ns();
+  int64_t total_ns = 0;
+  int64_t frame = 0;
+  do {
+    total_ns += executions.run();
+    // As a camera does, this offers the newest frame, and drops those that came before it.
+    frame = std::max(frame + 1, period_ns == 0 ? 0 : (monotonic_ns() - start_ns) / period_ns);
+    sleep_until(start_ns + frame * period_ns);
+  } while (monotonic_ns() - start_ns < duration_ns);
+  Reply reply = Reply().add("executions", executions.count()).add("total_ns", total_ns).add("frames", frame);
+  connection.send(reply.add("differing", executions.differing()));
 }
 
 }  // namespace execubench

@@ -23,6 +23,7 @@ class InputFile {
   }
 
   bool is_open() const { return descriptor_ >= 0; }
+  int descriptor() const { return descriptor_; }
 
   // Returns how many bytes it read, which are fewer only at the end of the file.
   size_t read_into(void* destination, size_t size) const {

@@ -55,6 +55,8 @@ class Session {
     } else if (command == "rest") {
       rest();
       connection_.send(Reply());
+    } else if (command == "evict") {
+      connection_.send(evict(request));
     } else if (command == "load") {
       load(request);
     } else if (command == "reset") {
@@ -68,6 +70,8 @@ class Session {
       score(loaded(), request, connection_);
     } else if (command == "execute") {
       execute(loaded(), request, connection_);
+    } else if (command == "repeat") {
+      repeat(loaded(), request, connection_);
     } else if (command == "encode") {
       encode(loaded(), request, connection_);
     } else if (command == "etdump") {
@@ -109,6 +113,7 @@ Session* current_session = nullptr;
 
 int main(int argc, char** argv) {
   try {
+    execubench::become_killable();
     execubench::start_library({argv + 1, argv + argc}, execubench::end_after);
     execubench::Session session(execubench::accept_client());
     execubench::current_session = &session;

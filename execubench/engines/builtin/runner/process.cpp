@@ -2,12 +2,15 @@
 
 #include <dirent.h>
 #include <sys/auxv.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
+#include <cstdio>
 #include <cstdlib>
 #include <memory>
 
 #include "clock.h"
+#include "failure.h"
 #include "files.h"
 #include "library.h"
 #include "request.h"
@@ -17,6 +20,7 @@ namespace {
 
 constexpr int64_t kMaxRestNs = 1000 * kNsPerMs;
 constexpr int64_t kMaxCpu = 1 << 16;
+constexpr char kKillScore[] = "/proc/self/oom_score_adj";
 
 // `list` reads as 0-3,6.
 std::vector<int64_t> cpus_in(std::string_view list) {
@@ -77,6 +81,43 @@ void rest() {
   }
 }
 
+void become_killable() {
+  if (InputFile(kKillScore).read_rest()[0] != '-') {
+    return;
+  }
+  if (const int descriptor = open(kKillScore, O_WRONLY | O_CLOEXEC); descriptor >= 0) {
+    dprintf(descriptor, "0");
+    close(descriptor);
+  }
+}
+
+Reply evict(const Request& request) {
+  const size_t page_bytes = getauxval(AT_PAGESZ);
+  int64_t pages = 0;
+  int64_t cached_pages = 0;
+  for (const std::string& path : request.list("file")) {
+    const InputFile file(path);
+    const off_t end = file.is_open() ? lseek(file.descriptor(), 0, SEEK_END) : 0;
+    if (end <= 0) {
+      throw Failure("A file to evict is missing or empty");
+    }
+    const auto size = static_cast<size_t>(end);
+    fsync(file.descriptor());  // A page that is not written yet can't be dropped.
+    posix_fadvise(file.descriptor(), 0, 0, POSIX_FADV_DONTNEED);
+    // Pages count as cached unless the kernel says otherwise.
+    std::vector<unsigned char> is_cached((size + page_bytes - 1) / page_bytes, 1);
+    if (void* mapped = mmap(nullptr, size, PROT_READ, MAP_SHARED, file.descriptor(), 0); mapped != MAP_FAILED) {
+      mincore(mapped, size, is_cached.data());
+      munmap(mapped, size);
+    }
+    for (const unsigned char each : is_cached) {
+      ++pages;
+      cached_pages += each & 1;
+    }
+  }
+  return Reply().add("pages", pages).add("cached_pages", cached_pages);
+}
+
 Reply status() {
   Reply reply;
   reply.add("pid", getpid());
@@ -84,6 +125,8 @@ Reply status() {
   // Not sysconf, whose constants differ on Android.
   reply.add("page_bytes", static_cast<int64_t>(getauxval(AT_PAGESZ)));
   add_proc_status(reply);
+  reply.add("oom_score_adj",
+            static_cast<int64_t>(std::strtoll(InputFile(kKillScore).read_rest().c_str(), nullptr, 10)));
   return reply;
 }
 

@@ -6,8 +6,11 @@
 #include <executorch/devtools/etdump/etdump_flatcc.h>
 #endif
 
+#include <malloc.h>
+
 #include <cstdlib>
 #include <memory>
+#include <optional>
 
 #include "../library.h"
 #include "../tensors.h"
@@ -82,12 +85,7 @@ Value value_of(const EValue& output) {
 
 class ModuleMethods final : public Methods {
  public:
-  explicit ModuleMethods(const Request& request)
-      : names_(request.list("method")),
-        module_(request.text("program"), request.list("data"), kLoadMode, new_tracer(request)) {
-    check(module_.load(), "read the program");
-    load();
-  }
+  explicit ModuleMethods(const Request& request) : request_(request), names_(request.list("method")) { load(); }
 
   const Signature& signature(size_t method) const override { return signatures_.at(method); }
 
@@ -98,10 +96,10 @@ class ModuleMethods final : public Methods {
     for (const Value& each : inputs) {
       values.push_back(evalue_of(each));
     }
-    check(module_.set_inputs(names_.at(method), values), "set the inputs");
+    check(module_->set_inputs(names_.at(method), values), "set the inputs");
   }
 
-  void run(size_t method) override { outputs_ = unwrap(module_.execute(names_.at(method)), "run the method"); }
+  void run(size_t method) override { outputs_ = unwrap(module_->execute(names_.at(method)), "run the method"); }
 
   Values outputs() const override {
     Values values;
@@ -111,17 +109,21 @@ class ModuleMethods final : public Methods {
     return values;
   }
 
+  // Unloading the methods is not enough: their allocator belongs to the Module, and is never emptied.
   void reset() override {
     outputs_.clear();
-    for (const std::string& name : names_) {
-      module_.unload_method(name);
-    }
+    input_views_.clear();
+    unplanned_outputs_.clear();
+    module_.reset();
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
     load();
   }
 
   std::string etdump() override {
 #ifdef ET_EVENT_TRACER_ENABLED
-    if (auto* tracer = static_cast<executorch::etdump::ETDumpGen*>(module_.event_tracer())) {
+    if (auto* tracer = static_cast<executorch::etdump::ETDumpGen*>(module_->event_tracer())) {
       const executorch::etdump::ETDumpResult dump = tracer->get_etdump_data();
       const std::unique_ptr<char, void (*)(void*)> owned(static_cast<char*>(dump.buf), std::free);
       return owned ? std::string(owned.get(), dump.size) : std::string();
@@ -132,10 +134,11 @@ class ModuleMethods final : public Methods {
 
  private:
   void load() {
-    unplanned_outputs_.clear();
+    module_.emplace(request_.text("program"), request_.list("data"), kLoadMode, new_tracer(request_));
+    check(module_->load(), "read the program");
     for (size_t method = 0; method < names_.size(); ++method) {
-      check(module_.load_method(names_[method]), "load the method");
-      const auto meta = unwrap(module_.method_meta(names_[method]), "describe the method");
+      check(module_->load_method(names_[method]), "load the method");
+      const auto meta = unwrap(module_->method_meta(names_[method]), "describe the method");
       if (method == signatures_.size()) {
         signatures_.push_back(signature_of(meta));
       }
@@ -167,7 +170,7 @@ class ModuleMethods final : public Methods {
       if (slots[index].kind == Kind::kTensor &&
           !unwrap(meta.output_tensor_meta(index), "describe an output").is_memory_planned()) {
         unplanned_outputs_.push_back(allocate_tensor(slots[index].layout, slots[index].layout.shape));
-        check(module_.set_output(names_[method], *view_of(unplanned_outputs_.back()), index), "set an output");
+        check(module_->set_output(names_[method], *view_of(unplanned_outputs_.back()), index), "set an output");
       }
     }
   }
@@ -187,8 +190,9 @@ class ModuleMethods final : public Methods {
     }
   }
 
+  const Request request_;
   const std::vector<std::string> names_;
-  executorch::extension::Module module_;
+  std::optional<executorch::extension::Module> module_;
   std::vector<Signature> signatures_;
   std::vector<Tensor> unplanned_outputs_;
   std::vector<TensorPtr> input_views_;
