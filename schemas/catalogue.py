@@ -15,7 +15,7 @@ from execubench.schemas.pairs import ComparisonRecord
 from execubench.schemas.plan import Plan
 from execubench.schemas.profile import ProfileRecord
 from execubench.schemas.request import RequestRecord
-from execubench.schemas.sample import SampleRecord
+from execubench.schemas.sample import EnergyReading, SampleRecord
 from execubench.schemas.summary import Summary
 
 RECORDS: dict[str, type[Record]] = {
@@ -23,6 +23,7 @@ RECORDS: dict[str, type[Record]] = {
     "comparison-results": ComparisonResults,
     "delivery": Delivery,
     "device": DeviceRecord,
+    "energy": EnergyReading,
     "export-report": ExportReport,
     "grid": Grid,
     "inventory": Inventory,

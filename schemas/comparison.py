@@ -13,6 +13,7 @@ from execubench.schemas.plan import (
     Amount,
     BackendOptions,
     FarmSettings,
+    Minutes,
     ModelEntry,
     NotSwitch,
     OneOrMore,
@@ -28,7 +29,7 @@ from execubench.schemas.workload import Shape, Tensors
 
 Verdict = Literal["faster", "slower", "unchanged", "undecided", "not_checked", "failed"]
 GateVerdict = Literal["worse", "better", "unchanged", "undecided", "not_checked", "not_gated"]
-GateName = Literal["time", "prefill", "decode", "memory", "file size", "accuracy", "outputs"]
+GateName = Literal["time", "prefill", "decode", "memory", "file size", "accuracy", "outputs", "energy"]
 TimeMargin = Annotated[float, Field(gt=0, lt=1), Percentage, NotSwitch]
 Cosine = Annotated[float, Field(ge=-1, le=1), NotSwitch]
 GATES: tuple[GateName, ...] = get_args(GateName)
@@ -90,6 +91,8 @@ class Margins(Model):
     """Of an LLM, as a share of A's."""
     size: Margin | None = None
     """Of the model's files, as a share of A's. By default, any size passes."""
+    energy: Margin = 0.1
+    """For each token or execution, as a share of A's."""
 
     def of_stages(self, margin: float) -> dict[Stage, float]:
         return {"prefill": self.prefill or margin, "decode": self.decode or margin}
@@ -127,7 +130,7 @@ class ComparePlan(Record):
     threads: ThreadCount | None = None
     """For an arm that names none."""
     engine: Text | None = None
-    """For an arm that names none, and no runner or APK. By default, builtin if both arms can use it."""
+    """For an arm that names none, and no runner or APK. By default, the device's if both arms can use it."""
     design: Order | None = None
     """By default turns, where the engines can take them and both arms fit in memory together."""
     margin: TimeMargin = 0.05
@@ -149,6 +152,8 @@ class ComparePlan(Record):
     """What is scored once in each arm. By default `smoke` for an LLM, and nothing for another model."""
     rows: Amount | None = None
     """Of each such workload that sets none."""
+    minutes: Minutes | None = None
+    """Also run each arm flat out for so long, and gate its energy."""
     profile: bool = False
     """Also show which operators changed, from one more launch of each arm."""
     require_identical: bool = False
@@ -243,6 +248,23 @@ class AccuracyChange(Model):
     """Those that fit neither arm's window."""
 
 
+class SustainedArm(Model):
+    """One arm's sustained jobs."""
+
+    share: float | None
+    energies_mj: list[float]
+    """For each token or execution, by job."""
+    scope: Text | None
+    reason: Text | None
+    """Why there is no energy."""
+
+
+class SustainedChange(Model):
+    name: Text
+    a: SustainedArm
+    b: SustainedArm
+
+
 class Lack(Model):
     """Something that a gate needs and does not have."""
 
@@ -296,6 +318,7 @@ class ComparisonRow(Model):
     """What `memory_mib` is: the growth since before loading, the peak RSS, or on a Mac the peak footprint."""
     outputs: Outputs | None = None
     accuracy: list[AccuracyChange] = Field(default_factory=list)
+    sustained: list[SustainedChange] = Field(default_factory=list)
     same_files: bool = False
     """Whether both arms ran the same model."""
     unplanned: list[Lack] = Field(default_factory=list)

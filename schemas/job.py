@@ -14,7 +14,7 @@ BackendOption = bool | int | str
 
 # What a spec says about its work. Of a model only the bytes count.
 NOT_IN_KEY: dict[str, Any] = {
-    "model": {"name", "origin", "memory", "data_bytes"},
+    "model": {"name", "origin", "memory", "data_bytes", "keeps_state"},
     "workloads": {"__all__": {"buckets": {"__all__": {"not_applicable", "shape"}}}},
     "protocol": True,
     "replicate": True,
@@ -51,6 +51,8 @@ class ModelIdentity(Model):
     memory: MemoryPrediction | None = None
     kv_cache: Literal["own", "caller", "none"] = "own"
     """Who holds an LLM's KV cache."""
+    keeps_state: bool | None = None
+    """An LLM seems to have a state that only loading it again clears. This is for the budget."""
 
     @property
     def is_off_cpu(self) -> bool:
@@ -202,6 +204,21 @@ class Load(Model):
     """On a phone, the count that the AAR's own classes would take for this model."""
     first_run_ms: Duration | None = None
     """The first execution of a method after the load. For an LLM, that is one token."""
+    cold_load_ms: Duration | None = None
+    """Of another launch, after the model's files were dropped from the page cache."""
+
+
+class Meter(Model):
+    """Where the readings of ``energy.jsonl`` come from."""
+
+    source: Literal["rails", "battery", "rapl"]
+    current_from: Text | None = None
+    cells: Positive | None = None
+    """Of the battery, in series."""
+    wraps_uj: dict[str, Positive] | None = None
+    """The value at which each counter starts again."""
+    idle_ns: tuple[Count, Count] | None = None
+    """When the device idled, with the model loaded."""
 
 
 class Cooldown(Model):
@@ -263,6 +280,7 @@ class JobRecord(Record):
     caveats: list[Text] = Field(default_factory=list)
     """What the engine can't vouch for, and what about the device a reader must know."""
     load: Load | None = None
+    meter: Meter | None = None
     performance_mode: PerformanceMode | None = None
     conditions: Conditions | None = None
     cooldowns: list[Cooldown] = Field(default_factory=list)
@@ -271,7 +289,7 @@ class JobRecord(Record):
     sensor_rules: Literal[1, 2] | None = None
     """No longer written. Release 0.2 wrote 2, and release 0.1 read a phone's sensor text differently."""
     missing_sensors: dict[str, Text] = Field(default_factory=dict)
-    """For each reading that is null in the samples, why."""
+    """For each reading that is null in the samples, why. Also for `energy` and `cold_load_ms`."""
     contended: bool = False
     """Other processes disturbed most of its requests, by the thresholds of its own spec."""
     files_changed: bool = False

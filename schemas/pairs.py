@@ -36,10 +36,11 @@ class ArmSpec(Model):
     outputs: StoredSpec | None = None
     """The job whose outputs are held against the other arm's."""
     profile: StoredSpec | None = None
+    sustained: StoredSpec | None = None
 
     @property
     def jobs(self) -> list[JobSpec]:
-        return [self.launch, *self.quality, *filter(None, [self.outputs, self.profile])]
+        return [self.launch, *self.quality, *filter(None, [self.outputs, self.profile, self.sustained])]
 
 
 class ComparisonSpec(Model):

@@ -68,6 +68,7 @@ Percentage = BeforeValidator(_share)
 OneOrMore = BeforeValidator(_as_list)
 Amount = Annotated[int, Field(ge=1, le=1_000_000), NotSwitch]
 Replicates = Annotated[int, Field(ge=1, le=1000), NotSwitch]
+Minutes = Annotated[float, Field(ge=0.01, le=240), NotSwitch]
 Threads = Annotated[int, Field(ge=1, le=1024), NotSwitch]
 ThreadCount = Annotated[Threads | Annotated[Literal["app"], AnyCase], WrapValidator(_thread_count)]
 """`app` is the count that an app's library would take."""
@@ -133,7 +134,7 @@ class WorkloadEntry(_Entry):
 
     name: Text
     """speed, smoke, gsm8k, ifeval, multi-if, bfcl, retrievalqa, long-context, fidelity, tensor, classify, transcribe,
-    or the path of your own file of questions."""
+    sustained, or the path of your own file of questions."""
     rows: Amount | None = None
     """How many rows of each bucket; for speed, how many repetitions. By default, the whole workload."""
     replicates: Replicates | None = None
@@ -150,6 +151,12 @@ class WorkloadEntry(_Entry):
     """For speed and tensor: also show the time by operator, from a launch of its own."""
     profile_at: Amount | None = None
     """For speed: profile a prompt of so many tokens, and the decode step after it. By default the shortest prompt."""
+    minutes: Minutes | None = None
+    """For sustained: how long it goes on. By default 10."""
+    pause_s: Annotated[float, Field(ge=0, le=600), NotSwitch] | None = None
+    """For sustained, of an LLM: the pause between two turns."""
+    fps: Annotated[float, Field(ge=0.01, le=10_000), NotSwitch] | None = None
+    """For sustained, of another model: the frame rate. By default it runs flat out."""
     language: Annotated[str, Field(pattern=r"^[a-z]{2,3}$"), AnyCase] | None = None
     """For transcribe: the code of the language that is spoken. By default `en`."""
     max_kl: Annotated[float, Field(ge=0), NotSwitch] | None = None
@@ -181,6 +188,8 @@ class PlanLimits(Model):
     max_first_token_ms: Annotated[float, Field(gt=0), NotSwitch] | None = None
     min_decode_tps: Annotated[float, Field(gt=0), NotSwitch] | None = None
     """Tokens a second."""
+    max_energy_mj: Annotated[float, Field(gt=0), NotSwitch] | None = None
+    """For each token of an LLM, or each execution of another model, in the sustained workload."""
     min_score: Share | None = None
     """For each workload that counts right answers, as in 80% or 0.8."""
     enforce: bool = False

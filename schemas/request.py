@@ -36,7 +36,7 @@ class Execution(Model):
     warmups: Count
     executions: Positive
     latencies_ms: list[Duration]
-    """Of each execution, the warm-ups first. Empty where the runner gives only their sum."""
+    """Of each execution, the warm-ups first. Empty in sustained work, and where a runner gives only their sum."""
     total_ms: Duration
     outputs: list[Output]
     """Of the last execution."""
@@ -44,6 +44,8 @@ class Execution(Model):
     """Of a process that was launched for this request alone."""
     differing: Count | None = None
     """How many executions gave other outputs than the commonest. They are compared only off the CPU."""
+    frames: Positive | None = None
+    """At a frame rate: how many were offered."""
 
     @model_validator(mode="after")
     def _counts_agree(self) -> Self:

@@ -1,4 +1,4 @@
-"""One reading of a device: a line of ``samples.jsonl``. The job's ``missing_sensors`` says why a value is absent."""
+"""A device's readings, in ``samples.jsonl`` and ``energy.jsonl``. A job's ``missing_sensors`` explains gaps."""
 
 import math
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ class SampleRecord(Record):
     engine_wait_ms: Annotated[Count | None, Sensor()] = None
     """The time that its threads were ready to run, and had no core."""
     busy_ms: Annotated[Count | None, Sensor()] = None
-    """Of all cores since the system started, less the harness's own time."""
+    """Of all cores since the system started, less the time of the harness or of its shells."""
     cores: Annotated[Positive | None, Sensor()] = None
     clocks: list[Clock] | None = None
     raw: dict[str, str] | None = None
@@ -66,6 +66,23 @@ class SampleRecord(Record):
             require((self.anon_kib or 0) + (self.file_kib or 0) <= self.rss_kib, "the parts of RSS exceed it")
             require(self.hwm_kib is None or self.hwm_kib >= self.rss_kib, "RSS exceeds its high-water mark")
         return self
+
+
+class EnergyReading(Record):
+    """Those of a phone's rails stand last in their file, since they come from a trace."""
+
+    t_ns: Count
+    counters_uj: dict[str, Count] | None = None
+    """Of each rail or processor package, since some earlier time."""
+    current: int | None = None
+    """The battery's, in whatever unit and sign the phone gives it."""
+    voltage_mv: Positive | None = None
+    charge_uah: Positive | None = None
+    level: Annotated[float, Field(gt=0, le=1)] | None = None
+    is_powered: bool | None = None
+    is_frozen: bool | None = None
+    """The battery service repeats its last values."""
+    screen: Literal["on", "off"] | None = None
 
 
 SENSORS = {

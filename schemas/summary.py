@@ -13,7 +13,7 @@ from execubench.schemas.manifest import Results
 from execubench.schemas.plan import Label, PlanLimits
 from execubench.schemas.profile import CellProfile
 from execubench.schemas.protocol import Thresholds
-from execubench.schemas.workload import BucketKind, DatasetIdentity, Ineligible, Shape, Tensors, with_stored_shape
+from execubench.schemas.workload import BucketKind, DatasetIdentity, Ineligible, Pace, Shape, Tensors, with_stored_shape
 
 Better = Literal["higher", "lower", "neither"]
 CellState = Literal["planned", "measured", "derived", "partial", "failed", "not_applicable", "not_run"]
@@ -27,6 +27,7 @@ Flag = Literal[
     "contended",
     "compiled_shaders",
     "outputs_differ",
+    "swapped",
 ]
 MedianMethod = Literal["bootstrap_over_jobs", "order_statistics_over_jobs"]
 
@@ -73,6 +74,9 @@ class Metric(Estimate):
     """The same statistic within each job."""
     unflagged: Estimate | None = None
     """The view without flagged requests, where there are any."""
+    scope: Text | None = None
+    """Of energy: `battery`, `package`, or `rails-` with a hash of their names. Scopes are never compared."""
+    source: Text | None = None
 
     @property
     def median_of_jobs(self) -> float | None:
@@ -156,6 +160,7 @@ class Cell(GridPosition):
     shared_from: SharedFrom | None = None
     shape: Shape | None = None
     tensors: Tensors | None = None
+    pace: Pace | None = None
 
     _read_older = model_validator(mode="before")(with_stored_shape)
 

@@ -5,9 +5,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from execubench.schemas.base import Count, Model, Positive, Sha256, Text, require
+from execubench.schemas.base import Count, Model, Positive, Rate, Sha256, Text, require
 
-BucketKind = Literal["speed", "quality", "check", "tensor", "fingerprint"]
+BucketKind = Literal["speed", "quality", "check", "tensor", "fingerprint", "sustained"]
 Modality = Literal["text", "tokens", "tensor", "tensor_to_text"]
 Seeded = Literal["normal", "pixels", "range", "ids", "mask", "0 or 1"]
 """Normal values; uniform pixels; all that its type holds; all the rows of its table; all ones; 0 or 1."""
@@ -49,6 +49,24 @@ class Shape(Model):
     @property
     def bucket_name(self) -> str:
         return f"p{self.prompt_tokens}-d{self.steps}"
+
+
+class Pace(Model):
+    """How long sustained work goes on, and how often it is asked for. By default it runs flat out."""
+
+    minutes: Rate
+    pause_s: Rate | None = None
+    """Between the turns of a conversation."""
+    fps: Rate | None = None
+
+    @property
+    def seconds(self) -> float:
+        return 60 * self.minutes
+
+    @property
+    def words(self) -> str:
+        paced = f" at {self.fps:g} fps" if self.fps else f" with pauses of {self.pause_s:g} s" if self.pause_s else ""
+        return f"for {self.minutes:g} min{paced}"
 
 
 def with_stored_shape(data: Any) -> Any:
@@ -103,6 +121,7 @@ class Bucket(Model):
     `kind` is what they are for."""
     shape: Shape | None = None
     tensors: Tensors | None = None
+    pace: Pace | None = None
 
     _read_older = model_validator(mode="before")(with_stored_shape)
 
@@ -150,7 +169,12 @@ class WorkloadSpec(Model):
 
     @property
     def is_timed(self) -> bool:
-        return any(bucket.kind in ("speed", "tensor") for bucket in self.buckets)
+        return any(bucket.kind in ("speed", "tensor", "sustained") for bucket in self.buckets)
+
+    @property
+    def pace(self) -> Pace | None:
+        """That of sustained work."""
+        return self.buckets[0].pace if self.buckets else None
 
     @property
     def scores_answers(self) -> bool:

@@ -18,6 +18,7 @@ from execubench.plans.load import DEFAULT_PLAN, load_plan
 from execubench.schemas.catalogue import RECORDS, json_schema
 from execubench.schemas.farm import Delivery, PullReport
 from execubench.schemas.manifest import Manifest, Publication, PublishedFile
+from execubench.schemas.sample import EnergyReading
 from execubench.store.opening import LocalStore
 from execubench.store.raw import RawJob
 from execubench.store.records import read_record, write_record
@@ -69,6 +70,7 @@ def write_examples(folder: Path) -> None:
         assert raw.job.device
         records = {
             "device": raw.job.device,
+            "energy": EnergyReading(t_ns=500_000_000, counters_uj={"package-0": 81_250_000}),
             "inventory": inventory.model_copy(update={"files": inventory.files[:1]}),
             "delivery": Delivery(
                 run=pulled.run,

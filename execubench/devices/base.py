@@ -7,7 +7,7 @@ import os
 import shlex
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +20,7 @@ from execubench.common.locations import machine_secret
 from execubench.common.text import slug
 from execubench.errors import ExecubenchError
 from execubench.schemas.device import DeviceRecord
-from execubench.schemas.job import Conditions, PerformanceMode
+from execubench.schemas.job import Conditions, Meter, PerformanceMode
 
 MAX_OUTPUT_BYTES = 64 * MIB
 SIGNALLED = 128
@@ -40,6 +40,10 @@ class DeviceLostError(DeviceError):
 
 class DeviceTimeoutError(DeviceError):
     pass
+
+
+class NoMeterError(ExecubenchError):
+    """A device's energy can't be read. The message goes on from "unknown, since"."""
 
 
 @dataclass(frozen=True)
@@ -161,6 +165,17 @@ class Sensors(Protocol):
     def pss(self) -> dict[str, Any]: ...
 
     def heat(self) -> dict[str, Any]: ...
+
+
+class EnergyMeter(Protocol):
+    """Readings by the field names of an energy reading."""
+
+    meter: Meter
+
+    def read(self) -> dict[str, Any]: ...
+
+    def finish(self) -> Iterable[dict[str, Any]]:
+        """Return the readings that the device has kept by itself, with their times."""
 
 
 class Device(ABC):
@@ -304,6 +319,10 @@ class Device(ABC):
 
     @abstractmethod
     def sensors(self, watched: Watched) -> AbstractContextManager[Sensors]: ...
+
+    @abstractmethod
+    def energy_meter(self, clock: Callable[[], int], is_rented: bool) -> AbstractContextManager[EnergyMeter]:
+        """Leaving the block undoes what was changed for it. A device that has none raises ``NoMeterError``."""
 
     def fixed_performance(self, report: Callable[[PerformanceMode], None]) -> AbstractContextManager[None]:
         """Set the mode for the block. ``report`` gets what was read back, after setting and after restoring."""

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ from execubench.devices.base import (
     SIGNALLED,
     Device,
     DeviceError,
+    EnergyMeter,
     Sensors,
     Staged,
     Stream,
@@ -40,6 +41,7 @@ from execubench.devices.base import (
     unit_salt,
 )
 from execubench.devices.procfs import MEMORY_KEYS, PROCESSOR_FIELDS, parse_kib, parse_schedstats, parse_stat
+from execubench.devices.rapl import RaplMeter
 from execubench.devices.specs import CoreDesign
 from execubench.errors import ExecubenchError
 from execubench.schemas.device import DeviceRecord, Fact
@@ -168,6 +170,9 @@ class Host(Device):
 
     def sensors(self, watched: Watched) -> AbstractContextManager[Sensors]:
         return nullcontext(HostSensors(watched))
+
+    def energy_meter(self, clock: Callable[[], int], is_rented: bool) -> AbstractContextManager[EnergyMeter]:
+        return nullcontext(RaplMeter())
 
     def app_threads(self, for_llm: bool) -> int:
         return max(default_threads() - 1 if for_llm else usable_cpus() // 2, 1)

@@ -15,6 +15,8 @@ KIB_LINE = re.compile(r"^(\w+):\s+(\d+) kB\s*$", re.MULTILINE)
 
 CPU_LINE = re.compile(r"^cpu([0-9]*) +((?:[0-9]{1,15} ){7}[0-9]{1,15})\b", re.MULTILINE)
 SCHEDSTAT_LINE = re.compile(r"^([0-9]{1,18}) ([0-9]{1,18}) [0-9]+$", re.MULTILINE)
+# In /proc/PID/stat, ten fields lie between the state and the four times of the process and its ended children.
+PROCESS_TIMES = re.compile(r"\) \S (?:-?[0-9]+ ){10}((?:[0-9]{1,15} ){3}[0-9]{1,15}) ")
 PROCESSOR_FIELDS = ("engine_run_ms", "engine_wait_ms", "busy_ms", "cores")
 MS_PER_TICK = 10
 NS_PER_MS = 1_000_000

@@ -211,7 +211,7 @@ def test_two_arms_take_turns_on_the_phone_and_their_disturbance_is_read(phone_cl
     assert row["design"] == "turns"
     assert row["pairs"] == 4
     assert 0 < ends[0].engine_run_ms <= ends[-1].engine_run_ms
-    assert ends[0].busy_ms <= ends[-1].busy_ms
+    assert len(ends[-1].raw["own_ticks"].splitlines()) == 5, "adbd, and two shells for each arm"
     phone_cli("verify", found["results"])
     assert phone.leftovers() == []
 

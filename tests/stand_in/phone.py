@@ -28,7 +28,9 @@ CPUS = "sys/devices/system/cpu"
 STATE = "data/stand-in"
 COOL = {**DUMPS, "thermalservice": thermal_dump(("big", 0, 41.5), ("back", 3, 33.0), status=0)}
 FOLDERS = ("bin", "dev/pts", "proc", "system/bin", "vendor/lib64")
-WRITABLE = ("data/local/tmp", "data/app", STATE, "sdcard")
+TRACES = "data/misc/perfetto-traces"
+WRITABLE = ("data/local/tmp", "data/app", STATE, "sdcard", TRACES)
+CHANGES = ("whitelist", "fixed_performance", "wake_lock", "screen_off_timeout", "suspended")
 LINKS = {"lib": "usr/lib", "lib64": "usr/lib64", "bin/sh": "/opt/adb/bin/mksh", "dev/ptmx": "pts/ptmx"}
 
 
@@ -79,7 +81,7 @@ class Phone:
         found = [line for line in found if line.split()[1] not in ("adbd", "ps")]
         found += self.shell("cd /data/local/tmp/execubench && ls -d scratch-* undo/*").split()
         found += self.lab.adb("forward", "--list").split()
-        return found + [name for name in ("whitelist", "fixed_performance") if self.state(name)]
+        return found + [name for name in CHANGES if self.state(name)] + list((self.root / TRACES).iterdir())
 
 
 @contextmanager

@@ -11,8 +11,10 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from execubench.common.files import MIB
+from execubench.devices.adb.energy import phone_meter
 from execubench.devices.adb.link import UNIT_PREFIX, Link, adb_stream, choose, receive_file, send_file
-from execubench.devices.adb.sensors import adb_sensors
+from execubench.devices.adb.sensors import POWER, SensorShells, adb_sensors, screen_in
+from execubench.devices.adb.undo import HOME, undo_notes, undoes_when_cut_off, undoing
 from execubench.devices.android.parsing import pairs, short_lines
 from execubench.devices.android.probe import device_record, take_dumps, write_dumps
 from execubench.devices.android.processor import cpu_list
@@ -21,6 +23,7 @@ from execubench.devices.base import (
     Device,
     DeviceError,
     DeviceTimeoutError,
+    EnergyMeter,
     Sensors,
     Staged,
     Stream,
@@ -44,16 +47,7 @@ MIN_SERIAL_LENGTH = 6
 ARCHITECTURES = {"arm64-v8a": "aarch64", "x86_64": "x86_64"}
 FREE_SPACE = "Free some space: `execubench devices clean` removes the models that execubench has left there."
 
-# `dumpsys power` is long, and names the apps that hold wake locks, so only these lines leave the phone.
-POWER = "dumpsys power | grep -E '^ *m(Wakefulness|IsPowered)='"
-# A screen saver lights the screen. An always-on display does not count.
-SCREEN = {"Awake": "on", "Dreaming": "on", "Dozing": "off", "Asleep": "off"}
 SUPPLY = {"true": "external", "false": "battery"}
-
-HOME = "/data/local/tmp/execubench"
-NOTES = f"{HOME}/undo"
-RUN_NOTE = '[ -f "$note" ] && sh "$note" >/dev/null 2>&1 && rm -f "$note"'
-LONGEST_JOB_S = 30 * 24 * 3600
 
 SET_FIXED_PERFORMANCE = "cmd power set-fixed-performance-mode-enabled"
 READ_CLOCK_LIMITS = (
@@ -173,7 +167,14 @@ class AdbDevice(Device):
         return record
 
     def sensors(self, watched: Watched) -> AbstractContextManager[Sensors]:
-        return adb_sensors(self, watched, self._passes_input)
+        return adb_sensors(self._shells, watched)
+
+    def energy_meter(self, clock: Callable[[], int], is_rented: bool) -> AbstractContextManager[EnergyMeter]:
+        return phone_meter(self, self._shells, clock, is_rented)
+
+    @cached_property
+    def _shells(self) -> SensorShells:
+        return SensorShells(self, self._passes_input)
 
     def conditions(self, pid: int | None) -> Conditions:
         said = self.run(f"grep Cpus_allowed_list /proc/{pid or '$$'}/status; {POWER}").stdout
@@ -183,7 +184,7 @@ class AdbDevice(Device):
         found = {
             "allowed_cpus": list(cpus) or None,
             "clock_domains": [each.name for each in self.record.clock_domains if set(each.cpus) & set(cpus)] or None,
-            "screen": SCREEN.get(power.get("mWakefulness", "")),
+            "screen": screen_in(said),
             "power": SUPPLY.get(power.get("mIsPowered", "")),
             "sampled_by_commands": not self._passes_input,
         }
@@ -228,7 +229,10 @@ class AdbDevice(Device):
         return short_lines(self.run(READ_CLOCK_LIMITS).stdout)
 
     def undo_leftovers(self) -> None:
-        self.run(f'for note in {NOTES}/*; do {RUN_NOTE}; rm -f "$note"; done')
+        undo_notes(self)
+
+    def undoes_when_cut_off(self) -> bool:
+        return undoes_when_cut_off(self, self._link)
 
     def scrubbed(self, text: str) -> str:
         for serial in self._serials:
@@ -247,32 +251,3 @@ class AdbDevice(Device):
                 f"The phone's storage is full: {name} needs {(size + SPARE_BYTES) // MIB:,} MiB with room to spare, "
                 f"and {free // MIB:,} MiB are free. {FREE_SPACE}"
             )
-
-
-@contextmanager
-def undoing(device: Device, undo: str) -> Iterator[None]:
-    """Leave a phone as it was found, even if the cable is pulled or execubench is killed.
-
-    How to undo a change is written to the phone before the change is made. A shell there runs that note when it gets
-    the SIGHUP that adbd sends as a connection ends. If the shell was killed too, the next job does.
-    """
-    note = f"note={NOTES}/{secrets.token_hex(8)}"
-    guard_script = f"""exec </dev/null
-trap '' PIPE
-trap 'kill $!; {RUN_NOTE}; exit' HUP
-{note}
-mkdir -p {NOTES} && {command("print", "-r", "--", undo)} > "$note" && [ -s "$note" ] || exit 1
-sleep {LONGEST_JOB_S} >/dev/null 2>&1 &
-echo written
-wait"""
-    with device.stream(guard_script) as guard:
-        if guard.read_until(b"written\n", COMMAND_TIMEOUT_S) is None:
-            raise DeviceError(f"Can't write to {HOME} on the phone, so its storage may be full. Free some of it.")
-        try:
-            yield
-        finally:
-            try:
-                if device.run(f"{note}; {RUN_NOTE}").code:
-                    log.warning("The phone refused to undo a change, which the next job tries again: %s", undo)
-            except DeviceError:
-                log.debug("The phone undoes this by itself, or at the next job: %s", undo)

@@ -10,9 +10,10 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-from execubench.devices.android.parsing import sections
+from execubench.devices.android.parsing import pairs, sections, short_lines
 from execubench.devices.android.readings import KEEP, parse_readings
 from execubench.devices.base import Device, DeviceError, Stream, Watched
 from execubench.devices.procfs import MEMORY_KEYS, PROCESSOR_FIELDS
@@ -40,6 +41,10 @@ ${{d##*/}}"
     out="== schedstat"
     for t in /proc/$pid/task/*; do v=; read -r v <$t/schedstat; out="$out
 $v"; done
+    out="$out
+== own_ticks"
+    for p in $PPID $own; do v=; read -r v </proc/$p/stat; out="$out
+$v"; done
     print -r -- "$out"
     show stat /proc/stat ;;
   pss) show smaps_rollup /proc/$pid/smaps_rollup ;;
@@ -57,7 +62,12 @@ $v"; done
   echo "
 {END}"
 }}"""
-LOOP = f"{FUNCTIONS}\nwhile read -r what pid; do answer; done"
+LOOP = "while read -r what pid own; do answer; done"
+
+# `dumpsys power` is long, and names the apps that hold wake locks, so only these lines leave the phone.
+POWER = "dumpsys power | grep -E '^ *m(Wakefulness|IsPowered)='"
+# A screen saver lights the screen. An always-on display does not count.
+SCREEN = {"Awake": "on", "Dreaming": "on", "Dozing": "off", "Asleep": "off"}
 WHY_MISSING = {
     **dict.fromkeys(MEMORY_KEYS.values(), "the phone hides the engine's /proc/PID/status, or no engine was running"),
     **dict.fromkeys(PROCESSOR_FIELDS, "the phone hides /proc/stat or the engine's schedstat, or no engine was running"),
@@ -70,13 +80,29 @@ WHY_MISSING = {
 }
 
 
+def screen_in(power: str) -> str | None:
+    return SCREEN.get(pairs(short_lines(power), "=").get("mWakefulness", ""))
+
+
+@dataclass
+class SensorShells:
+    """All of ours on one phone. Their time, and that of adbd and its ended children, is no other process's load."""
+
+    device: Device
+    stay_open: bool
+    pids: set[int] = field(default_factory=set)
+
+    def open(self, functions: str = FUNCTIONS) -> "SensorShell":
+        return SensorShell(self, functions)
+
+
 class SensorShell:
     """One that breaks gives no readings, and is opened again a little later."""
 
-    def __init__(self, device: Device, stays_open: bool) -> None:
+    def __init__(self, shells: SensorShells, functions: str) -> None:
         self.failure: str | None = None
-        self._device = device
-        self._stays_open = stays_open
+        self._shells = shells
+        self._functions = functions
         self._stack = ExitStack()
         self._lock = threading.Lock()
         self._stream: Stream | None = None
@@ -102,10 +128,14 @@ class SensorShell:
         self._stack.close()
 
     def _answer(self, what: str, pid: int) -> str:
-        if not self._stays_open:
-            return self._device.run(f"{FUNCTIONS}\nwhat={what} pid={pid}; answer", ANSWER_TIMEOUT_S).stdout
-        self._stream = self._stream or self._stack.enter_context(self._device.stream(LOOP))
-        self._stream.write(f"{what} {pid}\n".encode())
+        device, pids = self._shells.device, self._shells.pids
+        if not self._shells.stay_open:
+            return device.run(f"{self._functions}\nwhat={what} pid={pid}; answer", ANSWER_TIMEOUT_S).stdout
+        if self._stream is None:
+            self._stream = self._stack.enter_context(device.stream(f"{self._functions}\n{LOOP}"))
+            pids.add(self._stream.pid)
+            self._stack.callback(pids.discard, self._stream.pid)
+        self._stream.write(f"{what} {pid} {' '.join(map(str, sorted(pids)))}\n".encode())
         if (answer := self._stream.read_until(END.encode(), ANSWER_TIMEOUT_S)) is None:
             raise DeviceError("The shell that reads the sensors was ended.")
         return answer
@@ -153,10 +183,9 @@ class AdbSensors:
 
 
 @contextmanager
-def adb_sensors(device: Device, watched: Watched, shells_stay_open: bool) -> Iterator[AdbSensors]:
-    quick = SensorShell(device, shells_stay_open)
-    slow = SensorShell(device, shells_stay_open)
+def adb_sensors(shells: SensorShells, watched: Watched) -> Iterator[AdbSensors]:
+    quick, slow = shells.open(), shells.open()
     with closing(quick), closing(slow):
         for shell in (quick, slow):
             shell.ask("nothing")  # Opens it, so that the first sample is not late.
-        yield AdbSensors(device, watched, quick, slow)
+        yield AdbSensors(shells.device, watched, quick, slow)

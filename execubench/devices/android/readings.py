@@ -14,7 +14,16 @@ from itertools import dropwhile, takewhile
 from typing import Any
 
 from execubench.devices.android.parsing import integer, keep_lines, pairs, positive, short_lines
-from execubench.devices.procfs import CPU_LINE, MEMORY_KEYS, SCHEDSTAT_LINE, parse_kib, parse_schedstats, parse_stat
+from execubench.devices.procfs import (
+    CPU_LINE,
+    MEMORY_KEYS,
+    MS_PER_TICK,
+    PROCESS_TIMES,
+    SCHEDSTAT_LINE,
+    parse_kib,
+    parse_schedstats,
+    parse_stat,
+)
 
 # The table's last row starts with TOTAL too, but has no colon. Older summaries say `TOTAL:` for the PSS.
 PROCESS_TOTALS = {
@@ -153,6 +162,7 @@ KEEP: dict[str, Callable[[str], str]] = {
     "clocks": _only(CLOCK),
     "stat": _only(CPU_LINE),
     "schedstat": _only(SCHEDSTAT_LINE),
+    "own_ticks": lambda stats: "".join(f"{times}\n" for times in PROCESS_TIMES.findall(stats)),
     "smaps_rollup": _only("^Pss:"),
     "meminfo": _only(PROCESS_TOTALS["pss_kib"]),
     "thermalservice": filter_thermalservice,
@@ -164,8 +174,11 @@ KEEP: dict[str, Callable[[str], str]] = {
 def parse_readings(raw: Mapping[str, str]) -> dict[str, Any]:
     """Read a sample's values from its sources' text, by field name. What no source gives is left out."""
     found = {**_memory(raw), "clocks": _clocks(raw.get("clocks", "")), **_heat(raw)}
-    found |= parse_stat(raw.get("stat", "")) | parse_schedstats(raw.get("schedstat", ""))
-    return {name: value for name, value in found.items() if value is not None}
+    times = parse_stat(raw.get("stat", "")) | parse_schedstats(raw.get("schedstat", ""))
+    if "busy_ms" in times:
+        own_ticks = sum(integer(word) or 0 for word in raw.get("own_ticks", "").split())
+        times["busy_ms"] = max(times["busy_ms"] - MS_PER_TICK * own_ticks, 0)
+    return {name: value for name, value in (found | times).items() if value is not None}
 
 
 def _memory(raw: Mapping[str, str]) -> dict[str, int | None]:
