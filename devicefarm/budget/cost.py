@@ -17,6 +17,7 @@ from execubench.common.text import slug
 from execubench.devices.phones import FarmPhone
 from execubench.engines.registry import find_engine
 from execubench.errors import EvidenceError
+from execubench.harness.metering import idle_seconds
 from execubench.schemas.job import JobRecord, JobSpec, ModelIdentity
 from execubench.schemas.request import RequestRecord
 from execubench.schemas.workload import Row, WorkloadSpec
@@ -108,12 +109,14 @@ def run_opening_seconds(models: Sequence[ModelIdentity]) -> float:
 def launch_seconds(spec: JobSpec, rates: Rates) -> float:
     """Return the seconds from the probe to the end of the warm-ups.
 
-    The file is hashed on the phone, and then loaded.
+    The file is hashed on the phone, and then loaded. A timed job loads it once more, from cold.
     """
     warmups = spec.protocol.warmups * _request_seconds(spec, rates, WARMUP_TOKENS, WARMUP_TOKENS)
     for shape in (each.shape for each in spec.workloads[0].buckets if each.shape and not each.not_applicable):
         warmups += spec.model.is_off_cpu * _request_seconds(spec, rates, shape.prompt_tokens, shape.steps)
-    return JOB_START_S + 2 * spec.model.bytes / LOAD_BYTES_PER_S + _cooling_seconds(spec) + warmups
+    work = spec.workloads[0]
+    loads = 3 if work.is_timed and not work.is_in_turns else 2
+    return JOB_START_S + loads * spec.model.bytes / LOAD_BYTES_PER_S + _cooling_seconds(spec) + warmups
 
 
 def row_seconds(spec: JobSpec, work: WorkloadSpec, rates: Rates) -> list[float]:
@@ -121,9 +124,14 @@ def row_seconds(spec: JobSpec, work: WorkloadSpec, rates: Rates) -> list[float]:
     workload = find_workload(work.name)
 
     def of(row: Row) -> float:
+        if work.pace:  # Its last request begins just before the end.
+            return sustained_seconds(work.pace.seconds) + _request_seconds(
+                spec, rates, EXECUTION_TOKENS, caps[row.bucket]
+            )
         if work.is_tensor:
             executions = spec.protocol.warmups + int(row.data["executions"])
-            return REQUEST_S + _on_engine(spec, executions * EXECUTION_TOKENS / rates.prefill_tps)
+            reload_s = spec.model.bytes / LOAD_BYTES_PER_S if row.data.get("reset") else 0
+            return REQUEST_S + reload_s + _on_engine(spec, executions * EXECUTION_TOKENS / rates.prefill_tps)
         if "stage" in row.data:
             return _request_seconds(spec, rates, row.prompt_tokens or 0, row.data["max_tokens"])
         cap = caps[row.bucket]
@@ -141,6 +149,10 @@ def row_seconds(spec: JobSpec, work: WorkloadSpec, rates: Rates) -> list[float]:
     return seconds
 
 
+def sustained_seconds(job_s: float) -> float:
+    return job_s + idle_seconds(job_s)
+
+
 def _profile_seconds(spec: JobSpec, row: Row, rates: Rates) -> float:
     """Return the seconds of the launch that traces. An LLM's prompt is prefilled several times."""
     tokens = (
@@ -151,6 +163,8 @@ def _profile_seconds(spec: JobSpec, row: Row, rates: Rates) -> float:
 
 def _request_seconds(spec: JobSpec, rates: Rates, prompt_tokens: float, reply_tokens: float) -> float:
     compute_s = prompt_tokens / rates.prefill_tps + reply_tokens / rates.decode_tps
+    if spec.model.keeps_state:
+        compute_s += spec.model.bytes / LOAD_BYTES_PER_S
     return REQUEST_S + min(_on_engine(spec, compute_s), spec.protocol.request_timeout_s)
 
 

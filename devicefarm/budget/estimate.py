@@ -96,6 +96,8 @@ def _works(plan: Plan, store: Store) -> Iterator[_Work]:
             for entry, count in zip(own.workloads, counts, strict=True):
                 name = recorded_name(entry.name).partition(":")[0]
                 seconds = scale * count * measured_s.get(name, assumed_s * phone.slowness)
+                if fixed_s := find_workload(entry.name).fixed_seconds(entry):
+                    seconds = cost.sustained_seconds(fixed_s)
                 for replicate in range(entry.replicates or own.replicates):
                     yield _Work(number, own, model, phone, entry, replicate, seconds, name in measured_s)
 

@@ -155,7 +155,7 @@ def _drafts(works: Sequence[PricedUnit], missing: Mapping[PricedUnit, set[int]])
             if runs_needed(opening + work.launch_seconds + seconds) > 1:
                 raise ExecubenchError(
                     f"One row is expected to take {seconds / 60:.0f} minutes on the {work.phone.name}, which no job "
-                    "has. Lower its max_tokens, or choose a faster phone."
+                    "has. Lower its max_tokens or its minutes, or choose a faster phone."
                 )
             if runs_needed(draft.seconds + seconds + work.launch_seconds) > 1 and not work.killed_after_minutes:
                 yield draft

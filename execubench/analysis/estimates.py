@@ -29,6 +29,9 @@ ScorePairs = Sequence[tuple[TableRow, TableRow]]
 
 
 def estimate_metric(name: str, definition: Definition, evidence: Evidence, looks: int = 1) -> Metric:
+    scopes = sorted({each.scope for each in evidence.observations if each.scope})
+    if len(scopes) > 1:
+        evidence = Evidence([], f"its jobs measured different scopes ({', '.join(scopes)}). Report them apart")
     observations = evidence.observations
     clean = [each for each in observations if not each.flags]
     within_job = {"median": _median, "max": _max, "mean": _mean}[definition.statistic]
@@ -48,6 +51,8 @@ def estimate_metric(name: str, definition: Definition, evidence: Evidence, looks
         unflagged=_estimate(name, definition, clean, "every request is flagged", looks)
         if clean != observations
         else None,
+        scope=scopes[0] if len(scopes) == 1 else None,
+        source="; ".join(sorted({each.detail or "" for each in observations if each.scope})) or None,
     )
 
 
@@ -62,7 +67,7 @@ def _estimate(name: str, definition: Definition, observations: Observations, why
     if definition.statistic == "mean":
         estimate = score_estimate(observations, definition.unit)
         return _exponential(estimate) if definition.is_exponential else estimate
-    if count < intervals.MIN_SAMPLES[50]:
+    if count < intervals.MIN_SAMPLES[50] and not definition.pools_many:
         return Estimate(value=None, reason=TOO_FEW, n=count)
     jobs = _grouped(observations, lambda each: each.job_id).values()
     interval = intervals.median_interval([[each.value for each in job] for job in jobs], looks)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
+from execubench.analysis.metrics import ENERGIES
 from execubench.analysis.ranking import MEMORY, MEMORY_NOISE_MIB, Figure, figure_of, peak_of
 from execubench.common.files import MIB
 from execubench.common.hashing import sha256_file
@@ -61,7 +62,13 @@ def history_of(summaries: Sequence[Summary], metric: str | None = None) -> Metri
                 continue
             for name, figure in _figures(cell, metric):
                 series = _series(cell, cell.key, name, figure)
-                key = (series.model_dump_json(), cell.key.device_id, cell.key.protocol_sha256, cell.key.dataset_sha256)
+                key = (
+                    series.model_dump_json(),
+                    cell.key.device_id,
+                    cell.key.protocol_sha256,
+                    cell.key.dataset_sha256,
+                    figure.metric.scope,
+                )
                 followed.setdefault(key, _Followed(series)).add(summary, cell.key, figure)
     return MetricHistory(runs=[each.run_id for each in summaries], series=[each.series for each in followed.values()])
 
@@ -76,6 +83,7 @@ def history_up_to(summary: Summary, earlier: Sequence[Summary]) -> MetricHistory
 
 def _figures(cell: Cell, metric: str | None) -> Iterator[tuple[str, Figure]]:
     usual = [cell.headline, "ttft_ms", MEMORY] if cell.kind in ("speed", "tensor") else [cell.headline]
+    usual += ["sustained_tps", "sustained_latency_ms", *ENERGIES] if cell.pace else []
     for name in [metric] if metric else usual:
         if name and (figure := peak_of([cell]) if name == MEMORY else figure_of(cell, name)):
             yield name, figure

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from execubench.engines.timing import find_timing
@@ -23,6 +24,8 @@ class Definition:
     sensor: str | None = None
     """The entry of a job's ``missing_sensors`` that explains a null."""
     is_exponential: bool = False
+    pools_many: bool = False
+    """Each value stands for minutes of work, so even one is a result."""
 
 
 def _highest(field: str, sensor: Sensor) -> Definition:
@@ -87,10 +90,10 @@ LLM_ONLY = {"ttft_ms", "prefill_tps", "decode_tps", "client_ttft_ms", "longest_g
 PER_JOB = {
     "load_ms": Definition("load.load_ms", "ms"),
     "peak_rss_mib": Definition(
-        "the job's highest hwm_kib (or rss_kib, where there is none), / 1024", "MiB", statistic="max", sensor="rss_kib"
+        "the job's highest hwm_kib or rss_kib + swap_kib, / 1024", "MiB", statistic="max", sensor="rss_kib"
     ),
     "model_memory_mib": Definition(
-        "(the job's highest hwm_kib - load.baseline_rss_kib of job.json) / 1024",
+        "(the job's highest hwm_kib or rss_kib + swap_kib - load.baseline_rss_kib of job.json) / 1024",
         "MiB",
         statistic="max",
         provenance="derived",
@@ -101,6 +104,7 @@ PER_JOB = {
 # Only the jobs that have them list these.
 PER_SOME_JOBS = {
     "first_run_ms": Definition("load.first_run_ms", "ms"),
+    "cold_load_ms": Definition("load.cold_load_ms", "ms"),
     "peak_footprint_mib": Definition("the job's highest peak_footprint_kib, / 1024", "MiB", statistic="max"),
     "model_footprint_mib": Definition(
         "(the job's highest peak_footprint_kib - load.baseline_footprint_kib of job.json) / 1024",
@@ -109,6 +113,32 @@ PER_SOME_JOBS = {
         provenance="derived",
     ),
 }
+
+_of_minutes = partial(Definition, provenance="derived", pools_many=True)
+POWER = "the growth of counters_uj, or the mean of current * voltage_mv, from the first request to the last"
+ABOVE_IDLE = "that less the same over meter.idle_ns of job.json"
+SUSTAINED = {
+    "sustained_share": _of_minutes(
+        "the mean time of an execution or a turn in the first fifth / in the last, over the turns that both have",
+        "rate",
+        "higher",
+    ),
+    "sustained_tps": _of_minutes("the last fifth's decode_steps / their time", "tok/s", "higher"),
+    "sustained_latency_ms": _of_minutes("the last fifth's execution.total_ms / execution.executions", "ms"),
+    "seconds_to_throttle": _of_minutes(
+        "the started_ns from which the rate, corrected for the cache, stays under 90% of the cold one", "s", "higher"
+    ),
+    "missed_frames": _of_minutes("1 - execution.executions / execution.frames", "share"),
+    "power_mw": _of_minutes(POWER, "mW"),
+    "power_above_idle_mw": _of_minutes(f"{POWER}; {ABOVE_IDLE}", "mW"),
+    "energy_mj": _of_minutes("power_mw * the job's seconds / its executions", "mJ"),
+    "energy_above_idle_mj": _of_minutes("power_above_idle_mw * the job's seconds / its executions", "mJ"),
+    "energy_mj_per_token": _of_minutes("power_mw * the job's seconds / its sampled_tokens", "mJ"),
+    "energy_above_idle_mj_per_token": _of_minutes("power_above_idle_mw * the job's seconds / its sampled_tokens", "mJ"),
+    "battery_share": _of_minutes("the charge that was drawn / (charge_uah / level)", "rate"),
+}
+ENERGIES = ("energy_mj_per_token", "energy_mj")
+
 PER_CELL = {
     "kept": Definition(
         "requests that ran as planned and gave a speed / requests", "share", "higher", "mean", "derived"
@@ -140,5 +170,5 @@ def definition(workload: str, name: str, source: str) -> Definition:
         return Definition(
             formula, score.unit, score.better, score.statistic, "derived", is_exponential=score.is_exponential
         )
-    found = (PER_REQUEST | PER_JOB | PER_SOME_JOBS | PER_CELL)[name]
+    found = (PER_REQUEST | PER_JOB | PER_SOME_JOBS | SUSTAINED | PER_CELL)[name]
     return replace(found, formula=found.formula.format_map(find_timing(source).formulas))

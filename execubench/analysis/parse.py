@@ -41,7 +41,9 @@ THRESHOLDS = b"thresholds"
 
 Floats = NDArray[np.float64]
 HEAT_FLAGS = frozenset({"not_cooled", "thermal_event", "clock_drop", "clock_capped"})
-MEMORY_COLUMNS = ["hwm_kib", "rss_kib", "peak_footprint_kib"]
+MEMORY_COLUMNS = ["hwm_kib", "rss_kib", "swap_kib", "peak_footprint_kib"]
+# A runtime's idle pages go to swap on any busy system.
+SWAPPED_MIB = 1
 LOOP_REPEATS = 3
 LOOP_MIN_CHARACTERS = 120
 LOOP_MAX_PERIOD = 1000
@@ -86,7 +88,7 @@ def request_rows(raw: RawJob) -> Iterator[TableRow]:
     samples = sample_table(raw)
     readings = list(read_requests(samples, raw.requests, raw.job, raw.thresholds))
     spans = [(request.started_ns, request.ended_ns) for request in raw.requests]
-    disturbed = disturbances(_processor_times(samples), spans, raw.job.spec, raw.thresholds)
+    disturbed = disturbances(processor_times(samples), spans, raw.job.spec, raw.thresholds)
     odd = odd_lines(raw)
     first_clock_mhz: dict[tuple[str, str], float] = {}
     for measured in measurements(raw):
@@ -103,10 +105,11 @@ def request_rows(raw: RawJob) -> Iterator[TableRow]:
             "thermal_event": reading.heated,
             "clock_drop": clock_mhz and clock_mhz < first_clock_mhz[cell] * (1 - raw.thresholds.clock_drop_share),
             "clock_capped": reading.capped,
-            "degenerate": is_degenerate(request.reply),
+            "degenerate": is_degenerate(request.reply) and not raw.job.spec.workloads[0].pace,
             "contended": disturbance and disturbance.is_contended,
             "compiled_shaders": request.gpu and request.gpu.compiled_shaders,
             "outputs_differ": measured.line in odd,
+            "swapped": (reading.values["swap_mib"] or 0) > SWAPPED_MIB,
         }
         gaps = [later - earlier for earlier, later in pairwise(token_times_ns(request))]
         execution = request.execution
@@ -128,7 +131,7 @@ def request_rows(raw: RawJob) -> Iterator[TableRow]:
         }
 
 
-def _processor_times(samples: pa.Table) -> list[ProcessorTimes]:
+def processor_times(samples: pa.Table) -> list[ProcessorTimes]:
     columns = samples.select(ProcessorTimes._fields).drop_null()
     return list(map(ProcessorTimes, *(column.to_pylist() for column in columns.columns)))
 
@@ -258,7 +261,8 @@ class Peak(NamedTuple):
 
 def memory_peaks(samples: pa.Table) -> dict[str, Peak]:
     """Return the highest memory among the samples, by metric. Only a Mac's samples have a footprint."""
-    marks, sizes, footprints = (floats(samples[name]) for name in MEMORY_COLUMNS)
+    marks, resident, swapped, footprints = (floats(samples[name]) for name in MEMORY_COLUMNS)
+    sizes = resident + np.nan_to_num(swapped)  # The mark misses what was swapped out.
     found = {}
     for name, kib in (("peak_rss_mib", np.maximum(np.nan_to_num(marks), sizes)), ("peak_footprint_mib", footprints)):
         if not np.isnan(kib).all():

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from execubench.analysis.metrics import GPU_ONLY, LLM_ONLY, PER_JOB, PER_REQUEST, TENSOR_ONLY
 from execubench.analysis.parse import MEMORY_COLUMNS, Peak, judged_requests, memory_peaks
+from execubench.analysis.sustained import Figures, sustained_figures
 from execubench.analysis.tables import BATCH_ROWS, TableRow, read_columns
 from execubench.common.text import slug
 from execubench.schemas.base import digest
@@ -91,6 +93,10 @@ class CellPart:
     def scores(self) -> list[TableRow]:
         return _by_bucket(self.tables, "scores")[self.key.workload, self.key.bucket]
 
+    @cached_property
+    def sustained(self) -> Figures:
+        return sustained_figures(RawJob(self.tables.raw_folder, self.tables.thresholds))
+
     @property
     def whole(self) -> str:
         return replicate_of(self.job)
@@ -103,7 +109,11 @@ class CellPart:
         if share and share < 1 - self.tables.thresholds.clock_capped_share:
             found.append(f"Even when idle, the device holds its fastest cores to {share:.0%} of their top clock.")
         app_threads = self.job.load and self.job.load.app_threads
-        if app_threads and app_threads != self.key.runtime.threads and self.bucket.kind in ("speed", "tensor"):
+        if (
+            app_threads
+            and app_threads != self.key.runtime.threads
+            and self.bucket.kind in ("speed", "tensor", "sustained")
+        ):
             found.append(f"An app's thread count for this model is {app_threads} here, which `--threads app` measures.")
         changed = self.entry.thresholds.model_dump(exclude_defaults=True) if self.entry.thresholds else {}
         if changed:
@@ -187,6 +197,8 @@ class Observation(NamedTuple):
     cluster: str = ""
     flags: Sequence[str] = ()
     detail: str | None = None
+    scope: str | None = None
+    """Of energy. Its `detail` is the source."""
 
 
 @dataclass
@@ -219,6 +231,8 @@ Finding = tuple[str, Observation | str | None]
 
 def _observe(cell_part: CellPart) -> Iterator[Finding]:
     yield from _scores(cell_part)
+    if cell_part.bucket.pace:
+        yield from _sustained(cell_part)
     if cell_part.bucket.kind != "check" and not (cell_part.job.load and cell_part.job.load.is_simulated):
         yield from _requests(cell_part)
         yield from _job(cell_part)
@@ -239,6 +253,15 @@ def _scores(cell_part: CellPart) -> Iterator[Finding]:
             score["metric"],
             Observation(cell_part.job.job_id, REQUESTS, score["lines"], score["hits"], score["of"], *about),
         )
+
+
+def _sustained(cell_part: CellPart) -> Iterator[Finding]:
+    for name, found in cell_part.sustained.items():
+        if isinstance(found, str):
+            yield name, found
+        else:
+            about = (cell_part.job.job_id, found.file, found.lines, found.value)
+            yield name, Observation(*about, detail=found.source, scope=found.scope)
 
 
 def _requests(cell_part: CellPart) -> Iterator[Finding]:
@@ -269,6 +292,10 @@ def _job(cell_part: CellPart) -> Iterator[Finding]:
         yield "load_ms", Observation(job.job_id, JOB, (), job.load.load_ms)
     if job.load and job.load.first_run_ms is not None:
         yield "first_run_ms", Observation(job.job_id, JOB, (), job.load.first_run_ms)
+    if job.load and job.load.cold_load_ms is not None:
+        yield "cold_load_ms", Observation(job.job_id, JOB, (), job.load.cold_load_ms)
+    elif why := job.missing_sensors.get("cold_load_ms"):
+        yield "cold_load_ms", why
     if (memory := job.spec.model.memory) and memory.peak_bytes:
         yield "predicted_memory_mib", Observation(job.job_id, JOB, (), memory.peak_bytes / 2**20)
     else:

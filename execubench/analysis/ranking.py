@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from math import inf, isclose
 from typing import Literal
 
-from execubench.analysis.metrics import process_peak
+from execubench.analysis.metrics import ENERGIES, process_peak
 from execubench.schemas.plan import PlanLimits
 from execubench.schemas.summary import Cell, Metric, Summary, Task, task_of
+from execubench.schemas.workload import Pace
 from execubench.workloads.bfcl.conversation import IRRELEVANCE
 from execubench.workloads.registry import find_workload
 
@@ -20,6 +21,7 @@ MEMORY_NOISE_SHARE = 0.02
 PREDICTION_MARGIN = 0.1
 USUAL_PROMPT_TOKENS = 128
 TIMES = ("ttft_ms", "decode_tps", "latency_ms")
+SUSTAINED = ("sustained_tps", "sustained_latency_ms", "sustained_share", *ENERGIES)
 # The only buckets of their workloads.
 PLAIN_BUCKETS = ("all", "test", "english")
 FINISHED = ("measured", "derived")
@@ -144,6 +146,10 @@ def _checks(entry: "RankedEntry", columns: Mapping[str, Figure], limits: PlanLim
     ):
         if limit is not None:
             yield LimitCheck(what, limit, figures.get(column))
+    if limits.max_energy_mj is not None:
+        yield LimitCheck(
+            "energy", limits.max_energy_mj, next((f for f in figures.values() if f.name in ENERGIES), None)
+        )
     if limits.min_score is not None:
         scores = [name for name, each in columns.items() if each.counts_right_answers]
         for column in dict.fromkeys([*scores, *_scores_that_none_has(entry, columns)] or ["score"]):
@@ -201,28 +207,41 @@ class Ranking:
     entries: list[RankedEntry]
     """Those that meet the limits first, then by their first score, then by speed."""
 
+    @property
+    def scores(self) -> list[str]:
+        return [name for name, each in self.columns.items() if each.cell.kind == "quality" and name != MEMORY]
+
 
 def ranking_of(summary: Summary) -> Ranking:
     entries = _entries(summary.cells)
     shape = _common_shape(entries)
+    paces = Counter((cell.pace, bool(cell.tensors)) for cell in summary.cells if cell.pace and cell.metrics)
     tasks = _task_names([cell for entry in entries for cell in entry.cells if cell.kind == "quality" and cell.headline])
     for entry in entries:
         _add_times(entry, shape)
+        _add_sustained(entry, paces)
         _add_scores(entry, tasks, summary.on_common_rows)
         measured = [cell for cell in entry.cells if cell.kind != "fingerprint" and not cell.shared_from]
         if peak := peak_of(cell for cell in measured if threads_of(cell) == entry.threads):
             entry.figures[MEMORY] = peak
     found = {name: figure for entry in entries for name, figure in (entry.unearned | entry.figures).items()}
-    columns = {name: found[name] for name in (*tasks.values(), *TIMES, MEMORY) if name in found}
+    sustained = [name for metric in SUSTAINED for name, each in found.items() if each.name == metric]
+    columns = {name: found[name] for name in (*tasks.values(), *TIMES, *sustained, MEMORY) if name in found}
     references = {cell.model for cell in summary.cells if any(cell.id == each.a for each in summary.against_references)}
     for entry in entries:
-        if entry.first.model not in references or entry.figures.keys() & {*TIMES}:
+        if entry.first.model not in references or entry.figures.keys() & {*TIMES, *sustained}:
             entry.checks = list(_checks(entry, columns, summary.plan_limits))
     for name in columns:
         _add_standings(
             [entry for entry in entries if name in entry.figures and entry.figures[name].is_comparable], name
         )
-    order = [*list(dict.fromkeys(tasks.values()))[:1], "decode_tps", "latency_ms"]
+    order = [
+        *list(dict.fromkeys(tasks.values()))[:1],
+        "decode_tps",
+        "latency_ms",
+        "sustained_tps",
+        "sustained_latency_ms",
+    ]
     return Ranking(columns, sorted(entries, key=lambda entry: _merits(entry, order), reverse=True))
 
 
@@ -279,6 +298,17 @@ def _add_times(entry: RankedEntry, shape: TimedAs | None) -> None:
     entry.threads_tried = sorted({*others, entry.threads}) if entry.threads else []
     entry.close_threads = sorted(count for count, each in others.items() if not each.differs_from(best))
     entry.figures |= {name: figure for name in TIMES if (figure := figure_of(best.cell, name))}
+
+
+def _add_sustained(entry: RankedEntry, paces: Counter[tuple[Pace, bool]]) -> None:
+    """Add the figures at the pace that most models of its kind have. Each scope of energy is a column of its own."""
+    for cell in sorted((each for each in entry.cells if each.pace), key=lambda each: threads_of(each) != entry.threads):
+        if cell.pace == next(
+            (pace for (pace, is_tensor), _ in paces.most_common() if is_tensor == bool(cell.tensors)), None
+        ):
+            figures = filter(None, (figure_of(cell, name) for name in SUSTAINED))
+            entry.figures |= {"_".join(filter(None, [each.name, each.metric.scope])): each for each in figures}
+            return
 
 
 def _task_names(cells: Sequence[Cell]) -> dict[Task, str]:

@@ -8,7 +8,7 @@ trust.
 
 import hmac
 import math
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
@@ -30,10 +30,10 @@ from execubench.environments import lock_file
 from execubench.errors import EvidenceError
 from execubench.schemas.job import JobRecord
 from execubench.schemas.request import Exchange, RequestRecord
-from execubench.schemas.sample import SampleRecord
+from execubench.schemas.sample import EnergyReading, SampleRecord
 from execubench.schemas.summary import Source
 from execubench.store.base import Store
-from execubench.store.raw import JOB, OUTPUTS, REQUESTS, SAMPLES, RawJob
+from execubench.store.raw import ENERGY, JOB, OUTPUTS, REQUESTS, SAMPLES, RawJob
 from execubench.store.records import MANIFEST, each_line, seal_problems
 from execubench.workloads.registry import find_workload
 from execubench.workloads.verdicts import Conversation, Tally, Unscored, Verdict
@@ -221,6 +221,9 @@ def _job_problems(raw: RawJob) -> Iterator[str]:
         )
     if job.farm and job.farm.rehearsal and job.device and job.device.kind != "stand-in":
         yield "a rehearsal's device must be labelled as a stand-in"
+    if job.meter:
+        deque(each_line(raw.folder / ENERGY, EnergyReading), maxlen=0)  # It raises at a line that is no reading.
+        yield from _differences(("whether its meter has an idle time", bool(job.meter.idle_ns), True))
     asked = {(request.workload, request.bucket, request.row) for request in raw.requests}
     for workload, row in raw.finished_rows:
         if (workload, row.bucket, row.id) not in asked:

@@ -33,6 +33,7 @@ from execubench.workloads.base import GRADING_VERSION
 
 NO_COMMON_ROWS = "it lacks rows that the others ran"
 WORST_ROWS = 3
+HEADLINES = {"speed": "decode_tps", "tensor": "latency_ms", "sustained": "sustained_share"}
 ELSEWHERE = "The other rows belong to jobs that are not among these results, or that ran on another firmware."
 
 log = logging.getLogger(__name__)
@@ -149,6 +150,7 @@ def summarise_cell(cell_parts: Sequence[CellPart], looks: int = 1) -> Cell:
         max_tokens=first.bucket.max_tokens,
         shape=first.bucket.shape,
         tensors=first.bucket.tensors,
+        pace=first.bucket.pace,
         key=first.key,
         dataset=first.bucket.dataset,
         rows_planned=planned,
@@ -169,8 +171,8 @@ def summarise_cell(cell_parts: Sequence[CellPart], looks: int = 1) -> Cell:
 
 
 def _headline(ran: Sequence[CellPart]) -> str | None:
-    if ran and ran[0].bucket.kind in ("speed", "tensor"):
-        return "decode_tps" if ran[0].bucket.kind == "speed" else "latency_ms"
+    if ran and ran[0].bucket.kind in HEADLINES:
+        return HEADLINES[ran[0].bucket.kind]
     return next((cell_part.scores[0]["metric"] for cell_part in ran if cell_part.scores), None)
 
 

@@ -36,6 +36,7 @@ CELL_COLUMNS = {
     "median_of_jobs": FLOAT,
     "inputs": TEXT,
     "seeded": pa.bool_(),
+    **dict.fromkeys(["scope", "source"], TEXT),
 }
 
 

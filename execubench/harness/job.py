@@ -16,26 +16,25 @@ from execubench.common.hashing import sha256_files
 from execubench.common.locations import source_files
 from execubench.common.text import without_local_names
 from execubench.devices.android.probe import require_64_bit
-from execubench.devices.base import Device, DeviceError, Staged, as_rehearsal
+from execubench.devices.base import Device, DeviceError, NoMeterError, Staged, as_rehearsal
 from execubench.devices.host import Host
 from execubench.engines.base import Engine
 from execubench.engines.registry import find_engine
 from execubench.engines.requests import Generate, RunningEngine
 from execubench.engines.tensors import keep_expected
 from execubench.errors import ExecubenchError, in_words
+from execubench.harness.conditions import ceiling_share, fastest_clock, state_caveats
 from execubench.harness.measurement import is_mostly_contended
+from execubench.harness.metering import metering
 from execubench.harness.recorder import CooldownGate, RecordedSession, Recorder, Sampler
 from execubench.models.files import ModelFiles
 from execubench.schemas.base import Model
-from execubench.schemas.device import DeviceRecord
-from execubench.schemas.job import Conditions, FarmOrigin, JobRecord, JobSpec
+from execubench.schemas.job import FarmOrigin, JobRecord, JobSpec
 from execubench.schemas.request import Placement
-from execubench.schemas.sample import Clock, SampleRecord
 from execubench.schemas.workload import WorkloadSpec
-from execubench.store.raw import JOB, PROBE, REQUESTS, SAMPLES, SERVER_LOG
-from execubench.store.records import journal, write_record
+from execubench.store.raw import ENERGY, JOB, PROBE, REQUESTS, SAMPLES, SERVER_LOG
+from execubench.store.records import Journal, journal, write_record
 from execubench.workloads.registry import find_workload
-from execubench.workloads.speed import shape_warmups
 
 log = logging.getLogger(__name__)
 
@@ -73,11 +72,17 @@ class LaunchSetup(Model):
 
 
 def run_job(
-    spec: JobSpec, folder: Path, files: ModelFiles, device: Device, engine: Engine, farm: FarmOrigin | None = None
+    spec: JobSpec,
+    folder: Path,
+    files: ModelFiles,
+    device: Device,
+    engine: Engine,
+    farm: FarmOrigin | None = None,
+    times_cold_load: bool = True,
 ) -> JobRecord:
     """Fill a new raw folder, ready to be sealed. A failure of the model, engine or device is in the record."""
     job = Job(spec, folder, farm)
-    for _ in job.steps(files, device, engine):
+    for _ in job.steps(files, device, engine, times_cold_load=times_cold_load):
         pass
     return job.record
 
@@ -140,7 +145,7 @@ class Job:
         return time.monotonic_ns() - self.origin_ns
 
     def steps(
-        self, files: ModelFiles, device: Device, engine: Engine, is_second: bool = False
+        self, files: ModelFiles, device: Device, engine: Engine, is_second: bool = False, times_cold_load: bool = False
     ) -> Generator[None, None, None]:
         """Run the job, and pause after loading, after warming up and after each row. Closing this interrupts it.
 
@@ -157,8 +162,14 @@ class Job:
             keep_expected(files, self.spec.workloads[0], self.folder)
             watch = FileWatch(device, files, self.spec)
             stack.enter_context(self._discarding_if_changed(watch))
-            running = stack.enter_context(engine.start(device, files, self.spec, self.folder / SERVER_LOG))
-            watch.note_staged()
+            with engine.start(device, files, self.spec, self.folder / SERVER_LOG) as running:
+                watch.note_staged()
+                yield from self._measure(device, running, requests, samples)
+            if times_cold_load and self.spec.workloads[0].is_timed:
+                self._time_cold_load(files, device, engine)
+
+    def _measure(self, device: Device, running: RunningEngine, requests: Journal, samples: Journal) -> Iterator[None]:
+        with ExitStack() as stack:
             sensors = stack.enter_context(device.sensors(running.process))
             self.facts.update(runtime=running.runtime, load=running.load, caveats=list(running.caveats))
             self.facts.update(missing_sensors=sensors.missing, runner_sha256=running.runner_sha256)
@@ -167,7 +178,14 @@ class Job:
             self._write(state="running")
             gate = CooldownGate(partial(sampler.take, "cooldown"), self.spec.protocol, self.clock)
             stack.enter_context(sampler.ticking())
-            recorder = Recorder(running, sampler, requests, self.spec.protocol, self.clock)
+            recorder = Recorder(
+                running,
+                sampler,
+                requests,
+                self.spec.protocol,
+                self.clock,
+                is_sustained=bool(self.spec.workloads[0].pace),
+            )
             stack.callback(self._note_first_run, recorder)
             yield from self._pause(running)
             if self.spec.protocol.cooldown != "never":
@@ -175,11 +193,31 @@ class Job:
             self._warm_up(recorder)
             yield from self._pause(running)
             for workload in self.spec.workloads:
+                if workload.pace:
+                    self._start_metering(stack, device, workload.pace.seconds, sampler)
                 yield from self._run_workload(workload, recorder, gate)
             recorder.require_an_answer()
             self.facts["contended"] = is_mostly_contended(
                 sampler.processor_times, recorder.spans, self.spec, self.spec.protocol
             )
+
+    def _start_metering(self, stack: ExitStack, device: Device, seconds: float, sampler: Sampler) -> None:
+        meter = metering(device, seconds, self.folder / ENERGY, sampler, self.clock, is_rented=bool(self.farm))
+        try:
+            self.facts["meter"] = stack.enter_context(meter)
+        except NoMeterError as error:
+            self.facts["missing_sensors"]["energy"] = str(error)
+            log.info("The energy will be unknown, since %s.", error)
+        self._write(state="running")
+
+    def _time_cold_load(self, files: ModelFiles, device: Device, engine: Engine) -> None:
+        """It has a launch of its own, and comes last, so that its failure costs nothing else."""
+        try:
+            cold_ms = engine.cold_load_ms(device, files, self.spec, self.folder / SERVER_LOG)
+        except ExecubenchError as error:
+            self.facts["missing_sensors"]["cold_load_ms"] = without_local_names(device.scrubbed(str(error))).rstrip(".")
+        else:
+            self.facts["load"] = self.facts["load"].model_copy(update={"cold_load_ms": cold_ms})
 
     @contextmanager
     def _discarding_if_changed(self, watch: FileWatch) -> Iterator[None]:
@@ -256,7 +294,7 @@ class Job:
     def _warm_up(self, recorder: Recorder) -> None:
         # A tensor request has warm-ups of its own, since its engine may start a process for it.
         asks = [] if self.spec.is_tensor else [WARMUP] * self.spec.protocol.warmups
-        for number, ask in enumerate([*asks, *shape_warmups(self.spec)]):
+        for number, ask in enumerate([*asks, *find_workload(self.spec.workloads[0].name).warmups(self.spec)]):
             record = recorder.send(ask, self._placement("warmup", "warmup", "warmup", str(number)))
             recorder.require_working_engine()
             if record.status not in ("ok", "overflow"):
@@ -267,13 +305,15 @@ class Job:
         buckets = {bucket.name: bucket for bucket in spec.buckets}
         for number, row in enumerate(spec.rows, 1):
             if row.cool_first and self.spec.protocol.cooldown == "each":
+                if recorder.engine.clear:  # Loading heats a phone too.
+                    recorder.engine.clear()
                 self._cool_down(gate)
             session = RecordedSession(recorder, self._placement("measure", spec.name, row.bucket, row.id))
             workload.converse(row, buckets[row.bucket], session)
             self.facts["rows_finished"] += 1
             self.sound_rows = self.sound_rows if recorder.is_failing else self.facts["rows_finished"]
             recorder.require_working_engine()
-            if time.monotonic() - self.progress_at > PROGRESS_EVERY_S:
+            if time.monotonic() - self.progress_at > PROGRESS_EVERY_S and not spec.pace:
                 log.info("  %s: %d of %d rows", spec.name, number, len(spec.rows))
                 self.progress_at = time.monotonic()
             yield from self._pause(recorder.engine)
@@ -319,36 +359,3 @@ def recording_the_end(close: Callable[[str, str | None], object], device: Device
         raise
     else:
         close("complete", None)
-
-
-def state_caveats(conditions: Conditions, device: DeviceRecord) -> Iterator[str]:
-    if conditions.screen == "off" and conditions.power == "battery":
-        yield (
-            "The phone was on battery with its screen off, and may have slept during requests. "
-            "Plug it in, or keep its screen on."
-        )
-    elif conditions.screen == "off":
-        yield "The phone's screen was off. Some phones run slower then."
-    elif conditions.power == "battery" and not device.is_phone:
-        yield "The machine was on battery."
-    if conditions.low_power_mode:
-        yield "Low Power Mode was on."
-    if device.clock_domains and conditions.clock_domains:
-        fastest = device.clock_domains[0]
-        if fastest.name not in conditions.clock_domains:
-            cpus = ", ".join(map(str, fastest.cpus))
-            yield f"The system kept the engine off its fastest cores (CPU {cpus}). Clocks are those of the others."
-
-
-def ceiling_share(sample: SampleRecord, conditions: Conditions) -> float | None:
-    """Return the ceiling of the fastest cores' clock, as a share of their top clock."""
-    clock = fastest_clock(sample, conditions)
-    if clock and clock.ceiling_khz and clock.hardware_max_khz:
-        return clock.ceiling_khz / clock.hardware_max_khz
-    return None
-
-
-def fastest_clock(sample: SampleRecord, conditions: Conditions) -> Clock | None:
-    allowed = conditions.clock_domains
-    clocks = [clock for clock in sample.clocks or () if not allowed or clock.domain in allowed]
-    return max(clocks, key=lambda clock: clock.hardware_max_khz or 0, default=None)

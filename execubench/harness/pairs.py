@@ -57,10 +57,14 @@ def profile_name(side: Side) -> str:
     return f"profile-{side}"
 
 
+def sustained_name(side: Side) -> str:
+    return f"sustained-{side}"
+
+
 def untimed_jobs(arm: ArmSpec, side: Side) -> dict[str, JobSpec]:
     """Return the jobs that an arm runs once, by their folders."""
     jobs = {quality_name(index, side): spec for index, spec in enumerate(arm.quality)}
-    others = {outputs_name(side): arm.outputs, profile_name(side): arm.profile}
+    others = {outputs_name(side): arm.outputs, profile_name(side): arm.profile, sustained_name(side): arm.sustained}
     return jobs | {name: spec for name, spec in others.items() if spec}
 
 
@@ -243,7 +247,7 @@ class _Comparison:
 
     def _run(self, spec: JobSpec, folder: Path, side: Side) -> None:
         setup = self.setups[side]
-        run_job(spec, folder, setup.files, self.device, setup.engine, self.farm)
+        run_job(spec, folder, setup.files, self.device, setup.engine, self.farm, times_cold_load=False)
 
 
 def _close_folder(folder: Path, keep_outputs: bool) -> None:

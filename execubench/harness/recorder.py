@@ -65,6 +65,12 @@ class Sampler:
         slow = [self._sensors.heat(), self._sensors.pss() if with_pss else {}]
         return self._write(trigger, slow)
 
+    def take_quickly(self, trigger: Trigger) -> SampleRecord:
+        """Leave heat to the ticks, for work that must not pause."""
+        if self._failure:
+            raise self._failure
+        return self._write(trigger, [] if self._protocol.sample_period_ms else [self._sensors.heat()])
+
     @contextmanager
     def ticking(self) -> Iterator[None]:
         stop = threading.Event()
@@ -122,6 +128,7 @@ class Recorder:
     requests: Journal
     protocol: Protocol
     clock: Clock
+    is_sustained: bool = False
     spans: list[tuple[int, int]] = field(default_factory=list)
     """The start and the end of each request but the warm-ups."""
     first_run_ms: float | None = None
@@ -135,13 +142,13 @@ class Recorder:
         self.require_working_engine()
         if isinstance(ask, Generate) and self.protocol.cache_mode == "off":
             ask = replace(ask, reuse_cache=False)
-        self.sampler.take("request_start")
+        self._sample("request_start")
         exchange = self._judge(self.engine.send(ask, self.protocol.request_timeout_s, self.clock))
         if exchange.error:
             exchange = exchange.model_copy(update={"error": without_local_names(exchange.error)})
         try:
             # Reading PSS walks every page, which takes a good part of what a few steps of decode do.
-            self.sampler.take("request_end", with_pss=not (isinstance(ask, Turn) and ask.prompt is None))
+            self._sample("request_end", with_pss=not (isinstance(ask, Turn) and ask.prompt is None))
         finally:
             derived = derive(exchange, self.engine.runtime.timing_source, self.protocol)
             calls = list(read_calls(whole_reply(exchange))) if read_calls and exchange.status == "ok" else None
@@ -168,6 +175,12 @@ class Recorder:
     def require_working_engine(self) -> None:
         if self._fatal:
             raise ExecubenchError(f"{self._fatal} Finished requests are kept; server.log may say more.")
+
+    def _sample(self, trigger: Trigger, with_pss: bool = False) -> None:
+        if self.is_sustained:
+            self.sampler.take_quickly(trigger)
+        else:
+            self.sampler.take(trigger, with_pss)
 
     def _judge(self, exchange: Exchange) -> Exchange:
         if exchange.status in ("ok", "overflow"):

@@ -94,7 +94,7 @@ class GridBuilder:
         if names_a_file(entry.name):
             self.store.keep_file_name(work.buckets[0].name, Path(entry.name).name)
         count = entry.replicates or self.plan.replicates
-        if self.plan.precision and work.is_timed:
+        if self.plan.precision and work.is_timed and not work.pace:
             count = max(count, looks_up_to(self.plan.max_replicates)[0])
         for target in self._serving(model, work):
             group = _job_group(model, work, target, self.plan.protocol, count)

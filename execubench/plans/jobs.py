@@ -36,6 +36,8 @@ class PlannedJob(WorkUnit):
     def activity(self) -> str:
         methods = self.spec.workloads[0].methods
         of_methods = f" of {' and '.join(methods)}" if methods else ""
+        if pace := self.spec.workloads[0].pace:
+            return f"measuring {pace.words}"
         return f"measuring {sum(len(workload.rows) for workload in self.spec.workloads)} rows{of_methods}"
 
     @property

@@ -38,6 +38,7 @@ OPTIONAL_SETTINGS = {
     "profile": "speed",
     "profile_at": "speed",
     "language": "transcribe",
+    **dict.fromkeys(("minutes", "pause_s", "fps"), "sustained"),
 }
 
 Section = TypeVar("Section", Plan, Track)
@@ -79,6 +80,9 @@ def checked_plan(plan: Plan) -> Plan:
         raise ExecubenchError("A precision would buy runs that no gate has seen. For Device Farm, set replicates.")
     tracks = [_spelled(track) for track in plan.tracks]
     spelled = _spelled(plan).model_copy(update={"runtimes": list(dict.fromkeys(plan.runtimes)), "tracks": tracks})
+    names = {entry.name for _, track in tracks_of(spelled) for entry in track.workloads}
+    if plan.limits.max_energy_mj and "sustained" not in names:
+        raise ExecubenchError("Only the sustained workload measures energy. Add --workload sustained, or --minutes.")
     require_at_most(
         _job_count(spelled), MAX_JOBS, "jobs (models, devices, runtimes, threads, workloads and replicates)"
     )
@@ -121,9 +125,11 @@ def plan_from_flags(
     if not workloads and every_workload["profile"]:
         workloads = ["speed"]  # For a model that is no LLM, that becomes `tensor`.
         every_workload |= {} if plan else PROFILED_SHAPE
+    elif not (workloads or plan) and any(every_workload[name] is not None for name in ("minutes", "pause_s", "fps")):
+        workloads = ["sustained"]
     elif not workloads and flags.get("reference") and not plan:
         workloads = ["fidelity"]
-    limits = take("max_memory_mib", "max_first_token_ms", "min_decode_tps", "min_score")
+    limits = take("max_memory_mib", "max_first_token_ms", "min_decode_tps", "max_energy_mj", "min_score")
     flagged = with_flags(
         plan if isinstance(plan, Plan) else load_plan(plan or DEFAULT_PLAN),
         models=flags.pop("models", ()),
@@ -207,12 +213,16 @@ def _require_flags_apply(plan: Plan, flags: Mapping[str, Any]) -> Plan:
 
 
 def _chosen_tracks(plan: Plan, names: Sequence[str]) -> list[Track]:
+    """A name that no track has stands for all those that start with it and a hyphen."""
     known = {track.name.casefold(): track for track in plan.tracks}
-    for name in names:
-        if name.casefold() not in known:
+    chosen = []
+    for name in map(str.casefold, names):
+        found = [known[name]] if name in known else [each for own, each in known.items() if own.startswith(f"{name}-")]
+        if not found:
             hint = choices_hint(name, known) if known else "It has none."
             raise ExecubenchError(f"The plan has no track {name!r}. {hint}")
-    return [known[name.casefold()] for name in names] or plan.tracks
+        chosen += found
+    return chosen or plan.tracks
 
 
 def _given(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -174,7 +174,7 @@ class ProgramReference(HostProgram):
     def logits(self, passages: Sequence[Passage]) -> Iterator[Sequence[Logits]]:
         with self.loaded(self._metadata.convention.methods) as runner:
             decoder = Decoder(runner, self._metadata)
-            decoder.learn_cache_rules()
+            decoder.learn_cache_rules(passages[0].tokens)
             check_calling(decoder, [*passages[0].prompt, *passages[0].tokens], self.name)
             for passage in passages:
                 yield list(decoder.logits_along(passage.prompt, passage.tokens))

@@ -123,6 +123,10 @@ def engine_refusal(target: Destination, files: ModelFiles, work: WorkloadSpec) -
         return f"The workload needs log-probabilities, which {engine.name} does not give."
     if work.chains_methods and not engine.chains_methods:
         return f"The workload passes one method's output to another, which {engine.name} can't do. Use builtin."
+    if work.pace and not engine.takes_turns:
+        return f"{engine.name} can't run sustained work, which keeps a model busy for minutes. Use aar or builtin."
+    if work.pace and not work.is_tensor and target.runtime.cache_mode == "off":
+        return "A sustained conversation keeps its cache, and the protocol switches that off. Leave out cache_mode."
     if work.profiled_row and not work.is_tensor and not engine.profiles_llms:
         return f"{engine.name} gives no profile of an LLM. Use builtin, or leave out --profile."
     if why := engine.program_refusal(files, work):

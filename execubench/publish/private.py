@@ -65,7 +65,7 @@ def _lines(file: Path) -> Iterator[bytes]:
 def _messages_in_line(file: Path, line: bytes) -> Iterator[str]:
     if file.suffix == ".log":
         yield line.decode(errors="replace")
-    elif file.suffix in (".jsonl", ".parquet") and file.name != "samples.jsonl":
+    elif file.suffix in (".jsonl", ".parquet") and file.name not in ("samples.jsonl", "energy.jsonl"):
         yield from _messages(json.loads(line))
 
 

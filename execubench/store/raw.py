@@ -20,6 +20,7 @@ from execubench.store.records import MANIFEST, each_line, read_bytes, read_recor
 JOB = "job.json"
 REQUESTS = "requests.jsonl"
 SAMPLES = "samples.jsonl"
+ENERGY = "energy.jsonl"
 PROBE = "probe"
 SERVER_LOG = "server.log"
 OUTPUTS = "outputs"
@@ -92,7 +93,7 @@ def salvage(folder: Path) -> None:
     """Close and seal the folder of a job that was killed, so that the rows it finished are kept."""
     if (job := RawJob(folder).job).state != "running":
         raise EvidenceError("It has ended, but has no manifest to be checked against.")
-    for name in (REQUESTS, SAMPLES):
+    for name in (REQUESTS, SAMPLES, *([ENERGY] if (folder / ENERGY).exists() else [])):
         (folder / name).touch()
         os.truncate(folder / name, (folder / name).read_bytes().rfind(b"\n") + 1)
     requests = RawJob(folder).requests

@@ -13,6 +13,7 @@ from execubench.models.chat_template import ChatTemplate
 from execubench.models.reference import Reference, TensorReference
 from execubench.models.tokenizer import Tokenizer
 from execubench.pte.program import Program
+from execubench.schemas.job import JobSpec
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.request import Exchange, Message, ToolCall
 from execubench.schemas.workload import Bucket, Modality, Row, WorkloadSpec
@@ -155,6 +156,10 @@ class Workload(ABC):
     def nominal_generations(self, entry: WorkloadEntry) -> int:
         return math.ceil(sum(rows * each for rows, each in self._nominal_sizes(entry)))
 
+    def fixed_seconds(self, entry: WorkloadEntry) -> float | None:
+        """Return how long it takes, if that is so on any device."""
+        return None
+
     def outline(self, entry: WorkloadEntry, window: int) -> list[tuple[int, int]]:
         """Return the likely prompt and cap of each generation, in tokens, where the rows themselves can't be had."""
         prompt, cap = self.nominal_tokens
@@ -172,6 +177,10 @@ class Workload(ABC):
     def explain(self, conversation: Conversation, detail: str | None) -> Explanation:
         """Say what a row expected, and why its reply falls short. ``detail`` is its verdict's."""
         return Explanation(why=detail)
+
+    def warmups(self, spec: JobSpec) -> list[Request]:
+        """Return the requests that it needs before its rows, besides the harness's own."""
+        return []
 
     def generations(self, row: Row) -> int:
         """Return how many requests to allow time for."""

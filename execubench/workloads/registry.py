@@ -6,7 +6,7 @@ from typing import cast
 
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.schemas.plan import WorkloadEntry
-from execubench.schemas.workload import BucketKind, Row, WorkloadSpec
+from execubench.schemas.workload import BucketKind, Pace, Row, WorkloadSpec
 from execubench.workloads.base import Workload
 from execubench.workloads.selection import new_bucket
 
@@ -14,6 +14,7 @@ from execubench.workloads.selection import new_bucket
 WORKLOADS = {
     "speed": "execubench.workloads.speed:Speed",
     "tensor": "execubench.workloads.tensors.latency:Tensor",
+    "sustained": "execubench.workloads.sustained:Sustained",
     "classify": "execubench.workloads.tensors.classify:Classify",
     "smoke": "execubench.workloads.smoke:Smoke",
     "fidelity": "execubench.workloads.fidelity:Fidelity",
@@ -74,6 +75,12 @@ def outline_of(entry: WorkloadEntry, window: int) -> WorkloadSpec:
     These rows can be costed, and never run.
     """
     workload = find_workload(entry.name)
+    if seconds := workload.fixed_seconds(entry):
+        bucket = new_bucket("outline", 1, None, kind="sustained").model_copy(
+            update={"pace": Pace(minutes=seconds / 60)}
+        )
+        row = Row(id="0", bucket=bucket.name, data={})
+        return WorkloadSpec(name=entry.name, uses_chat_template=False, buckets=[bucket], rows=[row], is_outline=True)
     shapes = workload.outline(entry, window)
     kind: BucketKind = "quality" if workload.scores_answers and workload.modality == "text" else "speed"
     caps = dict.fromkeys(cap for _, cap in shapes)

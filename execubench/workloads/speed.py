@@ -6,7 +6,7 @@ from itertools import cycle, islice, product
 
 from execubench.common.hashing import sha256_text
 from execubench.common.locations import packaged
-from execubench.engines.requests import Generate, Turn
+from execubench.engines.requests import Generate, Request, Turn
 from execubench.errors import ExecubenchError
 from execubench.models.tokenizer import Tokenizer
 from execubench.schemas.job import JobSpec
@@ -60,15 +60,14 @@ class Speed(Workload):
         else:
             session.ask(Generate(row.data["prompt"], bucket.max_tokens, ignore_eos=True))
 
-
-def shape_warmups(spec: JobSpec) -> list[Generate]:
-    """Return a request of each shape that a job times off the CPU, since a GPU compiles shaders for a new shape."""
-    if not (spec.model.is_off_cpu and spec.protocol.warmups):
-        return []
-    (work, *_) = spec.workloads
-    prompts = {row.bucket: row.data["prompt"] for row in work.rows if "prompt" in row.data}
-    shaped = (each for each in work.buckets if each.shape and each.name in prompts)
-    return [Generate(prompts[each.name], each.max_tokens, ignore_eos=True) for each in shaped]
+    def warmups(self, spec: JobSpec) -> list[Request]:
+        """Return a request of each shape that is timed off the CPU, since a GPU compiles shaders for a new shape."""
+        if not (spec.model.is_off_cpu and spec.protocol.warmups):
+            return []
+        (work, *_) = spec.workloads
+        prompts = {row.bucket: row.data["prompt"] for row in work.rows if "prompt" in row.data}
+        shaped = (each for each in work.buckets if each.shape and each.name in prompts)
+        return [Generate(prompts[each.name], each.max_tokens, ignore_eos=True) for each in shaped]
 
 
 def _axes(entry: WorkloadEntry) -> tuple[list[int], list[int]]:

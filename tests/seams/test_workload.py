@@ -24,6 +24,7 @@ from tests.support import PROGRAMS, TINY, WHISPER, recordings
 QUICK = {
     "speed": {"prompt_tokens": 32, "steps": 4},
     "bfcl": {"name": "bfcl:simple_python", "max_tokens": 8, "tool_format": "prompted"},
+    "sustained": {"minutes": 0.05, "rows": None},
     "long-context": {"name": "long-context:keys"},
     **{name: {"max_tokens": 8} for name in ("gsm8k", "ifeval", "multi-if", "retrievalqa")},
 }

@@ -30,7 +30,7 @@ from execubench.schemas.device import DeviceRecord
 from execubench.schemas.job import Conditions, JobSpec, ModelIdentity
 from execubench.schemas.pairs import ArmSpec, ComparisonSpec, Design
 from execubench.schemas.protocol import BASELINE, Protocol
-from execubench.schemas.workload import Bucket, Row, WorkloadSpec
+from execubench.schemas.workload import Bucket, Pace, Row, WorkloadSpec
 from execubench.workloads.contract import CHECKS
 from tests.support import ROOT
 from tests.support.scripted_engine import RUNTIME, TINY, WITH_TOOLS
@@ -174,6 +174,10 @@ class ScriptedRunner:
             case "execute":
                 self.send(b"1234", output=0, shape=[1])
                 self.send(times_ns=[1000] * int(fields["executions"]))
+            case "repeat":
+                self.send(executions=5, total_ns=5000, frames=6, differing=0)
+            case "evict":
+                self.send(pages=100, cached_pages=0)
             case "generate":
                 self.generate(fields)
             case _:
@@ -224,6 +228,7 @@ class Case:
     reply: str = "Hello there"
     max_tokens: int = 4
     program: str | None = None
+    pace: Pace | None = None
     order: str | None = None
     """Of a comparison."""
 
@@ -268,6 +273,9 @@ CASES = {
     ),
     "fingerprint": Case("fingerprint", [{"tokens": list(range(5, 35))}], "fingerprint"),
     "tensor": tensor_case("tensor", [TENSOR | {"profile": True}, TENSOR], "tensor"),
+    # So short that they have one request.
+    "sustained": Case("sustained", [PROMPT | {"turn_count": 2}], "sustained", pace=Pace(minutes=1e-9)),
+    "sustained-tensor": tensor_case("sustained", [TENSOR], "sustained", pace=Pace(minutes=1e-7, fps=30)),
     "classify": tensor_case("classify", [TENSOR, TENSOR | {"warm_up": False}]),
     "tensor-fidelity": tensor_case("tensor-fidelity"),
     "transcribe": Case(
@@ -292,7 +300,7 @@ def spec_of(case, threads=1):
         Row(id=str(number), bucket=name, data=data, cool_first="turn" not in data)
         for number, (name, data) in enumerate(zip(names, case.rows, strict=True))
     ]
-    buckets = [Bucket(name=name, **about) for name in dict.fromkeys(names)]
+    buckets = [Bucket(name=name, pace=case.pace, **about) for name in dict.fromkeys(names)]
     model = ModelIdentity(
         name="model",
         origin="a fixture",

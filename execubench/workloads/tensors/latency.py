@@ -17,7 +17,7 @@ EXECUTIONS = 10
 TOGETHER = "@together"
 
 
-class _Timed(NamedTuple):
+class TimedTask(NamedTuple):
     bucket: str
     task: TensorTask
     tensors: Tensors
@@ -36,7 +36,7 @@ class Tensor(OnTensors):
         refused = []
         for method in subject.methods:
             try:
-                timed += _timed(method, subject)
+                timed += timed_tasks(method, subject)
             except NotApplicableError as error:
                 if len(subject.methods) < 2:
                     raise
@@ -60,7 +60,7 @@ class Tensor(OnTensors):
         return [workload_spec("tensor", each, chat=False) for each in jobs.values()]
 
 
-def _timed(method: str, subject: Subject) -> list[_Timed]:
+def timed_tasks(method: str, subject: Subject) -> list[TimedTask]:
     maker = subject.input_maker(method)
     if subject.inputs:
         tasks = {method: maker.from_files(subject.inputs)}
@@ -72,7 +72,7 @@ def _timed(method: str, subject: Subject) -> list[_Timed]:
     if subject.program and subject.program.methods[method].kv_cache:
         # The same inputs write the same entries of a KV cache, and loading again would disturb the peak of memory.
         tasks = {name: replace(task, has_state=False) for name, task in tasks.items()}
-    return [_Timed(name, task, described([task], maker)) for name, task in tasks.items()]
+    return [TimedTask(name, task, described([task], maker)) for name, task in tasks.items()]
 
 
 def _size_of(task: TensorTask) -> str:
@@ -81,7 +81,7 @@ def _size_of(task: TensorTask) -> str:
     return "x".join(map(str, next((each for each in tensors if each.bound), tensors[0]).shape))
 
 
-def _select(timed: _Timed, entry: WorkloadEntry, together: Sequence[str] = ()) -> Selection:
+def _select(timed: TimedTask, entry: WorkloadEntry, together: Sequence[str] = ()) -> Selection:
     name, task, tensors = timed
     executions = entry.executions or EXECUTIONS
     data = task.as_row_data(executions) | {"profile": bool(entry.profile)}
