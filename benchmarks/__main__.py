@@ -32,6 +32,7 @@ ON_REQUEST = (
     "scale",
     "publishing",
     "real_outputs",
+    "sustained",
 )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from execubench.devices.adb.device import AdbDevice
-from execubench.devices.adb.sensors import SensorShell, adb_sensors
+from execubench.devices.adb.sensors import SensorShell, SensorShells, adb_sensors
 from execubench.devices.base import Watched
 from execubench.harness.recorder import Sampler
 from execubench.schemas.protocol import Protocol
@@ -33,7 +33,7 @@ def _measure() -> bool:
     with (
         tempfile.TemporaryDirectory() as folder,
         device.stream("while :; do :; done") as busy,
-        adb_sensors(device, Watched(lambda: busy.pid), shells_stay_open=True) as sensors,
+        adb_sensors(SensorShells(device, stay_open=True), Watched(lambda: busy.pid)) as sensors,
     ):
         with journal(path := Path(folder, "samples.jsonl")) as samples:
             before = _adbd_seconds(device)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 ANY_PATH = click.Path(exists=True, path_type=Path)
-GATES = "time, prefill, decode, memory, file-size, accuracy or outputs"
+GATES = "time, prefill, decode, memory, file-size, accuracy, outputs or energy"
 MARGINS = {
     "prefill": "Of an LLM's prefill. [default: --margin]",
     "decode": "Of an LLM's decode. [default: --margin]",
@@ -26,6 +26,7 @@ MARGINS = {
     "accuracy": "Of a score, in points. [default: 2%]",
     "perplexity": "Of an LLM's perplexity on the passages. [default: 10%]",
     "size": "Of the model's files. [default: any size passes]",
+    "energy": "Of the energy for each token or execution. [default: 10%]",
 }
 
 
@@ -80,6 +81,7 @@ def compare() -> None:
 @click.option("--turn-steps", type=int, help="The decode steps of one turn. [default: 4]")
 @click.option("--workload", multiple=True, help="What is scored in each arm. [default: smoke, for an LLM]")
 @click.option("--rows", type=int, help="Of each such workload, and of the inputs whose outputs are compared.")
+@click.option("--minutes", type=float, help="Also run each arm flat out for so long, and gate its energy.")
 @click.option("--profile", is_flag=True, help="Show which operators changed, from one more launch of each arm.")
 @click.option("--require-identical", is_flag=True, help="Count changed outputs as a regression.")
 @click.option("--reinstall", is_flag=True, help="Uninstall ExecuServe where one APK can't replace the other.")

@@ -29,7 +29,7 @@ ENGINE_FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
 engine_option = click.option(
     "--engine",
     metavar="NAME",
-    help="builtin, aar, python, execuserve, llama_main or executor_runner. [default: builtin, if it can run the model]",
+    help="builtin, aar, python, execuserve, llama_main or executor_runner. [default: aar on a phone, else builtin]",
 )
 ENGINE_OPTIONS = (
     engine_option,
@@ -79,6 +79,9 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
     "--profile-at", type=int, metavar="N", help="Profile an LLM's prefill of N tokens, and the step after it."
 )
 @click.option("--language", metavar="CODE", help="For the transcribe workload: what is spoken. [default: en]")
+@click.option("--minutes", type=float, help="Run the sustained workload for so long. [default: 10]")
+@click.option("--pause-s", type=float, metavar="S", help="For it, of an LLM: the pause between two turns.")
+@click.option("--fps", type=float, help="For it, of another model: the frame rate. [default: flat out]")
 @device_option
 @engine_options
 @click.option("--fixed-performance", is_flag=True, default=None, help="Hold Android's fixed-performance mode.")
@@ -99,6 +102,7 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--max-memory-mib", type=float, metavar="MIB", help="A limit on each model's peak memory.")
 @click.option("--max-first-token-ms", type=float, metavar="MS", help="A limit on the wait for the first token.")
 @click.option("--min-decode-tps", type=float, metavar="RATE", help="The least decode rate, in tokens a second.")
+@click.option("--max-energy-mj", type=float, metavar="MJ", help="A limit on the energy of a token or an execution.")
 @click.option("--min-score", metavar="SHARE", help="The least share of right answers, as in 80%.")
 @click.option("--enforce-limits", is_flag=True, default=None, help="Exit with 3 if a model misses a limit.")
 @click.option("--label", metavar="TEXT", help="A commit or a version, for `history`.")

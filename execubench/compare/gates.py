@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from execubench.analysis.conclusion import Check, Conclusion, State, Wording, by_subject, conclude
+from execubench.compare.energy import energy_gate
 from execubench.errors import failure_of
 from execubench.harness.ratios import verdict_of
 from execubench.report.figures import figure, number
@@ -49,6 +50,7 @@ def gates_of(row: ComparisonRow, results: ComparisonResults) -> list[Gate]:
         *_memory(row, margins.memory, [each for each in lacks if each.gate == "memory"]),
         *_gpu_memory(row, margins.memory),
         *_size(row, margins.size),
+        *(energy_gate(each, margins.energy, results.paired) for each in row.sustained),
         *(_accuracy(each, margins) for each in row.accuracy),
         *(_lacking(each) for each in lacks if each.gate != "memory"),
         *_outputs(row, margins, results.require_identical),

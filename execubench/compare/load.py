@@ -20,7 +20,9 @@ from execubench.schemas.pairs import SIDES
 from execubench.schemas.plan import WorkloadEntry
 
 MARGIN_FLAGS = {"time": "margin", "outputs": "tolerance", "min_cosine": "min_cosine", "min_agreement": "min_agreement"}
-MARGIN_FLAGS |= {name: f"{name}_margin" for name in ("prefill", "decode", "memory", "accuracy", "perplexity", "size")}
+MARGIN_FLAGS |= {
+    name: f"{name}_margin" for name in ("prefill", "decode", "memory", "accuracy", "perplexity", "size", "energy")
+}
 OF_EVERY_MODEL = ("tokenizer", "chat_template", "method", "inputs", "sizes")
 
 

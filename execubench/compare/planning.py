@@ -248,6 +248,7 @@ def _arm(plan: ComparePlan, target: Destination, work: Work, arm: int) -> ArmSpe
         quality=list(map(job, work.of_gate("accuracy", arm))),
         outputs=next(map(job, work.of_gate("outputs", arm)), None),
         profile=job(work.profiled[arm]) if work.profiled else None,
+        sustained=next(map(job, work.of_gate("energy", arm)), None),
     )
 
 

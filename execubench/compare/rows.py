@@ -13,6 +13,7 @@ from execubench.analysis.profiles import operator_changes, profiles_of
 from execubench.analysis.stages import raw_problems, require_none, score_rows
 from execubench.common.hashing import sha256_file
 from execubench.compare.design import in_sweep_of
+from execubench.compare.energy import sustained_changes
 from execubench.compare.figures import Arms, described
 from execubench.compare.gates import with_gates
 from execubench.compare.outputs import tensor_outputs, text_outputs
@@ -27,6 +28,7 @@ from execubench.harness.pairs import (
     profile_name,
     quality_name,
     side_at,
+    sustained_name,
     untimed_jobs,
     with_stages,
 )
@@ -244,7 +246,12 @@ def _checked(record: ComparisonRecord, folder: Path, arms: Arms, data_dir: Path 
         [*(each.raw for each in launches), *(jobs[name] for name in own if name in jobs)]
         for launches, own in zip(arms, specs, strict=True)
     ]
-    return {"outputs": outputs, "accuracy": changes, "lacks": [*lacks, *lost, *_unrepeatable(*ran)]}
+    lasting = [[jobs[name]] if (name := sustained_name(side)) in jobs else [] for side in SIDES]
+    sustained, unfinished = sustained_changes(lasting[0], lasting[1], record.state != "failed")
+    if record.spec.arms[0].sustained and not any(lasting):
+        unfinished = [Lack(gate="energy", reason=f"sustained did not run: {NOT_RUN}")]
+    lacks += [*lost, *_unrepeatable(*ran), *unfinished]
+    return {"outputs": outputs, "accuracy": changes, "sustained": sustained, "lacks": lacks}
 
 
 def _unrepeatable(*arms: Sequence[RawJob]) -> list[Lack]:

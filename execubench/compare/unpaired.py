@@ -10,6 +10,7 @@ from typing import Any
 from execubench.analysis.stages import require_none, score_rows, source_problems
 from execubench.analysis.tables import TableRow, read_table
 from execubench.compare.design import unpaired_ratio
+from execubench.compare.energy import sustained_changes
 from execubench.compare.figures import described
 from execubench.compare.gates import with_gates
 from execubench.compare.outputs import tensor_outputs, text_outputs
@@ -18,7 +19,7 @@ from execubench.compare.scores import ScoredWork, score_changes, scored_work
 from execubench.compare.work import TIMED
 from execubench.errors import ExecubenchError
 from execubench.harness.ratios import Launch, medians, verdict_of
-from execubench.schemas.comparison import ComparisonResults, ComparisonRow, GateName, Lack, Margins
+from execubench.schemas.comparison import ComparisonResults, ComparisonRow, GateName, Lack, Margins, SustainedChange
 from execubench.schemas.manifest import Publication
 from execubench.schemas.pairs import SIDES, STAGES
 from execubench.schemas.summary import Cell, Summary
@@ -204,7 +205,7 @@ def _failure(cells: Sequence[Cell]) -> str | None:
 
 
 def _gate_of(cell: Cell) -> GateName:
-    return "time" if cell.workload in TIMED else "accuracy"
+    return "time" if cell.workload in TIMED else "energy" if cell.workload == "sustained" else "accuracy"
 
 
 def _gates_of(cells: Iterable[Cell]) -> Collection[GateName]:
@@ -228,7 +229,12 @@ def _scores_and_replies(
             if _gate_of(cell) == "accuracy" and not cell.key
         ]
     changes, lacks = score_changes(*scored)
-    found: dict[str, Any] = {"accuracy": changes, "lacks": [*_lost_times(place), *lacks]}
+    sustained, unpaired = _sustained(place, runs)
+    found: dict[str, Any] = {
+        "accuracy": changes,
+        "sustained": sustained,
+        "lacks": [*_lost_times(place), *lacks, *unpaired],
+    }
     paired = [timing for timing in timings if all(timing.cells)]
     timed = [[each.raw for timing in paired for each in runs[arm].launches(timing.cells[arm][0])[:1]] for arm in (0, 1)]
     a, b = (
@@ -241,6 +247,26 @@ def _scores_and_replies(
             "same_files": a[0].job.spec.model.hashes == b[0].job.spec.model.hashes,
         }
     return found
+
+
+def _sustained(place: _Place, runs: tuple[_Run, _Run]) -> tuple[list[SustainedChange], list[Lack]]:
+    cells = [[cell for cell in side if _gate_of(cell) == "energy"] for side in place.cells]
+    a, b = (run.jobs(side) for run, side in zip(runs, cells, strict=True))
+    lacks = [
+        Lack(gate="energy", reason=f"sustained of {name}: {cell.reason}")
+        for name, side in zip("AB", cells, strict=True)
+        for cell in side
+        if not cell.jobs
+    ]
+    if a and b and {_machine(Launch(raw)) for raw in a} != {_machine(Launch(raw)) for raw in b}:
+        return [], [*lacks, Lack(gate="energy", reason=OTHER_MACHINE, next_step=SIDE_BY_SIDE)]
+    if any(len(side) > len({cell.bucket for cell in side}) for side in cells):
+        return [], [Lack(gate="energy", reason="a run has several cells of one sustained work", next_step=SAME_PLAN)]
+    own = [raw for raw in b if raw.job.started not in {other.job.started for other in a}]
+    if b and not own:
+        return [], [Lack(gate="energy", reason="B has no sustained job of its own", next_step="Run it with --fresh.")]
+    changes, unfinished = sustained_changes(a, own)
+    return changes, [*lacks, *unfinished]
 
 
 def _lost_times(place: _Place) -> Iterator[Lack]:

@@ -80,6 +80,8 @@ def checked_workload(given: WorkloadEntry) -> WorkloadEntry:
             f"Every comparison times its models, so {entry.name} takes no settings here. "
             "Use prompt_tokens, steps and executions."
         )
+    if entry.name == "sustained":
+        raise ExecubenchError("In a comparison, sustained is no workload. Ask for it with --minutes.")
     if entry.name not in TIMED and not find_workload(entry.name).scores_answers:
         raise ExecubenchError(f"{entry.name} has no score to compare. Run it with `execubench run`.")
     if stray := next((name for name in NOT_IN_A_COMPARISON if name in settings), None):
@@ -132,6 +134,10 @@ def _wanted(
         sized = entry.model_copy(update={"rows": entry.rows or plan.rows})
         name = "your questions" if names_a_file(entry.name) else entry.name
         yield "accuracy", name, partial(choose_rows, sized, seed=seed, data_dir=data_dir)
+    if plan.minutes:
+        sustained = WorkloadEntry(name="sustained", minutes=plan.minutes)
+        yield "energy", sustained.name, partial(choose_rows, sustained, seed=seed, data_dir=None)
+
     counts = [each.rows or plan.rows for each in entries if each.name in PAIRED]
     count = counts[0] if counts else plan.rows if is_tensor else None
 

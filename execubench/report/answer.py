@@ -33,7 +33,7 @@ LOG_TIME = re.compile(r"[0-9]{2}:[0-9]{2}:[0-9]{2}\.[0-9]+")
 MAX_SCORES = 3
 MAX_PROBLEMS = 12
 MAX_NAMED = 6
-UNITS = {"MiB": " MiB", "ms": " ms", "tok/s": " tokens/s"}
+UNITS = {"MiB": " MiB", "ms": " ms", "tok/s": " tokens/s", "mJ": " mJ"}
 
 WIDE_TABLE = "models.csv"
 BYTE_ORDER_MARK = "\ufeff"
@@ -41,7 +41,7 @@ BYTE_ORDER_MARK = "\ufeff"
 
 def answer_section(summary: Summary, ranking: Ranking) -> Section:
     """Return the ranking for a terminal or for Markdown, which have room for a few scores only."""
-    scores = [name for name in ranking.columns if name not in (*TIMES, MEMORY)]
+    scores = ranking.scores
     shown = [name for name in ranking.columns if name not in scores[MAX_SCORES:]]
     has_devices = len({entry.first.device for entry in ranking.entries}) > 1
     has_limits = not summary.plan_limits.is_empty
@@ -76,6 +76,8 @@ def column_label(name: str, ranking: Ranking) -> str:
     if name in (*TIMES, MEMORY):
         return metric_label(name)
     example = ranking.columns[name]
+    if example.cell.pace:
+        return metric_label(example.name) + (f" ({example.metric.scope})" if example.metric.scope else "")
     return name if example.counts_right_answers else f"{name}: {metric_label(example.name)}"
 
 
@@ -128,7 +130,7 @@ def has_inputs(ranking: Ranking) -> bool:
 def inputs_text(entry: RankedEntry) -> str:
     """Say what an entry's scores and latency were measured on, for each of them if that differs."""
     labels = {
-        "latency" if name == "latency_ms" else name: label
+        "latency" if name == "latency_ms" else "sustained" if each.cell.pace else name: label
         for name, each in entry.figures.items()
         if name != MEMORY and (label := inputs_label(each.cell.tensors))
     }
@@ -219,6 +221,9 @@ def remarks(ranking: Ranking) -> Iterator[str]:
     """Yield what a reader must know to read the table."""
     if "decode_tps" in ranking.columns:
         yield f"Speeds are for a {cell_label(ranking.columns['decode_tps'].cell)}."
+    paces = (each.cell.pace.words for name, each in ranking.columns.items() if each.cell.pace and name != MEMORY)
+    if words := " and ".join(dict.fromkeys(paces)):
+        yield f"Sustained figures are of work {words}."
     for entry in ranking.entries:
         timed = {(each.bucket, each.dataset) for each in entry.cells if each.kind == "tensor"}
         if "latency_ms" in entry.figures and len(timed) > 1:
@@ -244,7 +249,7 @@ def remarks(ranking: Ranking) -> Iterator[str]:
     for name, own in by_column.items():
         if any(entry.figures[name].on_common_rows for entry in own):
             yield f"{name} is ranked on the rows that all models ran. Each one's own table has all of its rows."
-        elif name not in (*TIMES, MEMORY) and len({entry.figures[name].metric.n for entry in own}) > 1:
+        elif name in ranking.scores and len({entry.figures[name].metric.n for entry in own}) > 1:
             yield f"The scores of {name} are from different numbers of rows."
     yield from _memory_remarks(ranking)
 

@@ -13,7 +13,16 @@ LEGEND = {
     ")": "(p25 to p75) is only the spread of the requests: for an interval, run five replicates or more.",
     "*": "* marks a median of under five values.",
 }
-TIMES = ("ttft_ms", "prefill_tps", "decode_tps", "latency_ms", "real_time_factor")
+TIMES = (
+    "ttft_ms",
+    "prefill_tps",
+    "decode_tps",
+    "latency_ms",
+    "real_time_factor",
+    "sustained_tps",
+    "sustained_latency_ms",
+    "sustained_share",
+)
 CONTENDED = re.compile(r", [0-9]+ contended$")
 SEEDED = {"ids": "ids", "mask": "mask", "pixels": "pixels", "0 or 1": "of 0 or 1"}
 MAX_INPUTS = 4
@@ -25,6 +34,19 @@ METRICS = {
     "latency_ms": "latency, ms",
     "load_ms": "load, ms",
     "first_run_ms": "first run, ms",
+    "cold_load_ms": "cold load, ms",
+    "sustained_tps": "sustained decode, tokens/s",
+    "sustained_latency_ms": "sustained latency, ms",
+    "sustained_share": "speed kept",
+    "seconds_to_throttle": "slows after, s",
+    "missed_frames": "frames missed",
+    "power_mw": "power, mW",
+    "power_above_idle_mw": "power above idle, mW",
+    "energy_mj": "mJ an execution",
+    "energy_above_idle_mj": "mJ an execution, above idle",
+    "energy_mj_per_token": "mJ a token",
+    "energy_above_idle_mj_per_token": "mJ a token, above idle",
+    "battery_share": "battery used",
     MEMORY: "peak memory, MiB",
     "peak_rss_mib": "peak memory, MiB",
     "launch_peak_mib": "peak memory of a launch, MiB",
@@ -57,6 +79,15 @@ TERMS = {
     METRICS["latency_ms"]: "the time of one call of the model.",
     METRICS["load_ms"]: "the time to load the model.",
     METRICS["first_run_ms"]: "the first execution after the load. For an LLM, that is one token.",
+    METRICS["cold_load_ms"]: "the time to load the model when none of its file is in memory, as after a restart.",
+    METRICS["sustained_tps"]: "the decode rate in the last fifth of the minutes.",
+    METRICS["sustained_latency_ms"]: "the mean latency in the last fifth of the minutes.",
+    METRICS["sustained_share"]: "the last fifth's rate over the first's, on equal work.",
+    METRICS["seconds_to_throttle"]: "when the rate fell under 90% of the cold one, and stayed there.",
+    METRICS["missed_frames"]: "those that were dropped, since the model was still busy.",
+    METRICS[
+        "energy_mj_per_token"
+    ]: "the energy of the conversation, prompts and pauses too, for each token of a reply.",
     METRICS["gpu_memory_mib"]: "the most that was allocated through Vulkan. Some of it may be in the peak memory too.",
     METRICS[MEMORY]: "the most that the process which ran the model held at once.",
     METRICS["model_memory_mib"]: "that peak, less what the process held before it loaded the model.",
@@ -70,6 +101,7 @@ TERMS = {
     "contended": "other processes took the cores during the request.",
     "outputs_differ": "a GPU or an NPU gave other outputs than it mostly did for that input.",
     "compiled_shaders": "the GPU's driver compiled shaders during the request.",
+    "swapped": "some of the process was in swap. The peak counts it, and the speed may include fetching it back.",
     "degenerate": "the reply repeats itself in a loop.",
     "not_cooled": "the device was still warm when the request began.",
     "thermal_event": "the phone reported that it was hot.",

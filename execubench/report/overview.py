@@ -7,7 +7,7 @@ from typing import get_args
 
 from execubench.analysis.metrics import process_peak
 from execubench.analysis.precision import is_precise, is_timed, precision_of
-from execubench.analysis.ranking import ranking_of
+from execubench.analysis.ranking import figure_of, ranking_of
 from execubench.common.text import for_markdown
 from execubench.report.answer import answer_section, some_of
 from execubench.report.figures import (
@@ -25,6 +25,7 @@ from execubench.report.figures import (
 )
 from execubench.report.profiles import profile_section
 from execubench.report.settings import differing, settings_of
+from execubench.report.sustained import sustained_remarks, sustained_tables
 from execubench.report.tables import Section, Table, console, markdown_table, print_section
 from execubench.schemas.grid import Precision
 from execubench.schemas.summary import Cell, Flag, Summary
@@ -34,6 +35,7 @@ from execubench.workloads.tensors.latency import TOGETHER
 SPEEDS = {metric_label(name): name for name in ("ttft_ms", "prefill_tps", "decode_tps")}
 MEMORY = {metric_label(name): name for name in ("peak_rss_mib", "model_memory_mib", "predicted_memory_mib", "load_ms")}
 MAC_MEMORY = {metric_label(name): name for name in ("peak_footprint_mib", "model_footprint_mib")}
+OF_SOME_JOBS = ("cold_load_ms", "first_run_ms", "gpu_memory_mib")
 MAX_NOTES = 20
 MAX_CELLS_IN_DETAIL = 200
 
@@ -113,15 +115,14 @@ def _section(title: str, cells: list[Cell]) -> Section:
     names = _names(cells)
     ran = {
         kind: [cell for cell in cells if cell.kind == kind and cell.metrics]
-        for kind in ("speed", "tensor", "quality", "check")
+        for kind in ("speed", "tensor", "quality", "check", "sustained")
     }
     # Memory and loading belong to a job, which all the cells of a workload share.
-    own = [cell for cell in ran["speed"] + ran["tensor"] + ran["quality"] if not cell.shared_from]
+    own = [cell for cell in ran["speed"] + ran["tensor"] + ran["sustained"] + ran["quality"] if not cell.shared_from]
     by_jobs = {tuple(cell.jobs): cell for cell in own}.values()
     has_footprint = any("peak_footprint_mib" in cell.metrics for cell in cells)
     memory = MAC_MEMORY | MEMORY if has_footprint else MEMORY
-    if any("gpu_memory_mib" in cell.metrics for cell in cells):
-        memory = memory | {metric_label(name): name for name in ("first_run_ms", "gpu_memory_mib")}
+    memory = memory | {metric_label(name): name for name in OF_SOME_JOBS if any(figure_of(c, name) for c in cells)}
     inputs = ["inputs"] if any(cell.tensors for cell in cells) else []
     tables = [
         Table(
@@ -142,6 +143,7 @@ def _section(title: str, cells: list[Cell]) -> Section:
                 for c in ran["tensor"]
             ],
         ),
+        *sustained_tables(ran["sustained"]),
         Table("Checks", ["work", "result", "detail"], [[names[c.id], *_check(c)] for c in ran["check"]]),
         Table(
             "Memory",
@@ -249,15 +251,25 @@ def _remarks(cell: Cell) -> Iterator[str]:
     if cell.tensors and cell.tensors.cut_texts:
         yield f"{counted(cell.tensors.cut_texts, 'text')} cut to the length that the model takes"
     if cell.left_out:
-        effect = f"left out, so {_plain(cell, 'kept')} kept" if cell.kind == "speed" else "counted as wrong"
+        effect = (
+            f"left out, so {_plain(cell, 'kept')} kept"
+            if cell.kind == "speed"
+            else "left out"
+            if cell.pace
+            else "counted as wrong"
+        )
         yield ", ".join(f"{count} {why}" for why, count in cell.left_out.items()) + f" {effect}"
     if cell.flags:
         yield "flagged " + ", ".join(f"{count} {flag}" for flag, count in cell.flags.items())
-    if cell.flags.get("contended") and cell.kind in ("speed", "tensor"):
+    if cell.flags.get("contended") and cell.kind in ("speed", "tensor", "sustained"):
         load = _plain(cell, "other_load_cores")
         yield f"other processes took {'the' if load == '-' else load} cores, so measure again when they are done"
     if cell.flags.get("outputs_differ"):
         yield "the same input gave different outputs, so some of them may be wrong"
+    if cell.flags.get("swapped"):
+        yield "memory was short, so an app might have been killed"
+    if cell.pace:
+        yield from sustained_remarks(cell)
     if cell.worst_rows:
         yield f"furthest from the reference: {'; '.join(cell.worst_rows)}"
     headline = cell.metrics.get(cell.headline or "")

@@ -87,8 +87,10 @@ def job_view(raw: RawJob, cell_parts: Sequence[CellPart], found: Observed, table
     lines = [line.decode() for line in read_lines(raw.folder / REQUESTS)]
     return {
         "facts": job.model_dump(
-            mode="json", include={"state", "failure", "started", "load", "runtime", "conditions", "missing_sensors"}
+            mode="json",
+            include={"state", "failure", "started", "load", "runtime", "conditions", "missing_sensors", "meter"},
         ),
+        "is_sustained": bool(cell_parts[0].bucket.pace),
         "memory": job.spec.model.memory and job.spec.model.memory.model_dump(),
         "curves": {
             name: _thinned(seconds, values, np.fmin if "mhz" in name else np.fmax) for name, values in curves.items()

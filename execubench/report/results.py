@@ -34,7 +34,7 @@ from execubench.schemas.grid import Grid
 from execubench.schemas.manifest import Manifest
 from execubench.schemas.summary import MetricHistory, Summary
 from execubench.store.base import GRID, SUMMARY, Store
-from execubench.store.raw import JOB, REQUESTS, SAMPLES, SERVER_LOG, RawJob
+from execubench.store.raw import ENERGY, JOB, REQUESTS, SAMPLES, SERVER_LOG, RawJob
 from execubench.store.records import MANIFEST, read_record, write_record
 
 # What the report calls the user's own files of questions. It is never published.
@@ -125,7 +125,7 @@ def write_report(
         hashes |= {name: sha256_file(raw.folder / name) for name in REWRITTEN if name in hashes}
         about = entry.model_dump(exclude={"origin"}) | {"state": raw.job.state, "failure": raw.job.failure}
         jobs[entry.job_id] = about | {
-            "sha256": {name: hashes.get(name) for name in (JOB, REQUESTS, SAMPLES, SERVER_LOG)}
+            "sha256": {name: hashes.get(name) for name in (JOB, REQUESTS, SAMPLES, ENERGY, SERVER_LOG)}
         }
         viewed = jobs[entry.job_id] | {"view": job_view(raw, cell_parts, found, tables(entry.job_id))}
         del raw, cell_parts, found  # A large job's rows and its page would not fit in memory together.

@@ -30,7 +30,8 @@ function rawLine(line, text, formula = "") {
 const span = (first, last) => Array.from({ length: last - first + 1 }, (_, at) => first + at);
 
 function linesOf(view, file, first, last, formula) {
-  if (file === REQUESTS) return span(first, last).map((line) => rawLine(line, view[REQUESTS][line - 1], formula));
+  if (file === REQUESTS) return capped(span(first, last), 30, (some) => some.map((line) => rawLine(line, view[REQUESTS][line - 1], formula)));
+  if (file === "energy.jsonl") return [rawLine(null, JSON.stringify(view.facts.meter, null, 1)), quiet(`The readings are in ${file}, and not in this page.`)];
   if (file !== SAMPLES) return rawLine(null, JSON.stringify({ load: view.facts.load, memory: view.memory }, null, 1), formula);
   const kept = Object.entries(view[SAMPLES]).filter(([line]) => first <= line && line <= last);
   return [kept.map(([line, text]) => rawLine(line, text, formula)),
@@ -61,14 +62,15 @@ function timeline({ view, job_id }) {
   const curve = (name, label) => ({ name: label, line: true, dots: false, points: view.curves[name].map(([x, y]) => ({ x, y })) });
   const showLine = (line) => show(`Request on line ${line}`, rawFile(job_id, REQUESTS), linesOf(view, REQUESTS, line, line));
   const speeds = (name) => [{ name: "each request", points: view.speeds[name].map(([x, y, line]) => ({ x, y, onclick: () => showLine(line) })) }];
-  const until = view.curves.rss_kib.at(-1)?.[0] ?? 0;
+  const until = Math.max(0, ...[...Object.values(view.curves), ...Object.values(view.speeds)].map((points) => points.at(-1)?.[0] ?? 0));
   const over = (title, series, zero = true) => chart(title, "seconds into the job", series, { zero, until });
+  // A sustained job's charts stand one under the other, so that a moment is at one place in all of them.
   return [
-    el("div", { class: "charts" },
-      over("Decode, tokens/s", speeds("decode_tps")), over("Prefill, tokens/s", speeds("prefill_tps")), over("Latency, ms", speeds("latency_ms")),
-      over("Memory, MiB", [curve("rss_kib", "resident")]),
+    el("div", { class: view.is_sustained ? "charts stacked" : "charts" },
+      over("Decode, tokens/s", speeds("decode_tps")), over("Latency, ms", speeds("latency_ms")),
       over("Temperature, °C", [curve("soc_c", "SoC"), curve("skin_c", "skin"), curve("battery_c", "battery")], false),
-      over("Fastest clock domain, MHz", [curve("clock_mhz", "current"), curve("ceiling_mhz", "ceiling")])),
+      over("Fastest clock domain, MHz", [curve("clock_mhz", "current"), curve("ceiling_mhz", "ceiling")]),
+      over("Prefill, tokens/s", speeds("prefill_tps")), over("Memory, MiB", [curve("rss_kib", "resident")])),
     [...grouped(Object.entries(view.facts.missing_sensors), ([, why]) => why)].map(([why, names]) =>
       quiet(`Not read: ${names.map(([name]) => name).join(", ")}, since ${why}.`)),
   ];

@@ -15,9 +15,12 @@ const PLACE = [
 const PEAK = metricColumn(labelOf("peak_memory_mib"), (cell) => cell.peak);
 const BASIS = [PEAK, namedColumn("model_memory_mib"), countColumn("requests"), plainColumn("jobs", (cell) => cell.jobs.length)];
 const SCORE = [plainColumn("metric", (cell) => labelOf(cell.headline ?? "")), metricColumn("score", (cell) => cell.headline)];
+const SUSTAINED = ["sustained_tps", "sustained_latency_ms", "sustained_share", "seconds_to_throttle", "missed_frames", "power_mw", "energy_mj_per_token", "energy_mj", "battery_share"];
+const OVER_TIME = plainColumn("over time", (cell) => cell.jobs.length, (cell) => cell.jobs.map((id, at) => [jobLink(id, `job ${at + 1}`), " "]));
 const KINDS = {
   speed: ["Speed", [...["ttft_ms", "prefill_tps", "decode_tps"].map(namedColumn), ...BASIS]],
-  tensor: ["Latency", [...["latency_ms", "load_ms", "first_run_ms"].map(namedColumn), ...BASIS]],
+  tensor: ["Latency", [...["latency_ms", "load_ms", "cold_load_ms", "first_run_ms"].map(namedColumn), ...BASIS]],
+  sustained: ["Sustained", [...SUSTAINED.map((name) => ({ ...namedColumn(name), onlyWith: name })), OVER_TIME]],
   quality: ["Scores", [...SCORE, metricColumn("cut off", (cell) => (cell.cap ? "truncated" : null)), countColumn("rows"), PEAK]],
   check: ["Checks", SCORE],
   fingerprint: ["Fingerprints", [plainColumn("fingerprint", (cell) => cell.fingerprint?.slice(0, 16) ?? "varies")]],
@@ -57,8 +60,9 @@ function furtherScores(cells) {
 }
 
 function resultTables(cells) {
-  return Object.entries(KINDS).map(([kind, [title, own]]) => {
+  return Object.entries(KINDS).map(([kind, [title, all]]) => {
     const ran = cells.filter((cell) => cell.kind === kind && cell.jobs.length);
+    const own = all.filter(({ onlyWith }) => !onlyWith || ran.some((cell) => cell.metrics[onlyWith]?.value != null));
     return ran.length > 0 && [el("h3", {}, title), sortable(kind, [...PLACE, ...own], ran), terms(own.map((column) => column.title)), furtherScores(ran)];
   });
 }
