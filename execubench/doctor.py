@@ -119,7 +119,7 @@ def _phone(name: str) -> Iterator[Finding]:
         advice = "" if free >= GIB else " Most models need more; `execubench devices clean` removes earlier ones."
         yield Finding("  storage", "note" if advice else "ok", f"{free / GIB:.1f} GiB free.{advice}")
     yield _heat(record)
-    yield Finding("  engine", "ok", "builtin, which needs nothing installed and tests itself before its first job")
+    yield Finding("  engine", "ok", "aar, or else builtin. `execubench checkup` tries both")
     build = find_installed(device)
     if build and build.release:
         yield Finding("  app", "ok", f"ExecuServe {build.version}, on ExecuTorch {build.release.executorch}")

@@ -1,4 +1,4 @@
-# Eight experiments to run before a campaign. `execubench pilot check p1` says what still blocks it.
+# A checkup and eight experiments to run before a campaign. `execubench pilot check p1` says what still blocks it.
 models: [SmolLM2-135M-Instruct@8k]
 devices: farm:tier-a
 workloads:
@@ -6,7 +6,16 @@ workloads:
 max_device_minutes: 900
 farm: {campaign: p1}
 tracks:
-  # Run this first, with `--track fingerprints`. Do the phones compute the same bits, and do those that do give the same
+  # Run these first, with `--track checkup`. They are the jobs of `execubench checkup`, on tiny models.
+  - name: checkup-aar
+    models: &tiny ../self_test/tiny.pte
+    workloads: &short [{name: speed, prompt_tokens: [32], steps: [64], rows: 5}]
+    protocol: &at-once {cooldown: never}
+  - {name: checkup-builtin, models: *tiny, workloads: *short, protocol: *at-once, engine: builtin}
+  - {name: checkup-gpu, models: ../self_test/vulkan.pte, workloads: [{name: tensor, rows: 2}], protocol: *at-once}
+  - {name: checkup-sustained, models: *tiny, workloads: [{name: sustained, minutes: 0.25}], protocol: *at-once}
+
+  # Run this next, with `--track fingerprints`. Do the phones compute the same bits, and do those that do give the same
   # replies? v1-lean assumes both. The results list the classes, and how many replies differ between any two phones.
   - name: fingerprints
     devices: farm:all

@@ -11,18 +11,15 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from execubench.api.results import ComparisonResult, Inspection, RunResult
 from execubench.errors import ExecubenchError, IncompleteRunError
 
 if TYPE_CHECKING:
-    import pyarrow as pa
-
     from execubench.pipeline.benchmark import PlannedRun
-    from execubench.pipeline.outcome import Outcome
     from execubench.pipeline.sweep import PlannedSweep
     from execubench.schemas.comparison import ComparePlan, ComparisonResults
     from execubench.schemas.plan import Plan
@@ -49,85 +46,6 @@ EXISTING_FILES = ("tokenizer", "chat_template", "input", "aar", "apk", "runner",
 NOT_IN_A_PLAN = ("rehearse_on", "project_arn", "dry_run", "fresh", "store", "data_dir")
 
 
-@dataclass(frozen=True, repr=False, kw_only=True)
-class _Result:
-    folder: Path | None
-    """With the report and the results' files. None after a dry run."""
-    error: ExecubenchError | None
-    """Why the command would not exit with 0."""
-    warnings: Sequence[str] = ()
-    """What the command would have warned of."""
-
-    @property
-    def exit_code(self) -> int:
-        return self.error.exit_code if self.error else 0
-
-    def __repr__(self) -> str:
-        head = f"<{type(self).__name__} with exit code {self.exit_code}, in {self.folder or 'no folder'}>"
-        return "\n".join([head, *map(str, filter(None, [self.error, *self.warnings]))])
-
-
-@dataclass(frozen=True, repr=False)
-class RunResult(_Result):
-    outcome: Outcome
-    """For the command line. It is not public."""
-
-    @property
-    def ranking(self) -> pa.Table:
-        """A row for each model and device, as in `models.csv`."""
-        return _table(self.outcome.ranking())
-
-    @property
-    def cells(self) -> pa.Table:
-        """A row for each metric of each cell, as in `cells.parquet`."""
-        from execubench.analysis.tables import cells_table
-
-        return cells_table(self.outcome.summary)
-
-    def as_json(self) -> dict[str, Any]:
-        """Return what `run --json` prints."""
-        return self.outcome.as_json()
-
-
-@dataclass(frozen=True, repr=False)
-class ComparisonResult(_Result):
-    results: ComparisonResults
-    """The record in `compare.json`."""
-
-    @property
-    def models(self) -> pa.Table:
-        """A row for each model and device, with its verdict, and B's time over A's."""
-        return _table(
-            row.model_dump(include={"model", "device", "verdict", "reason", "pairs"})
-            | {f"ratio{end}": row.ratio and getattr(row.ratio, end[1:] or "value") for end in ("", "_low", "_high")}
-            for row in self.results.models
-        )
-
-    @property
-    def gates(self) -> pa.Table:
-        """A row for each gate of each model and device."""
-        rows = self.results.models
-        return _table({"model": row.model, "device": row.device, **dict(gate)} for row in rows for gate in row.gates)
-
-    def as_json(self) -> dict[str, Any]:
-        """Return what `compare run --json` prints."""
-        from execubench.compare.pages import as_json
-
-        return as_json(self.results, self.folder)
-
-
-class Inspection(dict[str, Any]):
-    """What a file holds, and how much memory it will need. It prints as the command does."""
-
-    def as_json(self) -> dict[str, Any]:
-        return dict(self)
-
-    def __repr__(self) -> str:
-        from execubench.inspection.describe import describe
-
-        return describe(self)
-
-
 def run(
     plan: Name | Plan | None = None,
     *,
@@ -143,6 +61,9 @@ def run(
     profile: bool | None = None,
     profile_at: int | None = None,
     language: str | None = None,
+    minutes: float | None = None,
+    pause_s: float | None = None,
+    fps: float | None = None,
     device: Names | None = None,
     engine: str | None = None,
     aar: Name | None = None,
@@ -163,6 +84,7 @@ def run(
     max_memory_mib: float | None = None,
     max_first_token_ms: float | None = None,
     min_decode_tps: float | None = None,
+    max_energy_mj: float | None = None,
     min_score: Share | None = None,
     enforce_limits: bool | None = None,
     label: str | None = None,
@@ -215,6 +137,7 @@ def compare(
     accuracy_margin: Share | None = None,
     size_margin: Share | None = None,
     perplexity_margin: Share | None = None,
+    energy_margin: Share | None = None,
     tolerance: float | None = None,
     min_cosine: float | None = None,
     min_agreement: Share | None = None,
@@ -227,6 +150,7 @@ def compare(
     turn_steps: int | None = None,
     workload: Names | None = None,
     rows: int | None = None,
+    minutes: float | None = None,
     profile: bool = False,
     require_identical: bool = False,
     reinstall: bool = False,
@@ -388,9 +312,3 @@ def _data_folder(name: Name | None) -> Path | None:
     if not (folder := Path(name).expanduser()).is_dir():
         raise ExecubenchError(f"--data-dir: {name} is no folder.")
     return folder.absolute()
-
-
-def _table(rows: Iterable[dict[str, Any]]) -> pa.Table:
-    import pyarrow as pa
-
-    return pa.Table.from_pylist(list(rows))

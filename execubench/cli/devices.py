@@ -1,4 +1,4 @@
-"""``execubench devices`` and ``doctor``"""
+"""``execubench devices``, ``doctor`` and ``checkup``"""
 
 from pathlib import Path
 
@@ -122,4 +122,34 @@ def doctor(device: str | None, store: Path, as_json: bool) -> None:
         raise ExecubenchError("\n".join(problems))
 
 
-COMMANDS = (devices, doctor)
+@click.command()
+@phone_option
+@click.option("--aar", type=click.Path(exists=True, resolve_path=True), help="An AAR to try. [default: ExecuTorch's]")
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), default="checkup.json", show_default=True)
+@json_option
+def checkup(device: str, aar: str | None, out: Path, as_json: bool) -> None:
+    """Try every engine, sensor and source of energy on a phone, with tiny models. Exits 3 if something fails.
+
+    The file names the kind of phone and no unit, so it can go into a bug report.
+    """
+    import json
+
+    from execubench.common.files import write_text
+    from execubench.errors import GateError
+    from execubench.pipeline import checkup as checks
+    from execubench.report.tables import Table, print_table
+
+    out.absolute().parent.mkdir(parents=True, exist_ok=True)
+    found = checks.checkup(device, aar)
+    if as_json:
+        print_json(found.as_json())
+    else:
+        rows = [[each.check, each.state, each.detail] for each in found.findings]
+        print_table(Table(f"Checkup of the {found.phone['model']}", ["check", "state", "detail"], rows))
+        say(f"For a bug report: {out}")
+    write_text(out, json.dumps(found.as_json(), indent=2) + "\n")
+    if found.faults:
+        raise GateError(f"These fail on this phone: {', '.join(found.faults)}.")
+
+
+COMMANDS = (devices, doctor, checkup)
