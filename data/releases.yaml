@@ -2,7 +2,13 @@
 #   grading: the version of its grading rules
 #   page:    the hash of a run's page without its figures, from `verification.checker.page_parts`
 #   fields:  the fields that it wrote for each kind of object. Its results need no others.
+#   wording: today's formulas, each with the words that it had for it
 "0.2.0":
+  wording:
+    "the job's highest hwm_kib or rss_kib + swap_kib, / 1024":
+      "the job's highest hwm_kib (or rss_kib, where there is none), / 1024"
+    "(the job's highest hwm_kib or rss_kib + swap_kib - load.baseline_rss_kib of job.json) / 1024":
+      "(the job's highest hwm_kib - load.baseline_rss_kib of job.json) / 1024"
   grading: 2
   page: 48e03a2d69b4421a07f79aaff8a0c73636a47228820e09a63b8389477b74f337
   fields:

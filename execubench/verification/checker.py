@@ -256,13 +256,16 @@ class Release:
     grading: int
     page: str
     fields: dict[str, str]
+    wording: dict[str, str]
 
     @cached_property
     def _shapes(self) -> list[set[str]]:
         return sorted((set(names.split()) for names in self.fields.values()), key=len, reverse=True)
 
     def without_later_fields(self, value: Any) -> Any:
-        """Cut each object of a JSON value down to the fields that this release wrote for its kind."""
+        """Cut each object of a JSON value down to the fields that this release wrote for its kind, in its words."""
+        if isinstance(value, str):
+            return self.wording.get(value, value)
         if isinstance(value, list):
             return list(map(self.without_later_fields, value))
         if not isinstance(value, dict):

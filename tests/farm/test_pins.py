@@ -97,8 +97,9 @@ def test_a_gated_template_is_a_blocker_and_changes_no_key_of_speed(hub, store):
 
 def test_the_pilot_is_planned_with_no_hub_and_an_empty_cache(cli):
     cli.env["HF_HUB_OFFLINE"] = "1"
-    outcome = cli.json("run", "p1", "--dry-run")
-    assert set(states(outcome)) == {"planned"}
+    outcome = cli.json("run", "p1", "--dry-run", code=1)
+    # No AAR can be fetched here either, and only that runs Vulkan.
+    assert {job["model"] for job in outcome["jobs"] if job["state"] != "planned"} == {"vulkan.pte"}
     assert outcome["not_run"] == []
     assert 0 < outcome["device_minutes"] < 900
     assert any("tokenizer.json is not in the cache" in each for each in outcome["blockers"])

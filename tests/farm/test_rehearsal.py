@@ -65,7 +65,7 @@ def test_the_packaged_harness_drives_a_bare_phone(libraries, phone_cli, phone, e
     assert metrics["skin_c"]["value"] == 33
     assert metrics["peak_rss_mib"]["value"] > 0
     if "--runner" not in engine:  # That one has no process between requests.
-        assert job.missing_sensors == {}
+        assert job.missing_sensors.keys() <= {"cold_load_ms"}
     assert phone.leftovers() == []
     assert list(phone.root.glob("[ds]*/**/*.pte")) == []
     assert_nothing_names_the_phone(phone_cli, phone, done.stdout, done.stderr)

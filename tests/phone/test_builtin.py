@@ -47,7 +47,7 @@ def test_one_command_measures_an_llm_and_a_tensor_model_on_a_bare_phone(phone_cl
     outcome = json.loads(done.stdout)
 
     assert states(outcome) == ["measured", "measured"]
-    assert done.stderr.count("builtin, ExecuTorch 1.5.1 (the default)") == 1
+    assert done.stderr.count("builtin, ExecuTorch 1.5.1 (aar can't be used") == 1
     phone_cli("verify", outcome["results"])
     llm, tensor = (RawJob(Path(job["raw"])) for job in outcome["jobs"])
     assert llm.job.device.kind == "stand-in"

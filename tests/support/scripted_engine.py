@@ -48,6 +48,9 @@ class ScriptedEngine:
     log_probability: float = -1.0
     """Of every token that it scores."""
 
+    def cold_load_ms(self, device, files, spec, log):
+        return 2.0
+
     def prepare(self, device, log):
         pass
 

@@ -64,6 +64,9 @@ class Meddler:
         self.after = after
         self.sent = 0
 
+    def cold_load_ms(self, device, files, spec, log):
+        return 2.0
+
     @contextmanager
     def start(self, device, files, spec, log):
         yield RunningEngine(

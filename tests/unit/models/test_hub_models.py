@@ -5,6 +5,7 @@ import logging
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
@@ -135,7 +136,7 @@ except Exception as error:
 
 def test_the_shipped_plans_name_only_shipped_pins():
     names = {entry.model for name in ("v1", "p1") for _, track in tracks_of(load_plan(name)) for entry in track.models}
-    assert [name for name in names if not pin_named(name)] == []
+    assert [name for name in names if not (pin_named(name) or Path(name).is_file())] == []
     assert pin_named("LFM2.5-1.2B-Instruct@largest").window == 32768
 
 

@@ -22,7 +22,7 @@ from execubench.schemas.job import JobRecord
 from execubench.schemas.pairs import ComparisonRecord
 from execubench.schemas.profile import ProfileRecord
 from execubench.schemas.request import RequestRecord
-from execubench.schemas.sample import SampleRecord
+from execubench.schemas.sample import EnergyReading, SampleRecord
 from execubench.store.raw import RawJob
 from execubench.verification.results import read_results
 from tests.support.alterations import edited, found_in, publication_problems, reseal
@@ -149,9 +149,10 @@ def records_in(annotation, found):
 def test_every_field_of_what_is_published_is_listed():
     """Decide whether a new field may leave, and under which rule, in data/published.yaml."""
     roots = JobRecord | RequestRecord | SampleRecord | ProfileRecord | Grid | ComparisonRecord | ComparisonResults
+    roots |= EnergyReading
     fields = records_in(roots, {"scores": set(SCHEMAS["scores"].names)})
     assert {kind: set(withholding.rules_of(kind)) for kind in withholding.allowed()["fields"]} == fields
-    for kind in records_in(SampleRecord | ProfileRecord, {}):
+    for kind in records_in(SampleRecord | EnergyReading | ProfileRecord, {}):
         assert set(withholding.rules_of(kind).values()) == {"kept"}
 
 

@@ -93,7 +93,7 @@ def test_whispers_figure_covers_the_rows_of_a_job_in_which_it_did_not_differ():
     def part(job_id, **hits):
         score = {"of": 2, "lines": [], "row": job_id, "cluster": job_id, "detail": None}
         scores = [score | {"metric": name, "hits": each} for name, each in hits.items()]
-        about = {"job": SimpleNamespace(job_id=job_id), "bucket": SimpleNamespace(kind="check")}
+        about = {"job": SimpleNamespace(job_id=job_id), "bucket": SimpleNamespace(kind="check", pace=None)}
         return SimpleNamespace(key=SimpleNamespace(workload="transcribe"), scores=scores, requests=[], **about)
 
     found = collect([part("a", wer=1), part("b", wer=2, wer_whisper=0)])
