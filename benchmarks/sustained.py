@@ -14,7 +14,6 @@ from typing import Any
 
 import psutil
 
-from benchmarks.stand_in import with_stand_in
 from execubench.models.inventory.pins import DEFAULT
 from execubench.schemas.summary import Metric
 from execubench.store.opening import LocalStore
@@ -23,6 +22,8 @@ from tests.support import TINY
 from tests.support.local_runs import cells_of
 from tests.support.records import reported
 from tests.support.sustained import sustained_job
+
+from .stand_in import with_stand_in
 
 MINUTES = 1.5
 # The stand-in's speed falls in a straight line between two moments, and so passes 90% a quarter of the way.

@@ -3,7 +3,7 @@ models: [SmolLM2-135M-Instruct@8k]
 devices: farm:tier-a
 workloads:
   - {name: speed, prompt_tokens: [128, 512], steps: [64], rows: 5}
-max_device_minutes: 900
+max_device_minutes: 1100
 farm: {campaign: p1}
 tracks:
   # Run these first, with `--track checkup`. They are the jobs of `execubench checkup`, on tiny models.

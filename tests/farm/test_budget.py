@@ -56,7 +56,7 @@ def test_pilot_check_lists_every_blocker_and_passes_a_sound_plan(tmp_path, farm)
         "tokenizer.json is not in the cache",
     ):
         assert any(word in each for each in found["blockers"]), word
-    assert found["device_minutes"] < found["ceiling"] == 900
+    assert found["device_minutes"] < found["ceiling"] == 1100
     sha256 = next(each for each in found["blockers"] if "apk_sha256" in each).split()[-1]
     cli("pilot", "check", write_plan(cli, farm, apk=str(APKS / "newer.apk"), apk_sha256=sha256))
     assert farm.calls == []

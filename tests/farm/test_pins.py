@@ -17,7 +17,7 @@ from execubench.plans.assembly import PlanningSteps, assemble, find_model
 from execubench.plans.load import checked_plan
 from execubench.schemas.inventory import Inventory
 from execubench.schemas.plan import Plan
-from tests.support import TINY, states
+from tests.support import TINY
 from tests.support.loopback_hub import SOURCE_COMMIT, LoopbackHub, export_files
 from tests.support.scripted_farm import PLAN, carry_out
 
@@ -101,6 +101,6 @@ def test_the_pilot_is_planned_with_no_hub_and_an_empty_cache(cli):
     # No AAR can be fetched here either, and only that runs Vulkan.
     assert {job["model"] for job in outcome["jobs"] if job["state"] != "planned"} == {"vulkan.pte"}
     assert outcome["not_run"] == []
-    assert 0 < outcome["device_minutes"] < 900
+    assert 0 < outcome["device_minutes"] < 1100
     assert any("tokenizer.json is not in the cache" in each for each in outcome["blockers"])
     assert any("chat template of Qwen/Qwen3-1.7B" in each for each in outcome["blockers"])

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import shutil
+import time
 import zipfile
 from collections.abc import Sequence
 from io import BytesIO
@@ -35,6 +36,7 @@ REPOSITORY = "https://repo.maven.apache.org/maven2"
 CHECKSUMS = ("sha256", "sha1")
 MAX_BYTES = 1024 * MIB
 PACE = Pace(silence_s=60, slowest_bytes_per_s=20_000)
+UNREACHABLE_S = 5
 WAIT_S = 3600
 NOT_FOUND = 404
 FLAVOURS = {None: "", VULKAN: "-vulkan", QNN: "-qnn"}
@@ -72,11 +74,20 @@ def opening_order(libraries: Sequence[Path]) -> list[str]:
     return [CORE, FBJNI, *backends]
 
 
+_unreachable: dict[tuple[str, str | None], tuple[float, TransientError]] = {}
+
+
 def official_aar(version: str, backend: str | None = None) -> Path:
     """Return ExecuTorch's own AAR, with XNNPACK and one more backend. None is pinned, so Maven's checksum must do."""
     coordinates = f"org.pytorch:executorch-android{FLAVOURS[backend]}:{_checked(version, 'ExecuTorch')}"
+    asked = (coordinates, os.environ.get(REPOSITORY_VARIABLE))
+    if asked in _unreachable and time.monotonic() < _unreachable[asked][0]:
+        raise _unreachable[asked][1]
     try:
         return fetched(coordinates, sha256=None)
+    except TransientError as error:  # Planning asks once for each device and track.
+        _unreachable[asked] = time.monotonic() + UNREACHABLE_S, error
+        raise
     except NotInRepositoryError:
         if version in runner_pins().aar_versions:
             raise
