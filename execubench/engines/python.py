@@ -1,7 +1,7 @@
 """The Python worker: the runner protocol over ExecuTorch's Python bindings, on this machine."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -10,9 +10,12 @@ from execubench.common.child import isolated_command
 from execubench.devices.base import Device
 from execubench.engines.base import Engine, Platform
 from execubench.engines.wire.engine import RunnerEngine
+from execubench.engines.wire.frames import Field
 from execubench.environments import HostRuntime, ensure_runtime
 from execubench.models.files import ModelFiles
+from execubench.pte.llm import is_llm
 from execubench.pte.method import vendor_kernels
+from execubench.pte.program import Program
 from execubench.schemas.job import JobSpec, RuntimeIdentity
 from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol
@@ -52,6 +55,11 @@ class PythonWorker(RunnerEngine):
     def identity(self, threads: int | None, protocol: Protocol) -> RuntimeIdentity:
         versions = {"executorch": self.runtime.executorch, "torch": self.runtime.torch}
         return self.identity_of(threads, protocol, **versions, engine_sha256=self.runtime.lock_sha256)
+
+    def load_fields(self, program: Program, methods: Sequence[str]) -> dict[str, Field]:
+        return (
+            {"apart": 1} if is_llm(program) and not any(program.methods[name].caller_cache for name in methods) else {}
+        )
 
     def cold_load_ms(self, device: Device, files: ModelFiles, spec: JobSpec, log: Path) -> float:
         return Engine.cold_load_ms(self, device, files, spec, log)

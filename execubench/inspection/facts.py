@@ -19,7 +19,7 @@ from execubench.inspection.traps import find_traps
 from execubench.models.files import TOKENIZERS, companion
 from execubench.pte import memory
 from execubench.pte.flatbuffer import ByteSource, open_file
-from execubench.pte.llm import UnknownConventionError, find_convention, is_llm
+from execubench.pte.llm import UnknownConventionError, find_convention, is_llm, variants
 from execubench.pte.memory import Prediction, predict_peak
 from execubench.pte.method import Constant, Method, Value
 from execubench.pte.program import Program, parse_program
@@ -179,11 +179,13 @@ def _of_file(address: str, kind: str, file: Program | DataFile) -> Json:
 
 
 def _of_llm(program: Program) -> Json:
+    named = variants(program)
     try:
-        convention = find_convention(program)
+        convention = find_convention(program, None if "forward" in named else next(iter(named), None))
     except UnknownConventionError as error:
         return {"convention": None, "description": f"execubench can't generate text with it: it is {error}"}
-    return {"convention": asdict(convention), "description": f"a window of {convention.window:,}, {convention}"}
+    choice = f". --method picks one of {', '.join(named)}" if named else ""
+    return {"convention": asdict(convention), "description": f"a window of {convention.window:,}, {convention}{choice}"}
 
 
 def _weights(program: Program, method: Method) -> dict[str, int]:

@@ -4,10 +4,11 @@ That is read from its methods' signatures and its metadata. Both runners are tol
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from execubench.errors import ExecubenchError
+from execubench.pte.encoders import DECODERS, EMBEDDINGS, ENCODERS, Encoder, encoder_of, first_of
 from execubench.pte.method import Method, Value
 from execubench.pte.program import Program
 
@@ -25,6 +26,10 @@ REFUSED = {
     "get_n_caches": "an export with an off-graph cache (MLX's --use-offgraph-cache), which its own runner supplies",
 }
 
+GEMMA_4 = (
+    "an export as Gemma 4's, whose `text_decoder` takes tokens, positions and embeddings at once. It states no window "
+    "and no end token, and execubench has neither that call nor Gemma 4's processor"
+)
 PLAIN_OPERATORS = ("aten::", "executorch_prim::", "dim_order_ops::", "llama::")
 
 
@@ -41,7 +46,7 @@ class Convention:
     cache: Literal["own", "caller", "none"] = "own"
     """Who holds the KV cache. With none, each step runs the whole text again."""
     methods: tuple[str, ...] = ("forward",)
-    """The one that decodes, and then any other for prefill."""
+    """The one that decodes, and then any other for prefill, or else the embedding and any encoder."""
     positions: Literal["start", "each", "none"] = "start"
     padded: bool = False
     """A call takes exactly a chunk, so a shorter one is filled up."""
@@ -51,34 +56,103 @@ class Convention:
     """False where the cache may write over old positions."""
     logit_scale: float = 1
     logit_zero_point: int = 0
+    takes_embeddings: bool = False
+    encoder: Encoder | None = None
+
+    @property
+    def prefill_method(self) -> str:
+        return self.methods[0 if self.takes_embeddings else -1]
+
+    @property
+    def has_own_prefill(self) -> bool:
+        """Whether two methods must share a cache that is inside the model."""
+        return self.cache == "own" and self.prefill_method != self.methods[0]
 
     def __str__(self) -> str:
         cache = {"own": "its own KV cache", "caller": "a KV cache that the caller holds", "none": "no KV cache"}
         positions = {"start": "a start position", "each": "a position for each token", "none": "no position"}
         size = "exactly" if self.padded or self.chunk == 1 else "up to"
-        return f"{cache[self.cache]}, {positions[self.positions]}, chunks of {size} {self.chunk:,}"
+        prefill = f" through `{self.prefill_method}`" if self.has_own_prefill else ""
+        media = f", and {self.encoder}" if self.encoder else ""
+        return f"{cache[self.cache]}, {positions[self.positions]}, chunks of {size} {self.chunk:,}{prefill}{media}"
 
 
-def find_convention(program: Program) -> Convention:
-    """Return how to call a language model."""
+def find_convention(program: Program, method: str | None = None) -> Convention:
+    """Return how to call a language model. ``method`` is one of its ``variants``."""
     window = program.window
     for name, description in REFUSED.items():
         if name in program.metadata:
             raise UnknownConventionError(description)
+    if _is_gemma4(program):
+        raise UnknownConventionError(GEMMA_4)
     if window is None or window < 2:
         raise UnknownConventionError("an export that states no window")
     if "kv_forward" in program.methods:
         return _with_caller_cache(program)
-    if "text_decoder" in program.methods:
-        raise UnknownConventionError("a multimodal export, whose `text_decoder` takes embeddings and not tokens")
-    if "forward" not in program.methods:
-        raise UnknownConventionError(f"an export with no `forward`, only {', '.join(program.methods) or 'constants'}")
-    forward = program.methods["forward"]
-    if not (takes_tokens(forward) and forward.outputs[0].dtype in FLOAT_TYPES):
+    if decoder := first_of(program, DECODERS):
+        return _with_embeddings(program, decoder, window)
+    # As ExecuTorch's text runner chooses them.
+    forward = first_of(program, [method] if method else ["forward", "prefill"])
+    if forward is None:
+        choice = ". Name one with --method" if variants(program) else ""
+        others = ", ".join(program.methods) or "constants"
+        raise UnknownConventionError(f"an export with no `forward`, only {others}{choice}")
+    if not _gives_logits(forward):
         raise _unknown_signature(forward)
     if len(forward.inputs) == 1:
-        return _without_cache(program, forward, window)
-    return _with_own_cache(program, forward, window)
+        return replace(_without_cache(program, forward, window), methods=(forward.name,))
+    convention = _with_own_cache(program, forward, window)
+    decode = program.methods.get("decode")
+    if decode is None:
+        return convention
+    is_alike = _gives_logits(decode) and _kinds(decode) == _kinds(forward)
+    if not is_alike or convention.padded or _is_padded(decode):
+        raise _unknown_signature(decode)
+    return replace(convention, methods=(decode.name, forward.name))
+
+
+def variants(program: Program) -> list[str]:
+    """Return the methods of a file that holds several LLMs, such as one with and one without a LoRA adapter."""
+    stages = ("prefill", "decode", "kv_forward", "prefill_forward", *DECODERS, *EMBEDDINGS)
+    found = [name for name, method in program.methods.items() if name not in stages and _gives_logits(method)]
+    return found if found != ["forward"] else []
+
+
+def _gives_logits(method: Method) -> bool:
+    return takes_tokens(method) and method.outputs[0].dtype in FLOAT_TYPES
+
+
+def _kinds(method: Method) -> list[tuple[str | None, int]]:
+    return [(each.dtype, len(each.shape)) for each in method.inputs] + [(None, method.outputs[0].shape[-1])]
+
+
+def _is_gemma4(program: Program) -> bool:
+    inputs = program.methods["text_decoder"].inputs if "text_decoder" in program.methods else []
+    return [each.dtype in INTEGER_TYPES for each in inputs] == [True, True, False]
+
+
+def _with_embeddings(program: Program, decoder: Method, window: int) -> Convention:
+    embedding = first_of(program, EMBEDDINGS)
+    if embedding is None:
+        raise UnknownConventionError(f"an export with a `{decoder.name}` and no `{EMBEDDINGS[0]}`")
+    inputs = sorted(decoder.inputs, key=lambda each: each.dtype in INTEGER_TYPES)
+    if not (len(inputs) == 2 and len(inputs[0].shape) == 3 and inputs[0].dtype in FLOAT_TYPES and decoder.outputs):
+        raise _unknown_signature(decoder)
+    rows = inputs[0]
+    given = [(each.dtype, each.shape[-1:]) for each in embedding.outputs[:1]]
+    if not takes_tokens(embedding) or len(embedding.inputs) > 1 or given != [(rows.dtype, rows.shape[-1:])]:
+        raise _unknown_signature(embedding)
+    convention = _with_own_cache(program, replace(decoder, inputs=inputs), window)
+    if convention.padded or _is_padded(embedding):
+        raise UnknownConventionError(f"an export whose `{decoder.name}` or `{embedding.name}` has a fixed chunk")
+    methods = [program.methods[name] for name in ENCODERS if name in program.methods]
+    if len(methods) > 1:
+        raise UnknownConventionError(f"an export with two encoders, `{methods[0].name}` and `{methods[1].name}`")
+    encoder = encoder_of(program, methods[0], rows.shape[-1]) if methods else None
+    if methods and encoder is None:
+        raise _unknown_signature(methods[0])
+    names = tuple(each.name for each in (decoder, embedding, *methods))
+    return replace(convention, methods=names, takes_embeddings=True, encoder=encoder)
 
 
 def _without_cache(program: Program, forward: Method, window: int) -> Convention:
@@ -114,6 +188,7 @@ def _with_own_cache(program: Program, forward: Method, window: int) -> Conventio
     return Convention(
         window=window,
         chunk=chunk,
+        methods=(forward.name,),
         positions=positions,
         padded=padded,
         selects_logits=selects_logits,
@@ -239,7 +314,7 @@ def is_llm(program: Program) -> bool:
 
     optimum-executorch also gives a window to encoders, and to models that have one, such as Whisper.
     """
-    if REFUSED.keys() & program.metadata.keys():
+    if REFUSED.keys() & program.metadata.keys() or _is_gemma4(program):
         return True
     if program.window is None or "encoder" in program.methods:
         return False
@@ -249,11 +324,11 @@ def is_llm(program: Program) -> bool:
     return not (takes_floats or is_text_encoder)
 
 
-def llm_metadata(program: Program, name: str) -> LlmMetadata:
+def llm_metadata(program: Program, name: str, method: str | None = None) -> LlmMetadata:
     if not is_llm(program):
         raise ExecubenchError(no_llm_reason(program, name))
     try:
-        convention = find_convention(program)
+        convention = find_convention(program, method)
     except UnknownConventionError as error:
         raise ExecubenchError(
             f"execubench can't generate text with {name}: it is {error}. "

@@ -63,4 +63,7 @@ def convention_fields(convention: Convention) -> dict[str, Field]:
         "selects_logits": int(convention.selects_logits),
         "logit_scale": convention.logit_scale,
         "logit_zero_point": convention.logit_zero_point,
+        "has_prefill": 1 if convention.has_own_prefill else [],
+        "embedding_method": 1 if convention.takes_embeddings else [],
+        "encoder_method": 2 if convention.encoder else [],
     }

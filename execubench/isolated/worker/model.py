@@ -13,6 +13,7 @@ import torch
 
 from execubench.isolated.native import bindings
 from execubench.isolated.worker.connection import Connection, Request, RequestError
+from execubench.isolated.worker.embedder import Embedder
 from execubench.isolated.worker.sampler import Logits
 from execubench.pte.method import Method, Value
 from execubench.pte.program import read_program
@@ -87,6 +88,7 @@ class LoadedModel:
             self._options["enable_etdump"] = True
         if request.values("data"):
             self._options["data_path"] = request.text("data")
+        self._are_apart = bool(request.values("apart"))
         self._signatures: list[Method] = []
         self._caller_cache: CallerCache | None = None
         self.first_run_ns = 0
@@ -111,7 +113,13 @@ class LoadedModel:
         """An encoder's output, which the calls that follow take as their second input."""
         self.methods: list[Any] = []
         self._program: Any = bindings()._load_program(self._path, **self._options)
-        self.methods = [self._program.load_method(name) for name in self._names]
+        # The methods of one program share their memory, so another would write over a decoder's cache.
+        self._others = [
+            bindings()._load_program(self._path, **self._options) if self._are_apart else self._program
+            for _ in self._names[1:]
+        ]
+        programs = [self._program, *self._others]
+        self.methods = [program.load_method(name) for program, name in zip(programs, self._names, strict=True)]
 
     def etdump(self) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
@@ -169,16 +177,32 @@ class ModelCaller:
         has_context = model.context is not None
         if cache != "caller" and len(inputs) != (1 if cache == "none" else 2 + self._selects_logits + has_context):
             raise RequestError("The method does not take the inputs of this convention")
-        self._tokens = IntegerInput(inputs[0])
-        if cache != "caller" and self._padded and inputs[0].shape[-1:] != (self._chunk,):
+        self._has_prefill = bool(request.values("has_prefill"))
+        self._embedder = None
+        tokens = model.signature(PREFILL_METHOD if self._has_prefill else DECODE_METHOD).inputs[0]
+        if request.values("embedding_method"):
+            signatures = list(map(model.signature, range(len(model.methods))))
+            self._embedder = Embedder(signatures, self._run, request, self.position)
+            self._feed_chunk = self._feed_embeddings
+            tokens = signatures[self._embedder.embedding_method].inputs[0]
+        self._tokens = IntegerInput(tokens)
+        self._most_tokens = max(tokens.shape, default=1)
+        self._position_first = bool(self._embedder) and "int" in str(inputs[0].dtype)
+        if cache != "caller" and self._padded and tokens.shape[-1:] != (self._chunk,):
             raise RequestError("The request's `chunk` is not the method's")
-        if cache != "none":
+        if self._position_first:
+            self._positions = IntegerInput(inputs[0])
+        elif cache != "none":
             self._positions = IntegerInput(inputs[2 if cache == "caller" or has_context else 1])
         self._text: list[int] = []
 
     @property
     def vocabulary(self) -> int:
         return self._model.signature(DECODE_METHOD).outputs[0].shape[-1]
+
+    @property
+    def encoder_ns(self) -> int:
+        return self._embedder.encoder_ns if self._embedder else 0
 
     def read_tokens(self, request: Request) -> list[int]:
         tokens = request.integers("tokens", 0, self.vocabulary - 1)
@@ -205,7 +229,19 @@ class ModelCaller:
             inputs.insert(1, self._model.context)
         if self._selects_logits:
             inputs.append(torch.tensor([len(piece) - 1]))
-        return len(piece), self._logits(self._run(DECODE_METHOD, inputs)[0], len(piece))
+        method = PREFILL_METHOD if self._has_prefill and len(piece) > 1 else DECODE_METHOD
+        return len(piece), self._logits(self._run(method, inputs)[0], len(piece))
+
+    def _feed_embeddings(self, tokens: Sequence[int]) -> tuple[int, Logits]:
+        assert self._embedder
+        most = min(self._chunk, len(tokens))
+        if text := min(self._embedder.text_ahead(self.position, most), self._most_tokens):
+            rows = self._embedder.embed(self._tokens.filled(tokens[:text], text))
+        else:
+            rows = self._embedder.encode(self.position, most)
+        count = rows.shape[1]
+        inputs = [rows, self._position_tensor(count)]
+        return count, self._logits(self._run(DECODE_METHOD, inputs[::-1] if self._position_first else inputs)[0], count)
 
     def _feed_caller_cache(self, tokens: Sequence[int]) -> tuple[int, Logits]:
         model = self._model
@@ -244,7 +280,8 @@ class ModelCaller:
         except RuntimeError:
             self._model.reset()  # A method that has failed refuses to run again.
             raise
-        self._model.first_run_ns = self._model.first_run_ns or time.monotonic_ns() - started_ns
+        if method == DECODE_METHOD or not self._embedder:
+            self._model.first_run_ns = self._model.first_run_ns or time.monotonic_ns() - started_ns
         return outputs
 
     def _logits(self, output: Any, count: int) -> Logits:

@@ -8,7 +8,6 @@ import ctypes
 import gc
 import math
 import mmap
-import operator
 import os
 import struct
 import time
@@ -26,13 +25,12 @@ from execubench.isolated.worker.connection import (
     Connection,
     Request,
     RequestError,
-    parse_integers,
     parse_number,
 )
+from execubench.isolated.worker.inputs import bytes_of, read_inputs
 from execubench.isolated.worker.model import LoadedModel, ModelCaller
 from execubench.isolated.worker.sampler import NS_PER_MS, TokenSampler, UnsentTokens, index_of_largest
 from execubench.pte.codes import CODE_IN_TEXT
-from execubench.pte.method import Method, Value
 
 MAX_BATCH_MS = 3_600_000
 MAX_TEMPERATURE = 100
@@ -96,10 +94,10 @@ def generate(model: LoadedModel, request: Request, connection: Connection) -> No
             finish = "stop"
             break
         if not connection.batching or now_ns - sent_ns >= batch_ns:
-            connection.send(batch.take())
+            connection.send({**batch.take(), "encoder_ns": caller.encoder_ns})
             sent_ns = now_ns
         unseen = [token]
-    connection.send({**batch.take(), "finish": finish, "held": caller.position})
+    connection.send({**batch.take(), "encoder_ns": caller.encoder_ns, "finish": finish, "held": caller.position})
 
 
 def score(model: LoadedModel, request: Request, connection: Connection) -> None:
@@ -131,7 +129,7 @@ def score(model: LoadedModel, request: Request, connection: Connection) -> None:
 def execute(model: LoadedModel, request: Request, connection: Connection) -> None:
     executions = request.integer("executions", 1, MAX_EXECUTIONS)
     method = request.integer("method", 0, len(model.methods) - 1)
-    inputs = _inputs(model.signature(method), request)
+    inputs = read_inputs(model.signature(method), request)
     times_ns = []
     by_hash = Counter[int]()
     for _ in range(executions):
@@ -146,7 +144,7 @@ def repeat(model: LoadedModel, request: Request, connection: Connection) -> None
     duration_ns = request.integer("duration_ns", 1, MAX_DURATION_NS)
     period_ns = request.integer("period_ns", 0, MAX_DURATION_NS)
     method = request.integer("method", 0, len(model.methods) - 1)
-    inputs = _inputs(model.signature(method), request)
+    inputs = read_inputs(model.signature(method), request)
     by_hash = Counter[int]()
     total_ns = frame = 0
     start_ns = time.monotonic_ns()
@@ -163,12 +161,12 @@ def repeat(model: LoadedModel, request: Request, connection: Connection) -> None
 def _compared(model: LoadedModel, method: int, request: Request) -> int:
     """Return a hash of the last outputs, if the request asks to compare them."""
     outputs = model.methods[method].get_outputs() if request.values("compare") else []
-    return hash(tuple(_bytes_of(each.contiguous()).tobytes() for each in outputs if isinstance(each, torch.Tensor)))
+    return hash(tuple(bytes_of(each.contiguous()).tobytes() for each in outputs if isinstance(each, torch.Tensor)))
 
 
 def encode(model: LoadedModel, request: Request, connection: Connection) -> None:
     method = request.integer("method", 0, len(model.methods) - 1)
-    time_ns = _timed_run(model, method, _inputs(model.signature(method), request))
+    time_ns = _timed_run(model, method, read_inputs(model.signature(method), request))
     outputs = model.methods[method].get_outputs()
     if not outputs or not isinstance(outputs[0], torch.Tensor):
         raise RequestError("The encoder gave no tensor")
@@ -189,53 +187,9 @@ def _timed_run(model: LoadedModel, method: int, inputs: list[Any]) -> int:
     return time_ns
 
 
-def _inputs(signature: Method, request: Request) -> list[Any]:
-    expected = signature.inputs
-    if signature.returns_an_input and any(each.kind == "tensor" and not each.planned for each in expected):
-        # They would put an empty buffer for the output in the input's place.
-        raise RequestError("The Python bindings can't run a method that returns an unplanned input. Use builtin")
-    if len(request.values("input")) != len(expected):
-        raise RequestError(f"The method takes {len(expected)} inputs")
-    return [_input(index, *pair) for index, pair in enumerate(zip(request.values("input"), expected, strict=True))]
-
-
-def _input(index: int, field: str, expected: Value) -> Any:
-    kind, _, text = field.partition(":")
-    if kind != expected.kind:
-        raise RequestError(f"Input {index} is of another kind than the method takes")
-    if kind == "tensor":
-        return _tensor(text, expected)
-    if kind == "int":
-        return parse_number(int, "input", text, -MAX_INTEGER - 1, MAX_INTEGER)
-    if kind == "bool":
-        return bool(parse_number(int, "input", text, 0, 1))
-    return parse_number(float, "input", text, -math.inf, math.inf) if kind == "float" else None
-
-
-def _tensor(text: str, expected: Value) -> Any:
-    sizes, _, path = text.partition(":")
-    shape = parse_integers("input", sizes, 0, MAX_INTEGER)
-    if len(shape) != len(expected.shape) or any(map(operator.gt, shape, expected.shape)):
-        raise RequestError("A tensor's shape is outside the method's bounds")
-    tensor = torch.empty(shape, dtype=getattr(torch, str(expected.dtype)))
-    file = Path(path)
-    if not file.is_file() or file.stat().st_size != tensor.nbytes:
-        raise RequestError("An input's file is missing, or has another size than its tensor")
-    with file.open("rb") as source:
-        source.readinto(_bytes_of(tensor))
-    # The bindings copy a tensor's memory as it lies.
-    order = expected.dim_order
-    return tensor.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
-
-
-def _bytes_of(tensor: Any) -> Any:
-    """Return a contiguous tensor's memory as an array of bytes."""
-    return tensor.reshape(-1).view(torch.uint8).numpy()
-
-
 def _send_output(connection: Connection, output: Any) -> None:
     if isinstance(output, torch.Tensor):
-        connection.send({"output": "tensor", "shape": list(output.shape)}, _bytes_of(output.contiguous()).tobytes())
+        connection.send({"output": "tensor", "shape": list(output.shape)}, bytes_of(output.contiguous()).tobytes())
     elif type(output) in SCALAR_FORMATS:
         connection.send({"output": type(output).__name__}, struct.pack(SCALAR_FORMATS[type(output)], output))
     else:

@@ -31,6 +31,7 @@ Convention::Convention(const Request& request)
       position_for_each_token(request.integer("each_position", 0, 1) == 1),
       padded(request.integer("padded", 0, 1) == 1),
       selects_logits(request.integer("selects_logits", 0, 1) == 1),
+      has_prefill(!request.list("has_prefill").empty()),
       logit_scale(request.real("logit_scale", 0, std::numeric_limits<float>::max())),
       logit_zero_point(request.integer("logit_zero_point", 0, UINT16_MAX)) {}
 

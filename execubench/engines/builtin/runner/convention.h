@@ -23,6 +23,8 @@ struct Convention {
   bool padded;
   // A third input says which token's logits to give.
   bool selects_logits;
+  // The second method takes the prompt, and the first the steps after it.
+  bool has_prefill;
   // For logits that are integers.
   double logit_scale;
   int64_t logit_zero_point;

@@ -76,8 +76,18 @@ Decoder::Decoder(Model& model, const Request& request)
   if (convention_.cache != Cache::kCaller && signature.inputs.size() != expected_inputs(convention_, has_context)) {
     throw Failure("The method does not take the inputs of this convention");
   }
-  token_input_ = describe_input(kDecodeMethod, 0);
-  if (convention_.cache != Cache::kNone) {
+  if (convention_.has_prefill && model.method_count() <= kPrefillMethod) {
+    throw Failure("No method for prefill is loaded");
+  }
+  if (!request.list("embedding_method").empty()) {
+    position_first_ = signature.input(0).type == Type::kInt64 || signature.input(0).type == Type::kInt32;
+    embedder_.emplace(model, request, position_, signature.input(position_first_ ? 1 : 0));
+  }
+  const size_t prompt_method = convention_.has_prefill ? kPrefillMethod : kDecodeMethod;
+  token_input_ = describe_input(embedder_ ? embedder_->embedding_method() : prompt_method, 0);
+  if (position_first_) {
+    position_input_ = describe_input(kDecodeMethod, 0);
+  } else if (convention_.cache != Cache::kNone) {
     position_input_ = describe_input(kDecodeMethod, convention_.cache == Cache::kCaller || has_context ? 2 : 1);
   }
   if (convention_.cache != Cache::kCaller && convention_.padded && convention_.chunk != token_input_.last_axis) {
@@ -113,7 +123,7 @@ bool Decoder::feed(const Tokens& tokens, const Connection& connection) {
 
 size_t Decoder::feed_chunk(const Tokens& tokens, size_t start) {
   if (convention_.cache == Cache::kOwn) {
-    return feed_own_cache(tokens, start);
+    return embedder_ ? feed_embeddings(tokens, start) : feed_own_cache(tokens, start);
   }
   return convention_.cache == Cache::kCaller ? feed_caller_cache(tokens, start) : feed_without_cache(tokens, start);
 }
@@ -128,7 +138,20 @@ size_t Decoder::feed_own_cache(const Tokens& tokens, size_t start) {
   if (convention_.selects_logits) {
     inputs.push_back(integer_tensor({static_cast<int64_t>(count) - 1}, 1, Type::kInt64));
   }
-  keep_logits(model_.execute(kDecodeMethod, inputs), count);
+  keep_logits(model_.execute(convention_.has_prefill && count > 1 ? kPrefillMethod : kDecodeMethod, inputs), count);
+  return count;
+}
+
+// As in ExecuTorch's multimodal runner, a call takes text, or a picture or a clip, and never both.
+size_t Decoder::feed_embeddings(const Tokens& tokens, size_t start) {
+  const size_t most = std::min(convention_.chunk, tokens.size() - start);
+  const size_t text = std::min(embedder_->text_ahead(position_, most), token_input_.last_axis);
+  const Value rows =
+      text > 0 ? embedder_->embed(token_tensor(tokens.data() + start, text, text)) : embedder_->encode(position_, most);
+  const auto count = static_cast<size_t>(rows.tensor.shape[1]);
+  const Value positions = position_tensor(count);
+  keep_logits(model_.execute(kDecodeMethod, position_first_ ? Values{positions, rows} : Values{rows, positions}),
+              count);
   return count;
 }
 

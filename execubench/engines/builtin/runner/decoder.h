@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "connection.h"
 #include "convention.h"
+#include "embedder.h"
 #include "model.h"
 #include "request.h"
 #include "sampler.h"
@@ -29,6 +31,7 @@ class Decoder {
   int64_t position() const { return position_; }
   int64_t vocabulary() const { return vocabulary_; }
   int64_t room() const { return convention_.window - position_; }
+  int64_t encoder_ns() const { return embedder_ ? embedder_->encoder_ns() : 0; }
 
  private:
   // An input of whole numbers.
@@ -41,6 +44,7 @@ class Decoder {
   // Each of these runs the next chunk of the tokens, from `start`, and returns how many it took.
   size_t feed_chunk(const Tokens& tokens, size_t start);
   size_t feed_own_cache(const Tokens& tokens, size_t start);
+  size_t feed_embeddings(const Tokens& tokens, size_t start);
   size_t feed_caller_cache(const Tokens& tokens, size_t start);
   size_t feed_without_cache(const Tokens& tokens, size_t start);
 
@@ -57,6 +61,9 @@ class Decoder {
   int64_t vocabulary_;
   IntegerInput token_input_{};
   IntegerInput position_input_{};
+  std::optional<Embedder> embedder_;
+  // Older exports take the position before the embeddings.
+  bool position_first_ = false;
   // The whole text so far, for a model without a cache.
   Tokens text_;
   Logits logits_;

@@ -24,8 +24,9 @@ class Batch {
   }
 
   // Returns them as a reply, and forgets them.
-  Reply take() {
+  Reply take(const Decoder& decoder) {
     Reply reply;
+    reply.add("encoder_ns", decoder.encoder_ns());
     reply.add("start_ns", start_ns_).add("start_wall_ms", start_wall_ms_);
     reply.add("tokens", tokens_).add("monotonic_ns", monotonic_ns_).add("wall_ms", wall_ms_);
     tokens_.clear();
@@ -116,13 +117,13 @@ void generate(Model& model, const Request& request, Connection& connection) {
     // Each write wakes other processes, which then compete for the cores. So once the client has its first text, it
     // asks for batches.
     if (!connection.batching() || now_ns - posted_ns >= batch_ns) {
-      connection.post(batch.take());
+      connection.post(batch.take(decoder));
       posted_ns = now_ns;
     }
     unseen.assign(1, token);
   }
 
-  connection.send(batch.take().add("finish", finish).add("held", decoder.position()));
+  connection.send(batch.take(decoder).add("finish", finish).add("held", decoder.position()));
 }
 
 }  // namespace execubench

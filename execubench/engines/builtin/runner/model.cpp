@@ -12,17 +12,17 @@ Model::Model(const Request& request) : method_count_(request.list("method").size
   methods_ = load_methods(request);
 }
 
-Values Model::execute(size_t method, const Values& inputs) {
+Values Model::execute(size_t method, const Values& inputs, bool can_be_first) {
   methods_->set_inputs(method, inputs);
-  run(method);
+  run(method, can_be_first);
   return methods_->outputs();
 }
 
-void Model::run(size_t method) {
+void Model::run(size_t method, bool can_be_first) {
   try {
     const int64_t start_ns = first_run_ns_ == 0 ? monotonic_ns() : 0;
     methods_->run(method);
-    if (first_run_ns_ == 0) {
+    if (first_run_ns_ == 0 && can_be_first) {
       first_run_ns_ = monotonic_ns() - start_ns;
     }
   } catch (const Failure&) {

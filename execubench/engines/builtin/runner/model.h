@@ -19,12 +19,12 @@ class Model {
   Methods& methods() { return *methods_; }
   const Signature& signature(size_t method) const { return methods_->signature(method); }
   // Runs a method. The next run overwrites the outputs.
-  Values execute(size_t method, const Values& inputs);
+  Values execute(size_t method, const Values& inputs, bool can_be_first = true);
   // Runs a method on the inputs that were set.
-  void run(size_t method);
+  void run(size_t method, bool can_be_first = true);
   void reset();
 
-  // The time of the first run since the load. 0 before it.
+  // The time of the first run since the load. 0 before it. A run that only prepares a decoder's input is not counted.
   int64_t first_run_ns() const { return first_run_ns_; }
   // The KV cache of a model that leaves it to its caller. It is made at the first call.
   CallerCache& caller_cache();
