@@ -99,11 +99,11 @@ def encoded(array: Array, wanted: Input) -> bytes | None:
     return data if is_kept.all() else None
 
 
-def kept(data: bytes | bytearray, signature: Signature) -> Signature:
-    """Keep a tensor's bytes in the cache. They are hashed whenever they are used, so a write needs no flush."""
+def kept(data: bytes | bytearray, signature: Signature, folder: Path | None = None) -> Signature:
+    """Keep a tensor's bytes in a folder or the cache. They are hashed when they are used, so a write needs no flush."""
     sha256 = hashlib.sha256(data).hexdigest()
-    if not is_cached(sha256):
-        path = input_file(sha256)
+    path = folder / f"{sha256}.bin" if folder else input_file(sha256)
+    if not (path.exists() and sha256_file(path) == sha256):
         draft = path.with_suffix(f".{os.urandom(4).hex()}.part")
         draft.write_bytes(data)
         draft.replace(path)

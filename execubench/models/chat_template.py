@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,6 +25,7 @@ MAX_TEMPLATE_BYTES = MIB
 MAX_CONFIG_BYTES = 16 * MIB
 START_TIMEOUT_S = 60
 RENDER_TIMEOUT_S = 3
+SAMPLE_QUESTION = "Is this lost?"
 SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
@@ -33,13 +34,56 @@ class ChatTemplateError(ExecubenchError):
 
 
 @dataclass(frozen=True)
+class MediaMarks:
+    """A template writes one mark for a picture or a clip, and the processor puts these tokens in its place."""
+
+    mark: str
+    before: tuple[str, ...]
+    row: str
+    """Once for each row that the encoder gives."""
+    after: tuple[str, ...]
+
+    @property
+    def tokens(self) -> list[str]:
+        return [each for each in (*self.before, self.row, *self.after) if each.strip()]
+
+    def expanded(self, text: str, media: Sequence[Mapping[str, Any]]) -> str:
+        first, *others = text.split(self.mark)
+        if len(others) != len(media) or any(self.row in each for each in (first, *others)):
+            raise ChatTemplateError(
+                f"The prompt has {len(media)} pictures or clips, and {len(others)} times {self.mark}. Leave that and "
+                f"{self.row} out of the text, and use the model's own chat template."
+            )
+        whole = ("".join([*self.before, self.row * part["rows"], *self.after]) for part in media)
+        return first + "".join(map(str.__add__, whole, others))
+
+
+def media_in(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Return the pictures and clips among the parts of some messages, in order."""
+    lists = (each["content"] for each in messages if isinstance(each.get("content"), list))
+    return [part for parts in lists for part in parts if isinstance(part, dict) and "tensor" in part]
+
+
+@dataclass(frozen=True)
 class ChatTemplate:
     source: str
     special_tokens: dict[str, str] = field(default_factory=dict)
+    marks: MediaMarks | None = None
+    needs_parts: bool = False
+    """It loses a message whose content is a string."""
 
     @property
     def sha256(self) -> str:
-        return sha256_json([self.source.removesuffix("\n"), self.special_tokens])
+        marks = [vars(self.marks)] if self.marks else []
+        return sha256_json([self.source.removesuffix("\n"), self.special_tokens, *marks])
+
+    def with_marks(self, marks: MediaMarks | None) -> "ChatTemplate":
+        """Return it as the template of a model that has an encoder."""
+        try:
+            takes_strings = SAMPLE_QUESTION in self.render([{"role": "user", "content": SAMPLE_QUESTION}])
+        except ChatTemplateError:
+            takes_strings = False
+        return replace(self, marks=marks, needs_parts=not takes_strings)
 
     def render(
         self,
@@ -48,9 +92,13 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         """Return the prompt for the next reply. Thinking is off unless ``variables`` turn it on."""
+        media = media_in(messages)
+        if self.needs_parts:
+            messages = list(map(_in_parts, messages))
         fixed = {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
         context = {"enable_thinking": False, **self.special_tokens, **(variables or {}), **fixed}
-        return self._answer(context)
+        text = self._answer(context)
+        return self.marks.expanded(text, media) if media and self.marks else text
 
     def check_syntax(self) -> None:
         """Refuse a template that does not compile. The cache notes one that does, which saves starting the child."""
@@ -69,10 +117,18 @@ class ChatTemplate:
         return answer["text"]
 
 
+def _in_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    content = message.get("content")
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
 def read_chat_template(template_file: Path | None, config_file: Path | None) -> ChatTemplate | None:
     """Read a template from a Jinja file, else from a tokenizer_config.json, which also names the special tokens."""
     config = _read_config(config_file) if config_file else {}
-    source = read_user_text(template_file, MAX_TEMPLATE_BYTES) if template_file else embedded_template(config)
+    if template_file and template_file.suffix == ".json":  # A processor's, before transformers 5.
+        source = embedded_template(_read_config(template_file))
+    else:
+        source = read_user_text(template_file, MAX_TEMPLATE_BYTES) if template_file else embedded_template(config)
     if not source or not source.strip():
         return None
     tokens = {name: config.get(name) for name in SPECIAL_TOKENS}

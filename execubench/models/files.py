@@ -10,8 +10,10 @@ from execubench.common.files import MIB, replacing
 from execubench.common.hashing import remembered_sha256
 from execubench.common.locations import cache_dir
 from execubench.common.text import shared_length, without_local_names
-from execubench.errors import ExecubenchError
+from execubench.errors import ExecubenchError, NotApplicableError
 from execubench.models.chat_template import ChatTemplate
+from execubench.models.media.processor import Processor
+from execubench.pte.encoders import NOUNS, Modality
 from execubench.pte.flatbuffer import open_file
 from execubench.pte.llm import LlmMetadata, llm_metadata
 from execubench.pte.program import read_program
@@ -37,6 +39,20 @@ class ModelFiles:
     data: Path | None = None
     is_remote: bool = False
     """The .pte is known only by its pin, and ``pte`` is just its name. A test host downloads it."""
+    method: str | None = None
+    """Of a file that holds several LLMs, the one that is meant."""
+    processor: Processor | None = None
+    processor_problem: str | None = None
+    """Why a model with an encoder has none."""
+
+    def require_processor(self, modality: Modality) -> Processor:
+        if self.processor and self.processor.encoder.modality == modality:
+            return self.processor
+        if self.processor_problem:
+            raise ExecubenchError(f"{self.name} can take only text. {self.processor_problem}")
+        raise NotApplicableError(
+            f"{self.name} has no encoder for a {NOUNS[modality]}. Leave that out, or use a model that has one."
+        )
 
     @property
     def tokenizer_file(self) -> Path:
@@ -47,7 +63,7 @@ class ModelFiles:
     @property
     def llm(self) -> LlmMetadata:
         """What the .pte says of itself as a language model."""
-        return llm_metadata(read_program(self.pte), self.pte.name)
+        return llm_metadata(read_program(self.pte), self.pte.name, self.method)
 
 
 def companion(pte: Path, name: str) -> Path | None:
@@ -75,7 +91,7 @@ def unbundled(path: Path) -> Path:
 
 class ModelNames:
     def __init__(self) -> None:
-        self._by_hashes: dict[tuple[str, str | None], str] = {}
+        self._by_hashes: dict[tuple[str | None, ...], str] = {}
 
     def of(self, model: "ModelIdentity") -> str:
         """Return the first name that these files were seen under. Other files of that name get a hash added."""

@@ -32,7 +32,7 @@ def image_input(path: Path, wanted: Input, preprocess: Preprocess | None) -> Arr
         raise ExecubenchError(
             f"{path.name} is an image. Give the model its preprocessing in a plan, as in {PREPROCESS_EXAMPLE}."
         )
-    image = _fitted(_open_image(path, IMAGE_MODES[layout.channels]), layout.width, layout.height, preprocess)
+    image = _fitted(open_image(path, IMAGE_MODES[layout.channels]), layout.width, layout.height, preprocess)
     pixels = np.asarray(image).reshape(layout.height, layout.width, layout.channels)
     array = from_pixels(pixels[:, :, ::-1] if preprocess.channels == "bgr" else pixels, wanted, layout, preprocess)
     return array[None] if len(wanted.value.shape) == 4 else array
@@ -56,7 +56,7 @@ def _is_normalised(wanted: Input) -> bool:
     return wanted.value.dtype in FLOATS or wanted.quantization is not None
 
 
-def _open_image(path: Path, mode: str) -> Image.Image:
+def open_image(path: Path, mode: str) -> Image.Image:
     """Read an image, turned as its camera was."""
     try:
         with Image.open(path, formats=FORMATS) as image:

@@ -24,6 +24,7 @@ INDEX = "config.json"
 DELEGATES = {"xnnpack": "XnnpackBackend", "vulkan": "VulkanBackend", "qnn": "QnnBackend"}
 
 TEMPLATE = "chat_template.jinja"
+OF_A_PROCESSOR = "chat_template.json"
 CONFIG = "tokenizer_config.json"
 
 
@@ -173,7 +174,7 @@ def _source_in_index(index_file: Path | None, name: str) -> HubFile | None:
 
 
 def find_template(
-    given: str | None, beside: Callable[[str], Path | None], source: HubFile | None
+    given: str | None, beside: Callable[[str], Path | None], source: HubFile | None, has_encoder: bool = False
 ) -> ChatTemplate | None:
     """Return a model's template, or None if it has none.
 
@@ -187,7 +188,7 @@ def find_template(
         if template is None:
             raise ExecubenchError(f"{path} holds no chat template. Pass a Jinja file or a {CONFIG} that has one.")
         return template
-    own = read_chat_template(beside(TEMPLATE), beside(CONFIG))
+    own = read_chat_template(beside(TEMPLATE) or (beside(OF_A_PROCESSOR) if has_encoder else None), beside(CONFIG))
     return _source_template(source) if source and not own else own
 
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from execubench.errors import ExecubenchError
 from execubench.models.tensor_task import Signature, TensorTask
 from execubench.models.tokenizer import Tokenizer
+from execubench.pte.encoders import Encoder
 
 Logits = Sequence[float]
 
@@ -19,6 +20,11 @@ class Passage:
     """It goes through prefill."""
     tokens: list[int]
     """They are predicted one by one."""
+    media: Sequence[Mapping[str, Any]] = ()
+    """The prompt's pictures and clips."""
+
+    def as_data(self) -> dict[str, Any]:
+        return {name: list(values) for name, values in vars(self).items() if values}
 
 
 class Reference(Protocol):
@@ -29,6 +35,9 @@ class Reference(Protocol):
     vocabulary: int
     window: int | None
     tokenizer: Tokenizer | None
+
+    def takes(self, encoder: Encoder) -> bool:
+        """Say whether it can be given the pictures or clips that were prepared for an export's encoder."""
 
     def logits(self, passages: Sequence[Passage]) -> Iterator[Sequence[Logits]]:
         """Yield for each passage the logits before each of its tokens."""

@@ -16,6 +16,7 @@ from execubench import __version__
 from execubench.common.files import write_text
 from execubench.common.hashing import remembered_sha256, sha256_text
 from execubench.common.locations import cache_dir
+from execubench.common.text import without_local_names
 from execubench.errors import ExecubenchError, NotApplicableError, TransientError, UnavailableError
 from execubench.hub.files import cached_copy
 from execubench.models.chat_template import ChatTemplate
@@ -34,11 +35,20 @@ from execubench.models.locate import (
     require_runnable,
     source_of,
 )
+from execubench.models.media.processor import read_processor
 from execubench.models.tensor_task import chosen_methods, input_file
 from execubench.models.tokenizer import Tokenizer
 from execubench.models.vocabularies import tokenizer_text
 from execubench.pte.codes import require_backends
-from execubench.pte.llm import LlmMetadata, is_llm, keeps_state, llm_metadata, no_llm_reason, short_window_warning
+from execubench.pte.llm import (
+    LlmMetadata,
+    is_llm,
+    keeps_state,
+    llm_metadata,
+    no_llm_reason,
+    short_window_warning,
+    variants,
+)
 from execubench.pte.memory import TOKENIZER_FACTOR, Prediction, predict_peak
 from execubench.pte.method import Method
 from execubench.pte.program import Program, parse_program, read_program
@@ -75,7 +85,7 @@ class PlannedModel:
     def with_template(self, template: ChatTemplate, special_tokens: Mapping[str, str | None]) -> Self:
         """Add a template, with those of the tokens that it uses and lacks. Else `bos_token` would render as nothing."""
         used = {name: token for name, token in special_tokens.items() if token and name in template.source}
-        template = ChatTemplate(template.source, used | template.special_tokens)
+        template = replace(template, special_tokens=used | template.special_tokens)
         template.check_syntax()
         identity = self.identity.model_copy(update={"chat_template_sha256": template.sha256})
         return replace(self, identity=identity, files=replace(self.files, chat_template=template))
@@ -153,11 +163,11 @@ class ResolvedModel(PlannedModel):
         )
 
     def files_for(self, work: WorkloadSpec) -> ModelFiles:
-        if not work.is_tensor:
-            return self.files
         inputs = {sha256: input_file(sha256) for sha256 in (*work.input_hashes, *work.expected_hashes)}
+        if not work.is_tensor:
+            return replace(self.files, inputs=inputs)
         tokenizer = self.files.tokenizer if work.chains_methods else None
-        return replace(self.files, inputs=inputs, tokenizer=tokenizer, chat_template=None)
+        return replace(self.files, inputs=inputs, tokenizer=tokenizer, chat_template=None, processor=None)
 
 
 def resolve_model(
@@ -176,7 +186,7 @@ def resolve_model(
     model = _tensor_model(entry, located, program)
     if not is_llm(program):
         return replace(model, text_error=NotApplicableError(no_llm_reason(program, name)))
-    if entry.method or entry.inputs or entry.sizes:
+    if (entry.method and entry.method not in variants(program)) or entry.inputs or entry.sizes:
         reason = f"With a method, inputs or sizes named, {name} runs only tensor workloads."
         return replace(model, text_error=NotApplicableError(reason))
     try:
@@ -216,7 +226,12 @@ def _as_llm(model: ResolvedModel, store: Path | None) -> ResolvedModel:
     located = model.located
     pte = located.pte
     program = model.program
-    metadata = llm_metadata(program, pte.name)
+    if method := model.entry.method:
+        named = {"name": f"{model.identity.name} {method}", "method": method}
+        model = replace(
+            model, identity=model.identity.model_copy(update=named), files=replace(model.files, method=method)
+        )
+    metadata = model.files.llm
     if warning := short_window_warning(program, metadata.convention):
         log.warning("%s: %s", pte.name, warning)
     model = model.with_tokenizer()
@@ -233,8 +248,22 @@ def _as_llm(model: ResolvedModel, store: Path | None) -> ResolvedModel:
     state = {"keeps_state": keeps_state(program, methods[0]) or None}
     model = replace(model, identity=model.identity.model_copy(update=facts | state), methods=methods)
     source = located.source or (source_of(pin) if pin else None)
+    has_encoder = metadata.convention.takes_embeddings
+    processor = None
+    if encoder := metadata.convention.encoder:
+        try:
+            processor = read_processor(located.beside, encoder, tokenizer)
+        except TransientError:
+            raise
+        except ExecubenchError as error:
+            log.warning("%s can take only text. %s", pte.name, error)
+            model = replace(model, files=replace(model.files, processor_problem=without_local_names(str(error))))
+    model = replace(model, files=replace(model.files, processor=processor))
     try:
-        template = find_template(model.entry.chat_template, located.beside, source)
+        template = find_template(model.entry.chat_template, located.beside, source, has_encoder)
+        template = template or (processor.template if processor else None)
+        if template and has_encoder:
+            template = template.with_marks(processor.marks if processor else None)
         if template:
             tokenizer.check_template(template)
     except UnavailableError as error:

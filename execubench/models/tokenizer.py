@@ -49,6 +49,10 @@ class Tokenizer:
         own = self.encode(text)
         return own if not own or own[: len(start)] == start else start + own
 
+    def encode_chat(self, text: str, template: ChatTemplate | None) -> list[int]:
+        """Encode what a template has rendered. A processor adds the start token if the template writes none."""
+        return self.encode_raw(text) if template and template.marks else self.encode(text)
+
     def encode_input(self, text: str, most: int) -> tuple[list[int], bool]:
         """Encode an encoder's text between its special tokens, and say whether it was cut to fit."""
         start, closing = self._vocabulary.start_ids, self._vocabulary.closing_ids

@@ -82,9 +82,7 @@ def _channels(sound: _Stream, file: Path, most_s: float) -> Array:
     is_stated = sound.frames != UNSTATED_FRAMES
     if len(channels) > most:
         length = f"{sound.frames / rate:.1f}" if is_stated else f"over {most_s:g}"
-        raise ExecubenchError(
-            f"{file} lasts {length} s, and the model takes {most_s:g} s. Cut it into clips, each with its transcript."
-        )
+        raise ExecubenchError(f"{file} lasts {length} s, and the model takes {most_s:g} s. Cut it into shorter clips.")
     # An MP3 file's length may be an estimate.
     if is_stated and len(channels) < sound.frames and sound.format != "MP3":
         raise ExecubenchError(f"{file} {CUT_SHORT}.")

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.signal import get_window, resample_poly
 
 from execubench.models.arrays import Array
-from execubench.workloads.transcribe.sound_files import read_sound
+from execubench.models.media.sound_files import read_sound
 
 SAMPLE_RATE = 16_000
 WINDOW_SAMPLES = 400

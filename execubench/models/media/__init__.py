@@ -1,0 +1,1 @@
+"""Pictures and sound in an LLM's prompt. They are prepared on this machine, with no torch."""
