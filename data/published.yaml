@@ -26,7 +26,7 @@ fields:
   JobSpec: {kept: model device_id runtime protocol workloads replicate part audit measurement_version}
   ModelIdentity:
     kept: name origin sha256 bytes tokenizer_sha256 chat_template_sha256 window data_sha256 data_bytes backends memory
-      kv_cache keeps_state
+      kv_cache keeps_state method
   MemoryPrediction: {kept: peak_bytes lower_bound_bytes terms reason}
   RuntimeIdentity:
     kept: executorch executorch_declared torch engine engine_version threads threads_as_in_app timing_source cache_mode
@@ -41,7 +41,7 @@ fields:
   WorkloadSpec: {kept: name uses_chat_template buckets rows is_outline}
   Bucket: {kept: kind max_tokens method_sha256 dataset ineligible not_applicable modality shape tensors pace, bucket: name}
   Pace: {kept: minutes pause_s fps}
-  Shape: {kept: prompt_tokens steps}
+  Shape: {kept: prompt_tokens steps media}
   Tensors: {kept: inputs seeded outputs unused_files cut_texts}
   # The name is that of an output, from the model's file.
   TensorFacts: {kept: dtype shape smallest seeded_with name}
@@ -69,7 +69,7 @@ fields:
     kept: format_version phase workload step model_sha256 runtime protocol_sha256 ttft_ms prefill_tps decode_steps
       decode_tps client_ttft_ms e2e_ms latency_ms clock_disagreement status max_tokens reuse_cache ignore_eos
       started_ns first_text_ns ended_ns finish_reason prompt_tokens cached_tokens sampled_tokens uncertain execution
-      decoding gpu
+      decoding gpu encoder_ms prefill_ms
     renewed: job_id prompt_sha256
     bucket: bucket
     row: row

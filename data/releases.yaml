@@ -2,9 +2,10 @@
 #   grading: the version of its grading rules
 #   page:    the hash of a run's page without its figures, from `verification.checker.page_parts`
 #   fields:  the fields that it wrote for each kind of object. Its results need no others.
-#   wording: today's formulas, each with the words that it had for it
+#   wording: words of today's formulas, each with those that it had in their place
 "0.2.0":
   wording:
+    "; with a picture or a clip, / prefill_ms": ""
     "the job's highest hwm_kib or rss_kib + swap_kib, / 1024":
       "the job's highest hwm_kib (or rss_kib, where there is none), / 1024"
     "(the job's highest hwm_kib or rss_kib + swap_kib - load.baseline_rss_kib of job.json) / 1024":

@@ -3,9 +3,9 @@
 import logging
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,11 @@ from execubench.engines.wire.engine import RunnerEngine
 from execubench.engines.wire.runner import RunnerProcess
 from execubench.errors import ExecubenchError
 from execubench.models.resolve import ResolvedModel, resolve_model
+from execubench.models.tensor_task import input_file
 from execubench.plans.load import checked_plan
+from execubench.plans.rows import subject_of
 from execubench.plans.targets import engine_line, find_targets, possible_backends
+from execubench.pte.encoders import Modality
 from execubench.schemas.job import RuntimeIdentity
 from execubench.schemas.plan import ModelEntry, Plan
 from execubench.schemas.protocol import Protocol
@@ -46,6 +49,8 @@ class LocalModel:
     client: ServerClient
     process: RunnerProcess
     log: Path
+    media: Sequence[dict[str, Any]] = ()
+    """What each prompt is about."""
 
     def generate(self, prompt: str, max_tokens: int | None, raw: bool, ignore_eos: bool) -> dict[str, Any]:
         """Run one request, and return all that is known of it. It has had no warm-up, so its speed is no benchmark."""
@@ -53,7 +58,7 @@ class LocalModel:
         cap = max_tokens or min(128, self.model.identity.window // 4)
         protocol = Protocol()
         origin = time.monotonic_ns()
-        ask = Generate([user(prompt)] if chat else prompt, cap, ignore_eos=ignore_eos)
+        ask = Generate([user(prompt, self.media)] if chat else prompt, cap, ignore_eos=ignore_eos)
         exchange = self.client.generate(ask, protocol.request_timeout_s, lambda: time.monotonic_ns() - origin)
         if exchange.status != "ok":
             self._require_runner()
@@ -91,6 +96,7 @@ def local_model(
     port: int = 0,
     key: str | None = None,
     store: Path | None = None,
+    media_files: Mapping[Modality, Sequence[Path]] | None = None,
 ) -> Iterator[LocalModel]:
     """Load a model on this machine or a phone, and serve it on this machine's loopback."""
     settings: dict[str, Any] = {
@@ -106,6 +112,11 @@ def local_model(
     model.require_llm()
     if model.template_error:
         log.warning("%s", model.template_error)
+    media = [
+        part for modality, files in (media_files or {}).items() if files for part in _parts(model, modality, files)
+    ]
+    inputs = {part["tensor"]["sha256"]: input_file(part["tensor"]["sha256"]) for part in media}
+    model = replace(model, files=replace(model.files, inputs=inputs))
     if target.choice:
         target = target.using(
             target.choice.for_model(model.identity.backends, model.kernels, npu_of(model.files)), plan
@@ -120,7 +131,14 @@ def local_model(
         log_file = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="execubench-")), "server.log")
         serving = target.engine.serve(device, model.files, model.identity, target.runtime, log_file, port=port, key=key)
         loaded, client = stack.enter_context(serving)
-        yield LocalModel(model, loaded.runtime, client, loaded.process, log_file)
+        yield LocalModel(model, loaded.runtime, client, loaded.process, log_file, media)
+
+
+def _parts(model: ResolvedModel, modality: Modality, files: Sequence[Path]) -> list[dict[str, Any]]:
+    subject = subject_of(model, 0, None)
+    parts: list[dict[str, Any]] = subject.media(modality, files)["media"]
+    subject.require_template()
+    return parts
 
 
 def common_engine(versions: Sequence[str]) -> str | None:

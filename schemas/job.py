@@ -53,6 +53,8 @@ class ModelIdentity(Model):
     """Who holds an LLM's KV cache."""
     keeps_state: bool | None = None
     """An LLM seems to have a state that only loading it again clears. This is for the budget."""
+    method: Text | None = None
+    """Of a file that holds several LLMs, the one that ran."""
 
     @property
     def is_off_cpu(self) -> bool:
@@ -60,9 +62,9 @@ class ModelIdentity(Model):
         return any(each != "XnnpackBackend" for each in self.backends)
 
     @property
-    def hashes(self) -> tuple[str, str | None]:
-        """Of its .pte and its .ptd."""
-        return self.sha256, self.data_sha256
+    def hashes(self) -> tuple[str | None, ...]:
+        """Of its .pte and its .ptd, and then any method that tells it from the file's other LLMs."""
+        return self.sha256, self.data_sha256, *filter(None, [self.method])
 
 
 class RuntimeIdentity(Model):

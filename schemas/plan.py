@@ -114,7 +114,8 @@ class ModelEntry(_Entry):
     chat_template: Text | None = None
     """A Jinja file or a tokenizer_config.json."""
     method: Annotated[Text, BeforeValidator(_joined)] | None = None
-    """For the tensor workload: one, several with commas, or `all`. By default `forward`, or else the first."""
+    """For the tensor workload: one, several with commas, or `all`. By default `forward`, or else the first.
+    Of a file with several LLMs, as with LoRA, the one for every workload."""
     inputs: Annotated[list[Text], Field(min_length=1), OneOrMore] | None = None
     """For the tensor workload: a file for each tensor that the method takes, or one .npz file or text for them all. By
     default, seeded values."""
@@ -145,6 +146,10 @@ class WorkloadEntry(_Entry):
     """For speed: the prompt lengths."""
     steps: Annotated[list[Amount], Field(min_length=1), OneOrMore] | None = None
     """For speed: the numbers of decode steps."""
+    image: Text | None = None
+    """For speed, of an LLM that sees: the picture to ask about. By default, one that execubench draws."""
+    audio: Text | None = None
+    """For speed, of an LLM that hears: the clip to ask about. By default, a tone of ten seconds."""
     executions: Annotated[int, Field(ge=1, le=10_000), NotSwitch] | None = None
     """For tensor: timed executions in each row."""
     profile: bool | None = None

@@ -139,6 +139,9 @@ class Derived(Model):
 
     prompt_sha256: Sha256 | None = None
     ttft_ms: Duration | None = None
+    encoder_ms: Duration | None = None
+    """Like `prefill_ms`, only where the prompt has a picture or a clip. The two make up `ttft_ms`."""
+    prefill_ms: Duration | None = None
     prefill_tps: Rate | None = None
     decode_steps: Count | None = None
     decode_tps: Rate | None = None

@@ -101,6 +101,8 @@ class CellKey(Model):
     model_sha256: Sha256
     data_sha256: Sha256 | None = None
     """Of the .ptd file that holds the weights, if there is one."""
+    method: Text | None = None
+    """Of a file that holds several LLMs."""
     tokenizer_sha256: Sha256 | None
     chat_template_sha256: Sha256 | None
     device_id: Text

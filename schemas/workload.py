@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from execubench.schemas.base import Count, Model, Positive, Rate, Sha256, Text, require
 
 BucketKind = Literal["speed", "quality", "check", "tensor", "fingerprint", "sustained"]
-Modality = Literal["text", "tokens", "tensor", "tensor_to_text"]
+Modality = Literal["text", "tokens", "tensor", "tensor_to_text", "sound_to_text"]
 Seeded = Literal["normal", "pixels", "range", "ids", "mask", "0 or 1"]
 """Normal values; uniform pixels; all that its type holds; all the rows of its table; all ones; 0 or 1."""
 
@@ -34,6 +34,11 @@ class Row(Model):
     prompt_tokens: Count | None = None
     """Of its longest first request, for estimating time."""
 
+    @property
+    def media(self) -> list[dict[str, Any]]:
+        """The pictures and clips of its prompt, as parts of a message."""
+        return list(self.data.get("media", ()))
+
 
 class Ineligible(Model):
     row: Text
@@ -45,10 +50,12 @@ class Shape(Model):
 
     prompt_tokens: Positive
     steps: Positive
+    media: Literal["image", "audio"] | None = None
+    """What the prompt holds besides text. Its tokens are among the prompt's."""
 
     @property
     def bucket_name(self) -> str:
-        return f"p{self.prompt_tokens}-d{self.steps}"
+        return "-".join([*filter(None, [self.media]), f"p{self.prompt_tokens}", f"d{self.steps}"])
 
 
 class Pace(Model):
@@ -117,8 +124,8 @@ class Bucket(Model):
     not_applicable: Text | None = None
     """Why the bucket has no rows."""
     modality: Modality = "text"
-    """What its requests send: text to go on from, tokens to score, tensors, or tensors to turn into text.
-    `kind` is what they are for."""
+    """What its requests send: text to go on from, tokens to score, tensors, tensors to turn into text, or a clip
+    for an LLM to write down. `kind` is what they are for."""
     shape: Shape | None = None
     tensors: Tensors | None = None
     pace: Pace | None = None
@@ -189,8 +196,9 @@ class WorkloadSpec(Model):
     @property
     def input_hashes(self) -> list[str]:
         """The sha256 of each tensor that its rows take."""
-        rows = self.rows if self.is_tensor else []
-        return list(dict.fromkeys(each["sha256"] for row in rows for each in row.data["inputs"] if each["sha256"]))
+        if not self.is_tensor:
+            return list(dict.fromkeys(each["tensor"]["sha256"] for row in self.rows for each in row.media))
+        return list(dict.fromkeys(each["sha256"] for row in self.rows for each in row.data["inputs"] if each["sha256"]))
 
     @property
     def expected_hashes(self) -> list[str]:

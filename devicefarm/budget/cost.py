@@ -40,6 +40,8 @@ JOB_START_S = 10
 REQUEST_S = 0.5
 COOLING_S = 30
 WARMUP_TOKENS = 16
+# The encoder of a picture or a clip is taken to cost as much as prefilling this many tokens.
+ENCODER_TOKENS = 2048
 # A file does not say what an execution costs. It is taken to cost as much as prefilling this many tokens.
 EXECUTION_TOKENS = 200
 # Measured replies stand in for the cap, with this much to spare.
@@ -113,7 +115,9 @@ def launch_seconds(spec: JobSpec, rates: Rates) -> float:
     """
     warmups = spec.protocol.warmups * _request_seconds(spec, rates, WARMUP_TOKENS, WARMUP_TOKENS)
     for shape in (each.shape for each in spec.workloads[0].buckets if each.shape and not each.not_applicable):
-        warmups += spec.model.is_off_cpu * _request_seconds(spec, rates, shape.prompt_tokens, shape.steps)
+        warmups += bool(spec.model.is_off_cpu or shape.media) * _request_seconds(
+            spec, rates, shape.prompt_tokens, shape.steps
+        )
     work = spec.workloads[0]
     loads = 3 if work.is_timed and not work.is_in_turns else 2
     return JOB_START_S + loads * spec.model.bytes / LOAD_BYTES_PER_S + _cooling_seconds(spec) + warmups
@@ -141,7 +145,8 @@ def row_seconds(spec: JobSpec, work: WorkloadSpec, rates: Rates) -> list[float]:
         generations = 1 if work.is_outline else workload.generations(row)
         turns = [min(prompt + turn * reply, spec.model.window) for turn in range(generations)]
         cooling = _cooling_seconds(spec) if row.cool_first and spec.protocol.cooldown == "each" else 0
-        return cooling + sum(_request_seconds(spec, rates, tokens, reply) for tokens in turns)
+        encoding = _on_engine(spec, len(row.media) * ENCODER_TOKENS / rates.prefill_tps) if row.media else 0
+        return cooling + encoding + sum(_request_seconds(spec, rates, tokens, reply) for tokens in turns)
 
     seconds = list(map(of, work.rows))
     if seconds and work.profiled_row:

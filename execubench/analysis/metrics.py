@@ -37,8 +37,10 @@ def _highest(field: str, sensor: Sensor) -> Definition:
 
 PER_REQUEST = {
     "ttft_ms": Definition("{prefill}", "ms"),
+    "encoder_ms": Definition("encoder_ns / 1e6", "ms"),
+    "prefill_ms": Definition("{prefill} - encoder_ns / 1e6", "ms", provenance="derived"),
     "prefill_tps": Definition(
-        "1000 * (prompt_tokens - cached_tokens) / {prefill}",
+        "1000 * (prompt_tokens - cached_tokens) / {prefill}; with a picture or a clip, / prefill_ms",
         "tok/s",
         "higher",
         provenance="derived",
@@ -85,6 +87,7 @@ PER_REQUEST = {
     ),
 }
 GPU_ONLY = {"gpu_memory_mib"}
+MEDIA_ONLY = ("encoder_ms", "prefill_ms")
 TENSOR_ONLY = {"latency_ms", "launch_peak_mib"}
 LLM_ONLY = {"ttft_ms", "prefill_tps", "decode_tps", "client_ttft_ms", "longest_gap_ms", "prompt_tokens", "decode_steps"}
 PER_JOB = {

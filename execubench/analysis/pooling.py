@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from execubench.analysis.metrics import GPU_ONLY, LLM_ONLY, PER_JOB, PER_REQUEST, TENSOR_ONLY
+from execubench.analysis.metrics import GPU_ONLY, LLM_ONLY, MEDIA_ONLY, PER_JOB, PER_REQUEST, TENSOR_ONLY
 from execubench.analysis.parse import MEMORY_COLUMNS, Peak, judged_requests, memory_peaks
 from execubench.analysis.sustained import Figures, sustained_figures
 from execubench.analysis.tables import BATCH_ROWS, TableRow, read_columns
@@ -174,6 +174,7 @@ def _cell_key(job: JobRecord, workload: WorkloadSpec, bucket: Bucket) -> CellKey
     return CellKey(
         model_sha256=model.sha256,
         data_sha256=model.data_sha256,
+        method=model.method,
         tokenizer_sha256=model.tokenizer_sha256,
         chat_template_sha256=model.chat_template_sha256 if workload.uses_chat_template else None,
         device_id=job.device.id if job.device and job.runtime else job.spec.device_id,
@@ -270,6 +271,8 @@ def _requests(cell_part: CellPart) -> Iterator[Finding]:
     has_gpu = cell_part.job.load and cell_part.job.load.gpu
     for name, metric in PER_REQUEST.items():
         if name in (LLM_ONLY if cell_part.bucket.is_tensor else TENSOR_ONLY) or (name in GPU_ONLY and not has_gpu):
+            continue
+        if name in MEDIA_ONLY and (cell_part.bucket.modality != "text" or not any(each.get(name) for each in requests)):
             continue
         yield name, cell_part.job.missing_sensors.get(metric.sensor or "")
         file, first, last = (SAMPLES, *SAMPLE_LINES) if metric.from_samples else (REQUESTS, "line", "line")

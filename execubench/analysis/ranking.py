@@ -268,20 +268,25 @@ def _position(cell: Cell) -> tuple[str, str, str]:
     return cell.model, cell.device, cell.executorch
 
 
-TimedAs = tuple[tuple[int, int], str]
-"""Prompt tokens and steps, and the protocol."""
+TimedAs = tuple[tuple[int, int], str, str]
+"""Prompt tokens and steps, the protocol, and any kind of media. A picture is as many tokens as each model makes it."""
 
 
 def _shapes(entry: RankedEntry) -> Iterator[tuple[TimedAs, Figure]]:
     for cell in entry.cells:
         if cell.key and cell.shape and (decode := figure_of(cell, "decode_tps")):
-            yield ((cell.shape.prompt_tokens, cell.shape.steps), cell.key.protocol_sha256), decode
+            tokens = USUAL_PROMPT_TOKENS if cell.shape.media else cell.shape.prompt_tokens
+            yield ((tokens, cell.shape.steps), cell.key.protocol_sha256, cell.shape.media or ""), decode
 
 
 def _common_shape(entries: Sequence[RankedEntry]) -> TimedAs | None:
     """Choose the one shape whose speeds are shown: the one that most entries have, and then the most usual."""
     counts = Counter(shape for entry in entries for shape in dict(_shapes(entry)))
-    return min(counts, key=lambda each: (-counts[each], abs(each[0][0] - USUAL_PROMPT_TOKENS), each[0]), default=None)
+    return min(
+        counts,
+        key=lambda each: (-counts[each], not each[2], abs(each[0][0] - USUAL_PROMPT_TOKENS), each[0]),
+        default=None,
+    )
 
 
 def _add_times(entry: RankedEntry, shape: TimedAs | None) -> None:

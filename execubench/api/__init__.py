@@ -61,6 +61,8 @@ def run(
     profile: bool | None = None,
     profile_at: int | None = None,
     language: str | None = None,
+    image: Name | None = None,
+    audio: Name | None = None,
     minutes: float | None = None,
     pause_s: float | None = None,
     fps: float | None = None,

@@ -36,6 +36,7 @@ def model_arguments(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--device", default="host", show_default=True, help="Where the model runs: host, adb or adb:SERIAL."
         ),
+        click.option("--method", help="Of a file with several LLMs, as with LoRA, the one to run."),
         click.option("--chat-template", type=FILE, help="A Jinja file or a tokenizer_config.json."),
         click.option("--tokenizer", "tokenizer_flag", type=FILE, help="The same as TOKENIZER."),
         click.option("--model", help="The same as PTE."),
@@ -61,6 +62,7 @@ def _loaded(given: dict[str, Any], **serving: Any) -> "AbstractContextManager[Lo
         model=_either(given["pte"], given["model"], "model") or "default",
         tokenizer=_either(given["tokenizer"], given["tokenizer_flag"], "tokenizer"),
         chat_template=given["chat_template"] and str(given["chat_template"]),
+        method=given["method"],
     )
     where = {"device_name": given["device"], "engine": given["engine"], "aar": given["aar"], "store": given["store"]}
     return local_model(entry, given["runtime"], given["threads"], **where, **serving)
@@ -69,6 +71,8 @@ def _loaded(given: dict[str, Any], **serving: Any) -> "AbstractContextManager[Lo
 @host.command()
 @model_arguments
 @click.option("--prompt", default="What is the capital of France?", show_default=True)
+@click.option("--image", type=FILE, multiple=True, help="A picture to ask about. May be repeated.")
+@click.option("--audio", type=FILE, multiple=True, help="A clip to ask about. May be repeated.")
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
 @click.option("--max-tokens", type=click.IntRange(1), help="[default: 128, or a quarter of a small window]")
 @click.option("--ignore-eos", is_flag=True, help="Go on past the end token.")
@@ -77,7 +81,9 @@ def run(prompt: str, raw: bool, max_tokens: int | None, ignore_eos: bool, out: P
     """Answer one prompt. PTE is a file, an inventory name or an hf:// address; by default, the default model."""
     from execubench.common.files import write_text
 
-    with _loaded(given) as model:
+    if raw and (given["image"] or given["audio"]):
+        raise ExecubenchError("A picture or a clip needs the chat template. Leave out --raw.")
+    with _loaded(given, media_files={"image": given["image"], "audio": given["audio"]}) as model:
         record = model.generate(prompt, max_tokens, raw, ignore_eos)
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -86,7 +92,7 @@ def run(prompt: str, raw: bool, max_tokens: int | None, ignore_eos: bool, out: P
         print_json(record)
         return
     say(record["reply"])
-    names = ("prompt_tokens", "decode_steps", "ttft_ms", "prefill_tps", "decode_tps", "peak_rss_mib")
+    names = ("prompt_tokens", "decode_steps", "ttft_ms", "encoder_ms", "prefill_tps", "decode_tps", "peak_rss_mib")
     figures = ", ".join(f"{name} {round(record[name], 1):g}" for name in names if record[name] is not None)
     log.info("%s (one request with no warm-up; `execubench run` measures)", figures)
 

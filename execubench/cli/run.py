@@ -79,6 +79,8 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
     "--profile-at", type=int, metavar="N", help="Profile an LLM's prefill of N tokens, and the step after it."
 )
 @click.option("--language", metavar="CODE", help="For the transcribe workload: what is spoken. [default: en]")
+@click.option("--image", metavar="FILE", help="For the speed of an LLM that sees. [default: a drawing]")
+@click.option("--audio", metavar="FILE", help="For the speed of an LLM that hears. [default: a tone]")
 @click.option("--minutes", type=float, help="Run the sustained workload for so long. [default: 10]")
 @click.option("--pause-s", type=float, metavar="S", help="For it, of an LLM: the pause between two turns.")
 @click.option("--fps", type=float, help="For it, of another model: the frame rate. [default: flat out]")

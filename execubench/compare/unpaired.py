@@ -137,7 +137,7 @@ def _names_in_a(a: Summary, b: Summary) -> dict[str, str]:
         for y in b.models
         if x.sha256 == y.sha256 and x.name not in theirs and y.name not in ours
     ]
-    same_weights = [(x, y) for x, y in same_program if x.data_sha256 == y.data_sha256]
+    same_weights = [(x, y) for x, y in same_program if x.hashes == y.hashes]
     return {y.name: x.name for x, y in same_program + same_weights}  # The later entry wins.
 
 

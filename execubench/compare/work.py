@@ -98,10 +98,13 @@ def work_of(plan: ComparePlan, entry: ComparedModel, models: Sequence[ResolvedMo
     def both(choose: Callable[[ResolvedModel], WorkloadSpec]) -> Both:
         return choose(models[0]), choose(models[1])
 
-    timed = both(partial(choose_rows, speed, seed=seed, data_dir=None))
+    def text_only(entry: WorkloadEntry, model: ResolvedModel) -> WorkloadSpec:
+        return choose_rows(entry, replace(model, files=replace(model.files, processor=None)), seed, None)
+
+    timed = both(partial(text_only, speed))
     _require_one_request(*timed)
     with_profile = speed.model_copy(update={"profile": True})
-    profiled = both(partial(choose_rows, with_profile, seed=seed, data_dir=None)) if plan.profile else None
+    profiled = both(partial(text_only, with_profile)) if plan.profile else None
     untimed = []
     unplanned = []
     for gate, name, choose in _wanted(plan, entry, timed[0].is_tensor, folder):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from execubench.common.child import Channel, describe_exit, open_channel
 from execubench.common.hashing import sha256_json
@@ -18,8 +18,9 @@ from execubench.engines.requests import Clock, Death, Generate, RunningEngine, f
 from execubench.engines.timing import MONOTONIC, NS_PER_MS
 from execubench.environments import HostRuntime
 from execubench.errors import ExecubenchError
-from execubench.models.chat_template import ChatTemplate, ChatTemplateError
+from execubench.models.chat_template import ChatTemplate, ChatTemplateError, media_in
 from execubench.models.files import ModelFiles
+from execubench.models.tensor_task import input_file
 from execubench.models.tokenizer import TextStream, Tokenizer
 from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
 from execubench.schemas.plan import Plan
@@ -37,6 +38,12 @@ class CheckpointFiles:
 
     texts: Mapping[str, str]
     weights: Mapping[str, Path]
+
+
+def source_tensors(media: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Return where the checkpoint finds each picture or clip, in float32."""
+    tensors = (part.get("source", part["tensor"]) for part in media)
+    return [{"shape": each["shape"], "file": str(input_file(each["sha256"]))} for each in tensors]
 
 
 @contextmanager
@@ -111,6 +118,7 @@ class _Endpoint:
                 return failed(ask, started_ns, clock, "overflow", f"It exceeds the window of {self.window}.")
             ends = [] if ask.ignore_eos else self.end_tokens
             request = {"command": "generate", "prompt": prompt, "cap": ask.max_tokens, "end_tokens": ends}
+            request["media"] = source_tensors([] if isinstance(ask.prompt, str) else media_in(ask.prompt))
             answer = self.channel.call(request, timeout_s)
         except ExecubenchError as error:
             return failed(ask, started_ns, clock, "timeout" if self.channel.timed_out.is_set() else "error", str(error))
@@ -147,4 +155,4 @@ class _Endpoint:
         if self.template is None:
             raise ChatTemplateError("The model has no chat template. Pass one with --chat-template.")
         text = self.template.render(ask.prompt, ask.tools)
-        return text, self.tokenizer.encode(text)
+        return text, self.tokenizer.encode_chat(text, self.template)

@@ -69,6 +69,8 @@ def text_runner_refusal(engine: str, files: ModelFiles) -> str | None:
     It passes a model without a cache only the newest token, which gives wrong text and no error.
     """
     convention = files.llm.convention
+    if files.method or convention.takes_embeddings:
+        return f"{engine} can't call the method {convention.methods[0]}. Use the built-in engine."
     if convention.cache == "own" and not (convention.padded or convention.selects_logits):
         return None
     return f"{engine} can't call a model with {convention}. Use the built-in engine."

@@ -17,7 +17,7 @@ class Generate:
     """One greedy generation, with thinking off."""
 
     prompt: str | Sequence[Message]
-    """Raw text to continue, or messages for the chat template."""
+    """Raw text to continue, or messages for the chat template. A message may be parts: text, pictures and clips."""
     max_tokens: int
     tools: Sequence[Mapping[str, Any]] | None = None
     reuse_cache: bool = False
@@ -50,6 +50,8 @@ class Score:
     notes: Mapping[str, Any] = field(default_factory=dict)
     watched: Sequence[Sequence[int]] = ()
     """For each of the tokens, others whose log-probabilities are wanted in its place. As many for each."""
+    media: Sequence[Mapping[str, Any]] = ()
+    """The prompt's pictures and clips."""
 
 
 @dataclass(frozen=True)

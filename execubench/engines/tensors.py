@@ -331,7 +331,7 @@ def profile_llm(runner: Runner, metadata: LlmMetadata, spec: JobSpec) -> list[Du
     for _ in range(repetitions):
         decoder.logits_after(tokens[start:position], start)
     name = f"prefill of tokens {start} to {position}" if start else f"prefill of {position} tokens"
-    prefill = ProfiledStage(name=name, file=ETDUMP, method=convention.methods[-1], repetitions=repetitions)
+    prefill = ProfiledStage(name=name, file=ETDUMP, method=convention.prefill_method, repetitions=repetitions)
     prefill_dump = _take_dump(runner)
 
     start = 0 if convention.cache == "none" else position

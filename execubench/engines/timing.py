@@ -123,9 +123,14 @@ def derive(exchange: Exchange, source: str, thresholds: TimingThresholds) -> Der
             )
             prefill_resolved &= "cached_tokens" not in (exchange.uncertain or ())
             decode_resolved &= "sampled_tokens" not in (exchange.uncertain or ())
+            encoder_ns = exchange.engine_stats.get("encoder_ns")
+            prefill_ms = stages.prefill_ms
+            if isinstance(encoder_ns, int) and 0 < encoder_ns / NS_PER_MS < prefill_ms:
+                prefill_ms -= encoder_ns / NS_PER_MS
+                values.update(encoder_ms=encoder_ns / NS_PER_MS, prefill_ms=prefill_ms)
             values.update(
                 ttft_ms=stages.prefill_ms,
-                prefill_tps=_rate(prefilled, stages.prefill_ms) if prefill_resolved else None,
+                prefill_tps=_rate(prefilled, prefill_ms) if prefill_resolved else None,
                 decode_tps=_rate(steps, stages.decode_ms) if decode_resolved else None,
             )
     return Derived(**values)

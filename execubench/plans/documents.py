@@ -86,4 +86,8 @@ class PlanFolder:
         )
 
     def workloads(self, entries: list[WorkloadEntry] | None) -> list[WorkloadEntry] | None:
-        return entries and [each.model_copy(update={"name": self.file_or_name(each.name)}) for each in entries]
+        def anchored(entry: WorkloadEntry) -> WorkloadEntry:
+            media = {key: str(self.path(file)) for key in ("image", "audio") if (file := getattr(entry, key))}
+            return entry.model_copy(update={"name": self.file_or_name(entry.name), **media})
+
+        return entries and list(map(anchored, entries))

@@ -37,6 +37,8 @@ OPTIONAL_SETTINGS = {
     "min_cosine": "fidelity",
     "profile": "speed",
     "profile_at": "speed",
+    "image": "speed",
+    "audio": "speed",
     "language": "transcribe",
     **dict.fromkeys(("minutes", "pause_s", "fps"), "sustained"),
 }

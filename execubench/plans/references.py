@@ -14,7 +14,7 @@ import numpy as np
 from execubench.common.hashing import sha256_file, sha256_json
 from execubench.devices.host import Host, default_threads
 from execubench.engines.base import Engine
-from execubench.engines.checkpoint import CheckpointFiles, Transformers, loaded_checkpoint
+from execubench.engines.checkpoint import CheckpointFiles, Transformers, loaded_checkpoint, source_tensors
 from execubench.engines.server.decoder import Decoder, check_calling
 from execubench.engines.wire.engine import RunnerEngine
 from execubench.engines.wire.runner import Runner
@@ -24,8 +24,10 @@ from execubench.models.checkpoint import TOKENIZER, NotExportableError, find_sou
 from execubench.models.files import ModelFiles
 from execubench.models.reference import Logits, Passage, Reference, require_same_vocabulary
 from execubench.models.resolve import ResolvedModel, resolve_model
+from execubench.models.tensor_task import input_file
 from execubench.models.tokenizer import Tokenizer
 from execubench.plans.targets import host_engines
+from execubench.pte.encoders import Encoder
 from execubench.pte.llm import llm_metadata
 from execubench.schemas.job import ModelIdentity
 from execubench.schemas.plan import ModelEntry, Plan
@@ -95,6 +97,9 @@ class CheckpointReference:
         self.window: int | None = text_config.get("max_position_embeddings")
         self.tokenizer = Tokenizer(source.get(TOKENIZER)) if TOKENIZER in source.names else None
 
+    def takes(self, encoder: Encoder) -> bool:
+        return ("vision_config" if encoder.modality == "image" else "audio_config") in self._config
+
     def logits(self, passages: Sequence[Passage]) -> Iterator[Sequence[Logits]]:
         with (
             tempfile.TemporaryDirectory(prefix="execubench-reference-") as folder,
@@ -102,7 +107,8 @@ class CheckpointReference:
         ):
             file = Path(folder, "logits.npy")
             for passage in passages:
-                channel.call({"command": "logits", **vars(passage), "file": str(file)}, PASSAGE_TIMEOUT_S)
+                given = vars(passage) | {"media": source_tensors(passage.media), "file": str(file)}
+                channel.call({"command": "logits", **given}, PASSAGE_TIMEOUT_S)
                 yield np.load(file)
 
     def as_model(self, export: ResolvedModel, work: WorkloadSpec) -> ReferenceModel:
@@ -121,9 +127,9 @@ class CheckpointReference:
             "backends": [],
             "memory": None,
             "kv_cache": "own",
+            "method": None,
         }
-        metadata = llm_metadata(export.program, export.files.pte.name)
-        end_tokens = sorted(export.tokenizer.end_ids(metadata, export.files.chat_template))
+        end_tokens = sorted(export.tokenizer.end_ids(export.files.llm, export.files.chat_template))
         engine = Transformers(ensure_runtime(), files, end_tokens, default_threads(), self._weight_hashes)
         return ReferenceModel(export.identity.model_copy(update=facts), replace(export.files, name=name), engine, work)
 
@@ -171,13 +177,21 @@ class ProgramReference(HostProgram):
         self.window: int | None = self._metadata.window
         self.tokenizer = self.model.tokenizer
 
+    def takes(self, encoder: Encoder) -> bool:
+        own = self._metadata.convention.encoder
+        return bool(own and self.model.files.processor and replace(own, method="") == replace(encoder, method=""))
+
     def logits(self, passages: Sequence[Passage]) -> Iterator[Sequence[Logits]]:
+        processor = self.model.files.processor
+        row_token = self.tokenizer.token_id(processor.marks.row) if processor and self.tokenizer else None
         with self.loaded(self._metadata.convention.methods) as runner:
             decoder = Decoder(runner, self._metadata)
             decoder.learn_cache_rules(passages[0].tokens)
             check_calling(decoder, [*passages[0].prompt, *passages[0].tokens], self.name)
             for passage in passages:
-                yield list(decoder.logits_along(passage.prompt, passage.tokens))
+                paths = {each["tensor"]["sha256"]: str(input_file(each["tensor"]["sha256"])) for each in passage.media}
+                prompt = decoder.with_media(passage.prompt, row_token, passage.media, paths)
+                yield list(decoder.logits_along(prompt, passage.tokens))
 
 
 def program_as_model(spelling: str, export: ResolvedModel, work: WorkloadSpec, rows_for: RowsFor) -> ReferenceModel:
@@ -186,7 +200,7 @@ def program_as_model(spelling: str, export: ResolvedModel, work: WorkloadSpec, r
     model = program.model
     if work.chains_methods:
         model = model.with_tokenizer()
-    elif work.is_tensor:  # It may take the same inputs in other types, and give other outputs.
+    elif work.input_hashes or work.is_tensor:  # It may take the same inputs in other types, and give other outputs.
         work = rows_for(replace(model, located=export.located))  # The tokenizer beside the export serves both.
     else:
         model.require_llm()

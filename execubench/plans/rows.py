@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from execubench.models.reference import TensorReference
 from execubench.models.resolve import PinnedModel, ResolvedModel
@@ -28,7 +29,8 @@ def choose_rows(entry: WorkloadEntry, model: AnyModel, seed: int, data_dir: Path
             raise model.text_error
         template = model.files.chat_template
         window = model.identity.window
-        subject = Subject(model.tokenizer, template, window, seed, data_dir, template_error=model.template_error)
+        known: dict[str, Any] = {"files": model.files, "template_error": model.template_error}
+        subject = Subject(model.tokenizer, template, window, seed, data_dir, **known)
         return workload.plan(entry, subject)
     if model.is_for_tensors and workload.tensor_counterpart:
         workload = find_workload(workload.tensor_counterpart)
@@ -53,6 +55,7 @@ def subject_of(model: ResolvedModel, seed: int, data_dir: Path | None) -> Subjec
         methods=[method.name for method in model.tensor_methods],
         vocabulary=model.vocabulary,
         program=model.program,
+        files=model.files,
         open_reference=partial(open_reference, reference) if reference else None,
         open_tensor_reference=partial(_open_tensor_reference, reference) if reference else None,
         template_error=model.template_error,

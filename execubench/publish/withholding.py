@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from execubench.common.hashing import sha256_json, sha256_text
 from execubench.common.locations import machine_secret, packaged_yaml
+from execubench.models.chat_template import media_in
 from execubench.schemas.base import Model
 from execubench.schemas.grid import Gap
 from execubench.schemas.job import JobSpec
@@ -200,7 +201,9 @@ class Withholder:
 
     def _row_data(self, data: Fields, fields: Fields, privacy: Privacy) -> Fields:
         if privacy.prompts:
-            return {"withheld_sha256": self._hash(sha256_json(data), fields, privacy)}
+            # A request for speed counts only if its prompt has this length.
+            length = {"prompt_tokens": data["prompt_tokens"]} if "prompt_tokens" in data else {}
+            return {"withheld_sha256": self._hash(sha256_json(data), fields, privacy), **length}
         return {key: each for key, each in data.items() if not privacy.has_tensors or key in allowed()["tensor_data"]}
 
     def _prompt(self, text: str, fields: Fields, privacy: Privacy) -> str:
@@ -218,11 +221,15 @@ class Withholder:
     def _reply(self, reply: str, fields: Fields, privacy: Privacy) -> str:
         if not privacy.quotes:
             return reply
-        asked = (
-            str(each.get("content")).strip() for each in fields["messages"] or () if each.get("role") != "assistant"
+        messages = fields["messages"] or ()
+        asked = (str(each.get("content")).strip() for each in messages if each.get("role") != "assistant")
+        # What is decoded is the user's recording or picture, in words.
+        quotes = (
+            fields["decoding"]
+            or media_in(messages)
+            or privacy.quotes.found_in(reply)
+            or any(each and each in reply for each in asked)
         )
-        # What is decoded is the user's recording, in words.
-        quotes = fields["decoding"] or privacy.quotes.found_in(reply) or any(each and each in reply for each in asked)
         return self._prompt(reply, fields, privacy) if quotes else reply
 
     def _numbers(self, value: Any, fields: Fields, privacy: Privacy) -> Any:

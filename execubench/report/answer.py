@@ -277,6 +277,8 @@ def wide_rows(summary: Summary) -> list[dict[str, Any]]:
     for entry, setting in zip(ranking.entries, entry_settings(ranking), strict=True):
         decode = entry.figures.get("decode_tps")
         shape = dict(decode.cell.shape) if decode and decode.cell.shape else dict.fromkeys(Shape.model_fields)
+        if not any(cell.shape and cell.shape.media for cell in summary.cells):
+            del shape["media"]
         row: dict[str, Any] = run_columns(summary) | entry.first.model_dump(include={"model", "device", "executorch"})
         row |= {"setting": setting or None, "state": entry.state}
         row |= {"threads": entry.threads, **shape}

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from execubench.analysis.ranking import MEMORY, PLAIN_BUCKETS
+from execubench.pte.encoders import NOUNS
 from execubench.schemas.summary import Cell, Estimate, Metric
 from execubench.schemas.workload import Shape, TensorFacts, Tensors
 
@@ -29,6 +30,8 @@ MAX_INPUTS = 4
 
 METRICS = {
     "ttft_ms": "first token, ms",
+    "encoder_ms": "encoder, ms",
+    "prefill_ms": "prefill, ms",
     "prefill_tps": "prefill, tokens/s",
     "decode_tps": "decode, tokens/s",
     "latency_ms": "latency, ms",
@@ -159,7 +162,8 @@ def metric_label(name: str) -> str:
 def work_label(workload: str, bucket: str | None, shape: Shape | None) -> str:
     """Name a workload's bucket, as in "128-token prompt, 64 new tokens" or "bfcl multiple"."""
     if shape:
-        return f"{shape.prompt_tokens:,}-token prompt, {shape.steps:,} new tokens"
+        media = f" with a {NOUNS[shape.media]}" if shape.media else ""
+        return f"{shape.prompt_tokens:,}-token prompt{media}, {shape.steps:,} new tokens"
     return workload if bucket in (None, *PLAIN_BUCKETS) else f"{workload} {bucket}"
 
 

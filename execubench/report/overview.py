@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import get_args
 
-from execubench.analysis.metrics import process_peak
+from execubench.analysis.metrics import MEDIA_ONLY, process_peak
 from execubench.analysis.precision import is_precise, is_timed, precision_of
 from execubench.analysis.ranking import figure_of, ranking_of
 from execubench.common.text import for_markdown
@@ -33,6 +33,7 @@ from execubench.workloads.registry import USER_FILE, find_workload
 from execubench.workloads.tensors.latency import TOGETHER
 
 SPEEDS = {metric_label(name): name for name in ("ttft_ms", "prefill_tps", "decode_tps")}
+MEDIA_SPEEDS = {metric_label(name): name for name in ("ttft_ms", *MEDIA_ONLY)} | SPEEDS
 MEMORY = {metric_label(name): name for name in ("peak_rss_mib", "model_memory_mib", "predicted_memory_mib", "load_ms")}
 MAC_MEMORY = {metric_label(name): name for name in ("peak_footprint_mib", "model_footprint_mib")}
 OF_SOME_JOBS = ("cold_load_ms", "first_run_ms", "gpu_memory_mib")
@@ -124,11 +125,12 @@ def _section(title: str, cells: list[Cell]) -> Section:
     memory = MAC_MEMORY | MEMORY if has_footprint else MEMORY
     memory = memory | {metric_label(name): name for name in OF_SOME_JOBS if any(figure_of(c, name) for c in cells)}
     inputs = ["inputs"] if any(cell.tensors for cell in cells) else []
+    speeds = MEDIA_SPEEDS if any(cell.shape and cell.shape.media for cell in ran["speed"]) else SPEEDS
     tables = [
         Table(
             "Speed",
-            ["work", *SPEEDS, "requests", "jobs"],
-            [[names[c.id], *_figures(c, SPEEDS), *_counts(c)] for c in ran["speed"]],
+            ["work", *speeds, "requests", "jobs"],
+            [[names[c.id], *_figures(c, speeds), *_counts(c)] for c in ran["speed"]],
         ),
         Table(
             "Quality",

@@ -11,7 +11,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -265,7 +265,7 @@ class Release:
     def without_later_fields(self, value: Any) -> Any:
         """Cut each object of a JSON value down to the fields that this release wrote for its kind, in its words."""
         if isinstance(value, str):
-            return self.wording.get(value, value)
+            return reduce(lambda text, words: text.replace(*words), self.wording.items(), value)
         if isinstance(value, list):
             return list(map(self.without_later_fields, value))
         if not isinstance(value, dict):

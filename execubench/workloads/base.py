@@ -10,8 +10,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 from execubench.engines.requests import Generate, Request, ServerEndpoint
 from execubench.errors import ExecubenchError, NotApplicableError, UnavailableError
 from execubench.models.chat_template import ChatTemplate
+from execubench.models.files import ModelFiles
 from execubench.models.reference import Reference, TensorReference
 from execubench.models.tokenizer import Tokenizer
+from execubench.pte.encoders import Encoder
+from execubench.pte.encoders import Modality as MediaModality
 from execubench.pte.program import Program
 from execubench.schemas.job import JobSpec
 from execubench.schemas.plan import WorkloadEntry
@@ -54,6 +57,22 @@ class Subject:
     open_tensor_reference: Callable[[], TensorReference] | None = None
     template_error: UnavailableError | None = None
     """Why the chat template that it may have can't be had."""
+    files: ModelFiles | None = None
+
+    @property
+    def encoder(self) -> Encoder | None:
+        """That of an LLM which can be asked about pictures or clips."""
+        processor = self.files and self.files.processor
+        return processor.encoder if processor and self.chat_template else None
+
+    def media(self, modality: MediaModality, files: Sequence[Path]) -> dict[str, Any]:
+        """Prepare pictures or clips for the model, and return what a row holds of them."""
+        from execubench.models.media.parts import media_part, thumbnail  # A test host has no numpy.
+
+        assert self.files
+        processor = self.files.require_processor(modality)
+        data: dict[str, Any] = {"media": [media_part(file, processor) for file in files]}
+        return data | ({"thumbnails": list(map(thumbnail, files))} if modality == "image" else {})
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -93,7 +112,8 @@ class Subject:
     def prompt_tokens(self, ask: Generate) -> int:
         if isinstance(ask.prompt, str):
             return len(self.tokenizer.encode_raw(ask.prompt))
-        return len(self.tokenizer.encode(self.require_template().render(ask.prompt, ask.tools)))
+        template = self.require_template()
+        return len(self.tokenizer.encode_chat(template.render(ask.prompt, ask.tools), template))
 
 
 class Session(Protocol):
@@ -221,10 +241,10 @@ class ChatWorkload(Workload):
         return [turn["prompt"] for turn in row.data["turns"]] if "turns" in row.data else [row.data["prompt"]]
 
     def opening(self, row: Row, bucket: Bucket) -> Generate:
-        return Generate([user(self.prompts(row)[0])], bucket.max_tokens)
+        return Generate([user(self.prompts(row)[0], row.media)], bucket.max_tokens)
 
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
-        hold_chat(self.prompts(row), bucket.max_tokens, session)
+        hold_chat(self.prompts(row), bucket.max_tokens, session, row.media)
 
 
 def require_at_most(count: int, limit: int, what: str) -> None:
@@ -232,15 +252,17 @@ def require_at_most(count: int, limit: int, what: str) -> None:
         raise ExecubenchError(f"The plan asks for {count:,} {what}, and the most is {limit:,}. Ask for fewer.")
 
 
-def user(text: Any) -> Message:
-    return {"role": "user", "content": str(text)}
+def user(text: Any, media: Sequence[dict[str, Any]] = ()) -> Message:
+    """Return a user's message. Its pictures or clips come before its text."""
+    return {"role": "user", "content": [*media, {"type": "text", "text": str(text)}] if media else str(text)}
 
 
-def hold_chat(prompts: Sequence[Any], max_tokens: int, session: Session) -> None:
+def hold_chat(prompts: Sequence[Any], max_tokens: int, session: Session, media: Sequence[dict[str, Any]] = ()) -> None:
     """Ask in turns, with the model's own answers as the history. A failed turn ends the conversation."""
     history: list[Message] = []
     for prompt in prompts:
-        exchange = session.ask(Generate([*history, user(prompt)], max_tokens, reuse_cache=bool(history)))
+        asked = user(prompt, () if history else media)
+        exchange = session.ask(Generate([*history, asked], max_tokens, reuse_cache=bool(history)))
         if exchange.status != "ok":
             return
-        history += [user(prompt), {"role": "assistant", "content": in_history(whole_reply(exchange))}]
+        history += [asked, {"role": "assistant", "content": in_history(whole_reply(exchange))}]

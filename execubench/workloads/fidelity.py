@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,12 +17,14 @@ from execubench.errors import ExecubenchError, NotApplicableError
 from execubench.models.chat_template import ChatTemplate
 from execubench.models.reference import Logits, Passage, Reference, require_same_vocabulary
 from execubench.models.tokenizer import Tokenizer
+from execubench.pte.encoders import NOUNS
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.protocol import MEASUREMENT_VERSION
 from execubench.schemas.request import ScoredToken
 from execubench.schemas.workload import Bucket, DatasetIdentity, Ineligible, Row, WorkloadSpec
 from execubench.workloads.base import Session, Subject, Workload, user
 from execubench.workloads.selection import first_rows, new_bucket
+from execubench.workloads.smoke import picture_questions
 from execubench.workloads.speed import prose
 from execubench.workloads.verdicts import Conversation, ScoreDefinition, Tally, Unscored, Verdict
 
@@ -51,6 +53,8 @@ RESOLUTION = 1e-7
 # Of the passages that a comparison scores unasked. A token costs a step of decode, and there are two arms.
 BRIEF_PROMPT_TOKENS = 256
 BRIEF_PREDICTED_TOKENS = 24
+
+ABOUT_THE_TONE = {"id": "tone", "prompt": "What do you hear?", "reply": "I hear one tone, whose pitch rises slowly."}
 
 Expectation = dict[str, Any]
 
@@ -84,6 +88,10 @@ class Fidelity(Workload):
             raise ExecubenchError("An LLM's fidelity has no cosine. Hold it to --max-kl.")
         reference = subject.reference()
         named = all_passages(subject.tokenizer, subject.template_if_any())
+        if subject.encoder and reference.takes(subject.encoder):
+            named += _with_media(subject)
+        elif subject.encoder:
+            log.warning("%s has no such encoder, so the fidelity is that of text alone.", reference.name)
         require_same_vocabulary(reference, subject.vocabulary, subject.tokenizer, [each.text for each in named])
         window = min(subject.window, reference.window or subject.window)
         fitting = [each for each in named if len(each.passage.prompt) + len(each.passage.tokens) <= window]
@@ -94,7 +102,7 @@ class Fidelity(Workload):
             Row(
                 id=each.id,
                 bucket=BUCKET,
-                data={**vars(each.passage), "kind": each.kind, "text": each.text, "expected": expected},
+                data={**each.passage.as_data(), "kind": each.kind, "text": each.text, "expected": expected},
                 prompt_tokens=len(each.passage.prompt),
             )
             for each, expected in zip(fitting, expectations(reference, passages), strict=True)
@@ -115,7 +123,7 @@ class Fidelity(Workload):
 
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
         watched = [each["watched"] for each in row.data.get("expected", ())]
-        session.ask(Score(row.data["prompt"], row.data["tokens"], top=1, watched=watched))
+        session.ask(Score(row.data["prompt"], row.data["tokens"], top=1, watched=watched, media=row.media))
 
     def verdict(self, conversation: Conversation) -> Verdict:
         if conversation.exchanges and (scored := conversation.exchanges[0].scored):
@@ -128,18 +136,18 @@ def passages_to_pair(subject: Subject, count: int | None, in_full: bool) -> Work
     template = None if subject.template_error else subject.chat_template
     predicted = PREDICTED_TOKENS if in_full else BRIEF_PREDICTED_TOKENS
     passages = {
-        each.id: Passage(each.passage.prompt, each.passage.tokens[:predicted])
-        for each in all_passages(subject.tokenizer, template)
-        if in_full or len(each.passage.prompt) <= BRIEF_PROMPT_TOKENS
+        each.id: replace(each.passage, tokens=each.passage.tokens[:predicted])
+        for each in (*all_passages(subject.tokenizer, template), *_with_media(subject))
+        if in_full or each.passage.media or len(each.passage.prompt) <= BRIEF_PROMPT_TOKENS
     }
     rows = [
-        Row(id=name, bucket=BUCKET, data=vars(each), prompt_tokens=len(each.prompt))
+        Row(id=name, bucket=BUCKET, data=each.as_data(), prompt_tokens=len(each.prompt))
         for name, each in passages.items()
         if len(each.prompt) + len(each.tokens) <= subject.window
     ]
     if not rows:
         raise NotApplicableError(f"No passage fits the window of {subject.window} tokens.")
-    sha256 = sha256_json([row.data for row in rows])
+    sha256 = sha256_json([{name: row.data[name] for name in ("prompt", "tokens")} for row in rows])
     dataset = DatasetIdentity(name=NAME, sha256=sha256, origin="execubench", licence="Apache-2.0")
     bucket = new_bucket(BUCKET, predicted, "paired", dataset).model_copy(update={"modality": "tokens"})
     chosen = first_rows(rows, count, subject.seed)
@@ -201,14 +209,29 @@ def _prose(tokenizer: Tokenizer) -> Iterator[NamedPassage]:
 def _chats(tokenizer: Tokenizer, template: ChatTemplate) -> Iterator[NamedPassage]:
     for line in packaged("data", "workloads", "fidelity.jsonl").read_text(encoding="utf-8").splitlines():
         chat = json.loads(line)
-        prompt = tokenizer.encode(template.render([user(chat["prompt"])]))
+        prompt = tokenizer.encode_chat(template.render([user(chat["prompt"])]), template)
         tokens = tokenizer.encode(chat["reply"])[:PREDICTED_TOKENS]
         yield NamedPassage(chat["id"], "chat", Passage(prompt, tokens), tokenizer.decode(tokens))
 
 
+def _with_media(subject: Subject) -> Iterator[NamedPassage]:
+    """Yield chats about execubench's own pictures or clip, for a model that takes those."""
+    if not (subject.encoder and subject.chat_template):
+        return
+    from execubench.models.media.samples import drawing, rising_tone
+
+    modality, tokenizer = subject.encoder.modality, subject.tokenizer
+    for chat in picture_questions() if modality == "image" else [ABOUT_THE_TONE]:
+        media = subject.media(modality, [drawing(chat["id"]) if modality == "image" else rising_tone()])["media"]
+        text = subject.chat_template.render([user(chat["prompt"], media)])
+        prompt = tokenizer.encode_chat(text, subject.chat_template)
+        tokens = tokenizer.encode(chat["reply"])[:PREDICTED_TOKENS]
+        yield NamedPassage(chat["id"], NOUNS[modality], Passage(prompt, tokens, media), tokenizer.decode(tokens))
+
+
 def expectations_key(reference: Reference, passages: Sequence[Passage]) -> str:
     return sha256_json(
-        [reference.identity, MEASUREMENT_VERSION, TOP_TOKENS, SAMPLED_TOKENS, [vars(each) for each in passages]]
+        [reference.identity, MEASUREMENT_VERSION, TOP_TOKENS, SAMPLED_TOKENS, [each.as_data() for each in passages]]
     )
 
 

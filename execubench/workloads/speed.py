@@ -3,16 +3,18 @@
 import math
 from functools import cache
 from itertools import cycle, islice, product
+from pathlib import Path
 
-from execubench.common.hashing import sha256_text
+from execubench.common.hashing import sha256_json, sha256_text
 from execubench.common.locations import packaged
 from execubench.engines.requests import Generate, Request, Turn
-from execubench.errors import ExecubenchError
+from execubench.errors import ExecubenchError, NotApplicableError
 from execubench.models.tokenizer import Tokenizer
+from execubench.pte.encoders import NOUNS, Modality
 from execubench.schemas.job import JobSpec
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, Shape, WorkloadSpec
-from execubench.workloads.base import Session, Subject, Workload, require_at_most
+from execubench.workloads.base import Session, Subject, Workload, require_at_most, user
 from execubench.workloads.selection import Selection, new_bucket, not_applicable
 
 PROMPT_TOKENS = (128, 512, 1024, 2048, 4096)
@@ -27,7 +29,7 @@ MAX_REQUESTS = 100_000
 
 class Speed(Workload):
     tensor_counterpart = "tensor"
-    settings = frozenset({"prompt_tokens", "steps", "profile", "profile_at"})
+    settings = frozenset({"prompt_tokens", "steps", "profile", "profile_at", "image", "audio"})
     scores_answers = False
     uses_chat_template = False
 
@@ -36,11 +38,15 @@ class Speed(Workload):
         if not any(_fits(shape, subject.window) for shape in shapes):
             shapes[:0] = [shape for shape in SMALL_SHAPES if _fits(shape, subject.window)][:1]
         selections = [_select(shape, subject) for shape in shapes]
+        has_media = bool(entry.image or entry.audio or subject.encoder)
+        if has_media:
+            selections += [_select_media(entry, steps, subject) for steps in sorted({each for _, each in shapes})]
         rows = _alternate([row for selection in selections for row in selection.rows], entry.rows or REPETITIONS)
         if rows and (entry.profile or entry.profile_at):
             tokens = _tokens_to_profile(entry.profile_at or rows[0].data["prompt_tokens"], subject)
             rows[0] = rows[0].model_copy(update={"data": rows[0].data | {"profile": tokens}})
-        return WorkloadSpec(name="speed", uses_chat_template=False, buckets=[s.bucket for s in selections], rows=rows)
+        buckets = [each.bucket for each in selections]
+        return WorkloadSpec(name="speed", uses_chat_template=has_media, buckets=buckets, rows=rows)
 
     def check_size(self, entry: WorkloadEntry) -> None:
         shapes = math.prod(map(len, _axes(entry)))
@@ -58,16 +64,46 @@ class Speed(Workload):
         if "stage" in row.data:
             session.ask(Turn(row.data.get("prompt"), row.data["max_tokens"]))
         else:
-            session.ask(Generate(row.data["prompt"], bucket.max_tokens, ignore_eos=True))
+            session.ask(_ask(row, bucket))
 
     def warmups(self, spec: JobSpec) -> list[Request]:
-        """Return a request of each shape that is timed off the CPU, since a GPU compiles shaders for a new shape."""
-        if not (spec.model.is_off_cpu and spec.protocol.warmups):
-            return []
+        """Return a request for an encoder, and off the CPU one of each shape, since a GPU compiles shaders for it."""
         (work, *_) = spec.workloads
-        prompts = {row.bucket: row.data["prompt"] for row in work.rows if "prompt" in row.data}
-        shaped = (each for each in work.buckets if each.shape and each.name in prompts)
-        return [Generate(prompts[each.name], each.max_tokens, ignore_eos=True) for each in shaped]
+        rows = {row.bucket: row for row in work.rows if "prompt" in row.data and (spec.model.is_off_cpu or row.media)}
+        shaped = (each for each in work.buckets if each.shape and each.name in rows and spec.protocol.warmups)
+        return [_ask(rows[each.name], each) for each in shaped]
+
+
+def _ask(row: Row, bucket: Bucket) -> Generate:
+    prompt = row.data["prompt"]
+    return Generate([user(prompt, row.media)] if row.media else prompt, bucket.max_tokens, ignore_eos=True)
+
+
+def _select_media(entry: WorkloadEntry, steps: int, subject: Subject) -> Selection:
+    """Select a short question about a picture or a clip: the plan's, or else execubench's own."""
+    from execubench.models.media.samples import sample  # A test host has no numpy.
+
+    if entry.image and entry.audio:
+        raise ExecubenchError("Speed takes a picture or a clip. Give only one.")
+    given = entry.image or entry.audio
+    modality: Modality = (
+        subject.encoder.modality if subject.encoder and not given else "image" if entry.image else "audio"
+    )
+    try:
+        media = subject.media(modality, [Path(given).expanduser() if given else sample(modality)])["media"]
+    except NotApplicableError as error:  # The user asked for it.
+        raise ExecubenchError(str(error)) from None
+    data = {"prompt": f"Describe this {NOUNS[modality]}.", "media": media}
+    length = subject.prompt_tokens(Generate([user(data["prompt"], media)], 1))
+    size = Shape(prompt_tokens=length, steps=steps, media=modality)
+    origin, licence = ("a user's own file", "unknown") if given else ("execubench", "Apache-2.0")
+    source = DatasetIdentity(name=NOUNS[modality], sha256=sha256_json(media), origin=origin, licence=licence)
+    bucket = new_bucket(size.bucket_name, steps + 1, data["prompt"], source, "speed").model_copy(update={"shape": size})
+    if not _fits((length, steps), subject.window):
+        return not_applicable(bucket, f"It does not fit the window of {subject.window} tokens.")
+    return Selection(
+        bucket, [Row(id="0", bucket=bucket.name, data=data | {"prompt_tokens": length}, prompt_tokens=length)]
+    )
 
 
 def _axes(entry: WorkloadEntry) -> tuple[list[int], list[int]]:

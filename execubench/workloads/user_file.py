@@ -6,19 +6,22 @@ The same content gives the same rows, however it was saved. A cell that can be r
 import ast
 import json
 import logging
+import os
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from decimal import Decimal
 from fractions import Fraction
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from execubench.common.files import MIB
-from execubench.common.hashing import sha256_json
+from execubench.common.hashing import remembered_sha256, sha256_json
 from execubench.engines.requests import Generate
 from execubench.errors import ExecubenchError
+from execubench.pte.encoders import MODALITIES
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.request import Message
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
@@ -48,6 +51,8 @@ ALIASES = {
     "system": ("system", "system_prompt"),
     "category": ("category",),
     "id": ("id", "key"),
+    "image": ("image", "images", "picture", "image_path", "image_file"),
+    "audio": ("audio", "clip", "audio_path", "audio_file"),
 }  # fmt: skip
 FURTHER_ANSWER = re.compile(r"answer_?[0-9]+")
 WANTED = "a 'prompt' (or question, input) and an 'answer' (or answers, expected, target)"
@@ -86,12 +91,14 @@ class UserFile(Workload):
         path = Path(entry.name).expanduser()
         questions = [question.as_row_data() for question in read_questions(path)]
         subject.require_template()
+        _hash_media(questions, path)
         sha256 = sha256_json(questions)
         dataset = DatasetIdentity(name=USER_FILE, sha256=sha256, origin="a user's own file", licence="unknown")
         bucket = new_bucket(sha256[:12], entry.max_tokens or MAX_TOKENS, "as written", dataset)
         log.info("%s has %d rows; records call it %s %s", path.name, len(questions), USER_FILE, bucket.name)
         rows = (Row(id=question.pop("id"), bucket=bucket.name, data=question) for question in questions)
-        return workload_spec(USER_FILE, [eligible(bucket, first_rows(rows, entry.rows, subject.seed), _ask, subject)])
+        chosen = [_with_media(row, path, subject) for row in first_rows(rows, entry.rows, subject.seed)]
+        return workload_spec(USER_FILE, [eligible(bucket, chosen, _ask, subject)])
 
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
         session.ask(_ask(row, bucket))
@@ -104,9 +111,33 @@ class UserFile(Workload):
         return grade_reply(conversation.reply() or "", data["answers"], data.get("category", ""))
 
 
+def _media_file(name: str, table: Path) -> Path:
+    return table.parent / Path(name.replace("\\", "/")).expanduser()
+
+
+def _hash_media(questions: Sequence[dict[str, Any]], table: Path) -> None:
+    """Make each picture's or clip's content a part of the file's hash."""
+    for question, modality in product(questions, MODALITIES):
+        for name in question.get(modality, ()):
+            if not os.path.isfile(file := _media_file(name, table)):  # noqa: PTH113
+                raise ExecubenchError(
+                    f"{table}: row {question['id']} names {name:.200}, which is no file. Give a path from this folder."
+                )
+            question.setdefault("media_sha256", []).append(remembered_sha256(file))
+
+
+def _with_media(row: Row, table: Path, subject: Subject) -> Row:
+    data = dict(row.data)
+    for modality in MODALITIES:
+        if names := data.get(modality):
+            data |= subject.media(modality, [_media_file(name, table) for name in names])
+            data[modality] = [Path(name.replace("\\", "/")).name for name in names]
+    return row.model_copy(update={"data": data})
+
+
 def _ask(row: Row, bucket: Bucket) -> Generate:
     system: list[Message] = [{"role": "system", "content": row.data["system"]}] if row.data["system"] else []
-    return Generate([*system, user(row.data["prompt"])], bucket.max_tokens)
+    return Generate([*system, user(row.data["prompt"], row.media)], bucket.max_tokens)
 
 
 def grade_reply(reply: str, answers: Sequence[str], category: str = "") -> Verdict:
@@ -167,10 +198,12 @@ class Question:
     answers: list[str]
     system: str
     category: str = ""
+    image: Sequence[str] = ()
+    audio: Sequence[str] = ()
 
     def as_row_data(self) -> dict[str, Any]:
-        """Leave out an empty category, so that a file without any has the hash that it always had."""
-        return {name: value for name, value in asdict(self).items() if value or name != "category"}
+        """Leave out the empty ones of the optional columns, so that they don't change a file's hash."""
+        return {name: value for name, value in asdict(self).items() if value or name not in ("category", *MODALITIES)}
 
 
 @dataclass(frozen=True)
@@ -241,7 +274,16 @@ def _question(row: Mapping[str, Any], columns: Mapping[str, list[str]], place: i
     for role, value in (("prompt", prompt), ("answer", answers), ("id", given_id)):
         if columns[role] and not value:
             raise ValueError(f"the {role} is empty. Fill it in, or remove the row")
-    return Question(_whole(given_id) or str(place), prompt, answers, system, _whole(category))
+    image, audio = (_file_names(row.get(columns[role][0]), role) if columns[role] else [] for role in MODALITIES)
+    return Question(_whole(given_id) or str(place), prompt, answers, system, _whole(category), image, audio)
+
+
+def _file_names(value: Any, role: str) -> list[str]:
+    """Read one path, a list of them, or several with | between them."""
+    if not isinstance(value, list):
+        text = field_text(value, role)
+        value = written_list(text) or text.split("|")
+    return list(filter(None, (field_text(each, role) for each in value)))
 
 
 def _whole(text: str) -> str:

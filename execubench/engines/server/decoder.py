@@ -4,7 +4,7 @@ import math
 import struct
 import time
 from array import array
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from itertools import cycle, islice
 from typing import Any, NamedTuple
@@ -55,6 +55,7 @@ class Batch(NamedTuple):
     sampled: list[Sampled]
     started: Instant | None
     """When the runner began the prefill. None in the empty batches that come while it is silent."""
+    encoder_ns: int = 0
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,25 @@ class Decoder:
         self._runner = runner
         self._resets_at_zero = True
         self._can_rewind = True
+        # By the number that stands for each of its rows in a prompt: how many those are, and its field.
+        self._media: dict[int, tuple[int, str]] = {}
+
+    def with_media(
+        self, tokens: Sequence[int], row_token: int | None, media: Sequence[Mapping[str, Any]], paths: Mapping[str, str]
+    ) -> list[int]:
+        """Put a negative number for each row of a picture or a clip, so that the cache tells one from another."""
+        numbers = []
+        for part in media:
+            sha256 = part["tensor"]["sha256"]
+            number = UNKNOWN - 1 - int(sha256, 16)
+            self._media[number] = part["rows"], f"{joined(part['tensor']['shape'])}:{paths[sha256]}"
+            numbers += [number] * part["rows"]
+        if not numbers:
+            return list(tokens)
+        if tokens.count(row_token or 0) != len(numbers):
+            raise ExecubenchError("The prompt has no place for each picture or clip. Use the model's own tokenizer.")
+        left = iter(numbers)
+        return [next(left) if token == row_token else token for token in tokens]
 
     def learn_cache_rules(self, text: Sequence[int]) -> None:
         """Find out by trial what state the model keeps.
@@ -148,6 +168,8 @@ class Decoder:
     def keep_prefix_of(self, prompt: Sequence[int]) -> int:
         """Keep what the cache holds of this prompt, and return its length. The last token must run, to give logits."""
         shared = shared_length(self.held, prompt[:-1])
+        while shared and prompt[shared - 1] == prompt[shared] < 0:  # An encoder gives all its rows or none.
+            shared -= 1
         if shared and (self._can_rewind or shared == len(self.held)):
             del self.held[shared:]
         else:
@@ -194,7 +216,15 @@ class Decoder:
         self._runner.send("batch")
 
     def _call_fields(self, tokens: Sequence[int], position: int) -> dict[str, Field]:
-        return {**convention_fields(self.metadata.convention), "position": position, "tokens": joined(tokens)}
+        media = []
+        end = 0
+        for start, token in enumerate(tokens):
+            if token < UNKNOWN and start >= end:
+                rows, tensor = self._media[token]
+                media.append(f"{start}:{rows}:{tensor}")
+                end = start + rows
+        text = joined([0 if token < UNKNOWN else token for token in tokens])
+        return {**convention_fields(self.metadata.convention), "position": position, "tokens": text, "media": media}
 
     def _receive(self, sequence: list[int], timeout_s: float) -> dict[str, Any]:
         """Read one reply, and add its tokens to the sequence. The last reply says how much of that the cache holds."""
@@ -217,7 +247,7 @@ class Decoder:
 
 def _batch_of(values: dict[str, Any]) -> Batch:
     sampled = map(Sampled, values["tokens"], map(Instant, values["monotonic_ns"], values["wall_ms"]))
-    return Batch(list(sampled), Instant(values["start_ns"], values["start_wall_ms"]))
+    return Batch(list(sampled), Instant(values["start_ns"], values["start_wall_ms"]), values.get("encoder_ns", 0))
 
 
 def _are_equal(first: Sequence[float], second: Sequence[float]) -> bool:
@@ -239,6 +269,8 @@ def check_calling(decoder: Decoder, tokens: Sequence[int], name: str) -> float |
     tokens = tokens[: min(PIECES * PIECE_TOKENS, convention.window - 1)]
     starts = range(0, len(tokens), PIECE_TOKENS)
 
+    if convention.has_own_prefill:
+        _require_one_cache(decoder, tokens[::-1], name)
     decoder.clear()
     whole = [decoder.logits_after(tokens[start : start + PIECE_TOKENS], start) for start in starts]
     decoder.clear()
@@ -258,6 +290,21 @@ def check_calling(decoder: Decoder, tokens: Sequence[int], name: str) -> float |
             f"and rounding explains {limit:.0%}. Export it as docs/models.md says, or use `--workload tensor`."
         )
     return difference
+
+
+def _require_one_cache(decoder: Decoder, tokens: Sequence[int], name: str) -> None:
+    """Check that the method that decodes sees what the one for prefill has cached."""
+    decoder.clear()
+    decoder.logits_after(tokens[:-1], 0)
+    decoded = decoder.logits_after(tokens[-1:], len(tokens) - 1)
+    decoder.clear()
+    limit = FLOAT32_LIMIT if decoder.metadata.is_float32 else QUANTIZED_LIMIT
+    if relative_difference(decoded, decoder.logits_after(tokens, 0)) > limit:
+        decode, prefill = decoder.metadata.convention.methods
+        raise ExecubenchError(
+            f"In {name}, `{decode}` does not see what `{prefill}` has cached, so its text would be wrong, in "
+            "ExecuTorch's own runner too. Export one `forward`, or for a backend whose methods share their state."
+        )
 
 
 def relative_difference(first: Sequence[float], second: Sequence[float]) -> float:

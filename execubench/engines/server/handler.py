@@ -20,7 +20,7 @@ from urllib.parse import unquote
 from pydantic import ValidationError
 
 from execubench.common.text import printable
-from execubench.engines.server.service import ApiError, ChatRequest, Generation, Options, Service
+from execubench.engines.server.service import ApiError, ChatRequest, Generation, Options, Prompt, Service
 from execubench.errors import ExecubenchError
 
 # Parameters that would change the reply, with the values that don't. Ignoring one silently would mislead.
@@ -38,6 +38,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 MAX_BODY_BYTES = 4 * 2**20
+MAX_MEDIA_BODY_BYTES = 64 * 2**20
 # A web page can make a browser call loopback under a name of its own; such names are refused.
 LOOPBACK_HOST = re.compile(r"(([\w-]+\.)*localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 STOP_TIMEOUT_S = 10
@@ -106,6 +107,7 @@ class Response:
             "sampled_tokens": len(result.sampled),
             "effective_threads": self._threads,
             "tokenize_ns": result.tokenize_ns,
+            **({"encoder_ns": result.encoder_ns} if result.encoder_ns else {}),
             "runner_stats": {
                 "prompt_tokens": result.prompt_tokens - result.cached_tokens,
                 "generated_tokens": len(result.sampled) - 1,
@@ -201,14 +203,14 @@ class Handler(BaseHTTPRequestHandler):
             case "GET", ["v1", "execuserve", "status"]:
                 self._send(service.status())
             case "POST", ["apply-template"]:
-                prompt = service.render(parse_request(ChatRequest, body))
+                prompt = service.render(parse_request(ChatRequest, body)).text
                 self._send({"model": service.model_id, "prompt": prompt, "characters": len(prompt)})
             case "POST", ["v1", "chat", "completions"]:
                 chat = parse_request(ChatRequest, body)
                 self._complete(service.render(chat), chat)
             case "POST", ["v1", "completions"]:
                 completion = parse_request(CompletionRequest, body)
-                self._complete(completion.prompt, completion)
+                self._complete(Prompt(completion.prompt), completion)
             case _:
                 raise ApiError(404, f"There is no route {self.command} {path[:200]}.", code="unknown_route")
 
@@ -217,13 +219,14 @@ class Handler(BaseHTTPRequestHandler):
         if self.headers.get("Transfer-Encoding") or not re.fullmatch(r"[0-9]{1,18}", length):
             self.close_connection = True
             raise ApiError(411, "Send the body with a Content-Length.")
-        if int(length) > MAX_BODY_BYTES:
+        limit = MAX_MEDIA_BODY_BYTES if self.server.service.files.processor else MAX_BODY_BYTES
+        if int(length) > limit:
             self.close_connection = True
             # It is read and dropped. A client that is still sending would see a reset in place of the answer.
-            unread = min(int(length), 16 * MAX_BODY_BYTES)
+            unread = min(int(length), 16 * limit)
             while unread > 0 and (block := self.rfile.read(min(unread, 2**16))):
                 unread -= len(block)
-            raise ApiError(413, f"The body is over {MAX_BODY_BYTES:,} bytes.", code="request_too_large")
+            raise ApiError(413, f"The body is over {limit:,} bytes.", code="request_too_large")
         return self.rfile.read(int(length))
 
     def _check_access(self, needs_key: bool) -> None:
@@ -234,7 +237,7 @@ class Handler(BaseHTTPRequestHandler):
         if needs_key and not hmac.compare_digest(given.encode(), self.server.service.key.encode()):
             raise ApiError(401, "Send the server's key as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
-    def _complete(self, prompt: str, options: Options) -> None:
+    def _complete(self, prompt: Prompt, options: Options) -> None:
         service = self.server.service
         chat = isinstance(options, ChatRequest)
         service.require_model(options.model)

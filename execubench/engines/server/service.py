@@ -7,25 +7,26 @@ import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from execubench.devices.procfs import MEMORY_KEYS
 from execubench.engines.client import REQUIRED_FEATURES
 from execubench.engines.server.decoder import CHECK_TEXT, Decoder, Instant, Sampled, Sampling, check_calling
+from execubench.engines.server.messages import MediaShelf, Message, Part
 from execubench.engines.wire.runner import Runner, RunnerError
-from execubench.models.chat_template import ChatTemplateError
+from execubench.errors import ExecubenchError
+from execubench.models.chat_template import media_in
 from execubench.models.files import ModelFiles
 from execubench.models.tokenizer import TextStream, Tokenizer
 from execubench.schemas.job import Load, RuntimeIdentity
 
 ERROR_TYPES = {401: "authentication_error", 500: "server_error", 503: "server_error"}
 
-ARGUMENTS = TypeAdapter(dict[str, Any])
 
 Stop = Annotated[str, Field(min_length=1, max_length=512)]
 Cap = Annotated[int, Field(gt=0)]
@@ -81,41 +82,15 @@ class Options(BaseModel):
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
 
-class TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class Message(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    role: Literal["system", "developer", "user", "assistant", "tool", "ipython"]
-    content: str | list[TextPart] | None = None
-
-    def for_template(self) -> dict[str, Any]:
-        text = "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
-        extra = {key: value for key, value in (self.model_extra or {}).items() if value is not None}
-        if isinstance(extra.get("tool_calls"), list):
-            extra["tool_calls"] = list(map(_with_decoded_arguments, extra["tool_calls"]))
-        return {"role": "system" if self.role == "developer" else self.role, "content": text, **extra}
-
-
-def _with_decoded_arguments(call: Any) -> Any:
-    """OpenAI's API has a call's arguments as JSON text, and chat templates take an object."""
-    function = call.get("function") if isinstance(call, dict) else None
-    if not (isinstance(function, dict) and isinstance(function.get("arguments"), str)):
-        return call
-    try:
-        arguments = ARGUMENTS.validate_json(function["arguments"].strip() or "{}")
-    except ValidationError:
-        raise ApiError(400, "A tool call's `arguments` must be a JSON object, or its text.", param="messages") from None
-    return {**call, "function": {**function, "arguments": arguments}}
-
-
 class ChatRequest(Options):
     messages: Annotated[list[Message], Field(min_length=1)]
     tools: Annotated[list[dict[str, Any]], Field(max_length=128)] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+
+
+class Prompt(NamedTuple):
+    text: str
+    media: Sequence[Part] = ()
 
 
 class Listener(Protocol):
@@ -140,6 +115,7 @@ class Generation:
     first_text_ns: int | None = None
     """When the token was sampled that completed the first text."""
     finish_reason: Literal["stop", "length"] = "length"
+    encoder_ns: int = 0
 
     def add_text(self, piece: str) -> None:
         if piece:
@@ -157,6 +133,7 @@ class Service:
     key: str = field(repr=False)
     batch_ms: int
     """How long the runner may hold tokens back, once the first text is out."""
+    shelf: MediaShelf
 
     def __post_init__(self) -> None:
         self.model_id = self.files.name
@@ -183,18 +160,19 @@ class Service:
             message = f"There is no model {name[:200]!r}. This server holds {known!r}."
             raise ApiError(404, message, code="model_not_found", param="model")
 
-    def render(self, request: ChatRequest) -> str:
+    def render(self, request: ChatRequest) -> Prompt:
         if self.files.chat_template is None:
             message = "This model has no chat template. Use /v1/completions, or start with --chat-template."
             raise ApiError(400, message, code="no_chat_template")
-        messages = [message.for_template() for message in request.messages]
         tools = None if (request.model_extra or {}).get("tool_choice") == "none" else request.tools
         try:
-            return self.files.chat_template.render(messages, tools, request.chat_template_kwargs)
-        except ChatTemplateError as error:
+            messages = [message.for_template(self.shelf.prepare) for message in request.messages]
+            text = self.files.chat_template.render(messages, tools, request.chat_template_kwargs)
+            return Prompt(text, media_in(messages))
+        except ExecubenchError as error:
             raise ApiError(400, str(error), param="messages") from error
 
-    def generate(self, prompt: str, raw: bool, options: Options, listener: Listener) -> Generation:
+    def generate(self, prompt: Prompt, raw: bool, options: Options, listener: Listener) -> Generation:
         if not self._lane.acquire(timeout=QUEUE_TIMEOUT_S):
             raise ApiError(503, f"Other requests held the model for {QUEUE_TIMEOUT_S} s.", code="server_overloaded")
         outcome = "failed"
@@ -212,13 +190,15 @@ class Service:
             self._totals[outcome] += 1
             self._lane.release()
 
-    def _reply(self, prompt: str, raw: bool, options: Options, listener: Listener) -> Generation:
+    def _reply(self, prompt: Prompt, raw: bool, options: Options, listener: Listener) -> Generation:
         before_ns = time.monotonic_ns()
-        tokens = self.tokenizer.encode_raw(prompt) if raw else self.tokenizer.encode(prompt)
+        text = prompt.text
+        tokens = self.tokenizer.encode_raw(text) if raw else self.tokenizer.encode_chat(text, self.files.chat_template)
         tokenize_ns = time.monotonic_ns() - before_ns
         cap = self._admit(tokens, options.cap)
+        tokens = self.with_media(tokens, prompt.media)
         cached = self.decoder.keep_prefix_of(tokens if options.x_execuserve.cache == "on" else tokens[:1])
-        result = Generation(prompt, len(tokens), cached, tokenize_ns)
+        result = Generation(text, len(tokens), cached, tokenize_ns)
         stream = TextStream(self.tokenizer, options.stops, tokens[-1:] if raw else ())
         sampling = self._sampling(options)
 
@@ -226,6 +206,7 @@ class Service:
         with closing(self.decoder.generate(tokens[cached:], cap, sampling)) as batches:
             for batch in batches:
                 result.started = batch.started or result.started
+                result.encoder_ns = batch.encoder_ns or result.encoder_ns
                 _read_tokens(batch.sampled, sampling, stream, result)
                 if result.pieces and not sent:
                     self.decoder.ask_for_batches()
@@ -237,6 +218,11 @@ class Service:
         result.add_text(stream.finish())
         listener.text(result.pieces[sent:])
         return result
+
+    def with_media(self, tokens: Sequence[int], media: Sequence[Mapping[str, Any]]) -> list[int]:
+        processor = self.files.processor
+        row_token = self.tokenizer.token_id(processor.marks.row) if processor else None
+        return self.decoder.with_media(tokens, row_token, media, self.shelf.paths)
 
     def _sampling(self, options: Options) -> Sampling:
         return Sampling(

@@ -3,6 +3,7 @@
 import json
 import logging
 import secrets
+import tempfile
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -23,6 +24,7 @@ from execubench.engines.requests import (
     TurnTaker,
 )
 from execubench.engines.server.handler import listening
+from execubench.engines.server.messages import MediaShelf
 from execubench.engines.server.service import Service
 from execubench.engines.tensors import (
     OutputFolder,
@@ -185,14 +187,18 @@ class RunnerEngine(Engine):
         require_unchanged(files.tokenizer_file, model.tokenizer_sha256 or "")
         key = key or secrets.token_urlsafe(24)
         convention = files.llm.convention
-        with self.load(device, files, model, runtime, log, convention.methods) as loaded:
+        with (
+            self.load(device, files, model, runtime, log, convention.methods) as loaded,
+            tempfile.TemporaryDirectory(prefix="execubench-media-") as folder,
+        ):
+            shelf = MediaShelf(files, device.stage, Path(folder))
             try:
-                service = Service(files, loaded.runtime, loaded.load, loaded.process.runner, key, batch_ms)
+                service = Service(files, loaded.runtime, loaded.load, loaded.process.runner, key, batch_ms, shelf)
             except RunnerError as error:
                 raise loaded.process.explained(error, f"trying {files.pte.name}") from None
             loaded.process.write_log(f"The model has {convention}. Its load check gave {service.load_check}.\n")
             with listening(service, port, loaded.process.write_log) as url:
-                scorer = partial(score_on, service.decoder)
+                scorer = partial(score_on, service)
                 turns = Turns(service.decoder, service.tokenizer)
                 serving = replace(loaded, scorer=scorer, turn_taker=turns.take, clear=service.decoder.reload_if_needed)
                 yield serving, ServerClient(url, key, files.name)

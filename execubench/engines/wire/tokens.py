@@ -1,23 +1,25 @@
 """The requests to an LLM that go as tokens, past the server."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from execubench.engines.requests import Clock, Score, Turn, failed, opening
 from execubench.engines.server.decoder import Decoder
+from execubench.engines.server.service import Service
 from execubench.engines.timing import MONOTONIC_MARKS
 from execubench.engines.wire.runner import RunnerError
 from execubench.models.tokenizer import Tokenizer
 from execubench.schemas.request import Exchange
 
 
-def score_on(decoder: Decoder, request: Score, timeout_s: float, clock: Clock) -> Exchange:
+def score_on(service: Service, request: Score, timeout_s: float, clock: Clock) -> Exchange:
+    decoder = service.decoder
     started_ns = clock()
     length = len(request.prompt) + len(request.tokens)
     if length > decoder.metadata.window:
         problem = f"The request has {length} tokens, and the window {decoder.metadata.window}."
         return failed(request, started_ns, clock, "overflow", problem)
     try:
-        scored = decoder.score(request, timeout_s)
+        scored = decoder.score(replace(request, prompt=service.with_media(request.prompt, request.media)), timeout_s)
     except RunnerError as error:
         return failed(request, started_ns, clock, error.status, str(error))
     known = opening(request, started_ns)
@@ -40,7 +42,7 @@ class Turns:
         known = len(self.sequence)
         try:
             cached = self.decoder.keep_prefix_of(self.sequence if turn.prompt is None else self.sequence[:1])
-            sampled, started = self.decoder.generate_quietly(self.sequence[cached:], turn.max_tokens, timeout_s)
+            sampled, started, _ = self.decoder.generate_quietly(self.sequence[cached:], turn.max_tokens, timeout_s)
         except RunnerError as error:
             return failed(turn, started_ns, clock, error.status, str(error))
         assert started

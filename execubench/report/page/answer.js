@@ -70,7 +70,7 @@ function speedCharts(rows) {
   // Of each prompt length, the cell with the fewest steps, at the row's thread count.
   const speeds = (row) => {
     const shown = row.figures.decode_tps && cellAt(row.figures.decode_tps.cell);
-    const own = row.cells.map(cellAt).filter((cell) => cell.shape && cell.setting === (shown ?? cell).setting);
+    const own = row.cells.map(cellAt).filter((cell) => cell.shape && !cell.shape.media && cell.setting === (shown ?? cell).setting);
     const byLength = grouped(own.sort((a, b) => a.shape.steps - b.shape.steps), (cell) => cell.shape.prompt_tokens);
     return [...byLength].sort(([a], [b]) => a - b);
   };

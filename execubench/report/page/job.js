@@ -79,7 +79,11 @@ function timeline({ view, job_id }) {
 function conversation(view, talk, metric) {
   const heading = (text) => el("div", { class: "quiet" }, text);
   const requests = talk.lines.map((line) => [line, JSON.parse(view[REQUESTS][line - 1])]);
-  const askedIn = (request) => request.messages?.at(-1) ?? { role: "user", content: request.prompt };
+  const inWords = (content) => (Array.isArray(content) ? content.map((part) => part.text ?? `[${part.type === "image" ? "picture" : "clip"}] `).join("") : content);
+  const askedIn = (request) => {
+    const { role, content } = request.messages?.at(-1) ?? { role: "user", content: request.prompt };
+    return { role, content: inWords(content) };
+  };
   const turn = ([line, request], at) => {
     const [asked, nth] = [askedIn(request), requests.length > 1 ? ` ${at + 1}` : ""];
     return [asked.content != null && [heading(asked.role === "user" ? `Question${nth}` : `Result of its call (${asked.role})`), el("pre", {}, String(asked.content))],
@@ -89,6 +93,7 @@ function conversation(view, talk, metric) {
   const counts = (name) => `${labelOf(name)}: ${talk.scores[name].map(short).join(" of ")}`;
   const isBeside = metric && metric !== Object.keys(talk.scores)[0];
   return folded([el("span", { class: talk.verdict }, isBeside ? counts(metric) : talk.verdict), ` ${talk.row} `, el("span", { class: "quiet" }, opening || talk.work)], () => [
+    talk.pictures && el("div", { class: "pictures" }, talk.pictures.map((src, at) => el("img", { src, alt: `Picture ${at + 1} of the question` }))),
     talk.has_text && requests.map(turn),
     talk.expected.length > 0 && [heading("Expected"), el("pre", { class: "expected" }, talk.expected.join("\n"))],
     talk.why.length > 0 && el("p", { class: "why" }, talk.why.join(" ")),

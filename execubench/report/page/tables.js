@@ -18,7 +18,7 @@ const SCORE = [plainColumn("metric", (cell) => labelOf(cell.headline ?? "")), me
 const SUSTAINED = ["sustained_tps", "sustained_latency_ms", "sustained_share", "seconds_to_throttle", "missed_frames", "power_mw", "energy_mj_per_token", "energy_mj", "battery_share"];
 const OVER_TIME = plainColumn("over time", (cell) => cell.jobs.length, (cell) => cell.jobs.map((id, at) => [jobLink(id, `job ${at + 1}`), " "]));
 const KINDS = {
-  speed: ["Speed", [...["ttft_ms", "prefill_tps", "decode_tps"].map(namedColumn), ...BASIS]],
+  speed: ["Speed", [...["ttft_ms", ...["encoder_ms", "prefill_ms"].filter((name) => data.cells?.some((cell) => cell.shape?.media && name in cell.metrics)), "prefill_tps", "decode_tps"].map(namedColumn), ...BASIS]],
   tensor: ["Latency", [...["latency_ms", "load_ms", "cold_load_ms", "first_run_ms"].map(namedColumn), ...BASIS]],
   sustained: ["Sustained", [...SUSTAINED.map((name) => ({ ...namedColumn(name), onlyWith: name })), OVER_TIME]],
   quality: ["Scores", [...SCORE, metricColumn("cut off", (cell) => (cell.cap ? "truncated" : null)), countColumn("rows"), PEAK]],

@@ -11,16 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from execubench.common.hashing import sha256_json
-from execubench.engines.requests import EncodeDecode
+from execubench.engines.requests import EncodeDecode, Generate
+from execubench.engines.timing import NS_PER_MS, monotonic_stages
 from execubench.errors import ExecubenchError, NotApplicableError
+from execubench.models.media.processor import TRANSCRIBE
 from execubench.models.tensor_task import Signature
 from execubench.models.tokenizer import Tokenizer
+from execubench.pte.llm import is_llm
 from execubench.pte.method import Method, Value
 from execubench.pte.program import Program
 from execubench.schemas.plan import WorkloadEntry
+from execubench.schemas.request import Decoding, Exchange
 from execubench.schemas.workload import Bucket, DatasetIdentity, Row, WorkloadSpec
 from execubench.workloads.base import Session, Subject, Workload
-from execubench.workloads.selection import new_bucket, row_rank
+from execubench.workloads.selection import eligible, new_bucket, row_rank, workload_spec
 from execubench.workloads.transcribe.clips import find_clips
 from execubench.workloads.verdicts import Conversation, Explanation, ScoreDefinition, Tally, Unscored, Verdict
 
@@ -152,6 +156,8 @@ class Transcribe(Workload):
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         assert subject.program
         language = entry.language or ENGLISH
+        if is_llm(subject.program):
+            return _plan_for_an_llm(entry, subject, language)
         whisper = read_whisper(subject.program, subject.tokenizer, language)
         clips = find_clips(subject.data_dir)
         cap = min(entry.max_tokens or MAX_TOKENS, whisper.positions - len(whisper.prompt))
@@ -177,6 +183,9 @@ class Transcribe(Workload):
         return WorkloadSpec(name=NAME, uses_chat_template=False, buckets=[bucket], rows=rows)
 
     def converse(self, row: Row, bucket: Bucket, session: Session) -> None:
+        if row.media:
+            session.ask(_transcription(row, bucket))
+            return
         data = row.data
         request = EncodeDecode(
             encoder=data["encoder"],
@@ -205,10 +214,45 @@ class Transcribe(Workload):
         ]
 
 
+def _plan_for_an_llm(entry: WorkloadEntry, subject: Subject, language: str) -> WorkloadSpec:
+    assert subject.files
+    subject.files.require_processor("audio")
+    if TRANSCRIBE not in subject.require_template().source:
+        raise NotApplicableError(f"The chat template can't ask for a transcript with {TRANSCRIBE}. Leave it out.")
+    clips = find_clips(subject.data_dir)
+    rows = []
+    for name in sorted(clips, key=lambda name: row_rank(name, subject.seed))[: entry.rows]:
+        data = subject.media("audio", [clips[name].file])
+        data |= {"transcript": clips[name].transcript, "language": language}
+        rows.append(Row(id=name, bucket=BUCKET, data=data | {"seconds": data["media"][0]["seconds"]}))
+    contents = sha256_json({row.id: [row.media, row.data["transcript"]] for row in rows})
+    dataset = DatasetIdentity(name=NAME, sha256=contents, origin="the user's files", licence="unknown")
+    bucket = new_bucket(BUCKET, entry.max_tokens or MAX_TOKENS, language, dataset)
+    bucket = bucket.model_copy(update={"modality": "sound_to_text"})
+    return workload_spec(NAME, [eligible(bucket, rows, _transcription, subject)])
+
+
+def _transcription(row: Row, bucket: Bucket) -> Generate:
+    return Generate([{"role": "user", "content": [*row.media], "transcribe": row.data["language"]}], bucket.max_tokens)
+
+
+def _decoding(exchange: Exchange) -> Decoding | None:
+    """Return the stages of a request. An LLM's follow from its clock readings."""
+    stages, encoder_ns = monotonic_stages(exchange), exchange.engine_stats.get("encoder_ns")
+    if not (stages and isinstance(encoder_ns, int) and exchange.sampled_tokens and exchange.status == "ok"):
+        return exchange.decoding
+    return Decoding(
+        encoder_ms=encoder_ns / NS_PER_MS,
+        first_token_ms=stages.prefill_ms - encoder_ns / NS_PER_MS,
+        other_tokens_ms=stages.decode_ms,
+        sampled_tokens=exchange.sampled_tokens,
+    )
+
+
 def _sound(file: Path, features: Value) -> dict[str, Any]:
     """Return a recording's length, and its spectrogram as the encoder's input."""
     from execubench.models.arrays import as_bytes, kept_input
-    from execubench.workloads.transcribe.features import SAMPLE_RATE, log_mel, read_samples
+    from execubench.models.media.spectrogram import SAMPLE_RATE, log_mel, read_samples
 
     _, bins, frames = features.shape
     if features.dtype not in ("float32", "float16", "bfloat16"):
@@ -230,7 +274,7 @@ def _as_ranges(tokens: Sequence[int]) -> list[list[int]]:
 
 
 def _times(conversation: Conversation) -> dict[str, Tally | Unscored]:
-    decoding = conversation.exchanges[0].decoding if conversation.exchanges else None
+    decoding = _decoding(conversation.exchanges[0]) if conversation.exchanges else None
     if decoding is None:
         return dict.fromkeys(TIMES, Unscored("No request succeeded."))
     steps = decoding.sampled_tokens - 1
