@@ -1,7 +1,8 @@
 """Exports tiny models with optimum-executorch, export_llm and Qualcomm's model code, and runs them on both engines.
 
 Each must pass the load check. One that is not quantized must give transformers' greedy tokens. Exports are kept in
-build/exporters; --fixtures copies the tests' ones from there.
+build/exporters; --fixtures copies the tests' ones from there. With --media NAME... it exports models that see or hear
+to build/media instead.
 """
 
 import json
@@ -79,7 +80,14 @@ def try_export(runner: Runner, pte: Path, **described: Field) -> tuple[list[bool
     return agreed, difference
 
 
+def export_media(names: list[str]) -> bool:
+    command = [exporters_environment().python, "-I", ROOT / "tests/fixtures/media/export.py", ROOT / "build/media"]
+    return subprocess.run([*map(str, command), *names], check=False, timeout=TIMEOUT_S).returncode == 0
+
+
 def main() -> bool:
+    if "--media" in sys.argv:
+        return export_media(sys.argv[sys.argv.index("--media") + 1 :])
     export_missing()
     passed = True
     for engine in (Builtin, PythonWorker):

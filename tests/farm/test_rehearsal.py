@@ -20,7 +20,7 @@ from execubench.plans.jobs import PaidJob
 from execubench.store.opening import LocalStore
 from execubench.store.raw import RawJob
 from tests.stand_in.phone import APKS, LLAMA_MAIN
-from tests.support import TINY, cell_of, states, wait_for
+from tests.support import MEDIA, TINY, cell_of, states, wait_for
 from tests.support.loopback_hub import LoopbackHub
 from tests.support.phone_plans import PROTOCOL, SPEED, assert_nothing_names_the_phone
 from tests.support.scripted_engine import planned
@@ -181,3 +181,9 @@ def test_a_rehearsal_that_was_killed_can_be_run_again(libraries, cli):
         wait_for(lambda: [run for run in ledger_of(LocalStore(cli.store)) if run.state == "scheduled"])
     time.sleep(REHEARSAL.listing_lag)  # From then on, a run that is not found is no longer taken to be new.
     assert states(cli.json(*arguments)) == ["measured"]
+
+
+def test_a_picture_travels_to_a_test_host_that_cannot_read_pictures(libraries, cli):
+    model = ["--model", MEDIA / "smolvlm/model.pte", "--engine", "builtin", "--threads", 1]
+    outcome = cli.json("devicefarm", "rehearse", *model, "--workload", "smoke", "--rows", 1)
+    assert cell_of(outcome, "smoke", "pictures")["metrics"]["encoder_ms"]["n"] == 1

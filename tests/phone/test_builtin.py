@@ -21,7 +21,8 @@ from execubench.plans.load import checked_plan
 from execubench.schemas.plan import ModelEntry, Plan
 from execubench.store.raw import RawJob
 from tests.stand_in.phone import APKS, COOL, attached_phone
-from tests.support import EXPORTS, PROGRAMS, TINY, WHISPER, cell_of, recordings, states, wait_for
+from tests.support import EXPORTS, MEDIA, PROGRAMS, TINY, WHISPER, cell_of, recordings, states, wait_for
+from tests.support.media import SMOLVLM, expected, resolved
 
 CONVOLUTION = PROGRAMS / "convolution.pte"
 SPEED = {"name": "speed", "prompt_tokens": [32], "steps": [16], "rows": 4}
@@ -226,3 +227,17 @@ def test_two_arm_cores_have_one_fingerprint_and_x86_has_another(phone, store):
     assert on_a76
     assert fingerprint() == on_a76
     assert fingerprint(device=Host(), devices="host") not in (None, on_a76)
+
+
+def test_an_llm_is_asked_about_a_picture_on_the_phone(phone_cli, phone):
+    (phone_cli.folder / "plan.yaml").write_text(
+        json.dumps({"models": str(SMOLVLM), "workloads": [SPEED | {"rows": 1}]})
+    )
+    outcome = phone_cli.json(
+        "run", "plan.yaml", "--device", "adb", "--engine", "builtin", "--image", MEDIA / "wide.png"
+    )
+    phone_cli("verify", outcome["results"])
+    assert RawJob(Path(outcome["jobs"][0]["raw"])).requests[-1].encoder_ms > 0
+    asked = ["host", "run", SMOLVLM, "--image", MEDIA / "wide.png", "--prompt", "What is this?", "--max-tokens", 10]
+    said = phone_cli.json(*asked, "--ignore-eos", "--device", "adb", "--engine", "builtin")["reply"]
+    assert said == resolved("smolvlm").tokenizer.decode(expected("smolvlm")["cases"][1]["reply"])

@@ -2,11 +2,12 @@
 
 import re
 import shlex
+import shutil
 
 import pytest
 
 from execubench.environments import graders_environment
-from tests.support import ROOT, copy_of_tiny
+from tests.support import MEDIA, ROOT, copy_of_tiny
 from tests.support.other_models import with_other_weights
 
 # In the order in which a user could run them, each with words that the page shows too, and its exit code.
@@ -18,11 +19,13 @@ PAGES = {
     "fit": ("Galaxy A56", 0),
     "slow": ("no delegate took", 0),
     "right": ("kl_nats", 0),
+    "last": ("speed kept", 0),
+    "see": ("encoder, ms", 0),
     "campaign": ("total, with shared scores", 0),
     "publish": ("`execubench verify results` checks them", 0),
 }
 # The tests' machine is too busy for a verdict on time.
-SHORTENED = {"guard": ["--looks", "4"]}
+SHORTENED = {"guard": ["--looks", "4"], "last": ["--minutes", "0.1"]}
 DOCUMENTS = sorted([ROOT / "README.md", ROOT / "deployments/README.md", *(ROOT / "docs").rglob("*.md")])
 
 
@@ -40,6 +43,7 @@ def test_each_tasks_first_command_does_what_its_page_shows(phone_cli):
     copy_of_tiny(phone_cli.folder, "8da8w", lambda data: data + bytes(16))
     copy_of_tiny(phone_cli.folder, "8da4w", with_other_weights)
     copy_of_tiny(phone_cli.folder / "new", "model", with_other_weights)
+    shutil.copytree(MEDIA / "smolvlm", phone_cli.folder / "smolvlm")
     for name, (words, code) in PAGES.items():
         page = (ROOT / f"docs/tasks/{name}.md").read_text()
         for text, file in re.findall(r"(?s)```yaml\n(# (\S+)\n.*?)```", page):

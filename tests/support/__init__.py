@@ -28,6 +28,7 @@ from tests.support.forked_cli import ForkedCommand
 from tests.support.tiers import refuse_if_quick
 
 ROOT = Path(__file__).parents[2]
+MEDIA = ROOT / "tests/fixtures/media"
 BUILDS = ROOT / "build/tests"
 KEPT_IN_CACHE = ("environments", "test-host")
 FIXTURES = ROOT / "tests/fixtures"

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 from execubench.devices.procfs import MEMORY_KEYS, parse_kib
 from execubench.engines.server.handler import Handler, Server
+from execubench.engines.server.messages import MediaShelf
 from execubench.engines.server.service import FEATURES, ApiError, ChatRequest, Extension, Service
 from execubench.errors import ExecubenchError
 from execubench.models.chat_template import read_chat_template
@@ -97,7 +98,9 @@ class AppServer(Server):
         try:
             self.runner.call("configure", threads=threads)
             self.runner.call("load", program=str(files.pte), method="forward", profile=0)
-            self.service = Service(files, runtime, load, self.runner, self.extras["key"], 0)
+            self.service = Service(
+                files, runtime, load, self.runner, self.extras["key"], 0, MediaShelf(files, None, None)
+            )
             self.loaded = True
         except ExecubenchError as error:
             raise ApiError(500, str(error), code="model_load_failed") from None
@@ -155,9 +158,9 @@ class ReleasedHandler(ContractHandler):
     def _complete(self, prompt, options):
         server = self.server
         chat = isinstance(options, ChatRequest)
-        if len(server.service.tokenizer.encode(prompt)) + options.cap > server.service.window:
+        if len(server.service.tokenizer.encode(prompt.text)) + options.cap > server.service.window:
             (STATE / "overran").write_text("The released app has no guard for this.")
-        reuse = chat and server.last_exchange and prompt.startswith(server.last_exchange)
+        reuse = chat and server.last_exchange and prompt.text.startswith(server.last_exchange)
         options.x_execuserve = Extension(cache="on" if reuse else "off")
         time.sleep(QUEUE_MS / 1000)
         whole_generate = server.service.generate
@@ -166,7 +169,9 @@ class ReleasedHandler(ContractHandler):
             self._result = result = whole_generate(*arguments, **keywords)
             if result.finish_reason == "stop" and FAMILY_NAME not in server.service.model_id:
                 self.text([END_TOKEN])
-            server.last_exchange = prompt + "".join(result.pieces) if chat and result.finish_reason == "stop" else None
+            server.last_exchange = (
+                prompt.text + "".join(result.pieces) if chat and result.finish_reason == "stop" else None
+            )
             return result
 
         self._result = None

@@ -63,7 +63,7 @@ def test_a_ring_cache_is_never_wound_back_and_bounds_the_chunk():
     [
         ({"kv_cache_specs": [0]}, {}, "Core ML's static LLM export"),
         ({"get_n_caches": [2]}, {}, "off-graph cache"),
-        ({}, {"name": "text_decoder"}, "a multimodal export"),
+        ({}, {"name": "text_decoder"}, "a `text_decoder` and no `token_embedding`"),
         ({}, {"name": "decode"}, "no `forward`, only decode"),
         ({}, {"inputs": [Value("tensor", "int64", (1, 8))]}, "takes no position"),
         (

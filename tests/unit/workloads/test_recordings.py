@@ -11,8 +11,8 @@ import pytest
 import soundfile
 
 from execubench.errors import ExecubenchError
+from execubench.models.media.spectrogram import read_samples
 from execubench.workloads.transcribe.clips import find_clips
-from execubench.workloads.transcribe.features import read_samples
 from tests.support import WHISPER
 
 SOUND = WHISPER.with_name("2.wav")

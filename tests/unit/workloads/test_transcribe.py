@@ -11,10 +11,10 @@ from scipy.signal import resample_poly
 
 from execubench.analysis.pooling import collect
 from execubench.errors import ExecubenchError
+from execubench.models.media.spectrogram import log_mel, read_samples
 from execubench.schemas.request import Decoding, Exchange
 from execubench.schemas.workload import Row
 from execubench.workloads.transcribe.clips import find_clips
-from execubench.workloads.transcribe.features import log_mel, read_samples
 from execubench.workloads.transcribe.workload import Transcribe
 from execubench.workloads.verdicts import Conversation, Tally
 from tests.support import PROGRAMS, TINY, WHISPER, recordings
