@@ -22,6 +22,7 @@ from execubench.compare.pages import store_comparison
 from execubench.compare.rows import row_again
 from execubench.errors import ExecubenchError
 from execubench.harness.pairs import RECORD
+from execubench.models.chat_template import media_in
 from execubench.publish.layout import JOB_TABLES
 from execubench.publish.withholding import Privacy, Quotes, Withholder, allowed, prompts_in
 from execubench.report.results import pages_sha256, write_grid
@@ -157,12 +158,14 @@ class Copier:
         if privacy.prompts:
             rows = (row for work in raw.job.spec.workloads for row in work.rows)
             privacy = replace(privacy, quotes=Quotes(text for row in rows for text in prompts_in(row.data)))
-        warm_up = Privacy(variables=privacy.variables)  # Its prompt and its row are execubench's own.
+        warm_up = Privacy(variables=privacy.variables)
         folder.mkdir(parents=True, exist_ok=True)
         write_record(folder / JOB, job.model_copy(update={"job_id": folder.name}))
         with (folder / REQUESTS).open("w", encoding="utf-8") as file:
             for request in each_line(raw.folder / REQUESTS, RequestRecord):
-                public = self.withholder.public(request, warm_up if request.phase == "warmup" else privacy)
+                # A warm-up's text and row are execubench's own, but a picture or a clip in it is the user's.
+                is_own = request.phase == "warmup" and not media_in(request.messages or ())
+                public = self.withholder.public(request, warm_up if is_own else privacy)
                 prompt_sha256 = None if public.prompt is None else sha256_text(public.prompt)
                 public = public.model_copy(update={"job_id": folder.name, "prompt_sha256": prompt_sha256})
                 file.write(public.model_dump_json(exclude_none=True) + "\n")

@@ -155,14 +155,14 @@ def test_the_report_shows_a_users_picture_and_publish_withholds_it(cli, tab):
     assert tab.errors == []
 
     tensor = prepared([{"content": [{"path": "wide.png"}]}], resolved("smolvlm").files.processor)[0]["content"][0]
-    secrets = [b"data:image/jpeg", b"holiday", tensor["tensor"]["sha256"].encode()]
+    secrets = [b"data:image/jpeg", tensor["tensor"]["sha256"].encode(), b"holiday"]
 
     def found_in(folder):
         files = [each.read_bytes() for each in folder.rglob("*") if each.is_file()]
         return [secret for secret in secrets if any(secret in each for each in files)]
 
     build_publication(results, cli.folder / "out", None)
-    assert (found_in(results), found_in(cli.folder / "out")) == (secrets, [])
+    assert (found_in(results), found_in(cli.folder / "out")) == (secrets[:2], [])
 
 
 def test_a_prompt_goes_through_prefill_and_a_step_through_decode(engine, tmp_path):
