@@ -12,7 +12,8 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from execubench import __version__
-from execubench.analysis.summarise import merged_grid, rebuild
+from execubench.analysis.merging import merged_grid
+from execubench.analysis.summarise import rebuild
 from execubench.common.hashing import sha256_text
 from execubench.devices.host import Host
 from execubench.engines.timing import derive

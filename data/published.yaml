@@ -100,7 +100,7 @@ fields:
   Layer: {kept: kind weights}
 
   # A summary, the tables and the pages follow from these and the jobs.
-  Grid: {kept: format_version run_id created jobs gaps limits references precision label plan_limits}
+  Grid: {kept: format_version run_id created jobs gaps limits references precision label plan_limits title device_names}
   GridJob: {kept: model device executorch workload replicate origin thresholds, renewed: job_id}
   Gap: {kept: model device executorch workload state ineligible, bucket: bucket, plan_error: reason}
   Thresholds:

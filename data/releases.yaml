@@ -3,7 +3,9 @@
 #   page:    the hash of a run's page without its figures, from `verification.checker.page_parts`
 #   fields:  the fields that it wrote for each kind of object. Its results need no others.
 #   wording: words of today's formulas, each with those that it had in their place
+#   lacks:   pages that it did not write
 "0.2.0":
+  lacks: [index.html]
   wording:
     "; with a picture or a clip, / prefill_ms": ""
     "the job's highest hwm_kib or rss_kib + swap_kib, / 1024":

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from prefect.artifacts import create_table_artifact
 
-from execubench.analysis.summarise import merged_grid, rejection
+from execubench.analysis.merging import merged_grid
+from execubench.analysis.summarise import rejection
 from execubench.common.text import for_markdown
 from execubench.compare.rows import comparison_among, judged_again
 from execubench.errors import EvidenceError, ExecubenchError
@@ -69,20 +70,26 @@ def pull(store: StoreAddress, run_arn: str) -> None:
 
 
 @resilient_flow(name="report", flow_run_name=lambda: run_name("report"))
-def report(store: StoreAddress, runs: list[str] | None = None, data_dir: Path | None = None) -> None:
+def report(
+    store: StoreAddress,
+    runs: list[str] | None = None,
+    data_dir: Path | None = None,
+    without_devices: list[str] | None = None,
+) -> None:
     """Grade and summarise stored jobs again, with no model loaded.
 
     Args:
         store: The folder or s3:// address of the raw files.
         runs: Run ids, or `latest`. Without any, every sealed job of the store is taken.
         data_dir: A folder with local dataset files.
+        without_devices: Devices of those runs to leave out.
     """
     opened = open_store(store)
     folders = [opened.find_results(run) for run in runs or []]
     if comparison := comparison_among(folders, opened):
         report_comparison(judged_again(comparison, opened, data_folder(data_dir)), opened)
         return
-    grid = merged_grid(opened, folders)
+    grid = merged_grid(opened, folders, without_devices or ())
     write_grid(grid, opened)
     summary = analyse(grid, opened, {}, data_folder(data_dir))
     report_task(summary, opened)

@@ -77,5 +77,8 @@ class Grid(Record):
     references: list[ReferenceLink] = Field(default_factory=list)
     precision: Precision | None = None
     label: Label | None = None
+    title: Label | None = None
+    device_names: dict[Text, Label] = Field(default_factory=dict)
+    """By device id."""
     plan_limits: PlanLimits = PlanLimits()
     """For every model. `limits` are for one workload of one."""

@@ -109,6 +109,8 @@ class ModelEntry(_Entry):
 
     model: Text
     """A path, an inventory name, or hf://repo@revision/file."""
+    name: Label | None = None
+    """What the results call it. By default, its file's name."""
     tokenizer: Text | None = None
     """A tokenizer.json, tokenizer.model or tekken.json. Needed if none lies beside the model."""
     chat_template: Text | None = None
@@ -281,6 +283,10 @@ class Plan(Record):
     limits: PlanLimits = PlanLimits()
     label: Label | None = None
     """A commit or a version, by which `execubench history` names the run."""
+    title: Label | None = None
+    """The report's heading."""
+    device_names: dict[Text, Label] = Field(default={})
+    """What the report calls a device, by its name in `devices`."""
     protocol: Protocol = Protocol()
     max_device_minutes: Annotated[float, Field(ge=0), NotSwitch] | None = None
     """The ceiling for paid devices. Earlier attempts at the same work count towards it."""

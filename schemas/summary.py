@@ -223,6 +223,9 @@ class Summary(Results):
     """Of its medians' intervals. The default is version 0.1's, which is no longer computed."""
     precision: Precision | None = None
     label: Label | None = None
+    title: Label | None = None
+    device_names: dict[Text, Label] = Field(default_factory=dict)
+    """By device id."""
     plan_limits: PlanLimits = PlanLimits()
     sources: list[Source]
     rejected: dict[JobId, Text]

@@ -11,6 +11,7 @@ from execubench.analysis.ranking import MEMORY, MEMORY_NOISE_MIB, Figure, figure
 from execubench.common.files import MIB
 from execubench.common.hashing import sha256_file
 from execubench.errors import EvidenceError
+from execubench.models.files import without_version
 from execubench.schemas.manifest import Manifest
 from execubench.schemas.summary import Cell, CellKey, Change, MetricHistory, Point, Series, Summary
 from execubench.store.base import SUMMARY, Store
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 TIME_MARGIN = 0.05
 TIME_UNITS = ("ms", "tok/s")
 MEMORY_MARGIN = 0.1
+SCORE_MARGIN = 0.02
 # What a report looks back over.
 REPORT_RUNS = 30
 REPORT_BYTES = 32 * MIB
@@ -76,7 +78,7 @@ def history_of(summaries: Sequence[Summary], metric: str | None = None) -> Metri
 def history_up_to(summary: Summary, earlier: Sequence[Summary]) -> MetricHistory | None:
     """Return what a run's report shows: the series of its own models and work that have more than one point."""
     history = history_of([*(each for each in earlier if each.run_id < summary.run_id), summary])
-    own = {(cell.model, cell.device, cell.workload, cell.bucket) for cell in summary.cells}
+    own = {(without_version(cell.model), cell.device, cell.workload, cell.bucket) for cell in summary.cells}
     series = [s for s in history.series if len(s.points) > 1 and (s.model, s.device, s.workload, s.bucket) in own]
     return history.model_copy(update={"series": series}) if series else None
 
@@ -91,7 +93,7 @@ def _figures(cell: Cell, metric: str | None) -> Iterator[tuple[str, Figure]]:
 
 def _series(cell: Cell, key: CellKey, name: str, figure: Figure) -> Series:
     return Series(
-        model=cell.model,
+        model=without_version(cell.model),
         device=cell.device,
         workload=cell.workload,
         bucket=key.bucket,
@@ -140,6 +142,8 @@ class _Followed:
         if earlier:
             before, its_key = (same_runtime or earlier)[-1]
             change = "same_jobs" if not new and its_key == key else _change(before, point, figure)
+            if change == "same_jobs":  # The pool of all the jobs is no new measurement.
+                point = point.model_copy(update=before.model_dump(include={"value", "low", "high", "n"}))
             point = point.model_copy(update={"change": change, "before": before.value, "causes": _causes(its_key, key)})
         self.series.points.append(point)
         self._keys.append(key)
@@ -167,6 +171,16 @@ def _change(before: Point, now: Point, figure: Figure) -> Change:
     if not is_apart:
         return "within_noise"
     return "better" if (step < 0) == (figure.metric.better == "lower") else "worse"
+
+
+def is_over_margin(point: Point, unit: str) -> bool:
+    """Say whether a point has moved enough to be listed, be that beyond the noise or not."""
+    if point.before is None or point.change == "same_jobs":
+        return False
+    if unit == "MiB" or point.change in ("better", "worse"):
+        return point.change in ("better", "worse")
+    margin = SCORE_MARGIN if unit in ("share", "rate") else TIME_MARGIN * abs(point.before)
+    return abs(point.value - point.before) > margin
 
 
 def _causes(before: CellKey, now: CellKey) -> list[str]:

@@ -2,16 +2,14 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from execubench import __version__
 from execubench.analysis.estimates import against_references, agreements, estimate_metric
 from execubench.analysis.metrics import definition
-from execubench.analysis.pooling import CellPart, Evidence, cell_id, cell_parts_of, collect, pool, rows_of, without_rows
+from execubench.analysis.pooling import CellPart, Evidence, cell_id, cell_parts_of, collect, pool, rows_of
 from execubench.analysis.precision import best_threads, looks_of
 from execubench.analysis.profiles import profiles_of
 from execubench.analysis.sharing import common_fingerprint, shared_cells
@@ -19,16 +17,12 @@ from execubench.analysis.stages import analysis_sha256, raw_problems, run_stages
 from execubench.common.hashing import sha256_json
 from execubench.common.text import slug, without_local_names
 from execubench.errors import EvidenceError, ExecubenchError, in_words
-from execubench.models.files import ModelNames, is_name_of
-from execubench.schemas.grid import Gap, Grid, GridJob, GridPosition
-from execubench.schemas.job import JobRecord, JobSpec
-from execubench.schemas.plan import PlanLimits
+from execubench.models.files import is_name_of
+from execubench.schemas.grid import Grid, GridPosition
 from execubench.schemas.profile import CellProfile
-from execubench.schemas.protocol import Thresholds
 from execubench.schemas.summary import Cell, CellState, Metric, Source, Summary, task_of
-from execubench.store.base import GRID, Store, new_run_id
+from execubench.store.base import Store
 from execubench.store.raw import RawJob
-from execubench.store.records import is_copy, is_sealed, read_record
 from execubench.workloads.base import GRADING_VERSION
 
 NO_COMMON_ROWS = "it lacks rows that the others ran"
@@ -67,6 +61,8 @@ def summarise(grid: Grid, store: Store, rejected: Mapping[str, str], tables: Cal
         median_method="order_statistics_over_jobs",
         precision=grid.precision,
         label=grid.label,
+        title=grid.title,
+        device_names=grid.device_names,
         plan_limits=grid.plan_limits,
         sources=[
             Source(job_id=job.job_id, manifest_sha256=RawJob(store.raw(job.job_id)).manifest_sha256) for job in used
@@ -236,113 +232,3 @@ def rejection(summary: Summary, store: Store) -> ExecubenchError | None:
     folders = filter(Path.exists, map(store.raw, summary.rejected))
     kind = EvidenceError if any(raw_problems(RawJob(folder)) for folder in folders) else ExecubenchError
     return kind("\n".join(f"{job_id} is left out of the results. {why}" for job_id, why in summary.rejected.items()))
-
-
-def merged_grid(store: Store, runs: Sequence[Path]) -> Grid:
-    """Return a new grid over the jobs of some runs, or with none, over every sealed job of the store."""
-    grids = [read_record(run / GRID, Grid) for run in runs]
-    job_ids = dict.fromkeys(job.job_id for grid in grids for job in grid.jobs) if runs else store.job_ids()
-    names = ModelNames()
-    asked = grids or _grids_of(store)
-    records = _best_attempts(_sealed_jobs(store, job_ids, expected=bool(runs)))
-    thresholds = _newest_thresholds(records, asked)
-    jobs = [_grid_job(job, names, thresholds[_judged_alike(job.spec)]) for job in records]
-    if not jobs:
-        raise ExecubenchError(f"There is no finished job to report on in {store.root}. Start with `execubench run`.")
-    covered = {(job.model, job.device, job.executorch, job.workload) for job in jobs}
-    met = [gap for grid in grids for gap in grid.gaps] if runs else _gaps_of_earlier_runs(asked, jobs)
-    gaps = {(gap.model, gap.device, gap.executorch, gap.workload, gap.bucket): gap for gap in met}.values()
-    open_gaps = [gap for gap in gaps if (gap.model, gap.device, gap.executorch, gap.workload) not in covered]
-    created = datetime.now(UTC)
-    references = list(dict.fromkeys(link for grid in grids for link in grid.references))
-    # Jobs that were added until an interval was narrow keep needing the wider intervals that allow for that.
-    precision = max(filter(None, (grid.precision for grid in grids)), key=lambda each: len(each.looks), default=None)
-    return Grid(
-        run_id=new_run_id(created),
-        created=created,
-        jobs=jobs,
-        gaps=open_gaps,
-        references=references,
-        precision=precision,
-        label=grids[0].label if len(grids) == 1 else None,
-        plan_limits=grids[0].plan_limits if len(grids) == 1 else PlanLimits(),
-    )
-
-
-def _grids_of(store: Store) -> list[Grid]:
-    grids = []
-    for folder in sorted(store.folders("results")):
-        with suppress(EvidenceError):  # A comparison has no grid.
-            grids.append(read_record(folder / GRID, Grid))
-    return grids
-
-
-def _newest_thresholds(jobs: Sequence[JobRecord], grids: Sequence[Grid]) -> dict[object, Thresholds]:
-    """Return, for jobs that may pool, the thresholds of the newest run that asked for any. Else, the newest job's."""
-    work = {job.job_id: _judged_alike(job.spec) for job in jobs}
-    found = {work[job.job_id]: job.spec.protocol.thresholds for job in jobs}
-    for grid in sorted(grids, key=lambda grid: grid.created):
-        found |= {work[each.job_id]: each.thresholds for each in grid.jobs if each.thresholds and each.job_id in work}
-    return found
-
-
-def _judged_alike(spec: JobSpec) -> object:
-    return spec.model.hashes, spec.device_id, spec.workloads[0].name, spec.protocol_sha256, spec.measurement_version
-
-
-def _gaps_of_earlier_runs(grids: Sequence[Grid], jobs: Sequence[GridJob]) -> list[Gap]:
-    """Return what the store's runs asked of these jobs' models and devices, and could not run."""
-    measured = {(job.model, job.device) for job in jobs}
-    gaps = (gap for grid in grids for gap in grid.gaps)
-    return [gap for gap in gaps if (gap.model, gap.device) in measured and gap.state != "failed"]
-
-
-def _sealed_jobs(store: Store, job_ids: Iterable[str], expected: bool) -> Iterator[JobRecord]:
-    """Yield the records of the jobs that are sealed.
-
-    ``expected`` says that some run lists these jobs, so that a missing folder is lost evidence.
-    """
-    for job_id in job_ids:
-        folder = store.raw(job_id)
-        if not is_sealed(folder) and (folder.exists() or not expected):
-            log.warning("Leaving out %s: it is not sealed, so it is running or was killed", job_id)
-            continue
-        if is_copy(folder) and not expected:
-            log.warning("Leaving out %s: it is a copy of a job, or was renamed", job_id)
-            continue
-        try:
-            yield without_rows(RawJob(folder).job).model_copy(update={"job_id": job_id})
-        except EvidenceError as error:
-            raise EvidenceError(f"{error}\nRestore that folder, or report without it.") from None
-
-
-def _best_attempts(jobs: Iterable[JobRecord]) -> list[JobRecord]:
-    """Keep the best attempts at each job.
-
-    An attempt that was cut short or contended must not spoil the cell that a later attempt at the same job completed.
-    """
-    attempts = defaultdict(list)
-    kept = []
-    for job in jobs:
-        attempts[job.cache_key].append(job)
-    for tries in attempts.values():
-        complete = [job for job in tries if job.state == "complete"]
-        quiet = [job for job in complete if not (job.contended and job.needs_quiet)]
-        best = quiet or complete or [max(tries, key=lambda job: job.rows_finished)]
-        for job_id in sorted({job.job_id for job in tries} - {job.job_id for job in best}):
-            log.info("Leaving out %s: it was cut short or contended, and %s did better", job_id, best[0].job_id)
-        kept += best
-    return sorted(kept, key=lambda job: job.started)
-
-
-def _grid_job(job: JobRecord, names: ModelNames, thresholds: Thresholds) -> GridJob:
-    return GridJob(
-        model=names.of(job.spec.model),
-        device=job.device_label,
-        executorch=job.spec.runtime.executorch,
-        workload=job.spec.workload_label,
-        job_id=job.job_id,
-        replicate=job.spec.replicate,
-        origin="earlier",
-        thresholds=thresholds,
-    )

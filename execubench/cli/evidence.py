@@ -24,18 +24,28 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("runs", metavar="[RUN]...", nargs=-1)
+@click.option("--without-device", multiple=True, metavar="NAME", help="Leave this device out. May be repeated.")
 @store_option
 @data_dir_option
 @details_option
 @json_option
-def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, details: bool, as_json: bool) -> None:
+def report(
+    runs: tuple[str, ...],
+    without_device: tuple[str, ...],
+    store: Path,
+    data_dir: Path | None,
+    details: bool,
+    as_json: bool,
+) -> None:
     """Grade and summarise stored runs again, or judge a comparison again, with no model loaded.
 
     A RUN is a results folder, a run id or `latest`. Without any, every sealed job of the store is taken.
     """
-    from execubench.analysis.summarise import merged_grid, rebuild, rejection
+    from execubench.analysis.merging import merged_grid
+    from execubench.analysis.summarise import rebuild, rejection
     from execubench.compare.rows import comparison_among
-    from execubench.report.overview import print_summary, with_file_names
+    from execubench.report.names import as_shown
+    from execubench.report.overview import print_summary
     from execubench.report.results import HTML, write_grid, write_results
     from execubench.store.base import PUBLICATION
     from execubench.store.opening import open_store, store_of
@@ -47,16 +57,18 @@ def report(runs: tuple[str, ...], store: Path, data_dir: Path | None, details: b
     if (opened.root / PUBLICATION).exists():
         raise ExecubenchError("A published folder must not change. Copy its other folders into a store, and name that.")
     if comparison := comparison_among(folders, opened):
+        if without_device:
+            raise ExecubenchError("A comparison's verdicts hold together, so none can be left out. Compare again.")
         _report_comparison(comparison, opened, data_dir, as_json)
         return
-    grid = merged_grid(opened, folders)
+    grid = merged_grid(opened, folders, without_device)
     summary = rebuild(grid, opened, data_dir)
     write_grid(grid, opened)
     results = write_results(summary, opened)
     if as_json:
         print_json({"results": str(results), "rejected": summary.rejected})
     else:
-        print_summary(with_file_names(summary, opened.file_names()), details)
+        print_summary(as_shown(summary, opened.file_names()), details)
         say(f"Report: {results / HTML}")
     if error := rejection(summary, opened):
         raise error
@@ -215,7 +227,12 @@ def history(metric: str | None, model: str, device: str, workload: str, store: P
 
 @click.command()
 @click.argument("results")
-@click.option("--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="A new folder.")
+@click.option(
+    "--out",
+    required=True,
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A new folder, or a published one to add to.",
+)
 @click.option("--upload", metavar="OWNER/NAME", help="Also upload it to this dataset. A new one is made private.")
 @click.option("--keep-ids", is_flag=True, help="Pass on your row ids, and the names of your inputs' files and folders.")
 @click.option("--keep-variable", multiple=True, metavar="NAME", help="Pass on the value of this variable. Repeatable.")

@@ -138,11 +138,12 @@ def run(as_json: bool, details: bool, **flags: Any) -> None:
 
 def _show(outcome: "Outcome", details: bool) -> None:
     from execubench.pipeline.outcome import cost_lines, grid_table
-    from execubench.report.overview import print_summary, with_file_names
+    from execubench.report.names import as_shown
+    from execubench.report.overview import print_summary
     from execubench.report.tables import print_table
 
     if outcome.summary:
-        print_summary(with_file_names(outcome.summary, outcome.store.file_names()), details)
+        print_summary(as_shown(outcome.summary, outcome.store.file_names()), details)
     else:
         print_table(grid_table(outcome))
         if outcome.blockers:

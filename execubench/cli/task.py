@@ -141,7 +141,8 @@ def grade(folder: Path, out: Path | None, data_dir: Path | None) -> None:
 @data_dir_option
 def summarise(store: Path, data_dir: Path | None) -> None:
     """Write summary.json for the store's sealed jobs into a new results folder. Tables that are missing are made."""
-    from execubench.analysis.summarise import merged_grid, rebuild
+    from execubench.analysis.merging import merged_grid
+    from execubench.analysis.summarise import rebuild
     from execubench.report.results import write_grid
     from execubench.store.base import SUMMARY
     from execubench.store.opening import open_store

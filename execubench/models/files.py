@@ -1,7 +1,7 @@
 """A model's files on one machine, and its name. Within one set of results, a name stands for one .pte with one .ptd."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,6 +22,8 @@ from execubench.pte.storage import bundled_program
 if TYPE_CHECKING:  # `inspect` imports this module, and loads no pydantic.
     from execubench.schemas.job import ModelIdentity
 
+# Between a name and the label or date that tells the versions of a replaced file apart.
+VERSION_MARK = " \N{MIDDLE DOT} "
 # In the order in which they are looked for.
 TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tekken.json", "tiktoken.model")
 
@@ -103,7 +105,11 @@ class ModelNames:
 
 def is_name_of(label: str, model: "ModelIdentity") -> bool:
     """Say whether a name in results is a model's own, with or without the hash that tells it from another's."""
-    return _without_hash(label, model) == _without_hash(model.name, model)
+    return _without_hash(without_version(label), model) == _without_hash(model.name, model)
+
+
+def without_version(name: str) -> str:
+    return name.partition(VERSION_MARK)[0]
 
 
 def _without_hash(name: str, model: "ModelIdentity") -> str:
@@ -121,14 +127,22 @@ def file_label(path: str, other: str | None, shown: int = 1) -> str:
     return f"{folder}/{name}" if shared == shown else f"{folder}/.../{name}"
 
 
-def names_with_folders(spellings: Iterable[str]) -> dict[str, str]:
-    """Name the local files that share their name with another, as in `v1/model` and `v2/model`."""
+def names_with_folders(spellings: Iterable[str], earlier: Callable[[], Sequence[str]] = list) -> dict[str, str]:
+    """Name the local files that share their name with another, as in `v1/model` and `v2/model`.
+
+    Once ``earlier`` runs have told such files apart, one that is alone is named by its folder too.
+    """
     files = {each: Path(each).expanduser().absolute() for each in spellings}
     files = {each: file for each, file in files.items() if os.path.isfile(file)}  # noqa: PTH113
     names = {}
+    known = earlier() if files else []
     for spelling, file in files.items():
         if alike := [other for other in files.values() if other.name == file.name and other != file]:
             nearest = max(alike, key=lambda other: shared_length(file.parts[::-1], other.parts[::-1]))
             label = file_label(str(file), str(nearest)).removesuffix(file.suffix)
             names[spelling] = "/".join(map(without_local_names, label.split("/")))
+        elif (used := [name for name in known if name.rpartition("/")[2] == file.stem]) and "/" in used[0]:
+            own = (name for name in used if name.partition("/")[0] in file.parts[:-1] and "/.../" in name)
+            folder = "home" if file.parent == Path.home() else without_local_names(file.parent.name)
+            names[spelling] = next(own, f"{folder}/{file.stem}")
     return names

@@ -331,7 +331,10 @@ def _special_tokens(program: Program, metadata: LlmMetadata, tokenizer: Tokenize
 def plain_pin(entry: ModelEntry, store: Path | None, pin: ModelPin | None = None) -> ModelPin | None:
     """Return ``pin`` or else the one that an entry names, unless it asks for more than a pin can tell."""
     spelling = entry.model
-    if entry.model_dump(exclude={"model", "chat_template"}, exclude_none=True) or spelling.casefold() == DEFAULT:
+    if (
+        entry.model_dump(exclude={"model", "name", "chat_template"}, exclude_none=True)
+        or spelling.casefold() == DEFAULT
+    ):
         return None
     if "/" in spelling or Path(spelling).is_file():
         return None

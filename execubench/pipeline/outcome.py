@@ -11,7 +11,7 @@ from execubench.analysis.ranking import ranking_of
 from execubench.analysis.summarise import rejection
 from execubench.errors import EvidenceError, ExecubenchError, failure_of
 from execubench.report.answer import wide_rows
-from execubench.report.overview import with_file_names
+from execubench.report.names import as_shown
 from execubench.report.tables import Table
 from execubench.schemas.grid import Grid, GridJob, GridPosition, Limit
 from execubench.schemas.summary import Cell, Metric, Summary
@@ -71,7 +71,10 @@ class Outcome:
             checks += _plan_limits(self.summary)
         if self.grid.limits or (self.summary and self.summary.plan_limits.enforce):
             checks += _repeatability(cells)
-        return conclude(checks, WORDING).error
+        error = conclude(checks, WORDING).error
+        if not error and self.summary and self.grid.gaps and not self.grid.jobs:
+            return ExecubenchError(f"Nothing was measured. {self.grid.gaps[0].reason}")
+        return error
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -90,7 +93,7 @@ class Outcome:
         }
 
     def ranking(self) -> list[dict[str, Any]]:
-        return wide_rows(with_file_names(self.summary, self.store.file_names())) if self.summary else []
+        return wide_rows(as_shown(self.summary, self.store.file_names())) if self.summary else []
 
     def _file_names(self) -> dict[str, str]:
         buckets = {cell.bucket for cell in self.summary.cells} if self.summary else set()

@@ -1,26 +1,30 @@
 """Walks a plan's tracks, models and workloads into a grid. The flow passes its tasks in as the steps."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from execubench.errors import ExecubenchError, UnavailableError, in_words
+from execubench.errors import EvidenceError, ExecubenchError, UnavailableError, in_words
 from execubench.models.files import names_with_folders
 from execubench.models.resolve import PinnedModel, ResolvedModel, pinned_model, plain_pin, resolve_model
 from execubench.plans.grid import GridBuilder
 from execubench.plans.rows import AnyModel, choose_rows, needs_the_model_file
 from execubench.plans.sharing import first_round
 from execubench.plans.targets import Destination, Target, find_targets
+from execubench.schemas.grid import Grid
 from execubench.schemas.inventory import ModelPin
 from execubench.schemas.plan import ModelEntry, Plan, ThreadCount, Track, WorkloadEntry
 from execubench.schemas.workload import WorkloadSpec
-from execubench.store.base import Store, one_listing
+from execubench.store.base import GRID, Store, one_listing
+from execubench.store.records import read_record
 from execubench.workloads import fingerprint
 from execubench.workloads.registry import find_workload, outline_of
 
 FindModel = Callable[[ModelEntry, set[str] | None, Path, bool, ModelPin | None], AnyModel]
 
+RECENT_RUNS = 30
 WHOLE = Track(name="all")
 
 
@@ -71,10 +75,13 @@ def assemble(
     """
     builder = GridBuilder(plan, store, fresh, [])
     models = dict[tuple[str, bool], AnyModel]()
-    names = names_with_folders(entry.model for _, track in tracks_of(plan) for entry in track.models)
+    unnamed = (entry.model for _, track in tracks_of(plan) for entry in track.models if not entry.name)
+    names = names_with_folders(unnamed, partial(_recent_names, store))
     for _, track in tracks_of(plan):
         builder.plan = track
-        builder.targets = [target for device in track.devices for target in steps.targets(device, track)]
+        targets = [(device, target) for device in track.devices for target in steps.targets(device, track)]
+        builder.targets = [target for _, target in targets]
+        builder.device_names |= {each.device_id: name for key, each in targets if (name := plan.device_names.get(key))}
         builder.blockers += filter(None, (target.blocker for target in builder.targets))
         is_local = any(isinstance(target, Target) for target in builder.targets)
         needs_file = is_local or any(map(needs_the_model_file, track.workloads))
@@ -83,12 +90,12 @@ def assemble(
             try:
                 if (key := (entry.model_dump_json(), needs_file)) not in models:
                     model = steps.model(entry, builder.backends, store.root, needs_file, None)
-                    models[key] = builder.named(model, names.get(entry.model))
+                    models[key] = builder.named(model, entry.name or names.get(entry.model))
             except Exception as error:  # noqa: BLE001
                 for workload in track.workloads:
                     # Unlike a dataset, a model that can't be had is a failure.
                     builder.add_gap(
-                        names.get(entry.model) or Path(entry.model).name or entry.model,
+                        entry.name or names.get(entry.model) or Path(entry.model).name or entry.model,
                         workload,
                         ExecubenchError(in_words(error)),
                     )
@@ -97,6 +104,15 @@ def assemble(
     for group in first_round(builder.shareable, builder.fingerprints):
         builder.add_group(group)
     return builder
+
+
+def _recent_names(store: Store) -> list[str]:
+    """Return the names of the models in the store's last runs, the newest first."""
+    names: list[str] = []
+    for folder in sorted(store.folders("results"), reverse=True)[:RECENT_RUNS]:
+        with suppress(EvidenceError):  # A comparison has no grid.
+            names += (job.model for job in read_record(folder / GRID, Grid).jobs)
+    return list(dict.fromkeys(names))
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,8 @@ class GridBuilder:
     _jobs: dict[str, PlannedJob] = field(default_factory=dict)
     _gaps: list[Gap] = field(default_factory=list)
     _limits: list[Limit] = field(default_factory=list)
+    device_names: dict[str, str] = field(default_factory=dict)
+    """By device id."""
     _references: list[ReferenceLink] = field(default_factory=list)
     _engine_lines: set[str] = field(default_factory=set)
     _thresholds: dict[tuple[GridPosition, str], Thresholds] = field(default_factory=dict)
@@ -194,6 +196,8 @@ class GridBuilder:
             limits=self._limits,
             references=self._references,
             label=self.plan.label,
+            title=self.plan.title,
+            device_names=self.device_names,
             plan_limits=self.plan.limits,
             precision=Precision(target=self.plan.precision, looks=looks_up_to(self.plan.max_replicates))
             if self.plan.precision

@@ -1,5 +1,6 @@
 """Plans from files and from flags."""
 
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -26,6 +27,8 @@ from execubench.schemas.plan import (
 )
 from execubench.workloads.base import require_at_most
 from execubench.workloads.registry import checked_entry, find_workload
+
+log = logging.getLogger(__name__)
 
 MAX_JOBS = 100_000
 DEFAULT_PLAN = "quick"
@@ -82,6 +85,7 @@ def checked_plan(plan: Plan) -> Plan:
         raise ExecubenchError("A precision would buy runs that no gate has seen. For Device Farm, set replicates.")
     tracks = [_spelled(track) for track in plan.tracks]
     spelled = _spelled(plan).model_copy(update={"runtimes": list(dict.fromkeys(plan.runtimes)), "tracks": tracks})
+    spelled = spelled.model_copy(update={"device_names": _device_names(spelled)})
     names = {entry.name for _, track in tracks_of(spelled) for entry in track.workloads}
     if plan.limits.max_energy_mj and "sustained" not in names:
         raise ExecubenchError("Only the sustained workload measures energy. Add --workload sustained, or --minutes.")
@@ -107,6 +111,16 @@ def _spelled(section: Section) -> Section:
     devices = section.devices and list(dict.fromkeys(each for name in section.devices for each in _devices(name)))
     workloads = section.workloads and [checked_entry(entry) for entry in section.workloads]
     return section.model_copy(update={"devices": devices, "workloads": workloads})
+
+
+def _device_names(plan: Plan) -> dict[str, str]:
+    """Spell the keys as the devices are. One for a device that this run leaves out is named, and does no harm."""
+    names = {device: name for key, name in plan.device_names.items() for device in _devices(key)}
+    if len(set(names.values())) < len(names):
+        raise ExecubenchError("device_names gives two devices one name. Give each its own.")
+    if unused := [name for device, name in names.items() if device not in all_devices(plan)]:
+        log.warning("device_names: this run has no device for %s", ", ".join(unused))
+    return names
 
 
 def _devices(name: str) -> list[str]:

@@ -15,7 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from execubench import __version__
+from execubench.analysis.merging import merged_grid
 from execubench.analysis.stages import require_none
+from execubench.analysis.summarise import rebuild
 from execubench.common.files import write_text
 from execubench.common.hashing import sha256_file
 from execubench.common.locations import cache_dir
@@ -27,16 +29,16 @@ from execubench.publish.layout import DATA, write_flat_tables, write_pages
 from execubench.publish.private import private_problems
 from execubench.publish.signature import sign
 from execubench.publish.withholding import Withholder, is_restricted
-from execubench.report.results import pages_sha256
+from execubench.report.results import pages_sha256, write_grid, write_results
 from execubench.schemas.comparison import ComparisonResults
 from execubench.schemas.grid import Grid
 from execubench.schemas.manifest import Publication, PublishedFile
 from execubench.schemas.summary import Summary
 from execubench.store.base import GRID, PUBLICATION, Store
 from execubench.store.opening import LocalStore, store_of
-from execubench.store.published import file_problems
+from execubench.store.published import file_problems, is_checked, signature_file
 from execubench.store.raw import RawJob
-from execubench.store.records import MANIFEST, is_sealed, read_record, write_record
+from execubench.store.records import MANIFEST, is_sealed, read_record, seal_problems, write_record
 from execubench.verification.results import is_comparison, read_results, verify_results
 from execubench.workloads.transcribe.workload import NAME as TRANSCRIBE
 
@@ -67,11 +69,15 @@ def build_publication(
     """Build a published folder, signed if there is a ``key``. It gets its publication.json once it is whole."""
     if is_comparison(results) and not is_sealed(results):
         raise ExecubenchError("These results only set two runs side by side. Publish those.")
-    if out.exists() and any(each.name != "lost+found" and not each.name.startswith(DRAFT) for each in out.iterdir()):
-        raise ExecubenchError(f"{out} is not empty. Name a new folder.")
     store = store_of(results)
     record = read_results(results)
+    is_added = (out / PUBLICATION).exists()
+    if not is_added and any(each.name != "lost+found" and not each.name.startswith(DRAFT) for each in out.glob("*")):
+        raise ExecubenchError(f"{out} is not empty. Name a new folder, or one that `publish` made.")
     _require_publishable(record, store)
+    if is_added:
+        results = _with_what_is_published(results, out, store, data_dir, is_signed=bool(key))
+        record = read_results(results)
     with tempfile.TemporaryDirectory(prefix="execubench-publish-") as scratch:
         public = LocalStore(Path(scratch))
         withholder = Withholder(keep_ids, keep_variables)
@@ -95,6 +101,24 @@ def build_publication(
         originals = _write_originals(withholder, store, name) if withholder.replaced else None
         _copy_out(public.root, out, publication)
     return Published(publication, record, list(_passed_on(record, copier)), list(_replaced(copier)), originals)
+
+
+def _with_what_is_published(results: Path, out: Path, store: Store, data_dir: Path | None, is_signed: bool) -> Path:
+    """Make results over a run and all that a published folder shows. They are made from the store's own records."""
+    publication = read_record(out / PUBLICATION, Publication)
+    require_none(list(file_problems(out, publication)), f"{NEXT_STEP} Restore that folder, or name a new one.")
+    if signature_file(out / PUBLICATION).exists() and not is_signed:
+        raise ExecubenchError(f"{out} is signed, and a new run would void that. Pass the key with --sign.")
+    if is_comparison(results) or is_comparison(LocalStore(out).results(publication.run_id)):
+        raise ExecubenchError(f"{out} is not empty, and a comparison is published alone. Name a new folder.")
+    if publication.run_id not in {each.name for each in store.folders("results")}:
+        raise ExecubenchError(f"{out} was published from another store. Use that store, or name a new folder.")
+    runs = [store.find_results(publication.run_id), results]
+    require_none([problem for run in runs for problem in seal_problems(run)], NEXT_STEP)
+    grid = merged_grid(store, runs)
+    summary = rebuild(grid, store, data_dir)
+    write_grid(grid, store)
+    return write_results(summary, store)
 
 
 def _assemble(record: Summary | ComparisonResults, results: Path, copier: Copier) -> Publication:
@@ -130,6 +154,8 @@ def _passed_on(record: Summary | ComparisonResults, copier: Copier) -> Iterator[
         yield "The arms' names"
     elif record.label:
         yield f"The label: {record.label}"
+    if isinstance(record, Summary) and (names := list(filter(None, [record.title, *record.device_names.values()]))):
+        yield f"The title and the devices' names: {', '.join(names)}"
     for name, privacy in copier.workloads.items():
         if privacy.has_tensors:
             what = "the hashes of the inputs, any class numbers, and the output tensors"
@@ -184,7 +210,7 @@ def _require_publishable(record: Summary | ComparisonResults, store: Store) -> N
     if unreal:
         raise GateError(
             f"These results hold figures of a stand-in or a rehearsal ({', '.join(sorted(unreal))}), which can't be "
-            "published. Make results without them with `execubench report RUN...`."
+            "published. Make results without them with `execubench report RUN --without-device NAME`."
         )
     if not record.sources:
         raise ExecubenchError("These results hold no job, so there is nothing to publish.")
@@ -213,7 +239,12 @@ def _copy_out(checked: Path, out: Path, publication: Publication) -> None:
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, copy)
             require_none(list(file_problems(draft, publication)), NEXT_STEP)
-            for each in sorted(draft.iterdir(), key=lambda path: path.name == PUBLICATION):
+            new = sorted(draft.iterdir(), key=lambda path: path.name == PUBLICATION)
+            (earlier := draft / DRAFT).mkdir()
+            if (out / PUBLICATION).exists():  # Every file that counts is one that it lists.
+                for each in [each for each in out.iterdir() if is_checked(Path(each.name))]:
+                    each.rename(earlier / each.name)
+            for each in new:
                 each.rename(out / each.name)
     except OSError as error:
         raise ExecubenchError(f"Can't write to {out}: {error.strerror}. {NEXT_STEP} Name another folder.") from None

@@ -12,6 +12,8 @@ from execubench.analysis.tables import PARQUET, SCHEMAS, read_columns
 from execubench.common.files import write_text
 from execubench.common.text import for_markdown
 from execubench.compare.pages import MARKDOWN, write_comparison_pages
+from execubench.models.files import without_version
+from execubench.report.names import as_shown
 from execubench.report.overview import markdown
 from execubench.report.results import write_report
 from execubench.schemas.comparison import ComparisonResults
@@ -24,6 +26,13 @@ from execubench.store.records import MANIFEST, read_record
 from execubench.verification.results import RECORDS
 
 CARD = "README.md"
+INDEX = "index.html"
+REDIRECT = """<!doctype html>
+<meta charset="utf-8">
+<meta http-equiv="refresh" content="0; url=report.html">
+<title>Results</title>
+<a href="report.html">Open the report</a>
+"""
 DATA = "data"
 JOB_TABLES = ("requests", "scores")
 FLAT_TABLES = ("cells", *JOB_TABLES)
@@ -101,6 +110,7 @@ def write_pages(
         front |= {"pretty_name": f"execubench comparison {record.run_id}", "tags": ["executorch"]}
         text = f"{(folder / MARKDOWN).read_text(encoding='utf-8')}\n{OF_A_COMPARISON}"
         (folder / MARKDOWN).unlink()
+    write_text(folder / INDEX, REDIRECT)
     if is_rewritten:
         text += f"\n{REWRITTEN}\n"
     write_text(folder / CARD, f"---\n{yaml.safe_dump(front, sort_keys=False)}---\n\n{text}")
@@ -110,9 +120,9 @@ def _card(summary: Summary, withheld: Sequence[str], measured_as: Sequence[tuple
     """``measured_as`` has each model's name in the results, with that in its jobs."""
     datasets = {(each.name, each.origin, each.licence) for cell in summary.cells if (each := cell.dataset)}
     parts = [
-        f"# execubench run {summary.run_id}",
+        f"# {for_markdown(summary.title)}" if summary.title else f"# execubench run {summary.run_id}",
         f"ExecuTorch models, summarised by execubench {summary.execubench} on {summary.created:%Y-%m-%d}.",
-        markdown(summary),
+        markdown(as_shown(summary, {})),
         "## Files",
         CONTENTS,
         "## Sources and licences",
@@ -124,7 +134,7 @@ def _card(summary: Summary, withheld: Sequence[str], measured_as: Sequence[tuple
         "\n".join(
             for_markdown(f"{label} was measured under the name {name}.")
             for label, name in measured_as
-            if label.partition("@")[0] != name.partition("@")[0]
+            if without_version(label).partition("@")[0] != name.partition("@")[0]
         ),
         WITHHELD.format(count=len(withheld)) if withheld else "",
     ]

@@ -107,7 +107,7 @@ def _some(paths: Sequence[str]) -> str:
 @contextmanager
 def _errors_in_words(repo: str) -> Iterator[None]:
     """The client's own messages may quote a signed URL, so none is passed on."""
-    again = "The folder is whole. To send it, run `publish` again with a new --out."
+    again = "The folder is whole. To send it, run `publish` again."
     try:
         with translated_xet_errors(f"the files of {repo}"):
             yield

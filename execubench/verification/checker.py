@@ -201,7 +201,7 @@ class Checker:
         equal = []
         with TemporaryDirectory(prefix="execubench-verify-") as name:
             draw(Path(name))
-            drawn = file_names_in(Path(name))
+            drawn = set(file_names_in(Path(name))) - set(self._release.lacks if self._release else ())
             for page in sorted({*pages, *drawn}):
                 if page not in pages or page not in drawn:
                     self._add_page(folder / page, "is missing" if page in drawn else "is no part of such results")
@@ -257,6 +257,7 @@ class Release:
     page: str
     fields: dict[str, str]
     wording: dict[str, str]
+    lacks: list[str]
 
     @cached_property
     def _shapes(self) -> list[set[str]]:

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from execubench.analysis.summarise import merged_grid, rebuild
+from execubench.analysis.merging import merged_grid
+from execubench.analysis.summarise import rebuild
 from execubench.plans.sharing import AUDIT_ROWS
 from execubench.schemas.plan import Plan
 from execubench.store.raw import RawJob

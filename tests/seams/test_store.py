@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from execubench.analysis.summarise import merged_grid
+from execubench.analysis.merging import merged_grid
 from execubench.devicefarm.budget.cost import History
 from execubench.devices.phones import farm_phones
 from execubench.errors import ExecubenchError

@@ -5,7 +5,8 @@ import tarfile
 from datetime import UTC, datetime
 from functools import cache
 
-from execubench.analysis.summarise import merged_grid, rebuild
+from execubench.analysis.merging import merged_grid
+from execubench.analysis.summarise import rebuild
 from execubench.report.results import write_grid, write_results
 from execubench.schemas.grid import Grid
 from execubench.store.base import GRID, new_run_id

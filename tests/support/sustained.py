@@ -3,7 +3,8 @@
 import random
 from datetime import UTC, datetime, timedelta
 
-from execubench.analysis.summarise import merged_grid, rebuild
+from execubench.analysis.merging import merged_grid
+from execubench.analysis.summarise import rebuild
 from execubench.devices.host import Host
 from execubench.engines.timing import MONOTONIC_MARKS, derive
 from execubench.models.resolve import resolve_model

@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.synthetic import Campaign
+from execubench.analysis.merging import merged_grid
 from execubench.analysis.parse import COLUMNS, is_degenerate, quick_table
-from execubench.analysis.summarise import merged_grid, rebuild
+from execubench.analysis.summarise import rebuild
 from execubench.errors import EvidenceError, GateError
 from execubench.publish.build import build_publication
 from execubench.schemas.sample import SampleRecord

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from execubench.analysis.summarise import merged_grid, rebuild
+from execubench.analysis.merging import merged_grid
+from execubench.analysis.summarise import rebuild
 from execubench.compare.design import design_for
 from execubench.compare.gates import conclusion_of, with_gates
 from execubench.compare.markdown import comparison_markdown

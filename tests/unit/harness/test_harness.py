@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from execubench.analysis.summarise import merged_grid, rebuild, rejection
+from execubench.analysis.merging import merged_grid
+from execubench.analysis.summarise import rebuild, rejection
 from execubench.devices.base import Watched
 from execubench.devices.host import Host, HostSensors
 from execubench.engines.requests import RunningEngine

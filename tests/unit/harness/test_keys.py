@@ -6,9 +6,10 @@ from datetime import UTC, datetime
 import pytest
 from pydantic import create_model
 
+from execubench.analysis.merging import merged_grid
 from execubench.analysis.pooling import cell_parts_of
 from execubench.analysis.stages import parse_stage, raw_problems, record_problems
-from execubench.analysis.summarise import merged_grid, rebuild
+from execubench.analysis.summarise import rebuild
 from execubench.analysis.tables import read_table
 from execubench.compare.rows import row_of
 from execubench.devices.android.readings import parse_readings

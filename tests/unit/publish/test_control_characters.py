@@ -22,7 +22,7 @@ def test_a_control_character_in_a_name_or_a_category_is_spelt_out(store, tmp_pat
         file
         for folder in (results, tmp_path / "out")
         for file in folder.iterdir()
-        if file.suffix in (".csv", ".md", ".html")
+        if file.suffix in (".csv", ".md", ".html") and file.name != "index.html"
     ]
     texts = {str(file.relative_to(tmp_path)): file.read_text("utf-8") for file in files} | {
         "artifact": markdown(read_results(results))

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from execubench.analysis.summarise import merged_grid, rebuild
+from execubench.analysis.merging import merged_grid
+from execubench.analysis.summarise import rebuild
 from execubench.compare.pages import store_comparison
 from execubench.compare.rows import judged_again
 from execubench.report.results import write_grid, write_results

@@ -2,8 +2,9 @@
 
 import pytest
 
+from execubench.analysis.merging import merged_grid
 from execubench.analysis.ranking import ranking_of
-from execubench.analysis.summarise import merged_grid, rebuild
+from execubench.analysis.summarise import rebuild
 from execubench.report.answer import answer_section, wide_rows
 from execubench.schemas.plan import PlanLimits
 from execubench.store.opening import LocalStore

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from execubench.analysis.summarise import merged_grid, rebuild
+from execubench.analysis.merging import merged_grid
+from execubench.analysis.summarise import rebuild
 from execubench.models.chat_template import ChatTemplate
 from execubench.schemas.request import Exchange
 from execubench.schemas.workload import Row
