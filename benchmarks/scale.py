@@ -12,8 +12,9 @@ from contextlib import contextmanager
 from multiprocessing import get_context
 from pathlib import Path
 
+from execubench.analysis.merging import merged_grid
 from execubench.analysis.stages import grade_stage, parse_stage, validate_stage
-from execubench.analysis.summarise import merged_grid, rebuild, summarise
+from execubench.analysis.summarise import rebuild, summarise
 from execubench.common.startup import collect_garbage_less_often
 from execubench.report.results import HTML, write_grid, write_results
 from execubench.store.base import Store
@@ -27,6 +28,7 @@ MAX_RATIO = 1
 MAX_GROWTH = 1.25
 MAX_MIB = 2048
 MAX_OPEN_S = 3
+MAX_REPORT_S = 60
 STAGES = ("json.loads", "parse", "validate", "summarise", "grade", "report")
 COMPARED = ("parse", "validate", "summarise")
 
@@ -50,7 +52,7 @@ def main(sizes: tuple[int, ...] = SIZES) -> bool:
     print(f"  a job takes {each[-1] / each[-2]:.2f} times as long at {sizes[-1]} jobs as at {sizes[-2]}")
     print(f"  the report opens in {opens_s:.1f} s")
     linear = each[-1] / each[-2] <= MAX_GROWTH
-    small = seconds["mib"] < MAX_MIB
+    small = seconds["mib"] < MAX_MIB and seconds["report"] < MAX_REPORT_S
     return ours <= MAX_RATIO * seconds["json.loads"] and linear and small and opens_s < MAX_OPEN_S and redone == 1
 
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from execubench.common.text import for_markdown, printable
-from execubench.compare.gates import conclusion_of
+from execubench.compare.gates import MIN_MEMORY_MIB, conclusion_of
 from execubench.report.figures import OF_AN_OUTPUT, inputs_label, number
 from execubench.report.profiles import SHOWN_ROWS
 from execubench.report.tables import Table, markdown_table
@@ -24,6 +24,7 @@ UNPAIRED = (
 )
 OPPOSITE = "these medians point the other way, since they pool all requests: go by the ratio"
 DESIGNS = {"turns": "Both arms stayed loaded and took turns", "launches": "The arms were launched one after the other"}
+LOG_STARTS = "Its log says:"
 RUNS = {"a": "only B runs", "b": "only A runs"}
 
 
@@ -57,6 +58,10 @@ def as_text(text: str) -> str:
     return for_markdown(printable(text))
 
 
+def without_log(text: str) -> str:
+    return text.partition(LOG_STARTS)[0].strip()
+
+
 def timed_inputs(row: ComparisonRow) -> str:
     """Say what the times are of."""
     sides = [side for side in (row.a, row.b) if side]
@@ -77,7 +82,7 @@ def _gates(results: ComparisonResults) -> Iterator[list[str]]:
                 "load and run",
                 RUNS.get(row.fails_in or "", "not compared"),
                 "-",
-                "; ".join([*medians, str(row.reason)]),
+                "; ".join([*medians, without_log(str(row.reason))]),
             ]
         for gate in row.gates:
             verdict = gate.verdict.replace("_", " ") + (", skipped" if gate.skipped else "")
@@ -89,6 +94,8 @@ def _margin(gate: Gate, row: ComparisonRow) -> str:
         return "-"
     if gate.name == "outputs" and not (row.outputs and row.outputs.passages):
         return f"{gate.margin:g}"
+    if gate.name == "memory":
+        return f"{100 * gate.margin:g}%, and at least {MIN_MEMORY_MIB} MiB"
     return f"{100 * gate.margin:g}{' pt' if gate.name == 'accuracy' else '%'}"
 
 
@@ -96,10 +103,10 @@ def _details(gate: Gate, row: ComparisonRow) -> Iterator[str]:
     if gate.name == "time" and row.ratio:
         yield from _medians(row)
         yield from [OPPOSITE] if _point_opposite_ways(row) else []
-        yield from [f"{row.pairs_of.get('time', row.pairs)} pairs"] if row.pairs else []
+        yield from [_pairs(row, "time")] if row.pairs else []
         yield from filter(None, [timed_inputs(row)])
     elif gate.name in STAGES and row.pairs_of:
-        yield f"{row.pairs_of[gate.name]} pairs"
+        yield _pairs(row, gate.name)
     elif gate.name == "memory" and row.memory and not gate.on_gpu:
         yield f"peak of the {row.memory}"
     elif gate.name == "outputs" and (found := row.outputs):
@@ -111,6 +118,11 @@ def _details(gate: Gate, row: ComparisonRow) -> Iterator[str]:
             yield f"first at token {first.token} of {first.row}"
         if (inputs := inputs_label(found.inputs)) and inputs != timed_inputs(row):
             yield inputs
+
+
+def _pairs(row: ComparisonRow, name: str) -> str:
+    count = row.pairs_of.get(name, row.pairs)
+    return f"{count} pairs" if count == row.pairs else f"decided at {count} of {row.pairs} pairs"
 
 
 def _medians(row: ComparisonRow) -> list[str]:

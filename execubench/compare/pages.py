@@ -2,8 +2,9 @@
 
 import base64
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from markdown_it import MarkdownIt
@@ -11,18 +12,21 @@ from markdown_it import MarkdownIt
 from execubench.common.files import write_text
 from execubench.common.text import for_markdown, printable
 from execubench.compare.gates import conclusion_of, regressions
-from execubench.compare.markdown import comparison_body, comparison_markdown, coverage
+from execubench.compare.markdown import LOG_STARTS, comparison_body, comparison_markdown, coverage, without_log
 from execubench.compare.rows import pairs_in
+from execubench.harness.pairs import quality_name
 from execubench.report.figures import number
 from execubench.report.plots import MAX_LABEL, Mark, Panel
 from execubench.report.results import HTML, pages_sha256, render
 from execubench.schemas.comparison import ComparisonResults, ComparisonRow
+from execubench.schemas.pairs import SIDES
 from execubench.store.base import COMPARISON, Store
 from execubench.store.raw import JOB, REQUESTS, SERVER_LOG, RawJob
 from execubench.store.records import write_record
 
 MARKDOWN = "compare.md"
 PLOT = "compare.svg"
+MAX_REPLIES = 100
 GRAVEST_FIRST = ("slower", "failed", "undecided", "not_checked", "faster", "unchanged")
 
 
@@ -83,7 +87,12 @@ def comparison_html(results: ComparisonResults, plot: str, store: Store | None, 
     return render(
         "comparison.html.jinja",
         results=results,
-        headline=printable(conclusion.headline),
+        headline=printable(without_log(conclusion.headline)),
+        logs=[
+            (f"{row.model} on {row.device}", row.reason) for row in results.models if LOG_STARTS in (row.reason or "")
+        ],
+        has_times=any(row.ratio for row in results.models),
+        replies=[found for row in results.models if store and (found := _differing_replies(row, store)).rows],
         has_passed=conclusion.state == "passed",
         plot=base64.b64encode(plot.encode()).decode(),
         body=markdown.render(comparison_body(results)),
@@ -100,6 +109,32 @@ def raw_links(results: ComparisonResults, store_path: str) -> str:
     )
 
 
+class Replies(NamedTuple):
+    place: str
+    total: int
+    rows: list[tuple[str, str, str, str]]
+    """Some of them: the row's name, its question, and A's and B's reply."""
+
+
+def _differing_replies(row: ComparisonRow, store: Store) -> Replies:
+    """Return the first reply that differs in each scored conversation."""
+    found: dict[str, tuple[str, str, str]] = {}
+    for index in count() if row.folder else ():
+        folders = [store.folder(str(row.folder)) / quality_name(index, side) for side in SIDES]
+        if not all((each / REQUESTS).exists() for each in folders):
+            break
+        ours, theirs = (
+            {(each.workload, each.bucket, each.row, each.step): each for each in RawJob(folder).requests}
+            for folder in folders
+        )
+        for key, a in ours.items():
+            if (b := theirs.get(key)) and a.phase == "measure" and a.reply != b.reply:
+                asked = a.messages[-1].get("content") if a.messages else a.prompt
+                found.setdefault(f"{a.workload} {a.row}", (asked if isinstance(asked, str) else "", a.reply, b.reply))
+    rows = [(name, *texts) for name, texts in found.items()]
+    return Replies(f"{row.model} on {row.device}", len(rows), rows[:MAX_REPLIES])
+
+
 def _launches(row: ComparisonRow, store: Store, store_path: str) -> Iterator[str]:
     if row.folder is None:
         return
@@ -112,7 +147,7 @@ def _launches(row: ComparisonRow, store: Store, store_path: str) -> Iterator[str
     for job in sorted(folder.glob("*/")):
         if failure := RawJob(job).job.failure:
             log = link("Its log", job, SERVER_LOG if (job / SERVER_LOG).exists() else JOB)
-            yield f"Launch {job.name} failed: {for_markdown(failure)} {log}"
+            yield f"Launch {job.name} failed: {for_markdown(without_log(failure))} {log}"
     lines = [
         f"| {count} | {link(number(pair.a_ms, 'ms'), pair.a.raw.folder, REQUESTS)} "
         f"| {link(number(pair.b_ms, 'ms'), pair.b.raw.folder, REQUESTS)} | {pair.b_ms / pair.a_ms:.3f} |"

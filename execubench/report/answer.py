@@ -25,6 +25,7 @@ from execubench.common.files import write_text
 from execubench.common.text import for_csv
 from execubench.report.figures import cell_label, counted, figure, inputs_label, marked, metric_label, number
 from execubench.report.tables import Section, Table
+from execubench.schemas.plan import PlanLimits
 from execubench.schemas.summary import Cell, Summary
 from execubench.schemas.workload import Shape
 
@@ -65,6 +66,8 @@ def answer_section(summary: Summary, ranking: Ranking) -> Section:
 
 
 def title(summary: Summary, ranking: Ranking) -> str:
+    if summary.title:
+        return summary.title
     models = list(dict.fromkeys(entry.first.model for entry in ranking.entries))
     devices = list(dict.fromkeys(entry.first.device for entry in ranking.entries))
     what = models[0] if len(models) == 1 else counted(len(models), "model")
@@ -162,6 +165,23 @@ def limits_text(entry: RankedEntry) -> str:
         return f"missed: {'; '.join(_miss(each) for each in entry.checks if not each.is_met)}"
     close = [each.what for each in entry.checks if each.is_close]
     return f"met, {' and '.join(close)} only within the noise" if close else "met"
+
+
+def limit_lines(limits: PlanLimits) -> dict[str, float]:
+    """Return the limits on speed and memory, by the ranking's column."""
+    given = {MEMORY: limits.max_memory_mib, "ttft_ms": limits.max_first_token_ms, "decode_tps": limits.min_decode_tps}
+    return {name: limit for name, limit in given.items() if limit}
+
+
+def limits_in_words(limits: PlanLimits) -> str | None:
+    said = [
+        limits.max_memory_mib and f"peak memory at most {limits.max_memory_mib:,g} MiB",
+        limits.max_first_token_ms and f"first token within {limits.max_first_token_ms:,g} ms",
+        limits.min_decode_tps and f"decode at least {limits.min_decode_tps:,g} tokens/s",
+        limits.max_energy_mj and f"at most {limits.max_energy_mj:,g} mJ",
+        limits.min_score is not None and f"every score at least {100 * limits.min_score:g}%",
+    ]
+    return None if limits.is_empty else f"Limits: {'; '.join(each for each in said if isinstance(each, str))}."
 
 
 def _miss(check: LimitCheck) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import get_args
 
 from execubench.analysis.metrics import MEDIA_ONLY, process_peak
@@ -29,7 +29,7 @@ from execubench.report.sustained import sustained_remarks, sustained_tables
 from execubench.report.tables import Section, Table, console, markdown_table, print_section
 from execubench.schemas.grid import Precision
 from execubench.schemas.summary import Cell, Flag, Summary
-from execubench.workloads.registry import USER_FILE, find_workload
+from execubench.workloads.registry import find_workload
 from execubench.workloads.tensors.latency import TOGETHER
 
 SPEEDS = {metric_label(name): name for name in ("ttft_ms", "prefill_tps", "decode_tps")}
@@ -39,17 +39,6 @@ MAC_MEMORY = {metric_label(name): name for name in ("peak_footprint_mib", "model
 OF_SOME_JOBS = ("cold_load_ms", "first_run_ms", "gpu_memory_mib")
 MAX_NOTES = 20
 MAX_CELLS_IN_DETAIL = 200
-
-
-def with_file_names(summary: Summary, names: Mapping[str, str]) -> Summary:
-    """Return a summary to show, in which a user's file goes by its name. It must never be stored."""
-    cells = [
-        cell.model_copy(update={"workload": names[cell.bucket]})
-        if cell.workload == USER_FILE and cell.bucket and cell.bucket in names
-        else cell
-        for cell in summary.cells
-    ]
-    return summary.model_copy(update={"cells": cells})
 
 
 def sections(summary: Summary, details: bool = False) -> list[Section]:

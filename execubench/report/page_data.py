@@ -3,18 +3,19 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from execubench.analysis.history import is_over_margin
 from execubench.analysis.metrics import PER_REQUEST, definition
 from execubench.analysis.parse import Floats, fastest_domain, floats
 from execubench.analysis.pooling import CellPart, Observation, cell_id, collect
 from execubench.analysis.ranking import Figure, peak_of, ranking_of
-from execubench.analysis.tables import TableRow, read_columns
+from execubench.analysis.tables import read_columns
 from execubench.report import answer
+from execubench.report.conversations import conversations
 from execubench.report.figures import (
     cap_label,
     cell_label,
@@ -22,21 +23,14 @@ from execubench.report.figures import (
     figure,
     inputs_label,
     marked,
-    metric_label,
-    number,
-    work_label,
 )
 from execubench.report.history import change_text, series_subject
 from execubench.report.overview import cell_notes, further_scores, further_sections
 from execubench.report.settings import settings_of
-from execubench.schemas.request import RequestRecord
 from execubench.schemas.sample import SENSORS
 from execubench.schemas.summary import Cell, MetricHistory, Summary
 from execubench.store.raw import REQUESTS, SAMPLES, SERVER_LOG, RawJob
-from execubench.store.records import parse_record, read_lines
-from execubench.workloads.registry import USER_FILE, find_workload
-from execubench.workloads.replies import is_only_reasoning, whole_reply
-from execubench.workloads.verdicts import Conversation, Explanation
+from execubench.store.records import read_lines
 
 Json = dict[str, Any]
 Observed = dict[str, dict[str, list[Observation]]]
@@ -47,7 +41,6 @@ MAX_RANGES = 6
 LOG_BYTES = 8000
 CURVES = {name: SENSORS[name].per_unit for name in ("rss_kib", "soc_c", "skin_c", "battery_c")}
 
-WITHHELD = Explanation(["Withheld, for the licence"])
 
 Place = tuple[str, str]
 """A cell's id and a metric."""
@@ -158,64 +151,6 @@ def _cited_samples(raw: RawJob, cell_part: CellPart, found: Observed, samples: A
     return {line: data[ends[line - 1] + 1 : ends[line]].decode() for line in sorted(lines) if line < len(ends)}
 
 
-def conversations(raw: RawJob, cell_part: CellPart, lines: Sequence[str]) -> list[dict[str, Any]]:
-    key = cell_part.key
-    cell = cell_id(key)
-    rows = {row.id: row for work in raw.job.spec.workloads for row in work.rows if row.bucket == key.bucket}
-    flags = {each["line"]: each["flags"] for each in cell_part.requests}
-    found = []
-    for row, group in groupby(cell_part.scores, lambda each: each["row"]):
-        first, *others = group
-        asked = [parse_record(RequestRecord, lines[line - 1], f"{REQUESTS}:{line}") for line in first["lines"]]
-        talk = Conversation(rows[row], asked)
-        is_withheld = "withheld_sha256" in talk.row.data
-        explained = WITHHELD if is_withheld else find_workload(key.workload).explain(talk, first["detail"])
-        verdict = _verdict(first, cell_part)
-        found.append(
-            {
-                "cell": cell,
-                "work": ""
-                if key.workload == USER_FILE
-                else work_label(key.workload, key.bucket, cell_part.bucket.shape),
-                "row": row,
-                "lines": first["lines"],
-                "has_text": cell_part.bucket.modality in ("text", "tensor_to_text", "sound_to_text"),
-                **({"pictures": talk.row.data["thumbnails"]} if "thumbnails" in talk.row.data else {}),
-                "verdict": verdict,
-                "expected": explained.expected,
-                "why": [] if verdict == "right" else list(filter(None, [explained.why, *_mishaps(talk, cell_part)])),
-                "scores": {
-                    each["metric"]: [round(each["hits"], 6), each["of"]] for each in (first, *others) if each["of"]
-                },
-                "flags": sorted({flag for line in first["lines"] for flag in flags.get(line, ())}),
-            }
-        )
-    return found
-
-
-def _verdict(score: TableRow, cell_part: CellPart) -> str:
-    if not score["of"]:
-        return "not scored"
-    defined = definition(cell_part.key.workload, score["metric"], cell_part.key.runtime.timing_source)
-    share = score["hits"] / score["of"]
-    if (defined.unit, defined.better) != ("share", "higher"):
-        return f"{number(share, defined.unit)} {metric_label(score['metric'])}"
-    return {0: "wrong", 1: "right"}.get(share, "partly right")
-
-
-def _mishaps(conversation: Conversation, cell_part: CellPart) -> list[str]:
-    said = []
-    for turn, exchange in enumerate(conversation.exchanges, 1):
-        which = f"Reply {turn}" if len(conversation.exchanges) > 1 else "The reply"
-        if exchange.status != "ok":
-            said.append(f"{which} never came: {exchange.error or exchange.status}")
-        elif exchange.finish_reason == "length":
-            said.append(f"{which} was cut off at the cap of {cell_part.bucket.max_tokens:,} tokens.")
-        if exchange.status == "ok" and is_only_reasoning(whole_reply(exchange)):
-            said.append(f"{which} ends in its reasoning, which is not graded.")
-    return said
-
-
 @dataclass
 class Sources:
     """Where each metric's values stand in the raw files, and how far they spread."""
@@ -230,6 +165,12 @@ class Sources:
                 self.lines[cell, name][job_id] = [observations[0].file, line_ranges(observations)]
                 values = [*(each.value for each in observations), *self.ranges.get((cell, name), ())]
                 self.ranges[cell, name] = min(values), max(values)
+
+    def merge(self, other: "Sources") -> None:
+        for place, lines in other.lines.items():
+            self.lines[place] |= lines
+            values = [*other.ranges[place], *self.ranges.get(place, ())]
+            self.ranges[place] = min(values), max(values)
 
 
 def overview_data(summary: Summary, jobs: dict[str, Json], sources: Sources) -> Json:
@@ -296,6 +237,7 @@ def overview_data(summary: Summary, jobs: dict[str, Json], sources: Sources) -> 
             }.values()
         ),
         "sections": list(map(asdict, further_sections(summary))),
+        "profiled": [each.cell for each in summary.profiles],
         "legend": explain(each["text"] for cell in cells for each in cell["metrics"].values()),
     }
 
@@ -352,6 +294,8 @@ def _answer(summary: Summary) -> Json:
         "columns": columns,
         "rows": rows,
         "has_limits": not summary.plan_limits.is_empty,
+        "limits": answer.limits_in_words(summary.plan_limits),
+        "limit_lines": answer.limit_lines(summary.plan_limits),
         "warnings": answer.warnings(summary),
         "problems": problems,
         "remarks": list(answer.remarks(ranking)),
@@ -363,7 +307,11 @@ def history_data(history: MetricHistory | None, file_names: Mapping[str, str]) -
         series.model_dump(include={"model", "device", "workload", "bucket", "threads", "engine", "unit"})
         | {
             "subject": series_subject(series, file_names),
-            "points": [point.model_dump(mode="json") | {"said": change_text(point, series)} for point in series.points],
+            "points": [
+                point.model_dump(mode="json")
+                | {"said": change_text(point, series), "is_over_margin": is_over_margin(point, series.unit)}
+                for point in series.points
+            ],
         }
         for series in (history.series if history else ())
     ]

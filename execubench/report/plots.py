@@ -8,6 +8,7 @@ from functools import cached_property
 from execubench.analysis.ranking import Figure, ranking_of
 from execubench.common.text import printable
 from execubench.report.answer import column_label, entry_settings
+from execubench.report.names import as_shown
 from execubench.report.results import render
 from execubench.schemas.summary import Summary
 
@@ -50,9 +51,11 @@ class Panel:
         low, high = self.ends
         if self.band and high > 5 * low:
             found = _round_numbers(max(low, MIN_RATIO), high)
-            return found[:: math.ceil(len(found) / MAX_TICKS)]
+            every = math.ceil(len(found) / MAX_TICKS)
+            return found[found.index(1) % every if 1 in found else 0 :: every]
         least = (high - low or 1) / (MAX_TICKS - 1)
         step = _round_numbers(least, 10 * least)[0]
+        step = min(step, 1) if self.band else step
         return [step * count for count in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 
@@ -64,7 +67,7 @@ def _round_numbers(low: float, high: float) -> list[float]:
 
 def ranking_svg(summary: Summary) -> str:
     """Plot a run's ranking for Prefect's UI, with a panel for each column."""
-    ranking = ranking_of(summary)
+    ranking = ranking_of(as_shown(summary, {}))
     entries = list(zip(ranking.entries, entry_settings(ranking), strict=True))[:MAX_ENTRIES]
     panels = []
     for column in list(ranking.columns)[-MAX_COLUMNS:]:

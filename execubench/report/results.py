@@ -7,11 +7,12 @@ import base64
 import hashlib
 import io
 import json
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from importlib.metadata import version
+from itertools import starmap
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from pydantic_core import to_json
@@ -24,13 +25,15 @@ from execubench.analysis.tables import CSV, PARQUET, write_csv, write_parquet
 from execubench.common.files import MIB, replacing, write_text
 from execubench.common.hashing import sha256_file, sha256_files, sha256_json
 from execubench.common.locations import packaged, source_files
+from execubench.common.startup import collect_garbage_less_often
 from execubench.common.text import CONTROL, printable
 from execubench.report.answer import WIDE_TABLE, write_wide_table
 from execubench.report.figures import METRICS, TERMS
-from execubench.report.overview import sections, with_file_names
+from execubench.report.names import as_shown, device_labels
+from execubench.report.overview import sections
 from execubench.report.page_data import Json, Sources, history_data, job_view, observed, overview_data
 from execubench.report.tables import Section
-from execubench.schemas.grid import Grid
+from execubench.schemas.grid import Grid, GridJob
 from execubench.schemas.manifest import Manifest
 from execubench.schemas.summary import MetricHistory, Summary
 from execubench.store.base import GRID, SUMMARY, Store
@@ -61,6 +64,11 @@ JOB_PAGES = "jobs"
 # Beyond either of these, a run is a campaign.
 MAX_JOBS = 60
 MAX_REQUEST_BYTES = 20 * MIB
+JOBS_FOR_A_POOL = 100
+JOBS_IN_A_CHUNK = 4
+# Each takes about 300 MiB.
+MAX_PROCESSES = 4
+T = TypeVar("T")
 SCRIPTS = ("dom", "navigation", "charts", "evidence", "job", "tables", "answer", "history", "main")
 # Publishing can rewrite these, so that their hashes are not the manifest's.
 REWRITTEN = (JOB, REQUESTS, SERVER_LOG)
@@ -113,37 +121,62 @@ def write_report(
     entries = {job.job_id: job for job in grid.jobs}
     size = sum((store.raw(each.job_id) / REQUESTS).stat().st_size for each in summary.sources)
     campaign = len(summary.sources) > MAX_JOBS or size > MAX_REQUEST_BYTES
+    if campaign:
+        (folder / JOB_PAGES).mkdir(exist_ok=True)
+    home = {"run": summary.run_id, "raw": f"../{raw_path}", "home": f"../{HTML}"}
+    labels = device_labels(summary)
+    draw = partial(
+        _job_data, device_names=summary.device_names, pages=folder / JOB_PAGES if campaign else None, home=home
+    )
+    work = [(entries[each.job_id], store.raw(each.job_id), tables(each.job_id)) for each in summary.sources]
     jobs = dict[str, Json]()
     sources = Sources()
-    for source in summary.sources:
-        raw = RawJob(store.raw(source.job_id))
-        entry = entries[source.job_id]
-        cell_parts = list(cell_parts_of(entry, raw, tables(entry.job_id)))
-        found = {} if raw.job.spec.audit else observed(cell_parts)
-        sources.add(entry.job_id, found)
-        hashes = {each.path: each.sha256 for each in read_record(raw.folder / MANIFEST, Manifest).files}
-        hashes |= {name: sha256_file(raw.folder / name) for name in REWRITTEN if name in hashes}
-        about = entry.model_dump(exclude={"origin"}) | {"state": raw.job.state, "failure": raw.job.failure}
-        jobs[entry.job_id] = about | {
-            "sha256": {name: hashes.get(name) for name in (JOB, REQUESTS, SAMPLES, ENERGY, SERVER_LOG)}
-        }
-        viewed = jobs[entry.job_id] | {"view": job_view(raw, cell_parts, found, tables(entry.job_id))}
-        del raw, cell_parts, found  # A large job's rows and its page would not fit in memory together.
-        if campaign:
-            (folder / JOB_PAGES).mkdir(exist_ok=True)
-            data = {
-                "run": summary.run_id,
-                "raw": f"../{raw_path}",
-                "home": f"../{HTML}",
-                "jobs": {entry.job_id: viewed},
-            }
-            _write_page(folder / JOB_PAGES / f"{entry.job_id}.html", entry.job_id, data)
-        else:
-            jobs[entry.job_id] = viewed
-    summary = with_file_names(summary, names)
-    overview = overview_data(summary, jobs, sources) | {"raw": raw_path, "history": history_data(history, names)}
-    _write_page(folder / HTML, summary.run_id, overview, sections(summary, details=not campaign))
+    for job, own in _drawn(draw, work):
+        jobs[job["job_id"]] = job
+        sources.merge(own)
+    summary = as_shown(summary, names)
+    series = [each | {"device": labels.get(each["device"], each["device"])} for each in history_data(history, names)]
+    overview = overview_data(summary, jobs, sources) | {"raw": raw_path, "history": series}
+    _write_page(
+        folder / HTML,
+        summary.title or f"execubench {summary.run_id}",
+        overview,
+        sections(summary, details=not campaign),
+    )
     write_wide_table(folder / WIDE_TABLE, summary)
+
+
+def _drawn(draw: Callable[..., T], work: Sequence[tuple[Any, ...]]) -> Iterator[T]:
+    """Draw each job, those of a large campaign side by side. loky's processes don't run a caller's script again."""
+    if len(work) < JOBS_FOR_A_POOL:
+        yield from starmap(draw, work)
+        return
+    from loky import ProcessPoolExecutor, cpu_count
+
+    with ProcessPoolExecutor(min(cpu_count(), MAX_PROCESSES), initializer=collect_garbage_less_often) as pool:
+        yield from pool.map(draw, *zip(*work, strict=True), chunksize=JOBS_IN_A_CHUNK)
+
+
+def _job_data(
+    entry: GridJob, folder: Path, tables: Path, device_names: Mapping[str, str], pages: Path | None, home: Json
+) -> tuple[Json, Sources]:
+    """Return what the overview holds of a job. Its view goes into a page of its own, if there is a folder for that."""
+    raw = RawJob(folder)
+    cell_parts = list(cell_parts_of(entry, raw, tables))
+    found = {} if raw.job.spec.audit else observed(cell_parts)
+    sources = Sources()
+    sources.add(entry.job_id, found)
+    hashes = {each.path: each.sha256 for each in read_record(folder / MANIFEST, Manifest).files}
+    hashes |= {name: sha256_file(folder / name) for name in REWRITTEN if name in hashes}
+    job = entry.model_dump(exclude={"origin"}) | {"state": raw.job.state, "failure": raw.job.failure}
+    job["device"] = device_names.get(raw.job.spec.device_id, entry.device)
+    job["sha256"] = {name: hashes.get(name) for name in (JOB, REQUESTS, SAMPLES, ENERGY, SERVER_LOG)}
+    viewed = job | {"view": job_view(raw, cell_parts, found, tables)}
+    del raw, cell_parts, found  # A large job's rows and its page would not fit in memory together.
+    if pages is None:
+        return viewed, sources
+    _write_page(pages / f"{entry.job_id}.html", f"execubench {entry.job_id}", home | {"jobs": {entry.job_id: viewed}})
+    return job, sources
 
 
 def _write_page(file: Path, title: str, data: Json, plain: Sequence[Section] = ()) -> None:

@@ -38,6 +38,8 @@ BUCKET = "all"
 # Where each range of positions starts.
 POSITION_RANGES = (0, 32, 128, 512)
 QUOTED_CHARACTERS = 80
+# Of a prompt, for the report.
+SHOWN_TOKENS = 48
 PREDICTED_TOKENS = 32
 PROSE_PROMPT_TOKENS = (4, 8, 16, 24, 48, 64, 96, 128, 192, 256, 512, 1024)
 # Between the starts of two passages of prose.
@@ -102,7 +104,8 @@ class Fidelity(Workload):
             Row(
                 id=each.id,
                 bucket=BUCKET,
-                data={**each.passage.as_data(), "kind": each.kind, "text": each.text, "expected": expected},
+                data={**each.passage.as_data(), "kind": each.kind, "text": each.text, "expected": expected}
+                | {"before": subject.tokenizer.decode(each.passage.prompt[-SHOWN_TOKENS:])},
                 prompt_tokens=len(each.passage.prompt),
             )
             for each, expected in zip(fitting, expectations(reference, passages), strict=True)

@@ -94,7 +94,7 @@ class Followed:
         }
 
     def detail(self) -> str:
-        missed = [kind for kind, followed in zip(self.ids, self.strict, strict=True) if not followed]
+        missed = [name for name, followed in zip(_numbered(self.ids), self.strict, strict=True) if not followed]
         return f"missed {', '.join(missed)}" if missed else "followed all"
 
     def result(self) -> dict[str, Any]:
@@ -182,13 +182,16 @@ def in_words(instruction: Instruction) -> str:
     return f"It must {_wording(instruction)}"
 
 
+def _numbered(kinds: Sequence[str]) -> list[str]:
+    """Tell two instructions of one kind apart, as in `kind#1` and `kind#2`."""
+    return [f"{kind}#{kinds[:at].count(kind) + 1}" if kinds.count(kind) > 1 else kind for at, kind in enumerate(kinds)]
+
+
 def what_was_missed(instructions: Sequence[Instruction], detail: str) -> str | None:
-    """Say which instructions a verdict's detail names. It does not say which of two of one kind."""
+    """Say which instructions a verdict's detail names."""
     missed = detail.partition("missed ")[2].split(", ")
-    by_kind = defaultdict(list)
-    for each in instructions:
-        by_kind[each["id"]].append(_wording(each))
-    said = [" or does not ".join(wordings) for kind, wordings in by_kind.items() if kind in missed]
+    names = _numbered([each["id"] for each in instructions])
+    said = [_wording(each) for name, each in zip(names, instructions, strict=True) if name in missed]
     return f"The reply does not {', and does not '.join(said)}.".replace("does not be ", "is not ") if said else None
 
 

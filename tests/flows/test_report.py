@@ -57,7 +57,7 @@ def test_a_number_leads_to_its_formula_hash_and_raw_line(tab, plain_cli, finishe
 
 def test_a_sort_survives_a_filter_and_the_page_says_what_did_not_run(tab, finished):
     (page := tab.page).goto(Path(finished["results"], "report.html").as_uri())
-    expect(page.locator("svg", has_text="prompt tokens").first).to_be_attached()
+    expect(page.locator("figure", has_text="prompt tokens").first).to_be_attached()
     work = page.locator("[data-table=speed] td:nth-child(2)")
     page.locator("[data-table=speed]").get_by_role("button", name="first token").click()
     ascending = work.all_inner_texts()

@@ -2,12 +2,14 @@
 const cellAt = (at) => data.cells[at];
 const metricIn = ({ figures }, { name }) => figures[name] && { ...cellAt(figures[name].cell).metrics[figures[name].metric], ...figures[name].ranked };
 const varies = (key) => unique(data.answer.rows.map((row) => row[key])).length > 1;
-const rowName = (row) => [row.model, varies("device") && row.device, row.setting].filter(Boolean).join(", ");
+const rowName = (row, withDevice = varies("device")) => [row.model, withDevice && row.device, row.setting].filter(Boolean).join(", ");
 const styleOf = (row) => ({ name: rowName(row), colour: colourOf(row.model), shape: data.answer.rows.indexOf(row) });
-const modelName = (model) => [el("span", { class: "swatch", style: `background: ${colourOf(model)}` }), model];
+const modelName = (model) => el("span", { class: "model" }, el("span", { class: "swatch", style: `background: ${colourOf(model)}` }), el("span", {}, model));
+const fileMib = (row) => data.models.filter((model) => model.name === row.model).map((model) => (model.bytes + model.data_bytes) / 2 ** 20)[0];
+const fileColumn = () => plainColumn("file, MiB", fileMib, (row) => (fileMib(row) ? short(fileMib(row)) : "-"));
 
 // A reason's first sentence, or its start.
-const opening = (text) => text.match(/^.{1,120}?\.(?=\s|$)/s)?.[0] ?? `${text.slice(0, 40)}…`;
+const opening = (text) => text.match(/^.{1,400}?\.(?=\s|$)/s)?.[0] ?? (text.length > 400 ? `${text.slice(0, 400)}…` : text);
 
 function notices() {
   const notice = ({ what, why, cells }) => {
@@ -32,10 +34,36 @@ function rankingTable(rows) {
     varies("device") && plainColumn("device", (row) => row.device),
     rows.some((row) => row.inputs) && { ...plainColumn("inputs", (row) => row.inputs), isWide: true },
     ...columns.map(figureColumn),
+    fileColumn(),
     plainColumn("threads", (row) => row.threads),
     has_limits && { ...plainColumn("limits", (row) => row.limits, limits), isWide: true },
   ].filter(Boolean);
-  return [sortable("ranking", all, rows), quiet([...remarks, data.legend].join(" ")), terms([...columns.map((each) => each.label.split(": ").at(-1)), "threads"])];
+  return [sortable("ranking", all, rows), quiet([data.answer.limits, ...remarks, data.legend].join(" ")), terms([...columns.map((each) => each.label.split(": ").at(-1)), "threads"])];
+}
+
+// A row for each model, and a column for each device.
+function deviceTable(rows) {
+  const { columns } = data.answer;
+  const holder = el("div");
+  const lines = [...grouped(rows, (row) => `${row.model} ${row.setting}`).values()];
+  const draw = (column) => {
+    const deviceColumn = (device) => {
+      const rowOf = (line) => line.find((row) => row.device === device);
+      const figureOf = (line) => rowOf(line)?.figures[column.name];
+      return plainColumn(device, (line) => rowOf(line) && metricIn(rowOf(line), column)?.value, (line) =>
+        (figureOf(line) ? number(cellAt(figureOf(line).cell), figureOf(line).metric, figureOf(line)) : el("span", { class: rowOf(line)?.state && "failed" }, rowOf(line)?.state ?? "-")));
+    };
+    const model = plainColumn("model", ([row]) => row.model, ([row]) => [modelName(row.model), el("small", {}, row.setting)]);
+    const size = plainColumn("file, MiB", ([row]) => fileMib(row), ([row]) => fileColumn().draw(row));
+    holder.replaceChildren(sortable("devices", [model, size, ...unique(rows.map((row) => row.device)).map(deviceColumn)], lines));
+  };
+  const first = columns.find((column) => column.name === reading.metric) ?? columns.find((column) => ["decode_tps", "latency_ms"].includes(column.name)) ?? columns[0];
+  const choose = (event) => {
+    reading.metric = columns[event.target.selectedIndex].name;
+    draw(columns[event.target.selectedIndex]);
+  };
+  draw(first);
+  return [el("p", {}, el("label", {}, "Show: ", el("select", { onchange: choose }, columns.map((each) => el("option", { selected: each === first ? "" : null }, each.label))))), holder];
 }
 
 // The rows that no other beats on both axes.
@@ -46,21 +74,34 @@ function frontierOf(points, across, along) {
 }
 
 function tradeOff(rows, across, along) {
+  const names = unique(data.answer.rows.map((row) => rowName(row, false)));
   const series = rows.filter((row) => metricIn(row, across) && metricIn(row, along)).map((row) => {
     const [x, { cell, metric }] = [metricIn(row, across), row.figures[along.name]];
-    return { ...styleOf(row), points: pointOf(cellAt(cell), metric, x.value, metricIn(row, along)).map((point) => ({ ...point, across: spreadOf(x), name: rowName(row) })) };
+    const name = rowName(row, false); // The title names the device.
+    return { ...styleOf(row), name, shape: names.indexOf(name), points: pointOf(cellAt(cell), metric, x.value, metricIn(row, along)).map((point) => ({ ...point, across: spreadOf(x), name, isOut: row.meets_limits === false })) };
   });
-  const frontier = frontierOf(series.flatMap((each) => each.points), across, along);
-  const note = `On the frontier (dashed), where nothing else is better at both: ${frontier.map((point) => point.name).join("; ")}. Bars show the spread.`;
-  return series.length > 1 && chart(along.label + (scaleOf(along) === 100 ? ", %" : ""), across.label, series, { frontier, note });
+  const frontier = frontierOf(series.flatMap((each) => each.points).filter((point) => !point.isOut), across, along);
+  const limits = { x: data.answer.limit_lines[across.name], y: data.answer.limit_lines[along.name] };
+  const among = data.answer.has_limits ? " among those that meet the limits" : "";
+  const note = [
+    `On the frontier (dashed), where nothing else${among} is better at both: ${frontier.map((point) => point.name).join("; ") || "none"}.`,
+    (limits.x || limits.y) && "A red line is a limit.",
+    "Bars show the spread.",
+  ].filter(Boolean).join(" ");
+  const title = `${along.label}${scaleOf(along) === 100 ? ", %" : ""}${varies("device") ? `, on ${rows[0].device}` : ""}`;
+  return series.length > 1 && chart(title, across.label, series, { frontier, note, limits });
 }
 
 function tradeOffs(rows) {
   const { columns } = data.answer;
   const scores = columns.filter((column) => column.is_score);
   const costs = columns.filter((column) => ["decode_tps", "latency_ms", "peak_memory_mib"].includes(column.name));
-  const holder = el("div", { class: "charts" });
-  const draw = (along) => holder.replaceChildren(...costs.filter((each) => each !== along).map((across) => tradeOff(rows, across, along)).filter(Boolean));
+  const holder = el("div");
+  const devices = [...grouped(rows, (row) => row.device).values()];
+  const draw = (along) => {
+    const charts = devices.flatMap((own) => costs.filter((each) => each !== along).map((across) => tradeOff(own, across, along))).filter(Boolean);
+    holder.replaceChildren(...(charts.length ? [capped(charts, 12, (some) => el("div", { class: "charts" }, some))] : []));
+  };
   draw(scores[0] ?? costs[0]);
   const picker = el("select", { onchange: (event) => draw(scores[event.target.selectedIndex]) }, scores.map((each) => el("option", {}, each.label)));
   return holder.hasChildNodes() && [scores.length > 1 && el("p", {}, el("label", {}, "Score: ", picker)), holder];

@@ -2,7 +2,17 @@
 const data = JSON.parse(document.getElementById("data").textContent);
 const said = (index) => (index == null ? null : data.texts[index]);
 const words = (name) => name.replaceAll("_", " ");
-const short = (value) => (Math.abs(value) >= 100 ? Math.round(value) : +value.toPrecision(3)).toLocaleString("en");
+
+// The rule of `number` in figures.py. A test holds the two equal.
+function short(value, unit) {
+  if (unit === "cosine") return value.toFixed(6);
+  if (unit === "share" || unit === "rate") return `${(100 * value).toFixed(1)}%`;
+  if (unit === "difference") return `${value < 0 ? "" : "+"}${(100 * value).toFixed(1)} pt`;
+  if (Math.abs(value) >= 100 || unit === "tokens" || unit === "level") return value.toLocaleString("en", { maximumFractionDigits: 0, roundingMode: "halfEven" });
+  const rounded = +value.toPrecision(3);
+  return rounded && Math.abs(rounded) < 1e-4 ? rounded.toExponential().replace(/e-(\d)$/, "e-0$1") : String(rounded);
+}
+
 const labelOf = (metric) => data.labels[metric] ?? metric;
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 const unique = (items) => [...new Set(items)];

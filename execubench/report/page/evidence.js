@@ -2,7 +2,8 @@
 const STATISTICS = {
   median: "The median of the values, each:",
   max: "The highest of the values, each:",
-  mean: "Hits over tries. A row that several jobs answered counts once:",
+  mean: "The mean over the rows. A row that several jobs answered counts once:",
+  share: "Hits over tries. A row that several jobs answered counts once:",
 };
 
 function jobLink(id, text, place = {}) {
@@ -29,7 +30,7 @@ function showNumber(cell, name) {
     const id = cell.jobs[at];
     const where = said(lines) ? `${/\D/.test(said(lines)) ? "lines" : "line"} ${said(lines)}` : "its record";
     return el("div", {}, rawFile(id, said(file)),
-      el("p", {}, `This job gives ${short(value)}, from `, jobLink(id, where, { cell: cell.id, metric: name, file: said(file) })));
+      el("p", {}, `This job gives ${value == null ? "a part of it" : short(value, metric.unit)}, from `, jobLink(id, where, { cell: cell.id, metric: name, file: said(file) })));
   });
   const hasUnit = name in data.labels || ["share", "difference"].includes(metric.unit);
   show(`${labelOf(name)}: ${metric.text}${hasUnit ? "" : ` ${metric.unit}`}`,
@@ -38,7 +39,7 @@ function showNumber(cell, name) {
       metric.interval && ` The 95% interval is by ${words(said(metric.interval[2]))}.`),
     metric.reason != null && el("p", {}, `There is no pooled value: ${words(said(metric.reason))}.`),
     metric.unflagged && el("p", {}, `Without flagged requests: ${metric.unflagged}`),
-    el("p", {}, STATISTICS[metric.statistic]), el("pre", {}, said(metric.formula)),
+    el("p", {}, STATISTICS[metric.statistic === "mean" && metric.unit === "share" ? "share" : metric.statistic]), el("pre", {}, said(metric.formula)),
     sources,
     quiet("To compute it again, in this page's folder:"), el("pre", { class: "command" }, `execubench trace . ${cell.id} ${name}`));
 }

@@ -1,8 +1,9 @@
 // The same work in the store's earlier runs.
 function historyOf(cells) {
-  const isShown = (series) => cells.some((cell) => cell.model === series.model && cell.device === series.device && cell.bucket === series.bucket);
+  const isShown = (series) => cells.some((cell) => cell.model.split(" · ")[0] === series.model && cell.device === series.device && cell.bucket === series.bucket);
   const isChange = (point) => ["better", "worse"].includes(point.change);
-  const all = data.history.filter(isShown).sort((a, b) => b.points.some(isChange) - a.points.some(isChange));
+  const isListed = (point) => point.is_over_margin;
+  const all = data.history.filter(isShown).sort((a, b) => b.points.some(isListed) - a.points.some(isListed));
   if (!all.length) return null;
   const stepOf = (point) => `${point.run} ${point.executorch}`;
   const points = all.flatMap((series) => series.points);
@@ -14,15 +15,21 @@ function historyOf(cells) {
     name: nameOf(series), colour: colourOf(series.model), line: true,
     points: series.points.map((point) => {
       const [x, scale] = [steps.findIndex(([step]) => step === stepOf(point)), scaleOf(series)];
-      const onclick = () => show(`${subject}: ${short(point.value * scale)}`, quiet(`${nameOf(series)}, ExecuTorch ${point.executorch}. `, el("code", {}, point.run)), el("p", {}, point.said));
+      const onclick = () => show(`${subject}: ${short(point.value, series.unit)}`, point.label && el("p", {}, el("b", {}, point.label)), quiet(`${nameOf(series)}, ExecuTorch ${point.executorch}. `, el("code", {}, point.run)), el("p", {}, point.said));
       return { x, xName: names[x], y: point.value * scale, along: point.low == null ? null : [point.low * scale, point.high * scale], isMarked: isChange(point), onclick };
     }),
   })), { names, dodge: true });
-  const changes = all.flatMap((series) => series.points.filter(isChange).map((point) =>
-    el("li", {}, `${point.label ?? point.created.slice(0, 10)}, ${nameOf(series)}, ${series.subject}: `, el("span", { class: point.change === "better" ? "right" : "wrong" }, point.said))));
+  const item = (series, point) => el("li", {}, `${point.label ?? point.created.slice(0, 10)}, ${nameOf(series)}, ${series.subject}: `,
+    el("span", { class: { better: "right", worse: "wrong" }[point.change] }, point.said));
+  const listed = (title, isOfKind) => {
+    const items = all.flatMap((series) => series.points.filter((point) => isListed(point) && isOfKind(point)).map((point) => item(series, point)));
+    return items.length > 0 && [el("h3", {}, title), capped(items, 10, (some) => el("ul", {}, some))];
+  };
   return [
-    changes.length ? capped(changes, 10, (some) => el("ul", {}, some)) : quiet("No change goes beyond the noise."),
+    points.some(isListed)
+      ? [listed("Beyond the noise", isChange), listed("Over the margin, but not known to be beyond the noise", (point) => !isChange(point))]
+      : quiet("No change is over its margin."),
     capped([...grouped(all, (series) => series.subject)], 6, (some) => el("div", { class: "charts" }, some.map(draw))),
-    quiet("A ring marks a change beyond the noise. Runs are not paired, so confirm one with ", el("code", {}, "execubench compare run"), "."),
+    quiet("The margins are 5% for a time, 10% for memory and 2 points for a score. A ring marks a change beyond the noise. Runs are not paired, so confirm one with ", el("code", {}, "execubench compare run"), "."),
   ];
 }

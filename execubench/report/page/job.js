@@ -63,7 +63,7 @@ function timeline({ view, job_id }) {
   const showLine = (line) => show(`Request on line ${line}`, rawFile(job_id, REQUESTS), linesOf(view, REQUESTS, line, line));
   const speeds = (name) => [{ name: "each request", points: view.speeds[name].map(([x, y, line]) => ({ x, y, onclick: () => showLine(line) })) }];
   const until = Math.max(0, ...[...Object.values(view.curves), ...Object.values(view.speeds)].map((points) => points.at(-1)?.[0] ?? 0));
-  const over = (title, series, zero = true) => chart(title, "seconds into the job", series, { zero, until });
+  const over = (title, series, zero = true) => chart(title, "seconds into the job", series, { zero, until, leastLeft: 64 });
   // A sustained job's charts stand one under the other, so that a moment is at one place in all of them.
   return [
     el("div", { class: view.is_sustained ? "charts stacked" : "charts" },
@@ -90,10 +90,11 @@ function conversation(view, talk, metric) {
       heading(`Reply${nth}, on line ${line}`), el("pre", { class: "reply" }, request.reply)];
   };
   const opening = talk.has_text && requests.length ? String(askedIn(requests[0][1]).content ?? "").slice(0, 70) : "";
-  const counts = (name) => `${labelOf(name)}: ${talk.scores[name].map(short).join(" of ")}`;
+  const counts = (name) => `${labelOf(name)}: ${talk.figures[name] ?? talk.scores[name].map((count) => short(count)).join(" of ")}`;
   const isBeside = metric && metric !== Object.keys(talk.scores)[0];
-  return folded([el("span", { class: talk.verdict }, isBeside ? counts(metric) : talk.verdict), ` ${talk.row} `, el("span", { class: "quiet" }, opening || talk.work)], () => [
+  return folded([el("span", { class: talk.verdict }, isBeside ? counts(metric) : talk.verdict), ` ${talk.row} `, el("span", { class: "quiet" }, opening || talk.passage?.[1].slice(0, 70) || talk.work)], () => [
     talk.pictures && el("div", { class: "pictures" }, talk.pictures.map((src, at) => el("img", { src, alt: `Picture ${at + 1} of the question` }))),
+    talk.passage && [talk.passage[0] && [heading("The end of the prompt"), el("pre", {}, talk.passage[0])], heading(`The passage, also ${talk.passage[2]}`), el("pre", {}, talk.passage[1])],
     talk.has_text && requests.map(turn),
     talk.expected.length > 0 && [heading("Expected"), el("pre", { class: "expected" }, talk.expected.join("\n"))],
     talk.why.length > 0 && el("p", { class: "why" }, talk.why.join(" ")),
@@ -101,9 +102,9 @@ function conversation(view, talk, metric) {
   ]);
 }
 
-// The wrong ones come first.
+// The worst come first.
 function conversations(view, talks, metric) {
-  const ordered = talks.toSorted((a, b) => (a.verdict === "right") - (b.verdict === "right"));
+  const ordered = talks.toSorted((a, b) => (a.verdict === "right") - (b.verdict === "right") || b.badness - a.badness);
   return capped(ordered, 100, (some) => some.map((talk) => conversation(view, talk, metric)));
 }
 

@@ -1,6 +1,21 @@
 // The overview, and the way between it and a job.
-function plainSection(section) {
-  return [el("h3", {}, section.title), section.notes.map((note) => quiet(note)), section.tables.map((each) => table(each.columns, each.rows))];
+// The profiles come first among the sections, each with the id of its cell.
+function furtherSections(cells) {
+  const models = unique(cells.map((cell) => cell.model));
+  const others = unique(data.cells.map((cell) => cell.model)).filter((model) => !models.includes(model));
+  const isOf = (row, model) => row.some((text) => text === model || text.startsWith(`${model} on `));
+  const isKept = (row) => !others.some((model) => isOf(row, model)) || models.some((model) => isOf(row, model));
+  const drawn = data.sections.map((section, at) => {
+    const cell = cells.find((each) => each.id === data.profiled[at]);
+    const tables = section.tables.map((each) => ({ ...each, rows: each.rows.filter(isKept) })).filter((each) => each.rows.length);
+    return (at < data.profiled.length ? cell : tables.length > 0) && [
+      el("h3", {}, section.title),
+      section.notes.map((note) => quiet(note)),
+      cell && quiet("From the trace of ", cell.jobs.map((id, job) => [jobLink(id, `job ${job + 1}`), ". "]), "To see all of it: ", el("code", {}, `execubench host profile raw/${cell.jobs[0]}`)),
+      tables.map((each) => [tables.length > 1 && el("h4", {}, each.title), table(each.columns, each.rows)]),
+    ];
+  }).filter(Boolean);
+  return drawn.length > 0 && drawn;
 }
 
 function matches(cell, query) {
@@ -11,12 +26,14 @@ function matches(cell, query) {
 
 // Each part is drawn from the cells and the ranking's rows that pass the filter. One with nothing to show is left out.
 const PARTS = {
+  "By device": (_, rows) => varies("device") && data.answer.columns.length > 0 && deviceTable(rows),
   Ranking: (_, rows) => data.answer.columns.length > 0 && rankingTable(rows),
   "Trade-offs": (_, rows) => tradeOffs(rows),
   Results: (cells) => cells.some((cell) => cell.jobs.length) && resultTables(cells),
+  "Worst rows": worstRows,
   Charts: (_, rows) => speedCharts(rows),
   History: historyOf,
-  "Profiles and comparisons": () => data.sections.length > 0 && data.sections.map(plainSection),
+  "Profiles and comparisons": furtherSections,
   "Left out or flagged": leftOut,
   "What ran": stateGrid,
   Jobs: jobList,

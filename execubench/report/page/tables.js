@@ -3,6 +3,7 @@ const MARKS = { measured: "✓", derived: "≈", partial: "◐", failed: "✗", 
 const plainColumn = (title, key, draw = key) => ({ title, key, draw });
 const metricColumn = (title, pick) => plainColumn(title, (cell) => cell.metrics[pick(cell)]?.value, (cell) => number(cell, pick(cell)));
 const namedColumn = (name) => metricColumn(labelOf(name), () => name);
+const optionalColumn = (name) => ({ ...namedColumn(name), onlyWith: name });
 const countColumn = (title) => plainColumn(title, (cell) => cell.metrics[cell.headline]?.n ?? 0);
 const PLACE = [
   plainColumn("model", (cell) => cell.model, (cell) => [modelName(cell.model), el("small", {}, `on ${cell.device}, ${cell.short_setting}`)]),
@@ -13,14 +14,14 @@ const PLACE = [
   },
 ];
 const PEAK = metricColumn(labelOf("peak_memory_mib"), (cell) => cell.peak);
-const BASIS = [PEAK, namedColumn("model_memory_mib"), countColumn("requests"), plainColumn("jobs", (cell) => cell.jobs.length)];
+const BASIS = [PEAK, namedColumn("model_memory_mib"), optionalColumn("gpu_memory_mib"), countColumn("requests"), plainColumn("jobs", (cell) => cell.jobs.length)];
 const SCORE = [plainColumn("metric", (cell) => labelOf(cell.headline ?? "")), metricColumn("score", (cell) => cell.headline)];
 const SUSTAINED = ["sustained_tps", "sustained_latency_ms", "sustained_share", "seconds_to_throttle", "missed_frames", "power_mw", "energy_mj_per_token", "energy_mj", "battery_share"];
 const OVER_TIME = plainColumn("over time", (cell) => cell.jobs.length, (cell) => cell.jobs.map((id, at) => [jobLink(id, `job ${at + 1}`), " "]));
 const KINDS = {
-  speed: ["Speed", [...["ttft_ms", ...["encoder_ms", "prefill_ms"].filter((name) => data.cells?.some((cell) => cell.shape?.media && name in cell.metrics)), "prefill_tps", "decode_tps"].map(namedColumn), ...BASIS]],
+  speed: ["Speed", [namedColumn("ttft_ms"), ...["encoder_ms", "prefill_ms"].map(optionalColumn), ...["prefill_tps", "decode_tps"].map(namedColumn), ...BASIS]],
   tensor: ["Latency", [...["latency_ms", "load_ms", "cold_load_ms", "first_run_ms"].map(namedColumn), ...BASIS]],
-  sustained: ["Sustained", [...SUSTAINED.map((name) => ({ ...namedColumn(name), onlyWith: name })), OVER_TIME]],
+  sustained: ["Sustained", [...SUSTAINED.map(optionalColumn), OVER_TIME]],
   quality: ["Scores", [...SCORE, metricColumn("cut off", (cell) => (cell.cap ? "truncated" : null)), countColumn("rows"), PEAK]],
   check: ["Checks", SCORE],
   fingerprint: ["Fingerprints", [plainColumn("fingerprint", (cell) => cell.fingerprint?.slice(0, 16) ?? "varies")]],
@@ -57,6 +58,16 @@ function sortable(name, columns, items) {
 function furtherScores(cells) {
   const rows = cells.flatMap((cell) => cell.further.map((name) => [cell.model, [cell.label, el("small", {}, cell.inputs)], labelOf(name), number(cell, name)]));
   return rows.length > 0 && folded("Further scores, and scores by category", () => table(["model", "work", "metric", "score"], rows));
+}
+
+function worstRows(cells) {
+  const entry = (cell) => [
+    el("h3", {}, `${cell.label} of ${cell.model} on ${cell.device}`),
+    quiet(cell.headline === "kl_nats" && `Against the passages as ${cell.dataset.origin}. `, jobLink(cell.jobs[0], "All rows, the worst first")),
+    el("ol", {}, cell.worst_rows.map((text) => el("li", {}, text))),
+  ];
+  const scored = cells.filter((cell) => cell.worst_rows.length);
+  return scored.length > 0 && capped(scored, 6, (some) => some.map(entry));
 }
 
 function resultTables(cells) {
