@@ -92,7 +92,8 @@ def _show(reservation: Reservation, campaign: Campaign) -> None:
         "|---|---|---|",
     ]
     for run in reservation.runs[:MAX_RUNS_SHOWN]:
-        lines.append(f"| {for_markdown(usual_spelling(run.device))} | {len(run.claims)} | {run.timeout_minutes} |")
+        minutes = f"{run.reserved_minutes:,g}" if run.state == "reserved" else "booked before"
+        lines.append(f"| {for_markdown(usual_spelling(run.device))} | {len(run.claims)} | {minutes} |")
     if len(reservation.runs) > MAX_RUNS_SHOWN:
         lines.append(f"\nAnd {len(reservation.runs) - MAX_RUNS_SHOWN:,} more runs.")
     if_reachable(create_markdown_artifact, "\n".join(lines), key="budget", description="The worst case")

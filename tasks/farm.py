@@ -125,10 +125,13 @@ def _markdown(runs: Sequence[PaidRun], ledger_file: LedgerFile) -> str:
     used = sum(run.used_minutes or 0 for run in runs)
     total = f"**{used:,.2f} device minutes used**" + (", in a rehearsal, so nothing is paid." if is_rehearsal else ".")
     rows = [
-        [run.name, usual_spelling(run.device), _state(run), _minutes(run), _pull(run, store), run.arn or "-"]
+        [run.name, usual_spelling(run.device), _state(run), _minutes(run), _pull(run, store)]
         for run in runs[:MAX_RUNS_SHOWN]
     ]
-    table = markdown_table(Table("Paid runs", ["Run", "Phone", "State", "Minutes", "Pull", "ARN"], rows))
+    table = markdown_table(Table("Paid runs", ["Run", "Phone", "State", "Minutes", "Pull"], rows))
+    # A block of code scrolls, where a table's cell would run over the side panel.
+    arns = "\n".join(f"{run.name} {run.arn}" for run in runs[:MAX_RUNS_SHOWN] if run.arn)
+    table += f"\n\n```\n{arns}\n```" if arns else ""
     more = f"\n\nThe ledger has {len(runs) - MAX_RUNS_SHOWN:,} more." if len(runs) > MAX_RUNS_SHOWN else ""
     return f"{total}\n\n{table}{more}"
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
 
+from execubench.analysis.ranking import ranking_of
 from execubench.common.files import write_text
 from execubench.common.hashing import sha256_text
 from execubench.common.locations import cache_dir
@@ -13,7 +14,8 @@ from execubench.compare.markdown import comparison_markdown
 from execubench.compare.pages import PLOT, store_comparison
 from execubench.devices.phones import price
 from execubench.pipeline.outcome import Outcome, cost_lines, grid_table
-from execubench.report.overview import markdown, with_file_names
+from execubench.report.names import as_shown
+from execubench.report.overview import markdown
 from execubench.report.results import HTML, write_results
 from execubench.report.tables import Table, markdown_table
 from execubench.schemas.comparison import ComparisonResults
@@ -37,12 +39,14 @@ RANKING_PLOT = "ranking.svg"
 @stage("report")
 def report(summary: Summary, store: Store) -> Path:
     results = write_results(summary, store)
-    text = markdown(with_file_names(summary, store.file_names()))
-    if_reachable(show_results, store, summary.run_id, "results", text, RANKING_PLOT)
+    text = markdown(as_shown(summary, store.file_names()))
+    if_reachable(
+        show_results, store, summary.run_id, "results", text, RANKING_PLOT if ranking_of(summary).columns else None
+    )
     return results
 
 
-def show_results(store: Store, run_id: str, key: str, text: str, plot: str) -> None:
+def show_results(store: Store, run_id: str, key: str, text: str, plot: str | None) -> None:
     """Give the run's page its tables, its plot and a link to its report."""
     address = results_address(store, run_id)
     link = f"{address}/{HTML}"
@@ -50,7 +54,8 @@ def show_results(store: Store, run_id: str, key: str, text: str, plot: str) -> N
     page = f"**[Open the report]({link})**. {where}\n\n{in_the_forms_words(text)}"
     create_markdown_artifact(page, key=key, description=f"Run {run_id}")
     create_link_artifact(link, "Open the report", key="report", description="A link to the report")
-    create_image_artifact(f"{address}/{plot}", key="plot", description="The results as a plot")
+    if plot:
+        create_image_artifact(f"{address}/{plot}", key="plot", description="The results as a plot")
     if is_from_a_form():
         log.info("Report: %s", link)
 
@@ -74,7 +79,8 @@ def show_dry_run(outcome: Outcome, is_metered: bool) -> Outcome:
 @stage("report")
 def report_comparison(results: ComparisonResults, store: Store) -> Path:
     folder = store_comparison(results, store)
-    if_reachable(show_results, store, results.run_id, "comparison", comparison_markdown(results), PLOT)
+    plot = PLOT if any(row.ratio for row in results.models) else None
+    if_reachable(show_results, store, results.run_id, "comparison", comparison_markdown(results), plot)
     return folder
 
 

@@ -54,6 +54,8 @@ class Progress:
                 f"Stopped after {self._done} of {self._jobs} jobs. What those measured is kept in the store. To go on, "
                 "choose Retry, which measures only the rest. The `report` deployment shows what there is."
             )
+            said = said if self._jobs else "Stopped before any job began. Nothing was measured."
+            self._show()
             log.warning("%s", said)
             if_reachable(create_markdown_artifact, said, key="stopped", description="What was kept")
 
@@ -71,6 +73,9 @@ class Progress:
         self._done = min(self._done + jobs, self._jobs)
         if self._done < self._jobs and time.monotonic() - self._shown_at < MIN_GAP_S:
             return
+        self._show()
+
+    def _show(self) -> None:
         self._shown_at = time.monotonic()
         if self._artifact:
             if_reachable(update_progress_artifact, self._artifact, 100 * self._done / self._jobs, self._in_words())

@@ -66,13 +66,14 @@ def _opened(file: Path) -> BinaryIO | None:
 
 @contextmanager
 def serving_reports(port: int) -> Iterator[str]:
-    """Serve at a port, or at any other if that is taken, and yield the address."""
-    try:
-        server = ThreadingHTTPServer(("127.0.0.1", port), _Handler)
-    except (OSError, OverflowError):
-        server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+    """Serve where earlier links lead, or else at a port, or at any that is free. Yield the address."""
+    note = cache_dir("prefect") / ADDRESS
+    for each in (urlsplit(note.read_text()).port or port if note.exists() else port, port, 0):
+        with suppress(OSError, OverflowError):
+            server = ThreadingHTTPServer(("127.0.0.1", each), _Handler)
+            break
     address = f"http://127.0.0.1:{server.server_port}"
-    write_text(cache_dir("prefect") / ADDRESS, address)
+    write_text(note, address)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     try:
         yield address

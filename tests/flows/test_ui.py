@@ -258,6 +258,9 @@ def test_cancelling_stops_the_paid_run_and_each_retry_asks_again(ui):
     ui.retry(run_id)
     budgets = ui.api.post("/artifacts/filter", flow_runs={"id": {"any_": [run_id]}}, sort="CREATED_DESC")
     assert "6 device minutes" in next(each["data"] for each in budgets if each["key"] == "budget")
+    earlier = [each["key"] for each in budgets if each["description"].startswith("Attempt 1, before a retry: ")]
+    assert {"budget", "stopped", "paid-runs"} <= set(earlier)
+    assert earlier.count("budget") == [each["key"] for each in budgets].count("budget") - 1
     ui.answer(run_id, approve=False)
     assert "was refused" in ui.reached(run_id, "FAILED")["message"]
     assert ui.farm.calls.count("ScheduleRun") == 1
