@@ -33,6 +33,7 @@ ON_REQUEST = (
     "publishing",
     "real_outputs",
     "sustained",
+    "commands",
 )
 
 
