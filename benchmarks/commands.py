@@ -35,7 +35,7 @@ COMMANDS = (
     "compare run --a {model} --b {model} --looks 4",
     "compare binaries {model} {model}",
 )
-WITHOUT_A_MODEL = ("doctor", "models list", "devices list", "budget v1", "pilot check p1", "checkup")
+WITHOUT_A_MODEL = ("doctor", "models list", "devices table", "budget v1", "pilot check p1")
 
 
 def _seconds(action: Callable[[], object]) -> float:

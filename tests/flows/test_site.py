@@ -124,8 +124,8 @@ def test_several_devices_open_with_a_table_and_have_a_frontier_each(store, tab):
 
 def test_a_campaigns_pages_are_the_same_from_several_processes(store, monkeypatch):
     campaign = Campaign(store, generations=10, samples_each=3, sample_files=1)
-    for number in range(6):
-        campaign.add_job(number)
+    for place in range(6):
+        campaign.add_job(place)
     write_grid(grid := merged_grid(store, []), store)
     summary = rebuild(grid, store, None)
     monkeypatch.setattr("execubench.report.results.MAX_JOBS", 2)
