@@ -68,7 +68,7 @@ class AppServer(Server):
         self.loaded = False
         self.runs = []
         self.last_exchange = None
-        self.service = SimpleNamespace(key=extras["key"])
+        self.service = SimpleNamespace(key=extras["key"], files=SimpleNamespace(processor=None))
         self.broken = broken_models()
         super().__init__(("127.0.0.1", int(extras["port"])), handler)
         # As soon as it listens, it loads its default model. One that it does not have is skipped.
