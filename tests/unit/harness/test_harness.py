@@ -194,7 +194,8 @@ def test_unlike_results_are_never_shown_alike(measure, served):
     measure(entry, Meddler(served))
     measure(entry, Meddler(served), seed=1)
     summary = measure(entry, Meddler(served), model={"sha256": "f" * 64})
-    assert [model.name for model in summary.models] == ["tiny", "tiny@ffffffff"]
+    names, versions = zip(*(model.name.split(" · ") for model in summary.models), strict=True)
+    assert (names, len(set(versions))) == (("tiny", "tiny"), 2)
     assert ["protocol" in section.title for section in sections(summary, details=True)[1:]] == [True, True, False]
 
 
