@@ -53,7 +53,7 @@ def test_one_command_measures_an_llm_and_a_tensor_model_on_a_bare_phone(phone_cl
     llm, tensor = (RawJob(Path(job["raw"])) for job in outcome["jobs"])
     assert llm.job.device.kind == "stand-in"
     assert llm.job.runtime.engine == tensor.job.runtime.engine == "builtin"
-    assert llm.job.spec.runtime.threads is None
+    assert llm.job.spec.runtime.threads == llm.job.runtime.threads  # Planning counts them, once for the run.
     assert llm.job.runtime.threads == AdbDevice().default_threads(psutil.Process().cpu_affinity())
     assert cell_of(outcome, "speed")["metrics"]["decode_tps"]["n"] == 1
     assert cell_of(outcome, "tensor")["metrics"]["model_memory_mib"]["value"] > 0
