@@ -168,7 +168,8 @@ def _first_fall(steps: Sequence[Step], shares: Sequence[float], hold_s: float) -
         # A dip from which the device recovers for good is a disturbance, and no heat.
         is_lasting = slow_share(index, held_until) >= HELD_SHARE and slow_share(index, len(steps)) >= LATER_SHARE
         if shares[index] < THROTTLED and is_lasting:
-            return step.at_s
+            # This step may be a stray one. The fall is where the steps part best into fast ones and slow ones.
+            return steps[min(range(index, held_until), key=lambda at: 2 * slow_before[at] - at)].at_s
     return None
 
 

@@ -1,9 +1,11 @@
 """Sustained figures, from jobs whose device follows a known curve."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from execubench.analysis.ranking import ranking_of
-from execubench.analysis.sustained import NEVER, sustained_figures
+from execubench.analysis.sustained import NEVER, seconds_to_throttle, sustained_figures
 from execubench.compare.energy import energy_gate, sustained_changes
 from execubench.report.answer import limits_text
 from execubench.report.overview import markdown
@@ -105,3 +107,10 @@ def test_energy_that_neither_arm_has_decides_only_if_it_was_asked_for(store):
     (change,), _ = sustained_changes([raw], [raw])
     assert [energy_gate(change, 0.1, each).verdict for each in (True, False)] == ["not_checked", "not_gated"]
     assert "B did not finish sustained for 2 min" in sustained_changes([raw], [])[1][0].reason
+
+
+def test_one_slow_step_just_before_the_fall_is_not_its_moment():
+    steps = [SimpleNamespace(at_s=tenth / 10, ms=10, done=1, turn=0) for tenth in range(900)]
+    for step in (steps[410], *steps[420:]):
+        step.ms = 16
+    assert seconds_to_throttle(steps, 90) == 42
