@@ -237,7 +237,7 @@ def overview_data(summary: Summary, jobs: dict[str, Json], sources: Sources) -> 
             }.values()
         ),
         "sections": list(map(asdict, further_sections(summary))),
-        "profiled": [each.cell for each in summary.profiles],
+        "profiled": [each.model_dump(include={"cell", "stage", "repetitions"}) for each in summary.profiles],
         "legend": explain(each["text"] for cell in cells for each in cell["metrics"].values()),
     }
 

@@ -35,9 +35,10 @@ from execubench.report.page_data import Json, Sources, history_data, job_view, o
 from execubench.report.tables import Section
 from execubench.schemas.grid import Grid, GridJob
 from execubench.schemas.manifest import Manifest
+from execubench.schemas.profile import ProfileRecord
 from execubench.schemas.summary import MetricHistory, Summary
 from execubench.store.base import GRID, SUMMARY, Store
-from execubench.store.raw import ENERGY, JOB, REQUESTS, SAMPLES, SERVER_LOG, RawJob
+from execubench.store.raw import ENERGY, JOB, PROFILE, REQUESTS, SAMPLES, SERVER_LOG, RawJob
 from execubench.store.records import MANIFEST, read_record, write_record
 
 # What the report calls the user's own files of questions. It is never published.
@@ -170,7 +171,10 @@ def _job_data(
     hashes |= {name: sha256_file(folder / name) for name in REWRITTEN if name in hashes}
     job = entry.model_dump(exclude={"origin"}) | {"state": raw.job.state, "failure": raw.job.failure}
     job["device"] = device_names.get(raw.job.spec.device_id, entry.device)
-    job["sha256"] = {name: hashes.get(name) for name in (JOB, REQUESTS, SAMPLES, ENERGY, SERVER_LOG)}
+    stages = read_record(folder / PROFILE, ProfileRecord).stages if PROFILE in hashes else []
+    job["traces"] = {stage.name: stage.file for stage in stages}
+    cited = (JOB, REQUESTS, SAMPLES, ENERGY, SERVER_LOG, *(stage.file for stage in stages))
+    job["sha256"] = {name: hashes.get(name) for name in cited}
     viewed = job | {"view": job_view(raw, cell_parts, found, tables)}
     del raw, cell_parts, found  # A large job's rows and its page would not fit in memory together.
     if pages is None:

@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from benchmarks.synthetic import Campaign
 from execubench.analysis.merging import merged_grid
 from execubench.analysis.summarise import rebuild
+from execubench.common.hashing import sha256_file
 from execubench.errors import ExecubenchError
 from execubench.publish.build import build_publication
 from execubench.publish.checking import verify_publication
@@ -229,7 +230,7 @@ def test_limits_are_stated_and_drawn_and_the_frontier_keeps_to_them(store, tmp_p
     expect(tab.page.locator("#Trade-offs")).to_contain_text("is better at both: none.")
 
 
-def test_a_profile_fits_a_phone_and_is_filtered(store, tmp_path, phone_tab):
+def test_a_profile_fits_a_phone_is_filtered_and_leads_to_its_trace(store, cli, phone_tab):
     models = [str(PROGRAMS / "convolution.pte"), str(PROGRAMS / "classifier.pte")]
     results = results_of(store, models[0], [{"name": "tensor", "rows": 1, "profile": True}], models=models)
     page = phone_tab.page
@@ -239,6 +240,15 @@ def test_a_profile_fits_a_phone_and_is_filtered(store, tmp_path, phone_tab):
     assert section.locator("h3").count() == 2
     page.get_by_label("Filter").fill("classifier")
     assert section.locator("h3").count() == 1
+
+    name, _, ms, share = section.locator("tr").nth(1).locator("td").all_text_contents()
+    section.locator(".number").nth(1).click()
+    dialog = page.get_by_role("dialog")
+    expect(dialog.locator("h2")).to_have_text(f"{name}: {ms} ms, {share}")
+    trace = results / dialog.get_by_role("link", name="etdump").get_attribute("href")
+    expect(dialog).to_contain_text(sha256_file(trace))
+    _, *command = dialog.locator(".command").text_content().split()
+    assert name in cli(*command[:-1], results / command[-1]).stdout
 
 
 def test_a_comparison_shows_the_replies_that_differ_side_by_side(cli, phone_tab):

@@ -44,6 +44,16 @@ function showNumber(cell, name) {
     quiet("To compute it again, in this page's folder:"), el("pre", { class: "command" }, `execubench trace . ${cell.id} ${name}`));
 }
 
+function showProfileRow(cell, { stage, repetitions }, name, calls, ms, share) {
+  const traced = cell.jobs.filter((id) => stage in data.jobs[id].traces);
+  show(`${name}: ${ms} ms, ${share}`,
+    quiet(`In ${stage} of ${cell.model} on ${cell.device}, with ${counted(Number(calls), "call")}.`),
+    el("p", {}, `The sum of its events' times, as a mean over ${counted(repetitions, "repetition")}. Of five or more, the fastest and the slowest are left out. The share is of the whole ${stage}.`),
+    traced.map((id) => [rawFile(id, data.jobs[id].traces[stage]), el("p", {}, jobLink(id, "Its job"))]),
+    quiet("To list every row of a job, in this page's folder:"),
+    el("pre", { class: "command" }, `execubench host profile ${data.raw}/${traced[0]}`));
+}
+
 function showCell(cell) {
   const rows = Object.entries(cell.metrics).map(([name, each]) =>
     [labelOf(name), each.n ? number(cell, name) : "-", each.unit, each.n, each.provenance, each.n ? "" : said(each.reason)]);

@@ -1,18 +1,20 @@
 // The overview, and the way between it and a job.
-// The profiles come first among the sections, each with the id of its cell.
+// The profiles come first among the sections, in the order of `data.profiled`.
 function furtherSections(cells) {
   const models = unique(cells.map((cell) => cell.model));
   const others = unique(data.cells.map((cell) => cell.model)).filter((model) => !models.includes(model));
   const isOf = (row, model) => row.some((text) => text === model || text.startsWith(`${model} on `));
   const isKept = (row) => !others.some((model) => isOf(row, model)) || models.some((model) => isOf(row, model));
   const drawn = data.sections.map((section, at) => {
-    const cell = cells.find((each) => each.id === data.profiled[at]);
+    const profile = data.profiled[at];
+    const cell = cells.find((each) => each.id === profile?.cell);
+    const withEvidence = ([name, ...figures]) => [name, ...figures.map((text) =>
+      el("button", { class: "number", onclick: () => showProfileRow(cell, profile, name, ...figures) }, text))];
     const tables = section.tables.map((each) => ({ ...each, rows: each.rows.filter(isKept) })).filter((each) => each.rows.length);
     return (at < data.profiled.length ? cell : tables.length > 0) && [
       el("h3", {}, section.title),
       section.notes.map((note) => quiet(note)),
-      cell && quiet("From the trace of ", cell.jobs.map((id, job) => [jobLink(id, `job ${job + 1}`), ". "]), "To see all of it: ", el("code", {}, `execubench host profile raw/${cell.jobs[0]}`)),
-      tables.map((each) => [tables.length > 1 && el("h4", {}, each.title), table(each.columns, each.rows)]),
+      tables.map((each) => [tables.length > 1 && el("h4", {}, each.title), table(each.columns, cell ? each.rows.map(withEvidence) : each.rows)]),
     ];
   }).filter(Boolean);
   return drawn.length > 0 && drawn;
