@@ -22,26 +22,13 @@ deployments:
     name: execubench
   parameters:
     store: '{{ $EXECUBENCH_STORE }}'
-    plan:
-      models:
-      - model: default
-      workloads:
-      - name: speed
-        rows: 2
-        replicates: 5
-        prompt_tokens:
-        - 128
-        - 512
-        steps:
-        - 64
-      - name: smoke
-      - name: gsm8k
-        rows: 5
-      - name: ifeval
-        rows: 3
-      - name: bfcl:simple_python
-        rows: 4
-        tool_format: prompted
+    plan: "# What `execubench run` does unless told otherwise: under three minutes\
+      \ on two cores.\nmodels: [default]\nworkloads:\n  # Five launches, since a median\
+      \ gets its interval from five jobs up.\n  - {name: speed, prompt_tokens: [128,\
+      \ 512], steps: [64], rows: 2, replicates: 5}\n  - smoke\n  # A taste of each.\
+      \ So few rows give wide intervals; the `quality` plan has more.\n  - {name:\
+      \ gsm8k, rows: 5}\n  - {name: ifeval, rows: 3}\n  - {name: \"bfcl:simple_python\"\
+      , rows: 4, tool_format: prompted}\n"
   schedules: []
 - name: compare
   entrypoint: execubench.flows.compare.compare
@@ -49,11 +36,13 @@ deployments:
     name: execubench
   parameters:
     store: '{{ $EXECUBENCH_STORE }}'
-    plan:
-      a: {}
-      b: {}
-      models:
-      - model: default
+    plan: 'a: threads=1
+
+      b: threads=2
+
+      models: [default]
+
+      '
   schedules: []
 - name: probe
   entrypoint: execubench.flows.upkeep.probe

@@ -41,7 +41,7 @@ def benchmark(
     """Measure a plan, and report on it.
 
     Args:
-        plan: What to measure. As text, a shipped plan's name or the worker's path of a plan file.
+        plan: What to measure. As text, its YAML, a shipped plan's name or the worker's path of a plan file.
         store: The folder or s3:// address for raw files and results.
         data_dir: A folder with local dataset files.
         fresh: Measure one more replicate of what is already in the store.

@@ -4,6 +4,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from execubench.compare.gates import conclusion_of
+from execubench.compare.load import plan_from_flags
 from execubench.errors import IncompleteRunError
 from execubench.flows.parameters import StoreAddress, data_folder, plan_run_name, setting
 from execubench.flows.resilient import resilient_flow
@@ -22,7 +23,7 @@ _planned_by_caller = ContextVar[PlannedSweep | None]("planned_by_caller", defaul
 
 @resilient_flow(name="compare", flow_run_name=plan_run_name, **HOOKS)
 def compare(
-    plan: ComparePlan,
+    plan: ComparePlan | str,
     store: StoreAddress,
     data_dir: Path | None = None,
     fresh: bool = False,
@@ -31,7 +32,7 @@ def compare(
     """Compare build B with build A.
 
     Args:
-        plan: The two arms, and the models and devices to compare them on.
+        plan: The two arms, and the models and devices to compare them on. As text, YAML or the worker's path of a file.
         store: The folder or s3:// address for raw files and results.
         data_dir: A folder with local dataset files.
         fresh: Measure again what is already in the store.
@@ -40,6 +41,7 @@ def compare(
     if sweep := _planned_by_caller.get():
         compared = _compare(sweep)
     else:
+        plan = plan_from_flags(plan) if isinstance(plan, str) else plan
         with planned_sweep(plan, open_store(store), data_folder(data_dir), fresh, rehearse_on, PLANNING_TASKS) as sweep:
             compared = _compare(sweep)
     if error := conclusion_of(compared.results).error:

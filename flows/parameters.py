@@ -12,6 +12,7 @@ from prefect.runtime import flow_run
 from pydantic import BeforeValidator
 
 from execubench.devices.registry import kind_of
+from execubench.plans.located_yaml import is_plan_text
 from execubench.tasks.forms import is_from_a_form
 
 T = TypeVar("T")
@@ -25,7 +26,7 @@ MADE_UP_NAME = re.compile(r"[A-Za-z0-9]+-[A-Za-z]+")
 def plan_run_name() -> str:
     plan: Any = flow_run.get_parameters()["plan"]
     if isinstance(plan, str):
-        return run_name(f"plan {Path(plan).name}")
+        return run_name("typed plan" if is_plan_text(plan) else f"plan {Path(plan.strip()).name}")
     return run_name(subject([entry.model for entry in plan.models], plan.devices))
 
 

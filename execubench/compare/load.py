@@ -12,8 +12,9 @@ from execubench.compare.arms import arm_plan, parse_arm
 from execubench.compare.work import checked_workload
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.models.inventory.pins import DEFAULT
+from execubench.options import Option
 from execubench.plans.documents import PlanFolder, validated
-from execubench.plans.located_yaml import Document, Location, read_yaml
+from execubench.plans.located_yaml import Document, Location, is_plan_text, parse_yaml, read_yaml
 from execubench.schemas.base import first_problem
 from execubench.schemas.comparison import GATES, Arm, ComparedModel, ComparePlan, GateName, GateNames, Margins
 from execubench.schemas.pairs import SIDES
@@ -39,11 +40,11 @@ def plan_from_flags(
     **flags: Any,
 ) -> ComparePlan:
     """Return the checked plan of `compare run`."""
-    stated = _read(Path(plan)) if isinstance(plan, str) else dict(plan or {})
+    stated = _read(plan) if isinstance(plan, str) else dict(plan or {})
     arms: dict[str, Arm | None] = {
         side: stated.get(side) if text is None else parse_arm(text) for side, text in zip(SIDES, (a, b), strict=True)
     }
-    if missing := [f"--{side}" for side, arm in arms.items() if arm is None]:
+    if missing := [str(Option[side.upper()]) for side, arm in arms.items() if arm is None]:
         raise ExecubenchError(f"A comparison needs a baseline and a candidate. Add {' and '.join(missing)}.")
     every_model = {name: value for name in OF_EVERY_MODEL if (value := flags.pop(name, None))}
     every_model |= {"workloads": None} if workloads else {}
@@ -127,10 +128,10 @@ def _models(name: str) -> list[str]:
     raise ExecubenchError(f"{name} holds no .pte file.")
 
 
-def _read(file: Path) -> dict[str, Any]:
-    """Return the keys that a plan file has. Flags may give its arms and its models."""
-    document = read_yaml(file)
-    folder = PlanFolder(file.absolute().parent)
+def _read(given: str) -> dict[str, Any]:
+    """Return the keys of a plan's file or text. Flags may give its arms and its models."""
+    document = parse_yaml(given) if is_plan_text(given) else read_yaml(Path(given.strip()))
+    folder = PlanFolder(document.path.absolute().parent)
     for side in (side for side in SIDES if isinstance(document.data.get(side), str)):
         try:
             document.data[side] = parse_arm(document.data[side], folder.folder)

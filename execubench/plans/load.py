@@ -15,9 +15,10 @@ from execubench.devices.registry import checked_device, kind_of
 from execubench.engines.registry import named_engine
 from execubench.environments import pinned_version
 from execubench.errors import ExecubenchError, choices_hint
+from execubench.options import Option
 from execubench.plans.assembly import all_devices, tracks_of
 from execubench.plans.documents import PlanFolder, problem_in, validated
-from execubench.plans.located_yaml import Location, read_yaml
+from execubench.plans.located_yaml import Location, is_plan_text, parse_yaml, read_yaml
 from execubench.schemas.base import first_error
 from execubench.schemas.plan import (
     ModelEntry,
@@ -55,18 +56,10 @@ def shipped_plans() -> dict[str, Path]:
     }
 
 
-def load_plan(name: str) -> Plan:
-    """Load a file, or the name of a shipped plan. Paths in a plan start from its own folder."""
-    path = (
-        Path(name)
-        if Path(name).is_file()
-        else shipped_plans().get(re.sub(r"^data/(plans|pilot)/|\.yaml$", "", name.lower()))
-    )
-    if path is None:
-        hint = "Name a model with --model." if name.lower().endswith(".pte") else choices_hint(name, shipped_plans())
-        raise ExecubenchError(f"{name!r} is neither a plan file nor a shipped plan. {hint}")
-    document = read_yaml(path)
-    plan = _anchored(validated(document, Plan), PlanFolder(path.absolute().parent))
+def load_plan(given: str) -> Plan:
+    """Load a file, a shipped plan by its name, or a plan's text. Paths in a file start from its own folder."""
+    document = parse_yaml(given) if is_plan_text(given) else read_yaml(_plan_file(given.strip()))
+    plan = _anchored(validated(document, Plan), PlanFolder(document.path.absolute().parent))
     for location, check in _name_checks(plan):
         try:
             check()
@@ -75,12 +68,23 @@ def load_plan(name: str) -> Plan:
     return plan
 
 
+def _plan_file(name: str) -> Path:
+    if Path(name).is_file():
+        return Path(name)
+    if shipped := shipped_plans().get(re.sub(r"^data/(plans|pilot)/|\.yaml$", "", name.lower())):
+        return shipped
+    hint = (
+        f"Name a model with {Option.MODEL}." if name.lower().endswith(".pte") else choices_hint(name, shipped_plans())
+    )
+    raise ExecubenchError(f"{name!r} is neither a plan file nor a shipped plan. {hint}")
+
+
 def checked_plan(plan: Plan) -> Plan:
     """Return the plan with every name known, spelled as records spell it, and given once. It holds no serial number."""
     for _, check in _name_checks(plan):
         check()
     if plan.apk and set(map(kind_of, all_devices(plan))) == {"host"}:
-        raise ExecubenchError("An APK runs only on a phone. Add --device adb.")
+        raise ExecubenchError(f"An APK runs only on a phone. Add {Option.DEVICE.set_to('adb')}.")
     if plan.precision and "farm" in map(kind_of, all_devices(plan)):
         raise ExecubenchError("A precision would buy runs that no gate has seen. For Device Farm, set replicates.")
     tracks = [_spelled(track) for track in plan.tracks]
@@ -88,7 +92,10 @@ def checked_plan(plan: Plan) -> Plan:
     spelled = spelled.model_copy(update={"device_names": _device_names(spelled)})
     names = {entry.name for _, track in tracks_of(spelled) for entry in track.workloads}
     if plan.limits.max_energy_mj and "sustained" not in names:
-        raise ExecubenchError("Only the sustained workload measures energy. Add --workload sustained, or --minutes.")
+        raise ExecubenchError(
+            f"Only the sustained workload measures energy. Add {Option.WORKLOAD.set_to('sustained')}, "
+            f"or {Option.MINUTES}."
+        )
     require_at_most(
         _job_count(spelled), MAX_JOBS, "jobs (models, devices, runtimes, threads, workloads and replicates)"
     )
@@ -224,7 +231,9 @@ def _require_flags_apply(plan: Plan, flags: Mapping[str, Any]) -> Plan:
     entries = [entry for _, track in tracks_of(plan) for entry in track.workloads]
     for name, workload in OPTIONAL_SETTINGS.items():
         if flags.get(name) is not None and all(getattr(entry, name) is None for entry in entries):
-            raise ExecubenchError(f"No workload here takes --{name.replace('_', '-')}. Add --workload {workload}.")
+            raise ExecubenchError(
+                f"No workload here takes --{name.replace('_', '-')}. Add {Option.WORKLOAD.set_to(workload)}."
+            )
     return plan
 
 

@@ -58,8 +58,17 @@ class Document:
         return mapping
 
 
+def is_plan_text(given: str) -> bool:
+    """Say whether this is a plan's YAML, as typed into a form, and not the name of its file."""
+    return "\n" in given.strip() or given.lstrip().startswith("{")
+
+
 def read_yaml(path: Path) -> Document:
-    text = read_user_text(path, MAX_BYTES)
+    return parse_yaml(read_user_text(path, MAX_BYTES), path)
+
+
+def parse_yaml(text: str, path: Path = Path("plan")) -> Document:
+    """``path`` names the text in errors, and paths in it start from that folder."""
     document = Document(path)
     # Text pasted from a web page is indented with no-break spaces.
     text = text.replace("\u00a0", " ")

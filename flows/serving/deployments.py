@@ -3,7 +3,7 @@
 from typing import Any
 
 from execubench.models.inventory.pins import DEFAULT, DEFAULT_ORGANISATION
-from execubench.plans.load import DEFAULT_PLAN, load_plan
+from execubench.plans.load import DEFAULT_PLAN, shipped_plans
 
 POOL = "execubench"
 NIGHTLY = "17 3 * * *"
@@ -11,8 +11,9 @@ NIGHTLY = "17 3 * * *"
 
 def deployments(store: str, cron: str | None = NIGHTLY, **nightly: Any) -> list[dict[str, Any]]:
     """Describe the deployments in the form of `prefect.yaml`. The parameters are what each form starts from."""
-    plan = load_plan(DEFAULT_PLAN).model_dump(mode="json", exclude_defaults=True)
-    arms = {"a": {}, "b": {}, "models": [{"model": DEFAULT}]}
+    # As fields, a plan fills a dozen screens. Its text takes one.
+    plan = shipped_plans()[DEFAULT_PLAN].read_text(encoding="utf-8")
+    arms = f"a: threads=1\nb: threads=2\nmodels: [{DEFAULT}]\n"
     table: dict[str, tuple[str, dict[str, Any]]] = {
         "measure": ("short_forms.measure", {}),
         "compare-builds": ("short_forms.compare_builds", {}),
