@@ -26,7 +26,7 @@ from execubench.models.inventory.pins import inventory_path
 from execubench.models.inventory.scan import previous_inventory, save_survey, survey_organisation
 from execubench.store.opening import LocalStore
 from execubench.store.raw import RawJob
-from tests.support import ROOT, TINY, Cli, PrefectApi, copy_of_tiny, wait_for, with_database
+from tests.support import FIXTURES, ROOT, TINY, Cli, PrefectApi, copy_of_tiny, wait_for, with_database
 from tests.support.loopback_hub import SOURCE_COMMIT, LoopbackHub, export_files
 from tests.support.other_models import with_other_weights
 from tests.support.scripted_farm import PLAN, ledger_of, scripted_farm
@@ -34,6 +34,7 @@ from tests.support.scripted_farm import PLAN, ledger_of, scripted_farm
 pytestmark = pytest.mark.slow
 
 NAMES = {"measure", "compare-builds", "benchmark", "compare", "probe", "pull", "report", "reconcile", "nightly-scan"}
+NET = FIXTURES / "cases/compare/net.pte"
 REPUBLISHED = TINY.read_bytes()[:-1] + bytes([TINY.read_bytes()[-1] ^ 1])
 
 
@@ -78,7 +79,14 @@ class Ui:
         page.goto(f"{self.url}/v2/deployments/deployment/{self.deployment(name)}")
         page.get_by_role("button", name="Run", exact=True).click()
         page.get_by_text("Custom run").click()
-        page.get_by_role("button", name="Submit").wait_for()
+        field(page, "store").wait_for()
+
+    def open_run(self, page, run_id):
+        page.goto(f"{self.url}/v2/runs/flow-run/{run_id}")
+
+    def require_no_traceback(self, run_id):
+        logs = self.api.post("/logs/filter", logs={"flow_run_id": {"any_": [run_id]}})
+        assert [each for each in logs if re.search("Traceback|unexpected exception", each["message"])] == []
 
     def submit(self, page):
         with page.expect_response(re.compile("create_flow_run")) as created:
@@ -112,11 +120,15 @@ def publish(hub, name, program):
     hub.publish(f"maker/{name}", template, SOURCE_COMMIT)
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 @pytest.fixture(scope="module")
 def ui(tmp_path_factory):
     """One of the two files that the inventory pins has been published again, and a scan is due each minute."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with LoopbackHub() as hub, scripted_farm() as farm:
         (cli := Cli(tmp_path_factory.mktemp("ui"))).env |= farm.site.as_environment()
         with_database(cli.cache / "prefect")
@@ -162,7 +174,7 @@ def test_an_operator_measures_a_model_and_is_led_to_its_report(ui, tab):
     assert any(re.match(r"\[./6] smoke of tiny on host", line) for line in log)
     assert [line for line in log if "hook" in line.lower()] == []
 
-    page.goto(f"{ui.url}/v2/runs/flow-run/{run_id}")
+    ui.open_run(page, run_id)
     page.get_by_text("My first run", exact=True).first.wait_for()
     page.get_by_role("tab", name="Artifacts").click()
     page.get_by_role("link", name="results").filter(has_not_text="plot").first.click()
@@ -183,8 +195,49 @@ def test_an_operator_measures_a_model_and_is_led_to_its_report(ui, tab):
     assert httpx2.get(report, headers={"Host": "example.org:80"}).status_code == 403
 
 
+def test_an_operator_types_a_plan_and_reads_its_typo_in_a_line(ui, tab):
+    ui.open_form(page := tab.page, "benchmark")
+    assert page.evaluate("document.body.scrollHeight") < 2500
+    (plan,) = (box for box in page.get_by_role("textbox").all() if "workloads:" in box.input_value())
+    plan.fill(f"models: {TINY}\nworklods: smoke")
+    ui.reached(run_id := ui.submit(page), "FAILED")
+    said = "plan:2: worklods: there is no such key. Did you mean 'workloads'?"
+    ui.open_run(page, run_id)
+    expect(page.get_by_text(said).first).to_be_visible(timeout=60_000)
+    ui.require_no_traceback(run_id)
+
+
+def test_a_run_that_measured_nothing_fails_with_advice_that_its_form_allows(ui, tab):
+    (alone := ui.cli.folder / "alone/tiny.pte").parent.mkdir()
+    alone.write_bytes(TINY.read_bytes())
+    paid = {"models": str(TINY), "work": "smoke", "device": "farm:pixel-10", "max_device_minutes": 2}
+    advice = {
+        ui.start("measure", models=str(NET), work="smoke"): 'Choose tensor in the field "work".',
+        ui.start("measure", models=str(alone), work="smoke"): 'Pass one with the field "tokenizer".',
+        ui.start("measure", **paid): 'in the field "max_device_minutes", or make the plan smaller.',
+        ui.start("measure", models=str(TINY), rows=-3): 'The field "rows" is -3. Give 0 or more.',
+    }
+    for run_id, expected in advice.items():
+        said = ui.reached(run_id, "FAILED")["message"]
+        assert expected in said
+        assert not re.search(r"--[a-z]", said)
+        assert "plot" not in ui.artifacts(run_id)
+        ui.require_no_traceback(run_id)
+    run_id, expected = next(iter(advice.items()))
+    ui.open_run(tab.page, run_id)
+    expect(tab.page.get_by_text(expected).first).to_be_visible(timeout=60_000)
+
+
+def test_the_short_form_times_tensor_models_given_on_separate_lines(ui):
+    (other := ui.cli.folder / "other.pte").write_bytes(NET.with_name("clf_good.pte").read_bytes())
+    ui.reached(run_id := ui.start("measure", models=f"{NET}\n{other}", work="tensor"), "COMPLETED")
+    assert all(name in ui.artifacts(run_id)["results"] for name in (NET.stem, "other", "latency, ms"))
+
+
 def test_an_operator_compares_two_builds(ui, tab):
     ui.open_form(page := tab.page, "compare")
+    assert page.evaluate("document.body.scrollHeight") < 2500
+    page.get_by_role("tab", name="ComparePlan").click()
     for title in ("A, the baseline", "B, the candidate"):
         expect(page.get_by_text(title).first).to_be_visible(timeout=60_000)
     ui.open_form(page, "compare-builds")
@@ -192,7 +245,11 @@ def test_an_operator_compares_two_builds(ui, tab):
     field(page, "Candidate").fill(str(copy_of_tiny(ui.cli.folder / "new", "worse", with_other_weights)))
     page.get_by_role("spinbutton").first.fill("90")
     run_id = ui.submit(page)
-    assert "accuracy" in ui.reached(run_id, "FAILED")["message"]
+    state = ui.reached(run_id, "FAILED")
+    assert (state["name"], "accuracy" in state["message"], "\n" in state["message"]) == ("Did not pass", True, False)
+    ui.require_no_traceback(run_id)
+    ui.open_run(page, run_id)
+    expect(page.get_by_text("Did not pass").first).to_be_visible(timeout=60_000)
     page.goto(ui.artifacts(run_id)["report"].partition("](")[2].rstrip(")"))
     expect(page.locator(".banner")).to_contain_text("Regressed: tiny on host: accuracy")
     assert "B's time over A's" in html.unescape(httpx2.get(ui.artifacts(run_id)["plot"]).text)
@@ -211,8 +268,11 @@ def test_a_paid_run_waits_with_its_cost_and_goes_on_once_approved(ui, tab):
     budget = ui.artifacts(run_id)["budget"]
     assert "farm:pixel-10@" in budget
     assert "reserved" not in budget
+    assert re.search(r"\*\*(\d+) device minutes", budget)[1] == re.search(r"\| (\d+) \|$", budget)[1]
+    assert "0 of 0" not in json.dumps(ui.api.post("/artifacts/filter", flow_runs={"id": {"any_": [run_id]}}))
+    assert "stopped" not in ui.artifacts(run_id)
 
-    page.goto(f"{ui.url}/v2/runs/flow-run/{run_id}")
+    ui.open_run(page, run_id)
     page.get_by_role("main").locator("button[aria-haspopup=menu]").first.click()
     page.get_by_role("menuitem", name="Resume").click()
     dialog = page.get_by_role("dialog")
@@ -239,7 +299,7 @@ def test_a_dry_run_shows_its_grid_an_error_names_the_field_and_submitting_never_
         assert {each.status_code for each in answers} == {201}
     ui.reached(dry, "COMPLETED")
     assert re.search(r"at worst: [1-9].*\$.*\| smoke \| 1 \| planned", ui.artifacts(dry)["grid"], re.DOTALL)
-    assert 'the field "Max Device Minutes"' in ui.reached(refused, "FAILED")["message"]
+    assert 'in the plan\'s key "max_device_minutes"' in ui.reached(refused, "FAILED")["message"]
     assert "progress" not in ui.artifacts(refused)
 
 
@@ -253,6 +313,9 @@ def test_cancelling_stops_the_paid_run_and_each_retry_asks_again(ui):
     ui.farm.release()
     assert [line for line in ui.log(run_id, until="Stopped after 0 of 1 jobs") if "Crash" in line] == []
     assert "choose Retry" in ui.artifacts(run_id)["stopped"]
+    cards = json.dumps(ui.api.post("/artifacts/filter", flow_runs={"id": {"any_": [run_id]}}))
+    assert set(re.findall(r"\d+ of \d+ jobs", cards)) == {"0 of 1 jobs"}
+    ui.require_no_traceback(run_id)
     wait_for(lambda: "was stopped" in ui.artifacts(run_id)["paid-runs"], 30, every_s=0.5)
 
     ui.retry(run_id)
@@ -331,15 +394,19 @@ def test_run_reports_to_it_and_ctrl_c_strands_no_run(ui):
     )
     ui.api.post(f"/flow_runs/{cancelling}/set_state", state={"type": "CANCELLING"}, force=True)
     family = psutil.Process(ui.process.pid).children(recursive=True)
+    link = ui.api.post("/artifacts/filter", artifacts={"key": {"any_": ["report"]}})[0]["data"]
     ui.process.send_signal(signal.SIGINT)
     assert ui.process.communicate(timeout=120)[1] == ""
     assert ui.process.returncode == 0
     assert len(family) >= 2
     assert psutil.wait_procs(family, timeout=60)[1] == []
 
-    again = ("ui", "--port", ui.url.rpartition(":")[2], "--scan-cron", "off")
+    ui.url = f"http://127.0.0.1:{(port := free_port())}"
+    ui.api = PrefectApi(f"{ui.url}/api")
+    again = ("ui", "--port", port, "--scan-cron", "off")
     with in_use(f"flow-run-{alive}"), ui.cli.start(*again) as restarted:
         restarted.stdout.readline()
+        assert httpx2.get(link.partition("](")[2].rstrip(")")).status_code == 200
         assert "awaited approval" in ui.reached(unanswered, "CRASHED")["message"]
         ui.reached(gone, "CRASHED")
         ui.reached(cancelling, "CANCELLED")
