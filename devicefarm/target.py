@@ -8,6 +8,7 @@ from execubench.devices.phones import FarmPhone, farm_phones
 from execubench.engines.base import Platform
 from execubench.engines.registry import HERE, ON_A_PHONE, EngineChoice, choose_engines
 from execubench.environments import runtime_pins
+from execubench.options import Option
 from execubench.plans.targets import Destination, host_engines, misfit_on
 from execubench.schemas.job import ModelIdentity
 from execubench.schemas.plan import Plan
@@ -29,7 +30,7 @@ class FarmTarget(Destination):
     def blocker(self) -> str | None:
         if self.is_rehearsal or not (self.choice and self.choice.blocker):
             return None
-        return f"{self.choice.blocker}. Or pay for another engine, with --engine {self.engine.name}."
+        return f"{self.choice.blocker}. Or pay for another engine, with {Option.ENGINE.set_to(self.engine.name)}."
 
     @property
     def relative_cost(self) -> int:

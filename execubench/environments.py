@@ -27,6 +27,7 @@ from execubench.common.hashing import sha256_file, sha256_json
 from execubench.common.launch import PROGRAM
 from execubench.common.locations import cache_dir, packaged, packaged_yaml
 from execubench.errors import ExecubenchError, TransientError, choices_hint
+from execubench.options import Option
 
 log = logging.getLogger(__name__)
 
@@ -240,7 +241,7 @@ def _require_a_wheel() -> None:
     if release and (int(release.partition(".")[0]) < OLDEST_MACOS or machine != "arm64"):
         raise ExecubenchError(
             f"ExecuTorch's wheels need macOS {OLDEST_MACOS} or later on Apple silicon, and this is {release} on "
-            f"{machine}. Update macOS, use an arm64 Python, or pass your own build with --runner."
+            f"{machine}. Update macOS, use an arm64 Python, or pass your own build with {Option.RUNNER}."
         )
 
 
@@ -260,7 +261,7 @@ def _check(environment: Environment, module: str, *arguments: Path) -> None:
     if code != 0:
         outcome = f"took over {SELF_CHECK_TIMEOUT_S} s" if code is None else describe_exit(code)
         raise ExecubenchError(
-            f"ExecuTorch was installed but does not load here: its check {outcome}. Try another --runtime.\n"
+            f"ExecuTorch was installed but does not load here: its check {outcome}. Try another {Option.RUNTIME}.\n"
             + log_tail(output)
         )
 

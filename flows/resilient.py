@@ -16,7 +16,8 @@ from prefect.states import Failed
 
 from execubench.common.locks import in_use
 from execubench.errors import ExecubenchError, GateError, UndecidedError
-from execubench.tasks.forms import in_the_forms_words, is_from_a_form, label_earlier_cards, set_up_run_log
+from execubench.options import spell_as
+from execubench.tasks.forms import form_fields, is_from_a_form, label_earlier_cards, set_up_run_log
 from execubench.tasks.prefect_api import if_reachable, server_answers
 
 log = logging.getLogger(__name__)
@@ -99,15 +100,15 @@ def resilient_flow(**options: Any) -> Callable[[Callable[P, R]], Flow[P, R]]:
                 return function(*arguments, **keywords)
             if call is None:  # A worker runs it.
                 set_up_run_log()
+                if not flow_run.get_parent_flow_run_id():
+                    spell_as(form_fields(flow_run.get_parameters()))
                 if flow_run.get_run_count() > 1:
                     if_reachable(label_earlier_cards)
                 try:
                     return function(*arguments, **keywords)
                 except ExecubenchError as error:  # Its words say all, so the log gets no traceback.
-                    return cast(
-                        R,
-                        Failed(name=STATE_NAMES.get(error.exit_code, "Failed"), message=in_the_forms_words(str(error))),
-                    )
+                    log.error("%s", error)
+                    return cast(R, Failed(name=STATE_NAMES.get(error.exit_code, "Failed"), message=str(error)))
             call.has_begun = True
             try:
                 call.result = function(*arguments, **keywords)

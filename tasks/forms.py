@@ -2,59 +2,41 @@
 
 import logging
 import os
-import re
 import sys
+from collections.abc import Mapping
 
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import ArtifactUpdate
 from prefect.client.schemas.filters import FlowRunFilter
-from prefect.context import FlowRunContext
+from prefect.exceptions import FailedRun
 from prefect.runtime import flow_run
-from pydantic import BaseModel
 
 from execubench.errors import ExecubenchError
-from execubench.schemas.comparison import Arm, ComparePlan
-from execubench.schemas.plan import ModelEntry, Plan, PlanLimits, WorkloadEntry
+from execubench.options import Option
 
-FORMS: tuple[type[BaseModel], ...] = (Plan, ComparePlan, Arm, ModelEntry, WorkloadEntry, PlanLimits)
-RENAMED = {
-    "device": "devices",
-    "workload": "workloads",
-    "input": "inputs",
-    "size": "sizes",
-    "enforce_limits": "enforce",
-}
-SHORT_NAMES = {"workload": "work", "a": "baseline", "b": "candidate", "margin": "margin_percent"}
-# A form spells a plan's keys as titles, and a flow's own parameters as they are.
-FIELDS = {name: name.replace("_", " ").title() for form in FORMS for name in form.model_fields}
-FIELDS |= {name: name for name in ("data_dir", "fresh", "rehearse_on", "store")}
 ATTEMPT = "Attempt "
-FLAG = re.compile(r"(?<![\w`-])--([a-z]+(?:-[a-z]+)*)")
-# A form has no field for these.
-VARIABLES = {"project_arn": "the worker's EXECUBENCH_PROJECT_ARN"}
 
 
 def is_from_a_form() -> bool:
     return "PREFECT__FLOW_RUN_ID" in os.environ
 
 
-def in_the_forms_words(text: str) -> str:
-    """Add the form's field for each flag that a message names. The message stays whole, with any flag's value."""
-    if not is_from_a_form():
-        return text
-    named = [f"--{flag} is {field}" for flag in dict.fromkeys(FLAG.findall(text)) if (field := _field(flag))]
-    return f"{text}\n\nFrom a form, {', and '.join(named)}." if named else text
-
-
-def _field(flag: str) -> str | None:
-    name = flag.replace("-", "_")
-    context = FlowRunContext.get()
-    own = (context.parameters if context else None) or {}
-    if found := next((each for each in (name, f"{name}s", SHORT_NAMES.get(name)) if each in own), None):
-        return f'the field "{found}"'
-    title = FIELDS.get(RENAMED.get(name, name))
-    elsewhere = " of the full form, `benchmark` or `compare`" if own and "plan" not in own else ""
-    return f'the field "{title}"{elsewhere}' if title else VARIABLES.get(name)
+def form_fields(parameters: Mapping[str, object]) -> dict[Option, str]:
+    """Say where each option is set, for a run with these parameters."""
+    plan = parameters.get("plan")
+    fields = {}
+    for option in Option:
+        key = option.fields[0]
+        if own := next((name for name in option.fields if name in parameters), None):
+            fields[option] = f'the field "{own}"'
+        elif plan is None:
+            fields[option] = f'the key "{key}" of a plan (in `benchmark` or `compare`)'
+        elif isinstance(plan, str):
+            fields[option] = f'the plan\'s key "{key}"'
+        else:  # The form spells a plan's keys as titles.
+            title = key.replace("_", " ").title()
+            fields[option] = f'the field "{title}"'
+    return fields
 
 
 def set_up_run_log() -> None:
@@ -70,7 +52,8 @@ def set_up_run_log() -> None:
 
 def _is_unforeseen(record: logging.LogRecord) -> bool:
     """An error of execubench's is said once, in words, and needs no traceback."""
-    return not isinstance(record.exc_info[1] if record.exc_info else None, ExecubenchError)
+    # The worker's process raises a failed state once more as it ends.
+    return not isinstance(record.exc_info[1] if record.exc_info else None, ExecubenchError | FailedRun)
 
 
 def label_earlier_cards() -> None:

@@ -21,7 +21,7 @@ from execubench.report.tables import Table, markdown_table
 from execubench.schemas.comparison import ComparisonResults
 from execubench.schemas.summary import Summary
 from execubench.store.base import Store
-from execubench.tasks.forms import in_the_forms_words, is_from_a_form
+from execubench.tasks.forms import is_from_a_form
 from execubench.tasks.prefect_api import if_reachable
 from execubench.tasks.stage import stage
 
@@ -51,7 +51,7 @@ def show_results(store: Store, run_id: str, key: str, text: str, plot: str | Non
     address = results_address(store, run_id)
     link = f"{address}/{HTML}"
     where = f"`execubench ui` serves it on the machine that ran this. In the store it is `results/{run_id}/{HTML}`."
-    page = f"**[Open the report]({link})**. {where}\n\n{in_the_forms_words(text)}"
+    page = f"**[Open the report]({link})**. {where}\n\n{text}"
     create_markdown_artifact(page, key=key, description=f"Run {run_id}")
     create_link_artifact(link, "Open the report", key="report", description="A link to the report")
     if plot:
@@ -71,7 +71,7 @@ def show_dry_run(outcome: Outcome, is_metered: bool) -> Outcome:
     ]
     if len(grid.rows) > MAX_JOBS_SHOWN:
         blocks.append(f"And {len(grid.rows) - MAX_JOBS_SHOWN:,} more jobs.")
-    text = in_the_forms_words("\n\n".join(blocks))
+    text = "\n\n".join(blocks)
     if_reachable(create_markdown_artifact, text, key="grid", description="What would run, and its cost")
     return outcome
 

@@ -64,7 +64,8 @@ class Site:
     def require_project(self) -> str:
         if not self.project_arn:
             raise ExecubenchError(
-                f"No Device Farm project is named. Pass --project-arn or set {PROJECT}; docs/tasks/campaign.md says "
+                f"No Device Farm project is named. Set {PROJECT}, or pass --project-arn at a terminal; "
+                "docs/tasks/campaign.md says "
                 "how to make one. `execubench devicefarm rehearse` needs none."
             )
         return checked_arn(self.project_arn, "project")

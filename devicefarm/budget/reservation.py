@@ -19,6 +19,7 @@ from execubench.devicefarm.budget.cost import (
 )
 from execubench.devices.phones import FarmPhone, price
 from execubench.errors import ExecubenchError, GateError
+from execubench.options import Option
 from execubench.plans.jobs import PaidJob
 from execubench.plans.units import WorkUnit
 from execubench.schemas.farm import PaidRun, Shard
@@ -103,7 +104,7 @@ class Reservation:
 
 def checked_ceiling(ceiling: float | None) -> float | None:
     if ceiling is not None and not (math.isfinite(ceiling) and ceiling >= 0):
-        raise ExecubenchError(f"--max-device-minutes must be a number of 0 or more, not {ceiling}.")
+        raise ExecubenchError(f"Give {Option.MAX_DEVICE_MINUTES} a number of 0 or more, not {ceiling}.")
     return ceiling
 
 
@@ -120,7 +121,8 @@ def require_within(reservation: Reservation, ceiling: float | None) -> None:
     cost = price(reservation.new_minutes, reservation.is_metered)
     raise GateError(
         f"This can use {reservation.new_minutes:,g} paid device minutes ({cost})"
-        f"{earlier}. {limit}. Allow it with --max-device-minutes {math.ceil(total)}, or make the plan smaller."
+        f"{earlier}. {limit}. Allow it with {Option.MAX_DEVICE_MINUTES.set_to(math.ceil(total))}, "
+        "or make the plan smaller."
     )
 
 

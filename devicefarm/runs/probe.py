@@ -17,6 +17,7 @@ from execubench.devicefarm.budget.cost import MIN_MINUTES, OVERRUN_MINUTES
 from execubench.devicefarm.budget.reservation import checked_ceiling
 from execubench.devices.phones import FarmPhone
 from execubench.errors import ExecubenchError, GateError
+from execubench.options import Option
 from execubench.schemas.device import DeviceRecord
 from execubench.store.base import Store
 
@@ -50,7 +51,9 @@ class Pool:
 def require_ceiling_for_a_probe(ceiling: float | None) -> None:
     each_minutes = MIN_MINUTES + OVERRUN_MINUTES
     if (checked_ceiling(ceiling) or 0) < each_minutes:
-        raise GateError(f"A probe can use {each_minutes} paid minutes a phone. Allow them with --max-device-minutes.")
+        raise GateError(
+            f"A probe can use {each_minutes} paid minutes a phone. Allow them with {Option.MAX_DEVICE_MINUTES}."
+        )
 
 
 def read_pool(site: Site, pool_arn: str, store: Store) -> Pool:

@@ -28,7 +28,7 @@ ONE_CELL_MV = 5500
 # A counter that seems to have wrapped at more power than this was reset.
 MAX_MW = 2_000_000
 NS_PER_HOUR = 3600e9
-AGAIN = "Measure again with --fresh"
+AGAIN = "Measure a fresh job"
 
 
 class UnknownEnergyError(Exception):
@@ -160,7 +160,7 @@ def _from_counter(steps: Sequence[tuple[int, int]]) -> _Discharge:
     if len(steps) <= MIN_STEPS:
         raise UnknownEnergyError(
             f"the current is hidden or stands still, and the charge counter moved under {MIN_STEPS} steps. "
-            "Raise --minutes"
+            "Run it for more minutes"
         )
     drawn_uah = [uah for _, uah in steps[1:]]
     if max(map(abs, drawn_uah)) > MIN_STEPS * median(drawn_uah):

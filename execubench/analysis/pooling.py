@@ -114,7 +114,7 @@ class CellPart:
             and app_threads != self.key.runtime.threads
             and self.bucket.kind in ("speed", "tensor", "sustained")
         ):
-            found.append(f"An app's thread count for this model is {app_threads} here, which `--threads app` measures.")
+            found.append(f"An app's thread count for this model is {app_threads} here. Set threads to `app` for that.")
         changed = self.entry.thresholds.model_dump(exclude_defaults=True) if self.entry.thresholds else {}
         if changed:
             found.append(f"Judged with {', '.join(f'{name} {value:g}' for name, value in changed.items())}.")

@@ -30,7 +30,7 @@ FEW = 3
 MAX_OTHER_CORES = 0.5
 
 CUT_SHORT = "the job ended before its minutes were over"
-TOO_SLOW = "no request began in the last fifth. Raise --minutes"
+TOO_SLOW = "no request began in the last fifth. Run it for more minutes"
 NEVER = f"the rate never stayed under {THROTTLED:.0%} of the cold one"
 
 

@@ -13,6 +13,7 @@ from execubench.common.text import without_local_names
 from execubench.compare.work import checked_workload
 from execubench.errors import ExecubenchError, choices_hint
 from execubench.models.files import file_label
+from execubench.options import Option
 from execubench.plans.load import checked_plan
 from execubench.schemas.base import first_problem
 from execubench.schemas.comparison import Arm, ComparePlan
@@ -70,7 +71,7 @@ def _keyed(part: str, folder: Path) -> tuple[str, str]:
 def arm_plan(plan: ComparePlan, arm: Arm) -> Plan:
     """Return an arm's plan. An arm is a plain plan, and is checked as one."""
     if plan.reinstall and not (plan.a.apk or plan.b.apk):
-        raise ExecubenchError("--reinstall is for an arm that is an APK, and neither is one. Leave it out.")
+        raise ExecubenchError(f"Neither arm is an APK. Leave out {Option.REINSTALL}.")
     if arm.env and arm.apk:
         raise ExecubenchError("An app takes no environment variables. Leave them out of that arm.")
     if any(each.reference for each in plan.models):

@@ -70,5 +70,5 @@ def energy_gate(change: SustainedChange, margin: float, was_asked_for: bool) -> 
             verdict = "worse"
         elif max(b.energies_mj) < min(a.energies_mj):
             verdict = "better"
-    next_step = "The jobs' energies overlap: widen --energy-margin." if verdict == "undecided" else None
+    next_step = "The jobs' energies overlap: widen the energy margin." if verdict == "undecided" else None
     return Gate(name="energy", verdict=verdict, margin=margin, finding=finding, next_step=next_step)

@@ -31,8 +31,8 @@ MIN_MEMORY_MIB = 2
 MIN_COSINE = {False: 0.98, True: 0.999}
 MIN_AGREEMENT = {False: 0.5, True: 0.8}
 AGREEMENTS = {"equal": "equal", "pixel_agreement": "of the pixels agree", "top1_agreement": "with the same top class"}
-MORE_PAIRS = "Use a quieter device, more --looks or a wider margin."
-SAME_WORK = "Score both arms on the task itself, with --workload."
+MORE_PAIRS = "Use a quieter device, more looks or a wider margin."
+SAME_WORK = "Score both arms on a workload of the task itself."
 
 
 def with_gates(results: ComparisonResults) -> ComparisonResults:
@@ -98,7 +98,7 @@ def _lacking(lack: Lack) -> Gate:
 
 
 def _times(row: ComparisonRow, results: ComparisonResults) -> Iterator[Gate]:
-    more = MORE_PAIRS if results.paired else "Use more --replicates or a wider margin."
+    more = MORE_PAIRS if results.paired else "Use more replicates or a wider margin."
     if row.ratio is None:
         if row.verdict == "undecided":
             yield _gate("time", "undecided", results.margin, row.reason or "there is no ratio")
@@ -133,7 +133,7 @@ def _memory(row: ComparisonRow, margin: float, doubts: Sequence[Lack]) -> Iterat
         verdict = "worse"
     elif b.memory_range_mib[1] < a.memory_range_mib[0]:
         verdict = "better"
-    yield _gate("memory", verdict, margin, finding, "The launches' memory overlaps: widen --memory-margin.")
+    yield _gate("memory", verdict, margin, finding, "The launches' memory overlaps: widen the memory margin.")
 
 
 def _gpu_memory(row: ComparisonRow, margin: float) -> Iterator[Gate]:
@@ -189,7 +189,7 @@ def _accuracy(score: AccuracyChange, margins: Margins) -> Gate:
         verdict, margin = "unchanged", margins.smoke
     if verdict == "undecided" and score.rows_worse:
         finding += f", {score.rows_worse} of them worse"
-    return _gate("accuracy", verdict, margin, finding, "Score more rows with --workload, or widen --accuracy-margin.")
+    return _gate("accuracy", verdict, margin, finding, "Score a workload with more rows, or widen the accuracy margin.")
 
 
 @dataclass(frozen=True)
@@ -262,7 +262,7 @@ def _passages(found: PassageCloseness, margin: float, bounds: _Bounds) -> Gate:
         verdict = "better"
     elif ratio.high <= 1 + margin:
         verdict = "unchanged"
-    return _gate("outputs", verdict, margin, finding, "If that perplexity is acceptable, widen --perplexity-margin.")
+    return _gate("outputs", verdict, margin, finding, "If that perplexity is acceptable, widen the perplexity margin.")
 
 
 def _tensors(found: Outputs, bounds: _Bounds, tolerance: float | None, same_files: bool) -> Gate:

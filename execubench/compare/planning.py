@@ -24,6 +24,7 @@ from execubench.harness.pairs import RECORD, launches_in, transient_failure
 from execubench.harness.ratios import open_stages
 from execubench.models.files import names_with_folders
 from execubench.models.resolve import ResolvedModel
+from execubench.options import Option
 from execubench.plans.targets import Destination, engine_line, engine_refusal, serving
 from execubench.plans.units import WorkUnit, reuses_contended
 from execubench.pte.delegates import QNN
@@ -156,7 +157,8 @@ def _planned(
         # An LLM's outputs can still pass without the passages, if its replies are identical.
         if planned.is_paid and (is_tensor or lack.gate != "outputs"):
             raise NotApplicableError(
-                f"It could not pass, so no minutes were booked: {lack.reason} Or add --skip-gate {lack.gate}."
+                "It could not pass, so no minutes were booked: "
+                f"{lack.reason} Or add {Option.SKIP_GATE.set_to(lack.gate)}."
             )
         log.warning("%s: %s", name, lack.reason)
     return planned
@@ -258,7 +260,7 @@ def choose_order(wanted: Order | None, targets: Sequence[Destination], arms: Seq
         return wanted
     obstacle = _obstacle(targets, arms, 1 if wanted else HEADROOM)
     if obstacle and wanted:
-        raise NotApplicableError(f"The arms can't take turns. {obstacle} Use --design launches.")
+        raise NotApplicableError(f"The arms can't take turns. {obstacle} Use {Option.DESIGN.set_to('launches')}.")
     return "launches" if obstacle else "turns"
 
 

@@ -169,7 +169,7 @@ def _lacks(a: ScoredWork, b: ScoredWork, pairs: ScorePairs) -> Iterator[Lack]:
     if not pairs:
         yield _lack(f"no row of {b.name} has a score on both sides", SAME_ROWS)
     if unscored := len(a.rows.keys() & b.scores.keys() - a.scores.keys()):
-        yield _lack(f"A has no score for {unscored} rows of {b.name} that it was given", "Measure again with --fresh.")
+        yield _lack(f"A has no score for {unscored} rows of {b.name} that it was given", "Measure fresh jobs.")
     if lost := len(a.scores) - len(pairs):
         yield _lack(
             f"B has no score for {lost} of A's {len(a.scores)} rows of {b.name}", "Check B's window. " + SAME_ROWS

@@ -11,6 +11,7 @@ from execubench.common.text import without_local_names
 from execubench.errors import ExecubenchError, NotApplicableError, UnavailableError
 from execubench.models.files import ModelFiles
 from execubench.models.resolve import ResolvedModel
+from execubench.options import Option
 from execubench.plans.rows import choose_rows, subject_of
 from execubench.schemas.comparison import ComparedModel, ComparePlan, GateName, Lack
 from execubench.schemas.pairs import ArmSpec
@@ -26,7 +27,7 @@ SMOKE = WorkloadEntry(name="smoke")
 PREFILLS_FOR_EACH_DECODE = 5
 NOT_IN_A_COMPARISON = {
     "replicates": "It is scored once in each arm",
-    "max_kl": "Use --perplexity-margin",
+    "max_kl": "Use the perplexity margin",
     "min_cosine": "Give min_cosine to the model, or under margins",
 }
 
@@ -81,7 +82,7 @@ def checked_workload(given: WorkloadEntry) -> WorkloadEntry:
             "Use prompt_tokens, steps and executions."
         )
     if entry.name == "sustained":
-        raise ExecubenchError("In a comparison, sustained is no workload. Ask for it with --minutes.")
+        raise ExecubenchError(f"In a comparison, sustained is no workload. Ask for it with {Option.MINUTES}.")
     if entry.name not in TIMED and not find_workload(entry.name).scores_answers:
         raise ExecubenchError(f"{entry.name} has no score to compare. Run it with `execubench run`.")
     if stray := next((name for name in NOT_IN_A_COMPARISON if name in settings), None):
@@ -123,7 +124,9 @@ def _require_one_request(a: WorkloadSpec, b: WorkloadSpec) -> None:
     if a.is_tensor and max(len(a.buckets), len(b.buckets)) > 1:
         raise ExecubenchError("A comparison times one size. Name only one.")
     if a.rows and b.rows and a.buckets[0].shape != b.buckets[0].shape:
-        raise ExecubenchError("The timed request fits only one export's window. Lower --prompt-tokens or --steps.")
+        raise ExecubenchError(
+            f"The timed request fits only one export's window. Lower {Option.PROMPT_TOKENS} or {Option.STEPS}."
+        )
 
 
 def _wanted(

@@ -22,6 +22,7 @@ from execubench.models.chat_template import ChatTemplate, ChatTemplateError, med
 from execubench.models.files import ModelFiles
 from execubench.models.tensor_task import input_file
 from execubench.models.tokenizer import TextStream, Tokenizer
+from execubench.options import Option
 from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
 from execubench.schemas.plan import Plan
 from execubench.schemas.protocol import Protocol
@@ -77,7 +78,7 @@ class Transformers(Engine):
 
     @classmethod
     def open(cls, plan: Plan, platform: Platform, version: str | None) -> NoReturn:
-        raise ExecubenchError("transformers runs only a model's source. Name that with --reference.")
+        raise ExecubenchError(f"transformers runs only a model's source. Name that with {Option.REFERENCE}.")
 
     def identity(self, threads: int | None, protocol: Protocol) -> RuntimeIdentity:
         return RuntimeIdentity(
@@ -153,6 +154,6 @@ class _Endpoint:
         if isinstance(ask.prompt, str):
             return ask.prompt, self.tokenizer.encode_raw(ask.prompt)
         if self.template is None:
-            raise ChatTemplateError("The model has no chat template. Pass one with --chat-template.")
+            raise ChatTemplateError(f"The model has no chat template. Pass one with {Option.CHAT_TEMPLATE}.")
         text = self.template.render(ask.prompt, ask.tools)
         return text, self.tokenizer.encode_chat(text, self.template)

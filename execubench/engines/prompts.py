@@ -9,6 +9,7 @@ from execubench.engines.requests import Generate
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
 from execubench.models.tokenizer import Tokenizer
+from execubench.options import Option
 from execubench.pte.program import read_program
 
 
@@ -37,7 +38,7 @@ class Prompts:
         if isinstance(ask.prompt, str):
             return self.tokenizer.with_start(ask.prompt)
         if self.files.chat_template is None:
-            raise ExecubenchError("The model has no chat template. Pass one with --chat-template.")
+            raise ExecubenchError(f"The model has no chat template. Pass one with {Option.CHAT_TEMPLATE}.")
         return self.files.chat_template.render(ask.prompt, ask.tools)
 
     def count(self, text: str) -> int:

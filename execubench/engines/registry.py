@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, cast
 
 from execubench.errors import ExecubenchError, TransientError, choices_hint
+from execubench.options import Option
 from execubench.pte.method import vendor_kernels
 
 if TYPE_CHECKING:  # The seam imports this module, and so does `inspect`, which loads no pydantic.
@@ -89,7 +90,7 @@ class EngineChoice:
         if vendors := vendor_kernels(self.engine.missing_kernels(kernels)):
             raise NoEngineError(
                 f"The model calls {', '.join(vendors)}, which no wheel of ExecuTorch has. Export it with ExecuTorch's "
-                "own operators, or pass a build that has them with --runner."
+                f"own operators, or pass a build that has them with {Option.RUNNER}."
             )
         if not self.fallbacks:
             raise NoEngineError(f"The model can't be loaded, since {reason}. Try the ExecuTorch that exported it.")
@@ -129,7 +130,9 @@ def choose_engines(plan: Plan, platform: Platform, defaults: Sequence[str] = ())
         return [_first_that_opens(engines, plan, platform, version) for version in versions]
     for version in versions:
         if obstacle := named.obstacle(plan, platform, version):
-            raise ExecubenchError(f"The engine {named.name} can't be used: {obstacle}. Choose another with --engine.")
+            raise ExecubenchError(
+                f"The engine {named.name} can't be used: {obstacle}. Choose another with {Option.ENGINE}."
+            )
     return [EngineChoice(named.open(plan, platform, each), "as asked", plan, platform, each) for each in versions]
 
 
@@ -177,7 +180,10 @@ def _first_that_opens(
             fallbacks = [each for each in engines[position:] if not obstacle_of(each)]
             reason = "; ".join(problems) or "the default"
             return EngineChoice(opened, reason, plan, platform, version, fallbacks, blocker, lacks_version)
-    advice = "Pass an APK with --apk, or your own build of ExecuTorch with --runner; docs/engines.md says how."
+    advice = (
+        f"Pass an APK with {Option.APK}, or your own build of ExecuTorch with {Option.RUNNER}; "
+        "docs/engines.md says how."
+    )
     raise NoEngineError(". ".join([*problems, advice if platform.is_phone else "docs/engines.md lists the engines."]))
 
 

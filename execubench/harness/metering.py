@@ -20,7 +20,7 @@ PERIOD_S = 0.5
 # A battery's gauge averages over a second or so.
 MIN_WINDOW_S = 10
 MAX_IDLE_S = 60
-TOO_SHORT = f"the job is under {MIN_WINDOW_S} s long. Raise --minutes"
+TOO_SHORT = f"the job is under {MIN_WINDOW_S} s long. Run it for more minutes"
 
 
 def idle_seconds(job_s: float) -> float:

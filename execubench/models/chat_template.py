@@ -19,6 +19,7 @@ from execubench.common.files import MIB, read_user_text
 from execubench.common.hashing import sha256_json
 from execubench.common.locations import cache_dir
 from execubench.errors import ExecubenchError
+from execubench.options import Option
 
 RENDERER = "execubench.models.template_renderer"
 MAX_TEMPLATE_BYTES = MIB
@@ -149,7 +150,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     try:
         config = json.loads(read_user_text(path, MAX_CONFIG_BYTES))
     except (ValueError, RecursionError) as error:
-        raise ChatTemplateError(f"{path} is not JSON ({error}). Fix it, or pass --chat-template.") from error
+        raise ChatTemplateError(f"{path} is not JSON ({error}). Fix it, or pass {Option.CHAT_TEMPLATE}.") from error
     return config if isinstance(config, dict) else {}
 
 

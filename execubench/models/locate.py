@@ -14,6 +14,7 @@ from execubench.models.chat_template import ChatTemplate, read_chat_template
 from execubench.models.export import ensure_export
 from execubench.models.files import companion
 from execubench.models.inventory.pins import DEFAULT, DEFAULT_MODEL, known_entries, pin_named
+from execubench.options import Option
 from execubench.pte.codes import require_backends
 from execubench.schemas.export_report import Recipe
 from execubench.schemas.inventory import ModelPin
@@ -198,5 +199,5 @@ def _source_template(source: HubFile) -> ChatTemplate | None:
     except UnavailableError as error:
         raise UnavailableError(
             f"The chat template of {source.repo} can't be had. {error} If it is gated, accept its terms and run "
-            "`hf auth login`, or set HF_TOKEN. Or pass a copy with --chat-template."
+            f"`hf auth login`, or set HF_TOKEN. Or pass a copy with {Option.CHAT_TEMPLATE}."
         ) from None

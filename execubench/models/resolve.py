@@ -39,6 +39,7 @@ from execubench.models.media.processor import read_processor
 from execubench.models.tensor_task import chosen_methods, input_file
 from execubench.models.tokenizer import Tokenizer
 from execubench.models.vocabularies import tokenizer_text
+from execubench.options import Option
 from execubench.pte.codes import require_backends
 from execubench.pte.llm import (
     LlmMetadata,
@@ -297,7 +298,7 @@ def _tokenizer_file(entry: ModelEntry, located: Located) -> Path:
     if found is None:
         raise ExecubenchError(
             f"No tokenizer.json, tokenizer.model or tekken.json lies beside {located.pte.name}. "
-            "Pass one with --tokenizer."
+            f"Pass one with {Option.TOKENIZER}."
         )
     return found
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from execubench.common.hashing import sha256_file
 from execubench.errors import ExecubenchError, UnavailableError
 from execubench.models.chat_template import ChatTemplate, ChatTemplateError
-from execubench.models.vocabularies import NEXT_STEP, read_vocabulary
+from execubench.models.vocabularies import read_vocabulary, tokenizer_advice
 from execubench.pte.llm import LlmMetadata
 
 # Embedding tables are padded past the last token: mostly by a few hundred rows, and by 2.3% in LFM2.5-2.6B.
@@ -97,7 +97,7 @@ class Tokenizer:
         if vocabulary.ordinary_size > rows or rows - vocabulary.size > padding:
             raise ExecubenchError(
                 f"{self.name} is the wrong tokenizer for {model_name}: it has {vocabulary.size:,} tokens and the model "
-                f"has {rows:,}. It is a {self.kind} file. {NEXT_STEP}"
+                f"has {rows:,}. It is a {self.kind} file. {tokenizer_advice()}"
             )
 
     def check_end_tokens(self, model: LlmMetadata, model_name: str) -> None:
@@ -106,7 +106,8 @@ class Tokenizer:
         if model.eos_ids and not any(map(self._vocabulary.is_mark, model.eos_ids)) and self.kind != "tiktoken":
             raise ExecubenchError(
                 f"{model_name} ends its replies with token {min(model.eos_ids)}, which is no special token of "
-                f"{self.name}. Either that is the wrong tokenizer, or the export's get_eos_ids is wrong. {NEXT_STEP}"
+                f"{self.name}. Either that is the wrong tokenizer, or the export's get_eos_ids is wrong. "
+                f"{tokenizer_advice()}"
             )
 
     def check_template(self, template: ChatTemplate) -> None:
@@ -115,7 +116,7 @@ class Tokenizer:
         if mark and self.token_id(mark[0]) is None:
             raise UnavailableError(
                 f"The chat template ends a turn with {mark[0]}, which {self.name} lacks, so no reply would end there. "
-                f"{NEXT_STEP}"
+                f"{tokenizer_advice()}"
             )
 
     def _special_ids(self, tokens: Sequence[str]) -> set[int]:

@@ -16,6 +16,7 @@ from typing import Literal
 
 from execubench.common.files import MIB, read_user_bytes, read_user_text
 from execubench.errors import ExecubenchError
+from execubench.options import Option
 
 LLAMA_3_RANKS = 128_000
 LLAMA_3_PATTERN = (
@@ -41,7 +42,6 @@ Encoder = Callable[[str], list[int]]
 Kind = Literal["tokenizer.json", "SentencePiece", "tiktoken", "Tekken"]
 
 MAX_TOKENIZER_BYTES = 128 * MIB
-NEXT_STEP = "Pass the source model's tokenizer.json with --tokenizer."
 # A protobuf whose first field is a piece, whose own first field is its text.
 SENTENCEPIECE_START = re.compile(rb"\n[\x03-\x7f]\n[\x01-\x7f][^\x15]{1,64}\x15")
 # The fields of a piece: its text after its length, its score, and the type 4.
@@ -272,9 +272,9 @@ def read_vocabulary(path: Path) -> tuple[Kind, Vocabulary]:
     except Exception as error:  # The libraries raise nothing narrower.
         problem = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or "it is incomplete"
         if kind == "tokenizer.json":
-            raise ExecubenchError(f"{path.name} is not a tokenizer.json ({problem}). {NEXT_STEP}") from error
+            raise ExecubenchError(f"{path.name} is not a tokenizer.json ({problem}). {tokenizer_advice()}") from error
         raise ExecubenchError(
-            f"{path.name} is a {kind} tokenizer that can't be used: {problem}. {NEXT_STEP}"
+            f"{path.name} is a {kind} tokenizer that can't be used: {problem}. {tokenizer_advice()}"
         ) from error
 
 
@@ -286,7 +286,7 @@ def _read(path: Path) -> tuple[Kind, bytes | str]:
     if path.suffix.lower() == ".bin":
         raise ExecubenchError(
             f"{path.name} is in llama2.c's format, which execubench does not read. Pass the tokenizer.model that it "
-            "was made from with --tokenizer."
+            f"was made from with {Option.TOKENIZER}."
         )
     text = tokenizer_text(path)
     if text.startswith("version https://git-lfs"):
@@ -303,3 +303,7 @@ def _open(kind: Kind, content: bytes | str) -> Vocabulary:
     if kind == "tiktoken":
         return TiktokenVocabulary(content)
     return TekkenVocabulary(content) if kind == "Tekken" else HuggingFaceVocabulary(content)
+
+
+def tokenizer_advice() -> str:
+    return f"Pass the source model's tokenizer.json with {Option.TOKENIZER}."

@@ -14,6 +14,7 @@ from execubench.analysis.precision import is_precise, is_timed
 from execubench.analysis.summarise import rebuild
 from execubench.errors import in_words
 from execubench.models.locate import require_any_model
+from execubench.options import Option
 from execubench.pipeline.outcome import Outcome
 from execubench.pipeline.steps import WITHOUT_PREFECT, campaign_for, in_campaign, step
 from execubench.plans.assembly import PlanningSteps, assemble, tracks_of
@@ -35,8 +36,6 @@ if TYPE_CHECKING:
     from execubench.devicefarm.runs.farm_run import PulledRuns
 
 log = logging.getLogger(__name__)
-
-OVER_THE_CEILING = "Its rows do not fit under the ceiling. Raise --max-device-minutes, and run again."
 
 
 @dataclass(frozen=True)
@@ -177,7 +176,8 @@ class Run:
                 campaign = later.campaign.cut_to_ceiling()
                 booked = {work.unit for work in campaign.works}
                 for position in (job.group.position for job in later.builder.paid_jobs if job not in booked):
-                    gaps[position] = Gap(**dict(position), state="not_run", reason=OVER_THE_CEILING)
+                    reason = f"Its rows do not fit under the ceiling. Raise {Option.MAX_DEVICE_MINUTES}, and run again."
+                    gaps[position] = Gap(**dict(position), state="not_run", reason=reason)
                 later = replace(later, campaign=campaign if booked else None)
             yield later
             decision = self.planned.sharing.decide()

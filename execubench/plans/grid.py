@@ -16,6 +16,7 @@ from execubench.engines.registry import NoEngineError
 from execubench.errors import ExecubenchError, NotApplicableError, TransientError, UnavailableError, in_words
 from execubench.models.files import ModelFiles, ModelNames
 from execubench.models.resolve import ResolvedModel
+from execubench.options import Option
 from execubench.plans.jobs import JobGroup, PaidJob, PlannedJob, stored_replicates, with_modes_together
 from execubench.plans.references import RowsFor, reference_as_model
 from execubench.plans.rows import AnyModel
@@ -92,7 +93,12 @@ class GridBuilder:
         if isinstance(model, ResolvedModel) and work.chains_methods:
             model = model.with_tokenizer()
         if isinstance(model, ResolvedModel) and _leaves_methods_out(model, work):
-            log.info("%s has more methods than %s. `--method all` runs each.", model.identity.name, work.methods[0])
+            log.info(
+                "%s has more methods than %s. To run each, pass %s.",
+                model.identity.name,
+                work.methods[0],
+                Option.METHOD.set_to("all"),
+            )
         if names_a_file(entry.name):
             self.store.keep_file_name(work.buckets[0].name, Path(entry.name).name)
         count = entry.replicates or self.plan.replicates
@@ -228,7 +234,7 @@ class GridBuilder:
         if why := backend_refusal(target, model, files):
             return why
         if not self.plan.force_fit and (misfit := target.misfit(model)):
-            return f"The model is predicted not to fit. {misfit} To try it all the same, pass --force-fit."
+            return f"The model is predicted not to fit. {misfit} To try it all the same, pass {Option.FORCE_FIT}."
         return engine_refusal(target, files, work)
 
     def _add_empty_buckets(self, position: GridPosition, work: WorkloadSpec) -> None:

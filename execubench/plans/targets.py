@@ -23,6 +23,7 @@ from execubench.engines.wire.self_test import SelfTestError
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
 from execubench.models.resolve import PinnedModel, ResolvedModel
+from execubench.options import Option
 from execubench.pte.delegates import VULKAN, XNNPACK, QnnTarget
 from execubench.pte.program import read_program
 from execubench.schemas.device import DeviceRecord
@@ -105,7 +106,7 @@ def backend_refusal(target: Destination, model: ModelIdentity, files: ModelFiles
     if why := _other_chip(target, npu_of(files)):
         return why
     if lacking := target.engine.missing_backends(model.backends):
-        advice = " Try --engine aar." if lacking == [VULKAN] else ""
+        advice = f" Try {Option.ENGINE.set_to('aar')}." if lacking == [VULKAN] else ""
         return f"The model needs {', '.join(lacking)}, which {target.runtime.engine} can't run here.{advice}"
     return None
 
@@ -128,9 +129,10 @@ def engine_refusal(target: Destination, files: ModelFiles, work: WorkloadSpec) -
     if work.pace and not work.is_tensor and target.runtime.cache_mode == "off":
         return "A sustained conversation keeps its cache, and the protocol switches that off. Leave out cache_mode."
     if work.profiled_row and not work.is_tensor and not engine.profiles_llms:
-        return f"{engine.name} gives no profile of an LLM. Use builtin, or leave out --profile."
+        return f"{engine.name} gives no profile of an LLM. Use builtin, or leave out {Option.PROFILE}."
     if why := engine.program_refusal(files, work):
-        return f"{why}. {'Use --engine builtin.' if set(backends) <= {XNNPACK} else OWN_BUILD}"
+        advice = f"Use {Option.ENGINE.set_to('builtin')}." if set(backends) <= {XNNPACK} else OWN_BUILD
+        return f"{why}. {advice}"
     return engine.refusal(work) or (None if work.is_tensor or files.is_remote else engine.model_refusal(files))
 
 

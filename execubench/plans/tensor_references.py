@@ -26,6 +26,7 @@ from execubench.models.interface import Input
 from execubench.models.reference import TensorReference
 from execubench.models.tensor_inputs import ARRAY_SUFFIXES, fitted_input, scalar_input
 from execubench.models.tensor_task import Signature, TensorTask, input_file
+from execubench.options import Option
 from execubench.plans.references import HostProgram, names_a_program, names_a_torch_program
 from execubench.pte.method import WIDTHS, Value
 from execubench.schemas.plan import ModelEntry
@@ -195,7 +196,7 @@ class SavedOutputs:
 
     def outputs(self, tasks: Mapping[str, TensorTask]) -> Iterator[list[Signature]]:
         if any(task.is_seeded for task in tasks.values()):
-            raise ExecubenchError("Saved outputs need the inputs that they came from. Pass those with --input.")
+            raise ExecubenchError(f"Saved outputs need the inputs that they came from. Pass those with {Option.INPUT}.")
         if not self._path.is_dir() and len(tasks) > 1:
             raise ExecubenchError(
                 f"{self._path.name} is for one input, and there are {len(tasks)}. Name a folder with a file for each."

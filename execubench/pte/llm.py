@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from execubench.errors import ExecubenchError
+from execubench.options import Option
 from execubench.pte.encoders import DECODERS, EMBEDDINGS, ENCODERS, Encoder, encoder_of, first_of
 from execubench.pte.method import Method, Value
 from execubench.pte.program import Program
@@ -94,7 +95,7 @@ def find_convention(program: Program, method: str | None = None) -> Convention:
     # As ExecuTorch's text runner chooses them.
     forward = first_of(program, [method] if method else ["forward", "prefill"])
     if forward is None:
-        choice = ". Name one with --method" if variants(program) else ""
+        choice = f". Name one with {Option.METHOD}" if variants(program) else ""
         others = ", ".join(program.methods) or "constants"
         raise UnknownConventionError(f"an export with no `forward`, only {others}{choice}")
     if not _gives_logits(forward):
@@ -332,7 +333,8 @@ def llm_metadata(program: Program, name: str, method: str | None = None) -> LlmM
     except UnknownConventionError as error:
         raise ExecubenchError(
             f"execubench can't generate text with {name}: it is {error}. "
-            "`--workload tensor --method all` times its methods; docs/models.md lists the exports that generate."
+            f"To time its methods, choose {Option.WORKLOAD.set_to('tensor')} and {Option.METHOD.set_to('all')}. "
+            "docs/models.md lists the exports that generate."
         ) from None
     # Qualcomm's exporter writes the same end token for every model.
     ends = [] if convention.cache == "caller" else program.numbers("get_eos_ids") or program.numbers("get_eos_id")
@@ -367,7 +369,7 @@ def no_llm_reason(program: Program, name: str) -> str:
         why = "its metadata states no window, such as `get_max_seq_len`"
     else:
         why = "it does not go on from tokens"
-    return f"{name} is no LLM export: {why}. `--workload tensor` runs it."
+    return f"{name} is no LLM export: {why}. Choose {Option.WORKLOAD.set_to('tensor')}."
 
 
 def keeps_state(program: Program, method: Method) -> bool:

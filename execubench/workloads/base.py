@@ -13,6 +13,7 @@ from execubench.models.chat_template import ChatTemplate
 from execubench.models.files import ModelFiles
 from execubench.models.reference import Reference, TensorReference
 from execubench.models.tokenizer import Tokenizer
+from execubench.options import Option
 from execubench.pte.encoders import Encoder
 from execubench.pte.encoders import Modality as MediaModality
 from execubench.pte.program import Program
@@ -88,13 +89,15 @@ class Subject:
 
     def reference(self) -> Reference:
         if self.open_reference is None:
-            raise ExecubenchError("The workload needs a reference. Pass the model's source, or a .pte, as --reference.")
+            raise ExecubenchError(
+                f"The workload needs a reference. Pass the model's source, or a .pte, as {Option.REFERENCE}."
+            )
         return self.open_reference()
 
     def tensor_reference(self) -> TensorReference:
         if self.open_tensor_reference is None:
             raise ExecubenchError(
-                "The workload needs a reference. Pass a .pte, a .pt2 or saved outputs as --reference."
+                f"The workload needs a reference. Pass a .pte, a .pt2 or saved outputs as {Option.REFERENCE}."
             )
         return self.open_tensor_reference()
 
@@ -106,7 +109,7 @@ class Subject:
     def require_template(self) -> ChatTemplate:
         template = self.template_if_any()
         if template is None:
-            raise NotApplicableError("The model has no chat template. Pass one with --chat-template.")
+            raise NotApplicableError(f"The model has no chat template. Pass one with {Option.CHAT_TEMPLATE}.")
         return template
 
     def prompt_tokens(self, ask: Generate) -> int:

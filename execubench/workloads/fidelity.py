@@ -17,6 +17,7 @@ from execubench.errors import ExecubenchError, NotApplicableError
 from execubench.models.chat_template import ChatTemplate
 from execubench.models.reference import Logits, Passage, Reference, require_same_vocabulary
 from execubench.models.tokenizer import Tokenizer
+from execubench.options import Option
 from execubench.pte.encoders import NOUNS
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.protocol import MEASUREMENT_VERSION
@@ -87,7 +88,7 @@ class Fidelity(Workload):
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         if entry.min_cosine is not None and entry.max_kl is None:
-            raise ExecubenchError("An LLM's fidelity has no cosine. Hold it to --max-kl.")
+            raise ExecubenchError(f"An LLM's fidelity has no cosine. Hold it to {Option.MAX_KL}.")
         reference = subject.reference()
         named = all_passages(subject.tokenizer, subject.template_if_any())
         if subject.encoder and reference.takes(subject.encoder):

@@ -20,6 +20,7 @@ from execubench.common.hashing import sha256_file, sha256_text
 from execubench.common.locations import cache_dir, packaged
 from execubench.common.transfer import Pace, TransferError, UnreachableError, download
 from execubench.errors import ExecubenchError, TransientError, UnavailableError
+from execubench.options import Option
 from execubench.schemas.workload import DatasetIdentity
 from execubench.workloads.rowfiles import Numbered, csv_table, json_rows
 
@@ -39,10 +40,6 @@ LOCAL_ARCHIVE = "punkt_tab.zip"
 MAX_ARCHIVE_BYTES = 16 * MIB
 MAX_FILE_BYTES = MIB
 PACE = Pace(silence_s=20, slowest_bytes_per_s=25_000)
-HOW_TO_SUPPLY = (
-    f"To supply it, pass --data-dir DIR with NLTK's archive at DIR/{LOCAL_ARCHIVE}, "
-    f"or its four English files in DIR/{LOCAL_FOLDER}."
-)
 
 
 class SourcePin(BaseModel):
@@ -121,7 +118,9 @@ def _download(pin: SourcePin) -> Path:
     try:
         return fetch(HubFile(pin.repo, pin.revision, pin.path, pin.sha256, "dataset"))
     except (UnavailableError, TransientError) as error:
-        raise type(error)(f"{error} To supply it, pass --data-dir DIR with the file at DIR/{pin.local[0]}.") from None
+        raise type(error)(
+            f"{error} To supply it, pass {Option.DATA_DIR.set_to('DIR')} with the file at DIR/{pin.local[0]}."
+        ) from None
 
 
 def find_any_case(folder: Path, relative: str) -> Path | None:
@@ -236,13 +235,13 @@ def _local_text(folder: Path, name: str, sha256: str) -> str:
     # NLTK's files lack their last line end, which an editor may add.
     if path and sha256_text(text := read_user_text(path, MAX_FILE_BYTES).strip("\n")) == sha256:
         return text
-    raise UnavailableError(f"{folder / name} is missing, or is not NLTK's pinned file. {HOW_TO_SUPPLY}")
+    raise UnavailableError(f"{folder / name} is missing, or is not NLTK's pinned file. {_how_to_supply()}")
 
 
 def _unpack(archive: bytes, pin: PunktPin, called: str) -> dict[str, str]:
     """Unpack the sentence model. Nothing is read from an archive before its hash is known to be the pinned one."""
     if hashlib.sha256(archive).hexdigest() != pin.sha256:
-        raise UnavailableError(f"{called} is not NLTK's sentence model with sha256 {pin.sha256}. {HOW_TO_SUPPLY}")
+        raise UnavailableError(f"{called} is not NLTK's sentence model with sha256 {pin.sha256}. {_how_to_supply()}")
     with zipfile.ZipFile(io.BytesIO(archive)) as packed:
         return {name: packed.read(f"punkt_tab/english/{name}").decode() for name in pin.files}
 
@@ -254,5 +253,14 @@ def _download_archive(url: str) -> bytes:
     except TransferError as error:
         # A machine with no network stays without one, and can be given the file.
         kind = TransientError if error.transient and not isinstance(error, UnreachableError) else UnavailableError
-        raise kind(f"Grading needs NLTK's sentence model, which can't be fetched ({error}). {HOW_TO_SUPPLY}") from None
+        raise kind(
+            f"Grading needs NLTK's sentence model, which can't be fetched ({error}). {_how_to_supply()}"
+        ) from None
     return received.getvalue()
+
+
+def _how_to_supply() -> str:
+    return (
+        f"To supply it, pass {Option.DATA_DIR.set_to('DIR')} with NLTK's archive at DIR/{LOCAL_ARCHIVE}, "
+        f"or its four English files in DIR/{LOCAL_FOLDER}."
+    )

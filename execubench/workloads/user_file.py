@@ -21,6 +21,7 @@ from execubench.common.files import MIB
 from execubench.common.hashing import remembered_sha256, sha256_json
 from execubench.engines.requests import Generate
 from execubench.errors import ExecubenchError
+from execubench.options import Option
 from execubench.pte.encoders import MODALITIES
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.request import Message
@@ -87,7 +88,7 @@ class UserFile(Workload):
         The bucket is named by the hash of the rows, so neither the file's name nor its form is part of a cell.
         """
         if not names_a_file(entry.name):
-            raise ExecubenchError("Name your file itself, as in --workload my.csv.")
+            raise ExecubenchError(f"Name your file itself, as in {Option.WORKLOAD.set_to('my.csv')}.")
         path = Path(entry.name).expanduser()
         questions = [question.as_row_data() for question in read_questions(path)]
         subject.require_template()

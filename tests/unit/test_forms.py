@@ -1,21 +1,93 @@
+import ast
+import re
 from pathlib import Path
 
 import pytest
 
+from execubench.compare.load import plan_from_flags
 from execubench.errors import ExecubenchError
+from execubench.flows.benchmark import benchmark
+from execubench.flows.nightly import nightly_scan
+from execubench.flows.serving.deployments import deployments
+from execubench.flows.short_forms import compare_builds, measure
+from execubench.models.vocabularies import read_vocabulary
+from execubench.options import Option, spell_as
+from execubench.plans.load import load_plan
+from execubench.schemas.comparison import Arm, ComparePlan
+from execubench.schemas.plan import ModelEntry, Plan, PlanLimits, WorkloadEntry
 from execubench.store.opening import open_store
-from execubench.tasks.forms import in_the_forms_words
+from execubench.tasks.forms import form_fields
 from tests.support import ROOT
 
 
-def test_a_message_stays_whole_and_names_the_forms_fields(monkeypatch):
-    said = "Use --engine execuserve, or pass --max-device-minutes 12 or --debug."
-    assert in_the_forms_words(said) == said
-    monkeypatch.setenv("PREFECT__FLOW_RUN_ID", "1")
-    assert in_the_forms_words(said) == (
-        f'{said}\n\nFrom a form, --engine is the field "Engine", '
-        'and --max-device-minutes is the field "Max Device Minutes".'
+@pytest.fixture
+def from_a_form():
+    yield lambda **parameters: spell_as(form_fields(parameters))
+    spell_as({})
+
+
+@pytest.mark.parametrize(
+    ("parameters", "named"),
+    [
+        ({"tokenizer": ""}, 'the field "tokenizer"'),
+        ({"plan": "quick"}, 'the plan\'s key "tokenizer"'),
+        ({"plan": {}}, 'the field "Tokenizer"'),
+        ({"store": ""}, 'the key "tokenizer" of a plan (in `benchmark` or `compare`)'),
+    ],
+)
+def test_advice_names_what_its_reader_can_set(parameters, named, from_a_form, tmp_path):
+    (file := tmp_path / "--tokenizer.json").write_text("{}")
+    with pytest.raises(ExecubenchError, match=r"^--tokenizer.json .* with --tokenizer\.$"):
+        read_vocabulary(file)
+    from_a_form(**parameters)
+    with pytest.raises(ExecubenchError, match=f"^--tokenizer.json .* with {re.escape(named)}.$"):
+        read_vocabulary(file)
+
+
+def test_an_option_keeps_its_value_in_a_form(from_a_form):
+    assert Option.MAX_DEVICE_MINUTES.set_to(12) == "--max-device-minutes 12"
+    from_a_form(max_device_minutes=2)
+    assert Option.MAX_DEVICE_MINUTES.set_to(12) == '12 in the field "max_device_minutes"'
+
+
+def test_each_option_is_a_real_flag_and_a_real_field():
+    cli = "".join(file.read_text() for file in (ROOT / "execubench/cli").glob("*.py"))
+    plans = (Plan, ComparePlan, Arm, ModelEntry, WorkloadEntry, PlanLimits)
+    keys = {name for plan in plans for name in plan.model_fields}
+    parameters = {
+        name for flow in (measure, compare_builds, benchmark, nightly_scan) for name in flow.parameters.properties
+    }
+    for option in Option:
+        assert re.search(f'{option.flag}["/]', cli), option
+        assert set(option.fields) <= keys | parameters, option
+
+
+def test_code_that_a_form_reaches_names_no_option_by_its_flag():
+    at_a_terminal = (
+        "cli|api|inspection|publish|doctor|options|models/export|engines/server/service|report/profiles|"
+        "compare/(load|unpaired)"
     )
+    flag = re.compile(f"(?<![\\w-])({'|'.join(option.flag for option in Option)})(?![\\w-])")
+    found = []
+    for file in (
+        file for package in ("execubench", "devicefarm", "flows", "tasks") for file in (ROOT / package).rglob("*.py")
+    ):
+        if not re.match(f"execubench/({at_a_terminal})", str(file.relative_to(ROOT))):
+            nodes = list(ast.walk(ast.parse(file.read_text())))
+            docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+            texts = [str(node.value) for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+            found += [(file.name, text) for text in texts if " " in text and flag.search(text)]
+    assert found == []
+
+
+def test_a_plan_can_be_typed_as_text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    forms = {each["name"]: each["parameters"].get("plan") for each in deployments("store")}
+    assert load_plan(forms["benchmark"]) == load_plan("quick") == load_plan(" quick\n")
+    assert plan_from_flags(forms["compare"]).b.threads == 2
+    assert load_plan("{models: a.pte, workloads: speed}").models[0].model == str(tmp_path / "a.pte")
+    with pytest.raises(ExecubenchError, match=r"^plan:2: worklods: there is no such key. Did you mean 'workloads'"):
+        load_plan("models: default\nworklods: speed")
 
 
 @pytest.mark.parametrize("address", ["", " ", "execubench-store", "./store", "../store", "None"])

@@ -24,6 +24,7 @@ from adbutils import AdbClient, AdbConnection, AdbError, AdbTimeout
 
 from execubench.common.files import MIB, replacing
 from execubench.devices.base import DeviceError, DeviceLostError, DeviceTimeoutError, Stream, unit_hash
+from execubench.options import Option
 
 SOCKET_TIMEOUT_S = 30
 READY = "device"
@@ -117,7 +118,7 @@ def choose(name: str, salt: str) -> Attached:
     if len(matches) != 1:
         problem = "Several phones are attached" if matches else "The phone that you named is not attached"
         choices = ", ".join(f"{each.name} ({each.model or each.state})" for each in phones)
-        raise DeviceError(f"{problem}. Choose with --device adb:SERIAL, or with one of: {choices}.")
+        raise DeviceError(f"{problem}. Choose with {Option.DEVICE.set_to('adb:SERIAL')}, or with one of: {choices}.")
     if matches[0].problem:
         raise DeviceError(matches[0].problem)
     return matches[0]

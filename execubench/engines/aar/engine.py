@@ -18,6 +18,7 @@ from execubench.engines.wire.self_test import require_gpu_test, require_self_tes
 from execubench.environments import runtime_pins
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
+from execubench.options import Option
 from execubench.pte.delegates import QNN, VULKAN, XNNPACK, QnnTarget
 from execubench.pte.llm import is_llm
 from execubench.pte.method import DTYPES, WIDTHS, Method, Value
@@ -163,7 +164,9 @@ class Aar(RunnerEngine):
         fields: dict[str, Field] = {"mapped": int(is_llm(program))}
         for place, method in enumerate(program.methods[name] for name in methods):
             if why := why_not_callable(method):  # Planning may have known the model only by its pin.
-                raise ExecubenchError(f"Android's library can't run {method.name}: {why}. Use --engine builtin.")
+                raise ExecubenchError(
+                    f"Android's library can't run {method.name}: {why}. Use {Option.ENGINE.set_to('builtin')}."
+                )
             fields[f"input_{place}"] = list(map(_slot, method.inputs))
             fields[f"output_{place}"] = list(map(_slot, method.outputs))
         return fields

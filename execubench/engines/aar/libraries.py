@@ -21,6 +21,7 @@ from execubench.common.transfer import Pace, TransferError, download
 from execubench.engines.builtin.build import runner_pins
 from execubench.engines.registry import NoSuchVersionError
 from execubench.errors import ExecubenchError, TransientError, UnavailableError
+from execubench.options import Option
 from execubench.pte.delegates import QNN, VULKAN, QnnTarget
 
 log = logging.getLogger(__name__)
@@ -91,7 +92,7 @@ def official_aar(version: str, backend: str | None = None) -> Path:
     except NotInRepositoryError:
         if version in runner_pins().aar_versions:
             raise
-        raise NoSuchVersionError(f"ExecuTorch {version} has no AAR. Pass one with --aar.") from None
+        raise NoSuchVersionError(f"ExecuTorch {version} has no AAR. Pass one with {Option.AAR}.") from None
 
 
 def qnn_libraries(npu: QnnTarget | None) -> list[Path]:
@@ -136,7 +137,7 @@ def fetched(coordinates: str, sha256: str | None) -> Path:
         except TransferError as error:
             lasting = NotInRepositoryError if error.status == NOT_FOUND else UnavailableError
             kind = TransientError if error.transient else lasting
-            advice = f"Pass an AAR with --aar, or set {REPOSITORY_VARIABLE} to a mirror."
+            advice = f"Pass an AAR with {Option.AAR}, or set {REPOSITORY_VARIABLE} to a mirror."
             raise kind(f"Can't fetch {coordinates}: {error}. {advice}") from None
     return file
 

@@ -17,6 +17,7 @@ from execubench.engines.wire.engine import RunnerEngine
 from execubench.engines.wire.frames import ANNOUNCEMENT
 from execubench.engines.wire.self_test import require_self_test
 from execubench.environments import runtime_pins
+from execubench.options import Option
 from execubench.pte.delegates import QNN, XNNPACK, QnnTarget
 from execubench.schemas.job import RuntimeIdentity
 from execubench.schemas.plan import Plan
@@ -69,7 +70,9 @@ class Builtin(RunnerEngine):
         require_licence()
         version = runner_pins().qnn.simulator_executorch
         if plan.runtimes and self.executorch != version:
-            raise NoEngineError(f"Qualcomm's simulator needs ExecuTorch {version}. Name that, or leave out --runtime.")
+            raise NoEngineError(
+                f"Qualcomm's simulator needs ExecuTorch {version}. Name that, or leave out {Option.RUNTIME}."
+            )
         return replace(self, binary=ensure_simulator(), executorch=version, loader=SYSTEM_LOADER)
 
     @property

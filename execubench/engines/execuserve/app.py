@@ -22,6 +22,7 @@ from execubench.devices.procfs import parse_kib
 from execubench.engines.base import stage_tokenizer
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
+from execubench.options import Option
 from execubench.schemas.base import Model, Positive, Text
 from execubench.schemas.job import JobSpec, ModelIdentity
 
@@ -43,13 +44,6 @@ INSTALL_TIMEOUT_S = 300
 FOLDER_TIMEOUT_S = 10
 POLL_S = 0.25
 CANNOT_REPLACE = "UPDATE_INCOMPATIBLE|VERSION_DOWNGRADE"
-INSTALL_ADVICE = {
-    CANNOT_REPLACE: "The phone has a newer build, or one signed by someone else. `adb uninstall {package}` or "
-    "--reinstall removes it, with its models and settings.",
-    "INSUFFICIENT_STORAGE": "The phone's storage is full. Free some space.",
-    "USER_RESTRICTED": "Allow installing over USB in the phone's developer options.",
-    "OLDER_SDK|NO_MATCHING_ABIS": "ExecuServe needs Android 12 or later on arm64. Use --runner on this phone.",
-}
 # Marks the files that execubench put among the app's models.
 STAGED = "execubench"
 KINDS = ("pte", "tokenizer.json")
@@ -117,7 +111,9 @@ def installed_build(device: Device, package: str) -> Build | None:
     name = re.search(r"\bversionName=(\S{1,100})", about)
     code = re.search(r"\bversionCode=([0-9]{1,10})", about)
     if len(hashes) != len(paths) or not name or not code:
-        raise ExecubenchError("The phone does not tell which build of ExecuServe it has. Uninstall it, and pass --apk.")
+        raise ExecubenchError(
+            f"The phone does not tell which build of ExecuServe it has. Uninstall it, and pass {Option.APK}."
+        )
     return Build(package, name[1], int(code[1]), hashes[0] if len(hashes) == 1 else sha256_json(hashes))
 
 
@@ -156,8 +152,7 @@ class App:
             if reinstall and re.search(CANNOT_REPLACE, answer.said):
                 answer = self.device.run(f"pm uninstall {self.build.package} >/dev/null; {install}", INSTALL_TIMEOUT_S)
         if "Success" not in answer.stdout or not self._is_installed():
-            advice = next((text for codes, text in INSTALL_ADVICE.items() if re.search(codes, answer.said)), "")
-            advice = advice.format(package=self.build.package)
+            advice = _install_advice(answer.said, self.build.package)
             raise DeviceError(f"The phone did not install ExecuServe. It said: {answer.said} {advice}".strip())
 
     @contextmanager
@@ -263,3 +258,16 @@ def clean_phone(device: Device) -> int:
     if (removed := device.run(f"rm -rf {ours}")).code:
         raise DeviceError(f"The phone kept some of execubench's files: {removed.said}")
     return 1024 * sum(int(line.split()[0]) for line in sizes if line[:1].isdecimal())
+
+
+def _install_advice(said: str, package: str) -> str:
+    by_codes = {
+        CANNOT_REPLACE: f"The phone has a newer build, or one signed by someone else. `adb uninstall {package}` or "
+        f"{Option.REINSTALL} removes it, with its models and settings.",
+        "INSUFFICIENT_STORAGE": "The phone's storage is full. Free some space.",
+        "USER_RESTRICTED": "Allow installing over USB in the phone's developer options.",
+        "OLDER_SDK|NO_MATCHING_ABIS": (
+            f"ExecuServe needs Android 12 or later on arm64. Use {Option.RUNNER} on this phone."
+        ),
+    }
+    return next((text for codes, text in by_codes.items() if re.search(codes, said)), "")

@@ -23,6 +23,7 @@ from execubench.engines.wire.diagnosis import runtime_log
 from execubench.errors import ExecubenchError
 from execubench.models.files import ModelFiles
 from execubench.models.vocabularies import tokenizer_kind
+from execubench.options import Option
 from execubench.pte.codes import describe_failure
 from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
 from execubench.schemas.plan import Plan
@@ -191,14 +192,18 @@ class ExecuServe(Engine):
         if not platform.is_phone:
             return "it runs only on a phone"
         if plan.reinstall and not plan.apk:
-            return "--reinstall needs the APK to install, which --apk names"
-        return None if plan.apk or platform.device else "a phone in Device Farm needs its APK, which --apk names"
+            return f"{Option.REINSTALL} needs the APK to install, which {Option.APK} names"
+        return (
+            None if plan.apk or platform.device else f"a phone in Device Farm needs its APK, which {Option.APK} names"
+        )
 
     @classmethod
     def open(cls, plan: Plan, platform: Platform, version: str | None) -> "ExecuServe":
         build = read_apk(Path(plan.apk)) if plan.apk else platform.device and find_installed(platform.device)
         if not build:
-            raise ExecubenchError("ExecuServe is not installed on the phone. Install it, or pass its APK with --apk.")
+            raise ExecubenchError(
+                f"ExecuServe is not installed on the phone. Install it, or pass its APK with {Option.APK}."
+            )
         if plan.apk_sha256 not in (None, build.sha256):
             raise ExecubenchError(
                 f"This build of ExecuServe has the sha256 {build.sha256}, and the plan pins {plan.apk_sha256}. "
@@ -209,14 +214,14 @@ class ExecuServe(Engine):
         if release and set(plan.runtimes) - {release.executorch}:
             raise ExecubenchError(
                 f"{name} runs ExecuTorch {release.executorch}, and the plan names {', '.join(plan.runtimes)}. "
-                "Leave out --runtime, or pass the APK of a release that has that version."
+                f"Leave out {Option.RUNTIME}, or pass the APK of a release that has that version."
             )
         if not release and len(plan.runtimes) != 1:
             newest = max(releases(), key=lambda each: each.version_code)
             raise ExecubenchError(
                 f"execubench does not know which ExecuTorch {name} was built with, and the app does not say. "
-                f"Name that one version with --runtime. The newest known build, {newest.version_name} "
-                f"({newest.version_code}), would take --runtime {newest.executorch}."
+                f"Name that one version with {Option.RUNTIME}. The newest known build, {newest.version_name} "
+                f"({newest.version_code}), would take {Option.RUNTIME.set_to(newest.executorch)}."
             )
         if plan.require_contract and release and not release.contract:
             raise ExecubenchError(f"{name} {NO_CONTRACT}, which the plan requires. Take require_contract out.")
@@ -304,7 +309,7 @@ class ExecuServe(Engine):
             raise ExecubenchError(f"ExecuServe did not load the model. {why}") from None
         if status.get("executorch", self.executorch) != self.executorch:
             raise ExecubenchError(
-                f"The app says that it runs ExecuTorch {status['executorch']}. Pass that as --runtime."
+                f"The app says that it runs ExecuTorch {status['executorch']}. Pass that as {Option.RUNTIME}."
             )
         stated = status.get("threads")
         reported = {

@@ -14,6 +14,7 @@ from execubench.engines.base import LACKS_CONTRACT, Engine, Platform
 from execubench.engines.requests import Death, Endpoint, RunningEngine, TensorEndpoint
 from execubench.engines.wire.diagnosis import error_lines
 from execubench.errors import ExecubenchError
+from execubench.options import Option
 from execubench.pte.codes import describe_failure
 from execubench.schemas.job import JobSpec, Load, RuntimeIdentity
 from execubench.schemas.plan import Plan
@@ -93,7 +94,7 @@ class ForeignRunner(Engine):
         version = declared_version(plan)
         programs = find_programs(plan)
         if cls.name not in programs:
-            raise ExecubenchError(f"The runner is no {cls.name}, and none lies beside it. Leave out --engine.")
+            raise ExecubenchError(f"The runner is no {cls.name}, and none lies beside it. Leave out {Option.ENGINE}.")
         return cls(programs.pop(cls.name), version, programs.get(EXECUTOR_RUNNER))
 
     def blockers(self, plan: Plan, checks_contract: bool) -> list[str]:
@@ -145,14 +146,14 @@ def library_paths(device: Device, folder: str) -> dict[str, str]:
 def declared_version(plan: Plan) -> str | None:
     """Return the ExecuTorch version that a plan states for its runner, which can't be asked."""
     if len(plan.runtimes) > 1:
-        raise ExecubenchError("A runner binary has one ExecuTorch version. Name only that one with --runtime.")
+        raise ExecubenchError(f"A runner binary has one ExecuTorch version. Name only that one with {Option.RUNTIME}.")
     return next(iter(plan.runtimes), None)
 
 
 def find_programs(plan: Plan) -> dict[str, Binary]:
     """Return the llama_main and the executor_runner that a plan's `runner` names or lies beside, by those names."""
     if not plan.runner:
-        raise ExecubenchError("This engine is a program of your own build. Pass its path with --runner.")
+        raise ExecubenchError(f"This engine is a program of your own build. Pass its path with {Option.RUNNER}.")
     if plan.require_contract:
         raise ExecubenchError("A runner does not speak the benchmark contract. Take require_contract out.")
     given = Path(plan.runner).expanduser()

@@ -14,6 +14,7 @@ from execubench.engines.requests import Score
 from execubench.engines.wire.frames import Field, convention_fields, joined
 from execubench.engines.wire.runner import LOAD_TIMEOUT_S, Runner, RunnerError, RunnerLostError
 from execubench.errors import ExecubenchError
+from execubench.options import Option
 from execubench.pte.llm import LlmMetadata
 from execubench.schemas.request import ScoredToken
 
@@ -287,7 +288,8 @@ def check_calling(decoder: Decoder, tokens: Sequence[int], name: str) -> float |
         raise ExecubenchError(
             f"{name} is being called wrongly, so its text would be wrong. It was taken to have {convention}. But a "
             f"text gives other logits in chunks than token by token: they differ by {difference:.0%} of their spread, "
-            f"and rounding explains {limit:.0%}. Export it as docs/models.md says, or use `--workload tensor`."
+            f"and rounding explains {limit:.0%}. Export it as docs/models.md says, "
+            f"or use {Option.WORKLOAD.set_to('tensor')}."
         )
     return difference
 

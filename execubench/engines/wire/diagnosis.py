@@ -6,6 +6,7 @@ import signal
 from execubench.devices.base import Device, signal_of
 from execubench.engines.requests import Death
 from execubench.errors import ExecubenchError
+from execubench.options import Option
 
 # Linux's numbers, which Android shares and macOS does not.
 SIGSYS = 31
@@ -44,7 +45,8 @@ def describe_death(code: int, log: str) -> Death:
     if missing := MISSING_SHADER.search(log):
         return Death(
             f"The library aborted for want of the Vulkan operator {missing[1]}",
-            "It is probably older than the model. Use the ExecuTorch that exported that, with --runtime or --aar.",
+            "It is probably older than the model. Use the ExecuTorch that exported that, "
+            f"with {Option.RUNTIME} or {Option.AAR}.",
         )
     if number == signal.SIGKILL:
         return Death(

@@ -42,6 +42,7 @@ from execubench.engines.wire.tokens import Turns, score_on
 from execubench.errors import NotApplicableError
 from execubench.models.files import ModelFiles
 from execubench.models.tokenizer import Tokenizer
+from execubench.options import Option
 from execubench.pte.codes import INTERNAL, INVALID_PROGRAM, NOT_FOUND, OLD_LAYOUT, require_backends
 from execubench.pte.delegates import XNNPACK
 from execubench.pte.llm import is_llm
@@ -332,6 +333,6 @@ def describe_failed_load(program: Program, backends: Collection[str], code: int)
     if vendors and code in (INTERNAL, NOT_FOUND):
         return (
             f"Its backend, {vendors}, did not start (0x{code:02x}). It needs its maker's libraries, and the hardware "
-            "that it was exported for. Use a build that has them (--runner), or an XNNPACK export."
+            f"that it was exported for. Use a build that has them ({Option.RUNNER}), or an XNNPACK export."
         )
     return None

@@ -15,15 +15,10 @@ from execubench.engines.wire.diagnosis import StartError
 from execubench.engines.wire.engine import RunnerEngine
 from execubench.engines.wire.runner import LOAD_TIMEOUT_S, RunnerError, RunnerProcess, launch_runner
 from execubench.errors import ExecubenchError
+from execubench.options import Option
 from execubench.pte.codes import NOT_FOUND, OPERATOR_MISSING
 from execubench.pte.llm import llm_metadata
 from execubench.pte.program import read_program
-
-OTHER_ENGINES = {
-    True: "Use ExecuServe (--engine execuserve, or --apk), or a build of ExecuTorch made with the NDK (--runner).",
-    False: "Use --engine python, or your own build of ExecuTorch (--runner).",
-}
-"""By whether the device is a phone."""
 
 MODEL = packaged("data", "self_test", "tiny.pte")
 EXPECTED = packaged("data", "self_test", "tokens.json")
@@ -51,7 +46,7 @@ def require_self_test(
     """A runner that ``has_own_kernels`` may lack those of the test's model, and is then let through."""
     if cause := _failure(_llm, engine, device, files, log, has_own_kernels):
         is_builtin = engine.name == "builtin"
-        others = OTHER_ENGINES[device.record.is_phone] if is_builtin else "Use --engine builtin."
+        others = _other_engines(device.record.is_phone) if is_builtin else f"Use {Option.ENGINE.set_to('builtin')}."
         subject = "The built-in engine" if is_builtin else f"The engine {engine.name}"
         raise SelfTestError(f"{subject} can't run on the {device.record.model}. {cause} {others}", cause)
 
@@ -128,3 +123,9 @@ def _llm(engine: RunnerEngine, device: Device, process: RunnerProcess, has_own_k
             f"The runner computes wrongly: its self-test gave the tokens {found}, not {expected['reply']}."
         )
     process.write_log("The self-test gave the known tokens.\n")
+
+
+def _other_engines(is_phone: bool) -> str:
+    if is_phone:
+        return f"Use ExecuServe ({Option.APK}), or a build of ExecuTorch made with the NDK ({Option.RUNNER})."
+    return f"Use {Option.ENGINE.set_to('python')}, or your own build of ExecuTorch ({Option.RUNNER})."

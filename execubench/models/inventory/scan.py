@@ -14,6 +14,7 @@ from execubench.errors import EvidenceError, ExecubenchError, GateError, Transie
 from execubench.hub.client import RateLimitedError, list_repos, snapshot
 from execubench.models.inventory.pins import read_inventory
 from execubench.models.inventory.repository import RepoScan, scan_repo
+from execubench.options import Option
 from execubench.schemas.inventory import Inventory, ModelPin, ScannedRepo
 from execubench.store.records import write_record
 
@@ -164,11 +165,11 @@ class ScanRefusedError(ExecubenchError):
             listed = "".join(f"\n- {problem}" for problem in outcome.problems)
             reason = (
                 f"The scan is incomplete or contradicts itself:{listed}\nScan again later, run `hf auth login` if a "
-                "repository is gated, or leave one out with --skip."
+                f"repository is gated, or leave one out with {Option.SKIP}."
             )
         else:
             names = ", ".join(change.pin.name for change in outcome.of("removed"))
-            reason = f"The scan would remove {names}. Pass --allow-removed if that is right."
+            reason = f"The scan would remove {names}. Pass {Option.ALLOW_REMOVED} if that is right."
         super().__init__(f"{reason} Nothing was written to {outcome.path}.")
         self.outcome = outcome
         self.exit_code = EvidenceError.exit_code if outcome.problems else GateError.exit_code
@@ -200,7 +201,7 @@ def save_survey(survey: Survey, path: Path, allow_removed: bool = False, keep_go
         inventory = replace(survey, repos=repos, pins=survey.pins + gone).inventory()
         target.parent.mkdir(parents=True, exist_ok=True)
         write_record(target, inventory)
-    kept = broken + [f"{pin.name} is no longer published. `models scan --allow-removed` drops it." for pin in gone]
+    kept = broken + [f"{pin.name} is no longer published. A scan with {Option.ALLOW_REMOVED} drops it." for pin in gone]
     return ScanOutcome(survey.organisation, path, True, compare(previous, inventory), unreported, kept=kept)
 
 

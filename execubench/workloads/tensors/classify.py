@@ -8,6 +8,7 @@ from execubench.common.files import MIB, read_user_text
 from execubench.errors import ExecubenchError, NotApplicableError, UnavailableError
 from execubench.models.interface import INDICES, SCORE_NAMES, Interface, is_real, without_ones
 from execubench.models.tensor_task import USERS_FILES, Signature
+from execubench.options import Option
 from execubench.pte.method import WIDTHS
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Row, WorkloadSpec
@@ -27,10 +28,6 @@ from execubench.workloads.verdicts import Conversation, ScoreDefinition, Tally, 
 
 NAME = "classify"
 CLASSES = "classes.txt"
-LAYOUT = (
-    f"Pass --data-dir DIR with a file for each input in DIR/{NAME}/CLASS/. CLASS is the class's index, or its line of "
-    f"DIR/{NAME}/{CLASSES}."
-)
 
 
 class Classify(OnTensors):
@@ -41,7 +38,7 @@ class Classify(OnTensors):
         found = data_files(folder) if folder else {}
         classes = _class_names(found.pop(CLASSES, None))
         if not folder or not any("/" in name for name in found):
-            raise UnavailableError(f"There are no labelled inputs. {LAYOUT}")
+            raise UnavailableError(f"There are no labelled inputs. {_layout_advice()}")
         name_unused_inputs(subject, NAME)
         maker = subject.input_maker()
         index, answer = _answer_of(maker.interface)
@@ -97,7 +94,7 @@ def _label(folder: str, classes: Sequence[str]) -> int:
         return classes.index(folder)
     if folder.isascii() and folder.isdecimal():
         return int(folder)
-    raise ExecubenchError(f"The folder {folder!r} is not named by a class's index or name. {LAYOUT}")
+    raise ExecubenchError(f"The folder {folder!r} is not named by a class's index or name. {_layout_advice()}")
 
 
 def _answer_of(interface: Interface) -> tuple[int, Signature]:
@@ -137,3 +134,10 @@ def _gives_labels(output: Signature, interface: Interface) -> bool:
         each and each.is_result and is_real(each) and each.shape == output.shape for each in interface.outputs
     )
     return output.dtype == "int64" or has_scores or _count_of(output) == 1
+
+
+def _layout_advice() -> str:
+    return (
+        f"Pass {Option.DATA_DIR.set_to('DIR')} with a file for each input in DIR/{NAME}/CLASS/. "
+        f"CLASS is the class's index, or its line of DIR/{NAME}/{CLASSES}."
+    )

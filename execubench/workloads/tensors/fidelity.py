@@ -13,6 +13,7 @@ from execubench.common.files import MIB
 from execubench.errors import ExecubenchError
 from execubench.models.interface import NARROW, is_real, without_ones
 from execubench.models.tensor_task import Signature, TensorTask, output_tensors
+from execubench.options import Option
 from execubench.pte.method import WIDTHS
 from execubench.schemas.plan import WorkloadEntry
 from execubench.schemas.workload import Row, TensorFacts, WorkloadSpec
@@ -78,7 +79,7 @@ class TensorFidelity(OnTensors):
 
     def plan(self, entry: WorkloadEntry, subject: Subject) -> WorkloadSpec:
         if entry.max_kl is not None and entry.min_cosine is None:
-            raise ExecubenchError("A model that is no LLM has no KL divergence. Hold it to --min-cosine.")
+            raise ExecubenchError(f"A model that is no LLM has no KL divergence. Hold it to {Option.MIN_COSINE}.")
         reference = subject.tensor_reference()
         maker = subject.input_maker()
         tasks, unused = _tasks(subject, maker, entry.rows)
@@ -185,14 +186,14 @@ def _name_unchecked(results: Sequence[tuple[Signature, Signature | None]], refer
     """Warn of the outputs that the reference lacks. A gate on the cosine needs every one that has a cosine."""
     measured = [(ours, theirs) for ours, theirs in results if is_real(ours)]
     if is_gated and not measured:
-        raise ExecubenchError("No output holds real numbers, so none has a cosine. Use --min-score.")
+        raise ExecubenchError(f"No output holds real numbers, so none has a cosine. Use {Option.MIN_SCORE}.")
     if unchecked := " and ".join(str(ours.name) for ours, theirs in results if not theirs):
         lack = f"The reference ({reference}) has nothing for {unchecked}"
         if is_gated and not all(theirs for _, theirs in measured):
-            raise ExecubenchError(f"{lack}, which --min-cosine must check. Save every output, with numpy.savez.")
+            raise ExecubenchError(f"{lack}, which {Option.MIN_COSINE} must check. Save every output, with numpy.savez.")
         log.warning("%s.", lack)
     if is_gated and (labels := [str(ours.name) for ours, _ in results if not is_real(ours)]):
-        log.warning("--min-cosine does not check %s: whole numbers have no cosine.", " and ".join(labels))
+        log.warning("Whole numbers have no cosine, so %s does not check %s.", Option.MIN_COSINE, " and ".join(labels))
 
 
 def _expected(outputs: Sequence[Signature], theirs: Sequence[Signature], reference: str) -> list[Signature | None]:

@@ -9,6 +9,7 @@ from execubench.common.hashing import sha256_json
 from execubench.engines.tensors import request_of
 from execubench.errors import ExecubenchError
 from execubench.models.tensor_task import TensorTask
+from execubench.options import Option
 from execubench.schemas.workload import Bucket, BucketKind, DatasetIdentity, Row, TensorFacts, Tensors
 from execubench.workloads.base import Session, Subject, Workload, require_at_most
 from execubench.workloads.selection import new_bucket, row_rank
@@ -68,7 +69,7 @@ def require_room(kept_bytes: int, rows: int, planned: int) -> None:
     """Refuse work whose outputs a job could not keep for grading. ``kept_bytes`` are those of its first ``rows``."""
     if kept_bytes * planned > MAX_GRADED_BYTES * rows:
         most = MAX_GRADED_BYTES * rows // kept_bytes
-        advice = f"Pass --rows {most} or fewer." if most else "Choose a method with smaller outputs."
+        advice = f"Pass {Option.ROWS.set_to(most)} or fewer." if most else "Choose a method with smaller outputs."
         raise ExecubenchError(f"A job keeps {MAX_GRADED_BYTES // 2**30} GiB of outputs. {advice}")
 
 

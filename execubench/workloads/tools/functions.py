@@ -8,6 +8,7 @@ from typing import Any, Literal
 from execubench.engines.requests import Generate
 from execubench.errors import NotApplicableError
 from execubench.models.chat_template import ChatTemplate, ChatTemplateError
+from execubench.options import Option
 from execubench.schemas.request import Message
 from execubench.workloads.base import user
 from execubench.workloads.replies import in_history
@@ -169,7 +170,7 @@ def choose_offer(tool_format: str | None, template: ChatTemplate) -> Offer:
     """
     if tool_format == "prompted":
         forms = [Offer("prompted", prompt_role="system"), Offer("prompted", prompt_role="user")]
-        refusal = "The model's chat template can't hold a conversation. Pass another with --chat-template."
+        refusal = f"The model's chat template can't hold a conversation. Pass another with {Option.CHAT_TEMPLATE}."
     else:
         forms = [Offer("native", result_role="tool"), Offer("native", result_role="user")]
         refusal = NO_NATIVE_TOOLS

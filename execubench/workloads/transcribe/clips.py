@@ -11,6 +11,7 @@ from pathlib import Path
 
 from execubench.common.files import MIB, read_user_text
 from execubench.errors import ExecubenchError, UnavailableError
+from execubench.options import Option
 from execubench.workloads.rowfiles import RowTable, field_text, first_shifted_line, read_rows
 from execubench.workloads.sources import data_files, first_few, warn_left_out
 
@@ -24,7 +25,6 @@ MAX_TEXT_BYTES = 64 * MIB
 TEXT_COLUMNS = ("transcription", "transcript", "text", "sentence")
 WANTED = "the columns file_name and transcription"
 SPHINX_LINE = re.compile(r"\s*(?:<s>)?(?P<text>.*?)(?:</s>\s*)?\((?P<name>[^()]+)\)\s*")
-LAYOUT = "Pass --data-dir DIR with recordings in it, such as NAME.wav, and the transcript of each in NAME.txt."
 UNREADABLE = "not WAV, FLAC, MP3, Ogg or Opus. Convert such a file to one of these"
 
 
@@ -56,7 +56,7 @@ class _Entry:
 def find_clips(data_dir: Path | None) -> dict[str, Clip]:
     """Return the clips below a data folder, or below its folder `transcribe`, by their path from there."""
     if data_dir is None:
-        raise UnavailableError(f"There is no recording with a transcript. {LAYOUT}")
+        raise _no_recording()
     folder = _chosen_folder(data_dir.resolve())
     files = data_files(folder)
     lists = {file: list(read(file)) for file in files.values() if (read := _list_reader(file))}
@@ -83,7 +83,7 @@ def find_clips(data_dir: Path | None) -> dict[str, Clip]:
             f"({first_few([entry.name for entry in missing])}). Restore each, or take its line out."
         )
     if not clips:
-        raise UnavailableError(f"There is no recording with a transcript. {LAYOUT}")
+        raise _no_recording()
     _warn_of_transcripts(clips, listed)
     return clips
 
@@ -220,3 +220,10 @@ def _refuse_moved_cells(table: RowTable, column: str, file: Path) -> None:
 
 def _is_header(names: Sequence[str]) -> bool:
     return "file_name" in names and any(name in names for name in TEXT_COLUMNS)
+
+
+def _no_recording() -> UnavailableError:
+    return UnavailableError(
+        f"There is no recording with a transcript. Name a folder of recordings with {Option.DATA_DIR}. "
+        "NAME.wav has its transcript in NAME.txt."
+    )

@@ -17,6 +17,7 @@ from execubench.errors import ExecubenchError, NotApplicableError
 from execubench.models.media.processor import TRANSCRIBE
 from execubench.models.tensor_task import Signature
 from execubench.models.tokenizer import Tokenizer
+from execubench.options import Option
 from execubench.pte.llm import is_llm
 from execubench.pte.method import Method, Value
 from execubench.pte.program import Program
@@ -73,7 +74,9 @@ def read_whisper(program: Program, tokenizer: Tokenizer, language: str) -> Whisp
         steering = ["startoftranscript", "notimestamps"]
     start = _special(tokenizer, steering[0])
     if start != (program.number("decoder_start_token_id") or start) or tokenizer.token(vocabulary) is not None:
-        raise ExecubenchError(f"{tokenizer.name} is not this model's tokenizer. Pass its source's with --tokenizer.")
+        raise ExecubenchError(
+            f"{tokenizer.name} is not this model's tokenizer. Pass its source's with {Option.TOKENIZER}."
+        )
     if len(steering) > 2 and tokenizer.token_id(f"<|{language}|>") is None:
         raise ExecubenchError(f"The model has no language {language!r}. Give a code such as en, de or ja.")
     end_token = _special(tokenizer, "endoftext")
@@ -127,7 +130,9 @@ def _is_decoder_of(method: Method, encoder: Method) -> bool:
 def _special(tokenizer: Tokenizer, name: str) -> int:
     token = tokenizer.token_id(f"<|{name}|>")
     if token is None:
-        raise ExecubenchError(f"{tokenizer.name} lacks Whisper's <|{name}|>. Pass the source's with --tokenizer.")
+        raise ExecubenchError(
+            f"{tokenizer.name} lacks Whisper's <|{name}|>. Pass the source's with {Option.TOKENIZER}."
+        )
     return token
 
 

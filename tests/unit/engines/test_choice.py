@@ -199,7 +199,7 @@ def test_both_arms_of_a_comparison_leave_builtin_if_one_must(runtime, monkeypatc
 
 def test_reinstall_is_for_the_arm_with_an_apk_and_is_refused_without_one():
     plan = ComparePlan(a=parse_arm("default"), b=parse_arm("default"), models=[str(CONVOLUTION)], reinstall=True)
-    with pytest.raises(ExecubenchError, match="neither is one"):
+    with pytest.raises(ExecubenchError, match="Neither arm is an APK"):
         arm_plan(plan, plan.a)
     plan = plan.model_copy(update={"b": parse_arm(str(APKS / "released.apk")), "devices": ["adb"]})
     assert [arm_plan(plan, arm).reinstall for arm in (plan.a, plan.b)] == [False, True]
