@@ -4,7 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations, product
+from functools import partial
+from itertools import combinations
 from statistics import fmean, median
 
 from execubench.analysis import intervals
@@ -167,9 +168,16 @@ def against_references(cells: Sequence[Sequence[CellPart]], links: Sequence[Refe
         if cell_parts[0].bucket.kind == "quality" and cell_parts[0].bucket.modality != "tokens":
             by_model[cell_parts[0].entry.model].append(cell_parts)
     for link in links:
-        for theirs, ours in product(by_model[link.reference], by_model[link.model]):
-            if theirs[0].key.model_dump(include=SAME_ROWS) == ours[0].key.model_dump(include=SAME_ROWS):
+        for ours in by_model[link.model]:
+            rows = ours[0].key.model_dump(include=SAME_ROWS)
+            # A reference that is also a model of the plan has a cell for each device and setting.
+            cells = [each for each in by_model[link.reference] if each[0].key.model_dump(include=SAME_ROWS) == rows]
+            if theirs := max(cells, key=partial(_likeness, ours), default=None):
                 yield from filter(None, [_compare(_answers(theirs), _answers(ours), None)])
+
+
+def _likeness(ours: Sequence[CellPart], theirs: Sequence[CellPart]) -> tuple[bool, bool]:
+    return ours[0].key.device_id == theirs[0].key.device_id, ours[0].key.runtime == theirs[0].key.runtime
 
 
 def _answers(cell_parts: Sequence[CellPart]) -> _Answers:

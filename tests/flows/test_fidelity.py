@@ -1,8 +1,11 @@
 """Fidelity and thread counts, from the command line."""
 
+import json
+
 import pytest
 
 from tests.support import EXPORTS, TINY, cell_of, copy_of_tiny, states, summary_of
+from tests.support.other_models import with_other_weights
 
 
 def test_an_unrelated_model_fails_the_limit_and_its_cached_job_passes_a_wider_one(cli):
@@ -44,3 +47,12 @@ def test_the_loss_from_a_reference_is_paired_by_row(cli):
     assert change["difference"]["value"] == pytest.approx(scores["damaged"] - 0.8)
     cli("verify", "latest")
     assert "paired change" in cli("report", "latest").stdout
+
+
+def test_a_reference_that_is_also_measured_is_set_against_its_model_once(cli):
+    copy_of_tiny(cli.folder, "other", with_other_weights)
+    models = [str(TINY), {"model": "other.pte", "reference": str(TINY)}]
+    (cli.folder / "plan.yaml").write_text(json.dumps({"models": models, "workloads": "smoke", "threads": [1, 2]}))
+    summary = summary_of(cli.json("run", "plan.yaml", "--rows", 2))
+    cells = {cell["id"]: cell["key"]["runtime"]["threads"] for cell in summary["cells"]}
+    assert sorted((cells[each["a"]], cells[each["b"]]) for each in summary["against_references"]) == [(1, 1), (2, 2)]
