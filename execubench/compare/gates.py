@@ -8,7 +8,7 @@ from execubench.analysis.conclusion import Check, Conclusion, State, Wording, by
 from execubench.compare.energy import energy_gate
 from execubench.errors import failure_of
 from execubench.harness.ratios import verdict_of
-from execubench.report.figures import figure, number
+from execubench.report.figures import figure, number, times
 from execubench.schemas.comparison import (
     AccuracyChange,
     ComparisonResults,
@@ -111,7 +111,7 @@ def _times(row: ComparisonRow, results: ComparisonResults) -> Iterator[Gate]:
 
 
 def _as_long(ratio: Ratio) -> str:
-    return f"{ratio.value:.3f} times as long, from {ratio.low:.3f} to {ratio.high:.3f}"
+    return f"{times(ratio.value)} times as long, from {times(ratio.low)} to {times(ratio.high)}"
 
 
 def _memory(row: ComparisonRow, margin: float, doubts: Sequence[Lack]) -> Iterator[Gate]:
@@ -250,7 +250,7 @@ def _passages(found: PassageCloseness, margin: float, bounds: _Bounds) -> Gate:
     ratio = found.perplexity
     finding = (
         f"perplexity {number(found.a_perplexity, 'ratio')} → {number(found.b_perplexity, 'ratio')}, "
-        f"{ratio.low:.3f} to {ratio.high:.3f} times A's; same likeliest token {found.top1_agreement:.0%}"
+        f"{times(ratio.low)} to {times(ratio.high)} times A's; same likeliest token {found.top1_agreement:.0%}"
     )
     verdict: GateVerdict = "undecided"
     if bounds.agreement is not None and found.top1_agreement < bounds.agreement:

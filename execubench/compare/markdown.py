@@ -50,8 +50,7 @@ def comparison_body(results: ComparisonResults) -> str:
 def coverage(results: ComparisonResults) -> str:
     verdicts = Counter(row.verdict for row in results.models if row.ratio)
     counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
-    scope = "" if results.paired else " in time"
-    return f"Compared {verdicts.total()} of {len(results.models)}{scope}" + (f": {counts}." if counts else ".")
+    return f"Compared {verdicts.total()} of {len(results.models)} in time" + (f": {counts}." if counts else ".")
 
 
 def as_text(text: str) -> str:
@@ -133,7 +132,8 @@ def _medians(row: ComparisonRow) -> list[str]:
 def _point_opposite_ways(row: ComparisonRow) -> bool:
     if not (row.ratio and row.a and row.a.median_ms and row.b and row.b.median_ms):
         return False
-    return (row.ratio.value - 1) * (row.b.median_ms - row.a.median_ms) < 0
+    change = row.b.median_ms - row.a.median_ms
+    return (row.ratio.low > 1 and change < 0) or (row.ratio.high < 1 and change > 0)
 
 
 def _closeness(results: ComparisonResults) -> str:

@@ -15,7 +15,7 @@ from execubench.compare.gates import conclusion_of, regressions
 from execubench.compare.markdown import LOG_STARTS, comparison_body, comparison_markdown, coverage, without_log
 from execubench.compare.rows import pairs_in
 from execubench.harness.pairs import quality_name
-from execubench.report.figures import number
+from execubench.report.figures import number, times
 from execubench.report.plots import MAX_LABEL, Mark, Panel
 from execubench.report.results import HTML, pages_sha256, render
 from execubench.schemas.comparison import ComparisonResults, ComparisonRow
@@ -150,7 +150,7 @@ def _launches(row: ComparisonRow, store: Store, store_path: str) -> Iterator[str
             yield f"Launch {job.name} failed: {for_markdown(without_log(failure))} {log}"
     lines = [
         f"| {count} | {link(number(pair.a_ms, 'ms'), pair.a.raw.folder, REQUESTS)} "
-        f"| {link(number(pair.b_ms, 'ms'), pair.b.raw.folder, REQUESTS)} | {pair.b_ms / pair.a_ms:.3f} |"
+        f"| {link(number(pair.b_ms, 'ms'), pair.b.raw.folder, REQUESTS)} | {times(pair.b_ms / pair.a_ms)} |"
         for count, pair in enumerate(pairs_in(folder), 1)
     ]
     if lines:

@@ -85,7 +85,7 @@ def _verdict(score: TableRow, cell_part: CellPart) -> str:
     defined = _defined(cell_part.key.workload, score["metric"], cell_part.key.runtime.timing_source)
     share = score["hits"] / score["of"]
     if (defined.unit, defined.better) != ("share", "higher"):
-        return f"{number(share, defined.unit)} {metric_label(score['metric'])}"
+        return f"{metric_label(score['metric'])}: {number(share, defined.unit)}"
     return {0: "wrong", 1: "right"}.get(share, "partly right")
 
 

@@ -124,6 +124,11 @@ def number(value: float, unit: str) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 or unit in ("tokens", "level") else f"{value:.3g}"
 
 
+def times(ratio: float) -> str:
+    """Write B's figure over A's. Near 1, the third decimal can decide a verdict."""
+    return f"{ratio:.3f}" if ratio < 10 else number(ratio, "ratio")
+
+
 def figure(estimate: Estimate | None, unit: str) -> str:
     """Format a value with its uncertainty."""
     if estimate is None:

@@ -227,6 +227,8 @@ def _names(cells: Sequence[Cell]) -> dict[str, str]:
 
 
 def _notes(cells: list[Cell], names: dict[str, str]) -> Iterator[str]:
+    for cell in (cell for cell in cells if cell.worst_rows):
+        yield f"{names[cell.id]}: furthest from the reference: {'; '.join(cell.worst_rows)}."
     yield from (f"{names[cell.id]}: derived. {cell.reason}" for cell in cells if cell.state == "derived")
     for cell in cells:
         if remarks := cell_notes(cell):
@@ -261,8 +263,6 @@ def _remarks(cell: Cell) -> Iterator[str]:
         yield "memory was short, so an app might have been killed"
     if cell.pace:
         yield from sustained_remarks(cell)
-    if cell.worst_rows:
-        yield f"furthest from the reference: {'; '.join(cell.worst_rows)}"
     headline = cell.metrics.get(cell.headline or "")
     if headline and headline.unflagged and headline.unflagged.value is not None:
         yield f"{cell.headline} without them is {figure(headline.unflagged, headline.unit)}"

@@ -251,6 +251,15 @@ def test_a_profile_fits_a_phone_is_filtered_and_leads_to_its_trace(store, cli, p
     assert name in cli(*command[:-1], results / command[-1]).stdout
 
 
+def test_each_outputs_figures_are_in_view_on_a_phone(store, phone_tab):
+    model = str(PROGRAMS / "classifier.pte")
+    results = results_of(store, {"model": model, "reference": model}, ["fidelity"])
+    phone_tab.page.goto((results / "report.html").as_uri())
+    cosine = phone_tab.page.locator("[id='Profiles and comparisons'] td[data-label=cosine]")
+    expect(cosine).to_contain_text("1.000000")
+    assert cosine.bounding_box()["x"] + cosine.bounding_box()["width"] <= 390
+
+
 def test_a_comparison_shows_the_replies_that_differ_side_by_side(cli, phone_tab):
     copy_of_tiny(cli.folder, "other", with_other_weights)
     found = cli.json("compare", "run", "--a", TINY, "--b", "other.pte", "--looks", 4, "--threads", 1, code=3)

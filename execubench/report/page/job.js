@@ -2,6 +2,8 @@
 const REQUESTS = "requests.jsonl";
 const SAMPLES = "samples.jsonl";
 
+const workOf = (job) => (job.workload === "file" ? "own questions" : job.workload);
+
 // Every field of a record by its own name, the outermost first.
 function fieldsOf(record) {
   const levels = [record];
@@ -66,6 +68,7 @@ function timeline({ view, job_id }) {
   const over = (title, series, zero = true) => chart(title, "seconds into the job", series, { zero, until, leastLeft: 64 });
   // A sustained job's charts stand one under the other, so that a moment is at one place in all of them.
   return [
+    view.is_sustained && view.speeds.decode_tps.length > 0 && quiet("A turn is slower the fuller its cache is, so the points lie in bands. Follow one band."),
     el("div", { class: view.is_sustained ? "charts stacked" : "charts" },
       over("Decode, tokens/s", speeds("decode_tps")), over("Latency, ms", speeds("latency_ms")),
       over("Temperature, °C", [curve("soc_c", "SoC"), curve("skin_c", "skin"), curve("battery_c", "battery")], false),
@@ -92,7 +95,7 @@ function conversation(view, talk, metric) {
   const opening = talk.has_text && requests.length ? String(askedIn(requests[0][1]).content ?? "").slice(0, 70) : "";
   const counts = (name) => `${labelOf(name)}: ${talk.figures[name] ?? talk.scores[name].map((count) => short(count)).join(" of ")}`;
   const isBeside = metric && metric !== Object.keys(talk.scores)[0];
-  return folded([el("span", { class: talk.verdict }, isBeside ? counts(metric) : talk.verdict), ` ${talk.row} `, el("span", { class: "quiet" }, opening || talk.passage?.[1].slice(0, 70) || talk.work)], () => [
+  return folded([el("span", { class: talk.verdict }, isBeside ? counts(metric) : talk.verdict), ` · ${talk.row} `, el("span", { class: "quiet" }, opening || talk.passage?.[1].slice(0, 70) || talk.work)], () => [
     talk.pictures && el("div", { class: "pictures" }, talk.pictures.map((src, at) => el("img", { src, alt: `Picture ${at + 1} of the question` }))),
     talk.passage && [talk.passage[0] && [heading("The end of the prompt"), el("pre", {}, talk.passage[0])], heading(`The passage, also ${talk.passage[2]}`), el("pre", {}, talk.passage[1])],
     talk.has_text && requests.map(turn),
@@ -114,12 +117,12 @@ function jobPage(job, place) {
   const charts = timeline(job);
   return [
     el("a", { href: data.home ?? "#" }, "← All results"),
-    el("h1", { tabindex: -1 }, `${job.workload} of ${job.model} on ${job.device}`),
+    el("h1", { tabindex: -1 }, `${workOf(job)} of ${job.model} on ${job.device}`),
     quiet(`Replicate ${job.replicate}, ${facts.state}, started ${facts.started.slice(0, 16).replace("T", " ")} UTC. `, el("code", {}, job.job_id)),
     facts.failure && el("p", { class: "banner bad" }, facts.failure),
     log != null && [el("h2", {}, "The engine's log"), el("pre", { class: "log" }, log || "It is empty."), rawFile(job.job_id, "server.log")],
     behind?.content,
     !behind?.isScore && job.view.conversations.length > 0 && [el("h2", {}, "Conversations"), conversations(job.view, job.view.conversations)],
-    charts[0].hasChildNodes() && [el("h2", {}, "Timeline"), charts],
+    charts[1].hasChildNodes() && [el("h2", {}, "Timeline"), charts],
   ];
 }

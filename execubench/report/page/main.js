@@ -14,7 +14,7 @@ function furtherSections(cells) {
     return (at < data.profiled.length ? cell : tables.length > 0) && [
       el("h3", {}, section.title),
       section.notes.map((note) => quiet(note)),
-      tables.map((each) => [tables.length > 1 && el("h4", {}, each.title), table(each.columns, cell ? each.rows.map(withEvidence) : each.rows)]),
+      tables.map((each) => [tables.length > 1 && el("h4", {}, each.title), cell ? table(each.columns, each.rows.map(withEvidence)) : textTable(each)]),
     ];
   }).filter(Boolean);
   return drawn.length > 0 && drawn;

@@ -1,5 +1,7 @@
 // The overview's tables. Each takes the cells that pass the filter.
 const MARKS = { measured: "✓", derived: "≈", partial: "◐", failed: "✗", not_applicable: "–", not_run: "?", planned: "…" };
+// On a phone each row is a card, a quarter of the screen high.
+const ROWS_AT_FIRST = matchMedia("(max-width: 44rem)").matches ? 15 : 40;
 const plainColumn = (title, key, draw = key) => ({ title, key, draw });
 const metricColumn = (title, pick) => plainColumn(title, (cell) => cell.metrics[pick(cell)]?.value, (cell) => number(cell, pick(cell)));
 const namedColumn = (name) => metricColumn(labelOf(name), () => name);
@@ -46,12 +48,25 @@ function sortable(name, columns, items) {
     };
     const head = (column, at) => el("th", { scope: "col", "aria-sort": at === by ? (direction > 0 ? "ascending" : "descending") : null },
       action(column.title, () => sortBy(at), "sort"));
-    const row = (item) => el("tr", {}, columns.map((column) => el("td", { "data-label": column.title, class: column.isWide ? "wide" : null }, column.draw(item))));
-    holder.replaceChildren(capped(by == null ? items : items.toSorted(compare), 40, (some) =>
+    const field = (column, content) =>
+      el("td", { "data-label": column.title, class: ["", "-"].includes(content ?? "") ? "empty" : column.isWide ? "wide" : null }, content);
+    const row = (item) => el("tr", {}, columns.map((column) => field(column, column.draw(item))));
+    holder.replaceChildren(capped(by == null ? items : items.toSorted(compare), ROWS_AT_FIRST, (some) =>
       el("div", { class: "scroll" }, el("table", { class: "results" }, el("tr", { class: items.length > 1 ? null : "single" }, columns.map(head)), some.map(row)))));
   };
   draw();
   return holder;
+}
+
+// A table that comes as text. A column of figures sorts by their values.
+function textTable({ title, columns, rows }) {
+  const valueOf = (text) => (/^[+-]?\d[\d,.e+-]*(%|\*| |$)/.test(text) ? parseFloat(text.replaceAll(",", "")) : null);
+  const column = (name, at) => {
+    const hasFigures = rows.every((row) => ["", "-"].includes(row[at]) || valueOf(row[at]) != null);
+    const draw = (row) => (hasFigures ? row[at].split(/ (?=[[(])/).map((part, nth) => (nth ? el("small", {}, part) : part)) : row[at]);
+    return { ...plainColumn(name, (row) => (hasFigures ? valueOf(row[at]) : row[at]), draw), isWide: rows.some((row) => !hasFigures && row[at].length > 20) };
+  };
+  return sortable(title, columns.map(column), rows);
 }
 
 // Of a score's cell: its other scores that the workload shows, and its categories.
@@ -116,6 +131,6 @@ function jobList(cells) {
   const jobs = Object.values(data.jobs).filter((job) => isAll || ids.has(job.job_id) || (job.failure && cells.some((cell) => isJobOf(job, cell))));
   const item = (job) => el("li", {},
     el("span", { class: job.failure ? "failed" : "measured" }, job.state), " ",
-    jobLink(job.job_id, `${job.workload}, replicate ${job.replicate}`), el("span", { class: "quiet" }, ` of ${job.model} on ${job.device}`));
+    jobLink(job.job_id, `${workOf(job)}, replicate ${job.replicate}`), el("span", { class: "quiet" }, ` of ${job.model} on ${job.device}`));
   return jobs.length > 0 && [capped(jobs.toSorted((a, b) => !a.failure - !b.failure), 30, (some) => el("ul", { class: "jobs" }, some.map(item))), terms(["jobs"])];
 }
