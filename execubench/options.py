@@ -4,7 +4,8 @@ An option is spelled when the advice is made, so advice is never a module's cons
 again must not depend on who asked for them, so they name an option in plain words.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from enum import Enum
 
 
@@ -61,3 +62,14 @@ def spell_as(form_fields: Mapping[Option, str]) -> None:
     """From now on, name these options by a form's fields. A worker starts a process for each run."""
     _form_fields.clear()
     _form_fields.update(form_fields)
+
+
+@contextmanager
+def spelled_as_flags() -> Iterator[None]:
+    """For a page that is stored, and must be the same whoever draws it."""
+    before = dict(_form_fields)
+    spell_as({})
+    try:
+        yield
+    finally:
+        spell_as(before)

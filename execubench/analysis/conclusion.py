@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from execubench.errors import ExecubenchError, GateError, UndecidedError
+from execubench.options import Option
 
 State = Literal["passed", "failed", "undecided", "not_checked"]
 
@@ -35,7 +36,7 @@ def by_subject(checks: Iterable[Check]) -> list[str]:
 class Wording:
     failed: str
     passed: str
-    skip_flag: str | None = None
+    can_skip: bool = False
     phrases: Callable[[Iterable[Check]], list[str]] = by_subject
 
 
@@ -62,9 +63,9 @@ def conclude(checks: Sequence[Check], wording: Wording, lost_work: ExecubenchErr
             said.append(f"{title}: {'; '.join(wording.phrases(found))}.")
     if still_open and not failed:
         said += dict.fromkeys(each.next_step for each in still_open if each.next_step)
-        if wording.skip_flag:
+        if wording.can_skip:
             names = dict.fromkeys(each.gate.replace(" ", "-") for each in still_open)
-            said.append(f"Or waive that with {' '.join(f'{wording.skip_flag} {name}' for name in names)}.")
+            said.append(f"Or waive that with {' '.join(map(Option.SKIP_GATE.set_to, names))}.")
     headline = " ".join(" ".join([*(said or [wording.passed]), *_skipped(checks)]).split())
     if failed:
         return Conclusion("failed", headline, GateError(headline))

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 TIME_MARGIN = 0.05
 TIME_UNITS = ("ms", "tok/s")
 MEMORY_MARGIN = 0.1
+# How much of the runtime's own code is resident depends on the page cache. It has differed by 3.8 MiB between two runs.
+MEMORY_DRIFT_MIB = 8
 SCORE_MARGIN = 0.02
 # What a report looks back over.
 REPORT_RUNS = 30
@@ -155,6 +157,8 @@ def _change(before: Point, now: Point, figure: Figure) -> Change:
     unit = figure.metric.unit
     if unit == "MiB":
         is_apart = abs(step) > max(MEMORY_NOISE_MIB, MEMORY_MARGIN * before.value)
+        if is_apart and abs(step) <= MEMORY_DRIFT_MIB:
+            return "noise_unknown"
     elif not step or (unit in TIME_UNITS and abs(step) <= TIME_MARGIN * before.value):
         is_apart = False
     elif (
@@ -178,7 +182,7 @@ def is_over_margin(point: Point, unit: str) -> bool:
     if point.before is None or point.change == "same_jobs":
         return False
     if unit == "MiB" or point.change in ("better", "worse"):
-        return point.change in ("better", "worse")
+        return point.change != "within_noise"
     margin = SCORE_MARGIN if unit in ("share", "rate") else TIME_MARGIN * abs(point.before)
     return abs(point.value - point.before) > margin
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from execubench.analysis.conclusion import Check, Conclusion, State, Wording, by_subject, conclude
+from execubench.analysis.history import MEMORY_DRIFT_MIB
 from execubench.compare.energy import energy_gate
 from execubench.errors import failure_of
 from execubench.harness.ratios import verdict_of
@@ -47,7 +48,7 @@ def gates_of(row: ComparisonRow, results: ComparisonResults) -> list[Gate]:
     lacks = [each for each in (*row.unplanned, *row.lacks) if each.gate != "outputs"]
     gates = [
         *_times(row, results),
-        *_memory(row, margins.memory, [each for each in lacks if each.gate == "memory"]),
+        *_memory(row, margins.memory, [each for each in lacks if each.gate == "memory"], results.paired),
         *_gpu_memory(row, margins.memory),
         *_size(row, margins.size),
         *(energy_gate(each, margins.energy, results.paired) for each in row.sustained),
@@ -65,7 +66,7 @@ def conclusion_of(results: ComparisonResults) -> Conclusion:
     lost_work = failure_of(reasons, any(row.evidence_lost for row in lost)) if lost else None
     mended = dict.fromkeys(row.model for row in results.models if row.fails_in == "a")
     passed = f"Nothing regressed. Only B runs {', '.join(mended)}." if mended else "Nothing regressed."
-    return conclude(list(_checks(results)), Wording("Regressed", passed, "--skip-gate"), lost_work)
+    return conclude(list(_checks(results)), Wording("Regressed", passed, can_skip=True), lost_work)
 
 
 def regressions(results: ComparisonResults) -> list[str]:
@@ -114,7 +115,7 @@ def _as_long(ratio: Ratio) -> str:
     return f"{times(ratio.value)} times as long, from {times(ratio.low)} to {times(ratio.high)}"
 
 
-def _memory(row: ComparisonRow, margin: float, doubts: Sequence[Lack]) -> Iterator[Gate]:
+def _memory(row: ComparisonRow, margin: float, doubts: Sequence[Lack], is_paired: bool) -> Iterator[Gate]:
     """Judge the medians. A change also needs every launch of one arm to lie beyond every launch of the other."""
     a, b = row.a, row.b
     if not (a and b):
@@ -128,6 +129,9 @@ def _memory(row: ComparisonRow, margin: float, doubts: Sequence[Lack]) -> Iterat
         verdict = "unchanged"
     elif doubts:
         yield _gate("memory", "not_checked", margin, f"{finding}; {doubts[0].reason}", doubts[0].next_step)
+        return
+    elif not is_paired and abs(b.memory_mib - a.memory_mib) <= MEMORY_DRIFT_MIB:
+        yield _gate("memory", verdict, margin, finding, "Memory can drift that much between runs. Use `compare run`.")
         return
     elif b.memory_range_mib[0] > a.memory_range_mib[1]:
         verdict = "worse"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from execubench.analysis.history import history_of
+from execubench.analysis.history import history_of, is_over_margin
 from execubench.analysis.ranking import ranking_of
 from execubench.report.answer import answer_section, wide_rows
 from execubench.schemas.plan import PlanLimits
@@ -146,6 +146,20 @@ def test_a_history_marks_only_changes_beyond_the_noise(summary):
         (103, "within_noise"),
         (80, "worse"),
         (95, "better"),
+    ]
+
+
+def test_a_history_does_not_take_the_page_caches_drift_for_a_change_of_memory(summary):
+    def run(at, mib):
+        (cell,) = (found := with_speeds(summary, ("a", 1, mib), run_id=f"run{at}")).cells
+        peak = cell.metrics["decode_tps"].model_copy(update={"unit": "MiB", "better": "lower", "interval": None})
+        return found.model_copy(update={"cells": [cell.model_copy(update={"metrics": {"peak_rss_mib": peak}})]})
+
+    (series,) = history_of([run(at, mib) for at, mib in enumerate([15.2, 11.4, 12, 30])], "peak_rss_mib").series
+    assert [(point.change, is_over_margin(point, "MiB")) for point in series.points[1:]] == [
+        ("noise_unknown", True),
+        ("within_noise", False),
+        ("worse", True),
     ]
 
 

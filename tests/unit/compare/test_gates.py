@@ -43,6 +43,11 @@ def exit_code(*rows, **rules):
     return conclusion_of(sweep(*rows, **rules)).exit_code
 
 
+def test_memory_that_can_drift_between_two_runs_is_undecided_unless_they_are_paired():
+    drifted, grown = (row(a=arm(11.4), b=arm(mib)) for mib in (15.2, 30))
+    assert (exit_code(drifted), exit_code(drifted, paired=False), exit_code(grown, paired=False)) == (3, 4, 3)
+
+
 def tensors(**measures):
     return {"state": "different", "largest_difference": 0.5, "closeness": [{"name": "logits", "measures": measures}]}
 
