@@ -290,7 +290,8 @@ class HostSensors:
         if found:
             found["busy_ms"] = max(found["busy_ms"] - round(1000 * time.process_time()), 0)
         with suppress(OSError):  # The engine has ended.
-            found |= parse_schedstats("\n".join(map(read_or_empty, self._proc.glob(f"{self._pid()}/task/*/schedstat"))))
+            threads = (self._proc / f"{self._pid()}/task").iterdir()
+            found |= parse_schedstats("\n".join(read_or_empty(thread / "schedstat") for thread in threads))
         readings = {name: found.get(name) for name in PROCESSOR_FIELDS}
         return self._present(readings, "/proc did not give it, or no engine was running between requests")
 
