@@ -15,6 +15,7 @@ from execubench.compare.gates import conclusion_of, regressions
 from execubench.compare.markdown import LOG_STARTS, comparison_body, comparison_markdown, coverage, without_log
 from execubench.compare.rows import pairs_in
 from execubench.harness.pairs import quality_name
+from execubench.options import spelled_as_flags
 from execubench.report.figures import number, times
 from execubench.report.plots import MAX_LABEL, Mark, Panel
 from execubench.report.results import HTML, pages_sha256, render
@@ -44,6 +45,7 @@ def store_comparison(results: ComparisonResults, store: Store) -> Path:
     return folder
 
 
+@spelled_as_flags()
 def write_comparison_pages(
     results: ComparisonResults, folder: Path, store: Store | None, store_path: str = "../.."
 ) -> None:

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from execubench.compare.gates import conclusion_of
 from execubench.compare.load import plan_from_flags
+from execubench.compare.pages import write_comparison_pages
 from execubench.errors import ExecubenchError
 from execubench.flows.benchmark import benchmark
 from execubench.flows.nightly import nightly_scan
@@ -18,6 +20,7 @@ from execubench.schemas.plan import ModelEntry, Plan, PlanLimits, WorkloadEntry
 from execubench.store.opening import open_store
 from execubench.tasks.forms import form_fields
 from tests.support import ROOT
+from tests.unit.compare.test_gates import arm, row, sweep
 
 
 @pytest.fixture
@@ -48,6 +51,14 @@ def test_an_option_keeps_its_value_in_a_form(from_a_form):
     assert Option.MAX_DEVICE_MINUTES.set_to(12) == "--max-device-minutes 12"
     from_a_form(max_device_minutes=2)
     assert Option.MAX_DEVICE_MINUTES.set_to(12) == '12 in the field "max_device_minutes"'
+
+
+def test_a_stored_page_is_the_same_from_a_form_and_from_a_terminal(from_a_form, tmp_path):
+    results = sweep(row(b=arm() | {"memory_mib": None}))
+    from_a_form(plan="a: b")
+    write_comparison_pages(results, tmp_path, None)
+    assert "--skip-gate memory" in (tmp_path / "compare.md").read_text()
+    assert 'memory in the plan\'s key "skip_gates"' in str(conclusion_of(results).error)
 
 
 def test_each_option_is_a_real_flag_and_a_real_field():
