@@ -105,7 +105,7 @@ def _phones(device: str | None) -> Iterator[Finding]:
     else:
         phones = attached(unit_salt())
         if not phones:
-            yield Finding("phone", "note", "None is attached. docs/phones.md says how to prepare one.")
+            yield Finding("phone", "note", "None is attached. docs/tasks/phone.md says how to prepare one.")
         for phone in phones:
             yield from _guarded(phone.name, partial(_phone, phone.name))
 

@@ -65,8 +65,7 @@ class Site:
         if not self.project_arn:
             raise ExecubenchError(
                 f"No Device Farm project is named. Set {PROJECT}, or pass --project-arn at a terminal; "
-                "docs/tasks/campaign.md says "
-                "how to make one. `execubench devicefarm rehearse` needs none."
+                "docs/tasks/campaign.md says how to make one. `execubench devicefarm rehearse` needs none."
             )
         return checked_arn(self.project_arn, "project")
 

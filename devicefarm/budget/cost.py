@@ -1,7 +1,7 @@
 """The cost model: how long work takes on a paid phone, how many runs that needs, and their price.
 
 The gate and `budget` both ask here. The gate knows each model's file and each row's tokens. `budget` has neither, and
-gets the figures that stand in for them. docs/devicefarm.md gives the grounds.
+gets the figures that stand in for them.
 """
 
 import math
@@ -28,17 +28,19 @@ from execubench.workloads.registry import find_workload
 
 GB = 10**9
 # Tokens a second times the model's size in GB, on a fast phone after a long prompt; and the most for any model.
+# They are from ExecuServe's published rates after a 2,000-token prompt on a Dimensity 9500s.
 DECODE_BY_GB = 12
 MAX_DECODE = 100
 PREFILL_BY_GB = 160
 MAX_PREFILL = 1000
 LOAD_BYTES_PER_S = 150 * MIB
+# These two are the slow end of what ExperimentalMachines/execubench saw in Device Farm.
 DOWNLOAD_BYTES_PER_S = 12 * MIB
 PUSH_BYTES_PER_S = 25 * MIB
 RUN_START_S = 30
 JOB_START_S = 10
 REQUEST_S = 0.5
-COOLING_S = 30
+COOLING_S = 30  # A guess
 WARMUP_TOKENS = 16
 # The encoder of a picture or a clip is taken to cost as much as prefilling this many tokens.
 ENCODER_TOKENS = 2048

@@ -20,7 +20,7 @@ def datasets() -> None:
 @data_dir_option
 @json_option
 def stats(data_dir: Path | None, as_json: bool) -> None:
-    """Recount every dataset figure that the docs cite. A dataset that can't be had is shown as unavailable."""
+    """Count each dataset's rows and oddities. A dataset that can't be had is shown as unavailable."""
     from execubench.workloads.offline import all_stats
 
     counted = all_stats(data_dir)

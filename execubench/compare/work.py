@@ -23,7 +23,9 @@ from execubench.workloads.tensors.latency import EXECUTIONS
 TIMED = ("speed", "tensor")
 PAIRED = ("fidelity", "tensor-fidelity")
 SMOKE = WorkloadEntry(name="smoke")
-# One pass of decode has many turns, and a prefill is only one.
+# One pass of decode has many turns, and a prefill is only one. Short turns keep a pair's spread low: for SmolLM2-135M
+# against itself, the standard deviation of decode's log ratio is 0.039 in whole requests, and 0.021, 0.018 and 0.013
+# in turns of 16, 8 and 4 steps.
 PREFILLS_FOR_EACH_DECODE = 5
 NOT_IN_A_COMPARISON = {
     "replicates": "It is scored once in each arm",

@@ -219,6 +219,7 @@ class _Comparison:
         first, second = folders
         (work,) = specs[first].workloads
         # A short turn that follows one of its own arm finds the processor's caches warm, which the other's does not.
+        # So ABBA spread decode by 0.019, against 0.011 in ABAB.
         swaps = not work.is_in_short_turns
         take_turns(
             steps(first, is_second=False), steps(second, is_second=True), STEPS_BEFORE_ROWS + len(work.rows), swaps

@@ -1,6 +1,6 @@
 """What XNNPACK allocates for a graph besides its weights: their padding, a workspace, and indirection buffers.
 
-The rules are those of XNNPACK's runtime.c, memory-planner.c, subgraph.c and operators/. docs/memory.md states them.
+The rules are those of XNNPACK's runtime.c, memory-planner.c, subgraph.c and operators/.
 """
 
 import math

@@ -26,7 +26,11 @@ PAGES = {
 }
 # The tests' machine is too busy for a verdict on time.
 SHORTENED = {"guard": ["--looks", "4"], "last": ["--minutes", "0.1"]}
-DOCUMENTS = sorted([ROOT / "README.md", ROOT / "deployments/README.md", *(ROOT / "docs").rglob("*.md")])
+DOCUMENTS = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    *sorted(file for folder in ("deployments", "docs", "execubench") for file in (ROOT / folder).rglob("*.md")),
+]
 
 
 @pytest.fixture(scope="session")

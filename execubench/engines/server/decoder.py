@@ -33,7 +33,8 @@ CHECK_TEXT = (
 )
 PIECES = 3
 PIECE_TOKENS = 6
-# The most by which the two may differ, as a share of the logits' spread. docs/models.md has the measurements.
+# The most by which the two may differ, as a share of the logits' spread. Called correctly, tiny float32 models
+# give under 1e-6, and SmolLM2-135M in four bits 0.04 to 0.11. With one position for a whole chunk they give over 0.57.
 FLOAT32_LIMIT = 0.02
 QUANTIZED_LIMIT = 0.4
 # Enough for the figure, and quick where a vocabulary has a quarter of a million tokens.

@@ -1,4 +1,4 @@
-"""The bytes of the runner protocol, which docs/engines.md describes. The Python worker imports this too."""
+"""The bytes of the runner protocol, which protocol.md describes. The Python worker imports this too."""
 
 import json
 import os

@@ -4,10 +4,29 @@ import re
 import pytest
 
 from execubench.common.locations import cache_dir
-from tests.support import ROOT
 from tests.support.quality import execubench, write_lines
 
-MANUAL = ROOT / "docs" / "datasets.md"
+COUNTED = {
+    "gsm8k": {"rows": 1319, "answers_with_commas": 14, "negative_answers": 2, "answers_with_decimals": 0},
+    "ifeval": {
+        "rows": 541,
+        "instructions": 834,
+        "instruction_types": 25,
+        "rows_with_language_detection": 95,
+        "rows_needing_punkt": 64,
+        "rows_needing_800_words": 6,
+        "keys_counting_a_non_letter": ["1122", "1129"],
+    },
+    "multi-if": {
+        "rows": 909,
+        "rows_without_third_turn": 13,
+        "instructions_per_turn": [1380, 2289, 3152],
+        "distinct_first_prompts": 484,
+        "rows_opening_with_an_ifeval_prompt": 909,
+        "rows_needing_800_words": 41,
+        "keys_counting_a_non_letter": ["1122:18:en"],
+    },
+}
 
 
 def stats(data_dir, *flags):
@@ -16,15 +35,11 @@ def stats(data_dir, *flags):
 
 
 @pytest.mark.integration
-def test_the_figures_in_the_manual_are_the_counted_ones(third_party_data):
+def test_the_figures_of_the_real_files(third_party_data):
     code, printed = stats(third_party_data / "datasets", "--json")
     counted = json.loads(printed)
-    cited = re.findall(r"^\| `(gsm8k|ifeval|multi-if)` \| `(\w+)` \| ([^|]+) \|$", MANUAL.read_text(), re.MULTILINE)
     assert code == 0
-    assert len(cited) > 15
-    for dataset, figure, written in cited:
-        value = counted[dataset][figure]
-        assert written == (", ".join(map(str, value)) if isinstance(value, list) else str(value)), figure
+    assert {name: {figure: counted[name][figure] for figure in figures} for name, figures in COUNTED.items()} == COUNTED
 
 
 @pytest.mark.integration

@@ -1,4 +1,4 @@
-// The frames that pass between the runner and its client. docs/engines.md describes them.
+// The frames that pass between the runner and its client. ../../wire/protocol.md describes them.
 #pragma once
 
 #include <atomic>

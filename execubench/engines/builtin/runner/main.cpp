@@ -1,7 +1,7 @@
 // execubench's runner: `runner [LIBRARY...]`. It knows token ids, tensors and the clock, and never text.
 //
 // It opens the libraries, whose kernels and backends register themselves, and then answers one client's requests until
-// that client disconnects. docs/engines.md describes the protocol.
+// that client disconnects. ../../wire/protocol.md describes the protocol.
 
 #include <memory>
 #include <new>
