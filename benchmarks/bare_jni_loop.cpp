@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "argmax.h"
 #include "clock.h"
 #include "jni/java.cpp"
 
@@ -37,15 +38,7 @@ static int64_t next_token(const java::Pointer& module, int64_t* tokens, int64_t 
   const java::Object& logits = *outputs->object->items[0]->inner;
   const float* end = static_cast<float*>(logits.inner->address) + logits.inner->capacity / 4;
   const float* row = end - logits.shape->longs.back();
-  const float* best = row;
-  float largest = *row;
-  for (const float* each = row; each != end; ++each) {
-    if (*each > largest) {
-      best = each;
-      largest = *each;
-    }
-  }
-  return best - row;
+  return argmax(row, end);
 }
 
 static std::vector<int64_t> read_prompt() {

@@ -13,6 +13,8 @@
 #include <iostream>
 #include <sstream>
 
+#include "argmax.h"
+
 namespace executorch::extension::threadpool {
 class ThreadPool {
  public:
@@ -31,15 +33,7 @@ static int64_t next_token(Module& module, int64_t* tokens, int32_t count, int64_
   const executorch::aten::Tensor& logits = outputs->at(0).toTensor();
   const float* end = logits.const_data_ptr<float>() + logits.numel();
   const float* row = end - logits.size(logits.dim() - 1);
-  const float* best = row;
-  float largest = *row;
-  for (const float* each = row; each != end; ++each) {
-    if (*each > largest) {
-      best = each;
-      largest = *each;
-    }
-  }
-  return best - row;
+  return argmax(row, end);
 }
 
 int main(int argc, char** argv) {
