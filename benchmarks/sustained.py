@@ -1,5 +1,6 @@
 """Sustained work: a long job's memory, the share on an idle machine, and a stand-in phone that slows by a curve."""
 
+import json
 import multiprocessing
 import os
 import resource
@@ -31,6 +32,8 @@ FALL_S = (40, 48)
 LOW = 0.6
 MOMENT_S = 42
 CYCLE_S = 0.02
+# Of each cycle, in which the runner runs before it slows.
+COOL_SHARE = 0.9
 
 
 def main() -> bool:
@@ -86,20 +89,28 @@ def _idle_machine() -> bool:
     )
 
 
-def _throttle(store: LocalStore, stop: threading.Event) -> None:
-    """Stop the phone's runner for a share of each cycle."""
-    while not any(file.read_text().count("\n") for file in store.root.glob(f"raw/*/{REQUESTS}")):
+def _start_of_the_work(store: LocalStore) -> float:
+    """Wait for the first request after the warm-ups, and return when it began."""
+    while True:
+        for file in store.root.glob(f"raw/*/{REQUESTS}"):
+            for record in map(json.loads, file.read_text().split("\n")[:-1]):
+                if record["phase"] == "measure":
+                    return time.monotonic() - float(record["ended_ns"] - record["started_ns"]) / 1e9
         time.sleep(CYCLE_S)
-    started = time.monotonic()
+
+
+def _throttle(store: LocalStore, stop: threading.Event) -> None:
+    """Stop the phone's runner for a share of each cycle. It is stopped from the start, since a stop has a cost too."""
+    started = _start_of_the_work(store)
     (runner,) = (each.pid for each in psutil.Process(os.getppid()).children(True) if each.name().startswith("qemu"))
     with suppress(ProcessLookupError):
         while not stop.is_set():
             fallen = min(max((time.monotonic() - started - FALL_S[0]) / (FALL_S[1] - FALL_S[0]), 0), 1)
-            if pause_s := CYCLE_S * (1 - LOW) * fallen:
-                os.kill(runner, signal.SIGSTOP)
-                time.sleep(pause_s)
-                os.kill(runner, signal.SIGCONT)
-            time.sleep(CYCLE_S - pause_s)
+            running_s = CYCLE_S * COOL_SHARE * (1 - (1 - LOW) * fallen)
+            os.kill(runner, signal.SIGSTOP)
+            time.sleep(CYCLE_S - running_s)
+            os.kill(runner, signal.SIGCONT)
+            time.sleep(running_s)
 
 
 def _slowing_phone() -> bool:
