@@ -167,9 +167,11 @@ def limits_text(entry: RankedEntry) -> str:
     return f"met, {' and '.join(close)} only within the noise" if close else "met"
 
 
-def limit_lines(limits: PlanLimits) -> dict[str, float]:
-    """Return the limits on speed and memory, by the ranking's column."""
+def limit_lines(limits: PlanLimits, ranking: Ranking) -> dict[str, float]:
+    """Return the limits by the ranking's column, as a chart draws them."""
     given = {MEMORY: limits.max_memory_mib, "ttft_ms": limits.max_first_token_ms, "decode_tps": limits.min_decode_tps}
+    scores = (name for name, each in ranking.columns.items() if each.counts_right_answers)
+    given |= dict.fromkeys(scores, 100 * (limits.min_score or 0))
     return {name: limit for name, limit in given.items() if limit}
 
 

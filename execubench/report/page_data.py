@@ -295,7 +295,7 @@ def _answer(summary: Summary) -> Json:
         "rows": rows,
         "has_limits": not summary.plan_limits.is_empty,
         "limits": answer.limits_in_words(summary.plan_limits),
-        "limit_lines": answer.limit_lines(summary.plan_limits),
+        "limit_lines": answer.limit_lines(summary.plan_limits, ranking),
         "warnings": answer.warnings(summary),
         "problems": problems,
         "remarks": list(answer.remarks(ranking)),

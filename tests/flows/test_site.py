@@ -229,6 +229,11 @@ def test_limits_are_stated_and_drawn_and_the_frontier_keeps_to_them(store, tmp_p
     assert tab.page.locator("#Trade-offs .limit").count() == 1
     expect(tab.page.locator("#Trade-offs")).to_contain_text("is better at both: none.")
 
+    results = results_of(store, models[0], ["smoke"], models=models, limits={"min_score": "80%"})
+    tab.page.goto((results / "report.html").as_uri())
+    height = float(tab.page.locator("#Trade-offs .limit").get_attribute("y1"))
+    assert height in [float(each.get_attribute("y1")) for each in tab.page.locator("#Trade-offs .grid").all()]
+
 
 def test_a_profile_fits_a_phone_is_filtered_and_leads_to_its_trace(store, cli, phone_tab):
     models = [str(PROGRAMS / "convolution.pte"), str(PROGRAMS / "classifier.pte")]

@@ -73,8 +73,8 @@ function frontierOf(points, across, along) {
   return points.filter((point) => !points.some((other) => beats(merits(other), merits(point)))).sort((a, b) => a.x - b.x);
 }
 
-function tradeOff(rows, across, along) {
-  const names = unique(data.answer.rows.map((row) => rowName(row, false)));
+// A row has the shape of its place among the names, in every chart.
+function tradeOff(rows, across, along, names) {
   const series = rows.filter((row) => metricIn(row, across) && metricIn(row, along)).map((row) => {
     const [x, { cell, metric }] = [metricIn(row, across), row.figures[along.name]];
     const name = rowName(row, false); // The title names the device.
@@ -98,8 +98,9 @@ function tradeOffs(rows) {
   const costs = columns.filter((column) => ["decode_tps", "latency_ms", "peak_memory_mib"].includes(column.name));
   const holder = el("div");
   const devices = [...grouped(rows, (row) => row.device).values()];
+  const names = unique(data.answer.rows.map((row) => rowName(row, false)));
   const draw = (along) => {
-    const charts = devices.flatMap((own) => costs.filter((each) => each !== along).map((across) => tradeOff(own, across, along))).filter(Boolean);
+    const charts = devices.flatMap((own) => costs.filter((each) => each !== along).map((across) => tradeOff(own, across, along, names))).filter(Boolean);
     holder.replaceChildren(...(charts.length ? [capped(charts, 12, (some) => el("div", { class: "charts" }, some))] : []));
   };
   draw(scores[0] ?? costs[0]);
