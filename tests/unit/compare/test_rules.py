@@ -24,6 +24,7 @@ from execubench.harness.ratios import Launch
 from execubench.models.files import ModelFiles
 from execubench.report.results import write_grid, write_results
 from execubench.schemas.comparison import ComparisonResults, Margins
+from execubench.schemas.job import ModelIdentity
 from execubench.schemas.pairs import ArmSpec, ComparisonSpec
 from execubench.schemas.request import Exchange
 from execubench.store.base import new_job_id
@@ -109,6 +110,24 @@ def test_a_request_that_run_rejects_makes_no_build_faster(store, job_spec):
     assert row.fails_in == "b"
     assert "prompt_length" in row.reason
     assert code == 3
+
+
+class FlakyEngine(TimedEngine):
+    def generate(self, ask, timeout_s, clock):
+        self.asked = getattr(self, "asked", 0) + 1
+        return super().generate(ask, timeout_s, clock).model_copy(update={"reply": "odd" * (self.asked % 7 == 0)})
+
+
+@pytest.mark.parametrize(("is_a_flaky", "verdict"), [(False, "worse"), (True, "not_checked")])
+def test_a_gpu_whose_outputs_do_not_repeat_does_not_pass(store, job_spec, monkeypatch, is_a_flaky, verdict):
+    monkeypatch.setattr(ModelIdentity, "is_off_cpu", True)
+    work = planned("speed", NO_TOOLS, prompt_tokens=[32], steps=[16], rows=4)
+    spec = sweep_of(job_spec.model_copy(update={"workloads": [work]}), 1)
+    a = FlakyEngine(lambda _: 2) if is_a_flaky else steady(2)
+    row, code = compared(store, spec, a, FlakyEngine(lambda _: 2))
+    (gate,) = (each for each in row.gates if "other outputs for the same input" in each.finding)
+    assert (gate.name, gate.verdict) == ("outputs", verdict)
+    assert code != 0
 
 
 def test_a_failure_in_the_first_pair_is_a_cached_finding(store, job_spec):
