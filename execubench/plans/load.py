@@ -1,6 +1,7 @@
 """Plans from files and from flags."""
 
 import logging
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -69,14 +70,14 @@ def load_plan(given: str) -> Plan:
 
 
 def _plan_file(name: str) -> Path:
-    if Path(name).is_file():
+    if os.path.isfile(name):  # noqa: PTH113  Path.is_file raises for a name that is too long.
         return Path(name)
     if shipped := shipped_plans().get(re.sub(r"^data/(plans|pilot)/|\.yaml$", "", name.lower())):
         return shipped
     hint = (
         f"Name a model with {Option.MODEL}." if name.lower().endswith(".pte") else choices_hint(name, shipped_plans())
     )
-    raise ExecubenchError(f"{name!r} is neither a plan file nor a shipped plan. {hint}")
+    raise ExecubenchError(f"{name!r:.200} is neither a plan file nor a shipped plan. {hint}")
 
 
 def checked_plan(plan: Plan) -> Plan:

@@ -60,7 +60,7 @@ class Document:
 
 def is_plan_text(given: str) -> bool:
     """Say whether this is a plan's YAML, as typed into a form, and not the name of its file."""
-    return "\n" in given.strip() or given.lstrip().startswith("{")
+    return len(given.strip().splitlines()) > 1 or given.lstrip().startswith("{")
 
 
 def read_yaml(path: Path) -> Document:

@@ -95,6 +95,9 @@ def test_a_plan_can_be_typed_as_text(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     forms = {each["name"]: each["parameters"].get("plan") for each in deployments("store")}
     assert load_plan(forms["benchmark"]) == load_plan("quick") == load_plan(" quick\n")
+    assert load_plan(forms["benchmark"].replace("\n", "\r")) == load_plan("quick")
+    with pytest.raises(ExecubenchError, match="neither a plan file"):
+        load_plan("models: default " * 100)
     assert plan_from_flags(forms["compare"]).b.threads == 2
     assert load_plan("{models: a.pte, workloads: speed}").models[0].model == str(tmp_path / "a.pte")
     with pytest.raises(ExecubenchError, match=r"^plan:2: worklods: there is no such key. Did you mean 'workloads'"):
