@@ -72,7 +72,7 @@ def test_a_net_loss_on_smoke_is_no_pass_unless_it_is_waived(cli):
     arguments = ("compare", "run", "--a", TINY, "--b", b, *UNTIMED)
     said = first_line(cli, *arguments, code=4)
     assert said.startswith("Undecided: tiny on host: accuracy (smoke all 80.0% → 55.0%")
-    assert "Score more rows" in said
+    assert "Score a workload with more rows" in said
     waived = first_line(cli, *arguments, "--skip-gate", "Accuracy", code=0)
     assert waived.startswith("Nothing regressed. Skipped: ")
     assert "accuracy (undecided)" in waived
