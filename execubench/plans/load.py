@@ -57,9 +57,9 @@ def shipped_plans() -> dict[str, Path]:
     }
 
 
-def load_plan(given: str) -> Plan:
+def load_plan(name: str) -> Plan:
     """Load a file, a shipped plan by its name, or a plan's text. Paths in a file start from its own folder."""
-    document = parse_yaml(given) if is_plan_text(given) else read_yaml(_plan_file(given.strip()))
+    document = parse_yaml(name) if is_plan_text(name) else read_yaml(_plan_file(name.strip()))
     plan = _anchored(validated(document, Plan), PlanFolder(document.path.absolute().parent))
     for location, check in _name_checks(plan):
         try:

@@ -60,7 +60,8 @@ class Document:
 
 def is_plan_text(given: str) -> bool:
     """Say whether this is a plan's YAML, as typed into a form, and not the name of its file."""
-    return len(given.strip().splitlines()) > 1 or given.lstrip().startswith("{")
+    text = given.strip()
+    return len(text.splitlines()) > 1 or (text.startswith("{") and text.endswith("}"))
 
 
 def read_yaml(path: Path) -> Document:

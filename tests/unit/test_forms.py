@@ -98,6 +98,8 @@ def test_a_plan_can_be_typed_as_text(tmp_path, monkeypatch):
     assert load_plan(forms["benchmark"].replace("\n", "\r")) == load_plan("quick")
     with pytest.raises(ExecubenchError, match="neither a plan file"):
         load_plan("models: default " * 100)
+    (tmp_path / "{a}.yaml").write_text(forms["benchmark"])
+    assert load_plan(name="{a}.yaml") == load_plan("quick")
     assert plan_from_flags(forms["compare"]).b.threads == 2
     assert load_plan("{models: a.pte, workloads: speed}").models[0].model == str(tmp_path / "a.pte")
     with pytest.raises(ExecubenchError, match=r"^plan:2: worklods: there is no such key. Did you mean 'workloads'"):

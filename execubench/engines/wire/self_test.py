@@ -127,5 +127,6 @@ def _llm(engine: RunnerEngine, device: Device, process: RunnerProcess, has_own_k
 
 def _other_engines(is_phone: bool) -> str:
     if is_phone:
-        return f"Use ExecuServe ({Option.APK}), or a build of ExecuTorch made with the NDK ({Option.RUNNER})."
+        app = f"{Option.ENGINE.set_to('execuserve')}, or {Option.APK}"
+        return f"Use ExecuServe ({app}), or a build of ExecuTorch made with the NDK ({Option.RUNNER})."
     return f"Use {Option.ENGINE.set_to('python')}, or your own build of ExecuTorch ({Option.RUNNER})."
