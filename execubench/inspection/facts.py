@@ -55,8 +55,8 @@ def open_address(spelling: str, store: Path | None = None) -> Iterator[Opened]:
         yield _on_hub(f"hf://{spelling[5:]}")
     elif path.exists():
         with open_file(path) as source:
-            tokenizers = filter(None, (companion(path.absolute(), name) for name in TOKENIZERS))
-            yield Opened(str(path), source, lambda: next((each.stat().st_size for each in tokenizers), None), path)
+            tokenizer = companion(path.absolute(), *TOKENIZERS)
+            yield Opened(str(path), source, lambda: tokenizer.stat().st_size if tokenizer else None, path)
     elif "://" in spelling:
         raise ExecubenchError("Web addresses can't be inspected. Write it as hf://owner/repo@revision/file.pte.")
     elif path.suffix.lower() in (".pte", ".bpte", ".ptd") or "/" in spelling:

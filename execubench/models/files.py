@@ -68,11 +68,12 @@ class ModelFiles:
         return llm_metadata(read_program(self.pte), self.pte.name, self.method)
 
 
-def companion(pte: Path, name: str) -> Path | None:
-    """Find a file beside a model, in any letter case, and first with the model's own name before it."""
+def companion(pte: Path, *names: str) -> Path | None:
+    """Find the nearest file of one of these names, in any letter case, and first with the model's name before it."""
+    places = [(pte.parent, f"{pte.stem}.{name}") for name in names]
+    places += [(pte.parent, name) for name in names]
     # The Hub's layout keeps the tokenizer above the backend's folder.
-    above = [pte.parent.parent] if name in TOKENIZERS else []
-    places = [(pte.parent, f"{pte.stem}.{name}"), *((folder, name) for folder in (pte.parent, *above))]
+    places += [(pte.parent.parent, name) for name in names if name in TOKENIZERS]
     found = (path for folder, wanted in places for path in folder.glob("*") if path.name.lower() == wanted.lower())
     return next(filter(Path.is_file, found), None)
 

@@ -33,8 +33,8 @@ CONFIG = "tokenizer_config.json"
 class Located:
     pte: Path
     origin: str
-    beside: Callable[[str], Path | None]
-    """Finds a companion file by name, in the model's folder or the one above."""
+    beside: Callable[..., Path | None]
+    """Finds the nearest companion file of one of some names, in the model's folder or the one above."""
     source: HubFile | None = None
     """The repository of the model that it was exported from."""
     pin: ModelPin | None = None
@@ -142,7 +142,7 @@ def _pinned(pin: ModelPin) -> Located:
     file = pinned_file(pin)
     tokenizer = fetch_tokenizer(pin)
     source = find_source(pin)
-    return Located(fetch(file), str(file), {"tokenizer.json": tokenizer}.get, source, pin)
+    return Located(fetch(file), str(file), lambda *names: tokenizer if "tokenizer.json" in names else None, source, pin)
 
 
 def _on_hub(url: str) -> Located:
@@ -152,8 +152,9 @@ def _on_hub(url: str) -> Located:
     file = resolve_revision(file)
     folder = PurePosixPath(file.path).parent
 
-    def beside(name: str) -> Path | None:
-        found = (fetch_if_there(file.sibling(path)) for path in dict.fromkeys([str(folder / name), name]))
+    def beside(*names: str) -> Path | None:
+        paths = dict.fromkeys([*(str(folder / name) for name in names), *names])
+        found = (fetch_if_there(file.sibling(path)) for path in paths)
         return next(filter(None, found), None)
 
     located = Located(fetch(file), str(file), beside)

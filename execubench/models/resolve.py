@@ -294,7 +294,7 @@ def recorded(found: Prediction) -> MemoryPrediction:
 def _tokenizer_file(entry: ModelEntry, located: Located) -> Path:
     if entry.tokenizer:
         return Path(entry.tokenizer).expanduser().absolute()
-    found = next(filter(None, map(located.beside, TOKENIZERS)), None)
+    found = located.beside(*TOKENIZERS)
     if found is None:
         raise ExecubenchError(
             f"No tokenizer.json, tokenizer.model or tekken.json lies beside {located.pte.name}. "

@@ -34,9 +34,9 @@ def choose_rows(entry: WorkloadEntry, model: AnyModel, seed: int, data_dir: Path
         return workload.plan(entry, subject)
     if model.is_for_tensors and workload.tensor_counterpart:
         workload = find_workload(workload.tensor_counterpart)
-    elif workload.modality == "tensor_to_text":
+    elif workload.modality == "tensor_to_text" and model.is_for_tensors:
         model = model.with_tokenizer()
-    elif workload.modality in ("text", "tokens"):
+    elif workload.modality in ("text", "tokens", "tensor_to_text"):
         model.require_llm()  # Before any dataset is fetched.
     return workload.plan(entry, subject_of(model, seed, data_dir))
 

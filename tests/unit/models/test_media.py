@@ -139,3 +139,16 @@ def test_a_questions_file_is_known_by_the_content_of_its_pictures(tmp_path):
     assert str(tmp_path) not in first.model_dump_json()
     shutil.copy(MEDIA / "tall.png", tmp_path / "in/a.png")
     assert planned().buckets[0].name != first.buckets[0].name
+
+
+def test_a_tokenizer_beside_a_model_goes_before_one_in_the_folder_above(tmp_path):
+    shutil.copytree(MEDIA / "voxtral", tmp_path / "voxtral")
+    shutil.copy(TINY.with_name("tokenizer.json"), tmp_path)
+    model = resolve_model(ModelEntry(model=str(tmp_path / "voxtral/model.pte")), None)
+    assert model.files.tokenizer == tmp_path / "voxtral/tekken.json"
+
+
+def test_transcribe_says_why_an_llm_that_hears_cannot_be_used(tmp_path):
+    model = resolved("voxtral", tokenizer=str(TINY.with_name("tokenizer.json")))
+    with pytest.raises(ExecubenchError, match="wrong tokenizer"):
+        choose_rows(WorkloadEntry(name="transcribe"), model, 0, tmp_path)
