@@ -178,7 +178,7 @@ def _verdict(row: Row, scored: Sequence[ScoredToken]) -> Verdict:
             parts.setdefault(part, []).append(estimate)
     scores |= {f"kl_nats:{part}": _mean_kl(values) for part, values in parts.items()}
     quoted = " ".join(row.data["text"].split())[:QUOTED_CHARACTERS]
-    return Verdict(scores, f'{max(sum(estimates), 0) / count:.3g} nats in "{quoted}"')
+    return Verdict(scores, f'{max(sum(estimates), 0) / count:.2g} nats in "{quoted}"')
 
 
 def _mean_kl(values: Sequence[float]) -> Tally:

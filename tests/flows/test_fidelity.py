@@ -1,6 +1,7 @@
 """Fidelity and thread counts, from the command line."""
 
 import json
+import re
 
 import pytest
 
@@ -14,6 +15,10 @@ def test_an_unrelated_model_fails_the_limit_and_its_cached_job_passes_a_wider_on
     assert "over the limit of 0.01" in failed.stderr
     assert "top1_agreement" in failed.stdout
     assert "furthest from the reference" in failed.stdout
+    # As release 0.2 stored them, whose runs must still verify.
+    quoted = re.findall(r"(\S+) nats in", failed.stdout)
+    assert quoted
+    assert quoted == [f"{float(each):.2g}" for each in quoted]
     outcome = cli.json(*arguments, "--max-kl", 1000)
     assert states(outcome) == ["cached"]
     assert str(EXPORTS) not in str(cell_of(outcome, "fidelity"))
