@@ -79,16 +79,8 @@ class Launch:
         return {row.id: row.data["stage"] for row in self.work.rows if row.data.get("stage")}
 
     def _rows_and_times(self, stage: str, by_mean: bool) -> list[tuple[str, float]]:
-        return [(row, time) for row, stages in self._counted[by_mean] if (time := stages.get(stage))]
-
-    @cached_property
-    def _counted(self) -> dict[bool, list[tuple[str, dict[str, float]]]]:
-        """Each request that counts, with its row and its stages' times: by a row's median, and by its mean."""
-        counted = [each for each in self.measurements if not each.left_out]
-        return {
-            by_mean: [(each.request.row, self._stages_ms(each, by_mean)) for each in counted]
-            for by_mean in (False, True)
-        }
+        counted = (each for each in self.measurements if not each.left_out)
+        return [(each.request.row, time) for each in counted if (time := self._stages_ms(each, by_mean).get(stage))]
 
     def _stages_ms(self, measured: Measurement, by_mean: bool) -> dict[str, float]:
         if measured.request.execution:
