@@ -3,7 +3,6 @@
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from execubench.schemas.grid import Gap, Grid, GridJob, ReferenceLink
 from execubench.schemas.job import JobRecord, JobSpec
 from execubench.schemas.plan import PlanLimits
 from execubench.schemas.protocol import Thresholds
-from execubench.store.base import GRID, Store, new_run_id
+from execubench.store.base import GRID, Store, grids_in, new_run_id
 from execubench.store.raw import RawJob
 from execubench.store.records import is_copy, is_sealed, read_record
 
@@ -29,7 +28,9 @@ def merged_grid(store: Store, runs: Sequence[Path], without_devices: Collection[
     grids = [read_record(run / GRID, Grid) for run in runs]
     job_ids = dict.fromkeys(job.job_id for grid in grids for job in grid.jobs) if runs else store.job_ids()
     # The last word on names is that of a run's plan, and not that of a later report.
-    asked = sorted(grids or _grids_of(store), key=lambda grid: (_is_of_a_plan(grid), grid.created))
+    asked = sorted(
+        grids or grids_in(sorted(store.folders("results"))), key=lambda grid: (_is_of_a_plan(grid), grid.created)
+    )
     device_names = {device: name for grid in asked for device, name in grid.device_names.items()}
     records = _best_attempts(_sealed_jobs(store, job_ids, expected=bool(runs)))
     left_out = _chosen_devices(without_devices, records, device_names)
@@ -103,14 +104,6 @@ def _model_names(jobs: Sequence[JobRecord], grids: Sequence[Grid]) -> dict[objec
                 break
         names |= {hashes: f"{name}{VERSION_MARK}{version}" for hashes, version in zip(alike, versions, strict=True)}
     return names
-
-
-def _grids_of(store: Store) -> list[Grid]:
-    grids = []
-    for folder in sorted(store.folders("results")):
-        with suppress(EvidenceError):  # A comparison has no grid.
-            grids.append(read_record(folder / GRID, Grid))
-    return grids
 
 
 def _newest_thresholds(jobs: Sequence[JobRecord], grids: Sequence[Grid]) -> dict[object, Thresholds]:

@@ -1,24 +1,21 @@
 """Walks a plan's tracks, models and workloads into a grid. The flow passes its tasks in as the steps."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from execubench.errors import EvidenceError, ExecubenchError, UnavailableError, in_words
+from execubench.errors import ExecubenchError, UnavailableError, in_words
 from execubench.models.files import names_with_folders
 from execubench.models.resolve import PinnedModel, ResolvedModel, pinned_model, plain_pin, resolve_model
 from execubench.plans.grid import GridBuilder
 from execubench.plans.rows import AnyModel, choose_rows, needs_the_model_file
 from execubench.plans.sharing import first_round
 from execubench.plans.targets import Destination, Target, find_targets
-from execubench.schemas.grid import Grid
 from execubench.schemas.inventory import ModelPin
 from execubench.schemas.plan import ModelEntry, Plan, ThreadCount, Track, WorkloadEntry
 from execubench.schemas.workload import WorkloadSpec
-from execubench.store.base import GRID, Store, one_listing
-from execubench.store.records import read_record
+from execubench.store.base import Store, grids_in, one_listing
 from execubench.workloads import fingerprint
 from execubench.workloads.registry import find_workload, outline_of
 
@@ -108,11 +105,8 @@ def assemble(
 
 def _recent_names(store: Store) -> list[str]:
     """Return the names of the models in the store's last runs, the newest first."""
-    names: list[str] = []
-    for folder in sorted(store.folders("results"), reverse=True)[:RECENT_RUNS]:
-        with suppress(EvidenceError):  # A comparison has no grid.
-            names += (job.model for job in read_record(folder / GRID, Grid).jobs)
-    return list(dict.fromkeys(names))
+    grids = grids_in(sorted(store.folders("results"), reverse=True)[:RECENT_RUNS])
+    return list(dict.fromkeys(job.model for grid in grids for job in grid.jobs))
 
 
 @dataclass(frozen=True)

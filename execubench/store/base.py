@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import secrets
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
@@ -15,10 +15,11 @@ from typing import Protocol
 from execubench.common.files import write_text
 from execubench.common.text import printable, slug
 from execubench.errors import EvidenceError, ExecubenchError
+from execubench.schemas.grid import Grid
 from execubench.schemas.job import JobSpec
 from execubench.schemas.protocol import Thresholds
 from execubench.store.raw import RawJob
-from execubench.store.records import MANIFEST, is_copy, is_sealed, seal_problems
+from execubench.store.records import MANIFEST, is_copy, is_sealed, read_record, seal_problems
 
 log = logging.getLogger(__name__)
 
@@ -200,3 +201,10 @@ def new_job_id(spec: JobSpec) -> str:
 
 def new_run_id(created: datetime) -> str:
     return f"{re.sub(r'[-:]', '', created.isoformat(timespec='milliseconds'))[:19]}Z-{secrets.token_hex(2)}"
+
+
+def grids_in(results: Iterable[Path]) -> Iterator[Grid]:
+    """Yield the grids of some results folders. A comparison has none."""
+    for folder in results:
+        with suppress(EvidenceError):
+            yield read_record(folder / GRID, Grid)
