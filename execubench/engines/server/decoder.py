@@ -284,7 +284,7 @@ def check_calling(decoder: Decoder, tokens: Sequence[int], name: str) -> float |
     difference = sum(map(relative_difference, whole, singly.values())) / len(whole)
     if math.isnan(difference):
         raise ExecubenchError(f"{name} gives logits that are not finite. Export it again, in another precision.")
-    limit = FLOAT32_LIMIT if metadata.is_float32 else QUANTIZED_LIMIT
+    limit = _rounding_limit(metadata)
     if difference > limit:
         raise ExecubenchError(
             f"{name} is being called wrongly, so its text would be wrong. It was taken to have {convention}. But a "
@@ -295,14 +295,17 @@ def check_calling(decoder: Decoder, tokens: Sequence[int], name: str) -> float |
     return difference
 
 
+def _rounding_limit(metadata: LlmMetadata) -> float:
+    return FLOAT32_LIMIT if metadata.is_float32 else QUANTIZED_LIMIT
+
+
 def _require_one_cache(decoder: Decoder, tokens: Sequence[int], name: str) -> None:
     """Check that the method that decodes sees what the one for prefill has cached."""
     decoder.clear()
     decoder.logits_after(tokens[:-1], 0)
     decoded = decoder.logits_after(tokens[-1:], len(tokens) - 1)
     decoder.clear()
-    limit = FLOAT32_LIMIT if decoder.metadata.is_float32 else QUANTIZED_LIMIT
-    if relative_difference(decoded, decoder.logits_after(tokens, 0)) > limit:
+    if relative_difference(decoded, decoder.logits_after(tokens, 0)) > _rounding_limit(decoder.metadata):
         decode, prefill = decoder.metadata.convention.methods
         raise ExecubenchError(
             f"In {name}, `{decode}` does not see what `{prefill}` has cached, so its text would be wrong, in "
