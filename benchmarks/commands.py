@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,10 +15,10 @@ from pathlib import Path
 from execubench import api
 from execubench.models.inventory.pins import DEFAULT
 from execubench.models.locate import locate
+from tests.support import TINY, free_port
 
 from .stand_in import with_stand_in
 
-TINY = Path(__file__).parents[1] / "tests/fixtures/tiny_llm/tiny.pte"
 PLAN = "models: model.pte\nworkloads: [{{name: speed, prompt_tokens: 32, steps: 16, rows: {rows}}}]\n"
 # The large input is the default model, and a run of ten times as many requests.
 ROWS = (2, 20)
@@ -137,9 +136,7 @@ def main() -> bool:
     with _folder_with(TINY, ROWS[0]):
         for line in WITHOUT_A_MODEL:
             print(f"  {line}: {_command(line):.1f} s")
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        with _serving(f"ui --port {port} --scan-cron off", "http://") as (seconds, _):
+        with _serving(f"ui --port {free_port()} --scan-cron off", "http://") as (seconds, _):
             print(f"  ui, until ready: {seconds:.1f} s", flush=True)
     return with_stand_in(__name__)
 

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +25,7 @@ from execubench.models.inventory.pins import inventory_path
 from execubench.models.inventory.scan import previous_inventory, save_survey, survey_organisation
 from execubench.store.opening import LocalStore
 from execubench.store.raw import RawJob
-from tests.support import FIXTURES, ROOT, TINY, Cli, PrefectApi, copy_of_tiny, wait_for, with_database
+from tests.support import FIXTURES, ROOT, TINY, Cli, PrefectApi, copy_of_tiny, free_port, wait_for, with_database
 from tests.support.loopback_hub import SOURCE_COMMIT, LoopbackHub, export_files
 from tests.support.other_models import with_other_weights
 from tests.support.scripted_farm import PLAN, ledger_of, scripted_farm
@@ -118,11 +117,6 @@ def publish(hub, name, program):
     hub.publish(f"lab/{name}", files)
     template = {"chat_template.jinja": (TINY.parent / "chat_template.jinja").read_bytes()}
     hub.publish(f"maker/{name}", template, SOURCE_COMMIT)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @pytest.fixture(scope="module")

@@ -189,8 +189,7 @@ def running_prefect(home, migrated=True):
     refuse_if_quick("a Prefect server")
     if migrated:
         with_database(home)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     api = PrefectApi(f"http://127.0.0.1:{port}/api")
     private = {"PREFECT_HOME": str(home), "PREFECT_PROFILES_PATH": str(home / "profiles.toml")}
     private |= NO_IDLE_SERVICES | FEWER_WRITES
@@ -218,3 +217,8 @@ def recordings(folder):
         shutil.copy(WHISPER.with_name(name), folder)
         (folder / name).with_suffix(".txt").write_text(text)
     return texts
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
